@@ -2,8 +2,9 @@
 #
 #   make setup          build ferl, as .venv/bin/ferl
 #   make wheel          build a wheel in dist/
-#   make test           run the linters and the tests that need no cluster; ARGS go to pytest
-#   make test-ray       run those that do, on Ray; the tests of two hosts also need root and iproute2
+#   make test           run the linters and the quick tests; ARGS go to pytest
+#   make test-slow      run the long checks that need no cluster
+#   make test-ray       run the tests that need one, on Ray; the tests of two hosts also need root and iproute2
 #   make test-ray-oldest  run the core of them on the oldest Ray that ferl allows, or all with ARGS="-m ray"
 #   make demo           train a small model on word problems; METHOD=ppo, dapo, spin or lora, and
 #                       ARGS for ferl train, are optional
@@ -25,7 +26,7 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 need = @$(1) >/dev/null 2>&1 || { echo "error: $(2)" >&2; exit 1; }
 python_from = $(1) -c 'import sys; sys.exit(sys.version_info < (3, $(2)))'
 
-.PHONY: setup wheel test test-ray test-ray-oldest lint demo bench gpu-check test-install pins tools
+.PHONY: setup wheel test test-slow test-ray test-ray-oldest lint demo bench gpu-check test-install pins tools
 .NOTPARALLEL:
 
 setup: $(BIN)/ferl
@@ -37,6 +38,9 @@ wheel: .venv/run.installed | tools
 test: lint setup
 	$(CARGO) test $(CARGO_FLAGS)
 	$(BIN)/pytest $(ARGS)
+
+test-slow: setup .venv/test.installed
+	$(BIN)/pytest -m "slow and not ray" $(ARGS)
 
 test-ray: setup .venv/test.installed
 	$(BIN)/pytest -rs -m ray $(ARGS)
