@@ -33,12 +33,6 @@ pub struct Catalogue {
     pub agents: Vec<(String, Kind)>,
 }
 
-impl Catalogue {
-    pub fn tool_names(&self) -> impl Iterator<Item = &str> {
-        self.tools.iter().filter_map(|schema| schema["function"]["name"].as_str())
-    }
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {

@@ -23,6 +23,7 @@ pub use examples::{Example, ExampleSet, ExampleSummary};
 pub use order::Order;
 pub use prompts::{
     DataSource, Prompt, PromptSet, PromptSummary, Reads, Routing, SINGLE_TURN, TOOL_AGENT,
+    tool_name,
 };
 pub use source::{MemoryRows, Row, RowSource, open_files};
 pub use table::{Lengths, Scan};

@@ -17,6 +17,13 @@ pub struct SamplingParams {
     pub stop_tokens: Vec<u32>,
 }
 
+impl SamplingParams {
+    /// A temperature near 0 is greedy, since dividing the logits by it would overflow.
+    pub fn usable_temperature(asked: f64) -> f32 {
+        if asked < 1e-8 { 0.0 } else { asked as f32 }
+    }
+}
+
 /// Responses to one prompt, which is computed once for them all.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Generate {

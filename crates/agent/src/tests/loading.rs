@@ -80,5 +80,5 @@ def agent(row, base_url): pass";
 
     project.write("other.py", "from my.plugins import agent");
     project.setup.function = Some("other:agent".into());
-    assert_eq!(Vec::from_iter(project.start().catalogue().tool_names()), ["tool"]);
+    assert_eq!(tool_names(&project.start()), ["tool"]);
 }

@@ -77,7 +77,7 @@ fn a_stdio_server_is_started_again_after_it_dies_and_ends_with_the_driver() {
         "tools: [mcp: {command: python3, args: [server.py], env: {PREFIX: 0}}]",
     );
     let hosts = project.start();
-    assert_eq!(Vec::from_iter(hosts.catalogue().tool_names()), ["total", "pid"]);
+    assert_eq!(tool_names(&hosts), ["total", "pid"]);
     let numbers = &hosts.catalogue().tools[0]["function"]["parameters"]["properties"]["numbers"];
     assert_eq!(numbers["items"], json!({"type": "integer"}));
 

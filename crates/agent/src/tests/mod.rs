@@ -137,3 +137,7 @@ fn assert_mentions(text: impl ToString, parts: &[&str]) {
         assert!(text.contains(part), "{part:?} is not in: {text}");
     }
 }
+
+fn tool_names(hosts: &Hosts) -> Vec<Value> {
+    hosts.catalogue().tools.iter().map(|schema| schema["function"]["name"].clone()).collect()
+}

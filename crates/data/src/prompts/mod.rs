@@ -9,7 +9,7 @@ use ferl_base::{Error, Result, count};
 use ferl_config::{DataSettings, PromptFormat};
 use serde_json::{Map, Value};
 
-pub use self::routing::{Reads, Routing, SINGLE_TURN, TOOL_AGENT};
+pub use self::routing::{Reads, Routing, SINGLE_TURN, TOOL_AGENT, tool_name};
 use crate::columns::{Record, kind_of};
 use crate::conversation::{Chat, content, read_messages};
 use crate::table::Table;

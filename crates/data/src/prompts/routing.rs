@@ -11,6 +11,11 @@ use crate::columns::{Record, kind_of};
 pub const SINGLE_TURN: &str = "single_turn_agent";
 pub const TOOL_AGENT: &str = "tool_agent";
 
+/// The name in a tool's OpenAI schema.
+pub fn tool_name(schema: &Value) -> Option<&str> {
+    schema["function"]["name"].as_str()
+}
+
 /// What an agent needs of a row.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reads {
@@ -79,13 +84,11 @@ impl Routing {
                 return Err(record.error("extra_info", cause, "store a list of tools' names"));
             }
         };
-        let find = |name: &Value| {
-            self.tools.iter().find(|tool| tool["function"]["name"] == *name).cloned()
-        };
+        let find =
+            |name: &Value| self.tools.iter().find(|tool| tool_name(tool) == name.as_str()).cloned();
         let tools: Arc<[_]> = selection.iter().filter_map(find).collect();
         if tools.is_empty() {
-            let known =
-                list(self.tools.iter().filter_map(|tool| tool["function"]["name"].as_str()));
+            let known = list(self.tools.iter().filter_map(tool_name));
             let cause = "has a `tool_selection` that names none of the tools";
             return Err(record.error("extra_info", cause, format!("choose from {known}")));
         }

@@ -95,8 +95,7 @@ fn read_params(
             |low, high| value.as_f64().filter(|x| (low..=high).contains(x)).ok_or_else(unusable);
         match name.as_str() {
             "temperature" => {
-                let temperature = within(0.0, 1e6)? as f32;
-                params.temperature = if temperature < 1e-8 { 0.0 } else { temperature };
+                params.temperature = SamplingParams::usable_temperature(within(0.0, 1e6)?)
             }
             "top_p" => params.top_p = within(0.0, 1.0)? as f32,
             "top_k" => params.top_k = Some(within(-1.0, f64::MAX)? as usize).filter(|&k| k > 0),

@@ -2,7 +2,7 @@
 
 use ferl_agent::{Remote, ToolResult};
 use ferl_config::TruncatedSide;
-use ferl_data::Prompt;
+use ferl_data::{Prompt, tool_name};
 use ferl_reward::{Failure, FailureKind};
 use futures_util::future::join_all;
 use serde_json::{Map, Value, json};
@@ -19,8 +19,7 @@ pub(super) async fn play(
     remote: &Remote,
 ) -> Result<Verdict, Failure> {
     let options = &agents.settings.rollout.multi_turn;
-    let names: Vec<_> =
-        prompt.tools.iter().filter_map(|tool| tool["function"]["name"].as_str()).collect();
+    let names: Vec<_> = prompt.tools.iter().filter_map(tool_name).collect();
     episode.conduct().has_tools = !names.is_empty();
     let mut dialogue =
         Dialogue::new(agents, episode, prompt.messages.clone(), prompt.tools.to_vec());

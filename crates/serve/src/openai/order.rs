@@ -20,8 +20,6 @@ const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 1000;
 /// OpenAI's default for `/v1/completions`.
 const COMPLETION_TOKENS: usize = 16;
-/// Below this, dividing the logits could overflow.
-const LEAST_TEMPERATURE: f32 = 1e-8;
 /// Fields for OpenAI's own accounts and caches.
 const HARMLESS: [&str; 6] = [
     "metadata",
@@ -238,7 +236,7 @@ fn sampling(fields: &mut Fields, model: &Model) -> Result<SamplingParams, ApiErr
     // As in vLLM, 0 and -1 both keep every token.
     let top_k = fields.within("top_k", -1..=i32::MAX)?;
     Ok(SamplingParams {
-        temperature: if temperature < LEAST_TEMPERATURE { 0.0 } else { temperature },
+        temperature: SamplingParams::usable_temperature(temperature),
         top_k: top_k.filter(|&k| k > 0).map(|k| k as usize),
         top_p: fields.within("top_p", 0.0..=1.0)?.unwrap_or(1.0),
         max_tokens: model.context,

@@ -20,20 +20,16 @@ pub(super) struct TrainingData {
     pub filter: Option<Filter>,
 }
 
-/// Near 0 it is greedy, since dividing the logits would overflow.
-pub(super) fn temperature(setting: f64) -> f32 {
-    if setting < 1e-8 { 0.0 } else { setting as f32 }
-}
-
 pub(super) fn training_sampling(
     settings: &Settings,
     eos_ids: &[u32],
     greedy_baseline: bool,
 ) -> Sampling {
     let rollout = &settings.rollout;
+    let temperature = if rollout.do_sample { rollout.temperature } else { 0.0 };
     Sampling {
         params: SamplingParams {
-            temperature: if rollout.do_sample { temperature(rollout.temperature) } else { 0.0 },
+            temperature: SamplingParams::usable_temperature(temperature),
             top_k: rollout.top_k,
             top_p: rollout.top_p as f32,
             max_tokens: settings.data.max_response_length,

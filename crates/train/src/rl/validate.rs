@@ -2,7 +2,7 @@ use ferl_base::{Purpose, Stream};
 use ferl_protocol::{SamplingParams, Worker};
 use ferl_rollout::{Demand, Draw, Group, Sampling};
 
-use super::collect::{temperature, training_sampling, warn_of_failures};
+use super::collect::{training_sampling, warn_of_failures};
 use super::{Setup, records, statistics};
 use crate::drive::Halt;
 use crate::metrics::Record;
@@ -23,7 +23,7 @@ pub(super) fn validate(
     let options = &settings.rollout.val_kwargs;
     let sampling = Sampling {
         params: SamplingParams {
-            temperature: temperature(options.temperature),
+            temperature: SamplingParams::usable_temperature(options.temperature),
             top_k: options.top_k,
             top_p: options.top_p as f32,
             ..training_sampling(settings, eos_ids, false).params

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferl_agent::{Hosts, Kind, Limits, Setup};
 use ferl_base::{Error, Result, count};
 use ferl_config::{PromptFormat, Settings};
-use ferl_data::{PromptSet, Reads, Routing, SINGLE_TURN, TOOL_AGENT, Tokenizer};
+use ferl_data::{PromptSet, Reads, Routing, SINGLE_TURN, TOOL_AGENT, Tokenizer, tool_name};
 use ferl_reward::Launcher;
 use ferl_rollout::{Agents, Gateway};
 use ferl_serve::{AgentGateway, Model};
@@ -136,8 +136,7 @@ pub(super) fn describe<'a>(
     for (agent, count) in sets.flat_map(|set| &set.summary().agents) {
         *rows.entry(agent.as_str()).or_insert(0) += count;
     }
-    let tools =
-        Vec::from_iter(routing.tools.iter().filter_map(|tool| tool["function"]["name"].as_str()));
+    let tools = Vec::from_iter(routing.tools.iter().filter_map(tool_name));
     let has_plugins = !tools.is_empty() || !routing.interactions.is_empty();
     if rows.keys().any(|&agent| agent != SINGLE_TURN) {
         let describe = |(&agent, &rows): (&&str, &usize)| match routing.agents[agent] {
