@@ -109,7 +109,6 @@ def tokenizer(adapter):
     return tiny.load_tokenizer(adapter)
 
 
-@torch.no_grad()
 def write_scripted(folder):
     """A model whose last token decides its next. It says SCRIPT, or after `z` never stops."""
     tiny.write_model(folder, "qwen3", vocab_size=tiny.VOCABULARY + len(SCRIPT))
@@ -122,14 +121,8 @@ def write_scripted(folder):
     template = TEMPLATE.replace("if tools", "if tools and messages[0].content != 'blind'")
     (folder / "chat_template.jinja").write_text(template)
 
-    model = oracle.load(folder)
-    for name, weight in model.named_parameters():
-        weight.fill_("norm" in name)
     steps = zip([LETTERS[ord("\n")], *pieces, "z"], [*pieces, "<|im_end|>", "z"], strict=True)
-    for axis, (last, following) in enumerate(steps):
-        model.model.embed_tokens.weight[vocabulary[last], axis] = 1
-        model.lm_head.weight[vocabulary[following], axis] = 10
-    model.save_pretrained(folder)
+    tiny.write_script(folder, {vocabulary[last]: vocabulary[then] for last, then in steps})
     return folder
 
 

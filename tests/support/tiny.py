@@ -121,6 +121,18 @@ def write_model(folder: Path, family: str, kind=AutoModelForCausalLM, seed=0, **
     return folder
 
 
+@torch.no_grad()
+def write_script(folder: Path, successors: dict[int, int]) -> None:
+    """Gives a model with an untied head the weights by which its last token decides its next."""
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    for name, weight in model.named_parameters():
+        weight.fill_("norm" in name)
+    for axis, (last, following) in enumerate(successors.items()):
+        model.model.embed_tokens.weight[last, axis] = 1
+        model.lm_head.weight[following, axis] = 10
+    model.save_pretrained(folder)
+
+
 def without_weights(model: Path, folder: Path, **fields) -> Path:
     """A copy whose weights cannot be read, and whose config has `fields` changed."""
     shutil.copytree(model, folder)
