@@ -5,11 +5,7 @@ import os
 import signal
 
 import ferl
-from support.runs import PPO, Run, assert_same_weights, snapshot
-
-
-def steps(count):
-    return f"trainer.total_training_steps={count}"
+from support.runs import PPO, Run, assert_same_weights, snapshot, steps
 
 
 def test_starting_afresh_keeps_the_earlier_run(train):

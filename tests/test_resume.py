@@ -7,7 +7,18 @@ import subprocess
 import pytest
 
 from support.data import make_rows, write_rows
-from support.runs import DAPO, FERL, KL_LOSS, LORA, PPO, SPIN, Run, assert_same_weights, snapshot
+from support.runs import (
+    DAPO,
+    FERL,
+    KL_LOSS,
+    LORA,
+    PPO,
+    SPIN,
+    Run,
+    assert_same_weights,
+    snapshot,
+    steps,
+)
 
 METHODS = {
     "grpo": [*KL_LOSS, "actor.shuffle=true", "actor.ppo_mini_batch_size=2"],
@@ -22,10 +33,6 @@ METHODS = {
     "lora": [*LORA, *KL_LOSS],
     "bfloat16": ["rollout.dtype=bfloat16"],
 }
-
-
-def steps(count):
-    return f"trainer.total_training_steps={count}"
 
 
 @pytest.mark.parametrize("method", METHODS)

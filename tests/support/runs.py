@@ -20,6 +20,10 @@ SPIN = ["--recipe", "spin", "rollout.n=2", "actor.optim.lr_warmup_steps=0"]
 DAPO = ["--recipe", "dapo", "actor.optim.lr_warmup_steps=0"]
 
 
+def steps(count: int) -> str:
+    return f"trainer.total_training_steps={count}"
+
+
 @dataclass
 class Output:
     out: str

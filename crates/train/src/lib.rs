@@ -16,6 +16,7 @@ mod serving;
 mod sft;
 mod supervisor;
 mod tools;
+mod watch;
 
 pub use ferl_cluster::Gpu;
 pub use host::{Download, Host, Logger, Ray, RunInfo, ValidationSample};
@@ -25,3 +26,4 @@ pub use rl::{evaluate, train};
 pub use serving::{Served, load_to_serve};
 pub use sft::sft;
 pub use tools::{export, log_probs};
+pub use watch::{Warning, Watch};

@@ -1,17 +1,20 @@
 //! A step's groups: which prompts are drawn, and what happens when too few survive.
 
+use std::collections::BTreeMap;
+
+use ferl_algo::is_constant;
 use ferl_base::{Error, Purpose, Stream, count};
 use ferl_config::{Settings, Shortfall};
 use ferl_data::PromptSet;
 use ferl_protocol::{SamplingParams, Worker};
 use ferl_reward::FailureKind;
-use ferl_rollout::{Collected, Collector, Demand, Draw, Dropped, Filter, Sampling};
+use ferl_rollout::{Collected, Collector, Demand, Draw, Dropped, Filter, Group, Sampling};
 
-use crate::Metrics;
 use crate::drive::Halt;
-use crate::metrics::Record;
+use crate::metrics::{Record, mean};
 use crate::plan::{Cursor, Epochs};
 use crate::run::Run;
+use crate::{Metrics, Reporter};
 
 pub(super) struct TrainingData {
     pub prompts: PromptSet,
@@ -82,9 +85,7 @@ impl TrainingData {
         };
         let collected = collector
             .collect(worker, sampling, &demand, &|done, of| run.watch("sampling", done, of));
-        let collected = collected.map_err(Halt::Stopped)?.ok_or(Halt::Interrupted)?;
-        warn_of_failures(&collected, run);
-        Ok(collected)
+        collected.map_err(Halt::Stopped)?.ok_or(Halt::Interrupted)
     }
 
     /// Moves past the draws that were used, and reports on them.
@@ -96,6 +97,12 @@ impl TrainingData {
         );
         self.cursor = self.epochs.after(self.cursor, collected.draws());
         metrics.set("reward/unscored", collected.failures.len() as f64);
+        let slots = collected.groups.first().map_or(settings.rollout.n, |group| {
+            group.samples.len() + usize::from(group.greedy.is_some())
+        });
+        let responses = collected.draws() * slots;
+        metrics.set("reward/unscored_ratio", collected.failures.len() as f64 / responses as f64);
+        metrics.set("reward/constant_groups_ratio", constant_share(&collected.groups));
         let timeouts =
             collected.failures.iter().filter(|(_, failure)| failure.kind == FailureKind::Timeout);
         metrics.set("reward/timeouts", timeouts.count() as f64);
@@ -151,9 +158,36 @@ fn count_dropped(collected: &Collected, reason: Dropped) -> usize {
     collected.dropped.iter().filter(|&&dropped| dropped == reason).count()
 }
 
-pub(super) fn warn_of_failures(collected: &Collected, run: &Run) {
-    if let Some((location, failure)) = collected.failures.first() {
-        let responses = count(collected.failures.len(), "response");
-        run.reporter.warn(&format!("{responses} could not be scored and will be left out. The first was for {location}:\n{failure}"));
+/// Of the groups that have rewards to compare, the share in which they are all equal.
+fn constant_share(groups: &[Group]) -> Option<f64> {
+    let rewards = |group: &Group| Vec::from_iter(group.scored().map(|(_, reward)| reward.value));
+    let compared = groups.iter().map(rewards).filter(|rewards| rewards.len() > 1);
+    mean(compared.map(|rewards| is_constant(&rewards).into()))
+}
+
+/// Shows why responses could not be scored: for each kind of failure the first time, and again
+/// whenever it has become more than twice as common.
+#[derive(Default)]
+pub(super) struct FailureWatch {
+    reported: BTreeMap<FailureKind, usize>,
+}
+
+impl FailureWatch {
+    pub fn report(&mut self, collected: &Collected, reporter: &dyn Reporter) {
+        let mut by_kind = BTreeMap::new();
+        for (location, failure) in &collected.failures {
+            by_kind.entry(failure.kind).or_insert((0, location, failure)).0 += 1;
+        }
+        for (kind, (total, location, failure)) in by_kind {
+            let reported = self.reported.entry(kind).or_default();
+            if total > 2 * *reported {
+                *reported = total;
+                reporter.warn(&format!(
+                    "{} could not be scored and will be left out. Later ones are counted as \
+                     reward/unscored. The first was for {location}:\n{failure}",
+                    count(total, "response")
+                ));
+            }
+        }
     }
 }

@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use self::batch::Batch;
-use self::collect::TrainingData;
+use self::collect::{FailureWatch, TrainingData};
 use self::episodes::EpisodeWatch;
 use self::plan::{Plan, Purpose};
 use crate::drive::{Halt, Method, drive};
@@ -92,6 +92,7 @@ struct Setup {
     settings: Settings,
     collector: Collector,
     episodes: EpisodeWatch,
+    failures: FailureWatch,
     eos_ids: Vec<u32>,
     validation: Option<PromptSet>,
     /// `None` if the run only validates.
@@ -119,7 +120,8 @@ struct Trainer {
 
 impl Method for Trainer {
     fn step(&mut self, step: u64, run: &mut Run) -> Result<Metrics, Halt> {
-        let Setup { settings, collector, episodes, eos_ids, training, .. } = &mut self.setup;
+        let Setup { settings, collector, episodes, failures, eos_ids, training, .. } =
+            &mut self.setup;
         let Training { data, algorithm, reference_period } =
             training.as_mut().expect("a run that trains");
         let (worker, needs) = (self.worker.as_mut(), algorithm.needs());
@@ -133,6 +135,7 @@ impl Method for Trainer {
         let sampling = collect::training_sampling(settings, eos_ids, needs.greedy_baseline);
         let collected =
             metrics.time("gen", || data.collect(collector, worker, &sampling, settings, run))?;
+        failures.report(&collected, run.reporter);
         // First, since a broken tool may be why too few groups survive.
         metrics.extend(episodes.report(&collected.conducts, "agent", run.reporter));
         collect::check_shortfall(&collected, settings, run)?;

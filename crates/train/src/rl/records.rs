@@ -20,11 +20,15 @@ pub(super) fn write(
 ) -> Result<()> {
     let samples =
         || groups.iter().flat_map(|group| group.samples.iter().map(move |sample| (group, sample)));
-    let inputs =
-        samples().map(|(_, sample)| input(sample, tokenizer)).collect::<Result<Vec<_>>>()?;
+    let decode = |(group, sample): (&Group, &Sample)| {
+        let is_episode = group.draw.prompt.agent != SINGLE_TURN;
+        let turns = is_episode.then(|| turns(sample, tokenizer)).transpose()?;
+        Ok((input(sample, tokenizer)?, turns))
+    };
+    let texts = samples().map(decode).collect::<Result<Vec<_>>>()?;
     write_atomically(&record_file(folder, step), |file| {
-        for ((group, sample), input) in samples().zip(&inputs) {
-            writeln!(file, "{}", line(step, group, input, sample, settings))?;
+        for ((group, sample), (input, turns)) in samples().zip(texts) {
+            writeln!(file, "{}", line(step, group, &input, turns, sample, settings))?;
         }
         Ok(())
     })
@@ -33,6 +37,19 @@ pub(super) fn write(
 /// The first prompt that the model was given.
 pub(super) fn input(sample: &Sample, tokenizer: &Tokenizer) -> Result<String> {
     tokenizer.decode(sample.transcript.conversation().0, true)
+}
+
+/// The last sequence's response as text, cut wherever the model begins or ends a turn.
+fn turns(sample: &Sample, tokenizer: &Tokenizer) -> Result<Value> {
+    let Some(path) = sample.transcript.paths.last() else {
+        return Ok(json!([]));
+    };
+    let mut ids = &path.response[..];
+    let turns = path.is_own.chunk_by(|a, b| a == b).map(|run| {
+        let turn = ids.split_off(..run.len()).expect("a flag for each id");
+        Ok(json!({"own": run[0], "text": tokenizer.decode(turn, true)?}))
+    });
+    turns.collect()
 }
 
 fn tokens(path: &ferl_rollout::Path, is_trained: bool) -> Value {
@@ -44,7 +61,14 @@ fn tokens(path: &ferl_rollout::Path, is_trained: bool) -> Value {
     })
 }
 
-fn line(step: u64, group: &Group, input: &str, sample: &Sample, settings: &Settings) -> Value {
+fn line(
+    step: u64,
+    group: &Group,
+    input: &str,
+    turns: Option<Value>,
+    sample: &Sample,
+    settings: &Settings,
+) -> Value {
     let (prompt, Sample { transcript, conduct, .. }) = (&group.draw.prompt, sample);
     let mut line = json!({
         "input": input,
@@ -61,7 +85,8 @@ fn line(step: u64, group: &Group, input: &str, sample: &Sample, settings: &Setti
     if let Some(Value::Object(first)) = paths.next() {
         fields.extend(first);
     }
-    if prompt.agent != SINGLE_TURN {
+    if let Some(turns) = turns {
+        fields.insert("turns".into(), turns);
         fields.insert("further_sequences".into(), paths.collect());
         fields.insert("num_turns".into(), conduct.turns().into());
         fields.insert(

@@ -2,7 +2,7 @@ use ferl_base::{Purpose, Stream};
 use ferl_protocol::{SamplingParams, Worker};
 use ferl_rollout::{Demand, Draw, Group, Sampling};
 
-use super::collect::{training_sampling, warn_of_failures};
+use super::collect::training_sampling;
 use super::{Setup, records, statistics};
 use crate::drive::Halt;
 use crate::metrics::Record;
@@ -16,7 +16,9 @@ pub(super) fn validate(
     step: u64,
     run: &mut Run,
 ) -> Result<Metrics, Halt> {
-    let Setup { settings, collector, episodes, eos_ids, validation: Some(prompts), .. } = setup
+    let Setup {
+        settings, collector, episodes, failures, eos_ids, validation: Some(prompts), ..
+    } = setup
     else {
         return Ok(Metrics::new());
     };
@@ -46,7 +48,7 @@ pub(super) fn validate(
     let collected = collector
         .collect(worker, &sampling, &demand, &|done, of| run.watch("validating", done, of));
     let collected = collected.map_err(Halt::Stopped)?.ok_or(Halt::Interrupted)?;
-    warn_of_failures(&collected, run);
+    failures.report(&collected, run.reporter);
 
     if let Some(folder) = &settings.trainer.validation_data_dir {
         // An evaluation may have been given the settings of the run that it evaluates.

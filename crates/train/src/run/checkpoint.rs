@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::files::{numbered, sync_folder, write_atomically};
+use super::history::{Stored, restore};
 use crate::Metrics;
 
 const FORMAT: u64 = 1;
@@ -28,8 +29,8 @@ pub(crate) struct Checkpoint {
     pub step: u64,
     state: Value,
     pub settings: Value,
-    /// So that a kill between saving and logging loses no line. Null stands for a NaN.
-    metrics: BTreeMap<String, Option<f64>>,
+    /// So that a kill between saving and logging loses no line.
+    metrics: Stored,
     files: Digests,
 }
 
@@ -144,7 +145,7 @@ impl Checkpoint {
     }
 
     pub fn metrics(&self) -> Metrics {
-        self.metrics.iter().map(|(name, value)| (name.clone(), value.unwrap_or(f64::NAN))).collect()
+        restore(self.metrics.clone())
     }
 
     /// The role's folder, if the checkpoint has one.

@@ -39,10 +39,11 @@ pub(super) fn sync_folder(folder: &Path) {
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
 }
 
-/// In one write, so that a kill leaves the line whole or absent.
+/// In one write, so that a kill leaves the line whole or absent. So does a full disk.
 pub(crate) fn append_line(path: &Path, record: &Value) -> io::Result<()> {
     let mut file = File::options().append(true).create(true).open(path)?;
-    file.write_all(format!("{record}\n").as_bytes())
+    let end = file.metadata()?.len();
+    file.write_all(format!("{record}\n").as_bytes()).inspect_err(|_| drop(file.set_len(end)))
 }
 
 pub(crate) fn write_atomically(

@@ -1,20 +1,20 @@
 //! `trainer.default_local_dir`: settings, metrics and checkpoints.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
 use ferl_protocol::{Digests, Role, Worker};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::RunPlan;
 use super::checkpoint::{Checkpoint, LATEST, MANIFEST, step_folder, steps_in};
 use super::files::{numbered, partial, publish, record_file, write_atomically};
+use super::history::{self, METRICS};
 use super::superseded::set_aside;
 use crate::{Metrics, Reporter};
 
-const METRICS: &str = "metrics.jsonl";
 const SETTINGS: &str = "settings.yaml";
 
 pub(super) struct RunFolder {
@@ -62,14 +62,14 @@ impl RunFolder {
         let own = self.plan.resume.as_ref().filter(|_| self.plan.info.is_resumed);
         let is_kept = |step: u64| own.is_some_and(|checkpoint| step <= checkpoint.step);
 
-        let history = match fs::read(&metrics) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            history => history.at(&metrics, "read the metrics")?,
-        };
-        let history = String::from_utf8_lossy(&history);
-        let step_of = |line: &str| serde_json::from_str::<Value>(line).ok()?["step"].as_u64();
-        let (kept, dropped): (Vec<&str>, Vec<&str>) =
-            history.lines().partition(|line| step_of(line).is_some_and(is_kept));
+        let (mut kept, mut is_logged, mut drops_lines) = (Vec::new(), false, false);
+        history::read(self.path(), |text, line| match line {
+            Some((step, _)) if is_kept(step) => {
+                kept.extend([text, b"\n"].concat());
+                is_logged |= !is_kept(step + 1);
+            }
+            _ => drops_lines = true,
+        })?;
 
         let later = steps_in(self.path()).into_iter().filter(|&step| !is_kept(step));
         let mut moved = Vec::from_iter(later.map(|step| step_folder(self.path(), step)));
@@ -81,18 +81,16 @@ impl RunFolder {
         // A checkpoint has its own copy of the settings. Without one, the file may be the user's.
         let has_other_settings = own.is_none()
             && fs::read(&settings).is_ok_and(|text| text != self.plan.settings_yaml.as_bytes());
-        if has_other_settings || !dropped.is_empty() || moved.iter().any(|path| path.exists()) {
+        if has_other_settings || drops_lines || moved.iter().any(|path| path.exists()) {
             set_aside(&[metrics.clone(), settings], &moved, reporter)?;
         }
 
-        write_atomically(&metrics, |file| {
-            kept.iter().try_for_each(|line| writeln!(file, "{line}"))
-        })?;
+        write_atomically(&metrics, |file| file.write_all(&kept))?;
         let Some(checkpoint) = own else {
             return Ok(());
         };
-        if !kept.iter().any(|line| step_of(line) == Some(checkpoint.step)) {
-            self.append_metrics(checkpoint.step, &checkpoint.metrics())?;
+        if !is_logged {
+            history::append(self.path(), checkpoint.step, &checkpoint.metrics())?;
         }
         self.set_latest(checkpoint.step)
     }
@@ -104,14 +102,6 @@ impl RunFolder {
             let steps = numbered(folder, "", ".jsonl").filter(move |&step| step >= first);
             steps.map(|step| record_file(folder, step))
         })
-    }
-
-    /// JSON has no NaN, so a figure that is not finite becomes null.
-    pub fn append_metrics(&self, step: u64, metrics: &Metrics) -> Result<()> {
-        let path = self.path().join(METRICS);
-        let line = format!("{}\n", json!({"step": step, "data": metrics}));
-        let file = File::options().append(true).create(true).open(&path);
-        file.and_then(|mut file| file.write_all(line.as_bytes())).at(&path, "write the metrics")
     }
 
     fn set_latest(&self, step: u64) -> Result<()> {

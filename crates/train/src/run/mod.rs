@@ -3,6 +3,7 @@
 mod checkpoint;
 mod files;
 mod folder;
+mod history;
 mod loggers;
 mod plan;
 mod resume;
@@ -24,7 +25,7 @@ pub(crate) use self::resume::{ResumeSettings, find_resume, latest_checkpoint};
 pub(crate) use self::superseded::set_aside;
 use crate::drive::{Halt, Method};
 use crate::supervisor::Supervisor;
-use crate::{Ending, Metrics, Outcome, Progress, Reporter, ValidationSample};
+use crate::{Ending, Metrics, Outcome, Progress, Reporter, ValidationSample, Watch};
 
 pub(crate) struct Run<'a> {
     pub reporter: &'a dyn Reporter,
@@ -37,6 +38,7 @@ pub(crate) struct Run<'a> {
     /// When the run began, or last saved.
     saved_at: Instant,
     metrics: Metrics,
+    watch: Watch,
 }
 
 impl<'a> Run<'a> {
@@ -53,9 +55,19 @@ impl<'a> Run<'a> {
         let folder = RunFolder::lock(plan)?;
         let loaded = load()?;
         folder.begin(*reporter)?;
+        let mut watch = Watch::new(&folder.plan.info.settings);
+        history::read(&folder.plan.info.folder, |_, line| {
+            if let Some((step, metrics)) = line {
+                watch.observe(step, &metrics);
+            }
+        })?;
+        watch.forget_warnings();
         let start = || Loggers::start(&folder.plan.loggers, &folder.plan.info, *host, *reporter);
         loggers.borrow_mut().get_or_insert_with(start);
-        Ok((Self { schedule, step, folder: Some(folder), ..Self::evaluation(supervisor) }, loaded))
+        Ok((
+            Self { schedule, step, watch, folder: Some(folder), ..Self::evaluation(supervisor) },
+            loaded,
+        ))
     }
 
     /// The run's folder, if it is to get a profile.
@@ -73,6 +85,7 @@ impl<'a> Run<'a> {
             folder: None,
             saved_at: Instant::now(),
             metrics: Metrics::new(),
+            watch: Watch::default(),
         }
     }
 
@@ -111,12 +124,15 @@ impl<'a> Run<'a> {
             return Ok(());
         }
         if let Some(folder) = &self.folder {
-            folder.append_metrics(self.step, &metrics)?;
+            history::append(&folder.plan.info.folder, self.step, &metrics)?;
         }
         if let Some(loggers) = &mut *self.supervisor.loggers.borrow_mut()
             && self.schedule.logs(self.step)
         {
             loggers.log(self.step, &metrics, self.reporter);
+        }
+        for warning in self.watch.observe(self.step, &metrics) {
+            self.reporter.warn(&warning.to_string());
         }
         self.metrics = metrics;
         Ok(())

@@ -162,6 +162,7 @@ impl Plan {
             settings: resolved.settings,
             collector,
             episodes: Default::default(),
+            failures: Default::default(),
             eos_ids,
             validation,
             training,

@@ -1,0 +1,47 @@
+//! `metrics.jsonl`: a line for each step.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::path::Path;
+
+use ferl_base::{IoContext, Result};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::files::append_line;
+use crate::Metrics;
+
+pub(super) const METRICS: &str = "metrics.jsonl";
+
+/// JSON has no NaN, so null stands for a figure that is not finite.
+pub(super) type Stored = BTreeMap<String, Option<f64>>;
+
+pub(super) fn restore(stored: Stored) -> Metrics {
+    stored.into_iter().map(|(name, value)| (name, value.unwrap_or(f64::NAN))).collect()
+}
+
+pub(super) fn append(run: &Path, step: u64, metrics: &Metrics) -> Result<()> {
+    let path = run.join(METRICS);
+    append_line(&path, &json!({"step": step, "data": metrics})).at(&path, "write the metrics")
+}
+
+/// Gives `visit` each line's text, and unless the line is damaged its step and figures.
+pub(super) fn read(run: &Path, mut visit: impl FnMut(&[u8], Option<(u64, Metrics)>)) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Line {
+        step: u64,
+        data: Stored,
+    }
+    let path = run.join(METRICS);
+    let file = match File::open(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        file => file.at(&path, "read the metrics")?,
+    };
+    for text in BufReader::new(file).split(b'\n') {
+        let text = text.at(&path, "read the metrics")?;
+        let line = serde_json::from_slice(&text).ok();
+        visit(&text, line.map(|Line { step, data }| (step, restore(data))));
+    }
+    Ok(())
+}

@@ -1,0 +1,52 @@
+//! The little that the watch remembers of a run.
+
+use std::collections::VecDeque;
+
+use crate::Metrics;
+
+/// No sign looks further back.
+const STEPS: usize = 11;
+
+#[derive(Default)]
+pub(super) struct History {
+    /// The finite figures of the last training steps, newest first.
+    steps: VecDeque<Metrics>,
+    /// Of the whole run.
+    pub peak_entropy: f64,
+}
+
+impl History {
+    /// Says whether the line was a training step's, and not a validation's alone.
+    pub fn push(&mut self, metrics: &Metrics) -> bool {
+        let mut figures = metrics.clone();
+        figures.retain(|name, value| {
+            value.is_finite() && !name.starts_with("val") && name != "timing_s/testing"
+        });
+        if figures.is_empty() {
+            return false;
+        }
+        self.peak_entropy = self.peak_entropy.max(*figures.get("actor/entropy").unwrap_or(&0.0));
+        self.steps.truncate(STEPS - 1);
+        self.steps.push_front(figures);
+        true
+    }
+
+    pub fn now(&self, name: &str) -> Option<f64> {
+        self.steps.front()?.get(name).copied()
+    }
+
+    /// The figure in each of the last `steps` steps, newest first, if they all have it.
+    pub fn last(&self, steps: usize, name: &str) -> Option<Vec<f64>> {
+        (0..steps).map(|age| self.steps.get(age)?.get(name).copied()).collect()
+    }
+
+    /// The figure's present value, if it has passed `test` in each of the last `steps` steps.
+    pub fn holds(&self, steps: usize, name: &str, test: impl Fn(f64) -> bool) -> Option<f64> {
+        self.last(steps, name)?.into_iter().all(test).then(|| self.now(name))?
+    }
+
+    /// The figure in the steps before this one that have it.
+    pub fn earlier(&self, name: &str) -> impl Iterator<Item = f64> {
+        self.steps.iter().skip(1).filter_map(move |figures| figures.get(name).copied())
+    }
+}

@@ -1,0 +1,209 @@
+//! One function for each trouble. `docs/runs.md` lists the thresholds.
+
+use ferl_base::count;
+use serde_json::Value;
+
+use super::history::History;
+
+pub(super) struct Finding {
+    pub finding: String,
+    pub advice: String,
+}
+
+/// Given its metric, the history and the settings, says whether the present step shows it.
+type Sign = fn(&str, &History, &Value) -> Option<Finding>;
+
+pub(super) const SIGNS: [(&str, Sign); 11] = [
+    ("critic/score/mean", equal_rewards),
+    ("response_length/clip_ratio", cut_off),
+    ("actor/entropy", entropy_collapse),
+    ("actor/kl_loss", reference_kl_jump),
+    ("actor/reward_kl_penalty", reference_kl_jump),
+    ("actor/ppo_kl", update_kl_jump),
+    ("actor/grad_norm", gradient_jump),
+    ("critic/grad_norm", gradient_jump),
+    ("train/grad_norm", gradient_jump),
+    ("rollout_corr/k3_kl", sampler_gap),
+    ("reward/unscored_ratio", failing_reward),
+];
+
+fn found(finding: String, advice: impl Into<String>) -> Option<Finding> {
+    Some(Finding { finding, advice: advice.into() })
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
+}
+
+fn equal_rewards(_: &str, history: &History, settings: &Value) -> Option<Finding> {
+    // A few groups can all be constant by chance, so a small batch takes more steps to tell.
+    const GROUPS: u64 = 64;
+    let batch = settings["data"]["train_batch_size"].as_u64().unwrap_or(1).max(1);
+    let steps = GROUPS.div_ceil(batch).min(8) as usize;
+    let span = format!("for {}", count(steps, "step"));
+
+    let score = history.now("critic/score/max")?;
+    let never_varies = |bound| history.holds(steps, bound, |value| value == score).is_some();
+    if never_varies("critic/score/max") && never_varies("critic/score/min") {
+        let advice = if score > 0.0 {
+            "the prompts are too easy or the reward accepts anything: use harder data.train_files, \
+             or check reward.custom_reward_function.path"
+        } else {
+            "the reward may not find the answer, or the prompts are too hard: read the responses \
+             (trainer.rollout_data_dir) beside their ground truths, and check \
+             reward.custom_reward_function.path and data.max_response_length"
+        };
+        let finding =
+            format!("every response has had the reward {score} {span}, so nothing is learnt");
+        return found(finding, advice);
+    }
+
+    // These estimators learn from the differences between groups too.
+    let estimator = settings["algorithm"]["adv_estimator"].as_str().unwrap_or_default();
+    let is_dpo = settings["actor"]["policy_loss"]["loss_mode"] == "dpo";
+    if !is_dpo && ["gae", "reinforce_plus_plus", "remax"].contains(&estimator) {
+        return None;
+    }
+    history.holds(steps, "reward/constant_groups_ratio", |share| share == 1.0)?;
+    let advice = if is_greedy(settings) {
+        "sampling is greedy, so a group's responses are all the same: set rollout.do_sample=true \
+         and rollout.temperature=1"
+    } else {
+        "each prompt is always right or always wrong, or the reward ignores the response: raise \
+         rollout.n or rollout.temperature, or set algorithm.filter_groups.enable=true"
+    };
+    found(
+        format!("the rewards within every group have been equal {span}, so nothing is learnt"),
+        advice,
+    )
+}
+
+fn is_greedy(settings: &Value) -> bool {
+    let rollout = &settings["rollout"];
+    rollout["do_sample"] == false || rollout["temperature"] == 0.0 || rollout["top_k"] == 1
+}
+
+fn cut_off(metric: &str, history: &History, settings: &Value) -> Option<Finding> {
+    // A model may learn to be brief, but not if it never finishes.
+    let (steps, share) = [(4, 0.98), (10, 0.5)].into_iter().find_map(|(steps, limit)| {
+        Some((steps, history.holds(steps, metric, |share| share > limit)?))
+    })?;
+    let is_falling = history.earlier(metric).any(|earlier| earlier > share + 0.1);
+    if is_falling || settings["rollout"]["ignore_eos"] == true {
+        return None;
+    }
+    found(
+        format!(
+            "most responses have been cut off at the length limit for {steps} steps, now {}",
+            percent(share)
+        ),
+        "they are scored unfinished: raise data.max_response_length. If they run on past their \
+         answer, the chat template or the end-of-sequence token does not suit the model \
+         (model.custom_chat_template)",
+    )
+}
+
+fn entropy_collapse(metric: &str, history: &History, _: &Value) -> Option<Finding> {
+    let peak = history.peak_entropy;
+    let entropy = history.holds(5, metric, |entropy| entropy < (peak / 10.0).min(0.02))?;
+    found(
+        format!("entropy has collapsed from {peak:.3} to {entropy:.4}"),
+        "the model has stopped exploring. Unless the task is solved, go back to an earlier \
+         checkpoint and lower actor.optim.lr, or raise actor.clip_ratio_high or actor.entropy_coeff",
+    )
+}
+
+/// Whether the figure's size is above `floor`, a new high, and ten times what has been usual.
+fn jump(metric: &str, history: &History, floor: f64, subject: &str) -> Option<String> {
+    // A step with nothing to learn has a figure of 0, which says nothing of the usual size.
+    let mut earlier = Vec::from_iter(history.earlier(metric).map(f64::abs).filter(|&x| x > 0.0));
+    earlier.sort_by(f64::total_cmp);
+    let (now, usual) = (history.now(metric)?.abs(), *earlier.get(earlier.len() / 2)?);
+    let is_jump = earlier.len() >= 5 && now > floor.max(10.0 * usual).max(*earlier.last()?);
+    is_jump.then(|| format!("{subject} has jumped from about {usual:.2e} to {now:.2e}"))
+}
+
+fn reference_kl_jump(metric: &str, history: &History, _: &Value) -> Option<Finding> {
+    let weight = match metric {
+        "actor/kl_loss" => "actor.kl_loss_coef",
+        _ => "algorithm.kl_ctrl.kl_coef",
+    };
+    found(
+        jump(metric, history, 0.1, "the KL divergence from the reference")?,
+        format!(
+            "an update was too large, or the model has found a flaw in the reward: read its \
+             responses, and lower actor.optim.lr or raise {weight}"
+        ),
+    )
+}
+
+fn update_kl_jump(metric: &str, history: &History, _: &Value) -> Option<Finding> {
+    found(
+        jump(metric, history, 0.05, "the KL divergence within a step's update")?,
+        "the model moves too far on one batch: lower actor.optim.lr or actor.ppo_epochs, or raise \
+         actor.ppo_mini_batch_size",
+    )
+}
+
+fn gradient_jump(metric: &str, history: &History, _: &Value) -> Option<Finding> {
+    let (subject, optim) = match metric {
+        "actor/grad_norm" => ("the actor's gradient norm", "actor.optim"),
+        "critic/grad_norm" => ("the critic's gradient norm", "critic.optim"),
+        _ => ("the gradient norm", "optim"),
+    };
+    found(
+        jump(metric, history, 0.0, subject)?,
+        format!(
+            "one odd batch does little harm, since {optim}.clip_grad bounds it. If the norm stays \
+             high, training is diverging: go back to an earlier checkpoint and lower {optim}.lr"
+        ),
+    )
+}
+
+fn sampler_gap(metric: &str, history: &History, settings: &Value) -> Option<Finding> {
+    // Half the mean square of the gap in a token's log-prob. bf16's gap of 0.01 makes it 5e-5.
+    const LIMIT: f64 = 0.01;
+    let divergence = history.holds(2, metric, |divergence| divergence > LIMIT)?;
+    if gap_includes_updates(settings) {
+        return None;
+    }
+    found(
+        format!(
+            "the sampler and the learner disagree: the KL divergence between them is \
+             {divergence:.2e} a token, where rounding gives under {LIMIT}"
+        ),
+        "the gradient is biased. algorithm.rollout_correction.rollout_is=token makes up for it. \
+         If rollout.dtype=float32 does not close the gap, it is a fault in ferl or in the \
+         hardware: please report it",
+    )
+}
+
+/// Bypass mode measures the gap during the update, after which the weights are meant to differ.
+fn gap_includes_updates(settings: &Value) -> bool {
+    let actor = &settings["actor"];
+    let bypasses = settings["algorithm"]["rollout_correction"]["bypass_mode"] == true
+        || actor["policy_loss"]["loss_mode"] == "bypass_mode";
+    let is_cut =
+        actor["ppo_mini_batch_size"].as_u64() < settings["data"]["train_batch_size"].as_u64();
+    bypasses && (is_cut || actor["ppo_epochs"].as_u64() > Some(1))
+}
+
+fn failing_reward(metric: &str, history: &History, _: &Value) -> Option<Finding> {
+    const STEPS: usize = 3;
+    let share = history.holds(STEPS, metric, |share| share >= 0.1)?;
+    let total = |name| history.last(STEPS, name).map_or(0.0, |counts| counts.iter().sum::<f64>());
+    let advice = if 2.0 * total("reward/timeouts") > total("reward/unscored") {
+        "most of them timed out: raise reward.timeout_s, or make the function faster"
+    } else {
+        "they are left out, so the model never learns that they are bad: have the function \
+         (reward.custom_reward_function.path) return a low score for an answer that it cannot \
+         read. With trainer.rollout_data_dir, each one's cause is kept as `reward_error`"
+    };
+    found(
+        format!(
+            "the reward has failed on a tenth of the responses or more for {STEPS} steps, now {}",
+            percent(share)
+        ),
+        advice,
+    )
+}

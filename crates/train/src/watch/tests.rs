@@ -1,0 +1,110 @@
+use serde_json::json;
+
+use super::*;
+
+/// The warnings of a run whose figures `names` all follow `curve`.
+fn warnings(settings: Value, names: &[&str], curve: &[f64]) -> Vec<Warning> {
+    let mut watch = Watch::new(&settings);
+    let lines = (1..).zip(curve).flat_map(|(step, &value)| {
+        watch.observe(step, &names.iter().map(|&name| (name.into(), value)).collect())
+    });
+    lines.collect()
+}
+
+fn steps(settings: Value, name: &str, curve: &[f64]) -> Vec<u64> {
+    warnings(settings, &[name], curve).iter().map(|warning| warning.step).collect()
+}
+
+#[test]
+fn a_trouble_is_reported_at_its_onset_and_again_only_after_a_long_pause() {
+    let (bad, good) = (|steps| vec![0.3; steps], |steps| vec![0.0; steps]);
+    let curve = [bad(100), good(20), bad(10), good(60), bad(5)].concat();
+    assert_eq!(steps(Value::Null, "reward/unscored_ratio", &curve), [3, 193]);
+}
+
+#[test]
+fn a_large_batch_shows_equal_rewards_sooner() {
+    for (batch, step) in [(1024, 1), (32, 2), (4, 8)] {
+        let settings = json!({"data": {"train_batch_size": batch}});
+        let found = warnings(settings, &["critic/score/max", "critic/score/min"], &[0.0; 20]);
+        assert_eq!(Vec::from_iter(found.iter().map(|warning| warning.step)), [step]);
+    }
+}
+
+#[test]
+fn a_batch_of_one_response_may_vary_from_step_to_step() {
+    let curve = [0.0, 1.0].repeat(10);
+    assert_eq!(warnings(Value::Null, &["critic/score/max", "critic/score/min"], &curve), []);
+}
+
+#[test]
+fn constant_groups_are_no_trouble_to_an_estimator_that_compares_them() {
+    for (estimator, expected) in [("grpo", 1), ("gae", 0)] {
+        let settings = json!({"algorithm": {"adv_estimator": estimator}});
+        let names = ["critic/score/max", "reward/constant_groups_ratio"];
+        assert_eq!(warnings(settings, &names, &[1.0; 9]).len(), expected);
+    }
+}
+
+#[test]
+fn cut_off_responses_are_no_trouble_while_they_get_fewer_or_if_they_are_meant() {
+    const NAME: &str = "response_length/clip_ratio";
+    assert_eq!(steps(Value::Null, NAME, &[0.75, 0.8].repeat(9)), [10]);
+    assert_eq!(steps(Value::Null, NAME, &[1.0; 9]), [4]);
+    assert!(steps(Value::Null, NAME, &[[0.9; 5], [0.7; 5], [0.55; 5]].concat()).is_empty());
+    assert!(steps(json!({"rollout": {"ignore_eos": true}}), NAME, &[1.0; 9]).is_empty());
+}
+
+#[test]
+fn entropy_that_was_always_low_has_not_collapsed() {
+    assert!(steps(Value::Null, "actor/entropy", &[0.01; 20]).is_empty());
+    let curve = [vec![1.0], vec![0.3; 30], vec![0.01; 9]].concat();
+    assert_eq!(steps(Value::Null, "actor/entropy", &curve), [36]);
+}
+
+#[test]
+fn each_jump_names_its_own_key() {
+    for (name, key) in [
+        ("actor/kl_loss", "actor.kl_loss_coef"),
+        ("actor/reward_kl_penalty", "algorithm.kl_ctrl.kl_coef"),
+        ("actor/ppo_kl", "actor.ppo_epochs"),
+        ("actor/grad_norm", "actor.optim.lr"),
+        ("critic/grad_norm", "critic.optim.lr"),
+        ("train/grad_norm", " optim.lr"),
+    ] {
+        let found = warnings(Value::Null, &[name], &[0.02, 0.01, 0.03, f64::NAN, 0.02, 0.01, 0.5]);
+        assert!(matches!(&found[..], [one] if one.step == 7 && one.advice.contains(key)), "{name}");
+    }
+}
+
+#[test]
+fn a_divergence_that_grows_from_zero_is_no_jump() {
+    for power in [2, 4] {
+        let curve = Vec::from_iter((0..200).map(|step| 1e-6 * f64::from(step).powi(power)));
+        assert!(steps(Value::Null, "actor/kl_loss", &curve).is_empty());
+    }
+}
+
+#[test]
+fn a_gradient_after_steps_without_any_is_no_jump() {
+    let curve = [vec![1.0; 3], vec![0.0; 7], vec![2.0]].concat();
+    assert!(steps(Value::Null, "actor/grad_norm", &curve).is_empty());
+}
+
+#[test]
+fn the_gap_of_bf16_or_of_bypass_modes_own_updates_is_no_disagreement() {
+    const NAME: &str = "rollout_corr/k3_kl";
+    assert_eq!(steps(Value::Null, NAME, &[5e-5, 2e-3, 0.05, 1e-4, 0.05, 0.05]), [6]);
+    let bypass = |epochs| json!({"actor": {"ppo_epochs": epochs, "policy_loss": {"loss_mode": "bypass_mode"}}});
+    assert_eq!(steps(bypass(1), NAME, &[0.05; 3]), [2]);
+    assert!(steps(bypass(2), NAME, &[0.05; 3]).is_empty());
+}
+
+#[test]
+fn a_line_of_validation_breaks_no_series() {
+    let mut watch = Watch::default();
+    let line = |name: &str| Metrics::from([(name.into(), 1.0)]);
+    assert_eq!(watch.observe(1, &line("rollout_corr/k3_kl")), []);
+    assert_eq!(watch.observe(1, &line("val-core/toy/acc/mean@1")), []);
+    assert_eq!(watch.observe(2, &line("rollout_corr/k3_kl")).len(), 1);
+}
