@@ -34,6 +34,13 @@ def val_file(tmp_path_factory) -> Path:
     return write_rows(tmp_path_factory.mktemp("data") / "val.parquet", make_rows(70)[64:])
 
 
+@pytest.fixture(autouse=True)
+def forget_registrations():
+    yield
+    ferl._plugins.REGISTRY.estimators.clear()
+    ferl._plugins.REGISTRY.losses.clear()
+
+
 @pytest.fixture
 def cli(capfd, monkeypatch, tmp_path):
     """Runs the command in this process, in an empty folder, and checks its exit status."""

@@ -19,13 +19,6 @@ MODES = [
 OFF_POLICY = ["actor.ppo_mini_batch_size=2", "actor.ppo_epochs=2", "actor.clip_ratio=0.01"]
 
 
-@pytest.fixture(autouse=True)
-def forget_registrations():
-    yield
-    ferl._plugins.REGISTRY.estimators.clear()
-    ferl._plugins.REGISTRY.losses.clear()
-
-
 def grpo(token_level_rewards, response_mask, index, epsilon=1e-6, config=None):
     scores, groups = token_level_rewards.sum(-1), collections.defaultdict(list)
     for row, group in enumerate(index):

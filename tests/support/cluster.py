@@ -151,10 +151,6 @@ def _status(pid: int | str) -> list[str]:
     return []
 
 
-def parent_of(pid: int) -> int:
-    return int(_status(pid)[1])
-
-
 def is_alive(pid: int) -> bool:
     return _status(pid)[:1] not in ([], ["Z"], ["X"])
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use ferl_base::Result;
 use ferl_protocol::{
     Collectives, Completion, Failure, Generate, Group, Pending, Report, Request, SamplingParams,
-    Token,
+    Score, Token,
 };
 
 use super::*;
@@ -121,6 +121,32 @@ fn a_next_turn_finds_the_keys_and_values_of_the_last() {
     assert!(expected.iter().all(|(computed, tokens)| *computed == tokens.len() + 2));
     assert_eq!(second_turns(layout(3, 1)), expected);
     assert_eq!(second_turns(layout(2, 2)), expected);
+}
+
+#[test]
+fn a_turn_that_was_kept_over_an_update_is_computed_again_at_the_new_version() {
+    let model = write_model("qwen3");
+    let draw = |worker: &mut dyn Worker, request| {
+        worker.submit(vec![request]).unwrap();
+        drain(worker).0.remove(0)
+    };
+    for load in [actor(&model), with_lora(actor(&model))] {
+        let mut worker = start(Layout::SINGLE, &load);
+        let before = draw(worker.as_mut(), Generate { keep: true, ..request(4, 1) });
+        let mut large = update(&load, sequences(1));
+        large.optimiser.learning_rate = 0.1;
+        worker.update(large).unwrap();
+        let again = Generate { id: 5, continues: Some((4, 0)), ..request(4, 1) };
+        let after = draw(worker.as_mut(), again);
+        assert_eq!((before.weight_version, after.weight_version), (0, 1));
+        assert_ne!(before.log_probs[0], after.log_probs[0]);
+
+        let sequences = vec![Sequence::new(request(4, 1).prompt, after.tokens.into())];
+        let scores = worker.score(Score { role: load.role, sequences, temperature: 1.0 }).unwrap();
+        for (sampled, scored) in after.log_probs.iter().zip(&scores[0].values) {
+            assert!((sampled - scored).abs() < 1e-4, "{sampled} is not {scored}");
+        }
+    }
 }
 
 #[test]
