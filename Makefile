@@ -4,7 +4,7 @@
 #   make wheel          build a wheel in dist/
 #   make test           run the linters and the quick tests; ARGS go to pytest
 #   make test-slow      run the long checks that need no cluster
-#   make test-ray       run the tests that need one, on Ray; the tests of two hosts also need root and iproute2
+#   make test-ray       run the tests that need one, on Ray; those of two hosts need root and iproute2
 #   make test-ray-oldest  run the core of them on the oldest Ray that ferl allows, or all with ARGS="-m ray"
 #   make demo           train a small model on word problems; METHOD=ppo, dapo, spin or lora, and
 #                       ARGS for ferl train, are optional
@@ -20,6 +20,8 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 CARGO := $(BIN)/python build_backend/ferl_build.py cargo
 CARGO_FLAGS := --release --workspace --locked
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find .cargo crates -type f) $(wildcard build_backend/*.py)
+# Two tests at a time. Each run has a thread for every core, and idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 
 # $(call need,COMMAND,MESSAGE) stops with MESSAGE unless COMMAND succeeds.
@@ -37,10 +39,12 @@ wheel: .venv/run.installed | tools
 
 test: lint setup
 	$(CARGO) test $(CARGO_FLAGS)
-	$(BIN)/pytest $(ARGS)
+	@# The tests start a thousand Python processes, which may be forbidden to write bytecode.
+	$(BIN)/python -m compileall -q python
+	$(PYTEST) $(ARGS)
 
 test-slow: setup .venv/test.installed
-	$(BIN)/pytest -m "slow and not ray" $(ARGS)
+	$(PYTEST) -m "slow and not ray" $(ARGS)
 
 test-ray: setup .venv/test.installed
 	$(BIN)/pytest -rs -m ray $(ARGS)

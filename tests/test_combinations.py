@@ -55,6 +55,8 @@ def test_it_trains(train, estimator, loss, on):
         "data.max_response_length=6",
         "trainer.total_training_steps=2",
         "trainer.save_last=false",
+        # A Python process takes longer to start than these steps take.
+        "reward.num_workers=1",
     )
     assert list(run.metrics) == [1, 2]
     for data in run.metrics.values():

@@ -97,5 +97,4 @@ def test_memory_levels_off_and_no_work_queues_up_behind_a_slow_trainer(train, tm
                 min(held[kind] for *whose, held in counted if whose == [process, moment])
                 for moment in ("early", "late")
             )
-            print(process, kind, early, late - early)
             assert late - early <= allowed, f"{process}: {kind} went from {early} to {late}"

@@ -34,6 +34,7 @@ def test_each_family(train, models, family, temperature):
     assert_both_agree(models[family], run.samples(), temperature)
 
 
+@pytest.mark.slow
 def test_a_real_model_from_the_hub(train):
     run = train(
         f"model.path={SMOLLM2}",

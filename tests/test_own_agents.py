@@ -10,6 +10,9 @@ from support.callers import EPISODES, PLUGINS, SUMS, assert_grpo_step
 from support.data import question, read_lines, write_rows
 from support.runs import assert_same_weights
 
+# Each host takes seconds to import transformers or openai. crates/agent tests several.
+ONE_HOST = "rollout.agent.num_workers=1"
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
@@ -25,7 +28,8 @@ def loop(train, tmp_path):
         entry = {"name": "mine", "_target_": f"support.turn_plugins.{name}"}
         (tmp_path / "loops.yaml").write_text(json.dumps([entry]))
         agent = ["agent_loop_config_path=loops.yaml", "default_agent_loop=mine"]
-        return train(*EPISODES, *(f"rollout.agent.{setting}" for setting in agent), *settings)
+        chosen = (f"rollout.agent.{setting}" for setting in agent)
+        return train(*EPISODES, ONE_HOST, *chosen, *settings)
 
     return run
 
@@ -37,7 +41,7 @@ def function(train, tmp_path):
     def run(agent, *settings, **options):
         chosen = f"rollout.agent.function={PLUGINS}:{agent}"
         data = [f"data.train_files={file}", "data.val_files=[]"]
-        return train(*EPISODES, *data, chosen, *settings, **options)
+        return train(*EPISODES, ONE_HOST, *data, chosen, *settings, **options)
 
     return run
 
@@ -117,7 +121,7 @@ def test_an_agent_reaches_the_policy_where_a_proxy_is_set(function, monkeypatch)
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "localhost")
-        run = function("delegator", "rollout.agent.num_workers=1")
+        run = function("delegator")
     assert run.metrics[1]["reward/unscored"] == 0
 
 

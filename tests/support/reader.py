@@ -175,7 +175,7 @@ class Reader(contextlib.ExitStack):
                 return "python example.python"
             case "yaml":
                 needed = "model.path=MODEL data.train_files=train.parquet data.train_batch_size=4"
-                return f"ferl train example.yaml {needed} --dry-run"
+                return f"ferl train example.yaml {needed} trainer.resume_mode=disable --dry-run"
             case "json" | "jsonl" | "csv" if "prompt" in text:
                 rows = f"data.train_files=example.{block.language} data.train_batch_size=1"
                 reward = "custom_reward_function.path=examples/word_problems.py"
