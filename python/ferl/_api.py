@@ -141,10 +141,15 @@ def cli(argv: Sequence[PathLike] | None = None) -> int:
 
 
 def run_command(argv: Sequence[PathLike], owns_process: bool) -> int:
+    arguments = [os.fspath(argument) for argument in argv]
+    if arguments[:1] == ["doctor"]:
+        from . import _doctor
+
+        return _doctor.main(arguments[1:])
     interrupts = Interrupts(owns_process)
     try:
         with open_session(interrupts) as session:
-            status = session.cli([os.fspath(argument) for argument in argv], REGISTRY)
+            status = session.cli(arguments, REGISTRY)
     except FerlError as error:  # The native module, which reports all others, did not load.
         for subject, cause, remedy in error.problems:
             print(f"error: {subject}: {cause}\nhint: {remedy}", file=sys.stderr)

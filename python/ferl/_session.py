@@ -14,41 +14,23 @@ from typing import TYPE_CHECKING, Literal
 from ._errors import describe, problem
 from ._hub import Files, Hub
 from ._interrupts import Interrupts
+from ._torch import load_native
 
 if TYPE_CHECKING:
     from ._custom_dataset import CustomDataset
     from ._loggers import Guarded
     from ._native import Session
 
-TORCH_SERIES = "2.11"
-
 
 @contextlib.contextmanager
 def open_session(interrupts: Interrupts) -> Iterator[Session]:
-    load_torch()
+    load_native()
     from . import _host, _native
 
     _host.use_builtins(_native.call_builtin)
     session = _native.Session(Host(interrupts), sys.executable, Stream("stdout"), Stream("stderr"))
     with interrupts.watching(session), contextlib.closing(session):
         yield session
-
-
-def load_torch() -> None:
-    """The native module finds libtorch among the libraries that torch has loaded."""
-    remedy = f"run {sys.executable} -m pip install 'torch=={TORCH_SERIES}.*'"
-    if "OMP_WAIT_POLICY" not in os.environ:
-        # OpenMP reads this as torch loads. By default a waiting thread spins for milliseconds, on
-        # a core that the thread it waits for may need, once a reward process has taken the other.
-        os.environ.setdefault("GOMP_SPINCOUNT", "300")
-    try:
-        import torch
-    except (ImportError, OSError) as error:
-        cause = f"ferl needs torch {TORCH_SERIES}, which does not import ({describe(error)})"
-        raise problem("torch", cause, remedy) from None
-    if not torch.__version__.startswith(f"{TORCH_SERIES}."):
-        cause = f"ferl needs torch {TORCH_SERIES}, but {torch.__version__} is installed"
-        raise problem("torch", cause, remedy)
 
 
 def describe_gpu(index: int) -> tuple[str, int]:
@@ -102,6 +84,15 @@ class Host:
         if ray is not None and ray.is_initialized():
             return True, ray.get_runtime_context().gcs_address
         return importlib.util.find_spec("ray") is not None, os.environ.get("RAY_ADDRESS") or None
+
+    def chart_library(self) -> str:
+        """The text of plotly.js, which a report embeds."""
+        try:
+            from plotly.offline import get_plotlyjs
+        except ImportError as error:
+            cause = f"a report needs plotly for its charts ({describe(error)})"
+            raise problem("plotly", cause, f"run {sys.executable} -m pip install plotly") from None
+        return str(get_plotlyjs())
 
     def logger(
         self, name: str, project: str, experiment: str, folder: str, settings: str, is_resumed: bool
