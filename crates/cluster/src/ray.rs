@@ -1,4 +1,4 @@
-//! The process that talks to Ray for the driver: `python -m ferl._ray`.
+//! The process that talks to Ray for the driver: the module `ferl._ray`.
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Write};
@@ -12,7 +12,7 @@ use std::sync::mpsc::Sender;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ferl_base::{IoContext, Result};
+use ferl_base::{IoContext, Result, python_module};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tempfile::TempDir;
@@ -137,8 +137,7 @@ impl Ray {
         let (socket, theirs) = UnixStream::pair().at(python, STARTING)?;
         let lines = BufReader::new(socket.try_clone().at(python, STARTING)?).lines();
         // In a group of its own, Ctrl-C does not reach it, and the driver can still save.
-        let process = process::Command::new(python)
-            .args(["-m", "ferl._ray"])
+        let process = python_module(python, "ferl._ray")
             .stdin(OwnedFd::from(theirs))
             // There Ray guesses at why a worker died. What workers print comes on standard error.
             .stdout(process::Stdio::null())

@@ -23,14 +23,20 @@ import psutil  # Ray brings it along.
 # A large process takes a while to die after the kernel has counted its kill.
 KILL_WINDOW_S = 30
 
-VERSIONS = """
-import importlib.metadata as metadata, json, sys
+# As in `ferl._startup`: no file in the working folder may hide a standard module.
+PRELUDE = "import sys; sys.path.sort(key=lambda entry: not entry)"
+RUN_WORKER = f"{PRELUDE}; import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+VERSIONS = (
+    PRELUDE
+    + """
+import importlib.metadata as metadata, json
 found = {"Python": "{}.{}".format(*sys.version_info)}
 for name in ("ferl", "torch"):
     first = next(iter(metadata.distributions(name=name)), None)
     found[name] = first.version.partition("+")[0] if first else "none"
 print(json.dumps(found))
 """
+)
 
 
 def versions() -> Any:
@@ -80,7 +86,7 @@ class Worker:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         with socket.create_server((address, 0), family=family) as listener:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "ferl._ray.worker", str(os.getpid())],
+                [sys.executable, "-c", RUN_WORKER, "ferl._ray.worker", str(os.getpid())],
                 stdin=listener.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

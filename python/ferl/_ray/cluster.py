@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import secrets
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,7 +20,13 @@ class Cluster:
     def __init__(
         self, options: dict[str, Any], environment: dict[str, str], send: Callable[[Message], None]
     ) -> None:
+        folder = os.getcwd()
+        # Ray puts the working folder first in its actors' `sys.path`, where a user's file would
+        # hide a standard module. They need nothing from it, but a runtime env may name its files.
+        if options["runtime_env"].keys() <= {"env_vars"}:
+            os.chdir("/")
         ray.init(**options, logging_level=logging.ERROR)
+        os.chdir(folder)
         self._environment = environment
         self._send = send
         self._group: Any = None

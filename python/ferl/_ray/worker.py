@@ -6,7 +6,7 @@ import signal
 import sys
 
 from .._errors import FerlError
-from .._session import load_torch
+from .._torch import load_native
 from . import SET_PARENT_DEATH_SIGNAL, prctl
 
 
@@ -17,7 +17,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable()
     try:
-        load_torch()
+        load_native()
         from .. import _native
         from .collectives import Torch
 

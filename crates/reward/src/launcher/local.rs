@@ -10,7 +10,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc;
 use std::thread::JoinHandle;
 
-use ferl_base::{IoContext, Result};
+use ferl_base::{IoContext, Result, python_module};
 
 use super::{Ended, Process, Replies, Requests};
 use crate::pool::spawn;
@@ -23,8 +23,7 @@ pub fn launch(python: &Path, module: &str, builtins_socket: &str) -> Result<Proc
     let twin = || ours.try_clone().at(python, STARTING);
     let (input, output) = (Input(twin()?), twin()?);
     // Messages have a socket to themselves, so that nothing printed can be mistaken for one.
-    let mut host = Command::new(python)
-        .args(["-m", module])
+    let mut host = python_module(python, module)
         .env("FERL_BUILTINS_SOCKET", builtins_socket)
         .stdin(OwnedFd::from(theirs))
         .stdout(io::stderr())

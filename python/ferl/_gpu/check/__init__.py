@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from ..._errors import describe, problem
+from ..._startup import module_command
 
 # Of all stages together, so that the command ends within eight minutes.
 SECONDS = 450
@@ -93,7 +94,7 @@ def run_in_process(stage: str, folder: Path, seconds: float) -> Outcome:
     result = folder / f"{stage}.json"
     try:
         process = subprocess.run(
-            [sys.executable, "-m", __name__, stage, result],
+            [*module_command(__name__), stage, result],
             env=os.environ | {"HF_HUB_OFFLINE": "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
