@@ -29,7 +29,7 @@ def test_every_kernel_matches_its_twin_and_compiles_for_ampere_and_hopper(gpu, i
             assert compile_cubin(source, architecture).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("heads", [(2, 2, 256), (10, 1, 80)], ids=str)
+@pytest.mark.parametrize("heads", [(2, 2, 256), (10, 1, 72)], ids=str)
 def test_attention_takes_any_group_and_width(gpu, heads):
     assert failures(heads=heads) == {}
 
@@ -48,15 +48,25 @@ def test_nvrtc_says_why_it_fails():
         ("log-probs", "log_prob + row.entropy", "log_prob"),
         ("sampling", "highest_floor(row, draw.top_k,", "highest_floor(row, draw.top_k + 1,"),
         ("AdamW", "gradients[i] = 0;", ""),
-        ("paged attention", "min(token, last)", "token"),
-        # A missing barrier, and a shuffle that only some lanes reach.
-        ("paged attention", "* scale;\n    __syncwarp();", "* scale;"),
-        ("paged attention", "scored <= last ? unmasked", "scored <= last ? own_score(scores[h])"),
+        ("paged attention", "min(8 * quarter + i, last)", "(8 * quarter + i)"),
     ],
 )
 def test_the_self_check_finds_a_wrong_kernel(gpu, name, right, wrong):
     gpu.edit = lambda source: source.replace(right, wrong)
     assert list(failures()) == [name]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("* scale;\n    __syncwarp();", "* scale;"),
+        ("scored <= last ? unmasked", "scored <= last ? own_score(scores[h])"),
+    ],
+    ids=["missing barrier", "shuffle that only some lanes reach"],
+)
+def test_the_emulator_finds_a_race(gpu, right, wrong):
+    gpu.edit = lambda source: source.replace(right, wrong)
+    assert list(failures(is_bf16=False)) == ["paged attention"]
 
 
 def test_the_self_check_finds_a_mask_that_aligns_top_left(gpu, monkeypatch):

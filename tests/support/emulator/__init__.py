@@ -35,7 +35,8 @@ class Toolchain:
 
     @functools.cache  # noqa: B019
     def module(self, source: str) -> Path:
-        exports = [f"EXPORT({name})" for name in re.findall(r"^KERNEL .*?(\w+)\(", source, re.M)]
+        names = set(re.findall(r"^KERNEL .*?(\w+)\(", source, re.M))
+        exports = [f"EXPORT({name})" for name in sorted(names)]
         whole = "\n".join([(HERE / "cuda_on_host.h").read_text(), source, *exports])
         # As on a GPU, a misaligned address is fatal.
         traps = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
@@ -46,7 +47,10 @@ class Toolchain:
         library = self._folder / f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.so"
         command = [os.environ.get("CXX", "c++"), "-std=c++17", "-shared", "-fPIC", "-o", library]
         result = subprocess.run(
-            [*command, "-x", "c++", "-", *flags], input=source, capture_output=True, text=True
+            [*command, f"-I{HERE}", "-x", "c++", "-", *flags],
+            input=source,
+            capture_output=True,
+            text=True,
         )
         if result.returncode != 0:
             raise RuntimeError(f"it does not compile: {result.stderr}")

@@ -1,12 +1,13 @@
 // What CUDA C++ adds to C++, for a host compiler. It comes before a kernel's source.
 
-struct Dim3 { unsigned x, y, z; };
+#include "module.h"
 
 // In driver.cpp.
 extern Dim3 threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 void __syncwarp();
 unsigned long long shuffle_bits(unsigned mask, unsigned long long bits, unsigned from_lane);
+void emulate_product(float& even, float& odd, const unsigned* a, const unsigned* b);
 
 #define __global__
 #define __device__
@@ -30,6 +31,13 @@ static inline unsigned __float_as_uint(float x) {
     return x != x ? 0x7fffffffu : __builtin_bit_cast(unsigned, x);
 }
 
+static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+    const unsigned long long bytes = (unsigned long long)high << 32 | low;
+    unsigned chosen = 0;
+    for (int i = 0; i < 4; i++) chosen |= (bytes >> 8 * (choices >> 4 * i & 7) & 0xff) << 8 * i;
+    return chosen;
+}
+
 template <class T> T __shfl_sync(unsigned mask, T value, unsigned lane) {
     unsigned long long bits = 0;
     __builtin_memcpy(&bits, &value, sizeof value);
@@ -45,15 +53,6 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned lanes) {
 template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned lanes) {
     return __shfl_sync(mask, value, threadIdx.x % 32 >= lanes ? threadIdx.x - lanes : threadIdx.x);
 }
-
-// What cuModuleGetFunction finds.
-struct Function {
-    const char* name;
-    void (*run)(void** arguments);
-    int parameter_count;
-    const int* parameter_sizes;
-    char *shared_start, *shared_end;
-};
 
 extern char __start_shared_memory[] __attribute__((weak, visibility("hidden")));
 extern char __stop_shared_memory[] __attribute__((weak, visibility("hidden")));

@@ -13,7 +13,8 @@
 #include <string>
 #include <vector>
 
-struct Dim3 { unsigned x, y, z; };
+#include "module.h"
+
 Dim3 threadIdx, blockIdx, blockDim, gridDim;
 // If a test sets this, it says whether a launch runs out of memory.
 bool (*is_out_of_memory)(const char* kernel, unsigned blocks);
@@ -21,15 +22,6 @@ bool (*is_out_of_memory)(const char* kernel, unsigned blocks);
 namespace {
 
 constexpr unsigned WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 1 << 16;
-
-// As in cuda_on_host.h.
-struct Function {
-    const char* name;
-    void (*run)(void** arguments);
-    int parameter_count;
-    const int* parameter_sizes;
-    char *shared_start, *shared_end;
-};
 
 struct Launch {
     const Function* function;
@@ -46,6 +38,7 @@ struct Fibre {
     unsigned shuffles;
     // Two, so that a lane may offer its next value while another still reads the last.
     uint64_t offered[2];
+    uint16_t factors[2][2][4];
 };
 
 Fibre fibres[MOST_THREADS];
@@ -131,6 +124,22 @@ unsigned long long shuffle_bits(unsigned mask, unsigned long long bits, unsigned
     fibres[threadIdx.x].offered[turn] = bits;
     __syncwarp();
     return fibres[threadIdx.x / WARP * WARP + from_lane].offered[turn];
+}
+
+// The upper eight rows of PTX's mma.m16n8k16 on bf16.
+void emulate_product(float& even, float& odd, const unsigned* a, const unsigned* b) {
+    const unsigned turn = fibres[threadIdx.x].shuffles++ % 2, lane = threadIdx.x % WARP;
+    memcpy(fibres[threadIdx.x].factors[turn][0], a, 8);
+    memcpy(fibres[threadIdx.x].factors[turn][1], b, 8);
+    __syncwarp();
+    const auto factor = [&](int which, unsigned line, int k) {
+        const Fibre& holder = fibres[threadIdx.x - lane + 4 * line + k / 4];
+        return __builtin_bit_cast(float, unsigned(holder.factors[turn][which][k % 4]) << 16);
+    };
+    for (int k = 0; k < 16; k++) {
+        even += factor(0, lane / 4, k) * factor(1, lane % 4 * 2, k);
+        odd += factor(0, lane / 4, k) * factor(1, lane % 4 * 2 + 1, k);
+    }
 }
 
 // These must match their declarations in NVIDIA's cuda.h.

@@ -7,6 +7,11 @@
 
 typedef long long Offset;
 struct Bf16 { unsigned short bits; };
+#if IS_BF16
+typedef Bf16 Element;
+#else
+typedef float Element;
+#endif
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;

@@ -57,7 +57,7 @@ impl Kernel {
             Self::LogProbs => joined!("softmax.cuh", "log_probs.cu"),
             Self::Sample => joined!("softmax.cuh", "sample.cu"),
             Self::Adamw => joined!("adamw.cu"),
-            Self::PagedAttention => joined!("paged.cu"),
+            Self::PagedAttention => joined!("paged.cu", "paged_f32.cu", "paged_bf16.cu"),
             Self::WideProduct | Self::FlashAttention | Self::Graph => "",
         }
     }

@@ -83,7 +83,7 @@ impl Argument for f32 {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Variant {
     kernel: Kernel,
-    element: &'static str,
+    is_bf16: bool,
     /// H, G, d, and the query heads of one warp.
     heads: Option<[usize; 4]>,
 }
@@ -93,7 +93,8 @@ impl Variant {
         let names = ["QUERY_HEADS", "KEY_VALUE_HEADS", "WIDTH", "HEADS"];
         let sizes = names.iter().zip(self.heads.into_iter().flatten());
         let sizes: String = sizes.map(|(name, size)| format!("#define {name} {size}\n")).collect();
-        format!("#define Element {}\n{sizes}{}", self.element, self.kernel.source())
+        let (is_bf16, source) = (u8::from(self.is_bf16), self.kernel.source());
+        format!("#define IS_BF16 {is_bf16}\n{sizes}{source}")
     }
 }
 
@@ -106,12 +107,12 @@ pub struct Module {
 
 impl Module {
     pub fn new(kernel: Kernel, (kind, device): (Kind, Device)) -> Option<Self> {
-        let element = match kind {
-            Kind::Float => "float",
-            Kind::BFloat16 => "Bf16",
+        let is_bf16 = match kind {
+            Kind::Float => false,
+            Kind::BFloat16 => true,
             _ => return None,
         };
-        let variant = Variant { kernel, element, heads: None };
+        let variant = Variant { kernel, is_bf16, heads: None };
         Some(Self { gpu: Gpu::trusting(kernel, device)?, variant })
     }
 

@@ -2,10 +2,12 @@
 //
 // Given: QUERY_HEADS H, KEY_VALUE_HEADS G, WIDTH d, and HEADS, which divides H / G.
 // A block of the cache has keys [G, d, B] and values [G, B, d], and B is the size of a warp.
+//
+// Between the two kernels here comes `attend_to_split`, of which each dtype has its own. Its grid is
+// [N queries, H / HEADS, S splits], of one warp each. A warp reads every S-th block of the context
+// once for all its heads, and writes `parts` [N, H, S, d] and `log_totals` [N, H, S].
 
 constexpr int QKV_WIDTH = (QUERY_HEADS + 2 * KEY_VALUE_HEADS) * WIDTH;
-// The lanes that read one token's value together.
-constexpr int VALUE_LANES = WIDTH > 128 ? 32 : WIDTH > 64 ? 16 : WIDTH > 32 ? 8 : 4;
 
 // `length` is the tokens that it sees, and 0 for padding. Its blocks are listed from `table` on.
 struct Query { int row, length, table; };
@@ -21,94 +23,6 @@ KERNEL store_in_cache(Element* keys, Element* values, Offset block_stride, const
     for (int i = threadIdx.x; i < KEY_VALUE_HEADS * WIDTH; i += blockDim.x) {
         keys[block + i * WARP + place] = key[i];
         values[block + (i / WIDTH * WARP + place) * WIDTH + i % WIDTH] = value[i];
-    }
-}
-
-// Lanes 4 apart hold parts of the same eight scores. Each exchange halves those that a lane keeps,
-// until it has the whole of number lane / 4.
-HELPER float own_score(Eight parts) {
-    UNROLLED for (int half = 4; half > 0; half /= 2) {
-        const bool is_upper = threadIdx.x & 4 * half;
-        UNROLLED for (int i = 0; i < 4; i++) {
-            if (i >= half) continue;
-            const float low = parts.at[i], high = parts.at[i + half];
-            parts.at[i] = (is_upper ? high : low)
-                          + __shfl_xor_sync(ALL_LANES, is_upper ? low : high, 4 * half);
-        }
-    }
-    return parts.at[0];
-}
-
-// The grid is [N queries, H / HEADS, S splits], of one warp each. A warp reads every S-th block of
-// the context once for all its heads, and writes `parts` [N, H, S, d] and `log_totals` [N, H, S].
-KERNEL attend_to_split(float* parts, float* log_totals, const Element* keys, const Element* values,
-                       Offset block_stride, const Element* qkv, const Query* queries,
-                       const int* tables, float scale) {
-    const Query query = queries[blockIdx.x];
-    const int lane = threadIdx.x, first_head = blockIdx.y * HEADS, split = blockIdx.z;
-    if (split * WARP >= query.length) return;
-
-    __shared__ float q[HEADS * WIDTH], weights[HEADS][WARP];
-    for (int i = lane; i < HEADS * WIDTH; i += WARP)
-        q[i] = widen(qkv[Offset(query.row) * QKV_WIDTH + first_head * WIDTH + i]) * scale;
-    __syncwarp();
-
-    const int key_value_head = first_head / (QUERY_HEADS / KEY_VALUE_HEADS);
-    const int scored = lane % 4 * 8 + lane / 4, column = lane % VALUE_LANES * 8;
-    float top[HEADS], total[HEADS] = {};
-    Eight output[HEADS] = {};
-    UNROLLED for (int h = 0; h < HEADS; h++) top[h] = MINUS_INFINITY;
-
-    for (int start = split * WARP; start < query.length; start += gridDim.z * WARP) {
-        const Offset tile =
-            tables[query.table + start / WARP] * block_stride + key_value_head * WIDTH * WARP;
-        // Places past this one were never written, and may hold NaN.
-        const int last = query.length - 1 - start;
-
-        // A lane has eight tokens, and every eighth feature of them.
-        Eight scores[HEADS] = {};
-        _Pragma("unroll 8") for (int step = 0; step < WIDTH / 8; step++) {
-            const Eight key = load(keys + tile + 8 * (step * WARP + lane));
-            UNROLLED for (int h = 0; h < HEADS; h++) {
-                const float feature = q[h * WIDTH + 8 * step + lane / 4];
-                UNROLLED for (int i = 0; i < 8; i++) scores[h].at[i] += feature * key.at[i];
-            }
-        }
-        UNROLLED for (int h = 0; h < HEADS; h++) {
-            const float unmasked = own_score(scores[h]);
-            const float score = scored <= last ? unmasked : MINUS_INFINITY;
-            const float new_top = fmaxf(top[h], warp_max(score));
-            const float fade = expf(top[h] - new_top), weight = expf(score - new_top);
-            top[h] = new_top;
-            total[h] = total[h] * fade + weight;
-            UNROLLED for (int i = 0; i < 8; i++) output[h].at[i] *= fade;
-            weights[h][scored] = weight;
-        }
-        __syncwarp();
-
-        // A lane has eight features, of every (B / VALUE_LANES)-th token.
-        _Pragma("unroll 8") for (int step = 0; step < VALUE_LANES; step++) {
-            const int token = (step * WARP + lane) / VALUE_LANES;
-            const Eight value =
-                load(values + tile + min(token, last) * WIDTH + min(column, WIDTH - 8));
-            UNROLLED for (int h = 0; h < HEADS; h++) {
-                const float weight = weights[h][token];
-                UNROLLED for (int i = 0; i < 8; i++) output[h].at[i] += weight * value.at[i];
-            }
-        }
-        __syncwarp();
-    }
-
-    UNROLLED for (int h = 0; h < HEADS; h++) {
-        const float sum = warp_sum(total[h]);
-        UNROLLED for (int i = 0; i < 8; i++) {
-            UNROLLED for (int lanes = WARP / 2; lanes >= VALUE_LANES; lanes /= 2)
-                output[h].at[i] += __shfl_xor_sync(ALL_LANES, output[h].at[i], lanes);
-            output[h].at[i] *= 1.0f / sum;
-        }
-        const Offset part = (Offset(blockIdx.x) * QUERY_HEADS + first_head + h) * gridDim.z + split;
-        if (8 * lane < WIDTH) store(parts + part * WIDTH + column, output[h]);
-        if (lane == 0) log_totals[part] = top[h] + logf(sum);
     }
 }
 

@@ -8,7 +8,7 @@ use crate::{BLOCK_TOKENS, Heads, KvBlocks, Span};
 
 const _: () = assert!(BLOCK_TOKENS == WARP, "a warp scores one block");
 
-/// A warp has sixteen registers for each of its query heads.
+/// The rows of a product on tensor cores.
 const MOST_HEADS: usize = 8;
 const MOST_SPLITS: usize = 64;
 
