@@ -13,6 +13,17 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DI
 transformers.logging.disable_progress_bar()
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", default="cpu", choices=["cpu", "cuda"], help="for tests that train"
+    )
+
+
+@pytest.fixture(scope="session")
+def device(request) -> str:
+    return request.config.getoption("device")
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory) -> dict[str, Path]:
     return {name: tiny.write_model(tmp_path_factory.mktemp(name), name) for name in tiny.FAMILIES}
@@ -58,7 +69,7 @@ def cli(capfd, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def settings(model, train_file, val_file, tmp_path):
+def settings(model, train_file, val_file, device, tmp_path):
     """One GRPO step on 4 prompts x 4 samples, in a folder of the given name."""
 
     def make(name: str = "run") -> list[str]:
@@ -76,7 +87,8 @@ def settings(model, train_file, val_file, tmp_path):
             "actor.ppo_mini_batch_size=4",
             "actor.optim.lr=1e-3",
             f"custom_reward_function.path={REWARDS}",
-            "trainer.device=cpu",
+            f"trainer.device={device}",
+            *(["rollout.dtype=float32"] if device == "cuda" else []),
             "trainer.logger=[console]",
             "trainer.val_before_train=false",
             "trainer.total_training_steps=1",

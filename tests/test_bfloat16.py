@@ -14,7 +14,7 @@ from support.runs import Run, read_tensors
 TASK = Path(__file__).resolve().parent.parent / "examples" / "word_problems.py"
 
 
-def test_steps_too_small_for_bf16_add_up_across_a_resume(cli, tmp_path):
+def test_steps_too_small_for_bf16_add_up_across_a_resume(cli, device, tmp_path):
     model = tiny.write_model(tmp_path / "model", "qwen2")
     weights = read_tensors(model) | {"model.norm.weight": torch.ones(64)}
     save_file(weights, model / "model.safetensors")
@@ -26,7 +26,7 @@ def test_steps_too_small_for_bf16_add_up_across_a_resume(cli, tmp_path):
         "engine.dtype=bfloat16",
         "optim.lr=1e-6",
         "optim.weight_decay=0",
-        "trainer.device=cpu",
+        f"trainer.device={device}",
         "trainer.logger=[console]",
         "trainer.total_epochs=100",
     ]

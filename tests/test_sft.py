@@ -31,7 +31,7 @@ def loss_of(model, tokenizer, conversations) -> torch.Tensor:
 
 
 @pytest.fixture
-def sft(cli, tmp_path):
+def sft(cli, device, tmp_path):
     def run(model, conversations, *arguments, name="run") -> Run:
         file = write_rows(tmp_path / "sft.parquet", [{"messages": m} for m in conversations])
         output = cli(
@@ -42,7 +42,8 @@ def sft(cli, tmp_path):
             "data.train_batch_size=4",
             "data.micro_batch_size_per_gpu=3",
             "optim.lr=1e-3",
-            "trainer.device=cpu",
+            f"trainer.device={device}",
+            "engine.dtype=float32",
             "trainer.total_training_steps=1",
             f"trainer.default_local_dir={tmp_path / name}",
             *arguments,

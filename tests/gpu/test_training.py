@@ -3,28 +3,12 @@
 import re
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
 from support import oracle, tiny
-from support.runs import KL_LOSS, LORA, PPO, assert_same_weights
+from support.runs import KL_LOSS, LORA, PPO, assert_same_weights, gradient_error, tokens
 
 BF16 = "rollout.dtype=bfloat16"
-
-
-def tokens(run, step=1) -> list[list[int]]:
-    return [sample["response_ids"] for sample in run.samples(step)]
-
-
-def gradient_error(run, other, role="actor") -> float:
-    """After one step, the first moments are the gradients, scaled."""
-    ours, theirs = (
-        torch.cat([m.flatten() for name, m in sorted(moments.items()) if name.endswith("exp_avg")])
-        for moments in (
-            load_file(r.checkpoint() / role / "optimizer.safetensors") for r in (run, other)
-        )
-    )
-    return float((ours - theirs).norm() / theirs.norm())
 
 
 def redone(run, model) -> oracle.Learner:

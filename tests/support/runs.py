@@ -92,3 +92,18 @@ def assert_same_weights(one: Run, other: Run) -> None:
 
 def snapshot(folder: Path) -> dict[Path, bytes | None]:
     return {path: path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
+
+
+def tokens(run: Run, step=1) -> list[list[int]]:
+    return [sample["response_ids"] for sample in run.samples(step)]
+
+
+def gradient_error(run: Run, other: Run, role="actor") -> float:
+    """After one step, the first moments are the gradients, scaled."""
+    ours, theirs = (
+        torch.cat([m.flatten() for name, m in sorted(moments.items()) if name.endswith("exp_avg")])
+        for moments in (
+            load_file(r.checkpoint() / role / "optimizer.safetensors") for r in (run, other)
+        )
+    )
+    return float((ours - theirs).norm() / theirs.norm())

@@ -11,7 +11,7 @@ void emulate_product(float& even, float& odd, const unsigned* a, const unsigned*
 
 #define __global__
 #define __device__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __forceinline__ inline
 // One block runs at a time, and the driver fills this section with NaN before each.
 #define __shared__ static __attribute__((section("shared_memory")))

@@ -4,11 +4,10 @@ struct Stats { float log_prob, entropy, collision, top_logit, log_total; };
 
 KERNEL LARGE_BLOCK token_stats(Stats* stats, const float* logits, const int* tokens,
                                int vocabulary, float scale) {
-    const Row row = own_row(logits, vocabulary, scale);
-    const Softmax all = softmax(row);
-    const float log_prob = log_weight(row, tokens[blockIdx.x]) - all.log_total;
+    const Softmax all = softmax(logits, vocabulary, scale);
+    const float log_prob = log_weight(all.row, tokens[blockIdx.x]) - all.log_total;
     if (threadIdx.x == 0)
-        stats[blockIdx.x] = {log_prob, all.entropy, all.collision, row.top, all.log_total};
+        stats[blockIdx.x] = {log_prob, all.entropy, all.collision, all.row.top, all.log_total};
 }
 
 struct Backward { float entropy, top_logit, log_total, d_log_prob, d_entropy; };

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::Kernel;
-use super::launch::{Argument, Module, options, rows_and_width, threads_for};
+use super::launch::{Argument, Module, WARP, options, rows_and_width, threads_for};
 use crate::{Draw, Sampled, TokenGradient, TokenStats};
 
 /// Tokens pass through f32, which counts exactly up to this.
@@ -24,7 +24,7 @@ impl Rows {
     }
 
     fn launch(&self, name: &'static str, arguments: &[&dyn Argument]) {
-        let threads = threads_for(self.vocabulary / 16, 1024);
+        let threads = threads_for(self.vocabulary / 16, 1024).max(2 * WARP);
         self.module.launch(name, [self.count, 1, 1], threads, arguments);
     }
 

@@ -46,35 +46,36 @@ HELPER double running_sum(double x) {
     return x;
 }
 
-// Lays the lanes' masses end to end. Returns the last lane that has mass and starts at or before
-// `point`, or -1, so that rounding cannot choose a token that has none.
-HELPER int lane_at(double point, double start, float mass) {
-    return int(warp_max(mass > 0 && start <= point ? float(threadIdx.x % WARP) : -1.0f));
+// Lays the lanes' masses end to end, finds the one that holds `point`, and makes `point` relative to
+// its start. That is the last that has mass and starts at or before the point, so that rounding
+// cannot choose a token that has none.
+HELPER int lane_at(double& point, float mass) {
+    const double start = running_sum(mass) - mass;
+    const int lane = int(warp_max(mass > 0 && start <= point ? float(threadIdx.x % WARP) : 0.0f));
+    point -= __shfl_sync(ALL_LANES, start, lane);
+    return lane;
 }
 
-// The token whose share of the kept mass, in the vocabulary's order, holds `uniform`. Each warp
-// sums one run of tokens. Then the first warp, which alone returns the token, searches one run.
-HELPER int token_at(const Row& row, float floor, double uniform) {
-    const int lane = threadIdx.x % WARP, run = (row.len + blockDim.x - 1) / blockDim.x * WARP;
+// In lane i of every warp, the kept mass of warp i's part of `run`.
+HELPER float masses_of_parts(const Row& row, Run run, float floor) {
+    const Run own = part_of(run, threadIdx.x / WARP);
     float mass = 0;
-    _Pragma("unroll 4") for (int i = lane; i < run; i += WARP)
-        mass += kept_weight(row, threadIdx.x / WARP * run + i, floor);
-    mass = across_warps(warp_sum(mass), 0);
-    if (threadIdx.x >= WARP) return 0;
+    _Pragma("unroll 4") for (int token = own.first + threadIdx.x % WARP; token < own.end; token += WARP)
+        mass += kept_weight(row, token, floor);
+    return across_warps(warp_sum(mass), 0);
+}
 
-    const double end = running_sum(mass), start = lane == 0 ? 0 : end - mass;
-    double point = uniform * __shfl_sync(ALL_LANES, end, WARP - 1);
-    const int warp = max(lane_at(point, start, mass), 0);
-    point -= __shfl_sync(ALL_LANES, start, warp);
-    int token = 0;
-    for (int first = warp * run; first < (warp + 1) * run && point >= 0; first += WARP) {
-        const float weight = kept_weight(row, first + lane, floor);
-        const double through = running_sum(weight);
-        const int found = lane_at(point, through - weight, weight);
-        if (found >= 0) token = first + found;
-        point -= __shfl_sync(ALL_LANES, through, WARP - 1);
-    }
-    return token;
+// The token whose share of the kept mass, in the vocabulary's order, holds `uniform`. The search
+// narrows to one warp's part at a time, so a block has at least two warps.
+HELPER int token_at(const Softmax& all, float floor, double uniform) {
+    Run run = {0, all.row.len};
+    const float masses =
+        floor > 0 ? masses_of_parts(all.row, run, floor) : across_warps(warp_sum(all.own_mass), 0);
+    double point = uniform * __shfl_sync(ALL_LANES, running_sum(masses), WARP - 1);
+    run = part_of(run, lane_at(point, masses));
+    while (run.end - run.first > WARP)
+        run = part_of(run, lane_at(point, masses_of_parts(all.row, run, floor)));
+    return run.first + lane_at(point, kept_weight(all.row, run.first + threadIdx.x % WARP, floor));
 }
 
 HELPER int first_likeliest(const Row& row) {
@@ -87,10 +88,11 @@ KERNEL LARGE_BLOCK sample(Sampled* sampled, const float* logits, const Draw* dra
                           int vocabulary) {
     const Draw draw = draws[blockIdx.x];
     const bool is_greedy = draw.temperature == 0;
-    const Row row = own_row(logits, vocabulary, is_greedy ? 1.0f : 1.0f / float(draw.temperature));
-    const Softmax all = softmax(row);
+    const float scale = is_greedy ? 1.0f : 1.0f / float(draw.temperature);
+    const Softmax all = softmax(logits, vocabulary, scale);
+    const Row& row = all.row;
     const int token =
-        is_greedy ? first_likeliest(row) : token_at(row, floor_of(row, draw), draw.uniform);
+        is_greedy ? first_likeliest(row) : token_at(all, floor_of(row, draw), draw.uniform);
     if (threadIdx.x == 0)
         sampled[blockIdx.x] = {float(token), log_weight(row, token) - all.log_total, all.entropy};
 }
