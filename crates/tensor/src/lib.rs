@@ -3,8 +3,13 @@
 //! tch makes a tensor on the CPU unless it is told otherwise, and no test without a GPU would
 //! notice. Here the device is always named. `clippy.toml` forbids tch's own constructors.
 
+use std::ops::Range;
+
 use tch::kind::Element;
 use tch::{Device, Kind, Tensor};
+
+/// glibc reuses no freed block of this size or more, whatever it is told.
+pub const MAPPED_BYTES: usize = 32 << 20;
 
 enum Content<'a> {
     Unset,
@@ -25,7 +30,13 @@ fn make(content: Content, size: &[i64], (kind, device): (Kind, Device)) -> Tenso
 }
 
 pub fn empty(size: impl AsRef<[i64]>, options: (Kind, Device)) -> Tensor {
-    make(Content::Unset, size.as_ref(), options)
+    let tensor = make(Content::Unset, size.as_ref(), options);
+    // The allocator maps such a tensor anew each time, as it does the KV pool in every step. In
+    // huge pages that takes one fault in 512.
+    if let Some(pages) = whole_pages(&tensor).filter(|pages| pages.len() >= MAPPED_BYTES) {
+        advise(&tensor, &pages, libc::MADV_HUGEPAGE);
+    }
+    tensor
 }
 
 pub fn zeros(size: impl AsRef<[i64]>, options: (Kind, Device)) -> Tensor {
@@ -35,29 +46,36 @@ pub fn zeros(size: impl AsRef<[i64]>, options: (Kind, Device)) -> Tensor {
 /// Zeros that the system pages in when they are first used, in huge pages if it can. Gradients and
 /// moments then cost no time before the first update.
 pub fn untouched_zeros(len: usize, options: (Kind, Device)) -> Tensor {
-    /// A multiple of every page size that Linux uses.
-    const PAGE: usize = 1 << 16;
     let mut tensor = empty([len as i64], options);
-    let size = options.0.elt_size_in_bytes();
-    if options.1 == Device::Cpu && len * size >= 2 * PAGE {
-        let start = tensor.data_ptr().cast::<u8>();
-        let before = start.addr().next_multiple_of(PAGE) - start.addr();
-        let whole = (len * size - before) / PAGE * PAGE;
-        // SAFETY: these pages are the new tensor's alone. The allocator's memory is private and
-        // anonymous, so pages that are dropped come back as zeros.
-        let is_dropped = unsafe {
-            let pages = start.add(before).cast();
-            libc::madvise(pages, whole, libc::MADV_HUGEPAGE);
-            libc::madvise(pages, whole, libc::MADV_DONTNEED) == 0
-        };
-        if is_dropped {
-            for ends in [0..before / size, (before + whole) / size..len] {
+    if let Some(pages) = whole_pages(&tensor) {
+        advise(&tensor, &pages, libc::MADV_HUGEPAGE);
+        // The allocator's memory is private and anonymous, so dropped pages come back as zeros.
+        if advise(&tensor, &pages, libc::MADV_DONTNEED) {
+            let size = options.0.elt_size_in_bytes();
+            for ends in [0..pages.start / size, pages.end / size..len] {
                 let _ = tensor.narrow(0, ends.start as i64, ends.len() as i64).zero_();
             }
             return tensor;
         }
     }
     tensor.zero_()
+}
+
+/// The bytes of a new tensor on the CPU that fill pages of their own.
+fn whole_pages(tensor: &Tensor) -> Option<Range<usize>> {
+    /// A multiple of every page size that Linux uses.
+    const PAGE: usize = 1 << 16;
+    let bytes = tensor.numel() * tensor.kind().elt_size_in_bytes();
+    (bytes >= 2 * PAGE && tensor.device() == Device::Cpu).then(|| {
+        let start = tensor.data_ptr().addr();
+        let before = start.next_multiple_of(PAGE) - start;
+        before..before + (bytes - before) / PAGE * PAGE
+    })
+}
+
+fn advise(tensor: &Tensor, pages: &Range<usize>, advice: libc::c_int) -> bool {
+    // SAFETY: these pages are the new tensor's alone, and its values are still unset.
+    unsafe { libc::madvise(tensor.data_ptr().byte_add(pages.start), pages.len(), advice) == 0 }
 }
 
 /// A vector of the values that `bytes` hold.

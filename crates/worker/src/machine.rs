@@ -100,9 +100,10 @@ pub(crate) fn prepare_process(threads: usize) {
     tch::set_num_threads(threads as i32);
     // By default glibc hands each freed tensor back to the kernel, and the next is paged in anew.
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    for (parameter, value) in
-        [(libc::M_MMAP_THRESHOLD, 32 << 20), (libc::M_TRIM_THRESHOLD, i32::MAX)]
-    {
+    for (parameter, value) in [
+        (libc::M_MMAP_THRESHOLD, ferl_tensor::MAPPED_BYTES as i32),
+        (libc::M_TRIM_THRESHOLD, i32::MAX),
+    ] {
         // SAFETY: `mallopt` only sets a parameter of the allocator, under the allocator's lock.
         unsafe { libc::mallopt(parameter, value) };
     }

@@ -1,6 +1,5 @@
 """The stages of the check. Each is given a size and a scratch folder."""
 
-import dataclasses
 import json
 import time
 import zlib
@@ -134,12 +133,12 @@ def speed(size: Size, folder: Path) -> Outcome:
 
 
 def baseline(size: Size, folder: Path) -> Outcome:
-    """One step, after one with short responses."""
+    """The second of two steps, so that no shape is new to torch's kernels."""
     if skipped := _too_small(size):
         return skipped
     model = plain.load(_large_model(size, folder), torch.bfloat16, size.device)
     optimiser = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
-    plain.step(model, optimiser, dataclasses.replace(size.large, response_tokens=4))
+    plain.step(model, optimiser, size.large)
     start = time.perf_counter()
     plain.step(model, optimiser, size.large)
     seconds = time.perf_counter() - start
