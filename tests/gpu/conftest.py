@@ -16,8 +16,10 @@ def verdicts(tmp_path_factory):
 
 
 @pytest.fixture
-def gpu(toolchain, verdicts, monkeypatch):
+def gpu(toolchain, verdicts, device, monkeypatch):
     """While `gpu.is_used`, a worker on the CPU takes the GPU's path."""
+    if device != "cpu":
+        pytest.skip("the emulator works on the host's memory")
     gpu = EmulatedGpu(toolchain, verdicts)
     monkeypatch.setattr(ferl._gpu, "open_gpu", lambda _: gpu if gpu.is_used else None)
     with operators.registered(gpu.counts):

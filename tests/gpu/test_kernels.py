@@ -48,6 +48,7 @@ def test_nvrtc_says_why_it_fails():
         ("log-probs", "log_prob + row.entropy", "log_prob"),
         ("sampling", "highest_floor(row, draw.top_k,", "highest_floor(row, draw.top_k + 1,"),
         ("AdamW", "gradients[i] = 0;", ""),
+        ("paged attention", "total *= fade;", ""),
         ("paged attention", "min(8 * quarter + i, last)", "(8 * quarter + i)"),
     ],
 )

@@ -100,13 +100,14 @@ def flash_backward(*args, **options):
 
 
 def wide_product(a, b, out_dtype, *, out):
-    """torch has no meta kernel for this overload, so the plain product's checks the shapes."""
     assert a.dtype == b.dtype == torch.bfloat16 and out_dtype == out.dtype == torch.float32
-    assert on_meta(aten.mm, a, b)[0].shape == out.shape
+    [expected] = on_meta(aten.mm.dtype, a, b, out_dtype)
+    assert (expected.shape, expected.dtype) == (out.shape, out.dtype)
     return out.copy_(a.float() @ b.float())
 
 
 def add_wide_product(addend, a, b, out_dtype, *, out):
+    """torch has no meta kernel for this overload, so the plain one's checks the shapes."""
     assert addend.dtype == out_dtype and on_meta(aten.addmm, addend, a.float(), b.float())
     return out.copy_(addend + wide_product(a, b, out_dtype, out=torch.empty_like(out)))
 

@@ -10,7 +10,7 @@ const _: () = assert!(BLOCK_TOKENS == WARP, "a warp scores one block");
 
 /// The rows of a product on tensor cores.
 const MOST_HEADS: usize = 8;
-const MOST_SPLITS: usize = 64;
+pub(super) const MOST_SPLITS: usize = 64;
 
 /// The query heads that one warp computes, from one read of their keys and values.
 fn heads_of_a_warp(heads: Heads) -> usize {

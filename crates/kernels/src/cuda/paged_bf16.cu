@@ -13,7 +13,8 @@ HELPER void add_product(float& even, float& odd, FourBf16 a, FourBf16 b) {
 #ifdef __CUDA_ARCH__
     // The instruction has sixteen rows. The lower eight are zero.
     float unused[2];
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
         "{%0, %1, %2, %3}, {%4, %8, %5, %8}, {%6, %7}, {%0, %1, %9, %9};"
         : "+f"(even), "+f"(odd), "=f"(unused[0]), "=f"(unused[1])
         : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(b.pairs[0]), "r"(b.pairs[1]), "r"(0), "f"(0.0f));

@@ -95,7 +95,8 @@ def run_in_process(stage: str, folder: Path, seconds: float) -> Outcome:
     try:
         process = subprocess.run(
             [*module_command(__name__), stage, result],
-            env=os.environ | {"HF_HUB_OFFLINE": "1"},
+            # With no verdicts from earlier runs.
+            env=os.environ | {"HF_HUB_OFFLINE": "1", "XDG_CACHE_HOME": str(folder / "cache")},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -109,5 +110,7 @@ def run_in_process(stage: str, folder: Path, seconds: float) -> Outcome:
         return Outcome(False, [*lines[-30:], cause])
     fields: dict[str, Any] = json.loads(result.read_text())
     outcome = Outcome(**fields)
-    outcome.lines += [line for line in lines if line.startswith("warning: ")]
+    warnings = [line for line in lines if line.startswith("warning: ")]
+    outcome.lines += warnings
+    outcome.passed &= not any("failed its self-check" in warning for warning in warnings)
     return outcome

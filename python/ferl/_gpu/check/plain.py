@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM
 
 from .workload import Workload
@@ -41,16 +42,18 @@ def backward(model: Any, ids: Tensor, scores: Tensor, workload: Workload) -> Non
 def step(model: Any, optimiser: torch.optim.Optimizer, workload: Workload) -> None:
     """Samples, and learns from random scores. It returns once the device has finished."""
     prompts = torch.tensor(workload.prompt_ids(), device=model.device)
-    ids = model.generate(
-        prompts,
-        attention_mask=torch.ones_like(prompts),
-        do_sample=True,
-        top_k=0,
-        num_return_sequences=workload.samples,
-        max_new_tokens=workload.response_tokens,
-        min_new_tokens=workload.response_tokens,
-        pad_token_id=0,
-    )
+    # cuDNN, torch's first choice on Hopper, would make a plan for every length.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        ids = model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            do_sample=True,
+            top_k=0,
+            num_return_sequences=workload.samples,
+            max_new_tokens=workload.response_tokens,
+            min_new_tokens=workload.response_tokens,
+            pad_token_id=0,
+        )
     backward(model, ids, torch.rand(len(ids), device=ids.device), workload)
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimiser.step()

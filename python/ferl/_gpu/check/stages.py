@@ -1,6 +1,7 @@
 """The stages of the check. Each is given a size and a scratch folder."""
 
 import json
+import math
 import time
 import zlib
 from collections.abc import Iterable
@@ -16,6 +17,8 @@ from .workload import Size
 
 # Dense bf16 operations a second, as NVIDIA gives them for the SXM boards.
 PEAKS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}
+# In nats a token. Beyond it, a run warns that its sampler and its learner disagree.
+MOST_GAP = 0.01
 
 
 def kernels(size: Size, _: Path) -> Outcome:
@@ -129,7 +132,9 @@ def speed(size: Size, folder: Path) -> Outcome:
     ]
     if size.device == "cuda" and (peak := PEAKS.get(torch.cuda.get_device_name())):
         lines.append(f"that is {rate / peak:.0%} of the bf16 peak; the aim is 40%")
-    return Outcome(True, lines, step)
+    gap = metrics["rollout_corr/k3_kl"]
+    lines.append(f"the KL divergence between sampler and learner: {gap:.0e} (at most {MOST_GAP})")
+    return Outcome(gap <= MOST_GAP and 0 < metrics["actor/grad_norm"] < math.inf, lines, step)
 
 
 def baseline(size: Size, folder: Path) -> Outcome:

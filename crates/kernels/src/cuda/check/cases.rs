@@ -5,9 +5,11 @@ use std::ops::Range;
 use ferl_base::{Purpose, Stream};
 use tch::{Device, Kind, Tensor};
 
+use crate::cuda::paged::MOST_SPLITS;
 use crate::cuda::{Decoding, Gpu, Kernel};
 use crate::{
-    AdamwStep, Draw, Heads, KvBlocks, PackedPass, PagedPass, Rotation, Segment, Span, TokenGradient,
+    AdamwStep, BLOCK_TOKENS, Draw, Heads, KvBlocks, PackedPass, PagedPass, Rotation, Segment, Span,
+    TokenGradient,
 };
 
 /// Odd, and long enough for the largest block.
@@ -194,7 +196,14 @@ impl Case {
     fn paged_attention(self) -> Vec<Tensor> {
         let passes = [[0..95, 32..40, 0..1], [95..96, 40..66, 1..2], [96..97, 66..67, 2..3]];
         let mut cache = self.cache();
-        passes.into_iter().map(|positions| self.attend(&mut cache, positions)).collect()
+        let mut results = Vec::from(passes.map(|positions| self.attend(&mut cache, positions)));
+        // So long that every warp reads several blocks, however many share the context.
+        let blocks = [TABLES[0][..3].repeat(MOST_SPLITS), vec![2]].concat();
+        let position = (blocks.len() - 1) * BLOCK_TOKENS + 1;
+        let long = [Span { positions: position..position + 1, blocks: &blocks }];
+        let qkv = self.noise(1, &[1, self.heads.qkv_width()]);
+        results.push(PagedPass::new(&cache, &long).attend(&qkv, &mut cache, 1));
+        results
     }
 
     /// Records a product, a norm and padded attention, and replays them on other values.
