@@ -1,5 +1,7 @@
 """A finished command, and the files that it left."""
 
+import contextlib
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +68,16 @@ class Run(Output):
 
     def adapter(self, step: int | None = None) -> Path:
         return self.checkpoint(step) / "actor" / "lora_adapter"
+
+
+@contextlib.contextmanager
+def started(*arguments, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    with subprocess.Popen([FERL, *arguments], **options) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
 
 
 def read_tensors(folder: Path) -> dict[str, torch.Tensor]:

@@ -146,7 +146,10 @@ class AgentLoopBase(abc.ABC):
         response_logprobs: list[float] | None = None,
         tools: Any = None,
     ) -> Merged:
-        """Appends all that the template puts between the model's last turn and its next."""
+        """Appends all that the template puts between the model's last turn and its next.
+
+        The driver has `Tokenizer::ids_after` for this, but a loop may change its own tokenizer.
+        """
         added = updated_messages[len(previous_messages) :]
         before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAID}]
         ids = self._encode(self._render(before + added, tools).partition(_SAID)[2])
