@@ -9,6 +9,7 @@
 mod crew;
 mod fault;
 mod launch;
+mod line;
 mod link;
 mod machine;
 mod monitor;
