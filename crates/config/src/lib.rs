@@ -9,12 +9,15 @@ mod checks;
 mod given;
 mod keys;
 mod leaf;
+mod limits;
 mod references;
 mod resolve;
+mod scalar;
 mod settings;
 mod sources;
 #[cfg(test)]
 mod tests;
+mod yaml;
 
 pub use resolve::{Command, Renamed, Resolved, resolve, resolve_partly};
 pub use settings::*;

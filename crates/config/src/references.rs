@@ -7,6 +7,7 @@ use serde_json::Value;
 use crate::given::{Entry, Given};
 use crate::keys::{Class, without_prefix};
 use crate::leaf::Leaf;
+use crate::limits::{MAX_DEPTH, MAX_FILE, MAX_REFERENCES, depth, too_deep};
 use crate::schema::{Field, join, pick, place, within};
 use crate::sources::parse_value;
 
@@ -23,20 +24,19 @@ fn fail<T>(cause: impl Into<String>, remedy: impl Into<String>) -> Evaluated<T> 
     Err(Failure { cause: cause.into(), remedy: remedy.into() })
 }
 
-/// References inside references: far more than anyone writes, and far less than the stack holds.
-const MAX_DEPTH: usize = 64;
-
 pub struct Evaluator<'g> {
     given: &'g Given<'g>,
     /// The names whose values are being evaluated, outermost first.
     open: Vec<String>,
+    /// The references followed for the outermost of them, and the bytes that they have given.
+    spent: (usize, u64),
     /// Every key that a reference has named.
     pub referenced: BTreeSet<String>,
 }
 
 impl<'g> Evaluator<'g> {
     pub fn new(given: &'g Given<'g>) -> Self {
-        Self { given, open: Vec::new(), referenced: BTreeSet::new() }
+        Self { given, open: Vec::new(), spent: (0, 0), referenced: BTreeSet::new() }
     }
 
     /// What was given for a field, or else its default.
@@ -149,6 +149,9 @@ impl<'g> Evaluator<'g> {
                 "give one of the keys a plain value",
             );
         }
+        if self.open.is_empty() {
+            self.spent = (0, 0);
+        }
         self.open.push(name.to_owned());
         let value = self.substitute(name, text);
         self.open.pop();
@@ -173,12 +176,26 @@ impl<'g> Evaluator<'g> {
             };
             rest = after;
             let value = self.reference(name, inside.trim())?;
+            self.charge(&value)?;
             if inside.len() + "${}".len() == text.len() {
                 return Ok(value);
             }
             result.push_str(&as_text(value));
         }
         Ok((result + rest).into())
+    }
+
+    /// A few references that each name the next one twice would double the work at every step.
+    fn charge(&mut self, value: &Value) -> Evaluated<()> {
+        self.spent = (self.spent.0 + 1, self.spent.1 + value.to_string().len() as u64);
+        let remedy = "give some of the keys a plain value";
+        if self.spent.0 > MAX_REFERENCES || self.spent.1 > MAX_FILE.0 {
+            let cause = format!(
+                "follows more than {MAX_REFERENCES} references, or gets over {MAX_FILE} from them"
+            );
+            return fail(cause, remedy);
+        }
+        if depth(value) > MAX_DEPTH { fail(too_deep(), remedy) } else { Ok(()) }
     }
 
     /// `inside` is `key`, `oc.select:key[,default]` or `oc.env:NAME[,default]`.

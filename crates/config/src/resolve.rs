@@ -13,7 +13,7 @@ use crate::keys::{self, Class, Refused, Vocabulary, head};
 use crate::leaf::Leaf;
 use crate::references::{Evaluator, Failure, escape};
 use crate::schema::{Field, place, within};
-use crate::{Settings, SftSettings, Sources};
+use crate::{Settings, SftSettings, Sources, yaml};
 
 /// The settings of one command: [`Settings`] or [`SftSettings`].
 pub trait Command: Default + Serialize + DeserializeOwned {
@@ -71,7 +71,7 @@ impl<T: Command> Resolved<T> {
     pub fn to_yaml(&self) -> String {
         let mut tree = serde_json::json!(self.settings);
         escape(&mut tree);
-        serde_norway::to_string(&tree).expect("every JSON value is also YAML")
+        yaml::write(&tree)
     }
 }
 

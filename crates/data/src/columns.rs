@@ -5,7 +5,7 @@ use std::fmt;
 use ferl_base::{Error, Result};
 use serde_json::{Map, Value};
 
-use crate::Row;
+use crate::{Row, json};
 
 /// A row and where it came from.
 pub(crate) struct Record {
@@ -31,21 +31,25 @@ impl Record {
 
     /// A column's value, unless it is absent or null.
     pub fn get(&self, column: &str) -> Option<&Value> {
-        self.row.get(column).filter(|value| !value.is_null())
+        self.find(column).filter(|value| !value.is_null())
+    }
+
+    /// Spreadsheets' headers often have capitals.
+    fn find(&self, column: &str) -> Option<&Value> {
+        let alike = || self.row.iter().find(|(name, _)| name.eq_ignore_ascii_case(column));
+        self.row.get(column).or_else(|| Some(alike()?.1))
     }
 
     /// `remedy` is for a column that is absent.
     pub fn require(&self, column: &str, remedy: &str) -> Result<&Value> {
-        match self.row.get(column) {
+        match self.find(column) {
             Some(Value::Null) => {
                 Err(self.error(column, "is null", "fill it in, or remove the row"))
             }
             Some(value) => Ok(value),
             None => {
-                let names: Vec<String> =
-                    self.row.keys().take(12).map(|name| format!("`{name}`")).collect();
-                let names =
-                    if names.is_empty() { "no columns".to_owned() } else { names.join(", ") };
+                let names = list_of(self.row.keys());
+                let names = if names.is_empty() { "no columns" } else { &names };
                 Err(self.error(column, format!("is missing; the row has {names}"), remedy))
             }
         }
@@ -56,9 +60,9 @@ impl Record {
         match self.get(column) {
             None => Ok(Value::Null),
             Some(Value::String(text)) if text.trim().is_empty() => Ok(Value::Null),
-            Some(Value::String(text)) => serde_json::from_str(text).map_err(|error| {
+            Some(Value::String(text)) => json::parse(text.as_bytes()).map_err(|fault| {
                 let remedy = "store a struct, or text written by json.dumps";
-                self.error(column, format!("is text but not valid JSON: {error}"), remedy)
+                self.error(column, format!("is text but {fault}"), remedy)
             }),
             Some(value) => Ok(value.clone()),
         }
@@ -80,10 +84,8 @@ impl Record {
     /// Refuses a row whose meaning depends on more than its text.
     pub fn refuse_media(&self) -> Result<()> {
         for column in ["images", "videos", "audios"] {
-            if self
-                .get(column)
-                .is_some_and(|media| *media != Value::Array(Vec::new()) && media != "")
-            {
+            let none = [Value::Array(Vec::new()), "[]".into(), "".into()];
+            if self.get(column).is_some_and(|media| !none.contains(media)) {
                 return Err(self.error(
                     column,
                     "is not empty, but ferl trains on text only",
@@ -104,6 +106,11 @@ pub(crate) fn object(item: &Value) -> Option<Map<String, Value>> {
         Value::String(text) => serde_json::from_str(text).ok(),
         _ => None,
     }
+}
+
+/// The first few names, cut short if they are long.
+pub(crate) fn list_of<'a>(names: impl Iterator<Item = &'a String>) -> String {
+    Vec::from_iter(names.take(12).map(|name| format!("`{name:.40}`"))).join(", ")
 }
 
 pub(crate) fn kind_of(value: &Value) -> &'static str {

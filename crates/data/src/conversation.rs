@@ -2,14 +2,25 @@
 
 use std::sync::LazyLock;
 
-use ferl_base::Result;
+use ferl_base::{Bytes, Result};
 use regex::Regex;
 use serde_json::{Map, Value, json};
 
 use crate::Tokenizer;
 use crate::columns::{Record, TEXT_ONLY, kind_of, object};
+use crate::limits::MAX_CONVERSATION;
 
 const FORM: &str = r#"store a list such as [{"role": "user", "content": "..."}]"#;
+
+/// Refuses what would take minutes and gigabytes to tokenise.
+pub(crate) fn check_size(record: &Record, column: &str, messages: &[Value]) -> Result<()> {
+    let size = Bytes(messages.iter().map(|message| content(message).len() as u64).sum());
+    if size > MAX_CONVERSATION {
+        let cause = format!("holds {size} of text, and the limit is {MAX_CONVERSATION}");
+        return Err(record.error(column, cause, "shorten or remove the row"));
+    }
+    Ok(())
+}
 
 /// Reads at least one message. Each has a `role` and a `content` that are text, and no null field.
 pub(crate) fn read_messages(record: &Record, column: &str, value: &Value) -> Result<Vec<Value>> {

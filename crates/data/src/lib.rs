@@ -8,6 +8,8 @@ mod columns;
 mod conversation;
 mod examples;
 pub mod gsm8k;
+mod json;
+mod limits;
 mod order;
 mod prompts;
 mod sequel;

@@ -87,7 +87,7 @@ impl Scorer {
         let rule = Rule::of(data_source).map_err(|cause| {
             let remedy = format!(
                 "set reward.custom_reward_function.path to a Python file that scores it, \
-                 or use a built-in source: {}",
+                 or name a built-in source in the rows or in data.default_data_source: {}",
                 Rule::EXAMPLES
             );
             Error::new(location, cause, remedy)
@@ -98,7 +98,8 @@ impl Scorer {
                 format!(
                     "the scorer for {data_source:?} needs a ground truth, and the row has none"
                 ),
-                "put the answer in the column reward_model, as {\"ground_truth\": ...}",
+                "put it in the column answer or in reward_model.ground_truth, \
+                 or name its column in data.answer_key",
             ));
         }
         builtins.check(rule)?;

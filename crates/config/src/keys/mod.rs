@@ -134,6 +134,15 @@ impl Vocabulary {
         self.fields.iter().find_map(|field| Some((field, within(&field.key, key)?)))
     }
 
+    /// Whether the key takes `value` as text, so that `1.10` or `no` must keep its spelling.
+    pub fn wants_text(&self, written: &str, value: &str) -> bool {
+        let is_text = |read: Value| read.is_string() || read[0].is_string();
+        let key = self.current_name(written);
+        self.field_around(&key)
+            .and_then(|(field, _)| (field.read)(&value.into()))
+            .is_some_and(is_text)
+    }
+
     /// The class of a key under its current name. The most specific entry decides.
     pub fn classify(&self, key: &str) -> Class<'_> {
         if let Some(field) = self.fields.iter().find(|field| field.key == key) {

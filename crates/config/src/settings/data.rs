@@ -4,14 +4,18 @@ use serde_json::{Map, Value};
 
 settings! {
     pub struct DataSettings {
-        /// The training prompts: Parquet, JSON or JSON Lines files, joined in this order.
+        /// The training prompts: Parquet, JSON, JSON Lines or CSV files, joined in this order.
         train_files: Vec<PathBuf>,
         /// The validation prompts. With none, there is no validation.
         val_files: Vec<PathBuf>,
         /// The column that holds the prompt's messages.
         prompt_key: String = "prompt".into(),
+        /// The column that holds the ground truth. Unset, it is `reward_model.ground_truth`, else `ground_truth`, else `answer`.
+        answer_key: Option<String>,
         /// The column that chooses the scorer and names the validation metrics.
         reward_fn_key: String = "data_source".into(),
+        /// The data source of the rows that name none, such as `openai/gsm8k` for its scorer.
+        default_data_source: String = "unknown".into(),
         /// `chat` applies the chat template. `raw` takes the first message's content verbatim.
         prompt_format: PromptFormat,
         /// Prompts in one step.

@@ -19,7 +19,7 @@ settings! {
     }
 
     pub struct SftDataSettings {
-        /// The training conversations: Parquet, JSON or JSON Lines files, joined in this order.
+        /// The training conversations: Parquet, JSON, JSON Lines or CSV files, joined in this order.
         train_files: Vec<PathBuf>,
         /// The validation conversations. With none, there is no validation.
         val_files: Vec<PathBuf>,

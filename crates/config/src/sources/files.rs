@@ -1,14 +1,17 @@
 //! YAML files and their `defaults:` lists.
 
-use std::fs;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
 use serde_json::{Map, Value};
-use serde_norway::Value as Yaml;
 
+use crate::keys::{Vocabulary, head};
 use crate::leaf::expand_home;
+use crate::limits::MAX_FILE;
 use crate::schema::join;
+use crate::yaml;
 
 /// The files that verl ships. They stand for our own defaults.
 const VERL_FILES: &[&str] = &[
@@ -61,10 +64,14 @@ pub fn config_file(folder: Option<&Path>, name: Option<&str>) -> Option<PathBuf>
 }
 
 /// The file and those that it includes, in the order in which they apply.
-pub fn load(path: &Path) -> Result<Vec<Document>> {
+pub fn load(path: &Path, vocabulary: &Vocabulary) -> Result<Vec<Document>> {
     let path = expand(path);
-    let mut loader =
-        Loader { root: folder_of(&path).to_owned(), open: Vec::new(), documents: Vec::new() };
+    let mut loader = Loader {
+        vocabulary,
+        root: folder_of(&path).to_owned(),
+        open: Vec::new(),
+        documents: Vec::new(),
+    };
     loader.load(&path, Package::Usual(String::new()))?;
     Ok(loader.documents)
 }
@@ -76,14 +83,15 @@ enum Package {
     Usual(String),
 }
 
-struct Loader {
+struct Loader<'v> {
+    vocabulary: &'v Vocabulary,
     root: PathBuf,
     /// The chain of includes that leads to the current file.
     open: Vec<PathBuf>,
     documents: Vec<Document>,
 }
 
-impl Loader {
+impl Loader<'_> {
     fn load(&mut self, path: &Path, package: Package) -> Result<()> {
         let text = read_text(path)?;
         // A pipe has no canonical path.
@@ -92,11 +100,15 @@ impl Loader {
             let remedy = "take it out of the `defaults:` list that leads back to it";
             return Err(Error::new(path.display(), "includes itself", remedy));
         }
-        let mut values = parse_mapping(path, &text)?;
         let package = match package {
             Package::Chosen(package) => package,
             Package::Usual(package) => declared_package(&text).unwrap_or(package),
         };
+        // The names in a `defaults:` list are text, even `no` and `1.10`.
+        let wants_text = |key: &str, value: &str| {
+            head(key) == "defaults" || self.vocabulary.wants_text(&join(&package, key), value)
+        };
+        let mut values = parse_mapping(path, &text, &wants_text)?;
         let defaults = match values.shift_remove("defaults") {
             Some(Value::Array(items)) => items,
             None | Some(Value::Null) => Vec::new(),
@@ -162,7 +174,17 @@ impl Loader {
 
 /// Without the byte order mark that Windows editors add, which the parser would count as an indent.
 fn read_text(path: &Path) -> Result<String> {
-    let bytes = fs::read(path).at(path, "read the settings")?;
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE.0 + 1).read_to_end(&mut bytes))
+        .at(path, "read the settings")?;
+    if bytes.len() as u64 > MAX_FILE.0 {
+        return Err(Error::new(
+            path.display(),
+            format!("is larger than {MAX_FILE}, the limit for a file of settings"),
+            "if it is a dataset, give it as data.train_files=FILE",
+        ));
+    }
     let text = String::from_utf8(bytes)
         .map_err(|_| Error::new(path.display(), "is not UTF-8 text", "save it again as UTF-8"))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
@@ -209,40 +231,14 @@ fn yaml_in(folder: &Path, name: &str) -> PathBuf {
     folder.join(format!("{name}{}", if complete { "" } else { ".yaml" }))
 }
 
-fn parse_mapping(path: &Path, text: &str) -> Result<Map<String, Value>> {
-    let remedy = "write `key: value` lines, indented with spaces under their section";
-    match parse_yaml(text) {
-        Ok(Value::Object(values)) => Ok(values),
-        Ok(Value::Null) => Ok(Map::new()),
-        Ok(_) => Err(Error::new(path.display(), "holds no mapping of settings", remedy)),
-        Err(error) => {
-            Err(Error::new(path.display(), format!("is not valid YAML: {error}"), remedy))
-        }
-    }
-}
-
-pub fn parse_yaml(text: &str) -> Result<Value, serde_norway::Error> {
-    let mut yaml: Yaml = serde_norway::from_str(text)?;
-    yaml.apply_merge()?;
-    Ok(to_json(yaml))
-}
-
-/// Unlike a conversion by serde, this does not turn `.inf` into null, which would mean "default".
-fn to_json(yaml: Yaml) -> Value {
-    match yaml {
-        Yaml::Null => Value::Null,
-        Yaml::Bool(flag) => flag.into(),
-        Yaml::Number(number) if number.is_finite() => serde_json::json!(number),
-        Yaml::Number(number) => number.to_string().into(),
-        Yaml::String(text) => text.into(),
-        Yaml::Sequence(items) => items.into_iter().map(to_json).collect(),
-        Yaml::Mapping(pairs) => {
-            let name = |key| match to_json(key) {
-                Value::String(name) => name,
-                other => other.to_string(),
-            };
-            pairs.into_iter().map(|(key, value)| (name(key), to_json(value))).collect()
-        }
-        Yaml::Tagged(tagged) => to_json(tagged.value),
+fn parse_mapping(
+    path: &Path,
+    text: &str,
+    wants_text: &dyn Fn(&str, &str) -> bool,
+) -> Result<Map<String, Value>> {
+    match yaml::read(path, text, wants_text)? {
+        Value::Object(values) => Ok(values),
+        Value::Null => Ok(Map::new()),
+        _ => Err(Error::new(path.display(), "holds no mapping of settings", yaml::LAYOUT)),
     }
 }

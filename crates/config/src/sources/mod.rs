@@ -13,6 +13,8 @@ pub use overrides::parse_value;
 
 use crate::given::{Given, Origin};
 use crate::leaf::one_of;
+use crate::limits::{MAX_DEPTH, depth, too_deep};
+use crate::yaml;
 use overrides::Override;
 
 /// The sources of one run's settings. Each wins over those before it.
@@ -45,18 +47,25 @@ impl Sources {
     /// Returns whether the recipe and the file could be read.
     pub(crate) fn read_into(&self, given: &mut Given, problems: &mut Problems) -> bool {
         let recipe = self.recipe.as_deref().map(recipe).transpose();
-        let documents = self.file.as_deref().map(files::load).transpose();
+        let documents =
+            self.file.as_deref().map(|file| files::load(file, given.vocabulary)).transpose();
         let complete = recipe.is_ok() && documents.is_ok();
         if let Some(values) = problems.check(recipe).flatten() {
             given.set(Origin::Recipe, "", values);
         }
         for document in problems.check(documents).flatten().unwrap_or_default() {
-            given.set(Origin::File(document.path), &document.package, document.values.into());
+            set(
+                given,
+                Origin::File(document.path),
+                &document.package,
+                document.values.into(),
+                problems,
+            );
         }
-        given.set(Origin::Caller, "", self.values.clone().into());
+        set(given, Origin::Caller, "", self.values.clone().into(), problems);
         for argument in &self.overrides {
             match problems.check(Override::parse(argument)) {
-                Some(Override::Set(key, value)) => given.set(Origin::Caller, key, value),
+                Some(Override::Set(key, value)) => set(given, Origin::Caller, key, value, problems),
                 Some(Override::Delete(key)) => given.delete(key),
                 None => {}
             }
@@ -65,11 +74,24 @@ impl Sources {
     }
 }
 
+/// Each dot in a key is one more level, which no parser has counted.
+fn set(given: &mut Given, origin: Origin, key: &str, value: Value, problems: &mut Problems) {
+    if key.split('.').count() + depth(&value) <= MAX_DEPTH {
+        return given.set(origin, key, value);
+    }
+    let subject = match origin {
+        Origin::File(path) => path.display().to_string(),
+        _ if key.is_empty() => "the settings".into(),
+        _ => format!("{key:.60}"),
+    };
+    problems.add(Error::new(subject, too_deep(), "flatten it"));
+}
+
 fn recipe(name: &str) -> Result<Value> {
     let subject = format!("--recipe {name}");
     let Some((_, text)) = RECIPES.iter().find(|(known, _)| *known == name) else {
         let remedy = format!("choose {}", one_of(&recipe_names()));
         return Err(Error::new(subject, "there is no such recipe", remedy));
     };
-    files::parse_yaml(text).map_err(|error| Error::internal(subject, error))
+    yaml::read(name.as_ref(), text, &|_, _| false)
 }

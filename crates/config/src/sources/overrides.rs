@@ -3,6 +3,9 @@
 use ferl_base::{Error, Result};
 use serde_json::{Map, Value};
 
+use crate::limits::{MAX_DEPTH, too_deep};
+use crate::scalar::scalar;
+
 #[derive(Debug, PartialEq)]
 pub enum Override<'a> {
     Set(&'a str, Value),
@@ -24,7 +27,7 @@ impl<'a> Override<'a> {
                 Ok(value) => Ok(Self::Set(name, value)),
                 Err(cause) => Err(Error::new(
                     name,
-                    format!("cannot read `{text}`: {cause}"),
+                    format!("cannot read `{text:.200}`: {cause}"),
                     format!(
                         "write a list as [a,b], a mapping as {{a:1}}, and text as \"{name}='...'\""
                     ),
@@ -41,9 +44,6 @@ impl<'a> Override<'a> {
 
 /// What is wrong with a value's syntax.
 type Parsed<T> = Result<T, String>;
-
-/// Far deeper than any setting, and far shallower than the stack.
-const MAX_DEPTH: usize = 64;
 
 /// Reads a whole value. References stay text.
 pub fn parse_value(text: &str) -> Parsed<Value> {
@@ -63,7 +63,7 @@ impl Parser<'_> {
     /// Bare text ends at any of `stops`.
     fn value(&mut self, stops: &[char], depth: usize) -> Parsed<Value> {
         if depth > MAX_DEPTH {
-            return Err("it is nested too deeply".into());
+            return Err(format!("it {}", too_deep()));
         }
         if self.eat('[') {
             let items = self.items(']', |parser| parser.value(&[',', ']'], depth + 1))?;
@@ -145,32 +145,6 @@ impl Parser<'_> {
     }
 }
 
-fn scalar(text: String) -> Value {
-    match text.to_lowercase().as_str() {
-        "null" => Value::Null,
-        "true" => true.into(),
-        "false" => false.into(),
-        _ => number(&text).unwrap_or(text.into()),
-    }
-}
-
-/// Underscores may stand between digits. A leading zero, as in `007`, makes text.
-fn number(text: &str) -> Option<Value> {
-    let is_digit = |c: char| c.is_ascii_digit();
-    let between_digits = |(at, _): (usize, _)| {
-        text[..at].ends_with(is_digit) && text[at + 1..].starts_with(is_digit)
-    };
-    let digits = text.replace('_', "");
-    let after_zero = digits.trim_start_matches(['+', '-']).strip_prefix('0');
-    if !text.match_indices('_').all(between_digits)
-        || after_zero.is_some_and(|rest| rest.starts_with(is_digit))
-    {
-        return None;
-    }
-    let integer = digits.parse::<i64>().map(Value::from).or(digits.parse::<u64>().map(Value::from));
-    integer.ok().or_else(|| serde_json::Number::from_f64(digits.parse().ok()?).map(Value::Number))
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -217,7 +191,7 @@ mod tests {
             ("{a}", "a `:` is missing after `a`"),
             ("'a", "a ' is missing"),
             ("a,b", "`,b` follows the value"),
-            (&"[".repeat(100_000), "it is nested too deeply"),
+            (&"[".repeat(100_000), "it is nested more than 64 levels deep"),
         ] {
             assert_eq!(parse_value(text), Err(cause.into()));
         }

@@ -85,7 +85,7 @@ fn a_faulty_file_is_named() {
         ("- a", "holds no mapping"),
         ("defaults: [missing]", "missing.yaml, which does not exist"),
         ("defaults: [run]", "includes itself"),
-        ("defaults: 3", "cannot read 3"),
+        ("defaults: 3", "cannot read \"3\""),
         ("data: {sead: 1}", "data.sead in "),
         ("actor: {optim: {lr: .inf}}", "give a number"),
         ("actor: {grad_clip: 2, optim: {clip_grad: 3}}", "keep only `actor.optim.clip_grad`"),
@@ -125,4 +125,80 @@ fn a_byte_order_mark_is_skipped_and_another_encoding_is_named() {
     let utf16 = Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
     fs::write(sources.file.as_ref().unwrap(), utf16).unwrap();
     assert_problem(&sources, &["run.yaml", "save it again as UTF-8"]);
+}
+
+#[test]
+fn a_bare_value_has_verls_type_unless_its_key_takes_text() {
+    let text = "
+trainer: {experiment_name: 1.10, project_name: no}
+data:
+  train_files: [2024_01]
+  apply_chat_template_kwargs:
+    a: [no, On, 'no', !!str yes, 1_000, '1_000', 1e-6, 0x10, 007, ~, None]
+";
+    let (_folder, sources) = written(&[("run.yaml", text)]);
+    let Settings { trainer, data, .. } = resolved(&sources).settings;
+    assert_eq!((&*trainer.experiment_name, &*trainer.project_name), ("1.10", "no"));
+    assert_eq!(data.train_files, [Path::new("2024_01")]);
+    assert_eq!(
+        data.apply_chat_template_kwargs["a"],
+        serde_json::json!([false, true, "no", "yes", 1000, "1_000", 1e-6, 16, "007", null, "None"])
+    );
+}
+
+#[test]
+fn yaml_may_be_laid_out_as_people_type_it() {
+    for text in [
+        "---\ndata:   \n\n  train_files: [\n    a,  # first\n    b,\n]\n---\n",
+        "data:\r  train_files:\r  - a\r  - \"b\"",
+        "{\"data\": {\"train_files\":\t[\"a\", \"b\"]}}",
+        "data.train_files:\n  - a\n  - >-\n    b",
+    ] {
+        let (_folder, sources) = written(&[("run.yaml", text)]);
+        assert_eq!(
+            resolved::<Settings>(&sources).settings.data.train_files,
+            ["a", "b"].map(Path::new)
+        );
+    }
+}
+
+#[test]
+fn a_slip_in_typing_is_named_with_its_line() {
+    for (text, part) in [
+        ("data:\n\tseed: 1", "line 2: is indented with a tab"),
+        ("data:\n  seed: 1\n\tshuffle: no", "line 3: is indented with a tab"),
+        ("data:\n\u{a0}\u{a0}seed: 1", "line 2: has a no-break"),
+        ("data:\n  seed:\u{a0}1\n  shuffle: no", "line 2: has a no-break"),
+        ("model:\n  path: “m”", "line 2: has curly quotes"),
+        ("model:\n  override_config: {a:1}", "line 2: `a:1` is read as a key"),
+        ("data: {seed: 1}\ndata: {shuffle: no}", "line 2: `data` is given twice"),
+        ("data: {seed: 1}\n---\nrollout: {n: 2}", "line 3: begins a second document"),
+        ("data:\n  train_files: *gsm", "line 2: `*gsm` names no anchor"),
+        ("model:\n  custom_chat_template: {{ x }}", "line 2: has a key that is not text"),
+    ] {
+        let (_folder, sources) = written(&[("run.yaml", text)]);
+        assert_problem(&sources, &["run.yaml", part]);
+    }
+}
+
+#[test]
+fn what_would_grow_without_bound_is_refused() {
+    let doubling = |line: fn(usize) -> String| String::from_iter((1..50).map(line));
+    let aliases = doubling(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1));
+    let references = doubling(|n| format!("a{n}: ${{a{0}}}${{a{0}}}\n", n - 1));
+    for (text, part) in [
+        ("#".repeat(5_000_000), "is larger than 4 MB"),
+        (format!("a: {}", "[".repeat(100_000)), "more than 64 levels"),
+        (format!("model: {{override_config{}: 1}}", ".a".repeat(70)), "more than 64 levels"),
+        (format!("a0: &a0 {}\n{aliases}", "x".repeat(1000)), "its aliases make the file larger"),
+        (
+            format!("a0: ''\n{references}model: {{custom_chat_template: '${{a49}}'}}"),
+            "1000 references",
+        ),
+    ] {
+        let (_folder, sources) = written(&[("run.yaml", &text)]);
+        assert_problem(&sources, &["run.yaml", part]);
+    }
+    let dotted = format!("model.override_config{}=1", ".a".repeat(50_000));
+    assert_problem(&sources(&dotted), &["more than 64 levels"]);
 }

@@ -1,6 +1,7 @@
 //! Tests of resolution as a whole, and the generator of the manual's page.
 
 mod files;
+mod fuzz;
 mod manual;
 mod mistakes;
 mod overrides;

@@ -1,5 +1,3 @@
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
@@ -222,31 +220,5 @@ fn sft_takes_new_and_old_keys() {
     assert_eq!(inert, ["engine", "optim", "model", "engine.fsdp_size"]);
     for line in ["engine.dtyp=float32", "rollout.n=2", "data.prompt_key=q"] {
         assert!(resolve::<SftSettings>(&sources(line)).is_err(), "{line}");
-    }
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
-
-    #[test]
-    fn any_text_is_written_so_that_it_reads_back(text in r#"x[\\${}'" \n:#.é1]{0,12}"#) {
-        let mut resolved = resolved::<Settings>(&sources(""));
-        resolved.settings.model.custom_chat_template = Some(text);
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, resolved.to_yaml()).unwrap();
-        let again = resolve(&Sources { file: Some(file.path().into()), ..Sources::default() });
-        prop_assert_eq!(again, Ok(resolved));
-    }
-
-    #[test]
-    fn any_argument_gives_settings_or_a_remedy(
-        key in r"[+~]?(rollout\.n|actor|trainer\.logger|model\.override_config(\.a)?|[a.é]{0,4})",
-        value in r#"(\$\{|oc\.select:|rollout\.n|model\.override_config|[\\{}\[\]'",:.é1_ ]){0,9}"#,
-    ) {
-        let mut sources = sources("");
-        sources.overrides.push(format!("{key}={value}"));
-        if let Err(error) = resolve::<Settings>(&sources) {
-            prop_assert!(!error.to_string().contains("a fault in ferl"), "{}", error);
-        }
     }
 }

@@ -22,7 +22,7 @@ fn whole_config<T: Command + PartialEq + std::fmt::Debug>(list: &str, line: &str
     let mut tree = Value::Null;
     keys(list).for_each(|(key, value)| *place(&mut tree, key) = value);
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, serde_norway::to_string(&tree).unwrap()).unwrap();
+    std::fs::write(&file, crate::yaml::write(&tree)).unwrap();
     resolved(&Sources { file: Some(file.path().into()), ..sources(line) }).settings
 }
 

@@ -7,7 +7,7 @@ use ferl_config::SftDataSettings;
 use serde_json::Value;
 
 use crate::columns::{Record, kind_of, object};
-use crate::conversation::{Chat, message, read_messages};
+use crate::conversation::{Chat, check_size, message, read_messages};
 use crate::table::Table;
 use crate::truncation::fit;
 use crate::turns::assistant_turns;
@@ -94,6 +94,7 @@ impl Reader {
     fn read(&self, record: &Record) -> Result<(Example, usize)> {
         record.refuse_media()?;
         let (column, messages) = self.messages(record)?;
+        check_size(record, column, &messages)?;
         let mut tokens = self.tokens(record, column, &messages)?;
         let (length, limit) = (tokens.len(), self.settings.max_length);
         if !fit(&mut tokens, limit, self.settings.truncation) {
@@ -189,6 +190,8 @@ impl Reader {
             None => Ok(self.settings.enable_thinking_default),
             Some(Value::Bool(flag)) => Ok(Some(*flag)),
             Some(Value::Number(number)) => Ok(Some(number.as_f64() != Some(0.0))),
+            Some(Value::String(text)) if text.eq_ignore_ascii_case("true") => Ok(Some(true)),
+            Some(Value::String(text)) if text.eq_ignore_ascii_case("false") => Ok(Some(false)),
             Some(other) => Err(record.error(
                 column,
                 format!("is {}, not a boolean", kind_of(other)),

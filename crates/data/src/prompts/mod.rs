@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 pub use self::routing::{Reads, Routing, SINGLE_TURN, TOOL_AGENT, tool_name};
 use crate::columns::{Record, kind_of};
-use crate::conversation::{Chat, content, read_messages};
+use crate::conversation::{Chat, check_size, content, read_messages};
 use crate::table::Table;
 use crate::truncation::fit;
 use crate::{Lengths, Row, RowSource, Scan, Tokenizer};
@@ -19,13 +19,16 @@ use crate::{Lengths, Row, RowSource, Scan, Tokenizer};
 /// Where a `data.custom_cls` dataset puts the messages that it has prepared.
 const PREPARED_MESSAGES: &str = "raw_prompt";
 
+/// Where a row without `reward_model` may have its ground truth.
+const ANSWER_COLUMNS: [&str; 2] = ["ground_truth", "answer"];
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Prompt {
     /// At most `data.max_prompt_length`. Empty only if the row has none and its agent needs none.
     pub ids: Vec<u32>,
     /// Objects with a `role` and a `content`. Truncation does not shorten them.
     pub messages: Vec<Value>,
-    /// `unknown` where the row has none.
+    /// `data.default_data_source` where the row has none.
     pub data_source: String,
     /// Null where the row has none.
     pub ground_truth: Value,
@@ -171,10 +174,7 @@ impl Reader {
         let mut prompt = Prompt {
             agent,
             data_source: self.data_source(record)?,
-            ground_truth: record
-                .mapping("reward_model")?
-                .remove("ground_truth")
-                .unwrap_or_default(),
+            ground_truth: self.ground_truth(record)?,
             extra_info: record.mapping("extra_info")?,
             location: record.location.clone(),
             ..Prompt::default()
@@ -187,6 +187,7 @@ impl Reader {
         if reads != Reads::Nothing || record.get(column).is_some() {
             let remedy = "set data.prompt_key to the column that holds the prompt";
             prompt.messages = read_messages(record, column, record.require(column, remedy)?)?;
+            check_size(record, column, &prompt.messages)?;
             let text = self.text(record, column, &prompt)?;
             prompt.ids = self.tokenizer.encode(&text).map_err(|error| record.blame(error))?;
             if prompt.ids.is_empty() {
@@ -248,11 +249,30 @@ impl Reader {
         }
     }
 
+    fn ground_truth(&self, record: &Record) -> Result<Value> {
+        let answer = if let Some(column) = &self.settings.answer_key {
+            Some(
+                record
+                    .require(column, "set data.answer_key to the column that holds the answer")?,
+            )
+        } else {
+            match record.mapping("reward_model")?.remove("ground_truth") {
+                Some(truth) if !truth.is_null() => return Ok(truth),
+                _ => ANSWER_COLUMNS.iter().find_map(|column| record.get(column)),
+            }
+        };
+        // A space that was typed after a comma would make every response wrong.
+        Ok(match answer {
+            Some(Value::String(text)) => text.trim_matches(' ').into(),
+            other => other.cloned().unwrap_or_default(),
+        })
+    }
+
     fn data_source(&self, record: &Record) -> Result<String> {
         let column = &self.settings.reward_fn_key;
         match record.get(column) {
-            None => Ok("unknown".to_owned()),
-            Some(Value::String(name)) => Ok(name.clone()),
+            None => Ok(self.settings.default_data_source.clone()),
+            Some(Value::String(name)) => Ok(name.trim().to_owned()),
             Some(Value::Number(number)) => Ok(number.to_string()),
             Some(other) => Err(record.error(
                 column,
@@ -267,8 +287,10 @@ fn agents_row(record: &Record, prompt: &Prompt) -> Result<Row> {
     let mut row = record.row.clone();
     row.insert(PREPARED_MESSAGES.into(), prompt.messages.clone().into());
     row.insert("extra_info".into(), prompt.extra_info.clone().into());
-    if record.get("reward_model").is_some() {
-        row.insert("reward_model".into(), record.mapping("reward_model")?.into());
+    if record.get("reward_model").is_some() || !prompt.ground_truth.is_null() {
+        let mut reward_model = record.mapping("reward_model")?;
+        reward_model.insert("ground_truth".into(), prompt.ground_truth.clone());
+        row.insert("reward_model".into(), reward_model.into());
     }
     let empty = || Value::Object(Map::new());
     for (name, default) in

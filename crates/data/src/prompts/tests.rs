@@ -113,6 +113,30 @@ fn ground_truths_keep_their_type_and_gaps_are_located() {
 }
 
 #[test]
+fn a_flat_rows_answer_is_its_ground_truth() {
+    let truth = |row| read(row).unwrap().ground_truth;
+    assert_eq!(truth(json!({"Prompt": "q", "Answer": " 18 "})), "18");
+    assert_eq!(truth(json!({"prompt": "q", "answer": "work", "ground_truth": 18})), 18);
+    let both = json!({"prompt": "q", "answer": 1, "gold": 2, "reward_model": {"ground_truth": 3}});
+    assert_eq!(truth(both.clone()), 3);
+
+    let settings = DataSettings {
+        answer_key: Some("gold".into()),
+        default_data_source: "math".into(),
+        ..DataSettings::default()
+    };
+    let prompt = open([both], &settings).unwrap().get(&[0]).unwrap().remove(0);
+    assert_eq!((prompt.ground_truth, prompt.data_source), (json!(2), "math".into()));
+    assert_mentions(open(prompts(["q"]), &settings), "row 1: column `gold` is missing");
+}
+
+#[test]
+fn a_huge_prompt_is_refused_before_it_is_tokenised() {
+    let row = json!({"prompt": "a ".repeat(5_000_000)});
+    assert_mentions(read(row), "column `prompt` holds 10 MB of text, and the limit is 8 MB");
+}
+
+#[test]
 fn overlong_prompts_are_refused_cut_or_dropped() {
     let rows = prompts(["abcdef", "abcd", "xy"]);
     assert_mentions(open(rows.clone(), &raw(4)), "row 1: column `prompt` has 6 tokens");

@@ -5,12 +5,52 @@ use arrow_array::types::*;
 use arrow_array::{Array, ArrowPrimitiveType};
 use arrow_schema::{DataType, TimeUnit};
 use chrono::NaiveDateTime;
+use parquet::basic::{ConvertedType, LogicalType};
+use parquet::schema::types::ColumnDescPtr;
 use serde::ser::{Error, Serialize, SerializeMap, Serializer};
 use serde_json::Value;
 
+use crate::json;
+
+/// What Parquet says of a column's values, and Arrow's type for them does not.
+pub(super) enum Meaning {
+    Plain,
+    /// `datasets` and fastparquet store a column of mixed types so.
+    Json,
+    Uuid,
+    /// Of a struct's fields, a list's items or a map's entries.
+    Parts(Vec<Meaning>),
+}
+
+impl Meaning {
+    /// Takes from `leaves` the file's columns that make up a value of this type.
+    pub fn of(kind: &DataType, leaves: &mut std::slice::Iter<ColumnDescPtr>) -> Self {
+        match kind {
+            DataType::Struct(fields) => Self::Parts(
+                fields.iter().map(|field| Self::of(field.data_type(), leaves)).collect(),
+            ),
+            DataType::List(item) | DataType::Map(item, _) => {
+                Self::Parts(vec![Self::of(item.data_type(), leaves)])
+            }
+            _ => match leaves.next().map(|leaf| (leaf.logical_type_ref(), leaf.converted_type())) {
+                Some((Some(LogicalType::Json), _) | (_, ConvertedType::JSON)) => Self::Json,
+                Some((Some(LogicalType::Uuid), _)) => Self::Uuid,
+                _ => Self::Plain,
+            },
+        }
+    }
+
+    fn part(&self, index: usize) -> &Self {
+        match self {
+            Self::Parts(parts) => &parts[index],
+            _ => &Self::Plain,
+        }
+    }
+}
+
 /// The value of an array at an index.
 #[derive(Clone, Copy)]
-pub(super) struct Cell<'a>(pub &'a dyn Array, pub usize);
+pub(super) struct Cell<'a>(pub &'a dyn Array, pub usize, pub &'a Meaning);
 
 impl Cell<'_> {
     fn get<T: ArrowPrimitiveType>(self) -> T::Native {
@@ -45,7 +85,7 @@ impl Cell<'_> {
 impl Serialize for Cell<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         use {DataType::*, TimeUnit::*};
-        let Self(array, index) = *self;
+        let Self(array, index, meaning) = *self;
         if array.is_null(index) {
             return out.serialize_none();
         }
@@ -67,8 +107,17 @@ impl Serialize for Cell<'_> {
             Decimal64(..) => self.decimal::<Decimal64Type>().serialize(out),
             Decimal128(..) => self.decimal::<Decimal128Type>().serialize(out),
             Decimal256(..) => self.decimal::<Decimal256Type>().serialize(out),
-            Utf8 => array.as_string::<i32>().value(index).serialize(out),
+            Utf8 => {
+                let text = array.as_string::<i32>().value(index);
+                match matches!(meaning, Meaning::Json).then(|| json::parse(text.as_bytes())) {
+                    Some(Ok(value)) => value.serialize(out),
+                    _ => text.serialize(out),
+                }
+            }
             Binary => text_or_bytes(array.as_binary::<i32>().value(index), out),
+            FixedSizeBinary(16) if matches!(meaning, Meaning::Uuid) => {
+                uuid(array.as_fixed_size_binary().value(index)).serialize(out)
+            }
             FixedSizeBinary(_) => text_or_bytes(array.as_fixed_size_binary().value(index), out),
             Date32 => {
                 let date = array.as_primitive::<Date32Type>().value_as_date(index);
@@ -91,18 +140,20 @@ impl Serialize for Cell<'_> {
             List(_) => {
                 let list = array.as_list::<i32>();
                 let items = span(list.value_offsets(), index);
-                out.collect_seq(items.map(|item| Cell(list.values(), item)))
+                out.collect_seq(items.map(|item| Cell(list.values(), item, meaning.part(0))))
             }
             Struct(fields) => {
-                let cells = array.as_struct().columns().iter().map(|c| Cell(c, index));
+                let columns = array.as_struct().columns().iter().enumerate();
+                let cells = columns.map(|(part, column)| Cell(column, index, meaning.part(part)));
                 out.collect_map(fields.iter().map(|field| field.name()).zip(cells))
             }
             Map(..) => {
-                let map = array.as_map();
+                let (map, entries) = (array.as_map(), meaning.part(0));
                 let mut object = out.serialize_map(None)?;
                 for entry in span(map.value_offsets(), index) {
-                    let key = Cell(map.keys(), entry).key().map_err(S::Error::custom)?;
-                    object.serialize_entry(&key, &Cell(map.values(), entry))?;
+                    let key =
+                        Cell(map.keys(), entry, entries.part(0)).key().map_err(S::Error::custom)?;
+                    object.serialize_entry(&key, &Cell(map.values(), entry, entries.part(1)))?;
                 }
                 object.end()
             }
@@ -115,6 +166,11 @@ impl Serialize for Cell<'_> {
 
 fn span(offsets: &[i32], index: usize) -> std::ops::Range<usize> {
     offsets[index] as usize..offsets[index + 1] as usize
+}
+
+fn uuid(bytes: &[u8]) -> String {
+    let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+    [0..8, 8..12, 12..16, 16..20, 20..32].map(|digits| &hex[digits]).join("-")
 }
 
 /// Some writers do not mark their strings as text.

@@ -1,65 +1,51 @@
-//! JSON and JSON Lines. One pass finds where the rows start; each is parsed when it is drawn.
+//! JSON and JSON Lines.
 
-use std::io::{BufRead, BufReader};
-use std::os::unix::fs::FileExt;
-use std::sync::LazyLock;
+use std::io::{BufRead, BufReader, Read};
 
 use ferl_base::{Error, IoContext, Result};
-use regex::bytes::{Captures, Regex};
 use serde_json::Value;
 
+use super::index::{BLOCK_BYTES, Index, line_end, without_mark};
 use super::{DataFile, READ, Row, RowSource};
 use crate::columns::kind_of;
+use crate::json;
+use crate::limits::MAX_ROW;
 
-const BOM: &[u8] = b"\xEF\xBB\xBF";
-
-pub(super) struct JsonFile {
-    file: DataFile,
-    /// The offset of each row's first byte, and then of the end of the last row.
-    bounds: Vec<u64>,
-    gaps: Vec<Gap>,
-}
-
-/// A row that follows blank lines, and how many the file has had by then.
-struct Gap {
-    row: usize,
-    blank_lines: usize,
-}
+pub(super) struct JsonFile(Index);
 
 impl JsonFile {
     pub(super) fn open(file: DataFile) -> Result<Self> {
-        let path = &file.path;
-        let mut reader = BufReader::with_capacity(1 << 20, file.open()?);
-        let head = reader.fill_buf().at(path, READ)?;
-        let start = head.len() - content(head).len();
-        let first_line = head[start..].split(|&byte| byte == b'\n').next();
-        let layout = match first_line.unwrap_or_default().trim_ascii_end() {
-            [b'[', ..] => Layout::Array,
-            [b'{'] => Layout::Objects,
-            [b'{', ..] | [] => Layout::Lines,
-            _ => {
+        let mut reader = BufReader::with_capacity(BLOCK_BYTES, file.open()?);
+        let head = reader.fill_buf().at(&file.path, READ)?;
+        let (start, line_end) = (head.len() - content(head).len(), line_end(head));
+        let first_line = head[start..].split(|&byte| byte == line_end).next();
+        let row_depth = match first_line.unwrap_or_default().trim_ascii_end() {
+            [b'[', ..] => 1,
+            // Indented objects, one after another, as `jq` prints them.
+            [b'{'] => 0,
+            [b'{', ..] | [] => return index_lines(Index::new(file), reader, line_end).map(Self),
+            line => {
+                let start = String::from_utf8_lossy(&line[..line.len().min(20)]);
                 return Err(Error::new(
-                    path.display(),
-                    "is not Parquet, JSON or JSON Lines",
-                    "convert it to one of them; JSON starts with [, and JSON Lines with {",
+                    file.path.display(),
+                    format!("is not Parquet, JSON or JSON Lines: it starts with {start:?}"),
+                    "JSON starts with [ and JSON Lines with {; \
+                     if it is CSV, end its name with .csv or .tsv",
                 ));
             }
         };
-        let (bounds, gaps) = if layout == Layout::Lines {
-            index_lines(&file, reader)?
-        } else {
-            reader.consume(start);
-            (index_values(&file, reader, start as u64, layout)?, Vec::new())
-        };
-        Ok(Self { file, bounds, gaps })
+        reader.consume(start);
+        index_values(Index::new(file), reader, start as u64, row_depth).map(Self)
     }
 
     fn parse(&self, index: usize, text: &[u8]) -> Result<Row> {
-        let text = content(text).trim_ascii_end();
+        let mut text = text.trim_ascii();
+        // A joined file may begin with a mark and a blank line.
+        while let Some(rest) = text.strip_suffix("\u{feff}".as_bytes()) {
+            text = rest.trim_ascii_end();
+        }
         let text = text.strip_suffix(b",").unwrap_or(text);
-        let parsed = serde_json::from_slice(text)
-            .or_else(|_| serde_json::from_slice(&without_non_finite_numbers(text)));
-        let (cause, remedy) = match parsed {
+        let (cause, remedy) = match json::parse(text) {
             Ok(Value::Object(row)) => return Ok(row),
             Ok(other) => (
                 format!("is {}, not an object", kind_of(&other)),
@@ -68,9 +54,10 @@ impl JsonFile {
             Err(_) if str::from_utf8(text).is_err() => {
                 ("is not UTF-8".to_owned(), "save the file as UTF-8")
             }
-            Err(error) => (
-                format!("is not valid JSON: {error} of the row"),
-                "mend or remove the row; JSON Lines has one whole object on each line",
+            Err(fault) => (
+                format!("is {fault}"),
+                "mend or remove the row; JSON Lines has one whole object on each line, \
+                 and a position here counts from the row's start",
             ),
         };
         Err(Error::new(self.locate(index), cause, remedy))
@@ -79,88 +66,72 @@ impl JsonFile {
 
 impl RowSource for JsonFile {
     fn len(&self) -> usize {
-        self.bounds.len() - 1
+        self.0.len()
     }
 
     fn rows(&self, indices: &[usize]) -> Result<Vec<Row>> {
-        let file = self.file.open()?;
-        let read = |&index: &usize| {
-            let (start, end) = (self.bounds[index], self.bounds[index + 1]);
-            let mut text = vec![0; (end - start) as usize];
-            file.read_exact_at(&mut text, start).at(&self.file.path, READ)?;
-            self.parse(index, &text)
-        };
-        indices.iter().map(read).collect()
+        self.0.rows(indices, |index, text| self.parse(index, text))
     }
 
     fn locate(&self, index: usize) -> String {
-        let row = self.file.locate(index);
-        match self.gaps[..self.gaps.partition_point(|gap| gap.row <= index)].last() {
-            Some(gap) => format!("{row} (line {})", index + 1 + gap.blank_lines),
-            None => row,
-        }
+        self.0.locate(index)
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Layout {
-    /// One object on each line. A broken line leaves its neighbours readable.
-    Lines,
-    Array,
-    /// Indented objects, one after another, as `jq` prints them.
-    Objects,
-}
-
-/// Drops leading space and a byte order mark, which joining files can leave on any line.
 fn content(text: &[u8]) -> &[u8] {
-    text.strip_prefix(BOM).unwrap_or(text).trim_ascii_start()
+    without_mark(text).trim_ascii_start()
 }
 
-fn index_lines(file: &DataFile, mut reader: impl BufRead) -> Result<(Vec<u64>, Vec<Gap>)> {
-    let (mut bounds, mut gaps) = (Vec::new(), Vec::new());
-    let (mut offset, mut blank_lines) = (0, 0);
-    let mut line = Vec::new();
-    while reader.read_until(b'\n', &mut line).at(&file.path, READ)? > 0 {
-        if content(&line).is_empty() {
-            blank_lines += 1;
-            gaps.push(Gap { row: bounds.len(), blank_lines });
-        } else {
-            bounds.push(offset);
+/// One object on each line. A broken line leaves its neighbours readable.
+fn index_lines(mut index: Index, mut reader: impl BufRead, line_end: u8) -> Result<Index> {
+    let (mut offset, mut text) = (0, Vec::new());
+    for line in 0.. {
+        text.clear();
+        let mut bounded = reader.by_ref().take(MAX_ROW.0 + 1);
+        if bounded.read_until(line_end, &mut text).at(&index.file.path, READ)? == 0 {
+            break;
         }
-        offset += line.len() as u64;
-        line.clear();
+        if !content(&text).is_empty() {
+            index.push(offset, Some(line));
+        }
+        offset += text.len() as u64;
+        index.check_size(offset)?;
     }
-    bounds.push(offset);
-    Ok((bounds, gaps))
+    Ok(index)
 }
 
 fn index_values(
-    file: &DataFile,
+    mut index: Index,
     mut reader: impl BufRead,
     mut offset: u64,
-    layout: Layout,
-) -> Result<Vec<u64>> {
-    let broken = |rows: usize, cause: &str| {
+    row_depth: usize,
+) -> Result<Index> {
+    let broken = |index: &Index, cause: &str| {
         Error::new(
-            file.locate(rows.saturating_sub(1)),
+            index.locate(index.len().saturating_sub(1)),
             cause,
-            "look for a missing quote or bracket here or just before, or write the file again",
+            "look for a missing quote or bracket here or just before; \
+             a file is one array of objects, or has one object on each line",
         )
     };
-    let mut scanner =
-        Scanner { row_depth: usize::from(layout == Layout::Array), ..Scanner::default() };
-    while let block @ [_, ..] = reader.fill_buf().at(&file.path, READ)? {
-        scanner.feed(block, offset).map_err(|cause| broken(scanner.starts.len(), cause))?;
+    let mut scanner = Scanner { row_depth, ..Scanner::default() };
+    while let block @ [_, ..] = reader.fill_buf().at(&index.file.path, READ)? {
+        let scanned = scanner.feed(block, offset);
+        for start in scanner.starts.drain(..) {
+            index.check_size(start)?;
+            index.push(start, None);
+        }
+        scanned.map_err(|cause| broken(&index, cause))?;
         let length = block.len();
         reader.consume(length);
         offset += length as u64;
+        index.check_size(offset)?;
     }
     if scanner.depth > 0 || scanner.in_string {
-        return Err(broken(scanner.starts.len(), "the file ends before its JSON does"));
+        return Err(broken(&index, "the file ends before its JSON does"));
     }
-    let mut bounds = scanner.starts;
-    bounds.push(scanner.array_end.unwrap_or(offset));
-    Ok(bounds)
+    index.end = scanner.array_end.unwrap_or(offset);
+    Ok(index)
 }
 
 /// Finds the rows by counting the brackets that lie outside strings.
@@ -212,14 +183,4 @@ impl Scanner {
         }
         Ok(())
     }
-}
-
-/// Python's `json` writes `NaN` and `Infinity`, which JSON lacks. They become null.
-fn without_non_finite_numbers(text: &[u8]) -> Vec<u8> {
-    static STRING_OR_WORD: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r#"(?s-u)("(?:[^"\\]|\\.)*")|NaN|-?Infinity"#).expect("a valid pattern")
-    });
-    let keep_strings =
-        |found: &Captures| found.get(1).map_or(&b"null"[..], |s| s.as_bytes()).to_vec();
-    STRING_OR_WORD.replace_all(text, keep_strings).into_owned()
 }

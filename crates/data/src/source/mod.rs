@@ -1,6 +1,8 @@
 //! Rows by number, from files or from memory.
 
 mod arrow;
+mod csv;
+mod index;
 mod json;
 mod parquet;
 
@@ -12,8 +14,11 @@ use std::sync::Arc;
 use ferl_base::{Error, IoContext, Problems, Result};
 use serde_json::{Map, Value};
 
+use self::csv::CsvFile;
+use self::index::without_mark;
 use self::json::JsonFile;
 use self::parquet::{ParquetFile, Spool};
+use crate::limits::MAX_ROW;
 
 /// One record of a dataset: its columns by name.
 pub type Row = Map<String, Value>;
@@ -64,7 +69,8 @@ impl RowSource for MemoryRows {
     }
 }
 
-/// Opens Parquet, JSON and JSON Lines files as one dataset. A file's content tells its format.
+/// Opens Parquet, JSON, JSON Lines and CSV files as one dataset. A file's content tells its format,
+/// except that CSV needs its name too, since any text would pass for it.
 pub fn open_files(paths: &[PathBuf]) -> Result<Box<dyn RowSource>> {
     let spool = Arc::new(Spool::new());
     let mut problems = Problems::default();
@@ -82,32 +88,60 @@ fn open_file(path: &Path, spool: &Arc<Spool>) -> Result<Box<dyn RowSource>> {
         let kind = if metadata.is_dir() { "folder" } else { "pipe or device" };
         return refuse(
             &format!("is a {kind}, not a dataset file"),
-            "name each Parquet, JSON or JSON Lines file, as in [a.parquet,b.parquet]",
+            "name each Parquet, JSON, JSON Lines or CSV file, as in [a.parquet,b.parquet]",
         );
     }
     let file = DataFile { path: path.to_owned(), size: metadata.len() };
     let mut head = Vec::new();
     file.open()?.take(64).read_to_end(&mut head).at(path, READ)?;
-    let source: Box<dyn RowSource> = match head.as_slice() {
-        [b'P', b'A', b'R', b'1', ..] => Box::new(ParquetFile::open(file, spool.clone())?),
-        [0x1F, 0x8B, ..] | [0x28, 0xB5, 0x2F, 0xFD, ..] | [b'P', b'K', 3, 4, ..] => {
-            return refuse("is compressed or an archive", "unpack it first");
-        }
-        [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] | [b'{' | b'[', 0, ..] | [0, b'{' | b'[', ..] => {
-            return refuse("is encoded as UTF-16", "save it as UTF-8");
-        }
-        text if text.starts_with(b"version https://git-lfs") => {
-            return refuse(
-                "is a Git LFS pointer, not the data",
-                "run `git lfs pull` in its repository",
-            );
-        }
-        _ => Box::new(JsonFile::open(file)?),
+    let named = |ending: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending));
+    let is_json = matches!(without_mark(&head), [b'{', b'"', ..] | [b'[', b'{', ..]);
+    let source: Box<dyn RowSource> = if head.starts_with(b"PAR1") {
+        Box::new(ParquetFile::open(file, spool.clone())?)
+    } else if let Some((cause, remedy)) = other_format(&head) {
+        return refuse(cause, remedy);
+    } else if (named("csv") || named("tsv")) && !is_json {
+        Box::new(CsvFile::open(file)?)
+    } else {
+        Box::new(JsonFile::open(file)?)
     };
     if source.is_empty() {
         return refuse("has no rows", "write the dataset again, or leave this file out");
     }
     Ok(source)
+}
+
+/// What else people take for a dataset, as a cause and a remedy.
+fn other_format(head: &[u8]) -> Option<(&'static str, &'static str)> {
+    Some(match head {
+        [0x1F, 0x8B, ..]
+        | [0x28, 0xB5, 0x2F, 0xFD, ..]
+        | [0xFD, b'7', b'z', ..]
+        | [b'B', b'Z', b'h', _, 0x31, 0x41, ..] => ("is compressed", "unpack it first"),
+        [b'P', b'K', 3, 4, ..] | [0xD0, 0xCF, 0x11, 0xE0, ..] => (
+            "is a workbook or an archive",
+            "save the sheet as \"CSV UTF-8\", or unpack the archive",
+        ),
+        [0xFF, 0xFF, 0xFF, 0xFF, ..] | [b'A', b'R', b'R', b'O', b'W', b'1', ..] => {
+            ("is an Arrow file", "write it with to_parquet rather than save_to_disk or to_feather")
+        }
+        [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] | [1..=127, 0, ..] | [0, 1..=127, ..] => {
+            ("is encoded as UTF-16", "save it as UTF-8")
+        }
+        _ if head.starts_with(b"version https://git-lfs") => {
+            ("is a Git LFS pointer, not the data", "run `git lfs pull` in its repository")
+        }
+        _ => return None,
+    })
+}
+
+fn too_large(location: String) -> Error {
+    Error::new(
+        location,
+        format!("is larger than {MAX_ROW}, the limit for one row"),
+        "look for a quote that is never closed, or one object that holds all the rows; \
+         keep bulky data in files that the row names",
+    )
 }
 
 const READ: &str = "read the dataset";

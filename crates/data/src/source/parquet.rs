@@ -2,20 +2,26 @@
 //! So a group is decoded once, when it is first needed, into a spool that allows random access.
 
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{env, fmt};
 
 use arrow_array::StructArray;
-use ferl_base::{Error, Result};
+use arrow_schema::DataType;
+use ferl_base::{Error, Result, panic_text};
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
 };
+use serde_json::Value;
 use tempfile::SpooledTempFile;
 
-use super::arrow::Cell;
-use super::{DataFile, Row, RowSource, Starts};
+use super::arrow::{Cell, Meaning};
+use super::{DataFile, Row, RowSource, Starts, too_large};
+use crate::json;
+use crate::limits::MAX_ROW;
 
-const ROWS_DECODED_AT_ONCE: usize = 256;
+const ROWS_DECODED_AT_ONCE: i64 = 256;
+const BYTES_DECODED_AT_ONCE: i64 = 16 << 20;
 const SPOOL_BYTES_IN_MEMORY: usize = 32 << 20;
 
 /// Decoded rows as JSON: in memory while they are few, then in a file without a name, which
@@ -43,6 +49,7 @@ fn spool_error(error: io::Error) -> Error {
 pub(super) struct ParquetFile {
     file: DataFile,
     metadata: ArrowReaderMetadata,
+    meaning: Meaning,
     group_starts: Starts,
     spool: Arc<Spool>,
     /// For each row group: the offset of each row in the spool, and then of the last one's end.
@@ -53,10 +60,14 @@ impl ParquetFile {
     pub(super) fn open(file: DataFile, spool: Arc<Spool>) -> Result<Self> {
         // Without the writer's Arrow schema, large, view and dictionary types read as plain ones.
         let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-        let metadata = ArrowReaderMetadata::load(&file.open()?, options)
-            .map_err(|error| unreadable(&file, error))?;
+        let metadata = guarded(&file, || {
+            ArrowReaderMetadata::load(&file.open()?, options)
+                .map_err(|error| unreadable(&file, error))
+        })?;
         let groups = metadata.metadata().row_groups();
+        let row = DataType::Struct(metadata.schema().fields().clone());
         Ok(Self {
+            meaning: Meaning::of(&row, &mut metadata.parquet_schema().columns().iter()),
             group_starts: Starts::of(groups.iter().map(|group| group.num_rows().max(0) as usize)),
             bounds: groups.iter().map(|_| OnceLock::new()).collect(),
             file,
@@ -66,11 +77,13 @@ impl ParquetFile {
     }
 
     fn decode(&self, group: usize) -> Result<Vec<u64>> {
-        let file = &self.file;
+        let (file, declared) = (&self.file, self.metadata.metadata().row_group(group));
+        let row_bytes = declared.total_byte_size() / declared.num_rows().max(1);
+        let at_once = (BYTES_DECODED_AT_ONCE / row_bytes.max(1)).clamp(1, ROWS_DECODED_AT_ONCE);
         let batches =
             ParquetRecordBatchReaderBuilder::new_with_metadata(file.open()?, self.metadata.clone())
                 .with_row_groups(vec![group])
-                .with_batch_size(ROWS_DECODED_AT_ONCE)
+                .with_batch_size(at_once as usize)
                 .build()
                 .map_err(|error| unreadable(file, error))?;
         let mut spool = self.spool.lock();
@@ -82,17 +95,19 @@ impl ParquetFile {
             let rows = batch.num_rows();
             let batch = StructArray::from(batch);
             for row in 0..rows {
-                serde_json::to_writer(&mut text, &Cell(&batch, row)).map_err(|error| {
-                    let remedy = "drop that column, or store it as text";
-                    Error::new(file.path.display(), error.to_string(), remedy)
-                })?;
+                serde_json::to_writer(&mut text, &Cell(&batch, row, &self.meaning)).map_err(
+                    |error| {
+                        let remedy = "drop that column, or store it as text";
+                        Error::new(file.path.display(), error.to_string(), remedy)
+                    },
+                )?;
                 bounds.push(offset + text.len() as u64);
             }
             spool.write_all(&text).map_err(spool_error)?;
             offset += text.len() as u64;
             text.clear();
         }
-        if (bounds.len() - 1) as i64 != self.metadata.metadata().row_group(group).num_rows() {
+        if (bounds.len() - 1) as i64 != declared.num_rows() {
             return Err(unreadable(file, "its rows are not as many as it declares"));
         }
         Ok(bounds)
@@ -100,13 +115,21 @@ impl ParquetFile {
 
     fn row(&self, index: usize) -> Result<Row> {
         let (group, row) = self.group_starts.find(index);
-        let bounds = self.bounds[group].get_or_init(|| self.decode(group));
+        let bounds = self.bounds[group].get_or_init(|| guarded(&self.file, || self.decode(group)));
         let bounds = bounds.as_ref().map_err(Error::clone)?;
-        let mut text = vec![0; (bounds[row + 1] - bounds[row]) as usize];
+        let length = bounds[row + 1] - bounds[row];
+        if length > MAX_ROW.0 {
+            return Err(too_large(self.locate(index)));
+        }
+        let mut text = vec![0; length as usize];
         let mut spool = self.spool.lock();
         spool.seek(SeekFrom::Start(bounds[row])).map_err(spool_error)?;
         spool.read_exact(&mut text).map_err(spool_error)?;
-        serde_json::from_slice(&text).map_err(|error| Error::internal(self.locate(index), error))
+        match json::parse(&text) {
+            Ok(Value::Object(row)) => Ok(row),
+            Ok(_) => Err(Error::internal(self.locate(index), "is not an object")),
+            Err(fault) => Err(Error::new(self.locate(index), format!("is {fault}"), "flatten it")),
+        }
     }
 }
 
@@ -122,6 +145,12 @@ impl RowSource for ParquetFile {
     fn locate(&self, index: usize) -> String {
         self.file.locate(index)
     }
+}
+
+/// The library panics on some damaged files.
+fn guarded<T>(file: &DataFile, read: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(read))
+        .unwrap_or_else(|panic| Err(unreadable(file, panic_text(&*panic))))
 }
 
 fn unreadable(file: &DataFile, cause: impl fmt::Display) -> Error {

@@ -8,8 +8,16 @@ use super::*;
 use crate::testing::{assert_mentions, testdata, write};
 
 fn read_all(content: impl AsRef<[u8]>) -> Result<Value> {
+    read_named("data", content)
+}
+
+fn read_named(name: &str, content: impl AsRef<[u8]>) -> Result<Value> {
     let folder = tempfile::tempdir().unwrap();
-    let source = open_files(&[write(&folder, "data", content)])?;
+    read_file(write(&folder, name, content))
+}
+
+fn read_file(path: PathBuf) -> Result<Value> {
+    let source = open_files(&[path])?;
     Ok(source.rows(&Vec::from_iter(0..source.len()))?.into())
 }
 
@@ -44,6 +52,32 @@ fn pyarrows_types_and_codecs_are_read() {
 }
 
 #[test]
+fn every_writer_and_compression_gives_the_same_rows() {
+    let expected = read_file(testdata("writers/rows.jsonl")).unwrap();
+    let codecs = ["uncompressed", "snappy", "gzip", "brotli", "lz4", "zstd"];
+    let writers = ["pandas", "polars", "duckdb"];
+    let names = writers.map(|writer| codecs.map(|codec| format!("{writer}-{codec}"))).concat();
+    for name in names.iter().map(String::as_str).chain(["datasets", "fastparquet"]) {
+        let rows = read_file(testdata(&format!("writers/{name}.parquet"))).unwrap();
+        assert_eq!(rows, expected, "{name}");
+    }
+}
+
+#[test]
+fn a_parquet_column_of_json_keeps_each_values_type() {
+    let answers = [json!(18), json!("18"), json!(0.5), json!(["a", 1])];
+    let expected = Value::from_iter(answers.map(|answer| json!({"answer": answer})));
+    assert_eq!(read_file(testdata("writers/mixed.parquet")).unwrap(), expected);
+    assert_eq!(
+        read_file(testdata("writers/logical.parquet")).unwrap(),
+        json!([{
+            "struct": {"n": 1, "truth": "7", "text": "\"7\""}, "list": [[1]], "map": {"k": true},
+            "id": "01234567-89ab-cdef-0123-456789abcdef",
+        }])
+    );
+}
+
+#[test]
 fn files_of_different_formats_are_one_dataset() {
     let folder = tempfile::tempdir().unwrap();
     let source = open_files(&[
@@ -75,6 +109,8 @@ fn rows_outlast_the_spools_move_from_memory_to_disk() {
 fn json_is_read_as_editors_and_python_write_it() {
     for content in [
         "\u{feff}{\"a\": \"NaN\"}\r\n\r\n  \n\u{feff}{\"a\": null}\r\n\r\n",
+        "{\"a\": \"NaN\"}\r{\"a\": null}\r",
+        "{\"a\": \"NaN\"}\n\u{feff}\n{\"a\": null}\n",
         "\n{\"a\": \"NaN\"},\n{\"a\": NaN}",
         "\u{feff} [\r\n {\"a\": \"NaN\"} ,\r\n {\"a\": -Infinity},\r\n]\r\n",
         "{\n  \"a\": \"NaN\"\n}\n{\n  \"a\": null\n}\n",
@@ -84,12 +120,88 @@ fn json_is_read_as_editors_and_python_write_it() {
 }
 
 #[test]
+fn a_huge_integer_keeps_its_digits() {
+    let row = r#"{"a": [1267650600228229401496703205376, -9223372036854775809, 18446744073709551615, 1e30]}"#;
+    let expected =
+        json!(["1267650600228229401496703205376", "-9223372036854775809", u64::MAX, 1e30]);
+    assert_eq!(read_all(row).unwrap()[0]["a"], expected);
+}
+
+#[test]
+fn csv_is_read_as_spreadsheets_pandas_and_people_write_it() {
+    let expected = json!([{"q": "a, \"b\"\nc;", "a": "007"}, {"q": "5\" 世界", "a": null}]);
+    let first = "\"a, \"\"b\"\"\nc;\"";
+    for content in [
+        format!("q,a\n{first},007\n5\" 世界,"),
+        format!("\u{feff}\"q\",\"a\"\n{first},\"007\"\n\"5\"\" 世界\",\"\"\n")
+            .replace('\n', "\r\n"),
+        format!("q;a\n{first};007\n5\" 世界;\n;\n;\n"),
+        format!("sep=|\nq|a\n{first}|007\n5\" 世界|\n"),
+        format!("\nq\ta\t\n{first}\t007\t\n\n  \n5\" 世界\t\t\n\n"),
+        format!(",q,a\n0,{first},007\n1,5\" 世界,\n"),
+        format!("q , a\n{first} , \"007\"\n5\" 世界 , \n"),
+        format!("\u{feff}q,a\r\n{first},007\r\n\u{feff}q,a\n5\" 世界,\n"),
+    ] {
+        assert_eq!(read_named("data.CSV", &content).unwrap(), expected, "{content:?}");
+    }
+    assert_eq!(read_named("a.tsv", "q\ta\r x \t1\r").unwrap(), json!([{"q": " x ", "a": "1"}]));
+    assert_eq!(read_named("a.csv", "{\"a\": 1}").unwrap(), json!([{"a": 1}]));
+}
+
+#[test]
+fn csv_that_could_be_misread_is_refused_with_its_line() {
+    let cases: [(&[u8], &str); 10] = [
+        (b"q,a\n\"x\ny\",1\n\nOne, two,3\n", "row 2 (line 5): has 3 cells, and the header has 2"),
+        (b"q,a\r\n\r\nx\r\ny,1\r\n", "row 1 (line 3): has 1 cell, and"),
+        (b"q,a\rx,1\ry\r", "row 2 (line 3): has 1 cell, and"),
+        (b"q,a\nx,\"1\ny,2\n", "row 1 (line 2): has a quote that is never closed in column 2"),
+        (b"q,a\n\"x,1\n\"y\",2\n", "has text after a closing quote in column 1"),
+        (b"q,a\n\"Hi\" she said,1\n", "has text after a closing quote in column 1"),
+        (b"Results,\n,\nq,a\nx,1\n", "remove any title"),
+        (b"q,a,q\n1,2,3\n", "header: names two columns `q`"),
+        (b"q,a\ncaf\xe9,1\n", "row 1 (line 2): is not UTF-8"),
+        (b"q,a\n", "has no rows"),
+    ];
+    for (content, expected) in cases {
+        assert_mentions(read_named("data.csv", content), expected);
+    }
+}
+
+#[test]
+fn a_row_that_is_too_large_is_refused_before_the_rest_of_the_file_is_read() {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, start, place) in [
+        ("a.jsonl", "{}\n{\"a\": \"", "row 2"),
+        ("a.json", "[{}, {\"a\": \"", "row 2"),
+        ("a.csv", "a\nb\n\"cut", "line 3"),
+    ] {
+        // The file is sparse, so it takes no room.
+        let path = write(&folder, name, start);
+        File::options().write(true).open(&path).unwrap().set_len(20 * MAX_ROW.0).unwrap();
+        assert_mentions(read_file(path), &format!("{place}: is larger than 256 MB"));
+    }
+}
+
+#[test]
+fn nesting_is_limited() {
+    let row =
+        |levels: usize| format!("{{\"a\": {}{}}}", "[".repeat(levels - 1), "]".repeat(levels - 1));
+    read_all(row(64)).unwrap();
+    for levels in [65, 100_000] {
+        assert_mentions(read_all(row(levels)), "row 1: is nested more than 64 levels deep");
+    }
+}
+
+#[test]
 fn unreadable_files_are_explained() {
     let parquet = parquet_bytes(&[&["a"]]);
-    let cases: [(&[u8], &str); 13] = [
+    let cases: [(&[u8], &str); 16] = [
         (b"", "has no rows"),
         (b"[ ]", "has no rows"),
-        (b"prompt,answer\n", "is not Parquet, JSON or JSON Lines"),
+        (b"prompt,answer\n", "if it is CSV, end its name with .csv"),
+        (b"```json\n{}", "it starts with \"```json\""),
+        (b"PK\x03\x04", "is a workbook"),
+        (b"\xff\xff\xff\xff", "is an Arrow file"),
         (b"\x1f\x8b\x08", "is compressed"),
         (b"\xff\xfe{\0", "UTF-16"),
         (b"version https://git-lfs", "Git LFS pointer"),
@@ -123,7 +235,45 @@ fn a_file_that_is_rewritten_is_not_misread() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(0), ..Default::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn csv_reads_back_whatever_its_cells_hold(
+        rows in prop::collection::vec((r#"[,;"\n é]{0,4}x[,;"\n ]{0,3}"#, r#"[,;"\n\t é]{1,5}"#), 1..5),
+        line_end in "\n|\r\n|\n\n",
+    ) {
+        // As Python's csv module writes a cell.
+        let cell = |text: &str| match text.contains([',', '"', '\n']) {
+            true => format!("\"{}\"", text.replace('"', "\"\"")),
+            false => text.to_owned(),
+        };
+        let lines = rows.iter().map(|(q, a)| format!("{line_end}{},{}", cell(q), cell(a)));
+        let expected = Value::from_iter(rows.iter().map(|(q, a)| json!({"q": q, "a": a})));
+        prop_assert_eq!(read_named("a.csv", format!("q,a{}", String::from_iter(lines))).unwrap(), expected);
+    }
+
+    #[test]
+    fn any_text_gives_rows_or_a_remedy(
+        name in r"a\.(csv|json)",
+        text in "(\u{feff}|sep=|NaN|\"a\":|[\\[\\]{},;\"\\\\\n\r\t é1-]){0,16}",
+    ) {
+        if let Err(error) = read_named(&name, text) {
+            prop_assert!(!error.to_string().contains("a fault in ferl"), "{}", error);
+        }
+    }
+
+    #[test]
+    fn damaged_parquet_gives_rows_or_a_remedy(
+        writer in "pandas|polars|duckdb",
+        place: prop::sample::Index,
+        byte: u8,
+    ) {
+        let mut bytes = fs::read(testdata(&format!("writers/{writer}-uncompressed.parquet"))).unwrap();
+        *place.get_mut(&mut bytes) = byte;
+        if let Err(error) = read_all(bytes) {
+            prop_assert!(!error.to_string().contains("a fault in ferl"), "{}", error);
+        }
+    }
 
     #[test]
     fn punctuation_in_strings_never_moves_a_boundary(

@@ -105,8 +105,8 @@ fn templates(folder: &Path, config: &Map<String, Value>) -> Result<Vec<(String, 
         (TOOL_TEMPLATE, "additional_chat_templates/tool_use.jinja"),
     ] {
         let path = folder.join(file);
-        if path.exists() {
-            let source = fs::read_to_string(&path).at(&path, "read the chat template")?;
+        if let Some(bytes) = read(&path)? {
+            let source = String::from_utf8(bytes).map_err(|_| not_utf8(&path))?;
             found.push((name.to_owned(), source));
         }
     }
@@ -133,11 +133,21 @@ fn listed_templates(config: &Map<String, Value>) -> Vec<(String, String)> {
     }
 }
 
+/// Without an editor's byte order mark, which a template would put before every prompt.
 fn read(path: &Path) -> Result<Option<Vec<u8>>> {
-    match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some).at(path, "read the tokenizer"),
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        result => result.at(path, "read the tokenizer")?,
+    };
+    match bytes.as_slice() {
+        [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => Err(not_utf8(path)),
+        [0xEF, 0xBB, 0xBF, rest @ ..] => Ok(Some(rest.to_vec())),
+        _ => Ok(Some(bytes)),
     }
+}
+
+fn not_utf8(path: &Path) -> Error {
+    Error::new(path.display(), "is not UTF-8 text", "save it again as UTF-8")
 }
 
 /// A file that is absent counts as empty.

@@ -103,3 +103,15 @@ fn mistakes_name_their_cause() {
     assert_mentions(load(&folder, None), "tokenizer.json: is not a tokenizer");
     assert_mentions(load(&tempfile::tempdir().unwrap(), None), "has no tokenizer.json");
 }
+
+#[test]
+fn byte_order_marks_reach_no_prompt() {
+    let folder = tokenizer_folder(json!({}));
+    write(&folder, "chat_template.jinja", "{{ messages[0].content }}\r\n");
+    for file in fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path()) {
+        fs::write(&file, format!("\u{feff}{}", fs::read_to_string(&file).unwrap())).unwrap();
+    }
+    let tokenizer = Tokenizer::load(folder.path(), None, &Map::new()).unwrap();
+    let messages = [json!({"role": "user", "content": "q"})];
+    assert_eq!(tokenizer.render_with(&messages, &[], true, &Map::new()).unwrap(), "q");
+}

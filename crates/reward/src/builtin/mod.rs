@@ -137,26 +137,30 @@ impl Builtins {
     }
 
     fn apply(&self, rule: Rule, solution: &str, truth: &Value) -> Result<Verdict, String> {
-        // In verl a number never equals the extracted text, so every response would score 0.
-        let text = || {
-            truth.as_str().ok_or_else(|| {
-                format!("the ground truth is {truth}, but this scorer needs a string")
-            })
-        };
-        let text_or_number = || match truth {
-            Value::Number(number) => Ok(number.to_string()),
-            _ => text().map(str::to_owned),
-        };
+        let text = || as_text(truth);
         Ok(Verdict::Value(match rule {
-            Rule::Gsm8k => f64::from(gsm8k::is_right(solution, text()?)).into(),
-            Rule::Math => f64::from(math::is_right(solution, text()?)).into(),
-            Rule::MathDapo => math_dapo::score(solution, text()?, false, None),
+            Rule::Gsm8k => f64::from(gsm8k::is_right(solution, &text()?)).into(),
+            Rule::Math => f64::from(math::is_right(solution, &text()?)).into(),
+            Rule::MathDapo => math_dapo::score(solution, &text()?, false, None),
             Rule::Search => search::score(solution, truth)?.into(),
             Rule::Sql => self.sql.score(solution, truth)?.into(),
-            Rule::Numina => return Ok(numina::score(solution, &text_or_number()?)),
+            Rule::Numina => return Ok(numina::score(solution, &text()?)),
             Rule::SimpleRl => {
-                return Ok(simple_rl::score(solution, &text_or_number()?, self.simple_rl));
+                return Ok(simple_rl::score(solution, &text()?, self.simple_rl));
             }
         }))
+    }
+}
+
+/// A ground truth as a response would spell it. pandas stores 18 as 18.0 if its column has a gap.
+fn as_text(truth: &Value) -> Result<String, String> {
+    const LARGEST_EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    match (truth, truth.as_f64()) {
+        (Value::String(text), _) => Ok(text.clone()),
+        (Value::Number(integer), _) if !integer.is_f64() => Ok(integer.to_string()),
+        (_, Some(float)) if float.abs() <= LARGEST_EXACT => Ok(float.to_string()),
+        _ => Err(format!(
+            "the ground truth is {truth}, but this scorer needs text or an exact number"
+        )),
     }
 }

@@ -235,9 +235,22 @@ fn sources_that_cannot_be_scored_are_refused() {
 }
 
 #[test]
+fn a_ground_truth_that_is_a_number_is_compared_by_its_digits() {
+    let samples = [
+        sample("openai/gsm8k", "#### 18", 18),
+        sample("openai/gsm8k", "#### 18", 18.0),
+        sample("lighteval/MATH", r"\boxed{-0.25}", -0.25),
+        sample("aime2024", "Answer: 18446744073709551615", u64::MAX),
+        sample("openai/gsm8k", "#### 18", 180),
+    ];
+    let outcomes = score(&mut start(&Settings::default()).unwrap(), samples);
+    assert_eq!(values(&outcomes), [1.0, 1.0, 1.0, 1.0, 0.0].map(Ok));
+}
+
+#[test]
 fn an_unusable_ground_truth_is_not_a_zero() {
     let samples = [
-        sample("openai/gsm8k", "#### 7", 7),
+        sample("openai/gsm8k", "#### 7", 1e30),
         sample("math_dapo", "Answer: 7", Value::Null),
         sample("searchR1_nq", "<answer>7</answer>", "7"),
         sample("unknown", "7", "7"),

@@ -3,6 +3,7 @@
 mod builtins;
 mod faults;
 mod functions;
+mod fuzz;
 mod in_process;
 mod sql;
 

@@ -1,0 +1,28 @@
+//! Bounds on settings. Each lies far above real use, and turns a stall into a quick refusal.
+
+use ferl_base::Bytes;
+use serde_json::Value;
+
+pub const MAX_FILE: Bytes = Bytes(4_000_000);
+
+/// Of lists, mappings and references inside one another: far less than the stack holds.
+pub const MAX_DEPTH: usize = 64;
+
+/// That one value follows, directly or not.
+pub const MAX_REFERENCES: usize = 1_000;
+
+/// The levels of a value, with one for each part of a dotted key.
+pub fn depth(value: &Value) -> usize {
+    let deepest = match value {
+        Value::Array(items) => items.iter().map(|item| 1 + depth(item)).max(),
+        Value::Object(map) => {
+            map.iter().map(|(key, value)| key.split('.').count() + depth(value)).max()
+        }
+        _ => None,
+    };
+    deepest.unwrap_or(0)
+}
+
+pub fn too_deep() -> String {
+    format!("is nested more than {MAX_DEPTH} levels deep")
+}
