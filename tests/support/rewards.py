@@ -35,3 +35,16 @@ def sometimes_unscorable(data_source, solution_str, ground_truth, extra_info):
 
 def broken(**_):
     raise ZeroDivisionError("the grader is broken")
+
+
+def numbers_and_dicts(solution_str, ground_truth, **_):
+    """A bare number on some rows, and a field that only some responses to the others have."""
+    score = compute_score(None, solution_str, ground_truth)["score"]
+    if int(ground_truth) % 3 == 0:
+        return score
+    return {"score": score, "note": "text"} | ({"style": 2 * score} if score > 0.4 else {})
+
+
+def listed(values, **_):
+    """Gives out the values in turn. They are Python expressions."""
+    return eval(values.pop(0))

@@ -57,7 +57,9 @@ impl Filter {
         let Some(field) = &self.field else {
             return Ok(reward.value);
         };
-        let found = reward.numbers().find(|(name, _)| name == field);
+        let number = |field: &str| reward.numbers().find(|(name, _)| *name == field);
+        // A function that returns a bare number has it recorded as `acc` alone.
+        let found = number(field).or_else(|| number("acc").filter(|_| field == "score"));
         found.map(|(_, value)| value).ok_or_else(|| {
             let names: Vec<_> =
                 ["reward"].into_iter().chain(reward.numbers().map(|(name, _)| name)).collect();

@@ -89,6 +89,8 @@ fn call(json: &str) -> Result<ToolCall, String> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
     use serde_json::json;
 
     use super::*;
@@ -111,7 +113,7 @@ mod tests {
             });
             parts
         };
-        let whole = in_pieces(letters.len());
+        let whole = in_pieces(letters.len().max(1));
         (1..letters.len()).for_each(|size| assert_eq!(in_pieces(size), whole));
         whole
     }
@@ -144,6 +146,32 @@ mod tests {
                 panic!("{block} is not reported");
             };
             assert!(*text == block && cause.contains(expected), "{cause}");
+        }
+    }
+
+    #[test]
+    fn endless_nesting_is_only_a_malformed_block() {
+        let block = format!(r#"{OPEN}{{"name": "f", "arguments": {}{CLOSE}"#, "[".repeat(100_000));
+        assert!(matches!(&calls(&block)[..], [Err(cause)] if cause.contains("recursion limit")));
+    }
+
+    const CALL: &str = r#"<tool_call>{"name":"f","arguments":{"é":1}}</tool_call>"#;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn no_text_is_lost_however_it_arrives(
+            text in r#"(§|</?tool_call>|</?tool_|call>|"name":|[<>{}"\\ \né🙂]){0,8}"#,
+        ) {
+            let text = text.replace('§', CALL);
+            let spelled = parse(&text).into_iter().map(|part| match part {
+                Part::Text(text) | Part::Malformed { text, .. } => text,
+                Part::Call(ToolCall { name, arguments }) => {
+                    format!("{OPEN}{}{CLOSE}", json!({"name": name, "arguments": arguments}))
+                }
+            });
+            prop_assert_eq!(String::from_iter(spelled), text);
         }
     }
 }

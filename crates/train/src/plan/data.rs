@@ -41,7 +41,7 @@ impl Rows<'_> {
             let missing = Error::new(
                 &key,
                 "is not set",
-                format!("add {key}=FILE, a Parquet, JSON or JSON Lines file"),
+                format!("add {key}=FILE, a Parquet, JSON, JSON Lines or CSV file"),
             );
             return if is_required { Err(missing) } else { Ok(None) };
         }

@@ -6,10 +6,11 @@ use ferl_algo::{Response, ResponseId};
 use ferl_base::Result;
 use ferl_config::Settings;
 use ferl_protocol::{Role, Score, Sequence, Worker};
+use ferl_reward::Reward;
 use ferl_rollout::{Group, Transcript};
 
 use crate::Metrics;
-use crate::metrics::{Record, mean};
+use crate::metrics::{Record, mean, means};
 
 /// Unscored samples are not in it, nor groups that have no others. The algorithm sees an episode
 /// as one response: the model's own tokens, end to end.
@@ -128,6 +129,10 @@ pub(super) fn describe(
             mean(lengths.iter().map(|&length| f64::from(length == limit as f64))),
         );
     }
+    let fields = |(_, reward): (_, &Reward)| {
+        reward.numbers().map(|(name, value)| (format!("reward/field/{name}"), value)).collect()
+    };
+    metrics.extend(means(groups.iter().flat_map(Group::scored).map(fields)));
     let turns = Vec::from_iter(samples().map(|sample| sample.conduct.turns() as f64));
     metrics.set_range("num_turns", &turns);
     let entropies = transcripts().flat_map(|transcript| &transcript.entropies);

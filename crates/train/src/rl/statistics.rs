@@ -1,4 +1,5 @@
 //! verl's validation figures: computed for each prompt, then averaged over its data source.
+//! A `mean` is over the responses that have the variable, however they fall among the prompts.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +8,7 @@ use ferl_rollout::Group;
 use serde_json::Value;
 
 use crate::Metrics;
-use crate::metrics::{mean, means};
+use crate::metrics::mean;
 
 const RESAMPLES: u64 = 1000;
 
@@ -20,7 +21,8 @@ pub(super) fn summarise(groups: &[Group]) -> Metrics {
     };
     let with_accuracy: BTreeSet<_> =
         groups.iter().filter(has_accuracy).map(|group| &group.draw.prompt.data_source).collect();
-    means(groups.iter().map(|group| {
+    let mut totals: BTreeMap<String, (f64, f64)> = BTreeMap::new();
+    for group in groups {
         let (source, n) = (&group.draw.prompt.data_source, group.samples.len());
         let core = if with_accuracy.contains(source) { "acc" } else { "reward" };
         let mut variables: BTreeMap<&str, Vec<Observation>> = BTreeMap::new();
@@ -30,20 +32,20 @@ pub(super) fn summarise(groups: &[Group]) -> Metrics {
                 variables.entry(name).or_default().push((value, reward.fields.get("pred")));
             }
         }
-        let mut metrics = Metrics::new();
         for (variable, observations) in variables {
             for (statistic, k, part, value) in statistics(&observations, n) {
                 let is_core =
                     variable == core && k == n && ["mean", "best", "maj"].contains(&statistic);
                 let section = if is_core { "core" } else { "aux" };
-                metrics.insert(
-                    format!("val-{section}/{source}/{variable}/{statistic}@{k}{part}"),
-                    value,
-                );
+                let name = format!("val-{section}/{source}/{variable}/{statistic}@{k}{part}");
+                let weight = if statistic == "mean" { observations.len() as f64 } else { 1.0 };
+                let (sum, weights) = totals.entry(name).or_default();
+                *sum += weight * value;
+                *weights += weight;
             }
         }
-        metrics
-    }))
+    }
+    totals.into_iter().map(|(name, (sum, weights))| (name, sum / weights)).collect()
 }
 
 /// (statistic, k, suffix, value) for one prompt that was sampled `n` times.

@@ -15,12 +15,41 @@ import yaml
 from ..loading import RefusalError, explain, load_module
 
 _REFERENCE = re.compile(r"\$\{([^${}]+)\}")
+# What pasting from a page or a word processor leaves in a bare key or value.
+_ODD_SPACE = re.compile(r"(^|:)([^\S\0-~]|[\u200b\ufeff])|([^\S\0-~]|[\u200b\ufeff])$")
+_CURLY_QUOTES = re.compile(r"[\u201c\u2018\u201e].*[\u201d\u2019\u201c]")
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-6` as a number, as verl's OmegaConf does."""
+    """As verl's OmegaConf: `1e-6` is a number, a date is text, and no key is given twice."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
+            if key.value in seen:
+                raise _slip(key, "is given twice")
+            if node.flow_style and not key.style and ":" in key.value and value.value == "":
+                raise _slip(key, "needs a space after its colon")
+            seen.add(key.value)
+        return node
+
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        node = super().compose_scalar_node(anchor)
+        if not node.style and _ODD_SPACE.search(node.value):
+            raise _slip(node, "has a no-break or invisible space")
+        if not node.style and _CURLY_QUOTES.fullmatch(node.value):
+            raise _slip(node, "has curly quotes, which YAML takes for text")
+        return node
 
 
+def _slip(node: yaml.Node, cause: str) -> yaml.YAMLError:
+    return yaml.YAMLError(f"line {node.start_mark.line + 1}: {node.value!r} {cause}")
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789"
 )
@@ -28,10 +57,12 @@ _Loader.add_implicit_resolver(
 
 def read_text(path: str) -> str:
     try:
-        with open(path, encoding="utf-8") as file:
+        with open(path, encoding="utf-8-sig") as file:
             return file.read()
-    except (OSError, UnicodeError) as error:
-        cause = f"cannot read it: {getattr(error, 'strerror', error)}"
+    except UnicodeError:
+        raise RefusalError(path, "is not UTF-8 text", "save it again as UTF-8") from None
+    except OSError as error:
+        cause = f"cannot read it: {error.strerror}"
         remedy = "check the path; a relative one starts at the working directory"
         raise RefusalError(path, cause, remedy) from None
 
