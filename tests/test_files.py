@@ -74,7 +74,9 @@ def test_a_tools_schema_counts_towards_the_prompts_length(train, tmp_path):
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)
         return len(text["input_ids"])
 
-    template = callers.SHOWS_TOOLS + "{{ messages[0].content }}"
+    template = callers.SHOWS_TOOLS + (
+        "{% for m in messages %}{{ m.content }}{{ '<|im_end|>' if m.role != 'user' }}{% endfor %}"
+    )
     (model / "chat_template.jinja").write_text(template)
     tokenizer.chat_template = template
     short, long = "~" * 10, "~" * 30
@@ -172,7 +174,7 @@ def test_an_unscorable_sample_does_not_shift_its_groups_baseline(train, unscorab
 
 def test_a_plugin_file_has_verls_types(tmp_path):
     file = tmp_path / "tools.yaml"
-    text = "\ufefftools:\r\n- &a {since: 2024-02-29, rate: 1e-3, flag: no}\r\n- {<<: *a, flag: on}"
+    text = "\ufefftools:\r\n- &a {since: 2024-02-29, rate: 1e-3, flag: no}\r\n- {<<: *a, flag: on}\n---"
     file.write_text(text, encoding="utf-8")
     first = {"since": "2024-02-29", "rate": 0.001, "flag": False}
     assert read_entries(str(file), "tools", "") == [first, first | {"flag": True}]

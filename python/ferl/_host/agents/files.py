@@ -70,11 +70,12 @@ def read_text(path: str) -> str:
 def read_entries(path: str, key: str | None, example: str) -> list[dict[str, Any]]:
     """The mappings that a YAML file lists under `key`, or at its top."""
     try:
-        document = yaml.load(read_text(path), _Loader)
+        document = _load(read_text(path))
         document = _resolve(document, document)
     except yaml.YAMLError as error:
         cause = f"this is not YAML: {' '.join(str(error).split())}"
-        raise RefusalError(path, cause, "mend the file") from None
+        cause = cause.replace('in "<unicode string>",', "at")
+        raise RefusalError(path, cause, "mend the file; YAML is indented with spaces") from None
     except (LookupError, RecursionError) as error:
         cause = f"a reference has no value: {error}"
         remedy = "write ${a.key.of.this.file}, ${oc.env:NAME} or ${oc.env:NAME,default}"
@@ -84,6 +85,13 @@ def read_entries(path: str, key: str | None, example: str) -> list[dict[str, Any
         cause = f"there is no list of mappings {f'under `{key}`' if key else 'at its top'}"
         raise RefusalError(path, cause, f"write it like this: {example}")
     return entries
+
+
+def _load(text: str) -> Any:
+    documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
+    if len(documents) > 1:
+        raise yaml.YAMLError("`---` begins a second document")
+    return documents[0] if documents else None
 
 
 def _resolve(value: Any, root: Any) -> Any:
