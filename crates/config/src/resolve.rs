@@ -83,7 +83,8 @@ pub fn resolve<T: Command>(sources: &Sources) -> Result<Resolved<T>> {
 }
 
 /// Like [`resolve`], but a faulty key keeps its default and its problem joins `problems`, so that
-/// the caller can go on to check files and report everything at once.
+/// the caller can go on to check files and report everything at once. If a file of settings cannot
+/// be read, every key does: with no `model.path`, no caller checks what would be guesses.
 pub fn resolve_partly<T: Command>(sources: &Sources, problems: &mut Problems) -> Resolved<T> {
     let vocabulary = T::vocabulary();
     let mut given = Given::new(&vocabulary);
@@ -110,6 +111,7 @@ pub fn resolve_partly<T: Command>(sources: &Sources, problems: &mut Problems) ->
     let (inert, renamed) = class_entries(&given, &mut evaluator, problems);
     let mut review = Review { given: &given, faulty, complete, inert, problems };
     settings.review(&mut review);
+    let settings = if complete { settings } else { T::default() };
     Resolved { settings, inert: review.inert, renamed }
 }
 

@@ -1,0 +1,116 @@
+"""Compares one training step on a thousand rows and on a million, in each format.
+
+.venv/bin/python benchmarks/large_dataset.py     # needs 2 GB in TMPDIR
+"""
+
+import argparse
+import csv
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+TESTS = Path(__file__).parents[1] / "tests"
+FORMATS = ["parquet", "jsonl", "json", "csv"]
+SMALL = 1000
+
+
+def exercises(count: int) -> Iterator[tuple[str, str]]:
+    """Distinct questions of about 240 characters, as in GSM8K, with their answers."""
+    draw = random.Random(0)
+    words = ["what", "is", "plus", "think", "about", "apples", "each", "week", "buys", "many"]
+    stories = [" ".join(draw.choices(words, k=42)) for _ in range(1000)]
+    for index in range(count):
+        yield f"{draw.choice(stories)} {index} plus 7?", str(index + 7)
+
+
+def write(path: Path, count: int) -> None:
+    import pyarrow.json
+    import pyarrow.parquet
+
+    if path.suffix == ".parquet":
+        write(lines := path.with_suffix(".jsonl"), count)
+        # pandas' default, one row group, is the hardest to draw from.
+        table = pyarrow.json.read_json(lines).combine_chunks()
+        pyarrow.parquet.write_table(table, path, row_group_size=count)
+        lines.unlink()
+        return
+    with path.open("w", newline="") as file:
+        if path.suffix == ".csv":
+            csv.writer(file).writerow(["prompt", "answer"])
+            csv.writer(file).writerows(exercises(count))
+            return
+        opening, between, closing = ("[", ",\n", "]") if path.suffix == ".json" else ("", "\n", "")
+        for index, (question, answer) in enumerate(exercises(count)):
+            row = {
+                "prompt": [{"role": "user", "content": question}],
+                "data_source": "toy",
+                "reward_model": {"style": "rule", "ground_truth": answer},
+                "extra_info": {"index": index, "split": "train"},
+            }
+            file.write((between if index else opening) + json.dumps(row))
+        file.write(closing)
+
+
+def write_model(folder: Path) -> None:
+    sys.path.append(str(TESTS))
+    from support import tiny
+
+    tiny.write_model(folder, "qwen2")
+
+
+def measure(model: Path, data: Path) -> tuple[float, float, float]:
+    """The seconds, processor seconds and peak megabytes of a whole run of one step."""
+    settings = [
+        f"model.path={model}",
+        f"data.train_files={data}",
+        f"custom_reward_function.path={TESTS / 'support' / 'rewards.py'}",
+        "algorithm.adv_estimator=grpo",
+        "data.train_batch_size=8",
+        "actor.ppo_mini_batch_size=8",
+        "rollout.n=2",
+        "data.max_response_length=4",
+        "trainer.device=cpu",
+        "trainer.total_training_steps=1",
+        "trainer.save_last=false",
+        f"trainer.default_local_dir={data}.run",
+    ]
+    start = time.monotonic()
+    with tempfile.TemporaryFile("w+") as log:
+        command = [sys.executable, "-m", "ferl", "train", *settings]
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
+        if status:
+            log.seek(0)
+            sys.exit(log.read())
+    return time.monotonic() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    options = parser.parse_args()
+    # A child's peak memory starts from its parent's, so another process writes the files.
+    with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(1) as writer:
+        model = Path(name, "model")
+        writer.submit(write_model, model).result()
+        print("format        rows  file MB  seconds  CPU seconds  peak MB")
+        for ending in options.formats:
+            for count in (SMALL, options.rows):
+                data = Path(name, f"{count}.{ending}")
+                writer.submit(write, data, count).result()
+                seconds, cpu, peak = measure(model, data)
+                size = data.stat().st_size / 1e6
+                figures = f"{size:8.0f} {seconds:8.1f} {cpu:12.1f} {peak:8.0f}"
+                print(f"{ending:8} {count:9} {figures}", flush=True)
+                data.unlink()
+
+
+if __name__ == "__main__":
+    main()
