@@ -174,8 +174,8 @@ def test_an_unscorable_sample_does_not_shift_its_groups_baseline(train, unscorab
 
 def test_a_plugin_file_has_verls_types(tmp_path):
     file = tmp_path / "tools.yaml"
-    text = "\ufefftools:\r\n- &a {since: 2024-02-29, rate: 1e-3, flag: no}\r\n- {<<: *a, flag: on}\n---"
-    file.write_text(text, encoding="utf-8")
+    text = "tools:\n- &a {since: 2024-02-29, rate: 1e-3, flag: no}\n- {<<: *a, flag: on}\n---"
+    file.write_text(text, encoding="utf-8-sig", newline="\r\n")
     first = {"since": "2024-02-29", "rate": 0.001, "flag": False}
     assert read_entries(str(file), "tools", "") == [first, first | {"flag": True}]
 
