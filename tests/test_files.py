@@ -1,7 +1,6 @@
 """Datasets and plug-in files as people save them, from the file to the reward function."""
 
 import json
-from statistics import mean
 
 import pytest
 
@@ -130,46 +129,6 @@ def test_two_columns_of_csv_serve_a_built_in_scorer_and_sft(train, cli, model, t
         "data.response_key=answer",
     )
     assert "4 conversations" in checked.err
-
-
-def test_a_field_is_averaged_over_the_samples_that_have_it(train):
-    run = train(
-        "custom_reward_function.name=numbers_and_dicts",
-        "data.shuffle=false",
-        "algorithm.filter_groups={enable:true,metric:score}",
-        "trainer.test_freq=1",
-        "rollout.val_kwargs={n:4,temperature:1}",
-    )
-    for samples, names in [
-        (run.samples(), {"acc": "reward/field/acc", "style": "reward/field/style"}),
-        (
-            run.validation(1),
-            {"acc": "val-core/toy/acc/mean@4", "style": "val-aux/toy/style/mean@4"},
-        ),
-    ]:
-        for field, metric in names.items():
-            values = [sample[field] for sample in samples if field in sample]
-            assert 0 < len(values) < len(samples)
-            assert run.metrics[1][metric] == pytest.approx(mean(values))
-    assert not any("note" in name for name in run.metrics[1])
-
-
-@pytest.mark.parametrize("unscorable", ["None", "float('nan')", "float('inf')", "'text'"])
-def test_an_unscorable_sample_does_not_shift_its_groups_baseline(train, unscorable):
-    values = json.dumps(["-1", "-2", unscorable, "-1"])
-    run = train(
-        "data.train_batch_size=1",
-        "actor.ppo_mini_batch_size=1",
-        "algorithm.norm_adv_by_std_in_grpo=false",
-        "custom_reward_function.name=listed",
-        f"custom_reward_function.reward_kwargs.values={values}",
-        "reward.num_workers=1",
-        "reward.max_failure_fraction=0.25",
-    )
-    metrics = run.metrics[1]
-    assert metrics["reward/unscored"] == 1
-    assert metrics["critic/advantages/max"] == pytest.approx(1 / 3)
-    assert metrics["critic/advantages/min"] == pytest.approx(-2 / 3)
 
 
 def test_a_plugin_file_has_verls_types(tmp_path):

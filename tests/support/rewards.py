@@ -48,3 +48,9 @@ def numbers_and_dicts(solution_str, ground_truth, **_):
 def listed(values, **_):
     """Gives out the values in turn. They are Python expressions."""
     return eval(values.pop(0))
+
+
+def stuck_on_the_first_row(ground_truth, **_):
+    while ground_truth == "0":
+        pass
+    return 1

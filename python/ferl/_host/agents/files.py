@@ -49,7 +49,7 @@ def _slip(node: yaml.Node, cause: str) -> yaml.YAMLError:
     return yaml.YAMLError(f"line {node.start_mark.line + 1}: {node.value!r} {cause}")
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789"
 )
