@@ -3,9 +3,14 @@
 import json
 import os
 import signal
+import subprocess
+
+import pytest
 
 import ferl
-from support.runs import PPO, Run, assert_same_weights, snapshot, steps
+from support.runs import FERL, PPO, REWARDS, Run, assert_same_weights, snapshot, steps
+
+ACCURACY = "val-core/toy/acc/mean@1"
 
 
 def test_starting_afresh_keeps_the_earlier_run(train):
@@ -101,17 +106,56 @@ def test_each_model_keeps_its_own_number_of_checkpoints(train):
     assert list(run.folder.glob("*/critic")) == [run.checkpoint(3) / "critic"]
 
 
-def test_an_interrupted_last_validation_is_not_promised_later(train, tmp_path):
+@pytest.mark.parametrize("last", [1, 2])
+def test_an_interrupted_validation_is_repeated_once(train, tmp_path, last):
     file = tmp_path / "interrupting.py"
     file.write_text(
-        "import os, time\n"
-        "def compute_score(ground_truth, **_):\n"
-        "    if ground_truth == '64':\n"
+        "import os, runpy, time\n"
+        f"honest = runpy.run_path({str(REWARDS)!r})['compute_score']\n"
+        "def compute_score(**arguments):\n"
+        "    if arguments['ground_truth'] == '64':\n"
         f"        os.kill({os.getpid()}, {signal.SIGINT.value})\n"
         "        time.sleep(60)\n"
+        "    return honest(**arguments)\n"
+    )
+    common = [steps(last), "trainer.test_freq=1"]
+    stopped = train(*common, f"custom_reward_function.path={file}", status=130)
+    assert stopped.saved_steps() == [1]
+    assert "Step 1 will be validated when the run is resumed" in stopped.err
+
+    resumed, whole = train(*common), train(*common, name="whole")
+    assert resumed.validation(1) == whole.validation(1)
+    assert resumed.series(ACCURACY) == whole.series(ACCURACY)
+    assert_same_weights(resumed, whole)
+    assert "already finished" in train(*common).err
+
+
+@pytest.mark.parametrize("shared", ["trainer.default_local_dir", "trainer.rollout_data_dir"])
+def test_a_second_run_is_refused_the_folder(train, settings, tmp_path, shared):
+    folder = tmp_path / "run" / ("rollouts" if "rollout" in shared else "")
+    second = []
+
+    @ferl.register_adv_est("starting_another")
+    def starting_another(token_level_rewards, response_mask):
+        before = snapshot(tmp_path / "run")
+        command = [FERL, "train", *settings("second"), f"{shared}={folder}"]
+        second.append(subprocess.run(command, capture_output=True, text=True))
+        assert snapshot(tmp_path / "run") == before
+        return token_level_rewards, token_level_rewards
+
+    train("algorithm.adv_estimator=starting_another")
+    assert second[0].returncode == 1
+    assert "another run is using this folder" in second[0].stderr and shared in second[0].stderr
+
+
+def test_a_run_that_came_and_went_while_this_one_planned_is_not_overwritten(train, tmp_path):
+    other, file = train(name="other").folder, tmp_path / "slow_to_load.py"
+    file.write_text(
+        "import os\n"
+        f"if os.path.exists({str(other)!r}):\n"
+        f"    os.rename({str(other)!r}, {str(tmp_path / 'run')!r})\n"
+        "def compute_score(**_):\n"
         "    return 0.0\n"
     )
-    run = train(f"custom_reward_function.path={file}", "trainer.test_freq=1", status=130)
-    assert run.saved_steps() == [1]
-    assert "no validation figures" in run.err
-    assert "goes on" not in run.err
+    run = train(f"custom_reward_function.path={file}", status=1)
+    assert "another run" in run.err and run.saved_steps() == [1]

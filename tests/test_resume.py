@@ -98,13 +98,39 @@ def test_resume_mode_disable_starts_from_the_model(train):
     assert_same_weights(again, train(steps(2), name="whole"))
 
 
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(train):
-    damaged = train(steps(2), "trainer.save_freq=1")
-    file = next(damaged.model(2).glob("*.safetensors"))
+def flip_a_bit(file):
+    content = bytearray(file.read_bytes())
+    content[-100] ^= 1
+    file.write_bytes(content)
+
+
+def truncate(file):
     file.write_bytes(file.read_bytes()[:-100])
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("actor/huggingface/model.safetensors", truncate),
+        ("actor/optimizer.safetensors", flip_a_bit),
+        ("actor/optimizer.json", os.remove),
+        ("checkpoint.json", truncate),
+    ],
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, name, damage):
+    damage(train(steps(2), "trainer.save_freq=1").checkpoint(2) / name)
     resumed = train(steps(3))
-    assert "global_step_2" in resumed.err
+    assert f"global_step_2 is damaged ({name}" in resumed.err
+    assert "going on from step 1 instead" in resumed.err
     assert_same_weights(resumed, train(steps(3), name="whole"))
+
+
+def test_with_no_whole_checkpoint_the_run_does_not_start_afresh(train):
+    run = train()
+    truncate(run.model() / "model.safetensors")
+    before = snapshot(run.folder)
+    assert "no checkpoint can be resumed" in train(steps(2), status=1).err
+    assert snapshot(run.folder) == before
 
 
 def test_a_folder_of_verls_checkpoints_is_refused_and_left_alone(train, tmp_path):

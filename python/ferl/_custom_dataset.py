@@ -71,7 +71,7 @@ class LazyTokenizer:
         except ImportError:
             cause = "the class uses its tokenizer, which comes from transformers"
             raise problem("data.custom_cls", cause, "run pip install transformers") from None
-        return transformers.AutoTokenizer.from_pretrained(self._folder)
+        return transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # pickle and copy probe for such names on an empty object.

@@ -121,7 +121,7 @@ impl Cause {
                 "see its output, and check the host's installation and hardware; if they are sound, please report this with the command that you ran"
             }
             Self::OutOfMemory { .. } => {
-                "put fewer workers on each node or add nodes, lower the tokens in a pass (actor.ppo_max_token_len_per_gpu), or stop what else uses the host's memory"
+                "put fewer workers on each node or add nodes, lower the tokens in a pass (actor.ppo_max_token_len_per_gpu, or data.max_token_len_per_gpu in sft), or stop what else uses the host's memory"
             }
             Self::Garbled(_) => "install the same build of ferl on every node",
             Self::ActorDied(_) | Self::Vanished | Self::RayLost(_) => {

@@ -34,4 +34,5 @@ pub use lora::{Adapter, Lora};
 pub use param::Placement;
 pub use peers::{CollectiveFailed, Peers};
 pub use saving::Digests;
+pub use tensor_file::fingerprint;
 pub use tensor_writer::Digest;

@@ -126,6 +126,24 @@ impl TensorFiles {
     }
 }
 
+/// Tells one model's weights from another's, however they are sharded, by a checksum of the first
+/// row of each projection in bf16. Checkpoints hold it, so it must never change. `None` if the
+/// weights cannot be read.
+pub fn fingerprint(folder: &Path) -> Option<u32> {
+    let (files, mut checksum) = (TensorFiles::of_model(folder).ok()?, crc32fast::Hasher::new());
+    for (name, Stored { info, .. }) in &files.tensors {
+        if name.ends_with("_proj.weight")
+            && let [rows @ (1..), width] = info.shape[..]
+        {
+            let row = files.read(Rows { name, shape: &[rows as i64, width as i64], range: 0..1 });
+            let mut bytes = vec![0; 2 * width];
+            row.ok()?.to_kind(Kind::BFloat16).copy_data_u8(&mut bytes, width);
+            checksum.update(&bytes);
+        }
+    }
+    Some(checksum.finalize())
+}
+
 fn read_header(path: &Path) -> io::Result<(u64, Metadata)> {
     let invalid = |cause: String| io::Error::new(io::ErrorKind::InvalidData, cause);
     let mut file = File::open(path)?;

@@ -12,6 +12,9 @@ use tch::{Device, Kind, Tensor};
 use crate::shape::PIECE;
 use crate::tensor_file::DTYPES;
 
+/// One sync at the end could wait for many gigabytes, which a heartbeat cannot tell from a hang.
+const SYNC_BYTES: u64 = 256 << 20;
+
 /// What a checkpoint's manifest says of a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Digest {
@@ -55,8 +58,10 @@ impl TensorWriter {
     }
 
     fn append(&mut self, bytes: &[u8]) {
+        let is_due = self.bytes % SYNC_BYTES + bytes.len() as u64 >= SYNC_BYTES;
+        let sync = |file: &File| if is_due { file.sync_data() } else { Ok(()) };
         if let Ok(file) = &mut self.file
-            && let Err(error) = file.write_all(bytes)
+            && let Err(error) = file.write_all(bytes).and_then(|()| sync(file))
         {
             self.file = Err(error);
         }

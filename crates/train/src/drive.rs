@@ -41,7 +41,7 @@ pub(crate) fn drive(method: &mut dyn Method, mut run: Run) -> Result<Outcome> {
     let ending = match taken {
         Ok(()) => Ending::Finished,
         Err(Halt::Interrupted) => {
-            run.save_progress(method)?;
+            run.save_progress(method).inspect_err(|_| run.tell_what_is_saved())?;
             run.prune()?;
             Ending::Interrupted
         }
@@ -51,10 +51,14 @@ pub(crate) fn drive(method: &mut dyn Method, mut run: Run) -> Result<Outcome> {
                 // A lost worker is reported in place of whatever error is returned.
                 let shown = if run.check_workers().is_ok() { &unsaved } else { &error };
                 run.reporter.warn(&shown.to_string());
+                run.tell_what_is_saved();
             }
             return Err(error);
         }
-        Err(Halt::Failed(error)) => return Err(error),
+        Err(Halt::Failed(error)) => {
+            run.tell_what_is_saved();
+            return Err(error);
+        }
     };
     Ok(run.finish(ending))
 }
@@ -64,6 +68,9 @@ fn take_steps(method: &mut dyn Method, run: &mut Run) -> Result<(), Halt> {
     if schedule.only_validate || (schedule.validate_first && run.step == 0) {
         let metrics = method.validate(run.step, run)?;
         run.log(metrics)?;
+    } else if run.owes_validation {
+        let metrics = method.validate(run.step, run)?;
+        run.log_owed_validation(metrics)?;
     }
     while run.step < schedule.total_steps && !schedule.only_validate {
         run.check_interrupt()?;
@@ -79,9 +86,9 @@ fn take_steps(method: &mut dyn Method, run: &mut Run) -> Result<(), Halt> {
                 .map(|scores| metrics.extend(scores));
             if validated.is_err() {
                 run.check_workers()?;
-                run.reporter.warn(&format!(
-                    "step {step} has no validation figures, and resuming will not add them"
-                ));
+                run.owes_validation = true;
+                run.reporter
+                    .note(&format!("Step {step} will be validated when the run is resumed."));
             }
         }
         let mut saved = Ok(());
@@ -102,8 +109,9 @@ fn take_steps(method: &mut dyn Method, run: &mut Run) -> Result<(), Halt> {
                 run.reporter.warn(&format!("the rolling checkpoint was not renewed: {error}"));
             }
         }
-        run.log(metrics)?;
+        let logged = run.log(metrics);
         saved?;
+        logged.map_err(Halt::Stopped)?;
         validated?;
     }
     Ok(())

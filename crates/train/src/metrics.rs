@@ -6,6 +6,10 @@ use ferl_base::trace;
 /// A step's figures, under verl's names.
 pub type Metrics = BTreeMap<String, f64>;
 
+pub(crate) fn is_validation(name: &str) -> bool {
+    name.starts_with("val")
+}
+
 pub(crate) fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let (sum, count) =
         values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));

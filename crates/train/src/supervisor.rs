@@ -2,7 +2,7 @@
 //!
 //! A restart plans afresh and resumes from the last checkpoint, exactly as a second command would.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -16,7 +16,7 @@ use ferl_team::Team;
 use serde_json::json;
 
 use crate::plan::{Models, Venue, WorkerSettings};
-use crate::run::{Loggers, append_line, latest_checkpoint, write_atomically};
+use crate::run::{Lock, Loggers, append_line, latest_checkpoint, write_atomically};
 use crate::{Ending, Host, Job, Metrics, Outcome, Progress, Reporter};
 
 const FAULTS: &str = "faults.jsonl";
@@ -32,6 +32,8 @@ pub(crate) struct Supervisor<'a> {
     pub loggers: RefCell<Option<Loggers>>,
     /// `None` for an evaluation.
     folder: Option<PathBuf>,
+    /// Held from one attempt to the next, and until the loggers have finished.
+    lock: OnceCell<Lock>,
     crew: RefCell<Option<Crew>>,
     /// What the first attempt got. Later ones wait for the same.
     shape: Cell<Option<Shape>>,
@@ -67,6 +69,7 @@ impl<'a> Supervisor<'a> {
             settings,
             loggers: RefCell::default(),
             folder,
+            lock: OnceCell::new(),
             crew: RefCell::default(),
             shape: Cell::default(),
             moment: Cell::new(Moment::START),
@@ -81,6 +84,11 @@ impl<'a> Supervisor<'a> {
         job: Job,
         mut attempt: impl FnMut(Job) -> Result<Outcome>,
     ) -> Result<Outcome> {
+        if let Some(folder) = self.folder.as_ref().filter(|_| !job.dry_run)
+            && let Some(lock) = Lock::of_used_folder(folder, self.reporter)?
+        {
+            self.lock.get_or_init(|| lock);
+        }
         if matches!(self.venue, Venue::ThisProcess) {
             return attempt(job);
         }
@@ -95,6 +103,15 @@ impl<'a> Supervisor<'a> {
             }
             self.moment.set(Moment::START);
         }
+    }
+
+    /// Makes the run's folder, unless it was there to be locked at the start.
+    pub fn lock_folder(&self) -> Result<()> {
+        if let (Some(folder), None) = (&self.folder, self.lock.get()) {
+            let lock = Lock::of_new_folder(folder, self.reporter)?;
+            self.lock.get_or_init(|| lock);
+        }
+        Ok(())
     }
 
     pub fn is_restart(&self) -> bool {

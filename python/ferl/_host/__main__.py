@@ -30,7 +30,8 @@ def main() -> None:
     channel = Channel()
     provide_verl()
 
-    setup = channel.receive()
+    if (setup := channel.receive()) is None:
+        return
     try:
         caller = Caller(load_function(**setup["target"]))
         channel.send(caller.set_up(setup))

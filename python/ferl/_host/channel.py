@@ -1,5 +1,6 @@
 """A host's connection to the driver: the socket on standard input, one JSON message a line."""
 
+import contextlib
 import faulthandler
 import io
 import json
@@ -27,11 +28,15 @@ class Channel:
             sys.stdout.reconfigure(line_buffering=True)
 
     def receive(self) -> Any:
-        """The next request, or None when the driver has no more."""
-        line = self._lines.readline()
-        return json.loads(line) if line else None
+        """The next request, or None when the driver has no more or was killed."""
+        try:
+            line = self._lines.readline()
+        except ConnectionError:
+            return None
+        return json.loads(line) if line.endswith(b"\n") else None
 
     def send(self, reply: object) -> None:
         line = encode(reply).encode() + b"\n"
-        with self._sending:
+        # If the driver is gone, the next `receive` says so.
+        with self._sending, contextlib.suppress(ConnectionError):
             self._socket.sendall(line)

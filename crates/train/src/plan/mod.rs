@@ -8,9 +8,10 @@ mod models;
 mod placement;
 mod sizes;
 
+use std::io::ErrorKind;
 use std::path::Path;
 
-use ferl_base::{Error, Result, count};
+use ferl_base::{Error, IoContext, Result, count};
 use ferl_config::{Command, Resolved};
 
 pub(crate) use self::data::{Cursor, Epochs, Rows};
@@ -66,7 +67,10 @@ pub(crate) fn check_writable(folder: &Path, key: &str) -> Result<()> {
     let existing = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     let cause = if !existing.is_dir() {
         "is a file"
-    } else if tempfile::tempfile_in(existing).is_err() {
+    } else if let Err(error) = tempfile::tempfile_in(existing) {
+        if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
+            return Err(error).at(existing, "write to the folder");
+        }
         "cannot be written to"
     } else {
         return Ok(());

@@ -14,7 +14,7 @@ use ferl_worker::{LocalWorker, weights_folder};
 use serde_json::{Map, Value};
 
 use super::locate::{Located, folder_of, weights_in};
-use crate::run::Checkpoint;
+use crate::run::{Checkpoint, Origin};
 use crate::{Download, Host, Reporter, Summary};
 
 /// What the user said about the size of a model's passes.
@@ -167,6 +167,18 @@ impl Models {
             }
         }
         Ok(())
+    }
+
+    pub fn origins(&self) -> Vec<Origin> {
+        let own = |planned: &&Planned| [Role::Actor, Role::Critic].contains(&planned.load.role);
+        let origin = |Planned { load, key, tokenizer_folder, .. }: &Planned| Origin {
+            role: load.role,
+            key,
+            folder: load.folder.path.clone(),
+            tokenizer_folder: tokenizer_folder.clone(),
+            has_adapter: load.lora.is_some(),
+        };
+        self.planned.iter().filter(own).map(origin).collect()
     }
 
     /// A run moves and prunes the checkpoints in its folder, so it cannot also start from one.

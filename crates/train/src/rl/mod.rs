@@ -61,7 +61,7 @@ fn execute(
         let is_dry_run = job.dry_run;
         let Plan { setup, models, spec, launcher, run, summary } =
             Plan::make(job, resolved.clone(), take(&mut problems), purpose, supervisor)?;
-        if let Some(outcome) = announce(run.as_ref(), &summary, &models, is_dry_run, supervisor) {
+        if let Some(outcome) = announce(run.as_ref(), &summary, &models, is_dry_run, supervisor)? {
             return Ok(outcome);
         }
         let (run, worker) = match run {

@@ -11,8 +11,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::files::{numbered, sync_folder, write_atomically};
+use super::RunPlan;
+use super::files::{numbered, partial, sync_folder, write_atomically};
 use super::history::{Stored, restore};
+use super::origins::Fingerprints;
 use crate::Metrics;
 
 const FORMAT: u64 = 1;
@@ -31,7 +33,21 @@ pub(crate) struct Checkpoint {
     pub settings: Value,
     /// So that a kill between saving and logging loses no line.
     metrics: Stored,
+    /// Whether the step's validation was due and did not end.
+    #[serde(default)]
+    pub(super) owes_validation: bool,
+    #[serde(default)]
+    pub(super) origins: Fingerprints,
     files: Digests,
+}
+
+/// What the driver puts in a checkpoint.
+pub(super) struct Snapshot<'a> {
+    pub step: u64,
+    pub state: Value,
+    pub metrics: &'a Metrics,
+    pub owes_validation: bool,
+    pub is_rolling: bool,
 }
 
 /// Why a checkpoint cannot be used.
@@ -54,8 +70,11 @@ pub(super) fn steps_in(run: &Path) -> Vec<u64> {
     steps
 }
 
+/// A save stages the new number first, so it counts from the moment that its checkpoint appears.
 pub(super) fn latest_step(run: &Path) -> Option<u64> {
-    fs::read_to_string(run.join(LATEST)).ok()?.trim().parse().ok()
+    let named_in = |file: &Path| fs::read_to_string(file).ok()?.trim().parse().ok();
+    let staged = named_in(&partial(&run.join(LATEST)));
+    named_in(&run.join(LATEST)).max(staged.filter(|&step| step_folder(run, step).is_dir()))
 }
 
 /// The checkpoint that a run's folder names as its latest.
@@ -69,11 +88,9 @@ impl Checkpoint {
     pub(super) fn seal(
         folder: &Path,
         written: &Digests,
-        command: &str,
-        step: u64,
-        state: Value,
-        settings: &Value,
-        metrics: &Metrics,
+        plan: &RunPlan,
+        origins: Fingerprints,
+        Snapshot { step, state, metrics, owes_validation, .. }: Snapshot,
     ) -> Result<()> {
         let mut files = BTreeMap::new();
         add_files(folder, Path::new(""), written, &mut files).at(folder, "write the checkpoint")?;
@@ -88,11 +105,13 @@ impl Checkpoint {
             path: PathBuf::new(),
             format: FORMAT,
             ferl_version: env!("CARGO_PKG_VERSION").into(),
-            command: command.into(),
+            command: plan.command.into(),
             step,
             state,
-            settings: settings.clone(),
+            settings: plan.info.settings.clone(),
             metrics: metrics.iter().map(|(name, &value)| (name.clone(), Some(value))).collect(),
+            owes_validation,
+            origins,
             files,
         };
         write_atomically(&folder.join(MANIFEST), |file| {

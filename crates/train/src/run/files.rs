@@ -50,13 +50,21 @@ pub(crate) fn write_atomically(
     path: &Path,
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<()> {
+    stage(path, write)?;
+    publish(&partial(path), path).at(path, "write the file")
+}
+
+/// Writes the [`partial`] of `path`, whole and durably or not at all.
+pub(super) fn stage(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<()> {
     let partial = partial(path);
     let attempt = || {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         let mut file = BufWriter::new(File::create(&partial)?);
         write(&mut file)?;
-        file.into_inner()?.sync_all()?;
-        publish(&partial, path)
+        file.into_inner()?.sync_all()
     };
     attempt().inspect_err(|_| drop(fs::remove_file(&partial))).at(path, "write the file")
 }

@@ -1,19 +1,19 @@
 //! `trainer.default_local_dir`: settings, metrics and checkpoints.
 
-use std::fs::{self, File, TryLockError};
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use ferl_base::{Error, IoContext, Result};
+use ferl_base::{IoContext, Result};
+use ferl_config::ResumeMode;
 use ferl_protocol::{Digests, Role, Worker};
-use serde_json::Value;
 
-use super::RunPlan;
-use super::checkpoint::{Checkpoint, LATEST, MANIFEST, step_folder, steps_in};
-use super::files::{numbered, partial, publish, record_file, write_atomically};
+use super::checkpoint::{Checkpoint, LATEST, MANIFEST, Snapshot, step_folder, steps_in};
+use super::files::{numbered, partial, publish, record_file, stage, write_atomically};
 use super::history::{self, METRICS};
+use super::origins::{Fingerprints, fingerprints};
 use super::superseded::set_aside;
-use crate::{Metrics, Reporter};
+use super::{Lock, RunPlan, rolling};
+use crate::Reporter;
 
 const SETTINGS: &str = "settings.yaml";
 
@@ -21,23 +21,22 @@ pub(super) struct RunFolder {
     pub plan: RunPlan,
     /// The step and path of the checkpoint last written or resumed from.
     pub newest: Option<(u64, PathBuf)>,
-    /// The system releases it when the process ends, however that happens.
-    _lock: File,
+    origins: Fingerprints,
+    _record_locks: Vec<Lock>,
 }
 
 impl RunFolder {
-    pub fn lock(plan: RunPlan) -> Result<Self> {
-        let path = &plan.info.folder;
-        fs::create_dir_all(path).at(path, "make the run's folder (trainer.default_local_dir)")?;
-        let lock = File::create(path.join(".lock")).at(path, "write to the run's folder")?;
-        // Any other failure means a file system without locks, which is no reason to refuse a run.
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            let remedy = "wait for it to end, or choose another trainer.default_local_dir";
-            return Err(Error::new(path.display(), "another run is using this folder", remedy));
-        }
+    /// Call it with the folder locked, and the models' files at hand.
+    pub fn open(plan: RunPlan, reporter: &dyn Reporter) -> Result<Self> {
+        let written = plan.record_folders.iter().filter(|_| !plan.schedule.only_validate);
+        let _record_locks =
+            written.map(|folder| Lock::of_records(folder)).collect::<Result<_>>()?;
+        let origins = fingerprints(&plan.origins, plan.resume.as_ref());
         let newest =
             plan.resume.as_ref().map(|checkpoint| (checkpoint.step, checkpoint.path.clone()));
-        Ok(Self { plan, newest, _lock: lock })
+        let folder = Self { plan, newest, origins, _record_locks };
+        folder.begin(reporter)?;
+        Ok(folder)
     }
 
     fn path(&self) -> &Path {
@@ -45,9 +44,10 @@ impl RunFolder {
     }
 
     /// Makes the folder describe one history: the one that this run continues.
-    pub fn begin(&self, reporter: &dyn Reporter) -> Result<()> {
+    fn begin(&self, reporter: &dyn Reporter) -> Result<()> {
         let settings = self.path().join(SETTINGS);
         if !self.plan.schedule.only_validate {
+            self.clear_scratch();
             self.rewind(reporter)?;
         } else if settings.exists() {
             return Ok(());
@@ -63,26 +63,42 @@ impl RunFolder {
         let is_kept = |step: u64| own.is_some_and(|checkpoint| step <= checkpoint.step);
 
         let (mut kept, mut is_logged, mut drops_lines) = (Vec::new(), false, false);
+        let mut last_logged = 0;
         history::read(self.path(), |text, line| match line {
             Some((step, _)) if is_kept(step) => {
                 kept.extend([text, b"\n"].concat());
                 is_logged |= !is_kept(step + 1);
             }
-            _ => drops_lines = true,
+            line => {
+                drops_lines = true;
+                last_logged = line.map_or(last_logged, |(step, _)| step);
+            }
         })?;
+        if last_logged > 0 && self.plan.resume_mode == ResumeMode::Auto {
+            let start = own.map_or("the start, having no checkpoint".into(), |checkpoint| {
+                format!("its checkpoint of step {}", checkpoint.step)
+            });
+            reporter.note(&format!(
+                "The run had reached step {last_logged}, and goes on from {start}."
+            ));
+        }
 
         let later = steps_in(self.path()).into_iter().filter(|&step| !is_kept(step));
         let mut moved = Vec::from_iter(later.map(|step| step_folder(self.path(), step)));
-        if own.is_none() || !moved.is_empty() {
+        let mut copied = vec![metrics.clone(), settings.clone()];
+        if own.is_none() {
             // First, so that it never names a checkpoint that has gone.
             moved.insert(0, self.path().join(LATEST));
+        } else if !moved.is_empty() {
+            // Without it, a kill would leave the choice to a checkpoint that has yet to move.
+            copied.push(self.path().join(LATEST));
         }
         moved.extend(self.later_records());
         // A checkpoint has its own copy of the settings. Without one, the file may be the user's.
         let has_other_settings = own.is_none()
             && fs::read(&settings).is_ok_and(|text| text != self.plan.settings_yaml.as_bytes());
         if has_other_settings || drops_lines || moved.iter().any(|path| path.exists()) {
-            set_aside(&[metrics.clone(), settings], &moved, reporter)?;
+            set_aside(&copied, &moved, reporter)?;
         }
 
         write_atomically(&metrics, |file| file.write_all(&kept))?;
@@ -92,7 +108,7 @@ impl RunFolder {
         if !is_logged {
             history::append(self.path(), checkpoint.step, &checkpoint.metrics())?;
         }
-        self.set_latest(checkpoint.step)
+        write_atomically(&self.path().join(LATEST), |file| write!(file, "{}", checkpoint.step))
     }
 
     /// The `STEP.jsonl` files of the steps that this run has yet to take.
@@ -104,53 +120,55 @@ impl RunFolder {
         })
     }
 
-    fn set_latest(&self, step: u64) -> Result<()> {
-        write_atomically(&self.path().join(LATEST), |file| write!(file, "{step}"))
+    /// Where a checkpoint is while it is written or removed, so that half of one has no name.
+    fn scratch(&self) -> PathBuf {
+        partial(&self.path().join("checkpoint"))
     }
 
-    pub fn save(
-        &mut self,
-        worker: &mut dyn Worker,
-        step: u64,
-        state: Value,
-        metrics: &Metrics,
-    ) -> Result<()> {
+    /// What a killed run or a failed save has left there only takes up space.
+    fn clear_scratch(&self) {
+        let _ = fs::remove_dir_all(self.scratch());
+    }
+
+    pub fn save(&mut self, worker: &mut dyn Worker, snapshot: Snapshot) -> Result<()> {
+        let (step, latest) = (snapshot.step, self.path().join(LATEST));
         let path = step_folder(self.path(), step);
-        let scratch = partial(&self.path().join("checkpoint"));
         // A new name each time: another node may still know the last one as the folder that it became.
-        let partial = step_folder(&scratch, step);
+        let unnamed = step_folder(&self.scratch(), step);
         let write = || {
-            fs::create_dir_all(&partial).at(&partial, "make the checkpoint's folder")?;
+            fs::create_dir_all(&unnamed).at(&unnamed, "make the checkpoint's folder")?;
             let mut written = Digests::new();
             for &(role, _) in &self.plan.saved {
-                let saved = worker.save(role, partial.join(role.name()))?;
+                let saved = worker.save(role, unnamed.join(role.name()))?;
                 self.plan.tokenizer.save(&saved.weights)?;
                 written.extend(saved.digests);
             }
-            Checkpoint::seal(
-                &partial,
-                &written,
-                self.plan.command,
-                step,
-                state,
-                &self.plan.info.settings,
-                metrics,
-            )?;
-            publish(&partial, &path).at(&path, "publish the checkpoint")
+            let is_rolling = snapshot.is_rolling;
+            Checkpoint::seal(&unnamed, &written, &self.plan, self.origins.clone(), snapshot)?;
+            // After the manifest, which must not list a file that the user may delete.
+            if is_rolling {
+                rolling::mark(&unnamed).at(&unnamed, "mark the rolling checkpoint")?;
+            }
+            history::sync(self.path())?;
+            stage(&latest, |file| write!(file, "{step}"))?;
+            publish(&unnamed, &path).at(&path, "publish the checkpoint")
         };
-        // What a killed run left there, and then what a failed save does, only takes up space.
-        let discard = || drop(fs::remove_dir_all(&scratch));
-        discard();
         let written = write();
-        discard();
+        self.clear_scratch();
         written?;
-        self.set_latest(step)?;
         self.newest = Some((step, path));
-        Ok(())
+        publish(&partial(&latest), &latest).at(&latest, "write the file")
+    }
+
+    fn remove(&self, checkpoint: &Path) -> io::Result<()> {
+        fs::rename(checkpoint, self.scratch())?;
+        fs::remove_dir_all(self.scratch())
     }
 
     /// Removes the checkpoints beyond those that the user wants kept.
     pub fn prune(&self) -> io::Result<()> {
+        let newest = self.newest.as_ref().map_or(0, |(step, _)| *step);
+        rolling::older(self.path(), newest).try_for_each(|checkpoint| self.remove(&checkpoint))?;
         let checkpoints =
             steps_in(self.path()).into_iter().map(|step| step_folder(self.path(), step));
         for (age, checkpoint) in checkpoints.filter(|path| path.join(MANIFEST).exists()).enumerate()
@@ -165,7 +183,7 @@ impl RunFolder {
                 .map(|(role, _)| checkpoint.join(role.name()))
                 .collect();
             if expired.len() == self.plan.saved.len() {
-                fs::remove_dir_all(&checkpoint)?;
+                self.remove(&checkpoint)?;
             } else {
                 expired.iter().filter(|folder| folder.exists()).try_for_each(fs::remove_dir_all)?;
             }

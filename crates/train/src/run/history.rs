@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::files::append_line;
 use crate::Metrics;
+use crate::metrics::is_validation;
 
 pub(super) const METRICS: &str = "metrics.jsonl";
 
@@ -24,6 +25,22 @@ pub(super) fn restore(stored: Stored) -> Metrics {
 pub(super) fn append(run: &Path, step: u64, metrics: &Metrics) -> Result<()> {
     let path = run.join(METRICS);
     append_line(&path, &json!({"step": step, "data": metrics})).at(&path, "write the metrics")
+}
+
+/// So that no power cut leaves a checkpoint without the lines before it.
+pub(super) fn sync(run: &Path) -> Result<()> {
+    let path = run.join(METRICS);
+    let file = File::options().append(true).create(true).open(&path);
+    file.and_then(|file| file.sync_all()).at(&path, "write the metrics")
+}
+
+pub(super) fn has_validation(run: &Path, step: u64) -> Result<bool> {
+    let mut found = false;
+    read(run, |_, line| {
+        let figures = line.filter(|(logged, _)| *logged == step).map(|(_, figures)| figures);
+        found |= figures.is_some_and(|figures| figures.keys().any(|name| is_validation(name)));
+    })?;
+    Ok(found)
 }
 
 /// Gives `visit` each line's text, and unless the line is damaged its step and figures.

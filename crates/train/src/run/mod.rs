@@ -4,7 +4,9 @@ mod checkpoint;
 mod files;
 mod folder;
 mod history;
+mod lock;
 mod loggers;
+mod origins;
 mod plan;
 mod resume;
 mod rolling;
@@ -16,10 +18,13 @@ use std::time::Instant;
 
 use ferl_base::{IoContext, Result};
 
+use self::checkpoint::Snapshot;
 pub(crate) use self::checkpoint::{Checkpoint, latest_in};
 pub(crate) use self::files::{append_line, record_file, write_atomically};
 use self::folder::RunFolder;
+pub(crate) use self::lock::Lock;
 pub(crate) use self::loggers::Loggers;
+pub(crate) use self::origins::Origin;
 pub(crate) use self::plan::{RunPlan, Schedule, announce};
 pub(crate) use self::resume::{ResumeSettings, find_resume, latest_checkpoint};
 pub(crate) use self::superseded::set_aside;
@@ -27,11 +32,15 @@ use crate::drive::{Halt, Method};
 use crate::supervisor::Supervisor;
 use crate::{Ending, Metrics, Outcome, Progress, Reporter, ValidationSample, Watch};
 
+const GOES_ON: &str = "With trainer.resume_mode=auto, the default, the same command goes on.";
+
 pub(crate) struct Run<'a> {
     pub reporter: &'a dyn Reporter,
     pub schedule: Schedule,
     /// The last step that is complete.
     pub step: u64,
+    /// Whether that step's validation is due and has not ended.
+    pub owes_validation: bool,
     supervisor: &'a Supervisor<'a>,
     /// `None` for an evaluation, which leaves nothing behind.
     folder: Option<RunFolder>,
@@ -52,9 +61,12 @@ impl<'a> Run<'a> {
         let Supervisor { host, reporter, loggers, .. } = supervisor;
         let (schedule, step) =
             (plan.schedule, plan.resume.as_ref().map_or(0, |checkpoint| checkpoint.step));
-        let folder = RunFolder::lock(plan)?;
+        supervisor.lock_folder()?;
         let loaded = load()?;
-        folder.begin(*reporter)?;
+        // Weights from the hub may have arrived only now.
+        plan.check_origins(|_| ())?;
+        let owes_validation = plan.owes_validation()?;
+        let folder = RunFolder::open(plan, *reporter)?;
         let mut watch = Watch::new(&folder.plan.info.settings);
         history::read(&folder.plan.info.folder, |_, line| {
             if let Some((step, metrics)) = line {
@@ -65,7 +77,14 @@ impl<'a> Run<'a> {
         let start = || Loggers::start(&folder.plan.loggers, &folder.plan.info, *host, *reporter);
         loggers.borrow_mut().get_or_insert_with(start);
         Ok((
-            Self { schedule, step, watch, folder: Some(folder), ..Self::evaluation(supervisor) },
+            Self {
+                schedule,
+                step,
+                owes_validation,
+                watch,
+                folder: Some(folder),
+                ..Self::evaluation(supervisor)
+            },
             loaded,
         ))
     }
@@ -81,6 +100,7 @@ impl<'a> Run<'a> {
             reporter: supervisor.reporter,
             schedule: Schedule { only_validate: true, ..Schedule::default() },
             step: 0,
+            owes_validation: false,
             supervisor,
             folder: None,
             saved_at: Instant::now(),
@@ -123,9 +143,8 @@ impl<'a> Run<'a> {
         if metrics.is_empty() {
             return Ok(());
         }
-        if let Some(folder) = &self.folder {
-            history::append(&folder.plan.info.folder, self.step, &metrics)?;
-        }
+        let path = self.folder.as_ref().map(|folder| &folder.plan.info.folder);
+        let written = path.map_or(Ok(()), |path| history::append(path, self.step, &metrics));
         if let Some(loggers) = &mut *self.supervisor.loggers.borrow_mut()
             && self.schedule.logs(self.step)
         {
@@ -135,6 +154,15 @@ impl<'a> Run<'a> {
             self.reporter.warn(&warning.to_string());
         }
         self.metrics = metrics;
+        written
+    }
+
+    /// Records the validation that the checkpoint of this step went without.
+    pub fn log_owed_validation(&mut self, metrics: Metrics) -> Result<()> {
+        self.log(metrics)?;
+        self.owes_validation = false;
+        let resume = self.folder.as_ref().and_then(|folder| folder.plan.resume.as_ref());
+        self.metrics.extend(resume.into_iter().flat_map(Checkpoint::metrics));
         Ok(())
     }
 
@@ -145,10 +173,20 @@ impl<'a> Run<'a> {
     }
 
     pub fn save(&mut self, method: &mut dyn Method, metrics: &Metrics) -> Result<()> {
+        self.save_as(method, metrics, false)
+    }
+
+    fn save_as(
+        &mut self,
+        method: &mut dyn Method,
+        metrics: &Metrics,
+        is_rolling: bool,
+    ) -> Result<()> {
         self.show("saving", None);
-        let (worker, state) = method.state();
-        let folder = self.folder.as_mut();
-        let saved = folder.map_or(Ok(()), |folder| folder.save(worker, self.step, state, metrics));
+        let ((worker, state), step, owes_validation) =
+            (method.state(), self.step, self.owes_validation);
+        let snapshot = Snapshot { step, state, metrics, owes_validation, is_rolling };
+        let saved = self.folder.as_mut().map_or(Ok(()), |folder| folder.save(worker, snapshot));
         self.saved_at = Instant::now();
         saved
     }
@@ -159,19 +197,14 @@ impl<'a> Run<'a> {
 
     /// Saves the rolling checkpoint.
     pub fn roll(&mut self, method: &mut dyn Method, metrics: &Metrics) -> Result<()> {
-        self.save(method, metrics)?;
-        if let Some((_, path)) = self.checkpoint() {
-            rolling::mark(path).at(path, "mark the rolling checkpoint")?;
-        }
+        self.save_as(method, metrics, true)?;
         self.prune()
     }
 
     /// Call it only once a newer checkpoint is durable.
     pub fn prune(&self) -> Result<()> {
         self.folder.as_ref().map_or(Ok(()), |folder| {
-            let (path, newest) = (&folder.plan.info.folder, self.checkpoint());
-            let pruned = rolling::prune(path, newest.map_or(0, |(step, _)| *step));
-            pruned.and_then(|()| folder.prune()).at(path, "remove an old checkpoint")
+            folder.prune().at(&folder.plan.info.folder, "remove an old checkpoint")
         })
     }
 
@@ -190,13 +223,26 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
+    /// For a run that ends with steps that could not be saved.
+    pub fn tell_what_is_saved(&self) {
+        match self.checkpoint() {
+            _ if self.schedule.only_validate => {}
+            Some((step, path)) => self.reporter.note(&format!(
+                "The last good checkpoint is of step {step}, in {}. {GOES_ON}",
+                path.display()
+            )),
+            None if self.step > 0 => self.reporter.note("No step has been saved."),
+            None => {}
+        }
+    }
+
     pub fn finish(self, ending: Ending) -> Outcome {
         let checkpoint = self.checkpoint().cloned();
         match (ending, &checkpoint) {
             _ if self.schedule.only_validate => {}
             (Ending::Interrupted, None) => self.reporter.note("Interrupted before the first step ended, so there is nothing to save."),
-            (Ending::Interrupted, _) if self.step == self.schedule.total_steps => self.reporter.note("Interrupted in the last validation. Training is complete."),
-            (Ending::Interrupted, Some(_)) => self.reporter.note("Interrupted. With trainer.resume_mode=auto, the default, the same command goes on."),
+            (Ending::Interrupted, _) if self.step == self.schedule.total_steps => self.reporter.note("Interrupted in the last validation. Training is complete, and the same command validates again."),
+            (Ending::Interrupted, Some(_)) => self.reporter.note(&format!("Interrupted. {GOES_ON}")),
             (_, Some((step, path))) if *step == self.step => self.reporter.note(&format!("Finished. Step {step} is saved in {}.", path.display())),
             _ => self.reporter.note("Finished."),
         }

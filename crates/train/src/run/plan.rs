@@ -4,13 +4,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferl_base::Bytes;
+use ferl_base::{Bytes, Error, Result};
+use ferl_config::ResumeMode;
 use ferl_data::Tokenizer;
 use ferl_protocol::Role;
 use ferl_worker::machine;
 use serde_json::Value;
 
 use super::checkpoint::{Checkpoint, step_folder};
+use super::{Origin, history, origins};
 use crate::plan::Models;
 use crate::supervisor::Supervisor;
 use crate::{Ending, Metrics, Outcome, Reporter, RunInfo, Summary};
@@ -68,6 +70,8 @@ pub(crate) struct RunPlan {
     pub record_folders: Vec<PathBuf>,
     pub profile: bool,
     pub tokenizer: Arc<Tokenizer>,
+    pub origins: Vec<Origin>,
+    pub resume_mode: ResumeMode,
     pub resume: Option<Checkpoint>,
 }
 
@@ -103,6 +107,25 @@ impl RunPlan {
             for change in checkpoint.changes(&self.info.settings) {
                 summary.add("changed", change);
             }
+        }
+    }
+
+    /// Refuses a checkpoint of other models. One that the user has named goes to `warn` instead.
+    pub(super) fn check_origins(&self, warn: impl FnOnce(Error)) -> Result<()> {
+        match self.resume.as_ref().map(|checkpoint| origins::check(&self.origins, checkpoint)) {
+            Some(Err(error)) if self.resume_mode == ResumeMode::ResumePath => warn(error),
+            Some(Err(error)) => return Err(error),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Whether the run was stopped in a validation, which it has yet to repeat.
+    pub(super) fn owes_validation(&self) -> Result<bool> {
+        let can_validate = self.info.is_resumed && self.schedule.validate_every.is_some();
+        match self.resume.as_ref().filter(|saved| saved.owes_validation && can_validate) {
+            Some(saved) => Ok(!history::has_validation(&self.info.folder, saved.step)?),
+            None => Ok(false),
         }
     }
 
@@ -157,7 +180,7 @@ pub(crate) fn announce(
     models: &Models,
     is_dry_run: bool,
     supervisor: &Supervisor,
-) -> Option<Outcome> {
+) -> Result<Option<Outcome>> {
     let reporter = supervisor.reporter;
     if supervisor.is_restart() {
         reporter.note(&match run.and_then(|run| run.resume.as_ref()) {
@@ -166,18 +189,26 @@ pub(crate) fn announce(
             }
             None => "There is no checkpoint, so this goes back to the start.".into(),
         });
-        return None;
+        return Ok(None);
     }
-    if let Some(outcome) =
-        run.filter(|_| !is_dry_run).and_then(|run| run.already_finished(reporter))
-    {
-        return Some(outcome);
+    if let Some(run) = run {
+        if !is_dry_run
+            && !run.owes_validation()?
+            && let Some(outcome) = run.already_finished(reporter)
+        {
+            return Ok(Some(outcome));
+        }
+        run.check_origins(|error| {
+            for problem in error.problems() {
+                reporter.warn(&format!("{}: {}", problem.subject, problem.cause));
+            }
+        })?;
     }
     reporter.summary(summary);
     if let Some(run) = run {
         run.warn_of_a_full_disk(models, reporter);
     }
-    is_dry_run.then(|| {
+    Ok(is_dry_run.then(|| {
         models.warn_of_bad_files(reporter);
         Outcome {
             ending: Ending::DryRun,
@@ -186,5 +217,5 @@ pub(crate) fn announce(
             checkpoint: None,
             metrics: Metrics::new(),
         }
-    })
+    }))
 }

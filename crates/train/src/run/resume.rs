@@ -133,10 +133,19 @@ impl Checkpoint {
     }
 }
 
+/// The settings whose keys the user makes up.
+const FREE_MAPS: [&str; 4] = [
+    ".override_config",
+    ".apply_chat_template_kwargs",
+    ".agent.kwargs",
+    ".custom_reward_function.reward_kwargs",
+];
+
 fn changes(key: &str, old: &Value, new: &Value) -> Vec<String> {
+    let is_free = FREE_MAPS.iter().any(|name| key.ends_with(name));
     match (old, new) {
-        // A key that only one side has came with another version of ferl, or is in a free map.
-        (Value::Object(old), Value::Object(new)) => (new.iter())
+        // A key that only one side has came with another version of ferl.
+        (Value::Object(old), Value::Object(new)) if !is_free => (new.iter())
             .filter_map(|(name, new)| Some(changes(&format!("{key}.{name}"), old.get(name)?, new)))
             .flatten()
             .collect(),

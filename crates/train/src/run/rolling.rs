@@ -1,6 +1,6 @@
 //! The one checkpoint that a run keeps by the clock when `trainer.save_freq` is off.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::checkpoint::{step_folder, steps_in};
@@ -12,9 +12,8 @@ pub(super) fn mark(checkpoint: &Path) -> io::Result<()> {
     fs::write(checkpoint.join(MARK), text)
 }
 
-/// Removes the rolling checkpoints from before `newest`.
-pub(super) fn prune(run: &Path, newest: u64) -> io::Result<()> {
-    let older = steps_in(run).into_iter().filter(|&step| step < newest);
-    let folders = older.map(|step| step_folder(run, step));
-    folders.filter(|folder| folder.join(MARK).exists()).try_for_each(fs::remove_dir_all)
+/// The rolling checkpoints from before `newest`.
+pub(super) fn older(run: &Path, newest: u64) -> impl Iterator<Item = PathBuf> {
+    let older = steps_in(run).into_iter().filter(move |&step| step < newest);
+    older.map(|step| step_folder(run, step)).filter(|folder| folder.join(MARK).exists())
 }

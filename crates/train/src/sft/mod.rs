@@ -97,7 +97,7 @@ fn attempt(
     };
 
     let cursor = resume.as_ref().map_or(Ok(Cursor::default()), Checkpoint::state)?;
-    let run = run_plan(&resolved, &epochs, validation.is_some(), tokenizer, resume);
+    let run = run_plan(&resolved, &models, &epochs, validation.is_some(), tokenizer, resume);
     let total_steps = run.schedule.total_steps;
     summary.add(
         "steps",
@@ -106,7 +106,7 @@ fn attempt(
     summary.add_epoch_limit(total_steps, trainer.total_training_steps);
     run.describe(&mut summary);
     summary.add_settings(&resolved, job.dry_run);
-    if let Some(outcome) = announce(Some(&run), &summary, &models, job.dry_run, supervisor) {
+    if let Some(outcome) = announce(Some(&run), &summary, &models, job.dry_run, supervisor)? {
         return Ok(outcome);
     }
     let (run, worker) = Run::start(run, supervisor, || supervisor.load(models, &spec))?;
@@ -145,6 +145,7 @@ fn plan_model(
 
 fn run_plan(
     resolved: &Resolved<SftSettings>,
+    models: &Models,
     epochs: &Epochs,
     has_validation: bool,
     tokenizer: Arc<Tokenizer>,
@@ -177,6 +178,8 @@ fn run_plan(
         record_folders: Vec::new(),
         profile: trainer.profile,
         tokenizer,
+        origins: models.origins(),
+        resume_mode: trainer.resume_mode,
         resume,
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::Metrics;
+use crate::metrics::is_validation;
 
 /// No sign looks further back.
 const STEPS: usize = 11;
@@ -19,9 +20,7 @@ impl History {
     /// Says whether the line was a training step's, and not a validation's alone.
     pub fn push(&mut self, metrics: &Metrics) -> bool {
         let mut figures = metrics.clone();
-        figures.retain(|name, value| {
-            value.is_finite() && !name.starts_with("val") && name != "timing_s/testing"
-        });
+        figures.retain(|name, value| value.is_finite() && !is_validation(name));
         if figures.is_empty() {
             return false;
         }

@@ -77,7 +77,9 @@ class Host:
 
 
 async def host(channel: Channel) -> None:
-    catalogue = Catalogue(channel.receive()["set_up"])
+    if (request := channel.receive()) is None:
+        return
+    catalogue = Catalogue(request["set_up"])
     try:
         if problems := await catalogue.load():
             channel.send({"refused": problems})

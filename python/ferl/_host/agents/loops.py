@@ -103,7 +103,7 @@ def _tokenizer(folder: str, chat_template: str | None) -> Any:
         cause = "a custom loop is given a tokenizer, which comes from transformers"
         subject = "rollout.agent.agent_loop_config_path"
         raise RefusalError(subject, cause, "run pip install transformers") from None
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if chat_template:
         tokenizer.chat_template = chat_template
     if tokenizer.pad_token is None:

@@ -4,7 +4,7 @@ use std::path::{PathBuf, absolute};
 use std::sync::Arc;
 
 use ferl_algo::Algorithm;
-use ferl_base::{Error, Problems};
+use ferl_base::{Error, Problems, Result};
 use ferl_config::{ModelSettings, Settings};
 use ferl_data::{PromptSet, Routing, Row, SINGLE_TURN, Scan, Tokenizer};
 use ferl_model::Output;
@@ -36,6 +36,33 @@ pub(super) struct Planner<'a> {
 pub(super) fn reference_moves(settings: &Settings, resume: Option<&Checkpoint>) -> bool {
     settings.trainer.ref_update_freq.is_some()
         || resume.is_some_and(|checkpoint| checkpoint.role(Role::Reference).is_some())
+}
+
+/// A reward model gives a score and no fields, but for those of the overlong penalty.
+fn check_reads_no_field(Settings { algorithm, reward, .. }: &Settings) -> Result<()> {
+    let overlong = &reward.reward_kwargs.overlong_buffer_cfg;
+    let is_lacking = |field: &&str| {
+        !(overlong.enable && overlong.log && ["overlong", "overlong_reward"].contains(field))
+    };
+    let filter = &algorithm.filter_groups;
+    let filtered = filter.field().filter(|&field| filter.enable && field != "acc");
+    let weighed = algorithm.gdpo_reward_keys.iter().filter(|_| algorithm.adv_estimator == "gdpo");
+    let mut problems = Problems::default();
+    for (key, field, remedy) in [
+        ("algorithm.filter_groups.metric", filtered.filter(is_lacking), "set it to seq_reward"),
+        (
+            "algorithm.gdpo_reward_keys",
+            weighed.map(String::as_str).find(is_lacking),
+            "use algorithm.adv_estimator=grpo, or a reward function that returns the fields",
+        ),
+    ] {
+        if let Some(field) = field {
+            let cause =
+                format!("it names the field `{field}`, and a reward model gives only a score");
+            problems.add(Error::new(key, cause, remedy));
+        }
+    }
+    problems.finish()
 }
 
 impl Planner<'_> {
@@ -170,6 +197,9 @@ impl Planner<'_> {
                 cause,
                 "remove one of the two",
             ));
+        }
+        if self.trains {
+            self.problems.check(check_reads_no_field(self.settings));
         }
         let overlong = self.problems.check(Overlong::new(reward))?;
         let tokenizer = self

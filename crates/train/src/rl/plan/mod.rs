@@ -214,6 +214,8 @@ fn run_plan(
             .cloned()
             .collect(),
         tokenizer: tokenizer.clone(),
+        origins: models.origins(),
+        resume_mode: trainer.resume_mode,
         resume,
     }
 }

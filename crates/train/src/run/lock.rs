@@ -1,0 +1,69 @@
+//! Keeps a second run out of a folder.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::Path;
+
+use ferl_base::{Error, IoContext, Result};
+
+use crate::Reporter;
+
+const FILE: &str = ".lock";
+const RUN_KEY: &str = "trainer.default_local_dir";
+
+/// The system releases it when the process ends, however that happens.
+pub(crate) struct Lock(File);
+
+impl Lock {
+    /// Locks a folder that a run has used before, so that it cannot change while this one plans.
+    pub fn of_used_folder(folder: &Path, reporter: &dyn Reporter) -> Result<Option<Self>> {
+        let path = folder.join(FILE);
+        let open = || File::options().write(true).open(&path).at(&path, "lock the run's folder");
+        path.exists().then(|| Self::of_run(open()?, folder, reporter)).transpose()
+    }
+
+    /// Makes and locks a folder that no run had used when this one began to plan.
+    pub fn of_new_folder(folder: &Path, reporter: &dyn Reporter) -> Result<Self> {
+        fs::create_dir_all(folder).at(folder, &format!("make the run's folder ({RUN_KEY})"))?;
+        match File::create_new(folder.join(FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                Err(in_use(folder, RUN_KEY))
+            }
+            file => Self::of_run(file.at(folder, "write to the run's folder")?, folder, reporter),
+        }
+    }
+
+    fn of_run(file: File, folder: &Path, reporter: &dyn Reporter) -> Result<Self> {
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Err(in_use(folder, RUN_KEY)),
+            Err(TryLockError::Error(error)) => reporter.warn(&format!(
+                "{} cannot be locked ({error}), so make sure that no other run uses it",
+                folder.display()
+            )),
+        }
+        Ok(Self(file))
+    }
+
+    /// Locks a folder of `STEP.jsonl` files, where its file system can, and adds no file to it.
+    pub fn of_records(folder: &Path) -> Result<Self> {
+        let opened = fs::create_dir_all(folder).and_then(|()| File::open(folder));
+        let file = opened.at(folder, "make the folder")?;
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            return Err(in_use(folder, "trainer.rollout_data_dir or trainer.validation_data_dir"));
+        }
+        Ok(Self(file))
+    }
+}
+
+impl Drop for Lock {
+    /// Closing is not enough if a plug-in has forked, since the child shares the lock.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+fn in_use(folder: &Path, key: &str) -> Error {
+    let remedy = format!("wait for it to end, or choose another {key}");
+    Error::new(folder.display(), "another run is using this folder", remedy)
+}
