@@ -43,3 +43,6 @@ def test_the_script_ends_on_its_report(model, tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert "200 held-out problems" in result.stdout
+    [page] = tmp_path.glob("runs/grpo-*/report.html")
+    assert result.stderr.splitlines()[-1].startswith(f"Wrote {page.relative_to(tmp_path)}")
+    assert '"training":{"recordedSteps":1' in page.read_text()

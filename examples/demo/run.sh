@@ -20,7 +20,10 @@ ferl train --recipe "$recipe" "examples/demo/$method.yaml" \
     data.train_files="$run/data/train.jsonl" \
     data.val_files="$run/data/test.jsonl" \
     trainer.default_local_dir="$run" \
+    trainer.rollout_data_dir="$run/rollouts" \
     trainer.validation_data_dir="$run/validation" \
     "$@"
 
 python3 examples/before_and_after.py "$run"
+echo
+ferl report "$run" --output "$run/report.html"

@@ -21,6 +21,12 @@ pub struct PyHost {
     pub is_watching: AtomicBool,
 }
 
+impl PyHost {
+    pub fn chart_library(&self) -> Result<String> {
+        attached(|py| self.object.bind(py).call_method0("chart_library")?.extract())
+    }
+}
+
 impl Host for PyHost {
     fn python(&self) -> &Path {
         &self.python

@@ -60,6 +60,7 @@ impl Session {
                 terminal: &self.terminal,
                 plugins: &|sources| registry.bind(sources),
                 check_gpu: &crate::gpu::check,
+                chart_library: &|| self.host.chart_library(),
             };
             ferl_cli::run(arguments, &context)
         })

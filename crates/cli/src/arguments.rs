@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
-use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
 use ferl_config::{Dtype, Sources, config_file, recipe_names};
+
+use crate::completions::Shell;
 
 /// Trains language models with reinforcement learning, from verl's settings, data and plug-ins.
 #[derive(Debug, Parser)]
@@ -37,6 +39,14 @@ pub enum Command {
       rollout.val_kwargs.n=8 rollout.val_kwargs.temperature=0.7")]
     Eval(Run),
 
+    /// Write one HTML page about runs, finished or not
+    ///
+    /// It has their curves, warnings, sampled responses and times, and the settings that differ.
+    #[command(after_help = "Examples:
+  ferl report checkpoints/run
+  ferl report runs/* --output sweep.html")]
+    Report(Report),
+
     /// Write a checkpoint as a plain Hugging Face model, with its adapter merged
     #[command(after_help = "Example:
   ferl export checkpoints/run/global_step_100 --output my-model --dtype bfloat16")]
@@ -63,6 +73,13 @@ pub enum Command {
         #[arg(long, value_name = "FILE", default_value = "gpu-check.txt")]
         report: PathBuf,
     },
+
+    /// Print a shell's script for completing commands, flags, recipes and keys
+    #[command(after_help = "Examples:
+  ferl completions bash > ~/.local/share/bash-completion/completions/ferl
+  ferl completions zsh > ~/.zfunc/_ferl
+  ferl completions fish > ~/.config/fish/completions/ferl.fish")]
+    Completions { shell: Shell },
 }
 
 #[derive(Debug, Args)]
@@ -87,6 +104,17 @@ pub struct Run {
     /// The name of the settings file, as in verl [short: -cn]
     #[arg(long, value_name = "NAME")]
     config_name: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct Report {
+    /// Each run's trainer.default_local_dir
+    #[arg(value_name = "RUN", required = true, value_parser = path())]
+    pub runs: Vec<PathBuf>,
+
+    /// Where the page goes
+    #[arg(short, long, value_name = "FILE", default_value = "report.html", value_parser = path())]
+    pub output: PathBuf,
 }
 
 #[derive(Debug, Args)]
@@ -177,7 +205,15 @@ impl Command {
     /// `arguments` lacks the program's name. Help and the version arrive as errors.
     pub fn read(arguments: Vec<OsString>) -> Result<Self, clap::Error> {
         let spelt_out = arguments.into_iter().map(spell_out);
-        Self::try_parse_from(std::iter::once("ferl".into()).chain(spelt_out))
+        let line = std::iter::once("ferl".into()).chain(spelt_out);
+        Self::from_arg_matches(&Self::grammar().try_get_matches_from(line)?)
+    }
+
+    /// `doctor` is here for the help and the completions. Python runs it, without loading any Rust.
+    pub fn grammar() -> clap::Command {
+        let folder = clap::Arg::new("DIR").help("Where runs will be written [default: .]");
+        let about = "Check Python, torch, devices, memory, disk, Ray and the extras";
+        Self::command().subcommand(clap::Command::new("doctor").about(about).arg(folder))
     }
 }
 

@@ -10,8 +10,9 @@ use ferl_config::Sources;
 use ferl_train::{Download, Ending, Host, Job, Progress, Reporter};
 
 use crate::arguments::{Command, Data, Export, Gsm8k, Run};
+use crate::report::report;
 use crate::serve::serve;
-use crate::{Terminal, catch_panics};
+use crate::{Terminal, catch_panics, completions};
 
 const GSM8K_REPOSITORY: &str = "openai/gsm8k";
 
@@ -23,6 +24,8 @@ pub struct Context<'a> {
     pub plugins: &'a dyn Fn(&Sources) -> Plugins,
     /// Writes the report of `ferl gpu-check`, and says whether every check passed.
     pub check_gpu: &'a dyn Fn(&Path) -> Result<bool>,
+    /// The text of plotly.js, for `ferl report`.
+    pub chart_library: &'a dyn Fn() -> Result<String>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -57,11 +60,16 @@ impl Context<'_> {
                 self.with_job(run, |job| Ok(ferl_train::sft(job, host, terminal)?.ending))
             }
             Command::Eval(run) => self.with_job(run, |job| self.evaluate(job)),
+            Command::Report(options) => report(options, self).map(|()| Status::Success),
             Command::Export(export) => self.export(&export),
             Command::Serve(options) => serve(options, host, terminal).map(|()| Status::Success),
             Command::Data(Data::Gsm8k(gsm8k)) => self.gsm8k(gsm8k),
             Command::GpuCheck { report } => {
                 Ok(if (self.check_gpu)(&report)? { Status::Success } else { Status::Failure })
+            }
+            Command::Completions { shell } => {
+                terminal.print(&completions::script(shell));
+                Ok(Status::Success)
             }
         }
     }

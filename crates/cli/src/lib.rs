@@ -4,7 +4,9 @@
 
 mod arguments;
 mod commands;
+mod completions;
 mod panics;
+mod report;
 mod serve;
 mod terminal;
 

@@ -1,0 +1,124 @@
+//! A run's `settings.yaml`, of any release and either command.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Component, Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use crate::text::abridge;
+
+pub const SETTINGS: &str = "settings.yaml";
+
+/// A page is made to be passed on, so text under a key that ends like this is left out of it.
+const SECRET_ENDINGS: &[&str] = &[
+    "access_key",
+    "api-key",
+    "api_key",
+    "apikey",
+    "authorization",
+    "password",
+    "secret",
+    "secret_key",
+    "token",
+];
+
+/// Null if there is none, since the curves are still worth showing.
+pub fn read(folder: &Path, gaps: &mut Vec<String>) -> Value {
+    let tree = match fs::read(folder.join(SETTINGS)) {
+        Ok(text) => serde_norway::from_slice(&text).map_err(|error| error.to_string()),
+        Err(error) if error.kind() == ErrorKind::NotFound => Err("it is missing".into()),
+        Err(error) => Err(error.to_string()),
+    };
+    tree.map(Value::Object).unwrap_or_else(|cause| {
+        gaps.push(format!("{SETTINGS} could not be read: {cause}"));
+        Value::Null
+    })
+}
+
+/// Each dotted key with its value as text, in the file's order.
+pub fn flatten(settings: &Value) -> Map<String, Value> {
+    fn visit(prefix: &str, section: &Map<String, Value>, flat: &mut Map<String, Value>) {
+        for (name, value) in section {
+            let key = format!("{prefix}{name}");
+            match value {
+                Value::Object(inner) if !inner.is_empty() => visit(&format!("{key}."), inner, flat),
+                _ => drop(flat.insert(key, abridge(&without_secrets(name, value)).into())),
+            }
+        }
+    }
+    let mut flat = Map::new();
+    settings.as_object().into_iter().for_each(|root| visit("", root, &mut flat));
+    flat
+}
+
+fn without_secrets(name: &str, value: &Value) -> Value {
+    let is_secret = || SECRET_ENDINGS.iter().any(|ending| name.to_lowercase().ends_with(ending));
+    match value {
+        Value::String(_) if is_secret() => "(hidden)".into(),
+        Value::Array(items) => items.iter().map(|item| without_secrets(name, item)).collect(),
+        Value::Object(fields) => Value::Object(
+            (fields.iter().map(|(name, value)| (name.clone(), without_secrets(name, value))))
+                .collect(),
+        ),
+        _ => value.clone(),
+    }
+}
+
+/// Where `trainer.KEY` of the run in `folder` is now. The run may have been started in another
+/// working folder, or moved since.
+pub fn locate(settings: &Value, key: &str, folder: &Path) -> Option<PathBuf> {
+    let path = |key: &str| {
+        let parts = Path::new(settings["trainer"][key].as_str()?).components();
+        Some(PathBuf::from_iter(parts.filter(|part| *part != Component::CurDir)))
+    };
+    let (wanted, Some(home)) = (path(key)?, path("default_local_dir")) else {
+        return path(key);
+    };
+    if let Ok(inside) = wanted.strip_prefix(&home) {
+        return Some(folder.join(inside));
+    }
+    let started_in = (folder.ancestors().nth(home.components().count()))
+        .filter(|_| home.is_relative() && folder.ends_with(&home));
+    Some(started_in.unwrap_or(Path::new("")).join(wanted))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn records_are_found_from_any_working_folder() {
+        for (home, records, folder, expected) in [
+            ("runs/a", "./runs/a/rollouts", "/copy/b", "/copy/b/rollouts"),
+            ("/old/a", "/old/a/rollouts", "/new/a", "/new/a/rollouts"),
+            ("./runs/a", "dumps/a", "/job/runs/a", "/job/dumps/a"),
+            ("runs/a", "/dumps", "/job/runs/a", "/dumps"),
+            (".", "/dumps", "/job", "/dumps"),
+            ("/job/runs/a", "dumps", "/job/runs/a", "dumps"),
+        ] {
+            let settings = json!({"trainer": {"default_local_dir": home, "records": records}});
+            assert_eq!(locate(&settings, "records", Path::new(folder)), Some(expected.into()));
+        }
+    }
+
+    #[test]
+    fn secrets_are_hidden_at_any_depth() {
+        let settings = json!({
+            "env": {"HF_TOKEN": "hf_1", "none": {}},
+            "judges": [{"api_key": "sk-1"}],
+            "prompt_key": "prompt",
+            "cost_per_token": 2,
+        });
+        let expected = json!({
+            "env.HF_TOKEN": "(hidden)",
+            "env.none": "{}",
+            "judges": r#"[{"api_key":"(hidden)"}]"#,
+            "prompt_key": "prompt",
+            "cost_per_token": "2",
+        });
+        assert_eq!(Value::Object(flatten(&settings)), expected);
+    }
+}

@@ -1,0 +1,50 @@
+"""A real Chromium that can reach no host, and a report that is open in it."""
+
+import contextlib
+from pathlib import Path
+
+from playwright.sync_api import expect, sync_playwright
+
+from support.programs import need
+
+# Playwright itself turns off Chromium's background traffic. These leave it no way out at all.
+OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--disable-quic"]
+PATIENCE_MS = 60_000
+
+
+@contextlib.contextmanager
+def chromium():
+    path = need("chromium", "chromium-browser", "google-chrome")
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=[*OFFLINE, "--disable-gpu"])
+
+
+class Report:
+    def __init__(self, browser, file: Path, **options) -> None:
+        self.page = browser.new_page(**{"viewport": {"width": 1280, "height": 900}} | options)
+        self.page.set_default_timeout(PATIENCE_MS)
+        # Errors, dialogs, what the page's policy blocked, and every request but for the file.
+        self.troubles = troubles = []
+        url = file.resolve().as_uri()
+        self.page.on("pageerror", lambda error: troubles.append(error.stack))
+        self.page.on("console", lambda line: line.type == "error" and troubles.append(line.text))
+        self.page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
+        self.page.on("request", lambda one: one.url != url and troubles.append(one.url))
+        self.page.goto(url)
+        assert troubles == []
+
+    def texts(self, selector: str) -> list[str]:
+        return self.page.locator(selector).all_text_contents()
+
+    def chart(self, metric: str, section: str = "curves"):
+        """Its element, once it has been drawn."""
+        plot = self.page.locator(f'#{section} [data-metric="{metric}"] .plot')
+        plot.scroll_into_view_if_needed()
+        plot.locator(".scatterlayer .trace").first.wait_for(state="attached")
+        return plot
+
+    def lines(self, metric: str, section: str = "curves") -> list[dict[int, float | None]]:
+        """The values by step of each line that the chart was drawn from."""
+        traces = self.chart(metric, section).evaluate("plot => plot.data.map(t => [t.x, t.y])")
+        return [dict(zip(*trace, strict=True)) for trace in traces]
