@@ -192,7 +192,7 @@ def test_the_warnings_are_those_that_the_run_printed(train, report, tmp_path):
     write_lines(run.folder / "faults.jsonl", [lost | {"remedy": "find out why"}])
     shown = report(run.folder)
     *watched, fault = shown.texts(".warning p:not(.advice)")
-    assert any("critic/score/mean" in finding for finding in watched)
+    assert any("has had the reward 0" in finding for finding in watched)
     assert all(finding in run.err for finding in watched)
     assert fault == "worker 1 on b was lost while updating: it was killed"
     assert shown.chart("critic/score/mean").evaluate("plot => plot.layout.shapes.length") == 1

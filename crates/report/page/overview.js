@@ -61,7 +61,7 @@ function warningsSection() {
     el(
       ".warning",
       el(".when", step === null ? "At the start" : `Step ${whole(step)}`, isComparison && runLabel(run)),
-      el("", el("p", finding), el("p.advice", advice)),
+      el("", el("p", finding), el("p.advice", `Hint: ${advice}`)),
     ),
   );
   return section("warnings", "Warnings", null, list);
