@@ -22,3 +22,4 @@ mod yaml;
 pub use resolve::{Command, Renamed, Resolved, resolve, resolve_partly};
 pub use settings::*;
 pub use sources::{Sources, config_file, recipe_names};
+pub use yaml::read as read_yaml;

@@ -14,7 +14,7 @@ mod text;
 
 use std::path::PathBuf;
 
-use ferl_base::{Problems, Result};
+use ferl_base::{Error, Problems, Result};
 use serde::Serialize;
 
 use run::Run;
@@ -54,4 +54,10 @@ impl Report {
     pub fn to_html(&self, plotly: &str) -> String {
         page::assemble(&serde_json::to_string(self).expect("every key is text"), plotly)
     }
+}
+
+/// For an error that costs the page only a part.
+fn gap(error: &Error) -> String {
+    let causes = error.problems().iter().map(|it| format!("{}: {}", it.subject, it.cause));
+    Vec::from_iter(causes).join("; ")
 }

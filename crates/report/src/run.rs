@@ -7,6 +7,7 @@ use ferl_base::{Error, IoContext, Result};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use crate::gap;
 use crate::history::{History, METRICS};
 use crate::samples::Samples;
 use crate::settings::{self, SETTINGS};
@@ -32,8 +33,7 @@ impl Run {
             let records = settings::locate(&tree, key, folder)?;
             // A run makes the folder with its first file, and the curves are worth having without.
             Samples::read(&records, sample_bytes / 2, &mut gaps).unwrap_or_else(|error| {
-                let problem = &error.problems()[0];
-                gaps.push(format!("trainer.{key}: {}: {}", problem.subject, problem.cause));
+                gaps.push(format!("trainer.{key}: {}", gap(&error)));
                 None
             })
         });

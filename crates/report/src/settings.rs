@@ -1,11 +1,13 @@
 //! A run's `settings.yaml`, of any release and either command.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 
+use ferl_base::IoContext;
+use ferl_config::read_yaml;
 use serde_json::{Map, Value};
 
+use crate::gap;
 use crate::text::abridge;
 
 pub const SETTINGS: &str = "settings.yaml";
@@ -25,13 +27,10 @@ const SECRET_ENDINGS: &[&str] = &[
 
 /// Null if there is none, since the curves are still worth showing.
 pub fn read(folder: &Path, gaps: &mut Vec<String>) -> Value {
-    let tree = match fs::read(folder.join(SETTINGS)) {
-        Ok(text) => serde_norway::from_slice(&text).map_err(|error| error.to_string()),
-        Err(error) if error.kind() == ErrorKind::NotFound => Err("it is missing".into()),
-        Err(error) => Err(error.to_string()),
-    };
-    tree.map(Value::Object).unwrap_or_else(|cause| {
-        gaps.push(format!("{SETTINGS} could not be read: {cause}"));
+    let path = folder.join(SETTINGS);
+    let text = fs::read_to_string(&path).at(&path, "read the settings");
+    text.and_then(|text| read_yaml(&path, &text, &|_, _| false)).unwrap_or_else(|error| {
+        gaps.push(gap(&error));
         Value::Null
     })
 }
