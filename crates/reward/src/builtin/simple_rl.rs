@@ -44,9 +44,7 @@ impl Scale {
 
 pub fn score(solution: &str, truth: &str, scale: Scale) -> Verdict {
     let reply = assistant_text(solution);
-    let has_box = reply
-        .match_indices(r"\boxed{")
-        .any(|(start, _)| through_closing_brace(&reply[start..]).is_some());
+    let has_box = has_closed_box(reply);
     let (right, wrong) = match scale {
         Scale::Mix => (1.0, 0.0),
         Scale::Independent { .. } if has_box => (1.0, -0.5),
@@ -58,6 +56,17 @@ pub fn score(solution: &str, truth: &str, scale: Scale) -> Verdict {
         right: json!({"score": right, "correctness": true}),
         wrong: json!({"score": wrong, "correctness": false}),
     }
+}
+
+/// In one pass, since a model that repeats itself can open thousands of boxes.
+fn has_closed_box(text: &str) -> bool {
+    let mut open_is_box = Vec::new();
+    text.match_indices(['{', '}']).any(|(at, brace)| {
+        if brace == "{" {
+            open_is_box.push(text[..at].ends_with(r"\boxed"));
+        }
+        brace == "}" && open_is_box.pop() == Some(true)
+    })
 }
 
 fn assistant_text(solution: &str) -> &str {
@@ -114,4 +123,11 @@ fn normalise(answer: &str) -> String {
         }
     }
     text
+}
+
+#[test]
+fn a_box_counts_once_it_is_closed() {
+    let unclosed = r"\boxed{".repeat(100_000);
+    assert!(!has_closed_box(&format!("}}{unclosed}{{1}}")));
+    assert!(has_closed_box(&format!("{unclosed}{{1}}}}")));
 }
