@@ -116,24 +116,32 @@ impl Parser<'_> {
 
     fn bare(&mut self, stops: &[char]) -> String {
         let mut text = String::new();
-        let mut open_references = 0;
+        let (mut open_references, mut length) = (0, 0);
         while let Some(mut next) = self.rest.chars().next() {
             if open_references == 0 && stops.contains(&next) {
                 break;
             }
             self.rest = &self.rest[next.len_utf8()..];
+            let is_space = next.is_whitespace();
+            // Backslashes in front of a reference are read with it.
+            let is_escape = |escaped| match escaped {
+                '\\' => !self.rest.trim_start_matches('\\').starts_with("${"),
+                other => "()[]{}:=, ".contains(other),
+            };
             match (next, self.rest.chars().next()) {
                 ('$', Some('{')) => open_references += 1,
                 ('}', _) if open_references > 0 => open_references -= 1,
-                ('\\', Some(escaped)) if "()[]{}:=, ".contains(escaped) => {
+                ('\\', Some(escaped)) if is_escape(escaped) => {
                     next = escaped;
                     self.rest = &self.rest[1..];
                 }
                 _ => {}
             }
             text.push(next);
+            length = if is_space { length } else { text.len() };
         }
-        text.trim().to_owned()
+        text.truncate(length);
+        text
     }
 
     /// Skips whitespace, and then `symbol` if it is there.
@@ -169,6 +177,8 @@ mod tests {
             ("Qwen/Qwen2.5-0.5B", json!("Qwen/Qwen2.5-0.5B")),
             ("two words", json!("two words")),
             (r"a\,b", json!("a,b")),
+            (r" \ 0\  ", json!(" 0 ")),
+            (r"a\\b\c\\${d}", json!(r"a\b\c\\${d}")),
             (r"'it\'s, \n \\'", json!(r"it's, \n \")),
             ("[]", json!([])),
             ("[console,wandb]", json!(["console", "wandb"])),
