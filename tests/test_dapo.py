@@ -3,10 +3,11 @@
 import re
 
 import pytest
+from transformers import AutoModelForSequenceClassification as Classifier
 
-from support import oracle, rewards
+from support import oracle, rewards, tiny
 from support.data import make_rows, write_rows
-from support.runs import DAPO
+from support.runs import DAPO, steps
 
 FILTER = ["algorithm.filter_groups.enable=true", "algorithm.filter_groups.metric=seq_reward"]
 HALF_CONSTANT = [*FILTER, "custom_reward_function.name=constant_on_even_rows", "data.shuffle=false"]
@@ -64,6 +65,40 @@ def test_too_few_survivors_saves_first(train, tmp_path):
         status=1,
     )
     assert run.saved_steps() == [1]
+
+
+def test_a_reward_of_zero_ends_after_three_rounds(train):
+    rounds = "algorithm.filter_groups.max_num_gen_batches=3"
+    train()
+    run = train(*FILTER, "custom_reward_function.name=constant", rounds, steps(2), status=1)
+    assert "survived 12 draws: 12 were all wrong, 0 all right" in run.err
+    assert "Step 1 is saved" in run.err and "on_shortfall=short_batch" in run.err
+
+
+def test_the_recipe_filters_a_reward_without_acc_by_its_score(train, tmp_path):
+    file = tmp_path / "no_acc.py"
+    file.write_text(
+        "def compute_score(solution_str, ground_truth, **_):\n"
+        "    return {'score': int(ground_truth) % 2 * sum(solution_str.encode())}\n"
+    )
+    run = train(*DAPO, f"custom_reward_function.path={file}", "data.shuffle=false")
+    assert rows_of(run, 1) == [1, 3, 5, 7]
+
+
+def test_a_reward_model_has_no_fields(train, tmp_path):
+    folder = tiny.write_model(tmp_path / "judge", "qwen2", Classifier, num_labels=1)
+    judge = [
+        "custom_reward_function.path=null",
+        "reward.reward_model.enable=true",
+        f"reward.reward_model.model_path={folder}",
+    ]
+    for key, *others in [
+        ["algorithm.filter_groups.metric", *DAPO],
+        ["algorithm.gdpo_reward_keys", "algorithm.adv_estimator=gdpo"],
+    ]:
+        error = train(*judge, *others, f"{key}=style", "--dry-run", status=1).err
+        assert f"{key}: it names the field `style`" in error
+    assert train(*judge, *DAPO).metrics[1]["actor/grad_norm"] > 0
 
 
 def test_a_short_batch_on_request(train):

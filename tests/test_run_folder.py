@@ -110,6 +110,17 @@ def test_a_tied_checkpoint_trains_on_and_stays_tied(train):
     assert "lm_head.weight" not in read_tensors(run.model())
 
 
+def test_a_tied_model_stays_tied_through_an_export(train, cli, tmp_path):
+    first, exported = train(name="first"), tmp_path / "exported"
+    cli("export", first.folder, "--output", exported)
+    run = train(f"model.path={exported}")
+    oracle.assert_log_probs(oracle.load(first.model()), run.samples())
+    for folder in (exported, run.model()):
+        model = oracle.load(folder)
+        assert "lm_head.weight" not in read_tensors(folder)
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
 def test_export_casts_to_bfloat16(train, cli, tmp_path):
     run, output = train(), tmp_path / "exported"
     cli("export", run.checkpoint(), "--output", output, "--dtype", "bfloat16")

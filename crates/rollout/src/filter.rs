@@ -60,7 +60,9 @@ impl Filter {
         let number = |field: &str| reward.numbers().find(|(name, _)| *name == field);
         // A function that returns a bare number has it recorded as `acc` alone.
         let found = number(field).or_else(|| number("acc").filter(|_| field == "score"));
-        found.map(|(_, value)| value).ok_or_else(|| {
+        // Likewise the score of any other reward that has no `acc` stands in for it.
+        let score = || number("score").map_or(reward.value, |(_, score)| score);
+        found.map(|(_, value)| value).or_else(|| (field == "acc").then(score)).ok_or_else(|| {
             let names: Vec<_> =
                 ["reward"].into_iter().chain(reward.numbers().map(|(name, _)| name)).collect();
             Error::new(

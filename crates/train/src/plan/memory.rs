@@ -292,7 +292,9 @@ fn too_large(
         (false, true) => {
             "train a LoRA adapter instead (model.lora_rank=16), or choose a smaller model"
         }
-        (false, false) => "choose a smaller model, or compute in bfloat16 (rollout.dtype)",
+        (false, false) => {
+            "choose a smaller model, or compute in bfloat16 (rollout.dtype, or engine.dtype in sft)"
+        }
     };
     let (needed, weights, memory) =
         (Bytes(needed), Bytes(weights), Bytes(hardware.memory_of_each()));
@@ -306,7 +308,7 @@ fn too_large(
         ),
         (_, 1) => (
             format!("each worker needs at least {needed} of memory, and has {memory}"),
-            "use more workers or a larger rollout.tensor_model_parallel_size, or ",
+            "use more workers or a larger rollout.tensor_model_parallel_size (engine.tensor_model_parallel_size in sft), or ",
         ),
         (_, sharers) => (
             format!(

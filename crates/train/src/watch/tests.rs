@@ -108,3 +108,17 @@ fn a_line_of_validation_breaks_no_series() {
     assert_eq!(watch.observe(1, &line("val-core/toy/acc/mean@1")), []);
     assert_eq!(watch.observe(2, &line("rollout_corr/k3_kl")).len(), 1);
 }
+
+/// `demo.json` has the curves of `make demo` with three of its methods.
+#[test]
+fn the_demo_gets_no_warning() {
+    let methods: BTreeMap<String, BTreeMap<String, Vec<f64>>> =
+        serde_json::from_str(include_str!("demo.json")).unwrap();
+    for (method, curves) in methods {
+        let mut watch = Watch::new(&json!({"data": {"train_batch_size": 8}}));
+        for step in 0..curves["actor/entropy"].len() {
+            let metrics = curves.iter().map(|(name, curve)| (name.clone(), curve[step])).collect();
+            assert_eq!(watch.observe(step as u64 + 1, &metrics), [], "{method}");
+        }
+    }
+}
