@@ -73,10 +73,10 @@ def test_fifty_kills_at_random_moments(victims, train, settings, tmp_path):
         in_saves += (folder / ".checkpoint.partial").exists()
     reached = Run("", "", folder).latest
     assert in_saves >= 10 and reached >= 10
-    print(f"{in_saves} of the kills fell in a save, and the run reached step {reached}")
 
     last = steps(reached + 4 - reached % 2)
     assert_undisturbed(train(*common, last), train(*common, last, name="straight"))
+    print(f"{in_saves} of the kills fell in a save, and the run had reached step {reached}")
 
 
 @pytest.mark.slow

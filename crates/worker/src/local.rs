@@ -187,8 +187,8 @@ impl LocalWorker {
         }
         let text = panic_text(&*panic);
         let error = if is_out_of_memory(&text) {
-            let remedy = "lower actor.ppo_max_token_len_per_gpu or rollout.gpu_memory_utilization, \
-                          or set model.enable_gradient_checkpointing=true";
+            let remedy = "lower actor.ppo_max_token_len_per_gpu (data.max_token_len_per_gpu in sft) \
+                          or rollout.gpu_memory_utilization, or set model.enable_gradient_checkpointing=true";
             Error::new(subject, text, remedy)
         } else {
             Error::internal(subject, text)
