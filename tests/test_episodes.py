@@ -106,6 +106,9 @@ def test_bad_calls_become_messages_and_the_episode_goes_on(train, tmp_path):
     tokenizer, counts = tiny.load_tokenizer(model), dict.fromkeys(kinds, 0)
     for sample in run.samples():
         assert sample["score"] is not None and sample["num_turns"] <= 6
+        assert [turn["text"] for turn in sample["turns"] if turn["own"]] == [
+            tokenizer.decode(turn, skip_special_tokens=True) for turn in oracle.turns(sample)
+        ]
         for turn, result in zip(oracle.turns(sample), oracle.runs(sample, 0), strict=False):
             kind = phrases[BLOCK.search(words(tokenizer, turn))[0]]
             assert "tool\nError: " in tokenizer.decode(result)
