@@ -102,7 +102,7 @@ def test_the_page_shows_what_a_real_run_logged(train, report):
 def test_a_script_tag_stays_text_wherever_it_is(report, tmp_path, has_policy):
     """The page's content security policy is only the second line of defence."""
     name = '<a href="other.html">a&amp;%{y}<img src=x onerror=alert(1)>'
-    steps = {step: {"critic/score/mean": 0.5, f"val-core/{HOSTILE}": 1} for step in (1, 2)}
+    steps = {step: {"critic/score/mean": 0.5, f"val-core/{HOSTILE}": 1} for step in range(99)}
     turns = [{"own": True, "text": HOSTILE}, {"own": False, "text": HOSTILE}]
     records = [
         record(0, 1, HOSTILE, input=HOSTILE, gts=HOSTILE, **{HOSTILE: HOSTILE}),

@@ -49,7 +49,11 @@ function searchBox(label, oninput) {
 }
 
 function choice(label, names, onchange) {
-  return el("select", { ariaLabel: label, onchange }, names.map((name) => el("option", name)));
+  return el(
+    "select",
+    { ariaLabel: label, onchange },
+    names.map((name) => el("option", name)),
+  );
 }
 
 /** Fills `container` with the first `batch` items, and a button for the next. */
@@ -100,4 +104,3 @@ function duration(seconds) {
   if (min < 2880) return `${Math.floor(min / 60)} h ${min % 60} min`;
   return `${Math.floor(h / 24)} d ${h % 24} h`;
 }
-

@@ -46,7 +46,9 @@ function chartCard(metric, title) {
     log.ariaPressed = String(chart.isLog);
     drawChart(chart);
   };
-  const isPositive = curves.every((curve) => (curve.lows ?? curve.means).every((y) => y === null || y > 0));
+  const isPositive = curves.every((curve) =>
+    (curve.lows ?? curve.means).every((y) => y === null || y > 0),
+  );
   const broken = having.flatMap((run, index) => {
     const { notFinite, firstNotFinite } = curves[index];
     const text = `Not finite at ${count(notFinite, "step")}, first at step ${firstNotFinite}`;
@@ -63,7 +65,12 @@ async function drawChart(chart) {
   const isNew = !chart.plot.data;
   const shown = runs.filter((run) => run.isShown && run.curves.has(chart.metric));
   const traces = shown.flatMap((run) => tracesOf(run, run.curves.get(chart.metric)));
-  const options = { displayModeBar: false, responsive: true, showTips: false, doubleClick: "autosize" };
+  const options = {
+    displayModeBar: false,
+    responsive: true,
+    showTips: false,
+    doubleClick: "autosize",
+  };
   await Plotly.react(chart.plot, traces, layoutOf(chart, shown), options);
   if (!isNew || !charts.has(chart.plot)) return;
   chart.plot.on("plotly_relayout", (change) => {
@@ -84,7 +91,10 @@ function tracesOf(run, curve) {
   const traces = [];
   if (curve.lows) {
     const edge = { ...behind, line: { width: 0 } };
-    traces.push({ ...edge, y: curve.lows }, { ...edge, y: curve.highs, fill: "tonexty", fillcolor: `${colour}2b` });
+    traces.push(
+      { ...edge, y: curve.lows },
+      { ...edge, y: curve.highs, fill: "tonexty", fillcolor: `${colour}2b` },
+    );
   } else if (reach) {
     traces.push({ ...behind, y: curve.means, line: { ...line, width: 1 }, opacity: 0.3 });
   }
@@ -104,16 +114,27 @@ function tracesOf(run, curve) {
 /** Centred, so that it does not lag. */
 function movingMean(values, reach) {
   return values.map((value, index) => {
-    const near = values.slice(Math.max(0, index - reach), index + reach + 1).filter((y) => y !== null);
+    const near = values
+      .slice(Math.max(0, index - reach), index + reach + 1)
+      .filter((y) => y !== null);
     return value === null ? null : sum(near) / near.length;
   });
 }
 
 function layoutOf(chart, shown) {
-  const axis = { gridcolor: themed("--line"), zeroline: false, automargin: true, ticklabelstandoff: 6 };
+  const axis = {
+    gridcolor: themed("--line"),
+    zeroline: false,
+    automargin: true,
+    ticklabelstandoff: 6,
+  };
   const within = (range) => (range ? { range: [...range], autorange: false } : { autorange: true });
-  const lastStep = Math.max(...shown.map((run) => run.lastStep));
-  const warned = shown.flatMap((run) => run.warnings).filter(({ metric }) => metric === chart.metric);
+  const lastStep = Math.max(1, ...shown.map((run) => run.lastStep));
+  const curves = shown.map((run) => run.curves.get(chart.metric));
+  const isSigned = curves.some((curve) => (curve.lows ?? curve.means).some((y) => y < 0));
+  const warned = shown.flatMap((run) =>
+    run.warnings.filter(({ metric }) => metric === chart.metric).map(({ step }) => ({ step, run })),
+  );
   return {
     margin: { l: 44, r: 12, t: 6, b: 26 },
     font: { family: themed("--sans"), size: 11, color: themed("--faint") },
@@ -121,7 +142,8 @@ function layoutOf(chart, shown) {
     plot_bgcolor: "rgba(0,0,0,0)",
     showlegend: false,
     hovermode: "x unified",
-    hoverdistance: -1,
+    // Any further, and a run that has ended would seem to have a value.
+    hoverdistance: 10,
     hoverlabel: {
       bgcolor: themed("--card"),
       bordercolor: themed("--line"),
@@ -132,21 +154,29 @@ function layoutOf(chart, shown) {
       ...axis,
       ...within(view.steps),
       type: "linear",
+      autorangeoptions: { include: [0, lastStep] },
       showgrid: false,
       hoverformat: ",d",
       spikecolor: themed("--faint"),
       spikethickness: -1,
       ...(lastStep < 8 ? { dtick: 1 } : { nticks: 7 }),
     },
-    yaxis: { ...axis, ...within(chart.values), type: chart.isLog ? "log" : "linear", nticks: 6, exponentformat: "e" },
-    shapes: warned.map(({ step }) => ({
+    yaxis: {
+      ...axis,
+      ...within(chart.values),
+      type: chart.isLog ? "log" : "linear",
+      rangemode: isSigned ? "normal" : "nonnegative",
+      nticks: 6,
+      exponentformat: "e",
+    },
+    shapes: warned.map(({ step, run }) => ({
       type: "line",
       x0: step,
       x1: step,
       yref: "paper",
       y0: 0,
       y1: 1,
-      line: { color: themed("--warning"), width: 1.5, dash: "dot" },
+      line: { color: themed(isComparison ? run.colour : "--warning"), width: 1.5, dash: "dot" },
     })),
   };
 }
@@ -156,4 +186,3 @@ function themed(variable) {
 }
 
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redrawCharts);
-

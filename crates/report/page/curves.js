@@ -4,11 +4,14 @@ const MAX_VALIDATION_CHARTS = 3;
 
 function curvesSection() {
   const isLogged = (metric) => runs.some((run) => run.curves.has(metric));
-  const varies = (metric) => new Set(runs.flatMap((run) => run.curves.get(metric)?.means ?? [])).size > 1;
+  const varies = (metric) =>
+    new Set(runs.flatMap((run) => run.curves.get(metric)?.means ?? [])).size > 1;
   const cards = [
     ["critic/score/mean", "Reward"],
     ["train/loss", "Loss"],
-    ...validationMetrics().slice(0, MAX_VALIDATION_CHARTS).map((metric) => [metric, "Validation"]),
+    ...validationMetrics()
+      .slice(0, MAX_VALIDATION_CHARTS)
+      .map((metric) => [metric, "Validation"]),
     ["response_length/mean", "Response length"],
     ["actor/entropy", "Entropy"],
     ["actor/kl_loss", "KL from the reference"],
@@ -27,7 +30,8 @@ function curvesSection() {
   ].filter(([metric, , isWanted = isLogged]) => isWanted(metric));
   if (cards.length === 0) return null;
   for (const { metric } of runs.flatMap((run) => run.warnings)) {
-    if (isLogged(metric) && !cards.some(([shown]) => shown === metric)) cards.push([metric, "Warned of"]);
+    if (isLogged(metric) && !cards.some(([shown]) => shown === metric))
+      cards.push([metric, "Warned of"]);
   }
 
   const smoothing = el("input", { type: "range", min: 0, max: 1, step: 0.05, value: 0 });
@@ -39,7 +43,10 @@ function curvesSection() {
     "curves",
     "Curves",
     [el("span.note", "Drag to zoom, double-click to go back"), el("label", "Smoothing", smoothing)],
-    el(".grid", cards.map(([metric, title]) => chartCard(metric, title))),
+    el(
+      ".grid",
+      cards.map(([metric, title]) => chartCard(metric, title)),
+    ),
     runs.map(mergingNote),
   );
 }
@@ -58,10 +65,13 @@ function metricsSection() {
   const families = [...new Set(names.map((name) => name.split("/")[0]))];
   const show = () => {
     const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const found = names.filter((name) => words.length > 0 && words.every((word) => name.toLowerCase().includes(word)));
+    const found = names.filter(
+      (name) => words.length > 0 && words.every((word) => name.toLowerCase().includes(word)),
+    );
     discardCharts(grid);
     fillInBatches(grid, found, 12, (name) => chartCard(name));
-    if (words.length > 0 && found.length === 0) fill(grid, el("p.note", "No metric has that in its name."));
+    if (words.length > 0 && found.length === 0)
+      fill(grid, el("p.note", "No metric has that in its name."));
   };
   const shortcut = (family) => {
     const onclick = () => {
@@ -72,4 +82,3 @@ function metricsSection() {
   };
   return section("metrics", "All metrics", search, el(".families", families.map(shortcut)), grid);
 }
-

@@ -3,7 +3,9 @@
 /** The main figures of validation, with the means before the others. */
 function validationMetrics() {
   const names = allKeys((run) => run.curves);
-  const core = names.filter((name) => name === "val/loss" || (name.startsWith("val-core/") && !name.endsWith("/std")));
+  const core = names.filter(
+    (name) => name === "val/loss" || (name.startsWith("val-core/") && !name.endsWith("/std")),
+  );
   const isMean = (name) => /\/mean@\d+$/.test(name);
   return [...core.filter(isMean), ...core.filter((name) => !isMean(name))];
 }
@@ -23,12 +25,24 @@ function runSummary(run) {
     if (!ends) return [];
     const [[firstStep, first], [lastStep, last]] = ends;
     const since = firstStep === lastStep ? `at step ${lastStep}` : `from ${number(first)}`;
-    return figure(label, number(last), since, `${metric} at step ${lastStep}, and at step ${firstStep}`);
+    return figure(
+      label,
+      number(last),
+      since,
+      `${metric} at step ${lastStep}, and at step ${firstStep}`,
+    );
   });
   const step = run.curves.get("timing_s/step");
   if (step?.count) {
     const total = sum(phasesOf(run).map(({ seconds }) => seconds));
-    figures.push(figure("Time", duration(total), `${duration(step.sum / step.count)} a step`, "Steps, validation and saving"));
+    figures.push(
+      figure(
+        "Time",
+        duration(total),
+        `${duration(step.sum / step.count)} a step`,
+        "Steps, validation and saving",
+      ),
+    );
   }
   const shown = el("input", { type: "checkbox", checked: true, title: "Show in the charts" });
   shown.style.accentColor = `var(${run.colour})`;
@@ -37,7 +51,15 @@ function runSummary(run) {
     redrawCharts();
   };
   const name = isComparison ? el("label", shown, run.name) : run.name;
-  return el(".run", el(".about", el("h2", name), describe(run).map((line) => el("p", line))), el("dl", figures));
+  return el(
+    ".run",
+    el(
+      ".about",
+      el("h2", name),
+      describe(run).map((line) => el("p", line)),
+    ),
+    el("dl", figures),
+  );
 }
 
 function figure(label, value, note, title) {
@@ -45,12 +67,19 @@ function figure(label, value, note, title) {
 }
 
 function describe(run) {
-  const method = run.settings.get("algorithm.adv_estimator") ?? (run.curves.has("train/loss") ? "sft" : null);
+  const method =
+    run.settings.get("algorithm.adv_estimator") ?? (run.curves.has("train/loss") ? "sft" : null);
   const planned = Number(run.settings.get("trainer.total_training_steps"));
   const what = [run.settings.get("model.path"), method].filter(Boolean).join(" · ");
   if (run.lastStep === null) return [what, "No step yet"];
-  const when = new Date(run.loggedAt * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-  return [what, `Step ${whole(run.lastStep)}${planned ? ` of ${whole(planned)}` : ""}, logged ${when}`];
+  const when = new Date(run.loggedAt * 1000).toLocaleString([], {
+    dateStyle: "medium",
+    timeStyle: "short",
+  });
+  return [
+    what,
+    `Step ${whole(run.lastStep)}${planned ? ` of ${whole(planned)}` : ""}, logged ${when}`,
+  ];
 }
 
 function warningsSection() {
@@ -60,7 +89,11 @@ function warningsSection() {
   fillInBatches(list, all, 5, ({ run, step, finding, advice }) =>
     el(
       ".warning",
-      el(".when", step === null ? "At the start" : `Step ${whole(step)}`, isComparison && runLabel(run)),
+      el(
+        ".when",
+        step === null ? "At the start" : `Step ${whole(step)}`,
+        isComparison && runLabel(run),
+      ),
       el("", el("p", finding), el("p.advice", `Hint: ${advice}`)),
     ),
   );
@@ -68,7 +101,8 @@ function warningsSection() {
 }
 
 function gapsSection() {
-  const gaps = runs.flatMap((run) => run.gaps.map((gap) => el("li", isComparison && runLabel(run), gap)));
+  const gaps = runs.flatMap((run) =>
+    run.gaps.map((gap) => el("li", isComparison && runLabel(run), gap)),
+  );
   return gaps.length > 0 && section("gaps", "Not on this page", null, el("ul.card", gaps));
 }
-

@@ -13,21 +13,41 @@ function scored(scores) {
 
 function samplesSection() {
   const sets = runs.flatMap((run) =>
-    [["Training", run.training], ["Validation", run.validation]]
+    [
+      ["Training", run.training],
+      ["Validation", run.validation],
+    ]
       .filter(([, samples]) => samples)
-      .map(([kind, samples]) => ({ ...samples, name: isComparison ? `${run.name}: ${kind}` : kind })),
+      .map(([kind, samples]) => ({
+        ...samples,
+        name: isComparison ? `${run.name}: ${kind}` : kind,
+      })),
   );
   if (sets.length > 0) return sampleBrowser(sets);
-  const advice = "No responses were found. A run keeps them if it has trainer.rollout_data_dir or trainer.validation_data_dir.";
+  const advice =
+    "No responses were found. A run keeps them if it has trainer.rollout_data_dir or trainer.validation_data_dir.";
   const isRl = runs.some((run) => run.settings.has("rollout.n"));
   return isRl && section("samples", "Samples", null, el("p.card.empty", advice));
 }
 
 function sampleBrowser(sets) {
   const [list, detail, note, stepName] = [el(".groups"), el(".detail"), el("p.note"), el("output")];
-  const slider = el("input", { type: "range", min: 0, ariaLabel: "Step", oninput: () => showStep() });
-  const set = choice("Responses of", sets.map(({ name }) => name), () => showSet());
-  const filter = choice("Filter", GROUP_FILTERS.map(([name]) => name), () => showStep());
+  const slider = el("input", {
+    type: "range",
+    min: 0,
+    ariaLabel: "Step",
+    oninput: () => showStep(),
+  });
+  const set = choice(
+    "Responses of",
+    sets.map(({ name }) => name),
+    () => showSet(),
+  );
+  const filter = choice(
+    "Filter",
+    GROUP_FILTERS.map(([name]) => name),
+    () => showStep(),
+  );
   const search = searchBox("Search this step", () => showStep());
   // Validation has the same ids at every step, so the slider follows one prompt through the run.
   let chosenId = null;
@@ -48,7 +68,11 @@ function sampleBrowser(sets) {
     const gist = gistAmong(groups);
     const chosen = found.find(({ id }) => id === chosenId) ?? found[0];
     fillInBatches(list, found, 200, (group) => {
-      const row = el("button.group", el("span.gist", gist(group)), el("span.dots", group.scores.slice(0, 64).map(dot)));
+      const row = el(
+        "button.group",
+        el("span.gist", gist(group)),
+        el("span.dots", group.scores.slice(0, 64).map(dot)),
+      );
       row.ariaCurrent = String(group === chosen);
       row.onclick = () => {
         chosenId = group.id;
@@ -60,14 +84,19 @@ function sampleBrowser(sets) {
     showGroup(chosen);
     fill(stepName, `Step ${whole(step)}`);
     const kept = `${hasMore ? "only the first" : "all"} of this step's groups (${whole(groups.length)})`;
-    fill(note, `The page holds ${steps.length} of ${count(recordedSteps, "recorded step")}, and ${kept}.`);
+    fill(
+      note,
+      `The page holds ${steps.length} of ${count(recordedSteps, "recorded step")}, and ${kept}.`,
+    );
   };
   const showGroup = (group) => {
     fill(detail, group ? groupDetail(group, dot) : el("p.empty", "No group matches."));
     detail.scrollTop = 0;
   };
   const dot = (score) => {
-    const element = el(score === null ? "span.dot.unscored" : "span.dot", { title: scoreText(score) });
+    const element = el(score === null ? "span.dot.unscored" : "span.dot", {
+      title: scoreText(score),
+    });
     if (score !== null) element.style.setProperty("--shade", `${100 * shade(score)}%`);
     return element;
   };
@@ -79,7 +108,9 @@ function sampleBrowser(sets) {
 
 /** From 0 for the lowest of these scores to 1 for the highest. If all are equal, by their sign. */
 function shading(scores) {
-  const [low, high] = [Math.min, Math.max].map((pick) => scores.reduce((a, b) => pick(a, b), scores[0]));
+  const [low, high] = [Math.min, Math.max].map((pick) =>
+    scores.reduce((a, b) => pick(a, b), scores[0]),
+  );
   return (score) => (high > low ? (score - low) / (high - low) : Number(score > 0));
 }
 
@@ -93,18 +124,32 @@ function plain(pieces) {
 
 function mentions({ prompt, responses }, words) {
   const texts = [prompt, ...responses.map(({ text }) => text)];
-  return !words || texts.some((pieces) => plain(pieces).toLowerCase().includes(words.toLowerCase()));
+  return (
+    !words || texts.some((pieces) => plain(pieces).toLowerCase().includes(words.toLowerCase()))
+  );
 }
 
 /** Names a group by its prompt, less the first and last lines that all of `groups` share. */
 function gistAmong(groups) {
   const linesOf = (group) => plain(group.prompt).split("\n");
   const all = groups.map(linesOf);
-  const shared = (at) => Math.max(0, all[0].findIndex((_, index) => all.some((lines) => lines.at(at(index)) !== all[0].at(at(index)))));
+  const shared = (at) =>
+    Math.max(
+      0,
+      all[0].findIndex((_, index) =>
+        all.some((lines) => lines.at(at(index)) !== all[0].at(at(index))),
+      ),
+    );
   const [head, tail] = [shared((index) => index), shared((index) => -1 - index)];
   return (group) => {
     const lines = linesOf(group);
-    return lines.slice(head, lines.length - tail).join(" ").trim().slice(0, 200) || group.id;
+    return (
+      lines
+        .slice(head, lines.length - tail)
+        .join(" ")
+        .trim()
+        .slice(0, 200) || group.id
+    );
   };
 }
 
@@ -116,18 +161,33 @@ function groupDetail(group, dot) {
     const lead = score !== null && new Set(scores).size > 1 && score - mean;
     const facts = [
       lead !== false && `${lead < 0 ? "−" : "+"}${number(Math.abs(lead))} from the mean`,
-      tokens !== null && count(tokens, "token") + (learned !== null && learned < tokens ? `, ${whole(learned)} learned` : ""),
+      tokens !== null &&
+        count(tokens, "token") +
+          (learned !== null && learned < tokens ? `, ${whole(learned)} learned` : ""),
     ];
-    const header = el("header", dot(score), el("strong", scoreText(score)), facts.map((fact) => fact && el("span", fact)));
+    const header = el(
+      "header",
+      dot(score),
+      el("strong", scoreText(score)),
+      facts.map((fact) => fact && el("span", fact)),
+    );
     header.append(...fields.map(field));
     return el("article.response", header, passage(text), error && el("p.bad", error));
   };
-  const about = [["source", group.source], ["ground truth", group.truth]].filter(([, value]) => value);
+  const about = [
+    ["source", group.source],
+    ["ground truth", group.truth],
+  ].filter(([, value]) => value);
   const hidden = group.scores.length - group.responses.length;
   return [
-    el("article.prompt", el("header", el("strong", "Prompt"), el("span", group.id), about.map(field)), passage(group.prompt)),
+    el(
+      "article.prompt",
+      el("header", el("strong", "Prompt"), el("span", group.id), about.map(field)),
+      passage(group.prompt),
+    ),
     group.responses.map(response),
-    hidden > 0 && el("p.empty", `The page leaves out ${count(hidden, "more response")} of this group.`),
+    hidden > 0 &&
+      el("p.empty", `The page leaves out ${count(hidden, "more response")} of this group.`),
   ];
 }
 
@@ -137,7 +197,8 @@ function field([name, value]) {
 
 function passage(pieces) {
   const piece = ({ own, other, gap }) =>
-    gap ? el(".gap", `${count(gap, "character")} left out`) : el(own ? "pre" : "pre.other", own ?? other);
+    gap
+      ? el(".gap", `${count(gap, "character")} left out`)
+      : el(own ? "pre" : "pre.other", own ?? other);
   return el(".passage", pieces.length > 0 ? pieces.map(piece) : el(".gap", "No text"));
 }
-

@@ -30,7 +30,11 @@ function timeSection() {
     ["timing_s/step", "Seconds a step"],
     ["perf/throughput", "Tokens a second"],
   ].filter(([metric]) => runs.some((run) => run.curves.has(metric)));
-  const grid = el(".grid", timed.map(phasesCard), cards.map(([metric, title]) => chartCard(metric, title)));
+  const grid = el(
+    ".grid",
+    timed.map(phasesCard),
+    cards.map(([metric, title]) => chartCard(metric, title)),
+  );
   return section("time", "Time", null, grid);
 }
 
@@ -39,11 +43,19 @@ function phasesCard(run) {
   const total = sum(phases.map(({ seconds }) => seconds));
   const row = ({ label, seconds }) => {
     const bar = el(".bar");
-    Object.assign(bar.style, { width: `${(100 * seconds) / total}%`, background: `var(${run.colour})` });
+    Object.assign(bar.style, {
+      width: `${(100 * seconds) / total}%`,
+      background: `var(${run.colour})`,
+    });
     const share = `${((100 * seconds) / total).toFixed(1)}%`;
-    return el("tr", el("th", { scope: "row" }, label), el("td.track", bar), el("td", share), el("td", duration(seconds)));
+    return el(
+      "tr",
+      el("th", { scope: "row" }, label),
+      el("td.track", bar),
+      el("td", share),
+      el("td", duration(seconds)),
+    );
   };
   const title = el("", el("h3", "Where it went"), el("code", isComparison ? run.name : "timing_s"));
   return el("figure.card", el("figcaption", title), el("table.phases", phases.map(row)));
 }
-

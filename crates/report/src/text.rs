@@ -32,7 +32,7 @@ fn keep_ends(parts: &[(&str, bool)], end: usize) -> Vec<Piece> {
             let wanted = text.chars().take(to.saturating_sub(start));
             let kept = String::from_iter(wanted.skip(from.saturating_sub(start)));
             start += text.chars().count();
-            (!kept.is_empty()).then(|| if is_own { Piece::Own(kept) } else { Piece::Other(kept) })
+            (!kept.is_empty()).then_some(if is_own { Piece::Own(kept) } else { Piece::Other(kept) })
         })
     };
     if total <= 2 * end {
