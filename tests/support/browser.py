@@ -5,9 +5,10 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
+from support.cluster import Namespace
 from support.programs import need
 
-# Playwright itself turns off Chromium's background traffic. These leave it no way out at all.
+# Playwright itself turns off Chromium's background traffic. With these it can resolve no name.
 OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--disable-quic"]
 PATIENCE_MS = 60_000
 
@@ -16,7 +17,14 @@ PATIENCE_MS = 60_000
 def chromium():
     path = need("chromium", "chromium-browser", "google-chrome")
     expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as playwright:
+    with contextlib.ExitStack() as stack:
+        # No flag stops it asking the kernel for a route to the internet. Here there is none.
+        try:
+            isolated = Namespace().entered
+        except OSError:
+            isolated = contextlib.nullcontext
+        with isolated():  # The driver inherits the network, and the browser from the driver.
+            playwright = stack.enter_context(sync_playwright())
         yield playwright.chromium.launch(executable_path=path, args=[*OFFLINE, "--disable-gpu"])
 
 
