@@ -12,9 +12,13 @@ use crate::limits::MAX_CONVERSATION;
 
 const FORM: &str = r#"store a list such as [{"role": "user", "content": "..."}]"#;
 
-/// Refuses what would take minutes and gigabytes to tokenise.
+pub(crate) fn text_size(messages: &[Value]) -> Bytes {
+    Bytes(messages.iter().map(|message| content(message).len() as u64).sum())
+}
+
+/// Refuses what would take minutes and gigabytes to tokenise, only to be found too long.
 pub(crate) fn check_size(record: &Record, column: &str, messages: &[Value]) -> Result<()> {
-    let size = Bytes(messages.iter().map(|message| content(message).len() as u64).sum());
+    let size = text_size(messages);
     if size > MAX_CONVERSATION {
         let cause = format!("holds {size} of text, and the limit is {MAX_CONVERSATION}");
         return Err(record.error(column, cause, "shorten or remove the row"));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferl_base::{Error, Result};
-use ferl_config::SftDataSettings;
+use ferl_config::{SftDataSettings, Truncation};
 use serde_json::Value;
 
 use crate::columns::{Record, kind_of, object};
@@ -94,7 +94,9 @@ impl Reader {
     fn read(&self, record: &Record) -> Result<(Example, usize)> {
         record.refuse_media()?;
         let (column, messages) = self.messages(record)?;
-        check_size(record, column, &messages)?;
+        if self.settings.truncation == Truncation::Error {
+            check_size(record, column, &messages)?;
+        }
         let mut tokens = self.tokens(record, column, &messages)?;
         let (length, limit) = (tokens.len(), self.settings.max_length);
         if !fit(&mut tokens, limit, self.settings.truncation) {

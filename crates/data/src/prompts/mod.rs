@@ -6,12 +6,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ferl_base::{Error, Result, count};
-use ferl_config::{DataSettings, PromptFormat};
+use ferl_config::{DataSettings, PromptFormat, Truncation};
 use serde_json::{Map, Value};
 
 pub use self::routing::{Reads, Routing, SINGLE_TURN, TOOL_AGENT, tool_name};
 use crate::columns::{Record, kind_of};
-use crate::conversation::{Chat, check_size, content, read_messages};
+use crate::conversation::{Chat, check_size, content, read_messages, text_size};
+use crate::limits::MAX_CONVERSATION;
 use crate::table::Table;
 use crate::truncation::fit;
 use crate::{Lengths, Row, RowSource, Scan, Tokenizer};
@@ -93,7 +94,8 @@ impl PromptSet {
 
         let measure = |record: &Record| {
             let prompt = reader.whole(record)?;
-            Ok((prompt.ids.len(), if filter { prompt } else { reader.fit(record, prompt)? }))
+            let length = if reader.drops_unread(&prompt) { usize::MAX } else { prompt.ids.len() };
+            Ok((length, if filter { prompt } else { reader.fit(record, prompt)? }))
         };
         let mut summary = PromptSummary::default();
         let mut kept = Vec::new();
@@ -113,6 +115,10 @@ impl PromptSet {
         }
         summary.rows = table.len();
         if summary.rows == 0 {
+            let shortest = match shortest {
+                usize::MAX => format!("over {MAX_CONVERSATION} of text"),
+                tokens => tokens.to_string(),
+            };
             return Err(Error::new(
                 "data.max_prompt_length",
                 format!(
@@ -167,6 +173,11 @@ struct Reader {
 }
 
 impl Reader {
+    /// Whether the filter drops the prompt without tokenising it.
+    fn drops_unread(&self, prompt: &Prompt) -> bool {
+        self.settings.filter_overlong_prompts && text_size(&prompt.messages) > MAX_CONVERSATION
+    }
+
     /// The row's prompt, whatever its length.
     fn whole(&self, record: &Record) -> Result<Prompt> {
         record.refuse_media()?;
@@ -187,7 +198,12 @@ impl Reader {
         if reads != Reads::Nothing || record.get(column).is_some() {
             let remedy = "set data.prompt_key to the column that holds the prompt";
             prompt.messages = read_messages(record, column, record.require(column, remedy)?)?;
-            check_size(record, column, &prompt.messages)?;
+            if self.drops_unread(&prompt) {
+                return Ok(prompt);
+            }
+            if self.settings.truncation == Truncation::Error {
+                check_size(record, column, &prompt.messages)?;
+            }
             let text = self.text(record, column, &prompt)?;
             prompt.ids = self.tokenizer.encode(&text).map_err(|error| record.blame(error))?;
             if prompt.ids.is_empty() {

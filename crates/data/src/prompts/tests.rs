@@ -131,9 +131,16 @@ fn a_flat_rows_answer_is_its_ground_truth() {
 }
 
 #[test]
-fn a_huge_prompt_is_refused_before_it_is_tokenised() {
+fn a_huge_prompt_is_refused_or_dropped_before_it_is_tokenised() {
     let row = json!({"prompt": "a ".repeat(5_000_000)});
-    assert_mentions(read(row), "column `prompt` holds 10 MB of text, and the limit is 8 MB");
+    assert_mentions(
+        read(row.clone()),
+        "column `prompt` holds 10 MB of text, and the limit is 8 MB",
+    );
+
+    let filter = DataSettings { filter_overlong_prompts: true, ..raw(4) };
+    assert_eq!(texts(&open([row.clone(), json!({"prompt": "q"})], &filter).unwrap()), ["q"]);
+    assert_mentions(open([row], &filter), "the shortest has over 8 MB of text");
 }
 
 #[test]

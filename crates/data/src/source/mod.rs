@@ -95,7 +95,9 @@ fn open_file(path: &Path, spool: &Arc<Spool>) -> Result<Box<dyn RowSource>> {
     let mut head = Vec::new();
     file.open()?.take(64).read_to_end(&mut head).at(path, READ)?;
     let named = |ending: &str| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending));
-    let is_json = matches!(without_mark(&head), [b'{', b'"', ..] | [b'[', b'{', ..]);
+    let mut marks = without_mark(&head).iter().filter(|byte| !byte.is_ascii_whitespace());
+    let is_json =
+        matches!((marks.next(), marks.next()), (Some(b'{'), Some(b'"')) | (Some(b'['), Some(b'{')));
     let source: Box<dyn RowSource> = if head.starts_with(b"PAR1") {
         Box::new(ParquetFile::open(file, spool.clone())?)
     } else if let Some((cause, remedy)) = other_format(&head) {

@@ -145,7 +145,9 @@ fn csv_is_read_as_spreadsheets_pandas_and_people_write_it() {
         assert_eq!(read_named("data.CSV", &content).unwrap(), expected, "{content:?}");
     }
     assert_eq!(read_named("a.tsv", "q\ta\r x \t1\r").unwrap(), json!([{"q": " x ", "a": "1"}]));
-    assert_eq!(read_named("a.csv", "{\"a\": 1}").unwrap(), json!([{"a": 1}]));
+    for json in ["{\"a\": 1}", "[\n  {\"a\": 1}\n]"] {
+        assert_eq!(read_named("a.csv", json).unwrap(), json!([{"a": 1}]));
+    }
 }
 
 #[test]
