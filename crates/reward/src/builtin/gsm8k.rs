@@ -12,7 +12,12 @@ pub enum Method {
     Flexible,
 }
 
+/// The truth may be a worked solution, as in the `answer` column of GSM8K itself.
 pub fn is_right(solution: &str, truth: &str) -> bool {
+    let truth = match truth.rsplit_once("####") {
+        Some((_, number)) => &number.trim().replace(',', ""),
+        None => truth,
+    };
     extract(solution, Method::Strict).is_some_and(|answer| answer == truth)
 }
 

@@ -138,15 +138,18 @@ impl Builtins {
 
     fn apply(&self, rule: Rule, solution: &str, truth: &Value) -> Result<Verdict, String> {
         let text = || as_text(truth);
+        // Math-Verify reads a number in any spelling, such as 6.02e23.
+        let formula =
+            || text().or_else(|cause| truth.as_number().map(ToString::to_string).ok_or(cause));
         Ok(Verdict::Value(match rule {
             Rule::Gsm8k => f64::from(gsm8k::is_right(solution, &text()?)).into(),
             Rule::Math => f64::from(math::is_right(solution, &text()?)).into(),
             Rule::MathDapo => math_dapo::score(solution, &text()?, false, None),
             Rule::Search => search::score(solution, truth)?.into(),
             Rule::Sql => self.sql.score(solution, truth)?.into(),
-            Rule::Numina => return Ok(numina::score(solution, &text()?)),
+            Rule::Numina => return Ok(numina::score(solution, &formula()?)),
             Rule::SimpleRl => {
-                return Ok(simple_rl::score(solution, &text()?, self.simple_rl));
+                return Ok(simple_rl::score(solution, &formula()?, self.simple_rl));
             }
         }))
     }

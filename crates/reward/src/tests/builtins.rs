@@ -248,6 +248,14 @@ fn a_ground_truth_that_is_a_number_is_compared_by_its_digits() {
 }
 
 #[test]
+fn gsm8ks_own_worked_answer_serves_as_a_ground_truth() {
+    let truth = "12 x 100 = 1,200\n#### 1,200";
+    let samples = ["#### 1200", "#### 12"].map(|response| sample("openai/gsm8k", response, truth));
+    let outcomes = score(&mut start(&Settings::default()).unwrap(), samples);
+    assert_eq!(values(&outcomes), [1.0, 0.0].map(Ok));
+}
+
+#[test]
 fn an_unusable_ground_truth_is_not_a_zero() {
     let samples = [
         sample("openai/gsm8k", "#### 7", 1e30),

@@ -18,6 +18,14 @@ fn verdict(source: &str, response: &str, truth: Value) -> Value {
     serde_json::from_str(&builtins.call("default_compute_score", &arguments)).unwrap()
 }
 
+#[test]
+fn a_scorer_that_compares_formulas_takes_any_number() {
+    for source in ["numina_cn_k12", "simplelr"] {
+        let verdict = verdict(source, r"\boxed{6.02 \times 10^{23}}", json!(6.02e23));
+        assert!(verdict.get("compare").is_some(), "{verdict}");
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
 
