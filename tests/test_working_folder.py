@@ -23,6 +23,15 @@ def test_a_reward_process_finds_the_standard_modules_and_also_the_users(train, t
     assert run.metrics[1]["critic/score/mean"] == 0.25
 
 
+def test_a_users_module_wins_over_an_installed_one(train, tmp_path):
+    (tmp_path / "safetensors.py").write_text("SCORE = 0.25")
+    (tmp_path / "reward.py").write_text(
+        "def compute_score(**_):\n    import safetensors\n    return safetensors.SCORE"
+    )
+    run = train("custom_reward_function.path=reward.py", "reward.num_workers=1")
+    assert run.metrics[1]["critic/score/mean"] == 0.25
+
+
 def test_a_module_gets_its_arguments_as_with_dash_m(tmp_path):
     plant_shadows(tmp_path)
     (tmp_path / "mine.py").write_text("import json, sys; print(__name__, json.dumps(sys.argv[1:]))")

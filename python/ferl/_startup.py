@@ -1,4 +1,4 @@
-"""Starts ferl's own processes so that no file in the working folder hides a module.
+"""Starts ferl's own processes so that no file in the working folder hides a standard module.
 
 `python -m` looks in the working folder first, where a user's `secrets.py` or `types.py` would take
 the place of the standard one. This module is imported before all others of the package, and itself
@@ -29,5 +29,22 @@ def _is_main_module() -> bool:
     return sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] in ("ferl", "-mferl")
 
 
-if _is_main_module() and sys.path[0] == os.getcwd():
-    sys.path.append(sys.path.pop(0))
+def _is_plugin_host() -> bool:
+    line = sys.orig_argv
+    return line[1:3] == ["-c", _RUN_MODULE] and line[3].startswith("ferl._host")
+
+
+def _search_after_standard_library(folder: str) -> None:
+    """So that a plug-in's `utils.py` still wins over an installed package of that name."""
+
+    def rank(entry: str) -> int:
+        is_standard = entry == os.path.dirname(os.__file__) or entry.endswith("lib-dynload")
+        return 0 if is_standard else 1 if entry == folder else 2
+
+    sys.path.sort(key=rank)
+
+
+if _is_plugin_host():
+    _search_after_standard_library("")
+elif _is_main_module() and sys.path[0] == os.getcwd():
+    _search_after_standard_library(sys.path[0])
