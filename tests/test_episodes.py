@@ -85,6 +85,17 @@ def test_a_step_with_tools_has_the_boundaries_of_a_full_render(train, adders, fa
     assert is_not_canonical, "encoding the text again would not have been noticed"
 
 
+def test_a_rewards_field_named_turns_is_recorded(train, tmp_path):
+    (tmp_path / "counts.py").write_text("def compute_score(**_): return {'score': 1, 'turns': 7}")
+    run = train(
+        *TOOLS,
+        "data.max_response_length=8",
+        "custom_reward_function.path=counts.py",
+        "custom_reward_function.name=compute_score",
+    )
+    assert {(sample["turns"], sample["num_turns"]) for sample in run.samples()} == {(7, 2)}
+
+
 def test_bad_calls_become_messages_and_the_episode_goes_on(train, tmp_path):
     kinds = {
         "malformed_calls": (lambda n: f'<tool_call>{{"name": "add{n}</tool_call>', "not a JSON"),

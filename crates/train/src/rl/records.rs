@@ -85,8 +85,7 @@ fn line(
     if let Some(Value::Object(first)) = paths.next() {
         fields.extend(first);
     }
-    if let Some(turns) = turns {
-        fields.insert("turns".into(), turns);
+    if turns.is_some() {
         fields.insert("further_sequences".into(), paths.collect());
         fields.insert("num_turns".into(), conduct.turns().into());
         fields.insert(
@@ -108,6 +107,10 @@ fn line(
             }
         }
         Err(failure) => drop(fields.insert("reward_error".into(), failure.to_string().into())),
+    }
+    // This one gives way, since rewards had the name first.
+    if let Some(turns) = turns {
+        fields.entry("turns").or_insert(turns);
     }
     line
 }
