@@ -139,6 +139,13 @@ def test_a_plugin_file_has_verls_types(tmp_path):
     assert read_entries(str(file), "tools", "") == [first, first | {"flag": True}]
 
 
+@pytest.mark.parametrize("text", ["\u201cA\u201d or \u201cB\u201d", "R\u00e9ponse:\u00a042"])
+def test_prose_in_a_plugin_file_is_no_slip(tmp_path, text):
+    file = tmp_path / "tools.yaml"
+    file.write_text(f"tools:\n- description: {text}\n", encoding="utf-8")
+    assert read_entries(str(file), "tools", "") == [{"description": text}]
+
+
 @pytest.mark.parametrize(
     ("entry", "cause"),
     [

@@ -52,12 +52,13 @@ pub struct Given<'v> {
     pub vocabulary: &'v Vocabulary,
     /// In the order given, with one entry for each written name and current name.
     pub entries: Vec<Entry>,
+    pub warnings: Vec<String>,
     layer: usize,
 }
 
 impl<'v> Given<'v> {
     pub fn new(vocabulary: &'v Vocabulary) -> Self {
-        Self { vocabulary, entries: Vec::new(), layer: 0 }
+        Self { vocabulary, entries: Vec::new(), warnings: Vec::new(), layer: 0 }
     }
 
     /// Lays `value` over what was given before. Mappings merge, and all else replaces.

@@ -47,7 +47,7 @@ impl Leaf for bool {
     }
 
     fn read(value: &Value) -> Option<Self> {
-        // YAML 1.1, which verl reads, has more spellings than the YAML 1.2 that we do.
+        // An argument may use YAML's spellings too.
         match String::read(value)?.to_lowercase().as_str() {
             "true" | "yes" | "on" | "1" => Some(true),
             "false" | "no" | "off" | "0" => Some(false),

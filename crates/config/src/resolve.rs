@@ -52,6 +52,8 @@ pub struct Resolved<T> {
     pub inert: Vec<String>,
     /// The keys that work and were given under an older name.
     pub renamed: Vec<Renamed>,
+    /// About values that can be read in two ways.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -112,7 +114,7 @@ pub fn resolve_partly<T: Command>(sources: &Sources, problems: &mut Problems) ->
     let mut review = Review { given: &given, faulty, complete, inert, problems };
     settings.review(&mut review);
     let settings = if complete { settings } else { T::default() };
-    Resolved { settings, inert: review.inert, renamed }
+    Resolved { settings, inert: review.inert, renamed, warnings: given.warnings.clone() }
 }
 
 /// The value in the form that its field deserialises from.

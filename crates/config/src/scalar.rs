@@ -23,6 +23,11 @@ pub fn yaml_scalar(text: &str) -> Value {
     }
 }
 
+/// As `no` and `on`, which are booleans in YAML 1.1 and text in YAML 1.2.
+pub fn is_boolean_word(text: &str) -> bool {
+    yaml_scalar(text).is_boolean() && scalar(text.to_owned()).is_string()
+}
+
 /// Underscores may stand between digits. A leading zero, as in `007`, makes text.
 fn number(text: &str) -> Option<Value> {
     let is_digit = |c: char| c.is_ascii_digit();

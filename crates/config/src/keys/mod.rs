@@ -143,6 +143,15 @@ impl Vocabulary {
             .is_some_and(is_text)
     }
 
+    /// Whether the key lies in a mapping for the user's own code, whose types ferl cannot know.
+    pub fn has_unknown_type(&self, written: &str) -> bool {
+        let key = self.current_name(written);
+        self.field_around(&key).is_some_and(|(field, rest)| {
+            let is_known = field.key.ends_with("override_config") || rest == "enable_thinking";
+            !rest.is_empty() && !is_known && (field.read)(&serde_json::json!({})).is_some()
+        })
+    }
+
     /// The class of a key under its current name. The most specific entry decides.
     pub fn classify(&self, key: &str) -> Class<'_> {
         if let Some(field) = self.fields.iter().find(|field| field.key == key) {

@@ -1,5 +1,6 @@
 //! YAML files and their `defaults:` lists.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use serde_json::{Map, Value};
 use crate::keys::{Vocabulary, head};
 use crate::leaf::expand_home;
 use crate::limits::MAX_FILE;
+use crate::scalar::{is_boolean_word, yaml_scalar};
 use crate::schema::join;
 use crate::yaml;
 
@@ -51,6 +53,7 @@ pub struct Document {
     /// The section that they belong in; empty for the root.
     pub package: String,
     pub values: Map<String, Value>,
+    pub warnings: Vec<String>,
 }
 
 /// The file that verl's `--config-path` and `--config-name` choose, if it is not one of verl's own.
@@ -104,9 +107,17 @@ impl Loader<'_> {
             Package::Chosen(package) => package,
             Package::Usual(package) => declared_package(&text).unwrap_or(package),
         };
-        // The names in a `defaults:` list are text, even `no` and `1.10`.
+        let warnings = RefCell::new(Vec::new());
         let wants_text = |key: &str, value: &str| {
-            head(key) == "defaults" || self.vocabulary.wants_text(&join(&package, key), value)
+            // The names in a `defaults:` list are text, even `no` and `1.10`.
+            if head(key) == "defaults" {
+                return true;
+            }
+            let key = join(&package, key);
+            let (is_text, doubt) = reading(self.vocabulary, &key, value);
+            let warning = doubt.map(|doubt| format!("{key} in {}: {doubt}", path.display()));
+            warnings.borrow_mut().extend(warning);
+            is_text
         };
         let mut values = parse_mapping(path, &text, &wants_text)?;
         let defaults = match values.shift_remove("defaults") {
@@ -121,7 +132,12 @@ impl Loader<'_> {
         for item in before {
             self.include(path, &package, item)?;
         }
-        self.documents.push(Document { path: path.to_owned(), package: package.clone(), values });
+        self.documents.push(Document {
+            path: path.to_owned(),
+            package: package.clone(),
+            values,
+            warnings: warnings.take(),
+        });
         for item in after.iter().skip(1) {
             self.include(path, &package, item)?;
         }
@@ -170,6 +186,23 @@ impl Loader<'_> {
         };
         self.load(&path, package)
     }
+}
+
+/// Whether a bare number or boolean stays text, and a warning if it may be meant otherwise.
+fn reading(vocabulary: &Vocabulary, key: &str, value: &str) -> (bool, Option<String>) {
+    if is_boolean_word(value) && vocabulary.has_unknown_type(key) {
+        let cause = format!("`{value}` is passed on as text, though verl reads a boolean");
+        let remedy = format!("write true or false, or '{value}' if you mean the text");
+        return (true, Some(format!("{cause}\nhint: {remedy}")));
+    }
+    // These make the name of the run's folder, which must be the same in every release.
+    let names_folder = ["trainer.project_name", "trainer.experiment_name"].contains(&key);
+    let typed = yaml_scalar(value).to_string();
+    if names_folder && typed != value && !is_boolean_word(value) && !value.contains('_') {
+        let cause = format!("`{value}` is read as `{typed}`");
+        return (false, Some(format!("{cause}\nhint: write '{value}' to keep its spelling")));
+    }
+    (vocabulary.wants_text(key, value), None)
 }
 
 /// Without the byte order mark that Windows editors add, which the parser would count as an indent.

@@ -54,6 +54,7 @@ impl Sources {
             given.set(Origin::Recipe, "", values);
         }
         for document in problems.check(documents).flatten().unwrap_or_default() {
+            given.warnings.extend(document.warnings);
             set(
                 given,
                 Origin::File(document.path),

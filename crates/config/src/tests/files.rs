@@ -130,20 +130,59 @@ fn a_byte_order_mark_is_skipped_and_another_encoding_is_named() {
 #[test]
 fn a_bare_value_has_verls_type_unless_its_key_takes_text() {
     let text = "
-trainer: {experiment_name: 1.10, project_name: no}
-data:
-  train_files: [2024_01]
-  apply_chat_template_kwargs:
+trainer: {default_local_dir: 1.10, project_name: no}
+data: {train_files: [2024_01]}
+model:
+  override_config:
     a: [no, On, 'no', !!str yes, 1_000, '1_000', 1e-6, 0x10, 007, ~, None]
 ";
     let (_folder, sources) = written(&[("run.yaml", text)]);
-    let Settings { trainer, data, .. } = resolved(&sources).settings;
-    assert_eq!((&*trainer.experiment_name, &*trainer.project_name), ("1.10", "no"));
+    let Settings { trainer, data, model, .. } = resolved(&sources).settings;
+    assert_eq!((&*trainer.default_local_dir, &*trainer.project_name), (Path::new("1.10"), "no"));
     assert_eq!(data.train_files, [Path::new("2024_01")]);
     assert_eq!(
-        data.apply_chat_template_kwargs["a"],
+        model.override_config["a"],
         serde_json::json!([false, true, "no", "yes", 1000, "1_000", 1e-6, 16, "007", null, "None"])
     );
+}
+
+/// Version 0.1.0 reads such words as text, and saves such text without quotes.
+#[test]
+fn a_bare_no_for_the_users_own_code_stays_text_with_a_warning() {
+    let text = "
+custom_reward_function: {reward_kwargs: {labels: [yes, 'no'], strict: false}}
+data: {apply_chat_template_kwargs: {enable_thinking: no}}
+";
+    let (_folder, sources) = written(&[("run.yaml", text)]);
+    let crate::Resolved { settings, warnings, .. } = resolved::<Settings>(&sources);
+    assert_eq!(
+        serde_json::json!(settings.reward.custom_reward_function.reward_kwargs),
+        serde_json::json!({"labels": ["yes", "no"], "strict": false})
+    );
+    assert_eq!(settings.data.apply_chat_template_kwargs["enable_thinking"], false);
+    assert!(matches!(&warnings[..], [one] if one.contains("labels in ") && one.contains("`yes`")));
+}
+
+#[test]
+fn a_name_that_is_a_number_gives_the_folder_that_an_argument_does() {
+    let (_folder, file) =
+        written(&[("run.yaml", "trainer: {experiment_name: 1.10, project_name: 7}")]);
+    let crate::Resolved { settings, warnings, .. } = resolved::<Settings>(&file);
+    assert!(settings.trainer.default_local_dir.ends_with("7/1.1"));
+    assert!(matches!(&warnings[..], [one] if one.contains("`1.10` is read as `1.1`")));
+}
+
+#[test]
+fn prose_may_have_curly_quotes_and_other_spaces() {
+    for text in ["“Yes” or “No”", "“你好”", "“", "Réponse\u{a0}:\u{a0}42", "答案\u{3000}"]
+    {
+        let (_folder, sources) =
+            written(&[("run.yaml", &format!("model:\n  custom_chat_template: {text}"))]);
+        assert_eq!(
+            resolved::<Settings>(&sources).settings.model.custom_chat_template.unwrap(),
+            text
+        );
+    }
 }
 
 #[test]

@@ -110,7 +110,7 @@ fn overrides_win_over_recipes() {
 
 #[test]
 fn old_names_work_and_are_noted() {
-    let Resolved::<Settings> { settings, inert, renamed } = resolved(&sources(
+    let Resolved::<Settings> { settings, inert, renamed, .. } = resolved(&sources(
         "actor.optim.clip_grad=3 actor_rollout_ref.actor.grad_clip=2 +trainer.remove_previous_ckpt_in_save=True \
          +custom_reward_function.reward_kwargs.a=1 +reward.custom_reward_function.reward_kwargs.b.c=2 \
          actor_rollout_ref.rollout.mode=sync critic.model.fsdp_config.param_offload=true trainer.default_hdfs_dir=null",

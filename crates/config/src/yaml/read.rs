@@ -40,16 +40,21 @@ pub fn read(path: &Path, text: &str, wants_text: &dyn Fn(&str, &str) -> bool) ->
 }
 
 /// What pasting from a page or a word processor does to a bare key or value, and the remedy.
+/// In prose and in other scripts the same characters are meant.
 pub(super) fn typing_mistake(text: &str) -> Option<(&'static str, &'static str)> {
     let is_odd_space =
         |c: char| !c.is_ascii() && c.is_whitespace() || "\u{200b}\u{feff}".contains(c);
     let after_colon = |(at, _): (usize, &str)| text[at + 1..].starts_with(is_odd_space);
-    if text.starts_with(is_odd_space)
-        || text.ends_with(is_odd_space)
-        || text.match_indices(':').any(after_colon)
+    let is_ascii_otherwise = text.chars().all(|c| c.is_ascii() || is_odd_space(c));
+    let quoted =
+        text.strip_prefix(['“', '‘', '„']).and_then(|rest| rest.strip_suffix(['”', '’', '“']));
+    if is_ascii_otherwise
+        && (text.starts_with(is_odd_space)
+            || text.ends_with(is_odd_space)
+            || text.match_indices(':').any(after_colon))
     {
         Some(("has a no-break or invisible space", "type an ordinary space in its place"))
-    } else if text.starts_with(['“', '‘', '„']) && text.ends_with(['”', '’', '“']) {
+    } else if quoted.is_some_and(str::is_ascii) {
         Some(("has curly quotes, which YAML takes for text", "use straight quotes"))
     } else {
         None

@@ -55,6 +55,7 @@ fn execute(
     if settings.model.path.is_empty() {
         return Err(problems.finish().expect_err("a missing model.path is a problem"));
     }
+    resolved.warnings.iter().for_each(|warning| reporter.warn(warning));
     let folder = (purpose == Purpose::Train).then(|| settings.trainer.default_local_dir.clone());
     let supervisor = &Supervisor::new(settings.into(), folder, host, reporter)?;
     supervisor.supervise(job, |job| {

@@ -26,6 +26,7 @@ pub fn sft(job: Job, host: &dyn Host, reporter: &dyn Reporter) -> Result<Outcome
     if resolved.settings.model.path.is_empty() {
         return Err(problems.finish().expect_err("a missing model.path is a problem"));
     }
+    resolved.warnings.iter().for_each(|warning| reporter.warn(warning));
     let folder = Some(resolved.settings.trainer.default_local_dir.clone());
     let supervisor = Supervisor::new((&resolved.settings).into(), folder, host, reporter)?;
     supervisor

@@ -15,9 +15,10 @@ import yaml
 from ..loading import RefusalError, explain, load_module
 
 _REFERENCE = re.compile(r"\$\{([^${}]+)\}")
-# What pasting from a page or a word processor leaves in a bare key or value.
+# What pasting from a page or a word processor leaves around ASCII text. In prose it is meant.
+_OTHER_SCRIPT = re.compile(r"[^\s\0-~\u200b\ufeff]")
 _ODD_SPACE = re.compile(r"(^|:)([^\S\0-~]|[\u200b\ufeff])|([^\S\0-~]|[\u200b\ufeff])$")
-_CURLY_QUOTES = re.compile(r"[\u201c\u2018\u201e].*[\u201d\u2019\u201c]")
+_CURLY_QUOTES = re.compile(r"[\u201c\u2018\u201e][\0-~]*[\u201d\u2019\u201c]")
 
 
 class _Loader(yaml.SafeLoader):
@@ -38,7 +39,11 @@ class _Loader(yaml.SafeLoader):
 
     def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
         node = super().compose_scalar_node(anchor)
-        if not node.style and _ODD_SPACE.search(node.value):
+        if (
+            not node.style
+            and _ODD_SPACE.search(node.value)
+            and not _OTHER_SCRIPT.search(node.value)
+        ):
             raise _slip(node, "has a no-break or invisible space")
         if not node.style and _CURLY_QUOTES.fullmatch(node.value):
             raise _slip(node, "has curly quotes, which YAML takes for text")
