@@ -84,8 +84,9 @@ impl Record {
     /// Refuses a row whose meaning depends on more than its text.
     pub fn refuse_media(&self) -> Result<()> {
         for column in ["images", "videos", "audios"] {
-            let none = [Value::Array(Vec::new()), "[]".into(), "".into()];
-            if self.get(column).is_some_and(|media| !none.contains(media)) {
+            let none = [Value::Null, Value::Array(Vec::new()), "[]".into(), "".into()];
+            // Only these exact names mean media to verl.
+            if self.row.get(column).is_some_and(|media| !none.contains(media)) {
                 return Err(self.error(
                     column,
                     "is not empty, but ferl trains on text only",
