@@ -5,11 +5,14 @@
 
 use std::time::{Duration, Instant};
 
+use ferl_kernels::Products;
 use tch::{Device, Kind, Tensor};
 
 /// Calls `multiply` on each weight in turn, so that they come from memory as in a real model.
 fn gflops(weights: &mut [Tensor], rows: i64, mut multiply: impl FnMut(&mut Tensor)) -> f64 {
     let operations = 2.0 * (rows as usize * weights[0].numel()) as f64;
+    // Any copies are made here.
+    weights.iter_mut().for_each(&mut multiply);
     let (start, mut seconds) = (Instant::now(), Vec::new());
     while start.elapsed() < Duration::from_millis(150) || seconds.len() < 3 {
         let call = Instant::now();
@@ -41,7 +44,7 @@ fn main() {
         options.0,
         ferl_kernels::peak(options) / 1e9
     );
-    println!("{:>14} x w' with 1, 8, 16, 32, 256 and T rows; dy w; dy' x", "weight");
+    println!("{:>14} sampling 1, 8, 16, 32 and 256 rows; training: x w', dy w, dy' x", "weight");
     for (outputs, inputs, tokens) in
         [(960, 576, 1126), (3072, 576, 1126), (576, 1536, 1126), (49152, 576, 512)]
     {
@@ -50,10 +53,13 @@ fn main() {
         let weights: &mut Vec<_> = &mut (0..copies).map(|_| weight.copy()).collect();
         print!("{outputs:>7} x {inputs:>4}");
         let (x, mut y) = (random(tokens, inputs), Tensor::ones([tokens, outputs], options));
+        let sampling = Products::Repacked(Default::default());
         for rows in [1, 8, 16, 32, 256, tokens] {
+            let _chosen = if rows < tokens { sampling.choose() } else { Products::Bulk.choose() };
             let (x, mut y) = (x.narrow(0, 0, rows), y.narrow(0, 0, rows));
             print!(" {:>5.0}", gflops(weights, rows, |w| product(&mut y, &x, &w.tr())));
         }
+        let _chosen = Products::Bulk.choose();
         let (mut d_x, d_y) = (x.copy(), y.fill_(0.01));
         print!(" {:>5.0}", gflops(weights, tokens, |w| product(&mut d_x, &d_y, w)));
         let gradients: &mut Vec<_> = &mut weights.iter().map(|w| w.to_kind(Kind::Float)).collect();

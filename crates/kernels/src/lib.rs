@@ -3,7 +3,7 @@
 //! Each file holds one operation three times: the public function, a `plain` twin in libtorch
 //! operators that runs on any device and dtype, and a `tuned` version for f32 and bf16 on the
 //! CPU. Tests compare the two. Tuned results do not depend on the thread count, and a row's result
-//! does not depend on the rows beside it. The versions for a GPU are in [`cuda`].
+//! does not depend on the rows beside it, unless [`Products::Bulk`] is chosen. The versions for a GPU are in [`cuda`].
 //!
 //! Shapes: T tokens, D hidden width, I feed-forward width, V vocabulary, H query heads,
 //! G key/value heads, d head width.
@@ -17,6 +17,7 @@ pub mod cuda;
 mod log_probs;
 mod matmul;
 mod norm;
+mod products;
 mod rope;
 mod route;
 mod sample;
@@ -34,6 +35,7 @@ pub use cpu::{has_bf16_instructions, instruction_set};
 pub use log_probs::{TokenGradient, TokenStats, logits_to_gradient, token_stats};
 pub use matmul::{add_matmul, matmul, matmul_into};
 pub use norm::{rms_norm, rms_norm_backward};
+pub use products::{Chosen, Copies, Products};
 pub use rope::{Rotation, rotate};
 pub use sample::{Draw, Sampled, sample};
 pub use swiglu::{swiglu, swiglu_backward};

@@ -1,9 +1,9 @@
 use tch::Tensor;
 
 use crate::cpu::{self, Isa, Mat, MatMut, Store, with_element};
-use crate::cuda;
 use crate::route::Route;
 use crate::work::multiplying;
+use crate::{cuda, products};
 
 /// `a b`. Either may be a transposed view.
 pub fn matmul(a: &Tensor, b: &Tensor) -> Tensor {
@@ -45,6 +45,9 @@ fn span(a: &Tensor, b: &Tensor) -> ferl_base::trace::Span {
 }
 
 fn tuned(isa: Isa, c: &mut Tensor, a: &Tensor, b: &Tensor, store: Store) {
+    if isa.has_spare_adders() && products::fast(isa, c, a, b, store).is_some() {
+        return;
+    }
     with_element!(a, T => with_element!(c, C => {
         cpu::gemm::<T, C>(isa, MatMut::of(c), Mat::of(a), Mat::of(b), store)
     }));

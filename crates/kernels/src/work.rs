@@ -36,6 +36,9 @@ pub(crate) fn streaming(name: &'static str) -> Span {
 pub fn peak(options: (Kind, Device)) -> f64 {
     let sample = ferl_tensor::empty([0], options);
     match Route::of_product(&sample) {
+        Route::Cpu(isa) if isa.has_spare_adders() && options.0 == Kind::Float => {
+            cpu::winograd::peak(isa)
+        }
         Route::Cpu(isa) => with_element!(sample, T => cpu::peak::<T>(isa)),
         Route::Plain => plain_peak(options),
     }

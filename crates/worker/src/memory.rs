@@ -42,6 +42,11 @@ impl Footprint {
         self.resident(load)
     }
 
+    /// The copy of a model's weights that some CPUs sample faster from.
+    pub fn repacked(self, load: &Load) -> u64 {
+        self.share(load).weight_counts().0 * self.precision.bytes()
+    }
+
     /// Gradients on their way to other replicas: those of the embedding, the head and two blocks,
     /// and a buffer for receiving the largest.
     pub fn in_transit(self, load: &Load) -> u64 {

@@ -7,7 +7,7 @@ use tch::Tensor;
 use super::packed_tuned::causal_softmax;
 use super::{BLOCK_TOKENS, Heads, KvBlocks, Span, pieces};
 use crate::cpu::{
-    Ahead, Element, Isa, Mat, MatMut, Store, convert, for_each, multiply, threads, values,
+    Element, Isa, Mat, MatMut, Store, convert, for_each, multiply_fetching, threads, values,
     values_mut, with_scratch,
 };
 
@@ -85,53 +85,84 @@ impl Batch {
         self.members.iter().map(|(_, keys)| *keys).max().unwrap_or(0)
     }
 
-    /// `y` [tokens, group * d] from `q` of the same shape, for one key/value head.
-    fn attend<T: Element>(&self, isa: Isa, y: MatMut<T>, q: Mat<T>, cache: Head<T>, heads: Heads) {
+    /// `y` [tokens, heads * group * d] from `q` of the same shape, for the key/value heads of `cache`.
+    fn attend<T: Element>(
+        &self,
+        isa: Isa,
+        mut y: MatMut<T>,
+        q: Mat<T>,
+        cache: &[Head<T>],
+        heads: Heads,
+    ) {
         let (group, width) = (heads.group(), heads.width);
-        // One row for each token and query head.
-        let rows_of = |tokens: &Range<usize>| tokens.start * group..tokens.end * group;
-        let rows = self.tokens.len() * group;
+        // One row for each key/value head, token and query head.
+        let rows_of = |head: usize, tokens: &Range<usize>| {
+            let first = head * self.tokens.len();
+            (first + tokens.start) * group..(first + tokens.end) * group
+        };
+        let (rows, group_width) = (cache.len() * self.tokens.len() * group, group * width);
+        let columns_of = |head: usize| head * group_width..(head + 1) * group_width;
         let stride = self.longest().next_multiple_of(BLOCK_TOKENS) + 16;
         with_scratch(rows * (stride + width) + BLOCK_TOKENS * width, |scratch| {
             let (scores, scratch) = scratch.split_at_mut(rows * stride);
             // First the queries, then the output.
             let (mixed, widened) = scratch.split_at_mut(rows * width);
             let mut scores = MatMut::new(scores, rows, stride);
-            convert(isa, MatMut::new(mixed, q.height(), q.width()), q, Store::Overwrite);
+            for (head, mixed) in mixed.chunks_mut(q.height() * group_width).enumerate() {
+                let mixed = MatMut::new(mixed, q.height(), group_width);
+                convert(isa, mixed, q.cols(columns_of(head)), Store::Overwrite);
+            }
 
-            let mut upcoming = (self.reads.iter().map(|read| cache.keys(read)))
-                .chain(self.reads.iter().map(|read| cache.values(read)))
+            // A block's heads lie end to end in memory.
+            let reads = || {
+                self.reads.iter().flat_map(|read| (0..cache.len()).map(move |head| (read, head)))
+            };
+            let mut upcoming = (reads().map(|(read, head)| cache[head].keys(read)))
+                .chain(reads().map(|(read, head)| cache[head].values(read)))
                 .skip(1);
-            let mut fetch_next = || upcoming.next().map_or((), Ahead::fetch);
-            for read in &self.reads {
-                fetch_next();
-                let (rows, k) = (rows_of(&read.tokens), as_floats(isa, cache.keys(read), widened));
+            let mut next = || upcoming.next().unwrap_or(Mat::new(&[], 0, 0));
+            for (read, head) in reads() {
+                let (rows, k) =
+                    (rows_of(head, &read.tokens), as_floats(isa, cache[head].keys(read), widened));
                 let q = Mat::new(mixed, rows.end, width).rows(rows.clone());
                 let scores = scores.block(rows, read.positions.clone());
-                multiply::<f32>(isa, scores, q, k, Store::Overwrite, &mut Ahead::nothing());
+                multiply_fetching(isa, scores, q, k, Store::Overwrite, next());
             }
-            for (tokens, keys) in &self.members {
-                let padded = keys.next_multiple_of(BLOCK_TOKENS);
-                causal_softmax(
-                    isa,
-                    &mut scores.block(rows_of(tokens), 0..padded),
-                    *keys,
-                    group,
-                    heads,
+            for head in 0..cache.len() {
+                for (tokens, keys) in &self.members {
+                    let padded = keys.next_multiple_of(BLOCK_TOKENS);
+                    let mut scores = scores.block(rows_of(head, tokens), 0..padded);
+                    causal_softmax(isa, &mut scores, *keys, group, heads);
+                }
+            }
+            for (read, head) in reads() {
+                let (rows, v) = (
+                    rows_of(head, &read.tokens),
+                    as_floats(isa, cache[head].values(read), widened),
                 );
-            }
-            for read in &self.reads {
-                fetch_next();
-                let (rows, v) =
-                    (rows_of(&read.tokens), as_floats(isa, cache.values(read), widened));
                 let weights = scores.view().rows(rows.clone()).cols(read.positions.clone());
                 let sum = MatMut::new(&mut mixed[rows.start * width..], rows.len(), width);
                 let store = Store::Overwrite.for_part(read.positions.start);
-                multiply::<f32>(isa, sum, weights, v, store, &mut Ahead::nothing());
+                multiply_fetching(isa, sum, weights, v, store, next());
             }
-            convert(isa, y, Mat::new(mixed, q.height(), q.width()), Store::Overwrite);
+            for (head, mixed) in mixed.chunks(q.height() * group_width).enumerate() {
+                let mixed = Mat::new(mixed, q.height(), group_width);
+                convert(isa, y.cols(columns_of(head)), mixed, Store::Overwrite);
+            }
         });
     }
+}
+
+/// Decoding waits for memory, which delivers a block's heads faster together than apart. So a task
+/// takes them all, if its scores stay in the cache and the threads can still share the work evenly.
+fn heads_in_a_task(batches: &[Batch], heads: Heads) -> usize {
+    const MOST_SCORES: usize = 1 << 16;
+    let reads: usize = batches.iter().map(|batch| batch.reads.len()).sum();
+    let is_small = |batch: &Batch| {
+        batch.tokens.len() * heads.query * batch.longest() <= MOST_SCORES
+            && 3 * threads() * batch.reads.len() <= 2 * reads
+    };
+    if batches.iter().all(is_small) { heads.key_value } else { 1 }
 }
 
 /// One head of one layer in every block: its keys [blocks, d B] and its values [blocks, B d].
@@ -175,23 +206,22 @@ pub fn attend<T: Element>(
     let (blocks, head_len) = (cache.keys.size()[0] as usize, heads.width * BLOCK_TOKENS);
     let [keys, values] = [&cache.keys, &cache.values]
         .map(|all| Mat::new(values::<T>(all), blocks, all.numel() / blocks));
-    let (batches, group_width) = (Batch::all(spans, heads), heads.group() * heads.width);
+    let cache: Vec<_> = (layer * heads.key_value..(layer + 1) * heads.key_value)
+        .map(|head| [keys, values].map(|all| all.cols(head * head_len..(head + 1) * head_len)))
+        .map(|[keys, values]| Head { keys, values, width: heads.width })
+        .collect();
+    let batches = Batch::all(spans, heads);
+    let together = heads_in_a_task(&batches, heads);
+    let task_width = together * heads.group() * heads.width;
     // By head first: neighbouring tasks are then of one prompt, and find it in the CPU's cache.
     let mut rest = MatMut::of(&mut output);
     let mut tasks = Vec::new();
-    for head in 0..heads.key_value {
-        let start = (layer * heads.key_value + head) * head_len;
-        let [keys, values] = [keys, values].map(|all| all.cols(start..start + head_len));
-        let cache = Head { keys, values, width: heads.width };
+    for (index, cache) in cache.chunks(together).enumerate() {
         let (mut y, q) =
-            (rest.take_cols(group_width), qkv.cols(head * group_width..(head + 1) * group_width));
+            (rest.take_cols(task_width), qkv.cols(index * task_width..(index + 1) * task_width));
         for batch in &batches {
-            tasks.push((
-                batch,
-                y.take_rows(batch.tokens.len()),
-                q.rows(batch.tokens.clone()),
-                cache,
-            ));
+            let rows = batch.tokens.clone();
+            tasks.push((batch, y.take_rows(rows.len()), q.rows(rows), cache));
         }
     }
     for_each(tasks, |(batch, y, q, cache)| batch.attend(isa, y, q, cache, heads));

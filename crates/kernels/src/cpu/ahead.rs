@@ -55,6 +55,12 @@ impl Ahead {
         }
     }
 
+    /// Fetches all that one step calls for, which may be several lines.
+    #[inline(always)]
+    pub fn step(&mut self) {
+        (0..self.pace.div_ceil(LINE_BYTES)).for_each(|_| self.advance(1));
+    }
+
     /// Fetches all of `matrix`, whose rows are contiguous, at once.
     #[inline(always)]
     pub fn fetch<T>(matrix: Mat<T>) {

@@ -56,12 +56,16 @@ pub(crate) fn gemm<T: Element, C: Element>(
 }
 
 /// `0..len` in the fewest parts of at most `most`, as equal as multiples of `unit` allow.
-fn parts(len: usize, most: usize, unit: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+pub(super) fn parts(
+    len: usize,
+    most: usize,
+    unit: usize,
+) -> impl Iterator<Item = Range<usize>> + Clone {
     let count = len.div_ceil((most / unit).max(1) * unit).max(1);
     steps(len, len.div_ceil(count).next_multiple_of(unit))
 }
 
-fn steps(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+pub(super) fn steps(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     (0..len.div_ceil(step.max(1))).map(move |index| index * step..len.min((index + 1) * step))
 }
 

@@ -81,6 +81,17 @@ impl Isa {
         self.has_bf16() && *HAS_AMX
     }
 
+    /// Whether f32 products take [Winograd's way](super::winograd). AMD's cores have adders that
+    /// can run beside their multipliers from Zen 3 on, which is the last without AVX-512.
+    pub fn has_spare_adders(self) -> bool {
+        static HAS_THEM: LazyLock<bool> = LazyLock::new(|| {
+            let is_amd = cpuid(0)[1] == u32::from_le_bytes(*b"Auth");
+            let family = (cpuid(1)[0] >> 8 & 0xf) + (cpuid(1)[0] >> 20 & 0xff);
+            is_amd && family >= 25 && std::env::var("FERL_PLAIN_PRODUCTS").as_deref() != Ok("1")
+        });
+        self.name() == "AVX2" && *HAS_THEM
+    }
+
     pub(super) fn level(self) -> Level {
         self.0
     }

@@ -11,6 +11,7 @@ mod parallel;
 mod tile;
 mod transpose;
 mod vector;
+pub(crate) mod winograd;
 
 pub(crate) use ahead::Ahead;
 pub(crate) use element::{Bf16, Element, with_element};
@@ -19,7 +20,7 @@ pub(crate) use isa::Isa;
 pub(crate) use matrix::{Mat, MatMut, Matrix, values, values_mut};
 pub(crate) use pack::convert;
 pub(crate) use parallel::{for_each, rows_per_task, threads, with_scratch};
-pub(crate) use tile::{Store, multiply, peak};
+pub(crate) use tile::{Store, multiply, multiply_fetching, peak};
 pub(crate) use transpose::transpose;
 
 /// The name of the instruction set that the tuned kernels use on this machine.

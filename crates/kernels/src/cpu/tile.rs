@@ -21,6 +21,17 @@ impl Store {
     pub fn for_part(self, part: usize) -> Self {
         if part == 0 { self } else { Self::Add }
     }
+
+    /// Stores as many of `values` as `to` has room for, which is usually `N`.
+    #[inline(always)]
+    pub(super) fn apply<const N: usize>(self, to: &mut [f32], values: &[f32]) {
+        match (self, to.first_chunk_mut::<N>(), values.first_chunk::<N>()) {
+            (Self::Overwrite, Some(to), Some(values)) => *to = *values,
+            (Self::Add, Some(to), Some(values)) => *to = std::array::from_fn(|i| to[i] + values[i]),
+            (Self::Overwrite, ..) => to.copy_from_slice(&values[..to.len()]),
+            (Self::Add, ..) => to.iter_mut().zip(values).for_each(|(to, value)| *to += value),
+        }
+    }
 }
 
 /// The width of `b` at which a tile uses the registers best.
@@ -69,27 +80,50 @@ pub(crate) fn multiply<T: Element>(
     }
 }
 
-/// The operations a second of all threads' tiles together, on operands that stay in the L1 cache:
-/// the best of a few moments.
+/// `multiply` of f32, while all of `next`, whose rows are contiguous, is fetched.
+#[inline]
+pub(crate) fn multiply_fetching<T>(
+    isa: Isa,
+    c: MatMut,
+    a: Mat,
+    b: Mat,
+    store: Store,
+    next: Mat<T>,
+) {
+    let tiles = a.rows.div_ceil(6) * b.cols.div_ceil(panel_width(isa));
+    let most_lines = tiles * if a.rows < 4 { a.cols } else { a.cols / 2 };
+    let lines = (next.cols * size_of::<T>()).div_ceil(LINE * size_of::<f32>());
+    let paced = next.rows.min(most_lines / lines.max(1));
+    multiply::<f32>(isa, c, a, b, store, &mut Ahead::over(next.rows(0..paced), tiles * a.cols));
+    Ahead::fetch(next.rows(paced..next.rows));
+}
+
+/// The operations a second of the tiles, on operands that stay in the L1 cache.
 pub(crate) fn peak<T: Element>(isa: Isa) -> f64 {
     let (rows, depth, cols) = (6, 512, panel_width(isa));
     let zeros = Matrix::zeros(rows, depth);
     let (a, mut b) = (zeros.view(), zeros.view().cols(0..cols));
     (b.rows, b.row_stride) = (depth, 0);
+    best_rate(2 * rows * depth * T::PER_WORD * cols, || {
+        let mut c = Matrix::zeros(rows, cols);
+        move || multiply::<T>(isa, c.view_mut(), a, b, Store::Add, &mut Ahead::nothing())
+    })
+}
+
+/// The operations a second of all threads together, in the best of a few moments. Each thread
+/// repeats a job that it gets from `job`, and that does this many `operations`.
+pub(super) fn best_rate<F: FnMut()>(operations: usize, job: impl Fn() -> F + Sync) -> f64 {
     let rates = (0..6).map(|_| {
-        let (start, mut tiles) = (Instant::now(), vec![0; threads()]);
-        for_each(&mut tiles, |tiles| {
-            let (mut c, mut count) = (Matrix::zeros(rows, cols), 0);
+        let (start, mut counts) = (Instant::now(), vec![0; threads()]);
+        for_each(&mut counts, |total| {
+            let (mut job, mut count) = (job(), 0);
             while start.elapsed() < Duration::from_micros(500) || count == 0 {
-                for _ in 0..8 {
-                    multiply::<T>(isa, c.view_mut(), a, b, Store::Add, &mut Ahead::nothing());
-                    count += 1;
-                }
+                (0..8).for_each(|_| job());
+                count += 8;
             }
-            *tiles = count;
+            *total = count;
         });
-        let operations = 2 * rows * depth * T::PER_WORD * cols * tiles.iter().sum::<usize>();
-        operations as f64 / start.elapsed().as_secs_f64()
+        (operations * counts.iter().sum::<usize>()) as f64 / start.elapsed().as_secs_f64()
     });
     rates.fold(0.0, f64::max)
 }
@@ -180,8 +214,8 @@ impl Job<'_> {
     ) -> usize {
         let Self { c, a, b, store, .. } = *self;
         let whole = |n: usize| FULL || n + 1 < N;
-        // Steps of depth in a turn of the loop: as many as one line of prefetching can feed.
-        let turn = if M > 6 { 1 } else { 2 };
+        // Narrow tiles and low ones do little for each line that they read, so they fetch more often.
+        let fetches_each_step = M > 6 || M < 4;
         // SAFETY: the tile lies within `c`, so its rows are within `a` and its columns within `b`.
         unsafe {
             let c_tile = c.data.add(row * c.row_stride + col).cast_mut();
@@ -220,15 +254,20 @@ impl Job<'_> {
                     b_row = b_row.wrapping_add(b.row_stride);
                 };
             }
-            for _ in 0..a.cols % turn {
+            if a.cols % 2 == 1 {
                 step!();
             }
             let mut ahead = *self.ahead;
-            for _ in 0..a.cols / turn {
-                ahead.advance(turn);
-                for _ in 0..turn {
-                    step!();
+            // With one step in a turn, the compiler moves the sums through the stack.
+            for _ in 0..a.cols / 2 {
+                if fetches_each_step {
+                    ahead.advance(1);
+                    ahead.advance(1);
+                } else {
+                    ahead.advance(2);
                 }
+                step!();
+                step!();
             }
             *self.ahead = ahead;
             for m in 0..M {

@@ -125,7 +125,11 @@ pub(crate) fn fit(
     let block_bytes = footprint.kv_block(&architecture);
     let least_blocks =
         if workload.sampling.is_some() { memory::kv_blocks(workload.longest) + 1 } else { 0 };
-    let sampler = limit_sampler(hardware, workload, least_blocks, block_bytes, budget, summary);
+    let sampler = SamplerLimits {
+        // The copy takes the place of the update's activations, so it must be no larger.
+        repacks: footprint.repacked(models.actor()) <= activations,
+        ..limit_sampler(hardware, workload, least_blocks, block_bytes, budget, summary)
+    };
 
     let least = fixed + least_activations.max(visiting) + least_blocks as u64 * block_bytes;
     if least > memory {
@@ -248,7 +252,12 @@ fn limit_sampler(
     summary: &mut Summary,
 ) -> SamplerLimits {
     let Some(sampling) = &workload.sampling else {
-        return SamplerLimits { max_sequences: 1, max_prefill_tokens: 1, kv_blocks: 0 };
+        return SamplerLimits {
+            max_sequences: 1,
+            max_prefill_tokens: 1,
+            kv_blocks: 0,
+            repacks: false,
+        };
     };
     let max_sequences = sampling.at_once(hardware.device);
     let with_blocks = if sampling.keeps_turns { usize::MAX } else { max_sequences };
@@ -273,6 +282,7 @@ fn limit_sampler(
         max_sequences,
         max_prefill_tokens: sampling.max_prefill_tokens.unwrap_or(usual_prefill).max(1),
         kv_blocks,
+        repacks: false,
     }
 }
 

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use ferl_algo::{Objective, Output, Tally, Target};
 use ferl_base::Result;
-use ferl_kernels::{PackedPass, TokenGradient};
+use ferl_kernels::{PackedPass, Products, TokenGradient};
 use ferl_model::{Group, Model};
 use ferl_protocol::{PassLimits, Score, Scores, Update};
 
@@ -26,6 +26,7 @@ pub fn score(
     limits: &mut PassLimits,
     request: &Score,
 ) -> Vec<Scores> {
+    let _chosen = Products::Bulk.choose();
     let sequences: Vec<_> = request.sequences.iter().collect();
     let mut scores = Vec::new();
     while scores.len() < sequences.len() {
@@ -68,6 +69,7 @@ pub fn accumulate(
     limits: &mut PassLimits,
     update: &Update,
 ) -> Result<(Tally, f64)> {
+    let _chosen = Products::Bulk.choose();
     model.begin_gradients();
     loop {
         match try_to_accumulate(model, logits, limits, update)? {

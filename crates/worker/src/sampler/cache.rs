@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use ferl_kernels::cuda::{Decoding, Gpu, Graph, Kernel};
-use ferl_kernels::{BLOCK_TOKENS, KvBlocks, PagedPass, Span};
+use ferl_kernels::{BLOCK_TOKENS, KvBlocks, PagedPass, Products, Span};
 use ferl_model::{Group, Input, Model, Uploaded};
 use ferl_protocol::SamplerLimits;
 use tch::Tensor;
@@ -22,6 +22,8 @@ pub struct Cache {
     blocks: KvBlocks,
     pub block_count: usize,
     pub gpu: Option<Rc<Gpu>>,
+    /// Like the keys and values, any copies of weights in it are good until the next update.
+    pub products: Products,
 }
 
 /// A pass, with the buffers that it reads and writes.
@@ -49,7 +51,9 @@ impl Cache {
         }
         let blocks =
             KvBlocks::new(block_count, architecture.layers, model.heads(), model.options());
-        Self { recorded: BTreeMap::new(), blocks, block_count, gpu }
+        let products =
+            if limits.repacks { Products::Repacked(Default::default()) } else { Products::Plain };
+        Self { recorded: BTreeMap::new(), blocks, block_count, gpu, products }
     }
 
     pub fn release(mut self) {

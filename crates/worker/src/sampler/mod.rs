@@ -136,6 +136,7 @@ impl Sampler {
             spans.push(Span { positions: sequence.planned.clone(), blocks: &sequence.blocks });
         }
         self.computed += input.tokens.len();
+        let _chosen = cache.products.choose();
         let hidden = cache.forward(model, &input, &spans);
 
         let rows = Logits::rows_at_once(model);

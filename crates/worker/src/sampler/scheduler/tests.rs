@@ -132,7 +132,7 @@ proptest! {
             .map(|(id, &(common, own, samples))| request(id, [vec![7; common], vec![id as u32; own]].concat(), samples))
             .collect();
         let kv_blocks = (128 + MAX_TOKENS).div_ceil(BLOCK_TOKENS) + 1 + spare_blocks;
-        let (completions, _) = run(&requests, SamplerLimits { max_sequences, max_prefill_tokens, kv_blocks });
+        let (completions, _) = run(&requests, SamplerLimits { max_sequences, max_prefill_tokens, kv_blocks, repacks: false });
         let expected = requests.iter().flat_map(|r| r.streams.iter().map(|&stream| alone(r, stream)));
         prop_assert!(completions.into_iter().map(|completion| completion.tokens).eq(expected));
     }
@@ -144,7 +144,7 @@ proptest! {
         max_sequences in 1..8usize, max_prefill_tokens in 1..150usize, spare_blocks in 0..40usize,
     ) {
         let kv_blocks = (TURNS as usize * (MAX_TOKENS + 40) + 30).div_ceil(BLOCK_TOKENS) + 1 + spare_blocks;
-        let limits = SamplerLimits { max_sequences, max_prefill_tokens, kv_blocks };
+        let limits = SamplerLimits { max_sequences, max_prefill_tokens, kv_blocks, repacks: false };
         let (requests, completions, computed) = run_episodes(&prompts, (dropped, added), limits);
         prop_assert_eq!(computed, completions.iter().map(|completion| completion.computed).sum::<usize>());
         let expected = requests.iter().flat_map(|r| r.streams.iter().map(|&stream| alone(r, stream)));
@@ -154,7 +154,12 @@ proptest! {
 
 #[test]
 fn a_later_turn_computes_only_its_new_tokens() {
-    let limits = SamplerLimits { max_sequences: 4, max_prefill_tokens: 1000, kv_blocks: 200 };
+    let limits = SamplerLimits {
+        max_sequences: 4,
+        max_prefill_tokens: 1000,
+        kv_blocks: 200,
+        repacks: false,
+    };
     let (_, completions, computed) = run_episodes(&[(40, 3), (50, 3)], (0, 5), limits);
     let sampled: usize = completions.iter().map(|completion| completion.tokens.len()).sum();
     // An episode's last token is never fed back.
@@ -178,7 +183,12 @@ fn a_sample_that_is_stopped_early_is_kept_too() {
 fn a_prompt_and_a_common_prefix_are_computed_once() {
     let requests =
         [1, 2].map(|id| request(id, [vec![7; 2 * BLOCK_TOKENS], vec![id as u32; 10]].concat(), 8));
-    let limits = SamplerLimits { max_sequences: 16, max_prefill_tokens: 1000, kv_blocks: 100 };
+    let limits = SamplerLimits {
+        max_sequences: 16,
+        max_prefill_tokens: 1000,
+        kv_blocks: 100,
+        repacks: false,
+    };
     let (completions, computed) = run(&requests, limits);
     let fed_back: usize = completions.iter().map(|completion| completion.tokens.len() - 1).sum();
     assert_eq!(computed, 2 * BLOCK_TOKENS + 2 * 10 + fed_back);
@@ -186,7 +196,7 @@ fn a_prompt_and_a_common_prefix_are_computed_once() {
 
 /// A prompt of 40 tokens takes three passes, and a fourth sample waits.
 const TIGHT: SamplerLimits =
-    SamplerLimits { max_sequences: 3, max_prefill_tokens: 16, kv_blocks: 20 };
+    SamplerLimits { max_sequences: 3, max_prefill_tokens: 16, kv_blocks: 20, repacks: false };
 
 #[test]
 fn tokens_are_reported_only_to_the_requests_that_ask() {

@@ -1,0 +1,147 @@
+//! Products with a weight that is packed once, in which a row's bits depend on that row alone.
+
+use std::ops::Range;
+
+use tch::Tensor;
+
+use super::operand::{Groups, Term};
+use super::tile::{self, Stream, Sums};
+use super::{A_LANES, B_LANES, DEPTH};
+use crate::cpu::ahead::Ahead;
+use crate::cpu::gemm::{parts, steps};
+use crate::cpu::isa::Isa;
+use crate::cpu::matrix::{LINE, Mat, MatMut, values, values_mut};
+use crate::cpu::parallel::{for_each, threads, with_scratch, with_shared_scratch};
+use crate::cpu::tile::Store;
+
+type Rows = Groups<A_LANES, 1, 1>;
+type Columns = Groups<B_LANES, 1, 1>;
+const WHOLE: [Term; 1] = [Term::Just((0, 0))];
+
+/// Rows of `x` that pass by each factor of the weight while it is in the L1 cache.
+const STRIP: usize = 64;
+/// The most outputs in a piece. It is a task, and small enough to be allocated where the last
+/// update's activations were.
+const PIECE: usize = 768;
+
+/// A weight [outputs, inputs].
+pub(crate) struct Repacked {
+    isa: Isa,
+    /// The parts of the inputs. Each is scaled and summed by itself.
+    depths: Vec<Range<usize>>,
+    /// With their numbers of outputs. A piece is in the order in which it is read: by group of
+    /// outputs, then by part.
+    pieces: Vec<(usize, Tensor)>,
+}
+
+impl Repacked {
+    /// Whether the weight is large enough to gain from it.
+    pub fn suits(w: Mat) -> bool {
+        w.rows.min(w.cols) >= 128
+    }
+
+    pub fn new(isa: Isa, w: Mat) -> Self {
+        let depths: Vec<_> = parts(w.cols, DEPTH, LINE).collect();
+        let group_len: usize = depths.iter().map(|d| Columns::of_depth(d.len()).group_len()).sum();
+        let count = w.rows.div_ceil(PIECE).next_multiple_of(threads());
+        let outputs = steps(w.rows, w.rows.div_ceil(count).next_multiple_of(B_LANES));
+        let empty = |len: usize| ferl_tensor::empty([len as i64], tch::kind::FLOAT_CPU);
+        let mut pieces: Vec<_> = (outputs.clone())
+            .map(|rows| (rows.len(), empty(rows.len().div_ceil(B_LANES) * group_len)))
+            .collect();
+        for_each(pieces.iter_mut().zip(outputs), |((_, piece), rows)| {
+            let w = w.rows(rows);
+            for (rows, to) in steps(w.rows, B_LANES).zip(values_mut(piece).chunks_mut(group_len)) {
+                pack_parts::<B_LANES>(isa, to, w.rows(rows), &depths);
+            }
+        });
+        Self { isa, depths, pieces }
+    }
+
+    /// `y = x w'` or `y += x w'`.
+    pub fn multiply(&self, mut y: MatMut, x: Mat, store: Store) {
+        let (isa, depths) = (self.isa, &self.depths);
+        let outputs: usize = self.pieces.iter().map(|(outputs, _)| outputs).sum();
+        assert!(y.view().rows == x.rows && y.view().cols == outputs);
+        assert_eq!(Some(x.cols), depths.last().map(|depth| depth.end));
+        let group_len: usize = depths.iter().map(|d| Rows::of_depth(d.len()).group_len()).sum();
+        with_shared_scratch(x.rows.div_ceil(A_LANES) * group_len, |packed| {
+            let strips = || steps(x.rows, STRIP);
+            let strip_len = STRIP / A_LANES * group_len;
+            for_each(strips().zip(packed.chunks_mut(strip_len)), |(rows, to)| {
+                let x = x.rows(rows);
+                for (rows, to) in steps(x.rows, A_LANES).zip(to.chunks_mut(group_len)) {
+                    pack_parts::<A_LANES>(isa, to, x.rows(rows), depths);
+                }
+            });
+            let mut tasks = Vec::new();
+            for (outputs, w) in &self.pieces {
+                let mut y = y.take_cols(*outputs);
+                let strips = strips().zip(packed.chunks(strip_len));
+                tasks.extend(strips.map(|(rows, x)| (y.take_rows(rows.len()), x, values(w))));
+            }
+            for_each(tasks, |(y, x, w)| {
+                isa.run(
+                    #[inline(always)]
+                    || multiply_strip(isa, depths, y, x, w, store),
+                )
+            });
+        });
+    }
+}
+
+/// For one piece of the weight.
+#[inline(always)]
+fn multiply_strip(
+    isa: Isa,
+    depths: &[Range<usize>],
+    mut y: MatMut,
+    x: &[f32],
+    mut w: &[f32],
+    store: Store,
+) {
+    let (height, width) = (y.view().rows, y.view().cols);
+    let groups = height.div_ceil(A_LANES);
+    let (x_group_len, mut sums) = (x.len() / groups, Sums::default());
+    for cols in steps(width, B_LANES) {
+        let (mut y, mut x_start) = (y.cols(cols), 0);
+        let mut totals = [Sums::default(); STRIP / A_LANES];
+        for (part, depth) in depths.iter().enumerate() {
+            let (rows, columns) = (Rows::of_depth(depth.len()), Columns::of_depth(depth.len()));
+            let (b, later) = w.split_at(columns.group_len());
+            let mut next = Stream::new(later, height);
+            let (factor, column_sizes) = (columns.factor(b, 0), columns.sizes(b)[0]);
+            let strip = steps(height, A_LANES).zip(x.chunks(x_group_len));
+            for ((own, x), totals) in strip.zip(&mut totals) {
+                let a = &x[x_start..];
+                let is_last = part + 1 == depths.len();
+                if is_last {
+                    Ahead::fetch(y.view().rows(own.clone()));
+                }
+                tile::multiply(isa, &mut sums, own.len(), rows.factor(a, 0), factor, &mut next);
+                for ((totals, sums), size) in totals.iter_mut().zip(&sums).zip(rows.sizes(a)[0]) {
+                    *totals = std::array::from_fn(|col| {
+                        (sums[col] * size).mul_add(column_sizes[col], totals[col])
+                    });
+                }
+                if is_last {
+                    for (row, totals) in own.zip(totals) {
+                        store.apply::<B_LANES>(y.row(row), totals);
+                    }
+                }
+            }
+            (w, x_start) = (later, x_start + rows.group_len());
+        }
+    }
+}
+
+/// Packs up to `L` rows, part after part.
+fn pack_parts<const L: usize>(isa: Isa, mut to: &mut [f32], rows: Mat, depths: &[Range<usize>]) {
+    with_scratch(DEPTH * L, |staged| {
+        for depth in depths {
+            let layout = Groups::<L, 1, 1>::of_depth(depth.len());
+            let to = to.split_off_mut(..layout.group_len()).expect("room for each part");
+            layout.pack(isa, to, rows.cols(depth.clone()).t(), &WHOLE, staged);
+        }
+    });
+}
