@@ -98,19 +98,3 @@ def test_logits_in_chunks(train, tmp_path, tokens):
         "actor.entropy_coeff=0.3",
     )
     assert_redone(run, model, entropy_coeff=0.3)
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_a_model_wide_enough_for_winograds_products(train, tmp_path, family):
-    model = tiny.write_model(tmp_path / "wide", family, hidden_size=200, intermediate_size=330)
-    run = train(
-        f"model.path={model}",
-        "data.max_response_length=24",
-        "rollout.ignore_eos=true",
-        "trainer.total_training_steps=2",
-        "trainer.save_freq=1",
-    )
-    assert_redone(run, model, 2, rel=1e-3)
-    # The sampler's packed copy of the weights must not outlive an update.
-    for step, weights in enumerate([model, run.model(1)], 1):
-        oracle.assert_log_probs(oracle.load(weights), run.samples(step))

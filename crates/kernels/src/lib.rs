@@ -3,7 +3,8 @@
 //! Each file holds one operation three times: the public function, a `plain` twin in libtorch
 //! operators that runs on any device and dtype, and a `tuned` version for f32 and bf16 on the
 //! CPU. Tests compare the two. Tuned results do not depend on the thread count, and a row's result
-//! does not depend on the rows beside it, unless [`Products::Bulk`] is chosen. The versions for a GPU are in [`cuda`].
+//! does not depend on the rows beside it, unless [`Products::Bulk`] is chosen. The versions for a
+//! GPU are in [`cuda`].
 //!
 //! Shapes: T tokens, D hidden width, I feed-forward width, V vocabulary, H query heads,
 //! G key/value heads, d head width.
@@ -31,7 +32,7 @@ pub use attention::{
     BLOCK_TOKENS, Heads, KvBlocks, Memo, PackedPass, PagedPass, Segment, Span, packed_attention,
     packed_attention_backward, paged_attention,
 };
-pub use cpu::{has_bf16_instructions, instruction_set};
+pub use cpu::{has_bf16_instructions, has_fast_products, instruction_set};
 pub use log_probs::{TokenGradient, TokenStats, logits_to_gradient, token_stats};
 pub use matmul::{add_matmul, matmul, matmul_into};
 pub use norm::{rms_norm, rms_norm_backward};

@@ -15,7 +15,7 @@ pub enum Products {
     /// Nothing: each value is a plain sum of products.
     #[default]
     Plain,
-    /// A row's rounding may depend on the rows beside it.
+    /// A row's rounding may depend on the rows beside it, and a NaN may spread to one of them.
     Bulk,
     /// Right-hand operands are weights that do not change while the copies live.
     Repacked(Copies),

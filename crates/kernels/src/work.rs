@@ -31,8 +31,9 @@ pub(crate) fn streaming(name: &'static str) -> Span {
 
 /// Measures the operations a second of matrix multiplication at its best.
 ///
-/// For the tuned kernels, that is their inner loop on operands in the L1 cache, on every thread.
-/// It takes about 3 ms. Otherwise it is torch's product of two square matrices.
+/// For the tuned kernels, that is their inner loop on operands in the L1 cache, on every thread,
+/// with the fastest method that this CPU has for large products. It takes about 3 ms.
+/// Otherwise it is torch's product of two square matrices.
 pub fn peak(options: (Kind, Device)) -> f64 {
     let sample = ferl_tensor::empty([0], options);
     match Route::of_product(&sample) {

@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -96,9 +97,17 @@ pub trait Classifier {
 
 impl Classifier for dyn Worker + '_ {
     fn classify(&mut self, texts: Vec<Arc<[u32]>>) -> Result<Vec<f32>> {
-        // The output for a response token is read at the position before it, whatever the token.
-        let sequences = texts.into_iter().map(|prompt| Sequence::new(prompt, [0].into())).collect();
+        // Equal texts are scored once. In different passes they might round apart, and a group's
+        // normalisation would blow that up into an advantage.
+        let (mut places, mut sequences) = (HashMap::new(), Vec::new());
+        for text in &texts {
+            places.entry(text).or_insert_with(|| {
+                // The output for a response token is read at the position before it, whatever the token.
+                sequences.push(Sequence::new(text.clone(), [0].into()));
+                sequences.len() - 1
+            });
+        }
         let scores = self.score(Score { role: Role::RewardModel, sequences, temperature: 1.0 })?;
-        Ok(scores.iter().map(|scores| scores.values[0]).collect())
+        Ok(texts.iter().map(|text| scores[places[text]].values[0]).collect())
     }
 }

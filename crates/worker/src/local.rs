@@ -141,6 +141,7 @@ impl LocalWorker {
     }
 
     fn copy(&mut self, from: Role, to: Role) -> Result<()> {
+        self.sampler.release_cache_if_idle();
         let mut target = self.models.0.remove(&to).ok_or_else(|| Models::missing(to))?;
         let copied =
             self.models.get(from).map(|source| target.model.copy_trained(&mut source.model));

@@ -182,4 +182,20 @@ mod tests {
             prop_assert!(together.equal(&Tensor::stack(&alone, 0)));
         }
     }
+
+    #[test]
+    fn a_crowd_whose_heads_share_tasks_gets_the_bits_that_each_gets_alone() {
+        let (heads, crowd) =
+            (Heads { query: 6, key_value: 3, width: 10 }, 2 * crate::cpu::threads());
+        let mut cache = KvBlocks::new(2 * crowd, 2, heads, (Kind::Float, Device::Cpu));
+        let tables: Vec<_> = (0..crowd as u32).map(|index| [2 * index, 2 * index + 1]).collect();
+        let spans: Vec<_> = tables.iter().map(|blocks| Span { positions: 0..40, blocks }).collect();
+        let qkv = noise(1, &[crowd, 40, heads.qkv_width()]);
+        let alone = (0..).zip(&spans).map(|(index, span)| {
+            paged_attention(&qkv.get(index), &mut cache, 1, std::slice::from_ref(span)).get(-1)
+        });
+        let alone = Tensor::stack(&alone.collect::<Vec<_>>(), 0);
+        let last: Vec<_> = spans.iter().map(|span| Span { positions: 39..40, ..*span }).collect();
+        assert!(paged_attention(&qkv.select(1, -1), &mut cache, 1, &last).equal(&alone));
+    }
 }

@@ -28,6 +28,11 @@ pub fn instruction_set() -> &'static str {
     Isa::best().name()
 }
 
+/// Whether the kinds of [`Products`](crate::Products) differ on this CPU.
+pub fn has_fast_products() -> bool {
+    Isa::best().has_spare_adders()
+}
+
 /// Whether this CPU has instructions that multiply bf16 faster than f32.
 pub fn has_bf16_instructions() -> bool {
     Isa::best().has_bf16()

@@ -1,7 +1,7 @@
 //! Shares out each worker's memory: weights first, and the rest to the KV pool and activations.
 
 use ferl_base::{Bytes, Error, Result, count};
-use ferl_protocol::{Device, PassLimits, Place, SamplerLimits, WorkerSpec};
+use ferl_protocol::{Device, Load, PassLimits, Place, Precision, SamplerLimits, WorkerSpec};
 use ferl_worker::machine;
 use ferl_worker::memory::{self, Footprint};
 
@@ -125,11 +125,9 @@ pub(crate) fn fit(
     let block_bytes = footprint.kv_block(&architecture);
     let least_blocks =
         if workload.sampling.is_some() { memory::kv_blocks(workload.longest) + 1 } else { 0 };
-    let sampler = SamplerLimits {
-        // The copy takes the place of the update's activations, so it must be no larger.
-        repacks: footprint.repacked(models.actor()) <= activations,
-        ..limit_sampler(hardware, workload, least_blocks, block_bytes, budget, summary)
-    };
+    let mut sampler = limit_sampler(hardware, workload, least_blocks, block_bytes, budget, summary);
+    sampler.repacks =
+        workload.sampling.is_some() && repacks(hardware, models.actor(), sampler, activations);
 
     let least = fixed + least_activations.max(visiting) + least_blocks as u64 * block_bytes;
     if least > memory {
@@ -158,6 +156,12 @@ pub(crate) fn fit(
             Bytes(cache),
         ),
     );
+    if sampler.repacks {
+        summary.add(
+            "memory",
+            "sampling keeps a packed copy of the weights in place of the activations",
+        );
+    }
     // Workers on other nodes have other memory.
     let is_all_here = device == Device::Cpu && hardware.sharers == layout.workers();
     let needed = estimate * hardware.sharers as u64 + hardware.reserved();
@@ -284,6 +288,20 @@ fn limit_sampler(
         kv_blocks,
         repacks: false,
     }
+}
+
+/// Whether to sample from a packed copy of the weights. With the sampler's largest pass, it must fit
+/// in the room of the `activations`, which nothing else uses then.
+fn repacks(hardware: &Hardware, actor: &Load, sampler: SamplerLimits, activations: u64) -> bool {
+    let is_f32_on_cpu = (hardware.device, hardware.precision) == (Device::Cpu, Precision::Float32);
+    if !is_f32_on_cpu || !machine::has_fast_products() {
+        return false;
+    }
+    let (footprint, tokens) =
+        (hardware.footprint(), sampler.max_prefill_tokens.saturating_add(sampler.max_sequences));
+    let pass =
+        (tokens as u64).saturating_mul(footprint.forward_per_token(&actor.folder.architecture));
+    pass.saturating_add(footprint.repacked(actor)) <= activations
 }
 
 fn too_large(

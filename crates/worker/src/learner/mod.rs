@@ -12,7 +12,7 @@ use ferl_algo::{Objective, Output, Tally, Target};
 use ferl_base::Result;
 use ferl_kernels::{PackedPass, Products, TokenGradient};
 use ferl_model::{Group, Model};
-use ferl_protocol::{PassLimits, Score, Scores, Update};
+use ferl_protocol::{PassLimits, Role, Score, Scores, Update};
 
 use self::head::{HeadPass, rows_of};
 pub use self::optimiser::Adamw;
@@ -26,7 +26,8 @@ pub fn score(
     limits: &mut PassLimits,
     request: &Score,
 ) -> Vec<Scores> {
-    let _chosen = Products::Bulk.choose();
+    // A reward must not depend on the texts that are scored beside it.
+    let _chosen = (request.role != Role::RewardModel).then(|| Products::Bulk.choose());
     let sequences: Vec<_> = request.sequences.iter().collect();
     let mut scores = Vec::new();
     while scores.len() < sequences.len() {

@@ -7,8 +7,8 @@
 
 use std::array::from_fn;
 
-use super::A_LANES;
 use super::tile::{ROWS, RUN, TURN};
+use super::{A_LANES, B_LANES};
 use crate::cpu::isa::Isa;
 use crate::cpu::matrix::Mat;
 use crate::cpu::pack::pack_padded;
@@ -87,7 +87,7 @@ impl<const L: usize, const SIDE: usize, const TERMS: usize> Groups<L, SIDE, TERM
 
     #[inline(always)]
     fn pack_group(self, to: &mut [[f32; L]], staged: &[[f32; L]], terms: &[Term; TERMS]) {
-        /// Steps that all terms take in run, while these are in the L1 cache.
+        /// Steps that all terms take in turn, while these are in the L1 cache.
         const STRETCH: usize = 48;
         let (factors, sizes) = to.split_at_mut(TERMS * (1 + self.steps));
         let mut scales = [[0.0; L]; SIDE];
@@ -136,6 +136,7 @@ fn write<const L: usize>(
     value: impl Fn(f32, f32, usize) -> f32,
 ) {
     // Each tile's lanes lie together: all of `b`'s, and half of `a`'s.
+    const { assert!(A_LANES != B_LANES) };
     let width = if L == A_LANES { ROWS } else { L };
     let (first, second) = to.split_at_mut(to.len() / L * width);
     let mut sum = *paired;

@@ -134,7 +134,7 @@ impl Task<'_> {
 }
 
 #[repr(align(64))]
-struct Products([[Sums; TERMS]; STRIP / Rows::LANES]);
+struct OnLines([[Sums; TERMS]; STRIP / Rows::LANES]);
 
 impl Strip<'_> {
     /// Cuts it by rows, and by columns too if there would be too few tasks for the threads.
@@ -156,7 +156,7 @@ impl Strip<'_> {
     fn multiply(mut self, isa: Isa, packed: &[f32]) {
         let (rows, columns) = (Rows::of_depth(self.a.cols), Columns::of_depth(self.a.cols));
         let (height, width) = (self.c.view().rows, self.c.view().cols);
-        let Products(products) = &mut Products([[[[0.0; B_LANES]; A_LANES]; TERMS]; _]);
+        let OnLines(products) = &mut OnLines([[[[0.0; B_LANES]; A_LANES]; TERMS]; _]);
         let products = &mut products[..height.div_ceil(Rows::LANES)];
         let calls = TERMS * products.len();
         let a = |group: usize| &packed[group * rows.group_len()..];

@@ -1,5 +1,7 @@
 //! The inner loop.
 
+#![cfg_attr(not(target_arch = "x86_64"), allow(unused))]
+
 use super::{A_LANES, B_LANES};
 use crate::cpu::isa::Isa;
 
