@@ -10,6 +10,8 @@ use tch::Device;
 
 /// A CPU's peak is the best of this many readings, since its neighbours may slow any one of them.
 const CPU_READINGS: usize = 8;
+/// About a hundred times what a reading's look at the peak takes on two cores.
+const OPERATIONS_FOR_A_LOOK: u64 = 50_000_000_000;
 
 pub struct Meter {
     operations: u64,
@@ -32,7 +34,10 @@ impl Meter {
             return 0.0;
         }
         if self.readings < if device == Device::Cpu { CPU_READINGS } else { 1 } {
-            self.peak = self.peak.max(peak((kind, device)));
+            // A neighbour's burst outlasts one look, and a long step can afford more of them.
+            let looks =
+                if device == Device::Cpu { (done / OPERATIONS_FOR_A_LOOK).clamp(1, 30) } else { 1 };
+            self.peak = (0..looks).map(|_| peak((kind, device))).fold(self.peak, f64::max);
             self.readings += 1;
         }
         done as f64 / self.peak
