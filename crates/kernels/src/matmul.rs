@@ -59,7 +59,9 @@ mod tests {
     use tch::Kind;
 
     use super::*;
-    use crate::testing::{assert_close, assert_rounded, bf16, coarse_noise, noise, seeded};
+    use crate::testing::{
+        assert_close, assert_rounded, bf16, coarse_noise, noise, seeded, with_threads,
+    };
 
     fn operand(
         values: fn(u32, &[usize]) -> Tensor,
@@ -118,7 +120,6 @@ mod tests {
 
     #[test]
     fn a_rows_bits_depend_neither_on_its_neighbours_nor_on_the_threads() {
-        let usual_threads = tch::get_num_threads();
         for (kind, depth) in [(Kind::Float, 677), (Kind::BFloat16, 1354), (Kind::BFloat16, 577)] {
             let x = noise(1, &[600, depth]).to_kind(kind);
             let w = noise(2, &[131, depth]).to_kind(kind).tr();
@@ -129,10 +130,9 @@ mod tests {
             };
             let together = product(&x);
             for (rows, threads) in [(1, 1), (7, 3), (33, 2), (300, 5), (595, 1), (595, 3)] {
-                tch::set_num_threads(threads);
-                assert!(product(&x.narrow(0, 5, rows)).equal(&together.narrow(0, 5, rows)));
+                let some = with_threads(threads, || product(&x.narrow(0, 5, rows)));
+                assert!(some.equal(&together.narrow(0, 5, rows)));
             }
         }
-        tch::set_num_threads(usual_threads);
     }
 }

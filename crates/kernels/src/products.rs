@@ -25,6 +25,13 @@ pub enum Products {
 #[derive(Clone, Default)]
 pub struct Copies(Rc<RefCell<HashMap<Place, (Tensor, Repacked)>>>);
 
+impl Copies {
+    /// Whether a weight whose shorter side has this length gets one.
+    pub fn suit(side: usize) -> bool {
+        side >= Repacked::LEAST_SIDE
+    }
+}
+
 type Place = (usize, (i64, i64), (i64, i64));
 
 thread_local!(static CURRENT: RefCell<Products> = RefCell::default());
@@ -57,7 +64,7 @@ pub(crate) fn fast(isa: Isa, c: &mut Tensor, a: &Tensor, b: &Tensor, store: Stor
             winograd::strassen(isa, MatMut::of(c), left, right, store);
             Some(())
         }
-        Products::Repacked(Copies(copies)) if Repacked::suits(right.t()) => {
+        Products::Repacked(Copies(copies)) if Copies::suit(right.height().min(right.width())) => {
             let place = (b.data_ptr().addr(), b.size2().ok()?, b.stride2().ok()?);
             let mut copies = copies.borrow_mut();
             let new = || (b.shallow_clone(), Repacked::new(isa, right.t()));

@@ -5,6 +5,14 @@ pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::default() }
 }
 
+pub fn with_threads<R>(threads: i32, body: impl FnOnce() -> R) -> R {
+    let usual = tch::get_num_threads();
+    tch::set_num_threads(threads);
+    let result = body();
+    tch::set_num_threads(usual);
+    result
+}
+
 /// Values in (-2, 2) that depend only on the shape and `seed`; torch's generator is shared.
 pub fn noise(seed: u32, shape: &[usize]) -> Tensor {
     let values: Vec<f32> = (0..shape.iter().product::<usize>())

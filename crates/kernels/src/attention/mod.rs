@@ -7,6 +7,7 @@ mod paged;
 mod paged_tuned;
 mod passes;
 mod plain;
+mod softmax;
 
 use std::ops::Range;
 
@@ -42,6 +43,22 @@ impl Heads {
         self.query / self.key_value
     }
 
+    /// The width of one group's queries.
+    fn group_width(self) -> usize {
+        self.group() * self.width
+    }
+
+    /// The columns of the queries that share the `head`th key/value head.
+    fn group_columns(self, head: usize) -> Range<usize> {
+        head * self.group_width()..(head + 1) * self.group_width()
+    }
+
+    /// The tokens that a CPU scores together, with a row for each of them and each head of a group.
+    fn tokens_at_once(self) -> usize {
+        const ROWS: usize = 48;
+        ROWS.div_ceil(self.group())
+    }
+
     /// Those of the scores of the tokens at `positions`, each of which sees itself and all before.
     fn multiply_adds(self, positions: Range<usize>) -> usize {
         positions.len() * (positions.start + positions.end + 1) / 2 * self.query_width()
@@ -59,9 +76,4 @@ impl Heads {
     fn key_columns(self, head: usize) -> Range<usize> {
         self.columns(self.query + head)
     }
-}
-
-/// `range` in consecutive pieces of at most `most`.
-fn pieces(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
-    range.clone().step_by(most).map(move |start| start..range.end.min(start + most))
 }

@@ -3,7 +3,8 @@ use std::ops::Range;
 use ferl_base::trace;
 use tch::{Kind, Tensor};
 
-use super::{Heads, packed_tuned, pieces, plain};
+use super::{Heads, packed_tuned, plain};
+use crate::cpu::pieces;
 use crate::route::Route;
 use crate::work::multiplying;
 
@@ -118,7 +119,9 @@ mod tests {
 
     use super::*;
     use crate::cpu::Isa;
-    use crate::testing::{assert_close, assert_rounded, bf16, coarse_noise, noise, seeded};
+    use crate::testing::{
+        assert_close, assert_rounded, bf16, coarse_noise, noise, seeded, with_threads,
+    };
 
     /// Each segment continues some earlier one from a point inside it, or starts afresh.
     fn tree(shape: &[(usize, usize)]) -> Vec<Segment> {
@@ -174,6 +177,18 @@ mod tests {
                 assert_close(&packed_tuned::backward(isa, &d_y, &qkv, heads, &segments), &d_qkv, 1e-5);
             }
         }
+    }
+
+    #[test]
+    fn no_bit_of_the_gradient_depends_on_the_threads() {
+        let (heads, segments) =
+            (Heads { query: 6, key_value: 2, width: 10 }, tree(&[(150, 0), (90, 98), (60, 99)]));
+        let (qkv, d_y) =
+            (noise(1, &[300, heads.qkv_width()]), noise(2, &[300, heads.query_width()]));
+        let [alone, others @ ..] = [1, 3, 7].map(|threads| {
+            with_threads(threads, || packed_attention_backward(&d_y, &qkv, heads, &segments))
+        });
+        assert!(others.iter().all(|gradient| gradient.equal(&alone)));
     }
 
     #[test]

@@ -2,8 +2,9 @@ use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 
-use super::{Heads, paged_tuned};
-use crate::cpu::with_element;
+use super::Heads;
+use super::paged_tuned::{self, Plan};
+use crate::cpu::{Isa, with_element};
 use crate::route::Route;
 use crate::work::multiplying;
 
@@ -61,20 +62,36 @@ pub(super) fn trace_span(heads: Heads, spans: &[Span]) -> ferl_base::trace::Span
 ///
 /// All are stored before any is read, so a span may use blocks that another fills in this call.
 pub fn paged_attention(qkv: &Tensor, cache: &mut KvBlocks, layer: usize, spans: &[Span]) -> Tensor {
-    let _span = trace_span(cache.heads, spans);
-    match Route::of(qkv) {
-        Route::Cpu(isa) => {
-            with_element!(qkv, T => paged_tuned::attend::<T>(isa, qkv, cache, layer, spans))
-        }
-        Route::Plain => plain::attend(qkv, cache, layer, spans),
+    let tuned = tuned_plan(cache, spans);
+    attend(qkv, cache, layer, spans, tuned.as_ref())
+}
+
+/// `None` where the plain version must serve.
+pub(super) fn tuned_plan(cache: &KvBlocks, spans: &[Span]) -> Option<(Isa, Plan)> {
+    match Route::of(&cache.keys) {
+        Route::Cpu(isa) => Some((isa, Plan::new(spans, cache.heads))),
+        Route::Plain => None,
     }
+}
+
+pub(super) fn attend(
+    qkv: &Tensor,
+    cache: &mut KvBlocks,
+    layer: usize,
+    spans: &[Span],
+    tuned: Option<&(Isa, Plan)>,
+) -> Tensor {
+    let _span = trace_span(cache.heads, spans);
+    let Some((isa, plan)) = tuned else { return plain::attend(qkv, cache, layer, spans) };
+    with_element!(qkv, T => paged_tuned::attend::<T>(*isa, qkv, cache, layer, spans, plan))
 }
 
 mod plain {
     use tch::Tensor;
 
-    use super::super::{pieces, plain};
+    use super::super::plain;
     use super::{KvBlocks, Span};
+    use crate::cpu::pieces;
 
     pub fn attend(qkv: &Tensor, cache: &mut KvBlocks, layer: usize, spans: &[Span]) -> Tensor {
         let heads = cache.heads;
@@ -111,7 +128,6 @@ mod tests {
 
     use super::super::{Segment, packed_attention};
     use super::*;
-    use crate::cpu::Isa;
     use crate::testing::{assert_close, assert_rounded, bf16, coarse_noise, noise, seeded};
 
     /// Feeds two sequences whose blocks interleave, `step` tokens of each at a time.
@@ -119,17 +135,14 @@ mod tests {
         let len = qkv.size()[1] as usize;
         let mut cache = KvBlocks::new(8, 2, heads, (qkv.kind(), Device::Cpu));
         let _ = (cache.keys.fill_(f64::NAN), cache.values.fill_(f64::NAN));
-        let outputs: Vec<Tensor> = super::super::pieces(0..len, step)
+        let outputs: Vec<Tensor> = crate::cpu::pieces(0..len, step)
             .map(|positions| {
                 let new =
                     qkv.narrow(1, positions.start as i64, positions.len() as i64).flatten(0, 1);
                 let spans = [&[7, 0, 5, 2], &[1, 6, 3, 4]]
                     .map(|blocks| Span { positions: positions.clone(), blocks });
-                let output = match isa {
-                    Some(isa) => with_element!(new, T => paged_tuned::attend::<T>(isa, &new, &mut cache, 1, &spans)),
-                    None => plain::attend(&new, &mut cache, 1, &spans),
-                };
-                output.unflatten(0, [2, -1])
+                let tuned = isa.map(|isa| (isa, Plan::new(&spans, heads)));
+                attend(&new, &mut cache, 1, &spans, tuned.as_ref()).unflatten(0, [2, -1])
             })
             .collect();
         Tensor::cat(&outputs, 1).flatten(0, 1)

@@ -4,15 +4,25 @@ use std::ops::Range;
 
 use tch::Tensor;
 
-use super::packed_tuned::causal_softmax;
-use super::{BLOCK_TOKENS, Heads, KvBlocks, Span, pieces};
+use super::softmax::causal_softmax;
+use super::{BLOCK_TOKENS, Heads, KvBlocks, Span};
 use crate::cpu::{
-    Element, Isa, Mat, MatMut, Store, convert, for_each, multiply_fetching, threads, values,
-    values_mut, with_scratch,
+    Ahead, Element, Isa, Mat, MatMut, Store, convert, for_each, multiply_fetching, pieces, threads,
+    values, values_mut, with_scratch,
 };
 
-/// Rows of scores that a task holds: its tokens times the query heads of one group.
-const SCORE_ROWS: usize = 48;
+/// The tasks of a pass, which are the same in every layer.
+pub struct Plan {
+    batches: Vec<Batch>,
+    heads_in_a_task: usize,
+}
+
+impl Plan {
+    pub fn new(spans: &[Span], heads: Heads) -> Self {
+        let batches = Batch::all(spans, heads);
+        Self { heads_in_a_task: heads_in_a_task(&batches, heads), batches }
+    }
+}
 
 /// Consecutive tokens of the pass that are scored together, from one sequence or several.
 #[derive(Default)]
@@ -33,7 +43,7 @@ struct Read {
 
 impl Batch {
     fn all(spans: &[Span], heads: Heads) -> Vec<Self> {
-        let most = SCORE_ROWS.div_ceil(heads.group());
+        let most = heads.tokens_at_once();
         // Sharing must leave enough tasks for every thread.
         let tokens: usize = spans.iter().map(|span| span.positions.len()).sum();
         let most_shared = most.min((tokens * heads.key_value).div_ceil(2 * threads()));
@@ -100,8 +110,7 @@ impl Batch {
             let first = head * self.tokens.len();
             (first + tokens.start) * group..(first + tokens.end) * group
         };
-        let (rows, group_width) = (cache.len() * self.tokens.len() * group, group * width);
-        let columns_of = |head: usize| head * group_width..(head + 1) * group_width;
+        let (rows, group_width) = (cache.len() * self.tokens.len() * group, heads.group_width());
         let stride = self.longest().next_multiple_of(BLOCK_TOKENS) + 16;
         with_scratch(rows * (stride + width) + BLOCK_TOKENS * width, |scratch| {
             let (scores, scratch) = scratch.split_at_mut(rows * stride);
@@ -110,16 +119,17 @@ impl Batch {
             let mut scores = MatMut::new(scores, rows, stride);
             for (head, mixed) in mixed.chunks_mut(q.height() * group_width).enumerate() {
                 let mixed = MatMut::new(mixed, q.height(), group_width);
-                convert(isa, mixed, q.cols(columns_of(head)), Store::Overwrite);
+                convert(isa, mixed, q.cols(heads.group_columns(head)), Store::Overwrite);
             }
 
             // A block's heads lie end to end in memory.
             let reads = || {
                 self.reads.iter().flat_map(|read| (0..cache.len()).map(move |head| (read, head)))
             };
+            // One product is too short for memory to answer, so each fetches for the next but one.
             let mut upcoming = (reads().map(|(read, head)| cache[head].keys(read)))
                 .chain(reads().map(|(read, head)| cache[head].values(read)))
-                .skip(1);
+                .skip(2);
             let mut next = || upcoming.next().unwrap_or(Mat::new(&[], 0, 0));
             for (read, head) in reads() {
                 let (rows, k) =
@@ -132,7 +142,7 @@ impl Batch {
                 for (tokens, keys) in &self.members {
                     let padded = keys.next_multiple_of(BLOCK_TOKENS);
                     let mut scores = scores.block(rows_of(head, tokens), 0..padded);
-                    causal_softmax(isa, &mut scores, *keys, group, heads);
+                    causal_softmax(isa, &mut scores, *keys, heads);
                 }
             }
             for (read, head) in reads() {
@@ -147,7 +157,7 @@ impl Batch {
             }
             for (head, mixed) in mixed.chunks(q.height() * group_width).enumerate() {
                 let mixed = Mat::new(mixed, q.height(), group_width);
-                convert(isa, y.cols(columns_of(head)), mixed, Store::Overwrite);
+                convert(isa, y.cols(heads.group_columns(head)), mixed, Store::Overwrite);
             }
         });
     }
@@ -196,6 +206,7 @@ pub fn attend<T: Element>(
     cache: &mut KvBlocks,
     layer: usize,
     spans: &[Span],
+    plan: &Plan,
 ) -> Tensor {
     let heads = cache.heads;
     let mut output =
@@ -210,16 +221,14 @@ pub fn attend<T: Element>(
         .map(|head| [keys, values].map(|all| all.cols(head * head_len..(head + 1) * head_len)))
         .map(|[keys, values]| Head { keys, values, width: heads.width })
         .collect();
-    let batches = Batch::all(spans, heads);
-    let together = heads_in_a_task(&batches, heads);
-    let task_width = together * heads.group() * heads.width;
+    let task_width = plan.heads_in_a_task * heads.group_width();
     // By head first: neighbouring tasks are then of one prompt, and find it in the CPU's cache.
     let mut rest = MatMut::of(&mut output);
     let mut tasks = Vec::new();
-    for (index, cache) in cache.chunks(together).enumerate() {
+    for (index, cache) in cache.chunks(plan.heads_in_a_task).enumerate() {
         let (mut y, q) =
             (rest.take_cols(task_width), qkv.cols(index * task_width..(index + 1) * task_width));
-        for batch in &batches {
+        for batch in &plan.batches {
             let rows = batch.tokens.clone();
             tasks.push((batch, y.take_rows(rows.len()), q.rows(rows), cache));
         }
@@ -233,21 +242,40 @@ fn store<T: Element>(qkv: Mat<T>, cache: &mut KvBlocks, layer: usize, spans: &[S
     let heads = cache.heads;
     let (blocks, head_len) = (cache.keys.size()[0] as usize, heads.width * BLOCK_TOKENS);
     let mut tasks = Vec::new();
-    // The column of `qkv`'s first head, and the strides of a token and of a feature in a block.
-    for (all, first, strides) in [
-        (&mut cache.keys, heads.query, (1, BLOCK_TOKENS)),
-        (&mut cache.values, heads.query + heads.key_value, (heads.width, 1)),
+    // The column of `qkv`'s first head, and whether a token is a column of its block or a row.
+    for (all, first, is_column) in [
+        (&mut cache.keys, heads.query, true),
+        (&mut cache.values, heads.query + heads.key_value, false),
     ] {
         let block_len = all.numel() / blocks;
         let mut rest = MatMut::new(values_mut::<T>(all), blocks, block_len);
         rest.take_cols(layer * heads.key_value * head_len);
         let news = (first..first + heads.key_value).map(|head| qkv.cols(heads.columns(head)));
-        tasks.extend(news.map(|new| (rest.take_cols(head_len), new, strides)));
+        tasks.extend(news.map(|new| (rest.take_cols(head_len), new, is_column)));
     }
-    for_each(tasks, |(mut head, new, (token_stride, feature_stride))| {
-        for (row, (block, place)) in spans.iter().flat_map(Span::slots).enumerate() {
-            let slots = head.row(block)[place * token_stride..].iter_mut().step_by(feature_stride);
-            slots.zip(new.row(row)).for_each(|(slot, &value)| *slot = value);
+    for_each(tasks, |(mut head, new, is_column)| {
+        let slots = || spans.iter().flat_map(Span::slots);
+        let mut upcoming = slots().skip(1);
+        for (row, (block, place)) in slots().enumerate() {
+            if let Some((block, place)) = upcoming.next() {
+                Ahead::fetch(slot(head.row(block), place, is_column).view());
+            }
+            let (mut slot, new) = (slot(head.row(block), place, is_column), new.row(row));
+            match is_column {
+                true => new.iter().enumerate().for_each(|(at, &value)| slot.row(at)[0] = value),
+                false => slot.row(0).copy_from_slice(new),
+            }
         }
     });
+}
+
+/// One token's place in a head's block: [d, 1] or [1, d].
+fn slot<T: Element>(block: &mut [T], place: usize, is_column: bool) -> MatMut<'_, T> {
+    let width = block.len() / BLOCK_TOKENS;
+    if !is_column {
+        return MatMut::new(&mut block[place * width..], 1, width);
+    }
+    let mut block = MatMut::new(block, width, BLOCK_TOKENS);
+    block.take_cols(place);
+    block.take_cols(1)
 }

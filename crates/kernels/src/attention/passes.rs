@@ -1,8 +1,9 @@
-//! Attention for all layers of one pass. On a GPU, what describes the pass is uploaded only once.
+//! Attention for all layers of one pass. What describes the pass is planned, or uploaded, only once.
 
 use tch::{Device, Kind, Tensor};
 
-use super::{Heads, KvBlocks, Segment, Span, packed, paged};
+use super::{Heads, KvBlocks, Segment, Span, packed, paged, paged_tuned};
+use crate::cpu::Isa;
 use crate::cuda::{self, flash};
 
 /// [`packed_attention`](super::packed_attention) and its backward pass.
@@ -43,16 +44,21 @@ impl<'a> PackedPass<'a> {
 pub struct PagedPass<'a> {
     spans: &'a [Span<'a>],
     plan: Option<cuda::paged::Plan>,
+    tuned: Option<(Isa, paged_tuned::Plan)>,
 }
 
 impl<'a> PagedPass<'a> {
     pub fn new(cache: &KvBlocks, spans: &'a [Span<'a>]) -> Self {
-        Self { spans, plan: cuda::paged::Plan::new(cache, spans) }
+        Self {
+            spans,
+            plan: cuda::paged::Plan::new(cache, spans),
+            tuned: paged::tuned_plan(cache, spans),
+        }
     }
 
     pub fn attend(&self, qkv: &Tensor, cache: &mut KvBlocks, layer: usize) -> Tensor {
         let Some(plan) = &self.plan else {
-            return paged::paged_attention(qkv, cache, layer, self.spans);
+            return paged::attend(qkv, cache, layer, self.spans, self.tuned.as_ref());
         };
         let _span = paged::trace_span(cache.heads, self.spans);
         plan.attend(qkv, cache, layer)

@@ -5,12 +5,16 @@ use super::matrix::Mat;
 const LINE_BYTES: usize = 64;
 
 /// A walk over the rows of a matrix. Its addresses are only ever prefetched, so it may overrun.
+///
+/// It covers the matrix's two halves side by side, as a core fetches two streams faster than one.
 #[derive(Clone, Copy)]
 pub(crate) struct Ahead {
     next: *const u8,
     row_end: *const u8,
     row_bytes: usize,
     stride: usize,
+    /// Bytes from the first half to the second.
+    half: usize,
     /// Bytes to advance for each step of a tile's depth.
     pace: usize,
 }
@@ -20,7 +24,7 @@ impl Ahead {
     pub fn nothing() -> Self {
         static ANYTHING: u8 = 0;
         let next = &raw const ANYTHING;
-        Self { next, row_end: next.wrapping_add(1), row_bytes: 1, stride: 0, pace: 0 }
+        Self { next, row_end: next.wrapping_add(1), row_bytes: 1, stride: 0, half: 0, pace: 0 }
     }
 
     /// Paced to cover `matrix`, whose rows or columns are contiguous, in `steps` steps of depth.
@@ -29,23 +33,25 @@ impl Ahead {
         if matrix.rows == 0 || matrix.cols == 0 {
             return Self::nothing();
         }
-        let (start, stride) = (matrix.data.cast::<u8>(), matrix.row_stride * size_of::<T>());
+        let start = matrix.data.cast::<u8>();
         let offset = start.addr() % LINE_BYTES;
-        let (rows, cols) = match matrix.row_stride == matrix.cols {
-            true => (1, matrix.rows * matrix.cols),
-            false => (matrix.rows, matrix.cols),
+        let lines = |values: usize| (offset + values * size_of::<T>()).next_multiple_of(LINE_BYTES);
+        let (rows, row_bytes, stride) = if matrix.row_stride == matrix.cols || matrix.rows == 1 {
+            let half = lines((matrix.rows * matrix.cols).div_ceil(2));
+            (1, half, half)
+        } else {
+            (matrix.rows.div_ceil(2), lines(matrix.cols), matrix.row_stride * size_of::<T>())
         };
-        let row_bytes = (offset + cols * size_of::<T>()).next_multiple_of(LINE_BYTES);
-        let next = start.wrapping_sub(offset);
-        let stride = if rows == 1 { row_bytes } else { stride };
-        let pace = (rows * row_bytes).div_ceil(steps.max(1));
-        Self { next, row_end: next.wrapping_add(row_bytes), row_bytes, stride, pace }
+        let (next, pace) = (start.wrapping_sub(offset), (rows * row_bytes).div_ceil(steps.max(1)));
+        let row_end = next.wrapping_add(row_bytes);
+        Self { next, row_end, row_bytes, stride, half: rows * stride, pace }
     }
 
-    /// Fetches one line, and moves on by what `steps` steps call for, but never skips a line.
+    /// Fetches a line of each half, and moves on by what `steps` steps call for, but skips no line.
     #[inline(always)]
     pub(super) fn advance(&mut self, steps: usize) {
         prefetch(self.next);
+        prefetch(self.next.wrapping_add(self.half));
         self.next = self.next.wrapping_add((steps * self.pace).min(LINE_BYTES));
         if self.next >= self.row_end {
             // Keeps this a branch: conditional moves would cost every step.
@@ -59,6 +65,16 @@ impl Ahead {
     #[inline(always)]
     pub fn step(&mut self) {
         (0..self.pace.div_ceil(LINE_BYTES)).for_each(|_| self.advance(1));
+    }
+
+    /// Fetches whatever the walk has not reached since it was at `start`.
+    #[inline(always)]
+    pub(super) fn finish(mut self, start: Self) {
+        self.next = self.next.wrapping_sub(self.next.addr() % LINE_BYTES);
+        self.pace = LINE_BYTES;
+        while self.next < start.next.wrapping_add(self.half) {
+            self.advance(1);
+        }
     }
 
     /// Fetches all of `matrix`, whose rows are contiguous, at once.

@@ -8,6 +8,7 @@ pub(crate) mod lanes;
 mod matrix;
 mod pack;
 mod parallel;
+mod ranges;
 mod tile;
 mod transpose;
 mod vector;
@@ -19,7 +20,8 @@ pub(crate) use gemm::gemm;
 pub(crate) use isa::Isa;
 pub(crate) use matrix::{Mat, MatMut, Matrix, values, values_mut};
 pub(crate) use pack::convert;
-pub(crate) use parallel::{for_each, rows_per_task, threads, with_scratch};
+pub(crate) use parallel::{for_each, in_runs, rows_per_task, threads, with_scratch};
+pub(crate) use ranges::pieces;
 pub(crate) use tile::{Store, multiply, multiply_fetching, peak};
 pub(crate) use transpose::transpose;
 

@@ -3,8 +3,9 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::LocalKey;
 
 use super::matrix::Aligned;
@@ -34,29 +35,69 @@ where
         return tasks.for_each(work);
     }
     let queue = Mutex::new(tasks);
-    let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
-    let panic: Mutex<Option<Box<dyn Any + Send>>> = Mutex::new(None);
-    on_every_thread(&|| {
-        let drain = || std::iter::from_fn(next).for_each(&work);
-        if let Err(payload) = catch_unwind(AssertUnwindSafe(drain)) {
-            *panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
-        }
-    });
-    if let Some(payload) = panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
-        resume_unwind(payload);
-    }
+    on_every_thread(|_| std::iter::from_fn(|| locked(&queue).next()).for_each(&work));
 }
 
-fn on_every_thread(mut body: &(dyn Fn() + Sync)) {
-    extern "C" fn call(_begin: i64, _end: i64, context: *mut c_void) {
-        // SAFETY: `context` points at `body`, which outlives the parallel region and is `Sync`.
-        let body = unsafe { *context.cast::<&(dyn Fn() + Sync)>() };
-        body();
+/// Calls `work` on each thread with its tasks, for short tasks that each fetch the next one's data.
+///
+/// A thread gets a run of neighbours. If it ends early, it takes half of what another has left, so
+/// a core that wakes late or is slowed holds nobody up.
+pub(crate) fn in_runs<T: Send>(
+    tasks: &mut [T],
+    work: impl Fn(&mut dyn Iterator<Item = &mut T>) + Sync,
+) {
+    /// Apart from the others in the cache.
+    #[repr(align(128))]
+    struct Run<'a, T>(Mutex<&'a mut [T]>);
+
+    if tasks.len() <= 1 {
+        return work(&mut tasks.iter_mut());
     }
+    let runs = tasks.chunks_mut(tasks.len().div_ceil(threads()));
+    let runs: Vec<_> = runs.map(|run| Run(Mutex::new(run))).collect();
+    on_every_thread(|thread| {
+        let Some(Run(own)) = runs.get(thread) else { return };
+        let next = || locked(own).split_off_first_mut();
+        let take_from = |other: usize| {
+            let taken = {
+                let mut other = locked(&runs[other].0);
+                let kept = other.len() / 2;
+                other.split_off_mut(kept..)?
+            };
+            let (first, rest) = taken.split_first_mut()?;
+            *locked(own) = rest;
+            Some(first)
+        };
+        let others = || (thread + 1..runs.len()).chain(0..thread);
+        work(&mut std::iter::from_fn(|| next().or_else(|| others().find_map(take_from))));
+    });
+}
+
+pub(super) fn locked<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Calls `body` with each number below [`threads`], and passes a panic on to the caller.
+fn on_every_thread(body: impl Fn(usize) + Sync) {
+    type Body<'a> = &'a (dyn Fn(Range<usize>) + Sync);
+    extern "C" fn call(begin: i64, end: i64, context: *mut c_void) {
+        // SAFETY: `context` points at `caught`, which outlives the parallel region and is `Sync`.
+        let caught = unsafe { *context.cast::<Body>() };
+        caught(begin as usize..end as usize);
+    }
+    let panic: Mutex<Option<Box<dyn Any + Send>>> = Mutex::new(None);
+    let mut caught: Body = &|threads| {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(|| threads.for_each(&body))) {
+            *locked(&panic) = Some(payload);
+        }
+    };
     // SAFETY: the signature is that of torch/csrc/stable/c/shim.h, and `call` does not unwind.
     let status =
-        unsafe { torch_parallel_for(0, threads() as i64, 1, call, (&raw mut body).cast()) };
+        unsafe { torch_parallel_for(0, threads() as i64, 1, call, (&raw mut caught).cast()) };
     assert_eq!(status, 0, "torch could not start its threads");
+    if let Some(payload) = locked(&panic).take() {
+        resume_unwind(payload);
+    }
 }
 
 /// Rows of `width` values that make a task long enough to be worth handing to a thread.
@@ -70,7 +111,7 @@ pub(crate) fn with_scratch<R>(len: usize, body: impl FnOnce(&mut [f32]) -> R) ->
     lend(&SCRATCH, len, body)
 }
 
-/// The same from a second buffer, for what this thread prepares for all the tasks of a [`for_each`].
+/// The same from a second buffer, for what this thread prepares once for many tasks.
 pub(crate) fn with_shared_scratch<R>(len: usize, body: impl FnOnce(&mut [f32]) -> R) -> R {
     thread_local!(static SCRATCH: Cell<Aligned> = Cell::default());
     lend(&SCRATCH, len, body)
@@ -88,4 +129,40 @@ fn lend<R>(
     let result = body(&mut scratch[..len]);
     buffer.set(scratch);
     result
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use super::*;
+    use crate::testing::with_threads;
+
+    #[test]
+    fn runs_do_each_task_once() {
+        for (threads, count) in [(1, 9), (2, 0), (2, 1), (3, 2), (3, 1000), (7, 8), (7, 1000)] {
+            let mut calls = vec![0; count];
+            with_threads(threads, || in_runs(&mut calls, |tasks| tasks.for_each(|n| *n += 1)));
+            assert_eq!(calls, vec![1; count]);
+        }
+    }
+
+    #[test]
+    fn the_rest_of_a_run_is_taken_from_a_thread_that_stalls() {
+        let (mut tasks, done) = (Vec::from_iter(0..40), AtomicUsize::new(0));
+        let work = |task: &mut usize| {
+            while *task == 0 && done.load(Ordering::Relaxed) < 39 {
+                std::thread::yield_now();
+            }
+            done.fetch_add(1, Ordering::Relaxed);
+        };
+        with_threads(2, || in_runs(&mut tasks, |tasks| tasks.for_each(work)));
+        assert_eq!(done.into_inner(), 40);
+    }
+
+    #[test]
+    #[should_panic(expected = "the last task")]
+    fn a_panic_on_any_thread_reaches_the_caller() {
+        with_threads(3, || for_each(0..99, |task| assert!(task < 98, "the last task")));
+    }
 }

@@ -34,6 +34,9 @@ impl Store {
     }
 }
 
+/// The rows of a tile that is a panel wide.
+pub(super) const TILE: usize = 6;
+
 /// The width of `b` at which a tile uses the registers best.
 pub(super) fn panel_width(isa: Isa) -> usize {
     match isa.level() {
@@ -90,17 +93,16 @@ pub(crate) fn multiply_fetching<T>(
     store: Store,
     next: Mat<T>,
 ) {
-    let tiles = a.rows.div_ceil(6) * b.cols.div_ceil(panel_width(isa));
-    let most_lines = tiles * if a.rows < 4 { a.cols } else { a.cols / 2 };
-    let lines = (next.cols * size_of::<T>()).div_ceil(LINE * size_of::<f32>());
-    let paced = next.rows.min(most_lines / lines.max(1));
-    multiply::<f32>(isa, c, a, b, store, &mut Ahead::over(next.rows(0..paced), tiles * a.cols));
-    Ahead::fetch(next.rows(paced..next.rows));
+    let tiles = a.rows.div_ceil(TILE) * b.cols.div_ceil(panel_width(isa));
+    let start = Ahead::over(next, tiles * a.cols);
+    let mut ahead = start;
+    multiply::<f32>(isa, c, a, b, store, &mut ahead);
+    ahead.finish(start);
 }
 
 /// The operations a second of the tiles, on operands that stay in the L1 cache.
 pub(crate) fn peak<T: Element>(isa: Isa) -> f64 {
-    let (rows, depth, cols) = (6, 512, panel_width(isa));
+    let (rows, depth, cols) = (TILE, 512, panel_width(isa));
     let zeros = Matrix::zeros(rows, depth);
     let (a, mut b) = (zeros.view(), zeros.view().cols(0..cols));
     (b.rows, b.row_stride) = (depth, 0);
@@ -214,8 +216,6 @@ impl Job<'_> {
     ) -> usize {
         let Self { c, a, b, store, .. } = *self;
         let whole = |n: usize| FULL || n + 1 < N;
-        // Narrow tiles and low ones do little for each line that they read, so they fetch more often.
-        let fetches_each_step = M > 6 || M < 4;
         // SAFETY: the tile lies within `c`, so its rows are within `a` and its columns within `b`.
         unsafe {
             let c_tile = c.data.add(row * c.row_stride + col).cast_mut();
@@ -260,12 +260,7 @@ impl Job<'_> {
             let mut ahead = *self.ahead;
             // With one step in a turn, the compiler moves the sums through the stack.
             for _ in 0..a.cols / 2 {
-                if fetches_each_step {
-                    ahead.advance(1);
-                    ahead.advance(1);
-                } else {
-                    ahead.advance(2);
-                }
+                ahead.advance(2);
                 step!();
                 step!();
             }

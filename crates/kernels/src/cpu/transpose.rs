@@ -22,11 +22,11 @@ fn whole_squares(isa: Isa, to: &mut MatMut, from: Mat) -> (usize, usize) {
 
     #[target_feature(enable = "avx2")]
     unsafe fn squares(to: Mat, from: Mat, rows: usize, cols: usize) {
-        for (row, col) in (0..rows / 8).flat_map(|r| (0..cols / 8).map(move |c| (8 * r, 8 * c))) {
-            for half in [0, 4] {
+        for row in (0..rows).step_by(8) {
+            for col in (0..cols).step_by(4) {
                 // Four columns of row `i` beside those of row `i + 4`.
                 let load = |i: usize| {
-                    let at = |i| from.data.wrapping_add((row + i) * from.row_stride + col + half);
+                    let at = |i| from.data.wrapping_add((row + i) * from.row_stride + col);
                     // SAFETY: the square lies within `from`.
                     unsafe { _mm256_loadu2_m128(at(i + 4), at(i)) }
                 };
@@ -40,7 +40,7 @@ fn whole_squares(isa: Isa, to: &mut MatMut, from: Mat) -> (usize, usize) {
                     _mm256_shuffle_ps::<0xEE>(ab_high, cd_high),
                 ];
                 for (i, column) in columns.into_iter().enumerate() {
-                    let at = to.data.wrapping_add((col + half + i) * to.row_stride + row);
+                    let at = to.data.wrapping_add((col + i) * to.row_stride + row);
                     // SAFETY: the transposed square lies within `to`.
                     unsafe { _mm256_storeu_ps(at.cast_mut(), column) };
                 }

@@ -8,10 +8,10 @@ use super::operand::{Groups, Term};
 use super::tile::{self, Stream, Sums};
 use super::{A_LANES, B_LANES, DEPTH};
 use crate::cpu::ahead::Ahead;
-use crate::cpu::gemm::{parts, steps};
 use crate::cpu::isa::Isa;
 use crate::cpu::matrix::{LINE, Mat, MatMut, values, values_mut};
-use crate::cpu::parallel::{for_each, threads, with_scratch, with_shared_scratch};
+use crate::cpu::parallel::{for_each, in_runs, threads, with_scratch, with_shared_scratch};
+use crate::cpu::ranges::{parts, steps};
 use crate::cpu::tile::Store;
 
 type Rows = Groups<A_LANES, 1, 1>;
@@ -20,8 +20,8 @@ const WHOLE: [Term; 1] = [Term::Just((0, 0))];
 
 /// Rows of `x` that pass by each factor of the weight while it is in the L1 cache.
 const STRIP: usize = 64;
-/// The most outputs in a piece. It is a task, and small enough to be allocated where the last
-/// update's activations were.
+/// The most outputs in a piece. It is small enough to stay in the L3 cache for all strips, and to
+/// be allocated where the last update's activations were.
 const PIECE: usize = 768;
 
 /// A weight [outputs, inputs].
@@ -29,16 +29,16 @@ pub(crate) struct Repacked {
     isa: Isa,
     /// The parts of the inputs. Each is scaled and summed by itself.
     depths: Vec<Range<usize>>,
+    /// The floats of one group of outputs.
+    group_len: usize,
     /// With their numbers of outputs. A piece is in the order in which it is read: by group of
     /// outputs, then by part.
     pieces: Vec<(usize, Tensor)>,
 }
 
 impl Repacked {
-    /// Whether the weight is large enough to gain from it.
-    pub fn suits(w: Mat) -> bool {
-        w.rows.min(w.cols) >= 128
-    }
+    /// A weight with fewer inputs or outputs gains nothing from it.
+    pub const LEAST_SIDE: usize = 128;
 
     pub fn new(isa: Isa, w: Mat) -> Self {
         let depths: Vec<_> = parts(w.cols, DEPTH, LINE).collect();
@@ -55,7 +55,7 @@ impl Repacked {
                 pack_parts::<B_LANES>(isa, to, w.rows(rows), &depths);
             }
         });
-        Self { isa, depths, pieces }
+        Self { isa, depths, group_len, pieces }
     }
 
     /// `y = x w'` or `y += x w'`.
@@ -65,73 +65,90 @@ impl Repacked {
         assert!(y.view().rows == x.rows && y.view().cols == outputs);
         assert_eq!(Some(x.cols), depths.last().map(|depth| depth.end));
         let group_len: usize = depths.iter().map(|d| Rows::of_depth(d.len()).group_len()).sum();
-        with_shared_scratch(x.rows.div_ceil(A_LANES) * group_len, |packed| {
-            let strips = || steps(x.rows, STRIP);
-            let strip_len = STRIP / A_LANES * group_len;
-            for_each(strips().zip(packed.chunks_mut(strip_len)), |(rows, to)| {
-                let x = x.rows(rows);
-                for (rows, to) in steps(x.rows, A_LANES).zip(to.chunks_mut(group_len)) {
-                    pack_parts::<A_LANES>(isa, to, x.rows(rows), depths);
-                }
-            });
-            let mut tasks = Vec::new();
-            for (outputs, w) in &self.pieces {
-                let mut y = y.take_cols(*outputs);
-                let strips = strips().zip(packed.chunks(strip_len));
-                tasks.extend(strips.map(|(rows, x)| (y.take_rows(rows.len()), x, values(w))));
+        let (packed_len, strip_len) =
+            (x.rows.div_ceil(A_LANES) * group_len, STRIP / A_LANES * group_len);
+        let pack = |to: &mut [f32], x: Mat| {
+            for (rows, to) in steps(x.rows, A_LANES).zip(to.chunks_mut(group_len)) {
+                pack_parts::<A_LANES>(isa, to, x.rows(rows), depths);
             }
-            for_each(tasks, |(y, x, w)| {
-                isa.run(
-                    #[inline(always)]
-                    || multiply_strip(isa, depths, y, x, w, store),
-                )
+        };
+        let mut tasks = Vec::with_capacity(x.rows.div_ceil(STRIP) * outputs.div_ceil(B_LANES));
+        for (outputs, w) in &self.pieces {
+            let (mut y, w) = (y.take_cols(*outputs), values(w));
+            for (strip, rows) in steps(x.rows, STRIP).enumerate() {
+                let mut y = y.take_rows(rows.len());
+                let groups = steps(*outputs, B_LANES).zip(w.chunks(self.group_len));
+                tasks.extend(groups.map(|(cols, w)| (y.take_cols(cols.len()), strip, w)));
+            }
+        }
+        let multiply = |packed: &[f32], tasks: &mut dyn Iterator<Item = &mut Task>| {
+            isa.run(
+                #[inline(always)]
+                || {
+                    for (y, strip, w) in tasks {
+                        let x = packed[*strip * strip_len..].chunks(group_len);
+                        multiply_group(isa, depths, y, x, w, store);
+                    }
+                },
+            )
+        };
+        if x.rows <= STRIP {
+            // Each thread packs a lone strip for itself sooner than it could wait for it and read
+            // it from another core.
+            return in_runs(&mut tasks, |tasks| {
+                with_shared_scratch(packed_len, |packed| {
+                    pack(packed, x);
+                    multiply(packed, tasks);
+                })
             });
+        }
+        with_shared_scratch(packed_len, |packed| {
+            let strips = steps(x.rows, STRIP).zip(packed.chunks_mut(strip_len));
+            for_each(strips, |(rows, to)| pack(to, x.rows(rows)));
+            in_runs(&mut tasks, |tasks| multiply(packed, tasks));
         });
     }
 }
 
-/// For one piece of the weight.
+/// Part of the result, with the number of its strip and its group of the weight.
+type Task<'a> = (MatMut<'a>, usize, &'a [f32]);
+
+/// The packed groups of a strip of `x` by one of the weight, while the next of those is fetched.
 #[inline(always)]
-fn multiply_strip(
+fn multiply_group<'a>(
     isa: Isa,
     depths: &[Range<usize>],
-    mut y: MatMut,
-    x: &[f32],
+    y: &mut MatMut,
+    x: impl Iterator<Item = &'a [f32]> + Clone,
     mut w: &[f32],
     store: Store,
 ) {
-    let (height, width) = (y.view().rows, y.view().cols);
-    let groups = height.div_ceil(A_LANES);
-    let (x_group_len, mut sums) = (x.len() / groups, Sums::default());
-    for cols in steps(width, B_LANES) {
-        let (mut y, mut x_start) = (y.cols(cols), 0);
-        let mut totals = [Sums::default(); STRIP / A_LANES];
-        for (part, depth) in depths.iter().enumerate() {
-            let (rows, columns) = (Rows::of_depth(depth.len()), Columns::of_depth(depth.len()));
-            let (b, later) = w.split_at(columns.group_len());
-            let mut next = Stream::new(later, height);
-            let (factor, column_sizes) = (columns.factor(b, 0), columns.sizes(b)[0]);
-            let strip = steps(height, A_LANES).zip(x.chunks(x_group_len));
-            for ((own, x), totals) in strip.zip(&mut totals) {
-                let a = &x[x_start..];
-                let is_last = part + 1 == depths.len();
-                if is_last {
-                    Ahead::fetch(y.view().rows(own.clone()));
-                }
-                tile::multiply(isa, &mut sums, own.len(), rows.factor(a, 0), factor, &mut next);
-                for ((totals, sums), size) in totals.iter_mut().zip(&sums).zip(rows.sizes(a)[0]) {
-                    *totals = std::array::from_fn(|col| {
-                        (sums[col] * size).mul_add(column_sizes[col], totals[col])
-                    });
-                }
-                if is_last {
-                    for (row, totals) in own.zip(totals) {
-                        store.apply::<B_LANES>(y.row(row), totals);
-                    }
+    let (height, mut x_start) = (y.view().rows, 0);
+    let (mut sums, mut totals) = (Sums::default(), [Sums::default(); STRIP / A_LANES]);
+    for (part, depth) in depths.iter().enumerate() {
+        let (rows, columns) = (Rows::of_depth(depth.len()), Columns::of_depth(depth.len()));
+        let (b, later) = w.split_at(columns.group_len());
+        let mut next = Stream::new(later, height);
+        let (factor, column_sizes) = (columns.factor(b, 0), columns.sizes(b)[0]);
+        for ((own, x), totals) in steps(height, A_LANES).zip(x.clone()).zip(&mut totals) {
+            let a = &x[x_start..];
+            let is_last = part + 1 == depths.len();
+            if is_last {
+                Ahead::fetch(y.view().rows(own.clone()));
+            }
+            tile::multiply(isa, &mut sums, own.len(), rows.factor(a, 0), factor, &mut next);
+            for ((totals, sums), size) in totals.iter_mut().zip(&sums).zip(rows.sizes(a)[0]) {
+                *totals = std::array::from_fn(|col| {
+                    (sums[col] * size).mul_add(column_sizes[col], totals[col])
+                });
+            }
+            if is_last {
+                for (row, totals) in own.zip(totals) {
+                    store.apply::<B_LANES>(y.row(row), totals);
                 }
             }
-            (w, x_start) = (later, x_start + rows.group_len());
         }
+        (w, x_start) = (later, x_start + rows.group_len());
     }
 }
 

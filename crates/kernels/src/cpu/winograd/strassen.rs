@@ -10,10 +10,10 @@ use super::operand::{Groups, Term};
 use super::tile::{self, Stream, Sums};
 use super::{A_LANES, B_LANES, DEPTH};
 use crate::cpu::ahead::Ahead;
-use crate::cpu::gemm::{parts, steps};
 use crate::cpu::isa::Isa;
 use crate::cpu::matrix::{LINE, Mat, MatMut, Matrix};
 use crate::cpu::parallel::{for_each, threads, with_scratch, with_shared_scratch};
+use crate::cpu::ranges::{parts, steps};
 use crate::cpu::tile::{Store, best_rate};
 
 const TERMS: usize = 7;

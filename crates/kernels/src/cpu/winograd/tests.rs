@@ -3,7 +3,7 @@ use tch::{Kind, Tensor};
 
 use super::*;
 use crate::cpu::{Isa, Mat, MatMut, Store};
-use crate::testing::{noise, seeded};
+use crate::testing::{noise, seeded, with_threads};
 
 #[derive(Debug, Clone, Copy)]
 enum Method {
@@ -121,14 +121,11 @@ fn zeros_stay_exact_and_what_is_not_finite_shows() {
 
 #[test]
 fn no_bit_depends_on_the_threads_nor_with_a_repacked_weight_on_other_rows() {
-    let usual_threads = tch::get_num_threads();
     let (x, w) = (noise(1, &[150, 677]), noise(2, &[831, 677]).tr());
     let together = METHODS.map(|method| method.product(&x, &w));
     for (rows, threads) in [(1, 1), (7, 3), (33, 2), (145, 5)] {
-        tch::set_num_threads(threads);
-        assert!(Method::Strassen.product(&x, &w).equal(&together[0]));
-        let some = Method::Repacked.product(&x.narrow(0, 5, rows), &w);
+        assert!(with_threads(threads, || Method::Strassen.product(&x, &w)).equal(&together[0]));
+        let some = with_threads(threads, || Method::Repacked.product(&x.narrow(0, 5, rows), &w));
         assert!(some.equal(&together[1].narrow(0, 5, rows)));
     }
-    tch::set_num_threads(usual_threads);
 }

@@ -1,0 +1,161 @@
+//! The products of a few tokens' queries with their context.
+
+use std::ops::Range;
+
+use super::super::softmax::causal_softmax;
+use super::super::{Heads, Segment};
+use crate::cpu::{Ahead, Isa, Mat, MatMut, Matrix, Store, for_each, lanes, multiply, transpose};
+
+/// One key/value head's keys or values, both ways round.
+pub struct Operand {
+    /// [T, d].
+    by_token: Matrix,
+    /// [d, T].
+    by_feature: Matrix,
+}
+
+/// The keys of each head, then the values of each.
+pub fn operands(isa: Isa, qkv: Mat, heads: Heads) -> Vec<Operand> {
+    let mut operands: Vec<Option<Operand>> = (0..2 * heads.key_value).map(|_| None).collect();
+    for_each(operands.iter_mut().enumerate(), |(index, operand)| {
+        let source = qkv.cols(heads.key_columns(index));
+        let mut by_token = Matrix::zeros(source.height(), source.width());
+        let mut by_feature = Matrix::zeros(source.width(), source.height());
+        by_token.view_mut().copy_from(source);
+        transpose(isa, by_feature.view_mut(), by_token.view());
+        *operand = Some(Operand { by_token, by_feature });
+    });
+    operands.into_iter().flatten().collect()
+}
+
+/// A few tokens, and where each range of their context sits in a row of their scores.
+///
+/// Its matrices are *stacked*: they have a row for each token and each query head of one group. So
+/// few tokens fill the tiles, and few scores are computed only to be masked.
+pub struct Piece {
+    isa: Isa,
+    heads: Heads,
+    pub tokens: Range<usize>,
+    /// (tokens of the pack, columns of the scores).
+    pub context: Vec<(Range<usize>, Range<usize>)>,
+    pub keys: usize,
+}
+
+impl Piece {
+    pub fn all(isa: Isa, heads: Heads, segments: &[Segment]) -> Vec<Self> {
+        let pieces = segments.iter().flat_map(|segment| segment.split(heads.tokens_at_once()));
+        pieces.map(|piece| Self::new(isa, heads, &piece)).collect()
+    }
+
+    fn new(isa: Isa, heads: Heads, segment: &Segment) -> Self {
+        let mut context: Vec<(Range<usize>, Range<usize>)> = Vec::new();
+        let mut keys = 0;
+        for rows in segment.context() {
+            let columns = keys..keys + rows.len();
+            keys = columns.end;
+            match context.last_mut() {
+                Some(last) if last.0.end == rows.start => {
+                    (last.0.end, last.1.end) = (rows.end, keys)
+                }
+                _ => context.push((rows, columns)),
+            }
+        }
+        Self { isa, heads, tokens: segment.rows.clone(), context, keys }
+    }
+
+    fn rows(&self) -> usize {
+        self.tokens.len() * self.heads.group()
+    }
+
+    /// An odd number of cache lines, so that rows fall into different cache sets.
+    fn stride(&self) -> usize {
+        (self.keys.div_ceil(16) | 1) * 16
+    }
+
+    pub fn scores_len(&self) -> usize {
+        self.rows() * self.stride()
+    }
+
+    pub fn stacked_len(&self) -> usize {
+        self.rows() * self.heads.width
+    }
+
+    /// Takes room for scores from the start of `scratch`.
+    pub fn scores<'a>(&self, scratch: &mut &'a mut [f32]) -> MatMut<'a> {
+        let room = scratch.split_off_mut(..self.scores_len()).expect("room for the scores");
+        let padded = self.keys.next_multiple_of(lanes::PADDED);
+        MatMut::new(room, self.rows(), self.stride()).take_cols(padded)
+    }
+
+    /// Copies its tokens' part of `x` [T, group * d] to the start of `scratch`, and takes that.
+    pub fn stack<'a>(&self, scratch: &mut &'a mut [f32], x: Mat) -> Mat<'a> {
+        let room = scratch.split_off_mut(..self.stacked_len()).expect("room for the queries");
+        MatMut::new(room, self.tokens.len(), x.width()).copy_from(x.rows(self.tokens.clone()));
+        Mat::new(room, self.rows(), self.heads.width)
+    }
+
+    /// `scores = x operand'` over the context.
+    pub fn score(&self, scores: &mut MatMut, x: Mat, operand: &Operand) {
+        for (tokens, columns) in self.context.iter().cloned() {
+            let operand = operand.by_feature.view().cols(tokens);
+            self.multiply(scores.cols(columns), x, operand, Store::Overwrite);
+        }
+    }
+
+    pub fn weights(&self, weights: &mut MatMut, q: Mat, keys: &Operand) {
+        self.score(weights, q, keys);
+        causal_softmax(self.isa, weights, self.keys, self.heads);
+    }
+
+    /// `y = weights operand` over the context, where `y` is [tokens, group * d].
+    pub fn mix(&self, y: &mut MatMut, weights: Mat, operand: &Operand, scratch: &mut [f32]) {
+        for (part, (tokens, columns)) in self.context.iter().cloned().enumerate() {
+            let sum = MatMut::new(scratch, self.rows(), self.heads.width);
+            let operand = operand.by_token.view().rows(tokens);
+            self.multiply(sum, weights.cols(columns), operand, Store::Overwrite.for_part(part));
+        }
+        y.copy_from(Mat::new(scratch, self.tokens.len(), self.heads.group_width()));
+    }
+
+    /// `sums += weights' x` over the context.
+    pub fn spread(&self, sums: &mut Sums, weights: Mat, x: Mat) {
+        for (tokens, columns) in self.context.iter().cloned() {
+            self.multiply(sums.of(tokens), weights.cols(columns).t(), x, Store::Add);
+        }
+    }
+
+    fn multiply(&self, c: MatMut, a: Mat, b: Mat, store: Store) {
+        multiply::<f32>(self.isa, c, a, b, store, &mut Ahead::nothing());
+    }
+}
+
+/// The gradient of one head's keys or values, for only the tokens that some pieces see.
+pub struct Sums {
+    /// In order, and with gaps between them.
+    pub ranges: Vec<(Range<usize>, Matrix)>,
+}
+
+impl Sums {
+    pub fn new(pieces: &[Piece], width: usize) -> Self {
+        let contexts = pieces.iter().flat_map(|piece| &piece.context);
+        let mut seen: Vec<_> = contexts.map(|(tokens, _)| tokens.clone()).collect();
+        seen.sort_by_key(|tokens| tokens.start);
+        seen.dedup_by(|later, earlier| {
+            let touches = later.start <= earlier.end;
+            if touches {
+                earlier.end = earlier.end.max(later.end);
+            }
+            touches
+        });
+        let zeros = |tokens: Range<usize>| (tokens.clone(), Matrix::zeros(tokens.len(), width));
+        Self { ranges: seen.into_iter().map(zeros).collect() }
+    }
+
+    fn of(&mut self, tokens: Range<usize>) -> MatMut<'_> {
+        let index = self.ranges.partition_point(|(held, _)| held.start <= tokens.start) - 1;
+        let (held, sums) = &mut self.ranges[index];
+        let mut sums = sums.view_mut();
+        sums.take_rows(tokens.start - held.start);
+        sums.take_rows(tokens.len())
+    }
+}

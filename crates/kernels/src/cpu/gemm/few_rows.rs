@@ -1,0 +1,94 @@
+//! The route of decoding: the rows are packed, and the weights stream by.
+
+use super::{DEPTH, STRIP};
+use crate::cpu::ahead::Ahead;
+use crate::cpu::element::Element;
+use crate::cpu::isa::{Isa, l2_cache_bytes};
+use crate::cpu::matrix::{LINE, Mat, MatMut};
+use crate::cpu::pack::{convert, pack};
+use crate::cpu::parallel::{in_runs, with_scratch, with_shared_scratch};
+use crate::cpu::ranges::{parts, steps};
+use crate::cpu::tile::{Store, TILE, multiply, panel_width};
+use crate::cpu::transpose::transpose;
+
+/// `y = x w'`, computed as `y' = w x'`. Both are in words.
+///
+/// The weights are read once, in the order in which they are stored, so they need no second copy.
+pub fn stream_weights<T: Element, C: Element>(
+    isa: Isa,
+    threads: usize,
+    mut y: MatMut<C>,
+    x: Mat,
+    w: Mat,
+) {
+    // All of `x` is read for every few rows of `w`, so it gets half of the L2 cache.
+    let resident = (l2_cache_bytes() / 2 / size_of::<f32>() / x.cols).max(64);
+    for rows in parts(x.rows, resident, LINE) {
+        let (mut y, x) = (y.take_rows(rows.len()), x.rows(rows));
+        let panel = panel_width(isa).min(x.rows.next_multiple_of(8));
+        // A product that is not worth a second thread is one task.
+        let task_len = if threads == 1 { w.rows } else { STRIP };
+        let mut tasks: Vec<_> = steps(w.rows, task_len)
+            .map(|outputs| (y.take_cols(outputs.len()), w.rows(outputs.start..w.rows)))
+            .collect();
+        // Each thread packs all of `x`, which takes no longer than waiting for one to do it.
+        in_runs(&mut tasks, |tasks| {
+            with_shared_scratch(x.cols * x.rows.next_multiple_of(panel), |panels| {
+                pack(isa, panels, panel, x.t());
+                tasks.for_each(|(y, w)| weights_by_panels::<T, C>(isa, y, *w, panels, panel))
+            })
+        });
+    }
+}
+
+/// `y' = w panels`, on one thread. Any further rows of `w` are only fetched.
+fn weights_by_panels<T: Element, C: Element>(
+    isa: Isa,
+    y: &mut MatMut<C>,
+    w: Mat,
+    panels: &[f32],
+    panel: usize,
+) {
+    let rows = y.view().rows;
+    // While these rows of weights are multiplied, the next are fetched.
+    let height = 2 * TILE;
+    let width = rows.next_multiple_of(panel);
+    let tiles = if rows <= panel_width(isa) / 2 { 1 } else { 2 * width / panel };
+    with_scratch(2 * STRIP * width, |scratch| {
+        let (sums, upright) = scratch.split_at_mut(STRIP * width);
+        for outputs in steps(y.view().cols, STRIP) {
+            let mut sums = MatMut::new(sums, outputs.len(), width).take_cols(rows);
+            Ahead::fetch(y.view().cols(outputs.clone()));
+            for tile in steps(outputs.len(), height) {
+                let first = outputs.start + tile.start;
+                let upcoming = rows_from(w, first + height, height);
+                let mut ahead = Ahead::over(upcoming, tiles * w.cols);
+                for (part, depth) in parts(w.cols, DEPTH, LINE).enumerate() {
+                    let left = rows_from(w, first, tile.len()).cols(depth.clone());
+                    for (cols, words) in steps(rows, panel).zip(panels.chunks(w.cols * panel)) {
+                        let right = Mat::new(words, w.cols, panel).rows(depth.clone());
+                        let (right, store) =
+                            (right.cols(0..cols.len()), Store::Overwrite.for_part(part));
+                        multiply::<T>(
+                            isa,
+                            sums.block(tile.clone(), cols),
+                            left,
+                            right,
+                            store,
+                            &mut ahead,
+                        );
+                    }
+                }
+            }
+            // Rows of `y` may compete for the same cache sets, so each is written in one go.
+            let mut upright = MatMut::new(upright, rows, outputs.len());
+            transpose(isa, upright.rows(0..rows), sums.view());
+            convert(isa, y.cols(outputs), upright.view(), Store::Overwrite);
+        }
+    });
+}
+
+/// Up to `count` rows of `matrix` from `start` on.
+fn rows_from<T>(matrix: Mat<T>, start: usize, count: usize) -> Mat<T> {
+    matrix.rows(matrix.rows.min(start)..matrix.rows.min(start + count))
+}
