@@ -55,6 +55,10 @@ def test_no_copy_is_kept_where_it_would_raise_the_peak(train, tmp_path):
     oracle.assert_log_probs(oracle.load(model), run.samples())
 
 
+def test_no_copy_is_announced_for_a_model_too_narrow_to_get_one(train):
+    assert PACKED not in train(*FULL_LENGTH, SMALL_PASSES).err
+
+
 def test_an_on_policy_step_clips_nothing_though_its_passes_differ(train, tmp_path):
     model = tiny.write_model(tmp_path / "wide", "qwen2", **WIDE)
     run = train(

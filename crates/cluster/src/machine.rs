@@ -15,6 +15,8 @@ pub struct Machine {
     pub instruction_set: String,
     /// Whether the CPU has instructions for bf16.
     pub has_bf16: bool,
+    /// Whether it gains from products with fewer multiplications.
+    pub has_fast_products: bool,
     pub gpu: Option<Gpu>,
 }
 
@@ -37,6 +39,7 @@ impl Machine {
             threads: machine::default_threads(),
             instruction_set: machine::instruction_set().into(),
             has_bf16: machine::has_bf16_instructions(),
+            has_fast_products: machine::has_fast_products(),
             gpu,
         })
     }
@@ -56,6 +59,7 @@ impl Machine {
             gpu: self.gpu.into_iter().chain(other.gpu).min_by_key(|gpu| gpu.memory),
             instruction_set: self.instruction_set,
             has_bf16: self.has_bf16 && other.has_bf16,
+            has_fast_products: self.has_fast_products && other.has_fast_products,
         }
     }
 }

@@ -1,8 +1,8 @@
 //! What a worker's tensors take, from a model's config alone.
 
-use ferl_kernels::BLOCK_TOKENS;
+use ferl_kernels::{BLOCK_TOKENS, Copies};
 use ferl_model::{Architecture, Model, Peers};
-use ferl_protocol::{Layout, Load, Place, Precision};
+use ferl_protocol::{Layout, Load, Place, Precision, SamplerLimits};
 
 use crate::logits::Logits;
 
@@ -42,9 +42,16 @@ impl Footprint {
         self.resident(load)
     }
 
-    /// The copy of a model's weights that some CPUs sample faster from.
-    pub fn repacked(self, load: &Load) -> u64 {
-        self.share(load).weight_counts().0 * self.precision.bytes()
+    /// The copy of a model's weights that some CPUs sample faster from, if it is wide enough for one.
+    pub fn repacked(self, load: &Load) -> Option<u64> {
+        Copies::suit(load.folder.architecture.hidden)
+            .then(|| self.share(load).weight_counts().0 * self.precision.bytes())
+    }
+
+    /// The sampler's largest pass, doubled for the products' scratch and the allocator's gaps.
+    pub fn sampler_pass(self, architecture: &Architecture, limits: SamplerLimits) -> u64 {
+        let tokens = limits.max_prefill_tokens.saturating_add(limits.max_sequences);
+        (tokens as u64).saturating_mul(2 * self.forward_per_token(architecture))
     }
 
     /// Gradients on their way to other replicas: those of the embedding, the head and two blocks,

@@ -23,6 +23,8 @@ pub(crate) struct Hardware {
     pub layout: Layout,
     /// The workers that share `memory`.
     pub sharers: usize,
+    /// Whether every worker multiplies faster from a packed copy of the weights.
+    pub has_fast_products: bool,
 }
 
 pub(crate) fn precision(dtype: Dtype) -> Precision {
@@ -84,7 +86,10 @@ impl Hardware {
             summary
                 .add("adapted", format!("trainer.num_threads={asked}: a worker may use {cores}"));
         }
-        Self { device, precision: precision(dtype), threads, memory, layout, sharers }
+        let has_fast_products =
+            machine.has_fast_products && (device, dtype) == (Device::Cpu, Dtype::Float32);
+        let precision = precision(dtype);
+        Self { device, precision, threads, memory, layout, sharers, has_fast_products }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Shares out each worker's memory: weights first, and the rest to the KV pool and activations.
 
 use ferl_base::{Bytes, Error, Result, count};
-use ferl_protocol::{Device, Load, PassLimits, Place, Precision, SamplerLimits, WorkerSpec};
+use ferl_protocol::{Device, Load, PassLimits, Place, SamplerLimits, WorkerSpec};
 use ferl_worker::machine;
 use ferl_worker::memory::{self, Footprint};
 
@@ -293,15 +293,10 @@ fn limit_sampler(
 /// Whether to sample from a packed copy of the weights. With the sampler's largest pass, it must fit
 /// in the room of the `activations`, which nothing else uses then.
 fn repacks(hardware: &Hardware, actor: &Load, sampler: SamplerLimits, activations: u64) -> bool {
-    let is_f32_on_cpu = (hardware.device, hardware.precision) == (Device::Cpu, Precision::Float32);
-    if !is_f32_on_cpu || !machine::has_fast_products() {
-        return false;
-    }
-    let (footprint, tokens) =
-        (hardware.footprint(), sampler.max_prefill_tokens.saturating_add(sampler.max_sequences));
-    let pass =
-        (tokens as u64).saturating_mul(footprint.forward_per_token(&actor.folder.architecture));
-    pass.saturating_add(footprint.repacked(actor)) <= activations
+    let footprint = hardware.footprint();
+    let pass = footprint.sampler_pass(&actor.folder.architecture, sampler);
+    hardware.has_fast_products
+        && footprint.repacked(actor).is_some_and(|copy| pass.saturating_add(copy) <= activations)
 }
 
 fn too_large(

@@ -40,8 +40,7 @@ impl Cache {
         let (architecture, gpu) = (model.architecture(), Gpu::current(model.options().1));
         gpu.iter().for_each(|gpu| gpu.empty_cache());
         let fitting = free::beside_logits(model).map_or(u64::MAX, |Free { bytes, footprint }| {
-            let tokens = limits.max_prefill_tokens + limits.max_sequences;
-            let pass = 2 * tokens as u64 * footprint.forward_per_token(architecture);
+            let pass = footprint.sampler_pass(architecture, limits);
             bytes.saturating_sub(pass) / footprint.kv_block(architecture)
         });
         let block_count = limits.kv_blocks.min(least_blocks.max(fitting as usize));
