@@ -3,8 +3,8 @@
 //! Each file holds one operation three times: the public function, a `plain` twin in libtorch
 //! operators that runs on any device and dtype, and a `tuned` version for f32 and bf16 on the
 //! CPU. Tests compare the two. Tuned results do not depend on the thread count, and a row's result
-//! does not depend on the rows beside it, unless [`Products::Bulk`] is chosen. The versions for a
-//! GPU are in [`cuda`].
+//! does not depend on the rows beside it, except with [`Products::Bulk`] and in attention's backward
+//! pass. The versions for a GPU are in [`cuda`].
 //!
 //! Shapes: T tokens, D hidden width, I feed-forward width, V vocabulary, H query heads,
 //! G key/value heads, d head width.

@@ -134,6 +134,7 @@ fn lend<R>(
 #[cfg(test)]
 mod tests {
     use std::sync::atomic::{AtomicUsize, Ordering};
+    use std::time::{Duration, Instant};
 
     use super::*;
     use crate::testing::with_threads;
@@ -150,8 +151,10 @@ mod tests {
     #[test]
     fn the_rest_of_a_run_is_taken_from_a_thread_that_stalls() {
         let (mut tasks, done) = (Vec::from_iter(0..40), AtomicUsize::new(0));
+        let deadline = Instant::now() + Duration::from_secs(60);
         let work = |task: &mut usize| {
             while *task == 0 && done.load(Ordering::Relaxed) < 39 {
+                assert!(Instant::now() < deadline, "no thread took the other tasks");
                 std::thread::yield_now();
             }
             done.fetch_add(1, Ordering::Relaxed);

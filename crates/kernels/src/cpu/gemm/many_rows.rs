@@ -31,10 +31,7 @@ pub fn stream_rows<T: Element, C: Element>(
 ) {
     let depths: Vec<_> = parts(a.cols, DEPTH * T::PER_WORD, LINE * T::PER_WORD).collect();
     let tasks = Task::all(isa, threads, c, a, b, &depths);
-    // A bf16 result's unfinished sums are in one thread's scratch, so its rows must stay there.
-    let can_help = C::PER_WORD == 1 || depths.len() == 1;
-    let helpers = if can_help { threads - 1 } else { 0 };
-    for_each(0..tasks.len() + helpers, |index| match tasks.get(index) {
+    for_each(0..tasks.len() + threads - 1, |index| match tasks.get(index) {
         Some(task) => task.run(isa, store),
         None => std::iter::from_fn(|| Task::half_of_longest(&tasks))
             .for_each(|half| half.run(isa, store)),
@@ -98,9 +95,13 @@ impl<'a, T: Element, C: Element> Task<'a, T, C> {
         tasks
     }
 
-    /// For a thread that has run out of tasks, so that a slowed core holds nobody up.
+    /// For a thread that has run out of tasks, because another's core is slower.
     fn half_of_longest(tasks: &[Self]) -> Option<Self> {
         let longest = tasks.iter().max_by_key(|task| locked(&task.waiting).len())?;
+        // A bf16 result's unfinished sums are in one thread's scratch, so its rows must stay there.
+        if C::PER_WORD > 1 && longest.depths.len() > 1 {
+            return None;
+        }
         let mut waiting = locked(&longest.waiting);
         let len = waiting.len();
         (len >= LEAST_SHARED_STRIPS)
@@ -193,7 +194,8 @@ fn strip_by_panels<T: Element>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{assert_close, noise};
+    use crate::cpu::Bf16;
+    use crate::testing::{assert_close, bf16, noise};
 
     #[test]
     fn rows_that_change_hands_between_parts_keep_their_bits() {
@@ -215,5 +217,17 @@ mod tests {
 
         assert!(shared.equal(&alone));
         assert_close(&shared, &left.mm(&right), 2e-6);
+    }
+
+    #[test]
+    fn rows_of_bf16_change_hands_only_if_no_sums_are_carried_between_parts() {
+        for (depth, can_share) in [(2 * DEPTH, true), (2 * DEPTH + 1, false)] {
+            let [a, b, mut c] =
+                [[300, depth], [depth, 16], [300, 16]].map(|shape| bf16(&noise(1, &shape)));
+            let depths: Vec<_> = parts(depth, 2 * DEPTH, 2 * LINE).collect();
+            let (c, a, b) = (MatMut::<Bf16>::of(&mut c), Mat::<Bf16>::of(&a), Mat::of(&b));
+            let tasks = Task::all(Isa::best(), 1, c, a, b, &depths);
+            assert_eq!(Task::half_of_longest(&tasks).is_some(), can_share);
+        }
     }
 }
