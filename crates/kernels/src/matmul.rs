@@ -119,6 +119,26 @@ mod tests {
     }
 
     #[test]
+    fn a_few_rows_get_the_same_bits_from_transposed_weights() {
+        for (kind, depth) in [(Kind::Float, 4), (Kind::Float, 676), (Kind::BFloat16, 1352)] {
+            let x = noise(1, &[20, depth]).to_kind(kind);
+            let w = noise(2, &[112, depth + 6]).to_kind(kind).narrow(1, 2, depth as i64).tr();
+            for isa in Isa::available() {
+                let product = |rows: i64| {
+                    let before = noise(3, &[20, 115]).to_kind(kind).narrow(0, 0, rows);
+                    in_window(&before, |y| {
+                        tuned(isa, y, &x.narrow(0, 0, rows), &w, Store::Overwrite)
+                    })
+                };
+                let together = product(20);
+                for rows in 1..=9 {
+                    assert!(product(rows).equal(&together.narrow(0, 0, rows)), "{rows} rows");
+                }
+            }
+        }
+    }
+
+    #[test]
     fn a_rows_bits_depend_neither_on_its_neighbours_nor_on_the_threads() {
         for (kind, depth) in [(Kind::Float, 677), (Kind::BFloat16, 1354), (Kind::BFloat16, 577)] {
             let x = noise(1, &[600, depth]).to_kind(kind);

@@ -67,12 +67,18 @@ impl Ahead {
         (0..self.pace.div_ceil(LINE_BYTES)).for_each(|_| self.advance(1));
     }
 
-    /// Fetches whatever the walk has not reached since it was at `start`.
+    /// Where a walk that has not begun will end.
     #[inline(always)]
-    pub(super) fn finish(mut self, start: Self) {
+    pub(super) fn end(&self) -> *const u8 {
+        self.next.wrapping_add(self.half)
+    }
+
+    /// Fetches whatever is left before [`end`](Self::end).
+    #[inline(always)]
+    pub(super) fn finish(mut self, end: *const u8) {
         self.next = self.next.wrapping_sub(self.next.addr() % LINE_BYTES);
         self.pace = LINE_BYTES;
-        while self.next < start.next.wrapping_add(self.half) {
+        while self.next < end {
             self.advance(1);
         }
     }

@@ -11,6 +11,7 @@ mod parallel;
 mod ranges;
 mod tile;
 mod transpose;
+mod transposing_tile;
 mod vector;
 pub(crate) mod winograd;
 

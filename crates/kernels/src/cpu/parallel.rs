@@ -111,8 +111,8 @@ pub(crate) fn with_scratch<R>(len: usize, body: impl FnOnce(&mut [f32]) -> R) ->
     lend(&SCRATCH, len, body)
 }
 
-/// The same from a second buffer, for what this thread prepares once for many tasks.
-pub(crate) fn with_shared_scratch<R>(len: usize, body: impl FnOnce(&mut [f32]) -> R) -> R {
+/// The same from a second buffer, for an operand that stays packed while tasks use the first.
+pub(crate) fn with_operand_scratch<R>(len: usize, body: impl FnOnce(&mut [f32]) -> R) -> R {
     thread_local!(static SCRATCH: Cell<Aligned> = Cell::default());
     lend(&SCRATCH, len, body)
 }

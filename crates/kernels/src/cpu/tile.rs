@@ -7,7 +7,7 @@ use super::element::Element;
 use super::isa::{Isa, Level};
 use super::matrix::{LINE, Mat, MatMut, Matrix};
 use super::parallel::{for_each, threads};
-use super::vector::{Floats, Halves, Product, Vector};
+use super::vector::{Kernel, Product, Vector};
 
 /// What happens to the values that a result lands on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -61,26 +61,10 @@ pub(crate) fn multiply<T: Element>(
     store: Store,
     ahead: &mut Ahead,
 ) {
-    #[cfg(target_arch = "x86_64")]
-    use std::arch::x86_64::{__m256, __m512};
-
     let c = c.view();
     assert!(a.rows == c.rows && a.cols == b.rows && b.cols == c.cols && b.col_stride == 1);
-    let job = &mut Job { c, a, b, store, ahead };
-    // SAFETY: `isa` proves the instructions; the shapes agree and `c` came from a `MatMut`.
-    unsafe {
-        match isa.level() {
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512Bf16 if T::PER_WORD == 2 => job.run::<__m512, super::vector::Dot>(),
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512Bf16 | Level::Avx512 => job.run_in_floats::<__m512, T>(),
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => job.run_in_floats::<__m256, T>(),
-            Level::Portable => job.run_in_floats::<[f32; 8], T>(),
-            #[cfg(test)]
-            Level::WidePortable => job.run_in_floats::<[f32; 16], T>(),
-        }
-    }
+    // SAFETY: the shapes agree, and `c` came from a `MatMut`.
+    unsafe { Job { c, a, b, store, ahead }.run_on::<T>(isa) }
 }
 
 /// `multiply` of f32, while all of `next`, whose rows are contiguous, is fetched.
@@ -94,10 +78,10 @@ pub(crate) fn multiply_fetching<T>(
     next: Mat<T>,
 ) {
     let tiles = a.rows.div_ceil(TILE) * b.cols.div_ceil(panel_width(isa));
-    let start = Ahead::over(next, tiles * a.cols);
-    let mut ahead = start;
+    let mut ahead = Ahead::over(next, tiles * a.cols);
+    let end = ahead.end();
     multiply::<f32>(isa, c, a, b, store, &mut ahead);
-    ahead.finish(start);
+    ahead.finish(end);
 }
 
 /// The operations a second of the tiles, on operands that stay in the L1 cache.
@@ -139,13 +123,7 @@ struct Job<'a> {
     ahead: &'a mut Ahead,
 }
 
-impl Job<'_> {
-    #[inline(always)]
-    unsafe fn run_in_floats<V: Vector, T: Element>(&mut self) {
-        // SAFETY: the caller's contract.
-        unsafe { if T::PER_WORD == 1 { self.run::<V, Floats>() } else { self.run::<V, Halves>() } }
-    }
-
+impl Kernel for Job<'_> {
     unsafe fn run<V: Vector, P: Product<V>>(&mut self) {
         let mut col = 0;
         while col < self.c.cols {
@@ -171,7 +149,9 @@ impl Job<'_> {
             col += width;
         }
     }
+}
 
+impl Job<'_> {
     /// All rows of `width` columns, which take `N` vectors; the last is whole if `FULL`.
     #[inline(always)]
     unsafe fn panel<V: Vector, P: Product<V>, const N: usize, const FULL: bool>(
@@ -285,7 +265,7 @@ impl Job<'_> {
 /// adding to the address of the one before, a chain that takes longer than the arithmetic.
 #[inline(always)]
 #[allow(unused_mut, clippy::pointers_in_nomem_asm_block)]
-fn opaque(mut pointer: *const f32) -> *const f32 {
+pub(super) fn opaque(mut pointer: *const f32) -> *const f32 {
     // SAFETY: there is no instruction.
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     unsafe {

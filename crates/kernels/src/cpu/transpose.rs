@@ -16,33 +16,22 @@ pub(crate) fn transpose(isa: Isa, mut to: MatMut, from: Mat) {
 /// Transposes as many 8 x 8 squares as fit, and returns the shape that they cover.
 #[cfg(target_arch = "x86_64")]
 fn whole_squares(isa: Isa, to: &mut MatMut, from: Mat) -> (usize, usize) {
-    use std::arch::x86_64::*;
+    use std::arch::x86_64::__m256;
 
     use super::isa::Level;
+    use super::vector::Vector;
 
     #[target_feature(enable = "avx2")]
     unsafe fn squares(to: Mat, from: Mat, rows: usize, cols: usize) {
         for row in (0..rows).step_by(8) {
             for col in (0..cols).step_by(4) {
-                // Four columns of row `i` beside those of row `i + 4`.
-                let load = |i: usize| {
-                    let at = |i| from.data.wrapping_add((row + i) * from.row_stride + col);
-                    // SAFETY: the square lies within `from`.
-                    unsafe { _mm256_loadu2_m128(at(i + 4), at(i)) }
-                };
-                let (a, b, c, d) = (load(0), load(1), load(2), load(3));
-                let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-                let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
-                let columns = [
-                    _mm256_shuffle_ps::<0x44>(ab_low, cd_low),
-                    _mm256_shuffle_ps::<0xEE>(ab_low, cd_low),
-                    _mm256_shuffle_ps::<0x44>(ab_high, cd_high),
-                    _mm256_shuffle_ps::<0xEE>(ab_high, cd_high),
-                ];
+                let start = |i| from.data.wrapping_add((row + i) * from.row_stride + col);
+                // SAFETY: the square lies within `from`.
+                let columns = unsafe { __m256::load_columns(start) };
                 for (i, column) in columns.into_iter().enumerate() {
                     let at = to.data.wrapping_add((col + i) * to.row_stride + row);
                     // SAFETY: the transposed square lies within `to`.
-                    unsafe { _mm256_storeu_ps(at.cast_mut(), column) };
+                    unsafe { column.store(at.cast_mut()) };
                 }
             }
         }

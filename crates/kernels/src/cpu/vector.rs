@@ -1,5 +1,8 @@
 //! One SIMD register of floats, for each instruction set.
 
+use super::element::Element;
+use super::isa::{Isa, Level};
+
 /// # Safety
 ///
 /// Callers run only on a CPU that has the implementing type's instructions, and pass pointers
@@ -13,6 +16,8 @@ pub(super) trait Vector: Copy {
     unsafe fn load(from: *const f32) -> Self;
     /// The lanes from `count` on are zero.
     unsafe fn load_first(from: *const f32, count: usize) -> Self;
+    /// The columns of a matrix [`LANES`, 4], given where each row starts.
+    unsafe fn load_columns(row: impl Fn(usize) -> *const f32) -> [Self; 4];
     unsafe fn store(self, to: *mut f32);
     unsafe fn store_first(self, to: *mut f32, count: usize);
     /// `self * factor + addend`, rounded once.
@@ -69,6 +74,43 @@ impl<V: Vector> Product<V> for Halves {
 #[cfg(target_arch = "x86_64")]
 pub(super) struct Dot;
 
+/// A product that is written once for all vectors and all kinds of [word](Element).
+pub(super) trait Kernel: Sized {
+    /// # Safety
+    ///
+    /// The CPU has the instructions of `V` and `P`, and the implementing type's conditions hold.
+    unsafe fn run<V: Vector, P: Product<V>>(&mut self);
+
+    /// # Safety
+    ///
+    /// The implementing type's conditions hold.
+    #[inline(always)]
+    unsafe fn run_on<T: Element>(&mut self, isa: Isa) {
+        #[cfg(target_arch = "x86_64")]
+        use std::arch::x86_64::{__m256, __m512};
+
+        macro_rules! in_floats {
+            ($V:ty) => {
+                if T::PER_WORD == 1 { self.run::<$V, Floats>() } else { self.run::<$V, Halves>() }
+            };
+        }
+        // SAFETY: `isa` proves the instructions.
+        unsafe {
+            match isa.level() {
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx512Bf16 if T::PER_WORD == 2 => self.run::<__m512, Dot>(),
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx512Bf16 | Level::Avx512 => in_floats!(__m512),
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx2 => in_floats!(__m256),
+                Level::Portable => in_floats!([f32; 8]),
+                #[cfg(test)]
+                Level::WidePortable => in_floats!([f32; 16]),
+            }
+        }
+    }
+}
+
 const UPPER_HALF: u32 = 0xffff_0000;
 
 /// Writes methods, each of which is one expression under the trait's contract.
@@ -92,6 +134,8 @@ impl<const LANES: usize> Vector for [f32; LANES] {
         fn load(from: *const f32) -> Self = from.cast::<Self>().read();
         fn load_first(from: *const f32, count: usize) -> Self =
             std::array::from_fn(|i| if i < count { *from.add(i) } else { 0.0 });
+        fn load_columns(row: impl Fn(usize) -> *const f32) -> [Self; 4] =
+            [0, 1, 2, 3].map(|col| std::array::from_fn(|i| *row(i).add(col)));
         fn store(self, to: *mut f32) = to.cast::<Self>().write(self);
         fn store_first(self, to: *mut f32, count: usize) = to.copy_from(self.as_ptr(), count);
         fn mul_add(self, factor: Self, addend: Self) -> Self =
@@ -109,6 +153,21 @@ mod x86 {
     use super::super::isa::{with_avx2, with_avx512, with_avx512_bf16};
     use super::{Dot, Product, UPPER_HALF, Vector};
 
+    /// Transposes each of the 4 x 4 squares that lie side by side in four registers.
+    macro_rules! transposed_squares {
+        ($row:ident, $low:ident, $high:ident, $shuffle:ident) => {{
+            let (a, b, c, d) = ($row!(0), $row!(1), $row!(2), $row!(3));
+            let (ab_low, ab_high) = ($low(a, b), $high(a, b));
+            let (cd_low, cd_high) = ($low(c, d), $high(c, d));
+            [
+                $shuffle::<0x44>(ab_low, cd_low),
+                $shuffle::<0xEE>(ab_low, cd_low),
+                $shuffle::<0x44>(ab_high, cd_high),
+                $shuffle::<0xEE>(ab_high, cd_high),
+            ]
+        }};
+    }
+
     impl Vector for __m512 {
         const LANES: usize = 16;
         const REGISTERS: usize = 32;
@@ -118,6 +177,17 @@ mod x86 {
             fn load(from: *const f32) -> Self = _mm512_loadu_ps(from);
             fn load_first(from: *const f32, count: usize) -> Self =
                 _mm512_maskz_loadu_ps(((1u32 << count) - 1) as u16, from);
+            fn load_columns(row: impl Fn(usize) -> *const f32) -> [Self; 4] = {
+                macro_rules! joined {
+                    ($i:literal) => {{
+                        let rows = _mm512_castps128_ps512(_mm_loadu_ps(row($i)));
+                        let rows = _mm512_insertf32x4::<1>(rows, _mm_loadu_ps(row($i + 4)));
+                        let rows = _mm512_insertf32x4::<2>(rows, _mm_loadu_ps(row($i + 8)));
+                        _mm512_insertf32x4::<3>(rows, _mm_loadu_ps(row($i + 12)))
+                    }};
+                }
+                transposed_squares!(joined, _mm512_unpacklo_ps, _mm512_unpackhi_ps, _mm512_shuffle_ps)
+            };
             fn store(self, to: *mut f32) = _mm512_storeu_ps(to, self);
             fn store_first(self, to: *mut f32, count: usize) =
                 _mm512_mask_storeu_ps(to, ((1u32 << count) - 1) as u16, self);
@@ -152,6 +222,12 @@ mod x86 {
             fn load(from: *const f32) -> Self = _mm256_loadu_ps(from);
             fn load_first(from: *const f32, count: usize) -> Self =
                 _mm256_maskload_ps(from, _mm256_loadu_si256(MASKS.as_ptr().add(8 - count).cast()));
+            fn load_columns(row: impl Fn(usize) -> *const f32) -> [Self; 4] = {
+                macro_rules! joined {
+                    ($i:literal) => { _mm256_loadu2_m128(row($i + 4), row($i)) };
+                }
+                transposed_squares!(joined, _mm256_unpacklo_ps, _mm256_unpackhi_ps, _mm256_shuffle_ps)
+            };
             fn store(self, to: *mut f32) = _mm256_storeu_ps(to, self);
             fn store_first(self, to: *mut f32, count: usize) = _mm256_maskstore_ps(
                 to, _mm256_loadu_si256(MASKS.as_ptr().add(8 - count).cast()), self);

@@ -1,4 +1,4 @@
-//! Packed attention on the CPU: a few queries at a time, against one copy of the keys.
+//! Packed attention on the CPU: a few queries at a time, against keys that are packed once a pass.
 //!
 //! It is a twentieth of a pass's arithmetic at usual lengths, so bf16 is simply widened first.
 

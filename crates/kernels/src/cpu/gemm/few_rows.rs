@@ -6,12 +6,13 @@ use crate::cpu::element::Element;
 use crate::cpu::isa::{Isa, l2_cache_bytes};
 use crate::cpu::matrix::{LINE, Mat, MatMut};
 use crate::cpu::pack::{convert, pack};
-use crate::cpu::parallel::{in_runs, with_scratch, with_shared_scratch};
+use crate::cpu::parallel::{in_runs, with_operand_scratch, with_scratch};
 use crate::cpu::ranges::{parts, steps};
 use crate::cpu::tile::{Store, TILE, multiply, panel_width};
 use crate::cpu::transpose::transpose;
+use crate::cpu::transposing_tile::{self, OUTPUTS, ROWS};
 
-/// `y = x w'`, computed as `y' = w x'`. Both are in words.
+/// `y = x w'`. Both are in words.
 ///
 /// The weights are read once, in the order in which they are stored, so they need no second copy.
 pub fn stream_weights<T: Element, C: Element>(
@@ -25,7 +26,8 @@ pub fn stream_weights<T: Element, C: Element>(
     let resident = (l2_cache_bytes() / 2 / size_of::<f32>() / x.cols).max(64);
     for rows in parts(x.rows, resident, LINE) {
         let (mut y, x) = (y.take_rows(rows.len()), x.rows(rows));
-        let panel = panel_width(isa).min(x.rows.next_multiple_of(8));
+        let panel = panel_width(isa).min(x.rows.next_multiple_of(ROWS));
+        let transposes_weights = transposing_tile::suits(isa, x.rows, w);
         // A product that is not worth a second thread is one task.
         let task_len = if threads == 1 { w.rows } else { STRIP };
         let mut tasks: Vec<_> = steps(w.rows, task_len)
@@ -33,11 +35,34 @@ pub fn stream_weights<T: Element, C: Element>(
             .collect();
         // Each thread packs all of `x`, which takes no longer than waiting for one to do it.
         in_runs(&mut tasks, |tasks| {
-            with_shared_scratch(x.cols * x.rows.next_multiple_of(panel), |panels| {
+            with_operand_scratch(x.cols * x.rows.next_multiple_of(panel), |panels| {
                 pack(isa, panels, panel, x.t());
-                tasks.for_each(|(y, w)| weights_by_panels::<T, C>(isa, y, *w, panels, panel))
+                tasks.for_each(|(y, w)| match transposes_weights {
+                    true => panel_by_weights::<T, C>(isa, y, panels.as_chunks().0, *w),
+                    false => weights_by_panels::<T, C>(isa, y, *w, panels, panel),
+                })
             })
         });
+    }
+}
+
+/// `y = panel' w'`, on one thread. Any further rows of `w` are only fetched.
+fn panel_by_weights<T: Element, C: Element>(
+    isa: Isa,
+    y: &mut MatMut<C>,
+    panel: &[[f32; ROWS]],
+    w: Mat,
+) {
+    let mut sums = [0.0; ROWS * OUTPUTS];
+    let mut sums = MatMut::new(&mut sums, y.view().rows, OUTPUTS);
+    for outputs in steps(y.view().cols, OUTPUTS) {
+        let mut ahead = Ahead::over(rows_from(w, outputs.end, OUTPUTS), w.cols / 2);
+        for (part, depth) in parts(w.cols, DEPTH, LINE).enumerate() {
+            let (x, w) = (&panel[depth.clone()], w.rows(outputs.clone()).cols(depth));
+            let (sums, store) = (sums.cols(0..OUTPUTS), Store::Overwrite.for_part(part));
+            transposing_tile::multiply::<T>(isa, sums, x, w, store, &mut ahead);
+        }
+        convert(isa, y.cols(outputs), sums.view(), Store::Overwrite);
     }
 }
 

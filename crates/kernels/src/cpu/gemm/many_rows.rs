@@ -29,13 +29,17 @@ pub fn stream_rows<T: Element, C: Element>(
     b: Mat<T>,
     store: Store,
 ) {
-    let depths: Vec<_> = parts(a.cols, DEPTH * T::PER_WORD, LINE * T::PER_WORD).collect();
+    let depths = depth_parts::<T>(a.cols);
     let tasks = Task::all(isa, threads, c, a, b, &depths);
     for_each(0..tasks.len() + threads - 1, |index| match tasks.get(index) {
         Some(task) => task.run(isa, store),
         None => std::iter::from_fn(|| Task::half_of_longest(&tasks))
             .for_each(|half| half.run(isa, store)),
     });
+}
+
+fn depth_parts<T: Element>(depth: usize) -> Vec<Range<usize>> {
+    parts(depth, DEPTH * T::PER_WORD, LINE * T::PER_WORD).collect()
 }
 
 /// One block of the result.
@@ -201,7 +205,7 @@ mod tests {
     fn rows_that_change_hands_between_parts_keep_their_bits() {
         let (left, right, isa) = (noise(1, &[300, 1300]), noise(2, &[1300, 16]), Isa::best());
         let (a, b) = (Mat::<f32>::of(&left), Mat::of(&right));
-        let depths: Vec<_> = parts(1300, DEPTH, LINE).collect();
+        let depths = depth_parts::<f32>(1300);
         let (mut alone, mut shared) = (noise(3, &[300, 16]), noise(4, &[300, 16]));
         stream_rows::<f32, f32>(isa, 1, MatMut::of(&mut alone), a, b, Store::Overwrite);
 
@@ -224,7 +228,7 @@ mod tests {
         for (depth, can_share) in [(2 * DEPTH, true), (2 * DEPTH + 1, false)] {
             let [a, b, mut c] =
                 [[300, depth], [depth, 16], [300, 16]].map(|shape| bf16(&noise(1, &shape)));
-            let depths: Vec<_> = parts(depth, 2 * DEPTH, 2 * LINE).collect();
+            let depths = depth_parts::<Bf16>(depth);
             let (c, a, b) = (MatMut::<Bf16>::of(&mut c), Mat::<Bf16>::of(&a), Mat::of(&b));
             let tasks = Task::all(Isa::best(), 1, c, a, b, &depths);
             assert_eq!(Task::half_of_longest(&tasks).is_some(), can_share);

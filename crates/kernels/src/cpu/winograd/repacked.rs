@@ -10,7 +10,7 @@ use super::{A_LANES, B_LANES, DEPTH};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::isa::Isa;
 use crate::cpu::matrix::{LINE, Mat, MatMut, values, values_mut};
-use crate::cpu::parallel::{for_each, in_runs, threads, with_scratch, with_shared_scratch};
+use crate::cpu::parallel::{for_each, in_runs, threads, with_operand_scratch, with_scratch};
 use crate::cpu::ranges::{parts, steps};
 use crate::cpu::tile::Store;
 
@@ -64,11 +64,11 @@ impl Repacked {
         let outputs: usize = self.pieces.iter().map(|(outputs, _)| outputs).sum();
         assert!(y.view().rows == x.rows && y.view().cols == outputs);
         assert_eq!(Some(x.cols), depths.last().map(|depth| depth.end));
-        let group_len: usize = depths.iter().map(|d| Rows::of_depth(d.len()).group_len()).sum();
+        let x_group_len: usize = depths.iter().map(|d| Rows::of_depth(d.len()).group_len()).sum();
         let (packed_len, strip_len) =
-            (x.rows.div_ceil(A_LANES) * group_len, STRIP / A_LANES * group_len);
+            (x.rows.div_ceil(A_LANES) * x_group_len, STRIP / A_LANES * x_group_len);
         let pack = |to: &mut [f32], x: Mat| {
-            for (rows, to) in steps(x.rows, A_LANES).zip(to.chunks_mut(group_len)) {
+            for (rows, to) in steps(x.rows, A_LANES).zip(to.chunks_mut(x_group_len)) {
                 pack_parts::<A_LANES>(isa, to, x.rows(rows), depths);
             }
         };
@@ -86,7 +86,7 @@ impl Repacked {
                 #[inline(always)]
                 || {
                     for (y, strip, w) in tasks {
-                        let x = packed[*strip * strip_len..].chunks(group_len);
+                        let x = packed[*strip * strip_len..].chunks(x_group_len);
                         multiply_group(isa, depths, y, x, w, store);
                     }
                 },
@@ -96,13 +96,13 @@ impl Repacked {
             // Each thread packs a lone strip for itself sooner than it could wait for it and read
             // it from another core.
             return in_runs(&mut tasks, |tasks| {
-                with_shared_scratch(packed_len, |packed| {
+                with_operand_scratch(packed_len, |packed| {
                     pack(packed, x);
                     multiply(packed, tasks);
                 })
             });
         }
-        with_shared_scratch(packed_len, |packed| {
+        with_operand_scratch(packed_len, |packed| {
             let strips = steps(x.rows, STRIP).zip(packed.chunks_mut(strip_len));
             for_each(strips, |(rows, to)| pack(to, x.rows(rows)));
             in_runs(&mut tasks, |tasks| multiply(packed, tasks));

@@ -12,7 +12,7 @@ use super::{A_LANES, B_LANES, DEPTH};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::isa::Isa;
 use crate::cpu::matrix::{LINE, Mat, MatMut, Matrix};
-use crate::cpu::parallel::{for_each, threads, with_scratch, with_shared_scratch};
+use crate::cpu::parallel::{for_each, threads, with_operand_scratch, with_scratch};
 use crate::cpu::ranges::{parts, steps};
 use crate::cpu::tile::{Store, best_rate};
 
@@ -86,7 +86,7 @@ pub(crate) fn strassen(isa: Isa, mut c: MatMut, a: Mat, b: Mat, store: Store) {
         .collect();
     let Some(largest) = blocks.first() else { return };
     let block_len = Columns::of_depth(largest.depth.len()).packed_len(largest.cols.len());
-    with_shared_scratch(2 * block_len, |scratch| {
+    with_operand_scratch(2 * block_len, |scratch| {
         let (mut ready, mut filling) = scratch.split_at_mut(block_len);
         // Each round multiplies by one block and then packs the next, in short tasks that let the
         // threads end together.
