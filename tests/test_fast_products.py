@@ -16,7 +16,7 @@ SMALL_PASSES = "rollout.max_num_batched_tokens=256"
 PACKED = "sampling keeps a packed copy of the weights"
 
 
-def has_fast_products():
+def gains_from_a_copy():
     cpu = Path("/proc/cpuinfo").read_text()
     return (
         "AuthenticAMD" in cpu
@@ -36,7 +36,7 @@ def test_two_steps_agree_with_transformers(train, tmp_path, family):
         "trainer.total_training_steps=2",
         "trainer.save_freq=1",
     )
-    assert (PACKED in run.err) == has_fast_products()
+    assert (PACKED in run.err) == gains_from_a_copy()
     actor = oracle.Learner(oracle.load(model))
     for step, weights in enumerate([model, run.model(1)], 1):
         oracle.assert_log_probs(oracle.load(weights), run.samples(step))

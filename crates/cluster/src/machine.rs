@@ -15,7 +15,7 @@ pub struct Machine {
     pub instruction_set: String,
     /// Whether the CPU has instructions for bf16.
     pub has_bf16: bool,
-    /// Whether it gains from products with fewer multiplications.
+    /// Whether it samples faster from a packed copy of the weights.
     pub has_fast_products: bool,
     pub gpu: Option<Gpu>,
 }

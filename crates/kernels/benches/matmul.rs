@@ -53,7 +53,10 @@ fn main() {
         let weights: &mut Vec<_> = &mut (0..copies).map(|_| weight.copy()).collect();
         print!("{outputs:>7} x {inputs:>4}");
         let (x, mut y) = (random(tokens, inputs), Tensor::ones([tokens, outputs], options));
-        let sampling = Products::Repacked(Default::default());
+        let sampling = match ferl_kernels::has_fast_products() {
+            true => Products::Repacked(Default::default()),
+            false => Products::Plain,
+        };
         for rows in [1, 8, 16, 32, 256, tokens] {
             let _chosen = if rows < tokens { sampling.choose() } else { Products::Bulk.choose() };
             let (x, mut y) = (x.narrow(0, 0, rows), y.narrow(0, 0, rows));

@@ -82,14 +82,26 @@ impl Isa {
     }
 
     /// Whether f32 products take [Winograd's way](super::winograd). AMD's cores have adders that
-    /// can run beside their multipliers from Zen 3 on, which is the last without AVX-512.
+    /// can run beside their multipliers from Zen 3 on. With AVX-512 the tile needs three loads for
+    /// two multiplications, which Zen 5, at twice Zen 4's multiplications, cannot supply.
     pub fn has_spare_adders(self) -> bool {
-        static HAS_THEM: LazyLock<bool> = LazyLock::new(|| {
+        const ZEN_3_AND_4: u32 = 25;
+        static AMD_FAMILY: LazyLock<Option<u32>> = LazyLock::new(|| {
             let is_amd = cpuid(0)[1] == u32::from_le_bytes(*b"Auth");
             let family = (cpuid(1)[0] >> 8 & 0xf) + (cpuid(1)[0] >> 20 & 0xff);
-            is_amd && family >= 25 && std::env::var("FERL_PLAIN_PRODUCTS").as_deref() != Ok("1")
+            (is_amd && std::env::var("FERL_PLAIN_PRODUCTS").as_deref() != Ok("1")).then_some(family)
         });
-        self.name() == "AVX2" && *HAS_THEM
+        AMD_FAMILY.is_some_and(|family| match self.name() {
+            "AVX2" => family >= ZEN_3_AND_4,
+            "AVX-512" => family == ZEN_3_AND_4,
+            _ => false,
+        })
+    }
+
+    /// Whether that way also repays a packed copy of the weights in sampling. With AVX-512, the
+    /// plain product of a few rows is the faster.
+    pub fn gains_from_repacking(self) -> bool {
+        self.has_spare_adders() && self.name() == "AVX2"
     }
 
     pub(super) fn level(self) -> Level {

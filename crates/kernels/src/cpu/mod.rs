@@ -31,9 +31,9 @@ pub fn instruction_set() -> &'static str {
     Isa::best().name()
 }
 
-/// Whether the kinds of [`Products`](crate::Products) differ on this CPU.
+/// Whether [`Products::Repacked`](crate::Products::Repacked) makes sampling faster on this CPU.
 pub fn has_fast_products() -> bool {
-    Isa::best().has_spare_adders()
+    Isa::best().gains_from_repacking()
 }
 
 /// Whether this CPU has instructions that multiply bf16 faster than f32.

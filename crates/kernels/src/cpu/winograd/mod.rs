@@ -1,8 +1,9 @@
 //! f32 matrix products with fewer multiplications, for a CPU whose adders would otherwise idle.
 //!
-//! Zen 3 has two vector adders beside its two multipliers. Winograd's identity (1968) gives them
-//! work: `a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1`, where the last two terms belong to
-//! one operand each, and are summed once. Large products also take one step of Strassen's method.
+//! Zen 3 and Zen 4 have two vector adders beside their two multipliers. Winograd's identity (1968)
+//! gives them work: `a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1`, where the last two terms
+//! belong to one operand each, and are summed once. Large products also take one step of Strassen's
+//! method.
 //!
 //! Both methods add values that a plain product only multiplies. So each row of `a` and column of
 //! `b` is first scaled to a length near 1, by a power of two, which is exact. A result's error is

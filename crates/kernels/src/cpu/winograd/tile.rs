@@ -3,14 +3,14 @@
 #![cfg_attr(not(target_arch = "x86_64"), allow(unused))]
 
 use super::{A_LANES, B_LANES};
-use crate::cpu::isa::Isa;
+use crate::cpu::isa::{Isa, Level};
 
 /// Of each run of this many steps of depth, the first two are paired. With more pairs, the loop
 /// would wait for its loads.
 pub const RUN: usize = 4;
 /// Steps in a turn of the loop.
 pub const TURN: usize = 2 * RUN;
-/// The rows that are summed in registers at once. A pair takes the other half of the registers.
+/// The rows that AVX2 sums in registers at once. A pair takes the other half of the registers.
 pub const ROWS: usize = 4;
 
 pub type Sums = [[f32; B_LANES]; A_LANES];
@@ -22,18 +22,25 @@ struct Lanes<'a, const N: usize> {
     steps: &'a [[f32; N]],
 }
 
-/// The first `rows` of `sums = a' b`, for two factors, while `next` is fetched.
+/// At least the first `rows` of `sums = a' b`, for two factors, while `next` is fetched.
 #[inline(always)]
 pub fn multiply(isa: Isa, sums: &mut Sums, rows: usize, a: &[f32], b: &[f32], next: &mut Stream) {
     let (paired, steps) = b.as_chunks().0.split_first().expect("a factor");
     let b = Lanes { paired, steps };
     let (paired, steps) = a.as_chunks().0.split_at(A_LANES / ROWS);
-    let tiles = sums.as_chunks_mut().0.iter_mut().zip(paired).enumerate();
-    for (index, (sums, paired)) in tiles.take(rows.div_ceil(ROWS)) {
-        let a = Lanes { paired, steps: &steps[index * b.steps.len()..][..b.steps.len()] };
+    let a = [0, 1].map(|half| Lanes {
+        paired: &paired[half],
+        steps: &steps[half * b.steps.len()..][..b.steps.len()],
+    });
+    #[cfg(target_arch = "x86_64")]
+    if matches!(isa.level(), Level::Avx512Bf16 | Level::Avx512) {
+        // SAFETY: `isa` proves the instructions.
+        return unsafe { with_avx512(sums, a, b, next) };
+    }
+    for (sums, a) in sums.as_chunks_mut().0.iter_mut().zip(a).take(rows.div_ceil(ROWS)) {
         #[cfg(target_arch = "x86_64")]
-        if isa.level() == crate::cpu::isa::Level::Avx2 {
-            // SAFETY: `isa` proves the instructions.
+        if isa.level() == Level::Avx2 {
+            // SAFETY: as above.
             unsafe { with_avx2(sums, a, b, next) };
             continue;
         }
@@ -151,6 +158,85 @@ fn with_avx2(
             out("ymm4") _, out("ymm5") _, out("ymm6") _, out("ymm7") _,
             out("ymm8") _, out("ymm9") _, out("ymm10") _, out("ymm11") _,
             out("ymm12") _, out("ymm13") _, out("ymm14") _, out("ymm15") _,
+            options(nostack),
+        );
+    }
+}
+
+/// The same arithmetic for both halves of `a`.
+///
+/// Each value of `a` is loaded by the instruction that uses it. On Zen 4 a broadcast of its own would
+/// take an adder's turn, which is why a tile is one vector wide.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn with_avx512(sums: &mut Sums, a: [Lanes<ROWS>; 2], b: Lanes<B_LANES>, next: &mut Stream) {
+    let turns = b.steps.len() / TURN;
+    assert!(turns > 0 && a.iter().all(|a| a.steps.len() == b.steps.len()));
+    // Row `m` is summed in register `m`. It is lane `m & 3` of the half at `a` and `paired`.
+    macro_rules! each_row {
+        ($($line:literal,)*) => {
+            concat!(
+                each_row!(@ "{a0}" "{paired0}" "0, 1, 2, 3" $($line)*),
+                each_row!(@ "{a1}" "{paired1}" "4, 5, 6, 7" $($line)*),
+            )
+        };
+        (@ $a:literal $paired:literal $rows:literal $($line:literal)*) => {
+            concat!(
+                ".irp a,", $a, "\n.irp paired,", $paired, "\n.irp m,", $rows, "\n",
+                $($line, "\n",)*
+                ".endr\n.endr\n.endr\n",
+            )
+        };
+    }
+    // SAFETY: it reads `turns` whole turns of steps, writes only `sums`, and prefetches never fault.
+    unsafe {
+        std::arch::asm!(
+            "vmovups zmm12, [{b_paired}]",
+            each_row!(r"vaddps zmm\m, zmm12, dword ptr [\paired + 4 * (\m & 3)]{{1to16}}",),
+            ".p2align 6",
+            "2:",
+            r".irp k, 0, 4",
+            ".rept 2",
+            "prefetcht1 [{next}]",
+            "add {next}, {pace}",
+            ".endr",
+            r"vmovups zmm12, [{b} + 64 * \k]",
+            r"vmovups zmm13, [{b} + 64 * \k + 64]",
+            r"vmovups zmm14, [{b} + 64 * \k + 128]",
+            r"vmovups zmm15, [{b} + 64 * \k + 192]",
+            each_row!(
+                r"vaddps zmm8, zmm13, dword ptr [\a + 16 * \k + 4 * (\m & 3)]{{1to16}}",
+                r"vaddps zmm9, zmm12, dword ptr [\a + 16 * \k + 4 * (\m & 3) + 16]{{1to16}}",
+                r"vfmadd231ps zmm\m, zmm8, zmm9",
+            ),
+            each_row!(
+                r"vfmadd231ps zmm\m, zmm14, dword ptr [\a + 16 * \k + 4 * (\m & 3) + 32]{{1to16}}",
+            ),
+            each_row!(
+                r"vfmadd231ps zmm\m, zmm15, dword ptr [\a + 16 * \k + 4 * (\m & 3) + 48]{{1to16}}",
+            ),
+            ".endr",
+            "add {a0}, 16 * 8",
+            "add {a1}, 16 * 8",
+            "add {b}, 64 * 8",
+            "dec {turns}",
+            "jnz 2b",
+            each_row!(r"vmovups [{sums} + 64 * \m], zmm\m",),
+            sums = in(reg) sums.as_mut_ptr(),
+            paired0 = in(reg) a[0].paired.as_ptr(),
+            paired1 = in(reg) a[1].paired.as_ptr(),
+            b_paired = in(reg) b.paired.as_ptr(),
+            a0 = inout(reg) a[0].steps.as_ptr() => _,
+            a1 = inout(reg) a[1].steps.as_ptr() => _,
+            b = inout(reg) b.steps.as_ptr() => _,
+            turns = inout(reg) turns => _,
+            next = inout(reg) next.next,
+            pace = in(reg) next.pace,
+            out("zmm0") _, out("zmm1") _, out("zmm2") _, out("zmm3") _,
+            out("zmm4") _, out("zmm5") _, out("zmm6") _, out("zmm7") _,
+            out("zmm8") _, out("zmm9") _,
+            out("zmm12") _, out("zmm13") _, out("zmm14") _, out("zmm15") _,
             options(nostack),
         );
     }
