@@ -42,7 +42,8 @@ def load_torch() -> None:
     if "OMP_WAIT_POLICY" not in os.environ:
         # OpenMP reads this as torch loads. By default a waiting thread spins for milliseconds, on
         # a core that the thread it waits for may need, once a reward process has taken the other.
-        os.environ.setdefault("GOMP_SPINCOUNT", "300")
+        # Too short a spin sleeps between kernels, and a busy host is slow to wake a virtual core.
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
         if not wrong_version():
             importlib.import_module("torch")
