@@ -120,19 +120,23 @@ mod tests {
 
     #[test]
     fn a_few_rows_get_the_same_bits_from_transposed_weights() {
-        for (kind, depth) in [(Kind::Float, 4), (Kind::Float, 676), (Kind::BFloat16, 1352)] {
+        let (float, half) = (Kind::Float, Kind::BFloat16);
+        let cases =
+            [(float, float, 4), (float, float, 676), (half, half, 1352), (half, float, 1352)];
+        for (kind, result, depth) in cases {
             let x = noise(1, &[20, depth]).to_kind(kind);
             let w = noise(2, &[112, depth + 6]).to_kind(kind).narrow(1, 2, depth as i64).tr();
             for isa in Isa::available() {
                 let product = |rows: i64| {
-                    let before = noise(3, &[20, 115]).to_kind(kind).narrow(0, 0, rows);
+                    let before = noise(3, &[20, 115]).to_kind(result).narrow(0, 0, rows);
                     in_window(&before, |y| {
                         tuned(isa, y, &x.narrow(0, 0, rows), &w, Store::Overwrite)
                     })
                 };
                 let together = product(20);
-                for rows in 1..=9 {
-                    assert!(product(rows).equal(&together.narrow(0, 0, rows)), "{rows} rows");
+                for (rows, threads) in (1..=9).flat_map(|rows| [(rows, 1), (rows, 3)]) {
+                    let some = with_threads(threads, || product(rows));
+                    assert!(some.equal(&together.narrow(0, 0, rows)), "{rows} rows");
                 }
             }
         }

@@ -66,6 +66,17 @@ impl Isa {
         }
     }
 
+    /// The floats in a vector.
+    pub(super) fn lanes(self) -> usize {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512Bf16 | Level::Avx512 => 16,
+            #[cfg(test)]
+            Level::WidePortable => 16,
+            _ => 8,
+        }
+    }
+
     pub fn has_bf16(self) -> bool {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
@@ -83,7 +94,7 @@ impl Isa {
 
     /// Whether f32 products take [Winograd's way](super::winograd). AMD's cores have adders that
     /// can run beside their multipliers from Zen 3 on. With AVX-512 the tile needs three loads for
-    /// two multiplications, which Zen 5, at twice Zen 4's multiplications, cannot supply.
+    /// two multiplications. Zen 5 multiplies twice as fast as Zen 4, so it should run out of loads.
     pub fn has_spare_adders(self) -> bool {
         const ZEN_3_AND_4: u32 = 25;
         static AMD_FAMILY: LazyLock<Option<u32>> = LazyLock::new(|| {

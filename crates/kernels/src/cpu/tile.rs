@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::ahead::{Ahead, prefetch};
 use super::element::Element;
-use super::isa::{Isa, Level};
+use super::isa::Isa;
 use super::matrix::{LINE, Mat, MatMut, Matrix};
 use super::parallel::{for_each, threads};
 use super::vector::{Kernel, Product, Vector};
@@ -39,13 +39,7 @@ pub(super) const TILE: usize = 6;
 
 /// The width of `b` at which a tile uses the registers best.
 pub(super) fn panel_width(isa: Isa) -> usize {
-    match isa.level() {
-        #[cfg(target_arch = "x86_64")]
-        Level::Avx512Bf16 | Level::Avx512 => 64,
-        #[cfg(test)]
-        Level::WidePortable => 64,
-        _ => 16,
-    }
+    if isa.lanes() == 16 { 64 } else { 16 }
 }
 
 /// `c = a b` or `c += a b`, where `a` and `b` hold [words](Element) of `T`. `a` may have any

@@ -7,7 +7,7 @@ use super::ahead::Ahead;
 use super::element::Element;
 use super::isa::Isa;
 use super::matrix::{Mat, MatMut};
-use super::tile::{Store, opaque, panel_width};
+use super::tile::{Store, opaque};
 use super::vector::{Kernel, Product, Vector};
 
 /// The most rows of `x`.
@@ -19,12 +19,11 @@ const COLUMNS: usize = 4;
 
 /// Whether it can take `w`, and gains by it. That ends where `x` fills half a vector.
 pub(super) fn suits(isa: Isa, x_rows: usize, w: Mat) -> bool {
-    let most_rows = if panel_width(isa) > OUTPUTS { ROWS } else { ROWS / 2 };
-    x_rows <= most_rows && w.rows.is_multiple_of(OUTPUTS) && w.cols.is_multiple_of(COLUMNS)
+    x_rows <= isa.lanes() / 2 && w.rows.is_multiple_of(OUTPUTS) && w.cols.is_multiple_of(COLUMNS)
 }
 
-/// `y = x w'` or `y += x w'` in [words](Element) of `T`, where `x` is given by its columns. The bits
-/// are those of the usual tile. `ahead` should be paced for `w.cols / 2` steps.
+/// `y = x w'` or `y += x w'` in [words](Element) of `T`, where `x` is given by its columns. The
+/// bits are those of the usual tile. `ahead` should be paced for `w.cols / 2` steps.
 pub(super) fn multiply<T: Element>(
     isa: Isa,
     y: MatMut,

@@ -6,7 +6,7 @@ use super::isa::{Isa, Level};
 /// # Safety
 ///
 /// Callers run only on a CPU that has the implementing type's instructions, and pass pointers
-/// that are valid for `LANES` floats, or for `count` where there is one.
+/// that are valid for `LANES` floats, for `count` where there is one, or for a row of four.
 pub(super) trait Vector: Copy {
     const LANES: usize;
     /// How many registers the CPU has, which bounds a tile's size.
@@ -154,7 +154,7 @@ mod x86 {
     use super::{Dot, Product, UPPER_HALF, Vector};
 
     /// Transposes each of the 4 x 4 squares that lie side by side in four registers.
-    macro_rules! transposed_squares {
+    macro_rules! transposed {
         ($row:ident, $low:ident, $high:ident, $shuffle:ident) => {{
             let (a, b, c, d) = ($row!(0), $row!(1), $row!(2), $row!(3));
             let (ab_low, ab_high) = ($low(a, b), $high(a, b));
@@ -186,7 +186,7 @@ mod x86 {
                         _mm512_insertf32x4::<3>(rows, _mm_loadu_ps(row($i + 12)))
                     }};
                 }
-                transposed_squares!(joined, _mm512_unpacklo_ps, _mm512_unpackhi_ps, _mm512_shuffle_ps)
+                transposed!(joined, _mm512_unpacklo_ps, _mm512_unpackhi_ps, _mm512_shuffle_ps)
             };
             fn store(self, to: *mut f32) = _mm512_storeu_ps(to, self);
             fn store_first(self, to: *mut f32, count: usize) =
@@ -226,7 +226,7 @@ mod x86 {
                 macro_rules! joined {
                     ($i:literal) => { _mm256_loadu2_m128(row($i + 4), row($i)) };
                 }
-                transposed_squares!(joined, _mm256_unpacklo_ps, _mm256_unpackhi_ps, _mm256_shuffle_ps)
+                transposed!(joined, _mm256_unpacklo_ps, _mm256_unpackhi_ps, _mm256_shuffle_ps)
             };
             fn store(self, to: *mut f32) = _mm256_storeu_ps(to, self);
             fn store_first(self, to: *mut f32, count: usize) = _mm256_maskstore_ps(

@@ -59,12 +59,13 @@ proptest! {
         for method in METHODS {
             let product = method.product(&a, &b);
             prop_assert!(roundings(&product, &a, &b) < MOST_ROUNDINGS);
-            let [first, last] = [Isa::best(), Isa::available().pop().unwrap()].map(|isa| {
+            let written = |isa| {
                 let after = before.copy();
                 method.write(isa, &mut after.narrow(1, 1, n as i64), &a, &b, store);
                 after
-            });
-            prop_assert!(first.equal(&last));
+            };
+            let first = written(Isa::best());
+            prop_assert!(Isa::available().into_iter().all(|isa| written(isa).equal(&first)));
             let expected = before.copy();
             let mut window = expected.narrow(1, 1, n as i64);
             if add { window += product } else { window.copy_(&product) }
