@@ -46,7 +46,7 @@ impl Batch {
         let most = heads.tokens_at_once();
         // Sharing must leave enough tasks for every thread.
         let tokens: usize = spans.iter().map(|span| span.positions.len()).sum();
-        let most_shared = most.min((tokens * heads.key_value).div_ceil(2 * threads()));
+        let most_shared = most.min(tokens * heads.key_value / (2 * threads()));
         let mut batches: Vec<Vec<Span>> = Vec::new();
         for span in spans {
             for positions in pieces(span.positions.clone(), most) {

@@ -41,7 +41,12 @@ pub fn multiply(isa: Isa, sums: &mut Sums, rows: usize, a: &[f32], b: &[f32], ne
         #[cfg(target_arch = "x86_64")]
         if isa.level() == Level::Avx2 {
             // SAFETY: as above.
-            unsafe { with_avx2(sums, a, b, next) };
+            unsafe {
+                match next.is_hurried {
+                    true => with_avx2::<2>(sums, a, b, next),
+                    false => with_avx2::<1>(sums, a, b, next),
+                }
+            };
             continue;
         }
         portable(sums, a, b);
@@ -51,8 +56,10 @@ pub fn multiply(isa: Isa, sums: &mut Sums, rows: usize, a: &[f32], b: &[f32], ne
 /// Memory that the tiles fetch as they go. It is only ever prefetched, so it may overrun.
 pub struct Stream {
     next: *const f32,
-    /// Bytes for each run of steps.
+    /// Bytes from one fetch to the next, which is at most a line.
     pace: usize,
+    /// Whether the rows are so few that a fetch for each run of steps would fall far behind.
+    is_hurried: bool,
 }
 
 impl Stream {
@@ -60,7 +67,8 @@ impl Stream {
     #[inline(always)]
     pub fn new(from: &[f32], rows: usize) -> Self {
         let bytes = RUN * B_LANES * size_of::<f32>();
-        Self { next: from.as_ptr(), pace: bytes.div_ceil(rows.div_ceil(ROWS).max(RUN)) }
+        let pace = bytes.div_ceil(rows.div_ceil(ROWS).max(RUN));
+        Self { next: from.as_ptr(), pace, is_hurried: rows <= 2 * ROWS }
     }
 }
 
@@ -81,7 +89,7 @@ fn portable(sums: &mut [[f32; B_LANES]; ROWS], a: Lanes<ROWS>, b: Lanes<B_LANES>
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma")]
 #[inline]
-fn with_avx2(
+fn with_avx2<const FETCHES: usize>(
     sums: &mut [[f32; B_LANES]; ROWS],
     a: Lanes<ROWS>,
     b: Lanes<B_LANES>,
@@ -101,7 +109,7 @@ fn with_avx2(
             concat!(".irp m,", $low, "\n.irp n,", $high, "\n", $($line, "\n",)* ".endr\n.endr\n")
         };
     }
-    // SAFETY: it reads `turns` whole turns of steps, writes only `sums`, and prefetches never fault.
+    // SAFETY: it reads `turns` whole turns of steps and writes only `sums`. Prefetches never fault.
     unsafe {
         std::arch::asm!(
             each_row!(
@@ -112,8 +120,10 @@ fn with_avx2(
             ".p2align 6",
             "2:",
             r".irp k, 0, 4",
+            ".rept {fetches}",
             "prefetcht1 [{next}]",
             "add {next}, {pace}",
+            ".endr",
             r"vmovups ymm10, [{b} + 64 * \k]",
             r"vmovups ymm11, [{b} + 64 * \k + 32]",
             r"vmovups ymm12, [{b} + 64 * \k + 64]",
@@ -154,6 +164,7 @@ fn with_avx2(
             turns = inout(reg) turns => _,
             next = inout(reg) next.next,
             pace = in(reg) next.pace,
+            fetches = const FETCHES,
             out("ymm0") _, out("ymm1") _, out("ymm2") _, out("ymm3") _,
             out("ymm4") _, out("ymm5") _, out("ymm6") _, out("ymm7") _,
             out("ymm8") _, out("ymm9") _, out("ymm10") _, out("ymm11") _,
@@ -165,8 +176,8 @@ fn with_avx2(
 
 /// The same arithmetic for both halves of `a`.
 ///
-/// Each value of `a` is loaded by the instruction that uses it. On Zen 4 a broadcast of its own would
-/// take an adder's turn, which is why a tile is one vector wide.
+/// Each value of `a` is loaded by the instruction that uses it. On Zen 4 a broadcast of its own
+/// would take an adder's turn, which is why a tile is one vector wide.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f")]
 #[inline]
@@ -189,7 +200,7 @@ fn with_avx512(sums: &mut Sums, a: [Lanes<ROWS>; 2], b: Lanes<B_LANES>, next: &m
             )
         };
     }
-    // SAFETY: it reads `turns` whole turns of steps, writes only `sums`, and prefetches never fault.
+    // SAFETY: it reads `turns` whole turns of steps and writes only `sums`. Prefetches never fault.
     unsafe {
         std::arch::asm!(
             "vmovups zmm12, [{b_paired}]",
