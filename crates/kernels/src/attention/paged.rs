@@ -128,7 +128,9 @@ mod tests {
 
     use super::super::{Segment, packed_attention};
     use super::*;
-    use crate::testing::{assert_close, assert_rounded, bf16, coarse_noise, noise, seeded};
+    use crate::testing::{
+        assert_close, assert_rounded, bf16, coarse_noise, noise, seeded, with_threads,
+    };
 
     /// Feeds two sequences whose blocks interleave, `step` tokens of each at a time.
     fn in_steps(isa: Option<Isa>, qkv: &Tensor, heads: Heads, step: usize) -> Tensor {
@@ -191,8 +193,12 @@ mod tests {
                 spans.push(Span { positions: end - 1..end, blocks });
             }
             let (qkv, alone): (Vec<_>, Vec<_>) = last_tokens.into_iter().unzip();
-            let together = paged_attention(&Tensor::stack(&qkv, 0), &mut cache, 0, &spans);
-            prop_assert!(together.equal(&Tensor::stack(&alone, 0)));
+            // The fewer the threads, the more sequences are scored together.
+            for threads in [1, 3] {
+                let qkv = Tensor::stack(&qkv, 0);
+                let together = with_threads(threads, || paged_attention(&qkv, &mut cache, 0, &spans));
+                prop_assert!(together.equal(&Tensor::stack(&alone, 0)));
+            }
         }
     }
 

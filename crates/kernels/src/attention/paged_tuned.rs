@@ -172,7 +172,8 @@ fn heads_in_a_task(batches: &[Batch], heads: Heads) -> usize {
         batch.tokens.len() * heads.query * batch.longest() <= MOST_SCORES
             && 3 * threads() * batch.reads.len() <= 2 * reads
     };
-    if batches.iter().all(is_small) { heads.key_value } else { 1 }
+    let are_enough = batches.len() >= 2 * threads();
+    if are_enough && batches.iter().all(is_small) { heads.key_value } else { 1 }
 }
 
 /// One head of one layer in every block: its keys [blocks, d B] and its values [blocks, B d].

@@ -58,12 +58,13 @@ pub struct Stream {
     next: *const f32,
     /// Bytes from one fetch to the next, which is at most a line.
     pace: usize,
-    /// Whether the rows are so few that a fetch for each run of steps would fall far behind.
+    /// Whether the rows are so few that the AVX2 tile fetches twice in a run of steps, not once.
     is_hurried: bool,
 }
 
 impl Stream {
-    /// Paced to cover one factor of `b` while this many `rows` are multiplied by another.
+    /// Paced to cover one factor of `b` while this many `rows` are multiplied by another. Up to 12
+    /// rows may cover only half of it, and leave the rest to the CPU's own prefetcher.
     #[inline(always)]
     pub fn new(from: &[f32], rows: usize) -> Self {
         let bytes = RUN * B_LANES * size_of::<f32>();
