@@ -6,14 +6,13 @@ use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 use ferl_base::{Result, count};
-use ferl_train::{Metrics, Watch};
+use ferl_train::{METRICS, Metrics, MetricsLine, Watch};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::curves::Curve;
 use crate::lines;
 
-pub const METRICS: &str = "metrics.jsonl";
 const FAULTS: &str = "faults.jsonl";
 
 const MAX_CURVES: usize = 400;
@@ -39,13 +38,6 @@ struct Warning {
 }
 
 #[derive(Deserialize)]
-struct Line {
-    step: u64,
-    /// Null stands for a figure that was not finite.
-    data: BTreeMap<String, Option<f64>>,
-}
-
-#[derive(Deserialize)]
 struct Fault {
     step: Option<u64>,
     /// Both are absent if the whole cluster was lost.
@@ -62,12 +54,12 @@ impl History {
         let path = folder.join(METRICS);
         // A step has a second line if it was validated later.
         let mut pending: Option<(u64, Metrics)> = None;
-        lines::read(&path, gaps, |Line { step, data }| {
+        lines::read(&path, gaps, |line: MetricsLine| {
+            let step = line.step;
             if let Some((step, metrics)) = pending.take_if(|(earlier, _)| *earlier != step) {
                 history.add(step, metrics, &mut watch);
             }
-            let figures = data.into_iter().map(|(name, value)| (name, value.unwrap_or(f64::NAN)));
-            pending.get_or_insert_with(|| (step, Metrics::new())).1.extend(figures);
+            pending.get_or_insert_with(|| (step, Metrics::new())).1.extend(line.figures());
             ControlFlow::Continue(())
         })?;
         match pending {

@@ -4,11 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
+use ferl_train::METRICS;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::gap;
-use crate::history::{History, METRICS};
+use crate::history::History;
 use crate::samples::Samples;
 use crate::settings::{self, SETTINGS};
 

@@ -23,6 +23,7 @@ pub use host::{Download, Host, Logger, Ray, RunInfo, ValidationSample};
 pub use job::{Ending, Job, Outcome, Progress, Reporter, Summary};
 pub use metrics::Metrics;
 pub use rl::{evaluate, train};
+pub use run::{METRICS, MetricsLine};
 pub use serving::{Served, load_to_serve};
 pub use sft::sft;
 pub use tools::{export, log_probs};

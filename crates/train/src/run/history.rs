@@ -13,13 +13,25 @@ use super::files::append_line;
 use crate::Metrics;
 use crate::metrics::is_validation;
 
-pub(super) const METRICS: &str = "metrics.jsonl";
+pub const METRICS: &str = "metrics.jsonl";
 
 /// JSON has no NaN, so null stands for a figure that is not finite.
 pub(super) type Stored = BTreeMap<String, Option<f64>>;
 
 pub(super) fn restore(stored: Stored) -> Metrics {
     stored.into_iter().map(|(name, value)| (name, value.unwrap_or(f64::NAN))).collect()
+}
+
+#[derive(Deserialize)]
+pub struct MetricsLine {
+    pub step: u64,
+    data: Stored,
+}
+
+impl MetricsLine {
+    pub fn figures(self) -> Metrics {
+        restore(self.data)
+    }
 }
 
 pub(super) fn append(run: &Path, step: u64, metrics: &Metrics) -> Result<()> {
@@ -45,11 +57,6 @@ pub(super) fn has_validation(run: &Path, step: u64) -> Result<bool> {
 
 /// Gives `visit` each line's text, and unless the line is damaged its step and figures.
 pub(super) fn read(run: &Path, mut visit: impl FnMut(&[u8], Option<(u64, Metrics)>)) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Line {
-        step: u64,
-        data: Stored,
-    }
     let path = run.join(METRICS);
     let file = match File::open(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -57,8 +64,8 @@ pub(super) fn read(run: &Path, mut visit: impl FnMut(&[u8], Option<(u64, Metrics
     };
     for text in BufReader::new(file).split(b'\n') {
         let text = text.at(&path, "read the metrics")?;
-        let line = serde_json::from_slice(&text).ok();
-        visit(&text, line.map(|Line { step, data }| (step, restore(data))));
+        let line = serde_json::from_slice::<MetricsLine>(&text).ok();
+        visit(&text, line.map(|line| (line.step, line.figures())));
     }
     Ok(())
 }

@@ -22,6 +22,7 @@ use self::checkpoint::Snapshot;
 pub(crate) use self::checkpoint::{Checkpoint, latest_in};
 pub(crate) use self::files::{append_line, record_file, write_atomically};
 use self::folder::RunFolder;
+pub use self::history::{METRICS, MetricsLine};
 pub(crate) use self::lock::Lock;
 pub(crate) use self::loggers::Loggers;
 pub(crate) use self::origins::Origin;
