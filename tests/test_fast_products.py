@@ -10,7 +10,6 @@ from transformers import AutoModelForSequenceClassification
 
 from support import oracle, tiny
 
-WIDE = {"hidden_size": 200, "intermediate_size": 330}
 FULL_LENGTH = ["data.max_response_length=24", "rollout.ignore_eos=true"]
 SMALL_PASSES = "rollout.max_num_batched_tokens=256"
 PACKED = "sampling keeps a packed copy of the weights"
@@ -28,7 +27,7 @@ def gains_from_a_copy():
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_two_steps_agree_with_transformers(train, tmp_path, family):
-    model = tiny.write_model(tmp_path / "wide", family, **WIDE)
+    model = tiny.write_model(tmp_path / "wide", family, **tiny.WIDE)
     run = train(
         f"model.path={model}",
         *FULL_LENGTH,
@@ -49,7 +48,7 @@ def test_two_steps_agree_with_transformers(train, tmp_path, family):
 
 
 def test_no_copy_is_kept_where_it_would_raise_the_peak(train, tmp_path):
-    model = tiny.write_model(tmp_path / "wide", "qwen2", **WIDE)
+    model = tiny.write_model(tmp_path / "wide", "qwen2", **tiny.WIDE)
     run = train(f"model.path={model}", "rollout.max_num_batched_tokens=8192")
     assert PACKED not in run.err
     oracle.assert_log_probs(oracle.load(model), run.samples())
@@ -60,7 +59,7 @@ def test_no_copy_is_announced_for_a_model_too_narrow_to_get_one(train):
 
 
 def test_an_on_policy_step_clips_nothing_though_its_passes_differ(train, tmp_path):
-    model = tiny.write_model(tmp_path / "wide", "qwen2", **WIDE)
+    model = tiny.write_model(tmp_path / "wide", "qwen2", **tiny.WIDE)
     run = train(
         f"model.path={model}",
         *FULL_LENGTH,
@@ -75,7 +74,7 @@ def test_an_on_policy_step_clips_nothing_though_its_passes_differ(train, tmp_pat
 
 def test_equal_responses_get_equal_scores_wherever_a_pass_ends(train, tmp_path):
     kind = AutoModelForSequenceClassification
-    judge = tiny.write_model(tmp_path / "judge", "qwen2", kind, num_labels=1, **WIDE)
+    judge = tiny.write_model(tmp_path / "judge", "qwen2", kind, num_labels=1, **tiny.WIDE)
     run = train(
         "custom_reward_function.path=null",
         "reward.reward_model.enable=true",

@@ -1,4 +1,7 @@
-"""A cluster of two hosts: network namespaces with a link between them and no route out."""
+"""A cluster of two hosts: network namespaces with a link between them and no route out.
+
+The second stands for an older machine, and uses no vector instructions.
+"""
 
 import contextlib
 import os
@@ -12,12 +15,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from support import oracle, tiny
 from support.cluster import PATIENCE_S, RAY, SHARED, Namespace, Node, is_alive, wait_until
 from support.faults import Sabotage, faults_in, workers_in
 from support.runs import REWARDS, Run, read_tensors
 
 HEAD, OTHER = "10.77.0.1", "10.77.0.2"
 TWO_NODES = ["trainer.nnodes=2", "trainer.num_threads=1"]
+OLD_CPU = {"ATEN_CPU_CAPABILITY": "default"}
 
 
 @dataclass
@@ -36,7 +41,7 @@ class Hosts:
         script = "".join(f"mount -t tmpfs none {disk} && " for disk in disks) + 'exec "$@"'
         prefix = ["unshare", "--mount", "sh", "-c", script, "sh"]
         with self.other.entered():
-            node = Node(OTHER, f"--address={HEAD}:6379", environment={}, prefix=prefix)
+            node = Node(OTHER, f"--address={HEAD}:6379", environment=OLD_CPU, prefix=prefix)
         self.other_node = self.nodes.enter_context(node)
 
 
@@ -108,6 +113,28 @@ def compute_score(**arguments):
     torch.testing.assert_close(
         read_tensors(run.model()), read_tensors(alone.model()), rtol=0, atol=5e-4
     )
+
+
+def test_workers_on_unlike_cpus_train_one_model(hosts, train, tmp_path):
+    model = tiny.write_model(tmp_path / "wide", "qwen2", **tiny.WIDE)
+    run = train(
+        *TWO_NODES,
+        f"model.path={model}",
+        "data.max_response_length=32",
+        "rollout.ignore_eos=true",
+        "rollout.max_num_batched_tokens=256",
+        "trainer.total_training_steps=2",
+        "trainer.save_freq=1",
+    )
+    has_vectors = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    assert (", portable)" if has_vectors else "(portable)") in run.err
+    assert "packed copy" not in run.err
+    actor = oracle.Learner(oracle.load(model))
+    for step, weights in enumerate([model, run.model(1)], 1):
+        oracle.assert_log_probs(oracle.load(weights), run.samples(step))
+        oracle.update_actor(actor, oracle.with_grpo_advantages(run.samples(step)))
+        actor.assert_metrics(run.metrics[step], rel=1e-3)
+    actor.assert_same_change(oracle.load(run.model()))
 
 
 def test_what_a_node_cannot_see_is_named(hosts, train, model):

@@ -34,6 +34,8 @@ SHAPE = {
     "bos_token_id": None,
     "eos_token_id": 0,
 }
+# Enough for the products that Zen 3 and Zen 4 take on large matrices.
+WIDE = {"hidden_size": 200, "intermediate_size": 330}
 CONFIGS = {
     "llama": {
         "tie_word_embeddings": False,

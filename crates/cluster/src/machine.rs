@@ -1,5 +1,7 @@
 //! What a worker has to compute with.
 
+use std::collections::BTreeSet;
+
 use ferl_base::{Error, Result};
 use ferl_worker::machine;
 use serde::{Deserialize, Serialize};
@@ -12,6 +14,7 @@ pub struct Machine {
     pub cores: usize,
     /// How many of those are worth using.
     pub threads: usize,
+    /// For several machines, a list of those that they have.
     pub instruction_set: String,
     /// Whether the CPU has instructions for bf16.
     pub has_bf16: bool,
@@ -52,14 +55,36 @@ impl Machine {
 
     /// What both have.
     pub(crate) fn least(self, other: Self) -> Self {
+        let lists = [&self.instruction_set, &other.instruction_set];
+        let sets = BTreeSet::from_iter(lists.into_iter().flat_map(|list| list.split(", ")));
         Self {
             memory: self.memory.min(other.memory),
             cores: self.cores.min(other.cores),
             threads: self.threads.min(other.threads),
             gpu: self.gpu.into_iter().chain(other.gpu).min_by_key(|gpu| gpu.memory),
-            instruction_set: self.instruction_set,
+            instruction_set: Vec::from_iter(sets).join(", "),
             has_bf16: self.has_bf16 && other.has_bf16,
             has_fast_products: self.has_fast_products && other.has_fast_products,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unlike_machines_offer_what_all_have_and_name_each_instruction_set_once() {
+        let machine = |set: &str, memory, has_fast_products| Machine {
+            memory,
+            instruction_set: set.into(),
+            has_fast_products,
+            ..Machine::here(None).unwrap()
+        };
+        let nodes =
+            [machine("AVX2", 9, true), machine("AVX-512", 7, false), machine("AVX2", 8, true)];
+        let least = nodes.into_iter().reduce(Machine::least).unwrap();
+        assert_eq!(least.instruction_set, "AVX-512, AVX2");
+        assert_eq!((least.memory, least.has_fast_products), (7, false));
     }
 }
