@@ -17,12 +17,11 @@ PACKED = "sampling keeps a packed copy of the weights"
 
 def gains_from_a_copy():
     cpu = Path("/proc/cpuinfo").read_text()
-    return (
-        "AuthenticAMD" in cpu
-        and int(re.search(r"cpu family\s*: (\d+)", cpu)[1]) >= 25
-        and torch.backends.cpu.get_cpu_capability() == "AVX2"
-        and os.environ.get("FERL_PLAIN_PRODUCTS") != "1"
-    )
+    if "AuthenticAMD" not in cpu or os.environ.get("FERL_PLAIN_PRODUCTS") == "1":
+        return False
+    family = int(re.search(r"cpu family\s*: (\d+)", cpu)[1])
+    instructions = torch.backends.cpu.get_cpu_capability()
+    return {"AVX2": family >= 25, "AVX512": family == 25}.get(instructions, False)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

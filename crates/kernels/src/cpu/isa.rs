@@ -109,12 +109,6 @@ impl Isa {
         })
     }
 
-    /// Whether that way also repays a packed copy of the weights in sampling. With AVX-512, the
-    /// plain product of a few rows is the faster.
-    pub fn gains_from_repacking(self) -> bool {
-        self.has_spare_adders() && self.name() == "AVX2"
-    }
-
     pub(super) fn level(self) -> Level {
         self.0
     }

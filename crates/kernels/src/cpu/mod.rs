@@ -31,9 +31,9 @@ pub fn instruction_set() -> &'static str {
     Isa::best().name()
 }
 
-/// Whether [`Products::Repacked`](crate::Products::Repacked) makes sampling faster on this CPU.
+/// Whether [`Products`](crate::Products) other than the plain ones are faster on this CPU.
 pub fn has_fast_products() -> bool {
-    Isa::best().gains_from_repacking()
+    Isa::best().has_spare_adders()
 }
 
 /// Whether this CPU has instructions that multiply bf16 faster than f32.

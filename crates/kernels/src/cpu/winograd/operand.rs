@@ -7,7 +7,7 @@
 
 use std::array::from_fn;
 
-use super::tile::{ROWS, RUN, TURN};
+use super::tile::{NARROW, Shape, WIDE};
 use super::{A_LANES, B_LANES};
 use crate::cpu::isa::Isa;
 use crate::cpu::matrix::Mat;
@@ -33,8 +33,15 @@ pub struct Groups<const L: usize, const SIDE: usize, const TERMS: usize> {
 impl<const L: usize, const SIDE: usize, const TERMS: usize> Groups<L, SIDE, TERMS> {
     pub const LANES: usize = SIDE * L;
 
-    pub fn of_depth(depth: usize) -> Self {
-        Self { steps: depth.div_ceil(SIDE).next_multiple_of(TURN) }
+    #[inline(always)]
+    pub fn of_depth(isa: Isa, depth: usize) -> Self {
+        let depth = depth.div_ceil(SIDE);
+        // Each arm divides by a constant.
+        let steps = match Shape::of(isa) {
+            WIDE => depth.next_multiple_of(WIDE.turn()),
+            _ => depth.next_multiple_of(NARROW.turn()),
+        };
+        Self { steps }
     }
 
     pub fn factor_len(self) -> usize {
@@ -78,15 +85,27 @@ impl<const L: usize, const SIDE: usize, const TERMS: usize> Groups<L, SIDE, TERM
         pack_padded(isa, staged, L, SIDE * self.steps, from);
         let staged = staged.chunks(self.staged_len(1));
         for (to, staged) in to.chunks_mut(self.group_len()).zip(staged) {
-            isa.run(
-                #[inline(always)]
-                || self.pack_group(to.as_chunks_mut().0, staged.as_chunks().0, terms),
-            );
+            let (to, staged) = (to.as_chunks_mut().0, staged.as_chunks().0);
+            match Shape::of(isa) {
+                WIDE => isa.run(
+                    #[inline(always)]
+                    || self.pack_group::<{ WIDE.run }, { WIDE.rows }>(to, staged, terms),
+                ),
+                _ => isa.run(
+                    #[inline(always)]
+                    || self.pack_group::<{ NARROW.run }, { NARROW.rows }>(to, staged, terms),
+                ),
+            }
         }
     }
 
     #[inline(always)]
-    fn pack_group(self, to: &mut [[f32; L]], staged: &[[f32; L]], terms: &[Term; TERMS]) {
+    fn pack_group<const RUN: usize, const ROWS: usize>(
+        self,
+        to: &mut [[f32; L]],
+        staged: &[[f32; L]],
+        terms: &[Term; TERMS],
+    ) {
         /// Steps that all terms take in turn, while these are in the L1 cache.
         const STRETCH: usize = 48;
         let (factors, sizes) = to.split_at_mut(TERMS * (1 + self.steps));
@@ -109,13 +128,15 @@ impl<const L: usize, const SIDE: usize, const TERMS: usize> Groups<L, SIDE, TERM
                 match term {
                     Term::Just(x) => {
                         let (x, scale) = block(x);
-                        write(to, paired, start, x, x, |x, _, lane| x * scale[lane]);
+                        write::<L, RUN, ROWS>(to, paired, start, x, x, |x, _, lane| {
+                            x * scale[lane]
+                        });
                     }
                     Term::Sum(x, y) | Term::Difference(x, y) => {
                         let ((x, x_scale), (y, y_scale)) = (block(x), block(y));
                         let sign = if matches!(term, Term::Sum(..)) { 1.0 } else { -1.0 };
                         let y_scale: [f32; L] = from_fn(|lane| sign * y_scale[lane]);
-                        write(to, paired, start, x, y, |x, y, lane| {
+                        write::<L, RUN, ROWS>(to, paired, start, x, y, |x, y, lane| {
                             x.mul_add(x_scale[lane], y * y_scale[lane])
                         });
                     }
@@ -127,7 +148,7 @@ impl<const L: usize, const SIDE: usize, const TERMS: usize> Groups<L, SIDE, TERM
 
 /// Writes a factor's steps from `start` on, and takes the products of their pairs from `paired`.
 #[inline(always)]
-fn write<const L: usize>(
+fn write<const L: usize, const RUN: usize, const ROWS: usize>(
     to: &mut [f32],
     paired: &mut [f32; L],
     start: usize,
@@ -135,7 +156,7 @@ fn write<const L: usize>(
     ys: &[[[f32; L]; RUN]],
     value: impl Fn(f32, f32, usize) -> f32,
 ) {
-    // Each tile's lanes lie together: all of `b`'s, and half of `a`'s.
+    // Each tile's lanes lie together: all of `b`'s, and `ROWS` of `a`'s.
     const { assert!(A_LANES != B_LANES) };
     let width = if L == A_LANES { ROWS } else { L };
     let (first, second) = to.split_at_mut(to.len() / L * width);
@@ -171,7 +192,11 @@ fn write<const L: usize>(
 fn measure<const L: usize>(steps: &[[f32; L]]) -> ([f32; L], [f32; L]) {
     const WIDTH: usize = 32;
     let (mut tops, mut totals) = ([0; WIDTH], [0.0f32; WIDTH]);
-    for values in steps.as_flattened().as_chunks::<WIDTH>().0 {
+    let (whole, rest) = steps.as_flattened().as_chunks::<WIDTH>();
+    for (index, value) in rest.iter().enumerate() {
+        (tops[index], totals[index]) = (value.abs().to_bits(), value.abs());
+    }
+    for values in whole {
         for index in 0..WIDTH {
             let size = values[index].abs();
             // Such floats order as their bits do.

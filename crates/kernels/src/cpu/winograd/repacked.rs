@@ -5,7 +5,7 @@ use std::ops::Range;
 use tch::Tensor;
 
 use super::operand::{Groups, Term};
-use super::tile::{self, Stream, Sums};
+use super::tile::{self, OnLines, Shape, Stream, Sums};
 use super::{A_LANES, B_LANES, DEPTH};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::isa::Isa;
@@ -42,7 +42,8 @@ impl Repacked {
 
     pub fn new(isa: Isa, w: Mat) -> Self {
         let depths: Vec<_> = parts(w.cols, DEPTH, LINE).collect();
-        let group_len: usize = depths.iter().map(|d| Columns::of_depth(d.len()).group_len()).sum();
+        let group_len: usize =
+            depths.iter().map(|d| Columns::of_depth(isa, d.len()).group_len()).sum();
         let count = w.rows.div_ceil(PIECE).next_multiple_of(threads());
         let outputs = steps(w.rows, w.rows.div_ceil(count).next_multiple_of(B_LANES));
         let empty = |len: usize| ferl_tensor::empty([len as i64], tch::kind::FLOAT_CPU);
@@ -64,7 +65,8 @@ impl Repacked {
         let outputs: usize = self.pieces.iter().map(|(outputs, _)| outputs).sum();
         assert!(y.view().rows == x.rows && y.view().cols == outputs);
         assert_eq!(Some(x.cols), depths.last().map(|depth| depth.end));
-        let x_group_len: usize = depths.iter().map(|d| Rows::of_depth(d.len()).group_len()).sum();
+        let x_group_len: usize =
+            depths.iter().map(|d| Rows::of_depth(isa, d.len()).group_len()).sum();
         let (packed_len, strip_len) =
             (x.rows.div_ceil(A_LANES) * x_group_len, STRIP / A_LANES * x_group_len);
         let pack = |to: &mut [f32], x: Mat| {
@@ -85,9 +87,10 @@ impl Repacked {
             isa.run(
                 #[inline(always)]
                 || {
+                    let OnLines(room) = &mut OnLines::default();
                     for (y, strip, w) in tasks {
-                        let x = packed[*strip * strip_len..].chunks(x_group_len);
-                        multiply_group(isa, depths, y, x, w, store);
+                        let x = |group| &packed[*strip * strip_len + group * x_group_len..];
+                        multiply_group(isa, depths, y, x, w, store, room);
                     }
                 },
             )
@@ -119,31 +122,35 @@ fn multiply_group<'a>(
     isa: Isa,
     depths: &[Range<usize>],
     y: &mut MatMut,
-    x: impl Iterator<Item = &'a [f32]> + Clone,
+    x: impl Fn(usize) -> &'a [f32],
     mut w: &[f32],
     store: Store,
+    [sums, totals]: &mut [[Sums; STRIP / A_LANES]; 2],
 ) {
-    let (height, mut x_start) = (y.view().rows, 0);
-    let (mut sums, mut totals) = (Sums::default(), [Sums::default(); STRIP / A_LANES]);
+    let (height, shape, mut x_start) = (y.view().rows, Shape::of(isa), 0);
     for (part, depth) in depths.iter().enumerate() {
-        let (rows, columns) = (Rows::of_depth(depth.len()), Columns::of_depth(depth.len()));
+        let (rows, columns) =
+            (Rows::of_depth(isa, depth.len()), Columns::of_depth(isa, depth.len()));
         let (b, later) = w.split_at(columns.group_len());
-        let mut next = Stream::new(later, height);
+        let mut next = Stream::new(shape, later, height);
         let (factor, column_sizes) = (columns.factor(b, 0), columns.sizes(b)[0]);
-        for ((own, x), totals) in steps(height, A_LANES).zip(x.clone()).zip(&mut totals) {
-            let a = &x[x_start..];
-            let is_last = part + 1 == depths.len();
+        let is_last = part + 1 == depths.len();
+        for groups in shape.calls(height) {
+            let own = groups.start * A_LANES..height.min(groups.end * A_LANES);
+            let x = |group| &x(groups.start + group)[x_start..];
             if is_last {
                 Ahead::fetch(y.view().rows(own.clone()));
             }
-            tile::multiply(isa, &mut sums, own.len(), rows.factor(a, 0), factor, &mut next);
-            for ((totals, sums), size) in totals.iter_mut().zip(&sums).zip(rows.sizes(a)[0]) {
+            let a = |group| rows.factor(x(group), 0);
+            tile::multiply(isa, &mut sums[..groups.len()], own.len(), a, factor, &mut next);
+            for (index, (row, sums)) in own.zip(sums.as_flattened()).enumerate() {
+                let size = rows.sizes(x(index / A_LANES))[0][index % A_LANES];
+                let totals = &mut totals.as_flattened_mut()[row];
+                let earlier = if part == 0 { [0.0; B_LANES] } else { *totals };
                 *totals = std::array::from_fn(|col| {
-                    (sums[col] * size).mul_add(column_sizes[col], totals[col])
+                    (sums[col] * size).mul_add(column_sizes[col], earlier[col])
                 });
-            }
-            if is_last {
-                for (row, totals) in own.zip(totals) {
+                if is_last {
                     store.apply::<B_LANES>(y.row(row), totals);
                 }
             }
@@ -154,9 +161,9 @@ fn multiply_group<'a>(
 
 /// Packs up to `L` rows, part after part.
 fn pack_parts<const L: usize>(isa: Isa, mut to: &mut [f32], rows: Mat, depths: &[Range<usize>]) {
-    with_scratch(DEPTH * L, |staged| {
+    with_scratch(Groups::<L, 1, 1>::of_depth(isa, DEPTH).staged_len(L), |staged| {
         for depth in depths {
-            let layout = Groups::<L, 1, 1>::of_depth(depth.len());
+            let layout = Groups::<L, 1, 1>::of_depth(isa, depth.len());
             let to = to.split_off_mut(..layout.group_len()).expect("room for each part");
             layout.pack(isa, to, rows.cols(depth.clone()).t(), &WHOLE, staged);
         }

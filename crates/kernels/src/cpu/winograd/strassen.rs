@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::operand::Term::{Difference, Just, Sum};
 use super::operand::{Groups, Term};
-use super::tile::{self, Stream, Sums};
+use super::tile::{self, OnLines, Shape, Stream, Sums};
 use super::{A_LANES, B_LANES, DEPTH};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::isa::Isa;
@@ -85,7 +85,7 @@ pub(crate) fn strassen(isa: Isa, mut c: MatMut, a: Mat, b: Mat, store: Store) {
         .flat_map(|cols| depths.clone().map(move |depth| Block { depth, cols: cols.clone() }))
         .collect();
     let Some(largest) = blocks.first() else { return };
-    let block_len = Columns::of_depth(largest.depth.len()).packed_len(largest.cols.len());
+    let block_len = Columns::of_depth(isa, largest.depth.len()).packed_len(largest.cols.len());
     with_operand_scratch(2 * block_len, |scratch| {
         let (mut ready, mut filling) = scratch.split_at_mut(block_len);
         // Each round multiplies by one block and then packs the next, in short tasks that let the
@@ -95,11 +95,12 @@ pub(crate) fn strassen(isa: Isa, mut c: MatMut, a: Mat, b: Mat, store: Store) {
             if let Some(Block { depth, cols }) = blocks[..round].last().cloned() {
                 let store = store.for_part(depth.start);
                 let whole = Strip { c: c.cols(cols), a: a.cols(depth), b: ready, store };
-                whole.split(|strip| tasks.push(Task::Multiply(strip)));
+                whole.split(isa, |strip| tasks.push(Task::Multiply(strip)));
             }
             if let Some(Block { depth, cols }) = blocks.get(round).cloned() {
                 let b = b.rows(depth).cols(cols);
-                let pieces = filling.chunks_mut(Columns::of_depth(b.rows).packed_len(PACKED_WIDTH));
+                let pieces =
+                    filling.chunks_mut(Columns::of_depth(isa, b.rows).packed_len(PACKED_WIDTH));
                 let pieces = pieces.zip(steps(b.cols, PACKED_WIDTH));
                 tasks.extend(pieces.map(|(to, cols)| Task::Pack { to, b: b.cols(cols) }));
             }
@@ -113,13 +114,13 @@ impl Task<'_> {
     fn run(self, isa: Isa) {
         match self {
             Self::Pack { to, b } => {
-                let layout = Columns::of_depth(b.rows);
+                let layout = Columns::of_depth(isa, b.rows);
                 with_scratch(layout.staged_len(b.cols), |staged| {
                     layout.pack(isa, to, b, &OF_B, staged)
                 });
             }
             Self::Multiply(strip) => {
-                let (layout, a) = (Rows::of_depth(strip.a.cols), strip.a);
+                let (layout, a) = (Rows::of_depth(isa, strip.a.cols), strip.a);
                 with_scratch(layout.packed_len(a.rows) + layout.staged_len(a.rows), |scratch| {
                     let (packed, staged) = scratch.split_at_mut(layout.packed_len(a.rows));
                     layout.pack(isa, packed, a.t(), &OF_A, staged);
@@ -133,18 +134,18 @@ impl Task<'_> {
     }
 }
 
-#[repr(align(64))]
-struct OnLines([[Sums; TERMS]; STRIP / Rows::LANES]);
+/// For each term, those of each group of a strip.
+type Products = [[Sums; STRIP / Rows::LANES]; TERMS];
 
 impl Strip<'_> {
     /// Cuts it by rows, and by columns too if there would be too few tasks for the threads.
-    fn split(self, mut emit: impl FnMut(Self)) {
+    fn split(self, isa: Isa, mut emit: impl FnMut(Self)) {
         let Self { mut c, a, b, store } = self;
         let (width, col_parts) =
             (c.view().cols, (2 * threads()).div_ceil(a.rows.div_ceil(STRIP).max(1)));
         for cols in parts(width, width.div_ceil(col_parts), Columns::LANES) {
             let mut c = c.take_cols(cols.len());
-            let b = &b[Columns::of_depth(a.cols).packed_len(cols.start)..];
+            let b = &b[Columns::of_depth(isa, a.cols).packed_len(cols.start)..];
             for rows in steps(a.rows, STRIP) {
                 emit(Self { c: c.take_rows(rows.len()), a: a.rows(rows), b, store });
             }
@@ -154,27 +155,30 @@ impl Strip<'_> {
     /// `packed` is `a`.
     #[inline(always)]
     fn multiply(mut self, isa: Isa, packed: &[f32]) {
-        let (rows, columns) = (Rows::of_depth(self.a.cols), Columns::of_depth(self.a.cols));
+        let (rows, columns) =
+            (Rows::of_depth(isa, self.a.cols), Columns::of_depth(isa, self.a.cols));
         let (height, width) = (self.c.view().rows, self.c.view().cols);
-        let OnLines(products) = &mut OnLines([[[[0.0; B_LANES]; A_LANES]; TERMS]; _]);
-        let products = &mut products[..height.div_ceil(Rows::LANES)];
-        let calls = TERMS * products.len();
+        let OnLines(products) = &mut OnLines(Products::default());
+        let shape = Shape::of(isa);
+        let calls = shape.calls(height.div_ceil(2));
+        let call_count = TERMS * calls.clone().count();
         let a = |group: usize| &packed[group * rows.group_len()..];
         for (index, cols) in steps(width, Columns::LANES).enumerate() {
             let (b, mut c) = (&self.b[index * columns.group_len()..], self.c.cols(cols));
-            let mut results = Ahead::over(c.view(), calls);
-            let mut next = Stream::new(&b[columns.factor_len()..], height.div_ceil(2));
-            for term in 0..TERMS {
-                for (group, products) in products.iter_mut().enumerate() {
+            let mut results = Ahead::over(c.view(), call_count);
+            let mut next = Stream::new(shape, &b[columns.factor_len()..], height.div_ceil(2));
+            for (term, products) in products.iter_mut().enumerate() {
+                for groups in calls.clone() {
                     results.step();
-                    let (a, b) = (rows.factor(a(group), term), columns.factor(b, term));
-                    let rows_left = height - group * Rows::LANES;
-                    tile::multiply(isa, &mut products[term], rows_left, a, b, &mut next);
+                    let (first, b) = (groups.start, columns.factor(b, term));
+                    let a = |group| rows.factor(a(first + group), term);
+                    let rows_left = height - first * Rows::LANES;
+                    tile::multiply(isa, &mut products[groups], rows_left, a, b, &mut next);
                 }
             }
-            for (group, products) in products.iter().enumerate() {
-                let c = c.rows(group * Rows::LANES..height.min((group + 1) * Rows::LANES));
-                write(c, products, rows.sizes(a(group)), columns.sizes(b), self.store);
+            for (group, own) in steps(height, Rows::LANES).enumerate() {
+                let products = std::array::from_fn(|term| &products[term][group]);
+                write(c.rows(own), products, rows.sizes(a(group)), columns.sizes(b), self.store);
             }
         }
     }
@@ -183,7 +187,7 @@ impl Strip<'_> {
 #[inline(always)]
 fn write(
     mut c: MatMut,
-    products: &[Sums; TERMS],
+    products: [&Sums; TERMS],
     row_sizes: &[[f32; A_LANES]],
     column_sizes: &[[f32; B_LANES]],
     store: Store,
@@ -208,15 +212,17 @@ fn write(
 
 /// The operations a second that the tiles stand for, on operands that stay in the L1 cache.
 pub(crate) fn peak(isa: Isa) -> f64 {
-    let depth = 512;
+    let (depth, shape) = (480, Shape::of(isa));
     let (a_len, b_len) =
-        (Rows::of_depth(depth).factor_len(), Columns::of_depth(depth).factor_len());
+        (Rows::of_depth(isa, depth).factor_len(), Columns::of_depth(isa, depth).factor_len());
     let zeros = Matrix::zeros(1, b_len);
     let b = zeros.view().row(0);
-    best_rate(2 * Rows::LANES * Columns::LANES * depth, || {
+    best_rate(2 * shape.groups * Rows::LANES * Columns::LANES * depth, || {
+        let mut products = OnLines(Products::default());
         move || {
-            for sums in &mut [Sums::default(); TERMS] {
-                tile::multiply(isa, sums, A_LANES, &b[..a_len], b, &mut Stream::new(b, STRIP));
+            for sums in &mut products.0 {
+                let (sums, next) = (&mut sums[..shape.groups], &mut Stream::new(shape, b, STRIP));
+                tile::multiply(isa, sums, A_LANES, |_| &b[..a_len], b, next);
             }
         }
     })
