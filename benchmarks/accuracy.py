@@ -10,10 +10,11 @@ from pathlib import Path
 
 import torch
 from compare import cpu_field
-from measure import Trial, run
+from measure import Trial
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
+from turns import run
 from workloads import MODEL, Workload, word_problems
 
 BETA = 0.9

@@ -7,14 +7,17 @@ import platform
 import re
 import sys
 import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
 
+import psutil
 from goals import GOALS
 from measure import Figures, Trial
 from transformers import AutoTokenizer
+from turns import run_in_turns
 from workloads import WORKLOADS, random_prompts, word_problems
 
 TOOLS = ["ferl", "trl"]
@@ -65,25 +68,47 @@ def prepare(name: str, folder: Path, args) -> Trial:
     return trial
 
 
-def measure(trial: Trial, tool: str, args) -> Figures:
-    if tool == "trl":
-        return trial.trl(args.trl_micro_batch)
-    if trial.name == "startup":
-        return trial.first_token(args.ferl, args.set)
-    return trial.ferl(args.ferl, args.set)
+def measure(entries: dict[str, tuple[Trial, str]], results: Results, args) -> None:
+    """The tools take turns on their trials."""
+    jobs, settings = {}, {}
+    for key, (trial, tool) in entries.items():
+        if trial.name == "startup":
+            results.add(key, trial.first_token(args.ferl, args.set))
+        elif tool == "ferl":
+            jobs[key] = trial.ferl(args.ferl, args.set)
+        else:
+            micro_batch = args.trl_micro_batch or trial.choose_micro_batch()
+            jobs[key], settings[key] = trial.trl(micro_batch), {"micro_batch": micro_batch}
+    run_in_turns(list(jobs.values()))
+    for key, job in jobs.items():
+        trial, _ = entries[key]
+        results.add(key, trial.figures(job) | settings.get(key, {}))
 
 
-def compare(name: str, results: Results, args) -> None:
-    with tempfile.TemporaryDirectory(prefix="ferl-bench-") as folder:
-        trial = prepare(name, Path(folder), args)
-        print(f"\n{name}: {trial.workload}", flush=True)
-        for tool in (tool for tool in trial.workload.tools if tool in args.tools):
-            key = f"{name} {tool}"
-            if not (args.resume and key in results.measurements):
-                results.add(key, measure(trial, tool, args))
-            figures = results.measurements[key]
-            parts = (text.format(figures[f]) for f, text in FORMATS.items() if f in figures)
-            print(f"  {tool:<6}{', '.join(parts)}", flush=True)
+def compare(names: list[str], results: Results, args) -> None:
+    entries = {}
+    print()
+    with ExitStack() as folders:
+        for name in names:
+            folder = folders.enter_context(tempfile.TemporaryDirectory(prefix="ferl-bench-"))
+            trial = prepare(name, Path(folder), args)
+            print(f"{name}: {trial.workload}", flush=True)
+            tools = (tool for tool in trial.workload.turn_seconds if tool in args.tools)
+            entries |= {f"{name} {tool}": (trial, tool) for tool in tools}
+        done = results.measurements if args.resume else {}
+        wanted = {key: entry for key, entry in entries.items() if key not in done}
+        needed_gb = sum(WORKLOADS[name].memory_gb for name in names)
+        is_crowded = len(wanted) > 1 and needed_gb * 1e9 > psutil.virtual_memory().available
+        if is_crowded:
+            print(
+                f"  One after the other, since taking turns needs {needed_gb} GB free.", flush=True
+            )
+        for keys in [[key] for key in wanted] if args.no_turns or is_crowded else [wanted]:
+            measure({key: wanted[key] for key in keys}, results, args)
+    for key in entries:
+        figures = results.measurements[key]
+        parts = (text.format(figures[f]) for f, text in FORMATS.items() if f in figures)
+        print(f"  {key:<15}{', '.join(parts)}", flush=True)
 
 
 def cpu_field(name: str) -> str:
@@ -100,6 +125,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--threads", type=int, default=2, help="cores that each tool may use (default: 2)")
     add("--results", type=Path, default=Path("target/bench.json"), help="default: %(default)s")
     add("--resume", action="store_true", help="skip what the results file already holds")
+    add("--no-turns", action="store_true", help="run each tool to its end before the next")
     add("--questions", type=Path, help="GSM8K's JSON Lines, for `natural` (default: made-up ones)")
     add("--model", help="a model to use in every workload")
     add("--trl-micro-batch", type=int, choices=[1, 2, 4, 8, 16], help="default: found by trial")
@@ -131,9 +157,12 @@ def main() -> None:
     }
     print("; ".join(filter(None, conditions.values())))
     results = Results(args.results, conditions)
+    rounds = {}
+    for name in dict.fromkeys(args.workloads):
+        rounds.setdefault(WORKLOADS[name].beside or name, []).append(name)
     try:
-        for name in args.workloads:
-            compare(name, results, args)
+        for names in rounds.values():
+            compare(names, results, args)
     except KeyboardInterrupt:
         sys.exit(f"\nInterrupted. --resume goes on from what is in {args.results}.")
     finally:

@@ -1,22 +1,20 @@
-"""Runs one tool on one workload, in a process of its own."""
+"""The command that gives a tool a workload, and the figures from what it leaves."""
 
-import contextlib
 import json
-import os
 import statistics
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import psutil
+from turns import Job, run, run_in_turns
 from workloads import LEARNING_RATE, Workload
 
 HERE = Path(__file__).resolve().parent
 STARTS = 3
 
-Figures = dict[str, float]
+Figures = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -37,29 +35,34 @@ class Trial:
                 messages = [{"role": "user", "content": prompt}]
                 print(json.dumps({"prompt": messages, "data_source": "bench"}), file=file)
 
-    def ferl(self, program: str, overrides: list[str]) -> Figures:
-        output = self.folder / "ferl"
-        return self.figures([*self.ferl_command(program, output), *overrides], output)
+    def ferl(self, program: str, overrides: list[str], name: str = "ferl") -> Job:
+        output = self.folder / name
+        command = [*self.ferl_command(program, output), *overrides, "trainer.profile=true"]
+        return Job(command, output, self.workload.turn_seconds["ferl"])
 
     def first_token(self, program: str, overrides: list[str]) -> Figures:
-        """From the command to the end of the sampler's first pass, by the clock in the trace."""
+        """From the command to the end of the sampler's first pass."""
         seconds = []
         for attempt in range(STARTS):
-            output, start = self.folder / f"start{attempt}", time.time()
-            run([*self.ferl_command(program, output), "trainer.profile=true", *overrides], output)
-            traces = (json.loads(file.read_text()) for file in output.glob("profile/*/*.json"))
-            passes = (e for events in traces for e in events if e["name"] == "sampler's pass")
-            seconds.append(min(event["ts"] + event["dur"] for event in passes) / 1e6 - start)
+            job, start = self.ferl(program, overrides, f"start{attempt}"), time.time()
+            run_in_turns([job])
+            (passes,) = spans(job.output, "sampler's pass")
+            seconds.append(passes[0][1] - start)
         return {"first_token": statistics.median(seconds)}
 
-    def trl(self, micro_batch: int | None) -> Figures:
+    def choose_micro_batch(self) -> int:
+        output = self.folder / "choice"
+        run([*self.trl_script, "choose"], output)
+        return int(output.with_suffix(".out").read_text().split()[-1])
+
+    def trl(self, micro_batch: int) -> Job:
         output = self.folder / "trl"
-        script = [sys.executable, str(HERE / "trl_grpo.py"), self.name, self.workload.model]
-        if not micro_batch:
-            run([*script, "choose"], output)
-            micro_batch = int(output.with_suffix(".out").read_text().split()[-1])
         arguments = map(str, ["train", self.data, output, micro_batch, self.steps])
-        return self.figures([*script, *arguments], output) | {"micro_batch": micro_batch}
+        return Job([*self.trl_script, *arguments], output, self.workload.turn_seconds["trl"])
+
+    @property
+    def trl_script(self) -> list[str]:
+        return [sys.executable, str(HERE / "trl_grpo.py"), self.name, self.workload.model]
 
     def ferl_command(self, program: str, output: Path) -> list[str]:
         workload = self.workload
@@ -88,49 +91,35 @@ class Trial:
             settings |= {"actor.use_kl_loss": True, "actor.kl_loss_coef": workload.kl_coefficient}
         return [program, "train", *(f"{key}={value}" for key, value in settings.items())]
 
-    def figures(self, command: list[str], output: Path) -> Figures:
-        """Medians over the steps after the first, if there are any."""
-        peak = run(command, output)
-        lines = (output / "metrics.jsonl").read_text().splitlines()
-        steps = [json.loads(line)["data"] for line in lines[1:] or lines]
-        shortest = min(step["response_length/min"] for step in steps)
+    def figures(self, job: Job) -> Figures:
+        """Of a job that has ended: medians over the steps after the first, if there are any."""
+        lines = (job.output / "metrics.jsonl").read_text().splitlines()
+        logged = [json.loads(line)["data"] for line in lines]
+        shortest = min(step["response_length/min"] for step in logged)
         if not self.workload.is_natural and shortest != self.workload.response_tokens:
-            sys.exit(f"error: {output.name} ended a response early, so it did less than was asked")
-        names = {
-            "step": "timing_s/step",
-            "sampling": "timing_s/gen",
-            "tokens": "response_length/mean",
-            "mfu": "perf/mfu",
-        }
-        present = {name: key for name, key in names.items() if key in steps[0]}
-        medians = {name: statistics.median(s[key] for s in steps) for name, key in present.items()}
-        return medians | {"peak_gb": peak / 1e9}
+            tool = job.output.name
+            sys.exit(f"error: {tool} ended a response early, so it did less than was asked")
+        steps = []
+        for metrics, step, sampling in zip(logged, *spans(job.output, "step", "gen"), strict=True):
+            figures = {
+                "step": job.own_seconds(*step),
+                "sampling": job.own_seconds(*sampling),
+                "tokens": metrics["response_length/mean"],
+            }
+            if "perf/mfu" in metrics:
+                # ferl's own clock went on through the others' turns.
+                figures["mfu"] = metrics["perf/mfu"] * (step[1] - step[0]) / figures["step"]
+            steps.append(figures)
+        timed = steps[1:] or steps
+        medians = {name: statistics.median(step[name] for step in timed) for name in timed[0]}
+        return medians | {"peak_gb": job.peak_bytes / 1e9, "steps": steps}
 
 
-def resident_bytes(root: psutil.Process) -> int:
-    total = 0
-    for process in [root, *root.children(recursive=True)]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += process.memory_info().rss
-    return total
-
-
-def run(command: list[str], output: Path) -> int:
-    """Runs a command to its end, and returns the peak resident memory of its process tree."""
-    log = output.with_suffix(".err")
-    with output.with_suffix(".out").open("w") as out, log.open("w") as err:
-        child = subprocess.Popen(command, stdout=out, stderr=err)
-    root, peak = psutil.Process(child.pid), 0
-    try:
-        while root.status() != psutil.STATUS_ZOMBIE:
-            peak = max(peak, resident_bytes(root))
-            time.sleep(0.25)
-    except KeyboardInterrupt:
-        # ferl would first finish its step and save.
-        child.kill()
-        raise
-    _, status, usage = os.wait4(child.pid, 0)
-    if code := os.waitstatus_to_exitcode(status):
-        sys.exit(f"{log.read_text()}\nerror: {' '.join(command)} ended with status {code}")
-    # The kernel's own record, of the largest single process, catches a peak between two polls.
-    return max(peak, usage.ru_maxrss * 1024)
+def spans(output: Path, *names: str) -> list[list[tuple[float, float]]]:
+    """For each name, the start and end of its slices in a run's profile, by the wall clock."""
+    files = output.glob("profile/*/*.json")
+    events = [event for file in files for event in json.loads(file.read_text())]
+    return [
+        sorted((e["ts"] / 1e6, (e["ts"] + e["dur"]) / 1e6) for e in events if e["name"] == name)
+        for name in names
+    ]

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from compare import cpu_field, prepare
-from measure import Trial, run
+from measure import Trial
+from turns import run
 from workloads import WORKLOADS
 
 # ferl's metrics are in GiB, and its summary in GB.

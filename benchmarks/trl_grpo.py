@@ -1,4 +1,4 @@
-"""Runs one workload with TRL's GRPOTrainer, and logs its times in the form of ferl's metrics."""
+"""Runs one workload with TRL's GRPOTrainer, and logs metrics and a profile in ferl's forms."""
 
 import argparse
 import json
@@ -19,35 +19,41 @@ AS_FAST = 1.03
 
 
 class Stopwatch(TrainerCallback):
-    """Times each step, and the calls of `generate` inside it."""
+    """Records each step, and the call of `generate` inside it."""
 
-    def __init__(self, model, log: Path):
-        self.log = log
+    def __init__(self, model, output: Path):
+        self.output, self.events = output, []
         self.generate = model.generate
         model.generate = self.timed_generate
 
+    def record(self, name: str, start: float) -> None:
+        self.events.append({"name": name, "ts": start * 1e6, "dur": (time.time() - start) * 1e6})
+
     def timed_generate(self, *args, **kwargs):
-        start = time.perf_counter()
+        start = time.time()
         ids = self.generate(*args, **kwargs)
-        self.sampling += time.perf_counter() - start
+        self.record("gen", start)
         return ids
 
     def on_step_begin(self, args, state, control, **_):
-        self.start, self.sampling = time.perf_counter(), 0.0
+        self.start = time.time()
 
     def on_step_end(self, args, state, control, **_):
-        self.step = time.perf_counter() - self.start
+        self.record("step", self.start)
 
     def on_log(self, args, state, control, logs, **_):
         if "completions/min_length" in logs:
             data = {
-                "timing_s/step": self.step,
-                "timing_s/gen": self.sampling,
                 "response_length/min": logs["completions/min_length"],
                 "response_length/mean": logs["completions/mean_length"],
             }
-            with self.log.open("a") as file:
+            with (self.output / "metrics.jsonl").open("a") as file:
                 print(json.dumps({"step": state.global_step, "data": data}), file=file)
+
+    def on_train_end(self, args, state, control, **_):
+        profile = self.output / "profile/1/driver.json"
+        profile.parent.mkdir(parents=True)
+        profile.write_text(json.dumps(self.events))
 
 
 def reward(completions, **_) -> list[float]:
@@ -97,7 +103,7 @@ def train(workload: Workload, data: Path, output: Path, micro_batch: int, steps:
     rows = [{"prompt": json.loads(line)["prompt"]} for line in data.read_text().splitlines()]
     trainer = GRPOTrainer(workload.model, reward, config, train_dataset=Dataset.from_list(rows))
     output.mkdir(parents=True, exist_ok=True)
-    trainer.add_callback(Stopwatch(trainer.model, output / "metrics.jsonl"))
+    trainer.add_callback(Stopwatch(trainer.model, output))
     trainer.train()
 
 

@@ -3,7 +3,7 @@
 import json
 import random
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,7 +31,12 @@ class Workload:
     model: str = MODEL
     dtype: str = "float32"
     kl_coefficient: float = 0.0
-    tools: tuple[str, ...] = ("ferl", "trl")
+    # The tools, with the lengths of their turns. These follow the goals, so all end at about once.
+    turn_seconds: dict[str, float] = field(default_factory=lambda: {"ferl": 1, "trl": 4.5})
+    # About what its tools take together, with some to spare.
+    memory_gb: float = 12
+    # The workload that it is judged against, and so takes turns with.
+    beside: str | None = None
     # For workloads that are too long to repeat.
     most_steps: int | None = None
 
@@ -47,15 +52,24 @@ class Workload:
 
 
 SHORT = Workload(4, prompt_tokens=110, samples=8, response_tokens=128)
+FERL_ALONE = replace(SHORT, turn_seconds={"ferl": 1}, memory_gb=6, most_steps=1)
 WORKLOADS = {
-    "startup": replace(SHORT, response_tokens=1, tools=("ferl",), most_steps=1),
+    "startup": replace(FERL_ALONE, response_tokens=1),
     "short": SHORT,
-    "long": Workload(2, prompt_tokens=820, samples=8, response_tokens=32),
-    "bf16": replace(SHORT, dtype="bfloat16"),
-    "batch": replace(SHORT, prompts=40, tools=("ferl",), most_steps=2),
-    "response": Workload(1, 110, samples=2, response_tokens=4096, tools=("ferl",), most_steps=1),
-    "natural": Workload(
-        4, None, 8, 256, model="HuggingFaceTB/SmolLM2-360M-Instruct", kl_coefficient=0.001
+    "long": Workload(2, 820, 8, 32, turn_seconds={"ferl": 1, "trl": 11}, memory_gb=15),
+    "bf16": replace(SHORT, dtype="bfloat16", turn_seconds={"ferl": 1, "trl": 4}),
+    "batch": replace(
+        FERL_ALONE, prompts=40, most_steps=2, turn_seconds={"ferl": 5}, beside="short"
+    ),
+    "response": replace(FERL_ALONE, prompts=1, samples=2, response_tokens=4096),
+    "natural": replace(
+        SHORT,
+        prompt_tokens=None,
+        response_tokens=256,
+        model="HuggingFaceTB/SmolLM2-360M-Instruct",
+        kl_coefficient=0.001,
+        turn_seconds={"ferl": 1, "trl": 3},
+        memory_gb=28,
     ),
 }
 
