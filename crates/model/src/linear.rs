@@ -180,6 +180,10 @@ impl Norm {
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
+        // In decoding, the views would take as long as the norm, while the other threads wait.
+        if x.size()[1..] == [self.width] && x.is_contiguous() {
+            return rms_norm(x, &self.weight.value, self.eps);
+        }
         rms_norm(&self.runs(x), &self.weight.value, self.eps).view_as(x)
     }
 

@@ -24,5 +24,6 @@ pub(crate) use strassen::{is_large, peak, strassen};
 const A_LANES: usize = 8;
 /// The columns of `b` that are packed side by side.
 const B_LANES: usize = 16;
-/// The most steps of a tile, at which its operands still fit in an L1 cache of 32 KB.
+/// The most steps of a tile, at which a narrow one's operands still fit in an L1 cache of 32 KB. A
+/// wide one does enough with each line to read them from the L2 cache.
 const DEPTH: usize = 320;

@@ -7,7 +7,7 @@ use tch::Tensor;
 use super::operand::{Groups, Term};
 use super::tile::{self, OnLines, Shape, Stream, Sums};
 use super::{A_LANES, B_LANES, DEPTH};
-use crate::cpu::ahead::Ahead;
+use crate::cpu::ahead::{Ahead, prefetch};
 use crate::cpu::isa::Isa;
 use crate::cpu::matrix::{LINE, Mat, MatMut, values, values_mut};
 use crate::cpu::parallel::{for_each, in_runs, threads, with_operand_scratch, with_scratch};
@@ -18,7 +18,7 @@ type Rows = Groups<A_LANES, 1, 1>;
 type Columns = Groups<B_LANES, 1, 1>;
 const WHOLE: [Term; 1] = [Term::Just((0, 0))];
 
-/// Rows of `x` that pass by each factor of the weight while it is in the L1 cache.
+/// Rows of `x` that pass by each factor of the weight while it is near the core.
 const STRIP: usize = 64;
 /// The most outputs in a piece. It is small enough to stay in the L3 cache for all strips, and to
 /// be allocated where the last update's activations were.
@@ -89,7 +89,8 @@ impl Repacked {
                 || {
                     let OnLines(room) = &mut OnLines::default();
                     for (y, strip, w) in tasks {
-                        let x = |group| &packed[*strip * strip_len + group * x_group_len..];
+                        let x = &packed[*strip * strip_len..];
+                        let x = Mat::new(x, y.view().rows.div_ceil(A_LANES), x_group_len);
                         multiply_group(isa, depths, y, x, w, store, room);
                     }
                 },
@@ -116,46 +117,69 @@ impl Repacked {
 /// Part of the result, with the number of its strip and its group of the weight.
 type Task<'a> = (MatMut<'a>, usize, &'a [f32]);
 
-/// The packed groups of a strip of `x` by one of the weight, while the next of those is fetched.
+/// A strip of `x`, with a packed group in each row, by one group of the weight, while the next of
+/// those is fetched.
 #[inline(always)]
-fn multiply_group<'a>(
+fn multiply_group(
     isa: Isa,
     depths: &[Range<usize>],
     y: &mut MatMut,
-    x: impl Fn(usize) -> &'a [f32],
+    x: Mat,
     mut w: &[f32],
     store: Store,
     [sums, totals]: &mut [[Sums; STRIP / A_LANES]; 2],
 ) {
     let (height, shape, mut x_start) = (y.view().rows, Shape::of(isa), 0);
+    let calls = shape.calls(height);
+    totals[..x.rows].fill(Sums::default());
     for (part, depth) in depths.iter().enumerate() {
         let (rows, columns) =
             (Rows::of_depth(isa, depth.len()), Columns::of_depth(isa, depth.len()));
         let (b, later) = w.split_at(columns.group_len());
         let mut next = Stream::new(shape, later, height);
-        let (factor, column_sizes) = (columns.factor(b, 0), columns.sizes(b)[0]);
+        let (factor, column_sizes) = (columns.factor(b, 0), &columns.sizes(b)[0]);
+        // The stream stops just short of these, so they come from memory behind the first tile.
+        prefetch(&factor[factor.len() - 1]);
+        prefetch(column_sizes);
         let is_last = part + 1 == depths.len();
-        for groups in shape.calls(height) {
+        for groups in calls.clone() {
             let own = groups.start * A_LANES..height.min(groups.end * A_LANES);
-            let x = |group| &x(groups.start + group)[x_start..];
+            let (x, sums) = (x.rows(groups.clone()), &mut sums[groups.clone()]);
             if is_last {
                 Ahead::fetch(y.view().rows(own.clone()));
             }
-            let a = |group| rows.factor(x(group), 0);
-            tile::multiply(isa, &mut sums[..groups.len()], own.len(), a, factor, &mut next);
-            for (index, (row, sums)) in own.zip(sums.as_flattened()).enumerate() {
-                let size = rows.sizes(x(index / A_LANES))[0][index % A_LANES];
-                let totals = &mut totals.as_flattened_mut()[row];
-                let earlier = if part == 0 { [0.0; B_LANES] } else { *totals };
-                *totals = std::array::from_fn(|col| {
-                    (sums[col] * size).mul_add(column_sizes[col], earlier[col])
-                });
-                if is_last {
-                    store.apply::<B_LANES>(y.row(row), totals);
-                }
+            tile::multiply(
+                isa,
+                sums,
+                own.len(),
+                #[inline(always)]
+                |group| rows.factor(&x.row(group)[x_start..], 0),
+                factor,
+                &mut next,
+            );
+            for (group, (totals, sums)) in totals[groups].iter_mut().zip(&*sums).enumerate() {
+                add_scaled(totals, sums, &rows.sizes(&x.row(group)[x_start..])[0], *column_sizes);
             }
         }
         (w, x_start) = (later, x_start + rows.group_len());
+    }
+    for (row, totals) in totals.as_flattened()[..height].iter().enumerate() {
+        store.apply::<B_LANES>(y.row(row), totals);
+    }
+}
+
+#[inline(always)]
+fn add_scaled(
+    totals: &mut Sums,
+    sums: &Sums,
+    row_sizes: &[f32; A_LANES],
+    column_sizes: [f32; B_LANES],
+) {
+    for ((totals, sums), size) in totals.iter_mut().zip(sums).zip(row_sizes) {
+        // Or the compiler makes vectors of the columns, with gathers and scatters.
+        std::hint::black_box(());
+        *totals =
+            std::array::from_fn(|col| (sums[col] * size).mul_add(column_sizes[col], totals[col]));
     }
 }
 

@@ -171,9 +171,9 @@ impl Strip<'_> {
                 for groups in calls.clone() {
                     results.step();
                     let (first, b) = (groups.start, columns.factor(b, term));
-                    let a = |group| rows.factor(a(first + group), term);
+                    let factors = |group| rows.factor(a(first + group), term);
                     let rows_left = height - first * Rows::LANES;
-                    tile::multiply(isa, &mut products[groups], rows_left, a, b, &mut next);
+                    tile::multiply(isa, &mut products[groups], rows_left, factors, b, &mut next);
                 }
             }
             for (group, own) in steps(height, Rows::LANES).enumerate() {

@@ -7,7 +7,6 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 
-use std::array::from_fn;
 use std::ops::Range;
 
 use super::{A_LANES, B_LANES};
@@ -83,21 +82,27 @@ pub fn multiply<'a>(
     b: &[f32],
     next: &mut Stream,
 ) {
+    debug_assert!(sums.len() <= Shape::of(isa).groups);
     let b = Lanes::of(b, 0, 1);
     if Shape::of(isa) == WIDE {
-        let a = |group| Lanes::of(a(group), 0, 1);
+        macro_rules! lanes {
+            ($($group:expr),*) => { [$(Lanes::of(a($group), 0, 1)),*] };
+        }
         #[cfg(target_arch = "x86_64")]
         if matches!(isa.level(), Level::Avx512Bf16 | Level::Avx512) {
             // SAFETY: `isa` proves the instructions.
             return unsafe {
                 match sums.len() {
-                    1 => avx512::multiply::<1>(sums, from_fn(a), b, next),
-                    2 => avx512::multiply::<2>(sums, from_fn(a), b, next),
-                    _ => avx512::multiply::<{ WIDE.groups }>(sums, from_fn(a), b, next),
+                    1 => avx512::multiply(sums, lanes![0], b, next),
+                    2 => avx512::multiply(sums, lanes![0, 1], b, next),
+                    _ => avx512::multiply::<{ WIDE.groups }>(sums, lanes![0, 1, 2], b, next),
                 }
             };
         }
-        return (0..sums.len()).for_each(|group| portable(WIDE, &mut sums[group], a(group), b));
+        for (group, sums) in sums.iter_mut().enumerate() {
+            portable(WIDE, sums, Lanes::of(a(group), 0, 1), b);
+        }
+        return;
     }
     let halves = sums[0].as_chunks_mut::<{ NARROW.rows }>().0;
     for (half, sums) in halves.iter_mut().enumerate().take(rows.div_ceil(NARROW.rows)) {
