@@ -17,7 +17,7 @@ import psutil
 from goals import GOALS
 from measure import Figures, Trial
 from transformers import AutoTokenizer
-from turns import run_in_turns
+from turns import Job, run_in_turns
 from workloads import WORKLOADS, random_prompts, word_problems
 
 TOOLS = ["ferl", "trl"]
@@ -68,21 +68,43 @@ def prepare(name: str, folder: Path, args) -> Trial:
     return trial
 
 
-def measure(entries: dict[str, tuple[Trial, str]], results: Results, args) -> None:
-    """The tools take turns on their trials."""
-    jobs, settings = {}, {}
+# A trial, and the tool that takes it.
+Entry = tuple[Trial, str]
+
+
+def measure(entries: dict[str, Entry], results: Results, args) -> None:
+    """The entries take turns, and each is saved as it ends."""
+    jobs, settings = {}, {key: {} for key in entries}
     for key, (trial, tool) in entries.items():
         if trial.name == "startup":
             results.add(key, trial.first_token(args.ferl, args.set))
         elif tool == "ferl":
             jobs[key] = trial.ferl(args.ferl, args.set)
         else:
-            micro_batch = args.trl_micro_batch or trial.choose_micro_batch()
-            jobs[key], settings[key] = trial.trl(micro_batch), {"micro_batch": micro_batch}
-    run_in_turns(list(jobs.values()))
-    for key, job in jobs.items():
+            settings[key]["micro_batch"] = args.trl_micro_batch or trial.choose_micro_batch()
+            jobs[key] = trial.trl(settings[key]["micro_batch"])
+
+    def save(job: Job) -> None:
+        (key,) = (key for key in jobs if jobs[key] is job)
         trial, _ = entries[key]
-        results.add(key, trial.figures(job) | settings.get(key, {}))
+        others = [other for other in jobs if other != key]
+        results.add(key, trial.figures(job) | settings[key] | {"took_turns_with": others})
+
+    run_in_turns(list(jobs.values()), save)
+
+
+def can_take_turns(entries: dict[str, Entry], args) -> bool:
+    if args.no_turns or len(entries) < 2:
+        return False
+    needed_gb = sum(trial.workload.tools[tool].memory_gb for trial, tool in entries.values())
+    if args.model:
+        obstacle = "the memory that --model takes is not known"
+    elif needed_gb * 1e9 > psutil.virtual_memory().available:
+        obstacle = f"taking turns needs {needed_gb} GB of free memory"
+    else:
+        return True
+    print(f"  One after the other, since {obstacle}.", flush=True)
+    return False
 
 
 def compare(names: list[str], results: Results, args) -> None:
@@ -93,17 +115,11 @@ def compare(names: list[str], results: Results, args) -> None:
             folder = folders.enter_context(tempfile.TemporaryDirectory(prefix="ferl-bench-"))
             trial = prepare(name, Path(folder), args)
             print(f"{name}: {trial.workload}", flush=True)
-            tools = (tool for tool in trial.workload.turn_seconds if tool in args.tools)
+            tools = (tool for tool in trial.workload.tools if tool in args.tools)
             entries |= {f"{name} {tool}": (trial, tool) for tool in tools}
         done = results.measurements if args.resume else {}
         wanted = {key: entry for key, entry in entries.items() if key not in done}
-        needed_gb = sum(WORKLOADS[name].memory_gb for name in names)
-        is_crowded = len(wanted) > 1 and needed_gb * 1e9 > psutil.virtual_memory().available
-        if is_crowded:
-            print(
-                f"  One after the other, since taking turns needs {needed_gb} GB free.", flush=True
-            )
-        for keys in [[key] for key in wanted] if args.no_turns or is_crowded else [wanted]:
+        for keys in [wanted] if can_take_turns(wanted, args) else [[key] for key in wanted]:
             measure({key: wanted[key] for key in keys}, results, args)
     for key in entries:
         figures = results.measurements[key]

@@ -22,8 +22,12 @@ class Goal:
             is_met, bound = value >= self.least, f"at least {self.least:g}"
         else:
             is_met, bound = value <= self.most, f"at most {self.most:.3g}"
-        runs = {measurements[key]["run"] for key, _ in named}
-        verdict = ("met" if is_met else "MISSED") + (", from two runs" if len(runs) > 1 else "")
+        verdict = "met" if is_met else "MISSED"
+        (first, _), (last, _) = named[0], named[-1]
+        if measurements[first]["run"] != measurements[last]["run"]:
+            verdict += ", from two runs"
+        elif last in measurements[first].get("took_turns_with", []):
+            verdict += ", in turns"
         return f"  {self.text:<58}{value:>7.2f}  {bound:<15}{verdict}"
 
 

@@ -38,7 +38,7 @@ class Trial:
     def ferl(self, program: str, overrides: list[str], name: str = "ferl") -> Job:
         output = self.folder / name
         command = [*self.ferl_command(program, output), *overrides, "trainer.profile=true"]
-        return Job(command, output, self.workload.turn_seconds["ferl"])
+        return Job(command, output, self.workload.tools["ferl"].turn_seconds)
 
     def first_token(self, program: str, overrides: list[str]) -> Figures:
         """From the command to the end of the sampler's first pass."""
@@ -58,7 +58,7 @@ class Trial:
     def trl(self, micro_batch: int) -> Job:
         output = self.folder / "trl"
         arguments = map(str, ["train", self.data, output, micro_batch, self.steps])
-        return Job([*self.trl_script, *arguments], output, self.workload.turn_seconds["trl"])
+        return Job([*self.trl_script, *arguments], output, self.workload.tools["trl"].turn_seconds)
 
     @property
     def trl_script(self) -> list[str]:
@@ -99,8 +99,10 @@ class Trial:
         if not self.workload.is_natural and shortest != self.workload.response_tokens:
             tool = job.output.name
             sys.exit(f"error: {tool} ended a response early, so it did less than was asked")
-        steps = []
-        for metrics, step, sampling in zip(logged, *spans(job.output, "step", "gen"), strict=True):
+        steps, phases = [], spans(job.output, "step", "gen")
+        if any(len(phase) < len(logged) for phase in phases):
+            sys.exit("error: the profile filled up before the last step\n  hint: lower --steps")
+        for metrics, step, sampling in zip(logged, *phases, strict=True):
             figures = {
                 "step": job.own_seconds(*step),
                 "sampling": job.own_seconds(*sampling),
@@ -112,7 +114,7 @@ class Trial:
             steps.append(figures)
         timed = steps[1:] or steps
         medians = {name: statistics.median(step[name] for step in timed) for name in timed[0]}
-        return medians | {"peak_gb": job.peak_bytes / 1e9, "steps": steps}
+        return medians | {"peak_gb": job.peak_bytes / 1e9, "each_step": steps}
 
 
 def spans(output: Path, *names: str) -> list[list[tuple[float, float]]]:

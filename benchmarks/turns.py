@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -54,7 +55,7 @@ class Job:
     def start(self) -> None:
         out, err = (self.output.with_suffix(suffix).open("w") for suffix in (".out", ".err"))
         with out, err:
-            # In a process group of its own, so that a signal reaches its children too.
+            # In a process group of its own, so that a shell's `fg` does not wake it out of turn.
             self.process = subprocess.Popen(
                 self.command,
                 stdin=subprocess.DEVNULL,
@@ -64,8 +65,10 @@ class Job:
             )
 
     def send(self, number: signal.Signals) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
+        # One by one, since ferl's reward processes have process groups of their own.
+        for process in tree(psutil.Process(self.process.pid)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
     def finish(self) -> None:
         _, status, usage = os.wait4(self.process.pid, 0)
@@ -77,15 +80,19 @@ class Job:
         self.peak_bytes = max(self.peak_bytes, usage.ru_maxrss * 1024)
 
 
+def tree(root: psutil.Process) -> list[psutil.Process]:
+    return [root, *root.children(recursive=True)]
+
+
 def resident_bytes(root: psutil.Process) -> int:
     total = 0
-    for process in [root, *root.children(recursive=True)]:
+    for process in tree(root):
         with contextlib.suppress(psutil.NoSuchProcess):
             total += process.memory_info().rss
     return total
 
 
-def run_in_turns(jobs: list[Job]) -> None:
+def run_in_turns(jobs: list[Job], on_end: Callable[[Job], None] = lambda job: None) -> None:
     """Runs the jobs to their ends. If one fails or this process is told to stop, all are ended."""
     # A signal to this process's group does not reach theirs.
     for number in (signal.SIGHUP, signal.SIGTERM):
@@ -98,6 +105,8 @@ def run_in_turns(jobs: list[Job]) -> None:
             job.take_turn(job.turn_seconds if waiting else float("inf"))
             if job.process:
                 waiting.append(job)
+            else:
+                on_end(job)
     finally:
         for job in (job for job in jobs if job.process):
             # With a gentler signal, ferl would first finish its step and save.

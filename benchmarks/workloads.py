@@ -22,6 +22,16 @@ STORY = (
 
 
 @dataclass(frozen=True)
+class Share:
+    """What a tool gets of the machine."""
+
+    # In the proportion of the goal, so that tools which just meet it keep step with each other.
+    turn_seconds: float
+    # About its peak, with some to spare.
+    memory_gb: float
+
+
+@dataclass(frozen=True)
 class Workload:
     prompts: int
     # None: word problems, whose responses end where the model ends them.
@@ -31,10 +41,7 @@ class Workload:
     model: str = MODEL
     dtype: str = "float32"
     kl_coefficient: float = 0.0
-    # The tools, with the lengths of their turns. These follow the goals, so all end at about once.
-    turn_seconds: dict[str, float] = field(default_factory=lambda: {"ferl": 1, "trl": 4.5})
-    # About what its tools take together, with some to spare.
-    memory_gb: float = 12
+    tools: dict[str, Share] = field(default_factory=dict)
     # The workload that it is judged against, and so takes turns with.
     beside: str | None = None
     # For workloads that are too long to repeat.
@@ -51,25 +58,22 @@ class Workload:
         return f"{self.prompts} {prompts} x {responses}, {Path(self.model).name}, {self.dtype}"
 
 
-SHORT = Workload(4, prompt_tokens=110, samples=8, response_tokens=128)
-FERL_ALONE = replace(SHORT, turn_seconds={"ferl": 1}, memory_gb=6, most_steps=1)
+FERL = {"ferl": Share(1, 5)}
+SHORT = Workload(4, 110, samples=8, response_tokens=128, tools=FERL | {"trl": Share(4.5, 7)})
 WORKLOADS = {
-    "startup": replace(FERL_ALONE, response_tokens=1),
+    "startup": replace(SHORT, response_tokens=1, tools=FERL, most_steps=1),
     "short": SHORT,
-    "long": Workload(2, 820, 8, 32, turn_seconds={"ferl": 1, "trl": 11}, memory_gb=15),
-    "bf16": replace(SHORT, dtype="bfloat16", turn_seconds={"ferl": 1, "trl": 4}),
-    "batch": replace(
-        FERL_ALONE, prompts=40, most_steps=2, turn_seconds={"ferl": 5}, beside="short"
-    ),
-    "response": replace(FERL_ALONE, prompts=1, samples=2, response_tokens=4096),
+    "long": Workload(2, 820, samples=8, response_tokens=32, tools=FERL | {"trl": Share(11, 10)}),
+    "bf16": replace(SHORT, dtype="bfloat16", tools=FERL | {"trl": Share(4, 7)}),
+    "batch": replace(SHORT, prompts=40, tools={"ferl": Share(5, 6)}, most_steps=2, beside="short"),
+    "response": Workload(1, 110, samples=2, response_tokens=4096, tools=FERL, most_steps=1),
     "natural": replace(
         SHORT,
         prompt_tokens=None,
         response_tokens=256,
         model="HuggingFaceTB/SmolLM2-360M-Instruct",
         kl_coefficient=0.001,
-        turn_seconds={"ferl": 1, "trl": 3},
-        memory_gb=28,
+        tools={"ferl": Share(1, 13), "trl": Share(3, 15)},
     ),
 }
 

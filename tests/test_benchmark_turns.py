@@ -50,6 +50,24 @@ while len(list(folder.glob("*.saw"))) < 2:
     assert first_seconds + second_seconds <= times[-1] - times[0]
 
 
+def test_a_child_in_a_process_group_of_its_own_is_stopped_with_its_job(tmp_path):
+    parent = """
+import subprocess, sys
+waiting = "import os, sys, time\\nwhile not os.path.exists(sys.argv[1] + '/saw'): time.sleep(0.01)"
+subprocess.run([sys.executable, "-c", waiting, sys.argv[1]], start_new_session=True)
+"""
+    watcher = """
+import sys, time, psutil
+from pathlib import Path
+(parent,) = (job for job in psutil.Process().parent().children() if job != psutil.Process())
+while not any(child.status() == psutil.STATUS_STOPPED for child in parent.children()):
+    time.sleep(0.01)
+Path(sys.argv[1], "saw").touch()
+"""
+    finished = run_in_turns(tmp_path, parent, watcher)
+    assert finished.returncode == 0, finished.stderr
+
+
 def test_a_job_that_fails_is_quoted_and_leaves_no_other_behind(tmp_path):
     endless = "import os, time; print(os.getpid(), flush=True); time.sleep(600)"
     failing = """
