@@ -12,6 +12,7 @@
 #![cfg_attr(test, allow(clippy::disallowed_methods))]
 
 mod adamw;
+mod add;
 mod attention;
 mod cpu;
 pub mod cuda;
@@ -28,13 +29,14 @@ mod testing;
 mod work;
 
 pub use adamw::{AdamwStep, adamw, sum_of_squares};
+pub use add::add;
 pub use attention::{
     BLOCK_TOKENS, Heads, KvBlocks, Memo, PackedPass, PagedPass, Segment, Span, packed_attention,
     packed_attention_backward, paged_attention,
 };
 pub use cpu::{has_bf16_instructions, has_fast_products, instruction_set};
 pub use log_probs::{TokenGradient, TokenStats, logits_to_gradient, token_stats};
-pub use matmul::{add_matmul, matmul, matmul_into};
+pub use matmul::{add_matmul, matmul, matmul_into, project};
 pub use norm::{rms_norm, rms_norm_backward};
 pub use products::{Chosen, Copies, Products};
 pub use rope::{Rotation, rotate};

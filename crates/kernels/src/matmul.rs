@@ -1,6 +1,7 @@
 use tch::Tensor;
 
 use crate::cpu::{self, Isa, Mat, MatMut, Store, with_element};
+use crate::products::Right;
 use crate::route::Route;
 use crate::work::multiplying;
 use crate::{cuda, products};
@@ -12,11 +13,21 @@ pub fn matmul(a: &Tensor, b: &Tensor) -> Tensor {
     product
 }
 
+/// `x w'`. In decoding, a transposed view of each weight would keep the other threads waiting.
+pub fn project(x: &Tensor, w: &Tensor) -> Tensor {
+    let Route::Cpu(isa) = Route::of_product(x) else { return matmul(x, &w.tr()) };
+    let outputs = w.size()[0];
+    let mut y = ferl_tensor::empty([x.size()[0], outputs], (x.kind(), x.device()));
+    let _span = multiplying("matmul", x.numel() * outputs as usize);
+    tuned(isa, &mut y, x, Right::Transposed(w), Store::Overwrite);
+    y
+}
+
 /// `product = a b`, in the dtype of `product`.
 pub fn matmul_into(product: &mut Tensor, a: &Tensor, b: &Tensor) {
     let _span = span(a, b);
     match Route::of_product(a) {
-        Route::Cpu(isa) => tuned(isa, product, a, b, Store::Overwrite),
+        Route::Cpu(isa) => tuned(isa, product, a, Right::Just(b), Store::Overwrite),
         Route::Plain if product.kind() == a.kind() => drop(a.mm_out(product, b)),
         Route::Plain => {
             cuda::products::matmul_into(product, a, b).unwrap_or_else(|| product.copy_(&a.mm(b)))
@@ -28,7 +39,7 @@ pub fn matmul_into(product: &mut Tensor, a: &Tensor, b: &Tensor) {
 pub fn add_matmul(sum: &mut Tensor, a: &Tensor, b: &Tensor) {
     let _span = span(a, b);
     match Route::of_product(a) {
-        Route::Cpu(isa) => tuned(isa, sum, a, b, Store::Add),
+        Route::Cpu(isa) => tuned(isa, sum, a, Right::Just(b), Store::Add),
         Route::Plain => cuda::products::add_matmul(sum, a, b).unwrap_or_else(|| *sum += a.mm(b)),
     }
 }
@@ -44,12 +55,12 @@ fn span(a: &Tensor, b: &Tensor) -> ferl_base::trace::Span {
     multiplying(name, a.numel() * b.size()[1] as usize)
 }
 
-fn tuned(isa: Isa, c: &mut Tensor, a: &Tensor, b: &Tensor, store: Store) {
+fn tuned(isa: Isa, c: &mut Tensor, a: &Tensor, b: Right, store: Store) {
     if isa.has_spare_adders() && products::fast(isa, c, a, b, store).is_some() {
         return;
     }
     with_element!(a, T => with_element!(c, C => {
-        cpu::gemm::<T, C>(isa, MatMut::of(c), Mat::of(a), Mat::of(b), store)
+        cpu::gemm::<T, C>(isa, MatMut::of(c), Mat::of(a), b.view(), store)
     }));
 }
 
@@ -94,7 +105,7 @@ mod tests {
             let (before, store) = (noise(3, &[m, n + 3]), if add { Store::Add } else { Store::Overwrite });
             let expected = in_window(&before, |c| if add { *c += a.mm(&b) } else { c.copy_(&a.mm(&b)) });
             for isa in Isa::available() {
-                assert_close(&in_window(&before, |c| tuned(isa, c, &a, &b, store)), &expected, 2e-6);
+                assert_close(&in_window(&before, |c| tuned(isa, c, &a, Right::Just(&b), store)), &expected, 2e-6);
             }
         }
 
@@ -111,7 +122,7 @@ mod tests {
             let (before, store) = (coarse_noise(3, &[m, n + 3]), if add { Store::Add } else { Store::Overwrite });
             let expected = in_window(&before, |c| if add { *c += a.mm(&b) } else { c.copy_(&a.mm(&b)) });
             for isa in Isa::available() {
-                let multiply = |c: &mut Tensor| tuned(isa, c, &bf16(&a), &bf16(&b), store);
+                let multiply = |c: &mut Tensor| tuned(isa, c, &bf16(&a), Right::Just(&bf16(&b)), store);
                 assert_close(&in_window(&before, multiply), &expected, 2e-6);
                 assert_rounded(&in_window(&bf16(&before), multiply), &expected);
             }
@@ -125,12 +136,18 @@ mod tests {
             [(float, float, 4), (float, float, 676), (half, half, 1352), (half, float, 1352)];
         for (kind, result, depth) in cases {
             let x = noise(1, &[20, depth]).to_kind(kind);
-            let w = noise(2, &[112, depth + 6]).to_kind(kind).narrow(1, 2, depth as i64).tr();
+            let w = noise(2, &[112, depth + 6]).to_kind(kind).narrow(1, 2, depth as i64);
             for isa in Isa::available() {
                 let product = |rows: i64| {
                     let before = noise(3, &[20, 115]).to_kind(result).narrow(0, 0, rows);
                     in_window(&before, |y| {
-                        tuned(isa, y, &x.narrow(0, 0, rows), &w, Store::Overwrite)
+                        tuned(
+                            isa,
+                            y,
+                            &x.narrow(0, 0, rows),
+                            Right::Transposed(&w),
+                            Store::Overwrite,
+                        )
                     })
                 };
                 let together = product(20);
@@ -143,13 +160,24 @@ mod tests {
     }
 
     #[test]
+    fn a_projection_has_the_bits_of_the_product_with_a_transposed_view() {
+        for kind in [Kind::Float, Kind::BFloat16] {
+            for [rows, depth, outputs] in [[1, 64, 1], [5, 1, 7], [32, 130, 1], [33, 130, 70]] {
+                let x = noise(1, &[rows, depth]).to_kind(kind);
+                let w = noise(2, &[outputs, depth]).to_kind(kind);
+                assert!(project(&x, &w).equal(&matmul(&x, &w.tr())));
+            }
+        }
+    }
+
+    #[test]
     fn a_rows_bits_depend_neither_on_its_neighbours_nor_on_the_threads() {
         for (kind, depth) in [(Kind::Float, 677), (Kind::BFloat16, 1354), (Kind::BFloat16, 577)] {
             let x = noise(1, &[600, depth]).to_kind(kind);
-            let w = noise(2, &[131, depth]).to_kind(kind).tr();
+            let w = noise(2, &[131, depth]).to_kind(kind);
             let product = |x: &Tensor| {
                 let mut y = Tensor::empty([x.size()[0], 131], tch::kind::FLOAT_CPU);
-                tuned(Isa::best(), &mut y, x, &w, Store::Overwrite);
+                tuned(Isa::best(), &mut y, x, Right::Transposed(&w), Store::Overwrite);
                 y
             };
             let together = product(&x);

@@ -59,7 +59,7 @@ mod tuned {
     }
 
     pub fn forward<T: Element>(isa: Isa, x: &Tensor, weight: &Tensor, eps: f64) -> Tensor {
-        let mut y = x.empty_like();
+        let mut y = ferl_tensor::empty(x.size(), (x.kind(), x.device()));
         let weight = values::<T>(weight);
         let (width, task) = (weight.len(), weight.len() * rows_per_task(weight.len()));
         for_each(

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use tch::{Kind, Tensor};
 
 use crate::cpu::winograd::{self, Repacked};
-use crate::cpu::{Isa, Mat, MatMut, Store};
+use crate::cpu::{Element, Isa, Mat, MatMut, Store};
 
 /// What the caller can allow in return for speed.
 #[derive(Clone, Default)]
@@ -32,7 +32,23 @@ impl Copies {
     }
 }
 
-type Place = (usize, (i64, i64), (i64, i64));
+type Place = [usize; 5];
+
+/// The right-hand operand of a product.
+#[derive(Clone, Copy)]
+pub(crate) enum Right<'a> {
+    Just(&'a Tensor),
+    Transposed(&'a Tensor),
+}
+
+impl<'a> Right<'a> {
+    pub fn view<T: Element>(self) -> Mat<'a, T> {
+        match self {
+            Self::Just(tensor) => Mat::of(tensor),
+            Self::Transposed(tensor) => Mat::of(tensor).t(),
+        }
+    }
+}
 
 thread_local!(static CURRENT: RefCell<Products> = RefCell::default());
 
@@ -54,21 +70,22 @@ impl Products {
 }
 
 /// `None` where the plain product must serve.
-pub(crate) fn fast(isa: Isa, c: &mut Tensor, a: &Tensor, b: &Tensor, store: Store) -> Option<()> {
+pub(crate) fn fast(isa: Isa, c: &mut Tensor, a: &Tensor, b: Right, store: Store) -> Option<()> {
     if [a.kind(), c.kind()] != [Kind::Float; 2] {
         return None;
     }
-    let (left, right) = (Mat::of(a), Mat::of(b));
+    let (left, right) = (Mat::of(a), b.view());
     CURRENT.with_borrow(|products| match products {
         Products::Bulk if winograd::is_large(left, right) => {
             winograd::strassen(isa, MatMut::of(c), left, right, store);
             Some(())
         }
         Products::Repacked(Copies(copies)) if Copies::suit(right.height().min(right.width())) => {
-            let place = (b.data_ptr().addr(), b.size2().ok()?, b.stride2().ok()?);
+            let (Right::Just(weight) | Right::Transposed(weight)) = b;
             let mut copies = copies.borrow_mut();
-            let new = || (b.shallow_clone(), Repacked::new(isa, right.t()));
-            copies.entry(place).or_insert_with(new).1.multiply(MatMut::of(c), left, store);
+            let new = || (weight.shallow_clone(), Repacked::new(isa, right.t()));
+            let (_, copy) = copies.entry(right.place()).or_insert_with(new);
+            copy.multiply(MatMut::of(c), left, store);
             Some(())
         }
         _ => None,
@@ -82,7 +99,12 @@ mod tests {
 
     fn product(a: &Tensor, b: &Tensor) -> Option<Tensor> {
         let mut c = a.mm(b).zero_();
-        fast(Isa::best(), &mut c, a, b, Store::Overwrite).map(|()| c)
+        fast(Isa::best(), &mut c, a, Right::Just(b), Store::Overwrite).map(|()| c)
+    }
+
+    fn projection(x: &Tensor, w: &Tensor) -> Option<Tensor> {
+        let mut y = x.mm(&w.tr()).zero_();
+        fast(Isa::best(), &mut y, x, Right::Transposed(w), Store::Overwrite).map(|()| y)
     }
 
     #[test]
@@ -102,6 +124,9 @@ mod tests {
         let _chosen = Products::Repacked(Copies::default()).choose();
         for view in [w.tr(), w.narrow(1, 0, 150), w.shallow_clone(), w.tr()] {
             assert_close(&product(&x, &view).unwrap(), &x.mm(&view), 2e-6);
+        }
+        for view in [w.shallow_clone(), w.narrow(0, 0, 150)] {
+            assert_close(&projection(&x, &view).unwrap(), &x.mm(&view.tr()), 2e-6);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! One decoder layer.
 
-use ferl_kernels::{Heads, Rotation, rotate, swiglu, swiglu_backward};
+use ferl_kernels::{Heads, Rotation, add, rotate, swiglu, swiglu_backward};
 use tch::Tensor;
 
 use crate::architecture::Architecture;
@@ -117,14 +117,14 @@ impl Block {
         rotate(&mut qkv, self.heads.query + self.heads.key_value, rotation);
         let attended = kept(&attend(&qkv), keep);
         let mut middle = self.attention_output.forward(&attended);
-        middle += kept(&input, keep);
+        add(&mut middle, &kept(&input, keep));
         let gate_up = self.gate_up.forward(&self.feed_forward_norm.forward(&middle));
         Activations { input, raw_query_key, qkv, attended, middle, gate_up }
     }
 
     pub fn output(&self, activations: &Activations) -> Tensor {
         let mut output = self.down.forward(&swiglu(&activations.gate_up));
-        output += &activations.middle;
+        add(&mut output, &activations.middle);
         output
     }
 

@@ -1,6 +1,6 @@
 //! The two kinds of layer that hold weights.
 
-use ferl_kernels::{add_matmul, matmul, rms_norm, rms_norm_backward};
+use ferl_kernels::{add_matmul, matmul, project, rms_norm, rms_norm_backward};
 use tch::Tensor;
 
 use crate::layout::Group;
@@ -96,7 +96,7 @@ impl Linear {
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        let mut y = matmul(x, &self.weight.value.tr());
+        let mut y = project(x, &self.weight.value);
         // A sum over the workers must count the bias once.
         if let Some(bias) = &self.bias
             && (self.divided == Divided::Outputs || self.peers.is_first(Group::Tensor))
@@ -149,7 +149,7 @@ impl LowRank {
 
     /// [T, rank].
     fn narrowed(&self, x: &Tensor) -> Tensor {
-        matmul(x, &self.a.value.tr()) * self.scale
+        project(x, &self.a.value) * self.scale
     }
 }
 

@@ -238,30 +238,39 @@ pub fn attend<T: Element>(
     output
 }
 
-/// Each head's keys, and each head's values, are a task: a key touches d lines that are far away.
+/// Puts the new keys and values in their blocks.
 fn store<T: Element>(qkv: Mat<T>, cache: &mut KvBlocks, layer: usize, spans: &[Span]) {
-    let heads = cache.heads;
-    let (blocks, head_len) = (cache.keys.size()[0] as usize, heads.width * BLOCK_TOKENS);
+    /// A key is a column of its block, so each of its features lands on a line of its own, far from
+    /// the core. That is most of the work, so a task takes only this many of them.
+    const FEATURES: usize = 16;
+    /// The tokens by which fetching leads.
+    const LEAD: usize = 2;
+    let (heads, blocks) = (cache.heads, cache.keys.size()[0] as usize);
     let mut tasks = Vec::new();
     // The column of `qkv`'s first head, and whether a token is a column of its block or a row.
     for (all, first, is_column) in [
-        (&mut cache.keys, heads.query, true),
-        (&mut cache.values, heads.query + heads.key_value, false),
+        (&mut cache.keys, heads.query_width(), true),
+        (&mut cache.values, heads.query_width() + heads.key_value_width(), false),
     ] {
         let block_len = all.numel() / blocks;
         let mut rest = MatMut::new(values_mut::<T>(all), blocks, block_len);
-        rest.take_cols(layer * heads.key_value * head_len);
-        let news = (first..first + heads.key_value).map(|head| qkv.cols(heads.columns(head)));
-        tasks.extend(news.map(|new| (rest.take_cols(head_len), new, is_column)));
+        rest.take_cols(layer * heads.key_value_width() * BLOCK_TOKENS);
+        let width = if is_column { FEATURES } else { heads.width };
+        for features in pieces(first..first + heads.key_value_width(), width) {
+            tasks.push((
+                rest.take_cols(features.len() * BLOCK_TOKENS),
+                qkv.cols(features),
+                is_column,
+            ));
+        }
     }
-    for_each(tasks, |(mut head, new, is_column)| {
-        let slots = || spans.iter().flat_map(Span::slots);
-        let mut upcoming = slots().skip(1);
-        for (row, (block, place)) in slots().enumerate() {
-            if let Some((block, place)) = upcoming.next() {
-                Ahead::fetch(slot(head.row(block), place, is_column).view());
+    let slots: Vec<_> = spans.iter().flat_map(Span::slots).collect();
+    for_each(tasks, |(mut part, new, is_column)| {
+        for (row, &(block, place)) in slots.iter().enumerate() {
+            if let Some(&(block, place)) = slots.get(row + LEAD) {
+                Ahead::claim(slot(part.row(block), place, is_column));
             }
-            let (mut slot, new) = (slot(head.row(block), place, is_column), new.row(row));
+            let (mut slot, new) = (slot(part.row(block), place, is_column), new.row(row));
             match is_column {
                 true => new.iter().enumerate().for_each(|(at, &value)| slot.row(at)[0] = value),
                 false => slot.row(0).copy_from_slice(new),
@@ -270,7 +279,7 @@ fn store<T: Element>(qkv: Mat<T>, cache: &mut KvBlocks, layer: usize, spans: &[S
     });
 }
 
-/// One token's place in a head's block: [d, 1] or [1, d].
+/// One token's place in n features of a block: [n, 1] or [1, n].
 fn slot<T: Element>(block: &mut [T], place: usize, is_column: bool) -> MatMut<'_, T> {
     let width = block.len() / BLOCK_TOKENS;
     if !is_column {

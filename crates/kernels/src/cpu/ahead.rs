@@ -1,6 +1,7 @@
 //! Prefetching: memory that will be needed next is fetched a little at a time, behind arithmetic.
 
-use super::matrix::Mat;
+use super::element::Element;
+use super::matrix::{Mat, MatMut};
 
 const LINE_BYTES: usize = 64;
 
@@ -86,12 +87,32 @@ impl Ahead {
     /// Fetches all of `matrix`, whose rows are contiguous, at once.
     #[inline(always)]
     pub fn fetch<T>(matrix: Mat<T>) {
-        for row in 0..matrix.rows {
-            let start = matrix.data.wrapping_add(row * matrix.row_stride).cast::<u8>();
-            for offset in (0..matrix.cols * size_of::<T>()).step_by(LINE_BYTES) {
-                prefetch(start.wrapping_add(offset));
-            }
+        for_each_line(matrix, prefetch);
+    }
+
+    /// The same for writing, which also takes the lines away from any other core that read them.
+    #[inline(always)]
+    pub fn claim<T: Element>(matrix: MatMut<T>) {
+        for_each_line(matrix.view(), prefetch_to_write);
+    }
+}
+
+#[inline(always)]
+fn for_each_line<T>(matrix: Mat<T>, visit: impl Fn(*const u8)) {
+    for row in 0..matrix.rows {
+        let start = matrix.data.wrapping_add(row * matrix.row_stride).cast::<u8>();
+        for offset in (0..matrix.cols * size_of::<T>()).step_by(LINE_BYTES) {
+            visit(start.wrapping_add(offset));
         }
+    }
+}
+
+#[inline(always)]
+fn prefetch_to_write(_address: *const u8) {
+    // SAFETY: a prefetch never faults. CPUs that lack this one and can run torch skip it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
     }
 }
 

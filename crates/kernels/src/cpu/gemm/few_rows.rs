@@ -83,8 +83,10 @@ fn weights_by_panels<T: Element, C: Element>(
         let (sums, upright) = scratch.split_at_mut(STRIP * width);
         for outputs in steps(y.view().cols, STRIP) {
             let mut sums = MatMut::new(sums, outputs.len(), width).take_cols(rows);
-            Ahead::fetch(y.view().cols(outputs.clone()));
+            // Each tile claims some rows of `y`, since all at once would stall the core.
+            let mut shares = steps(rows, rows.div_ceil(outputs.len().div_ceil(height)));
             for tile in steps(outputs.len(), height) {
+                Ahead::claim(y.block(shares.next().unwrap_or_default(), outputs.clone()));
                 let first = outputs.start + tile.start;
                 let upcoming = rows_from(w, first + height, height);
                 let mut ahead = Ahead::over(upcoming, tiles * w.cols);
@@ -105,7 +107,14 @@ fn weights_by_panels<T: Element, C: Element>(
                     }
                 }
             }
-            // Rows of `y` may compete for the same cache sets, so each is written in one go.
+            // Rows of `y` may compete for the same cache sets, so lines are written in one go: by
+            // the transposition itself where a vector fills a line, and otherwise from a copy.
+            if isa.lanes() == LINE
+                && let Some(y) = C::floats_mut(y.cols(outputs.clone()))
+            {
+                transpose(isa, y, sums.view());
+                continue;
+            }
             let mut upright = MatMut::new(upright, rows, outputs.len());
             transpose(isa, upright.rows(0..rows), sums.view());
             convert(isa, y.cols(outputs), upright.view(), Store::Overwrite);
