@@ -36,16 +36,18 @@ class Job:
         return sum(max(0.0, min(end, last) - max(start, first)) for first, last in self.turns)
 
     def take_turn(self, seconds: float) -> None:
+        # Finding the processes takes milliseconds, in which the job does not run.
+        stopped = self.processes() if self.process else []
         start = time.time()
-        if self.process:
-            self.send(signal.SIGCONT)
+        if stopped:
+            send(signal.SIGCONT, stopped)
         else:
             self.start()
         root = psutil.Process(self.process.pid)
         while not (has_ended := root.status() == psutil.STATUS_ZOMBIE):
             self.peak_bytes = max(self.peak_bytes, resident_bytes(root))
             if (left := start + seconds - time.time()) <= 0:
-                self.send(signal.SIGSTOP)
+                send(signal.SIGSTOP, self.processes())
                 break
             time.sleep(min(left, POLL_SECONDS))
         self.turns.append((start, time.time()))
@@ -64,11 +66,8 @@ class Job:
                 preexec_fn=os.setpgrp,
             )
 
-    def send(self, number: signal.Signals) -> None:
-        # One by one, since ferl's reward processes have process groups of their own.
-        for process in tree(psutil.Process(self.process.pid)):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+    def processes(self) -> list[psutil.Process]:
+        return tree(psutil.Process(self.process.pid))
 
     def finish(self) -> None:
         _, status, usage = os.wait4(self.process.pid, 0)
@@ -82,6 +81,13 @@ class Job:
 
 def tree(root: psutil.Process) -> list[psutil.Process]:
     return [root, *root.children(recursive=True)]
+
+
+def send(number: signal.Signals, processes: list[psutil.Process]) -> None:
+    # One by one, since ferl's reward processes have process groups of their own.
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def resident_bytes(root: psutil.Process) -> int:
@@ -110,7 +116,7 @@ def run_in_turns(jobs: list[Job], on_end: Callable[[Job], None] = lambda job: No
     finally:
         for job in (job for job in jobs if job.process):
             # With a gentler signal, ferl would first finish its step and save.
-            job.send(signal.SIGKILL)
+            send(signal.SIGKILL, job.processes())
             job.process.wait()
 
 
