@@ -182,7 +182,8 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(f"\nInterrupted. --resume goes on from what is in {args.results}.")
     finally:
-        print("\nGoals", *(goal.line(results.measurements) for goal in GOALS), sep="\n")
+        lines = (goal.line(results.measurements, results.run) for goal in GOALS)
+        print("\nGoals", *lines, sep="\n")
 
 
 if __name__ == "__main__":

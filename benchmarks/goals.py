@@ -12,7 +12,7 @@ class Goal:
     least: float | None = None
     most: float | None = None
 
-    def line(self, measurements: dict[str, dict]) -> str:
+    def line(self, measurements: dict[str, dict], this_run: str) -> str:
         named = [name.rsplit(" ", 1) for name in (self.figure, self.over) if name]
         if any(key not in measurements for key, _ in named):
             return f"  {self.text:<58}not measured"
@@ -24,10 +24,13 @@ class Goal:
             is_met, bound = value <= self.most, f"at most {self.most:.3g}"
         verdict = "met" if is_met else "MISSED"
         (first, _), (last, _) = named[0], named[-1]
-        if measurements[first]["run"] != measurements[last]["run"]:
+        if (run := measurements[first]["run"]) != measurements[last]["run"]:
             verdict += ", from two runs"
-        elif last in measurements[first].get("took_turns_with", []):
-            verdict += ", in turns"
+        else:
+            if last in measurements[first].get("took_turns_with", []):
+                verdict += ", in turns"
+            if run != this_run:
+                verdict += f", from the run of {run}"
         return f"  {self.text:<58}{value:>7.2f}  {bound:<15}{verdict}"
 
 

@@ -1,5 +1,6 @@
 """Mixed precision, which is one code path on every device."""
 
+import os
 import runpy
 from pathlib import Path
 
@@ -73,3 +74,17 @@ def test_it_learns_the_demos_task(train, tmp_path):
     before, after = run.series("val-core/word_problems/acc/mean@32")
     # The answers differ, so a model that ignores the question scores at most a quarter.
     assert before < 0.05 and after > 0.6
+
+
+def test_the_summary_says_whether_bf16_suits_the_cpu(train, device):
+    if device != "cpu" or "ATEN_CPU_CAPABILITY" in os.environ:
+        pytest.skip("the advice is about the CPU's own instructions")
+    has_bf16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
+
+    def summary(*settings: str) -> str:
+        run = train(*settings, "--dry-run")
+        return " ".join((run.out + run.err).split())
+
+    assert ("which rollout.dtype=bfloat16 uses" in summary()) == has_bf16
+    assert ("float32 would be faster" in summary("rollout.dtype=bfloat16")) != has_bf16
+    assert "bf16 instructions" not in summary("rollout.dtype=float32")
