@@ -40,8 +40,11 @@ pub enum FailureKind {
     Exception,
     /// The process that ran the function ended.
     Crash,
-    /// The result is not a finite number, or the ground truth cannot be used.
+    /// The result is not a finite number.
     Invalid,
+    /// The function returned `None`, or the ground truth cannot be used. Unlike the other kinds,
+    /// this says nothing against the response.
+    Skipped,
 }
 
 pub type Outcome = Result<Reward, Failure>;
@@ -68,6 +71,7 @@ impl fmt::Display for FailureKind {
             Self::Exception => "exception",
             Self::Crash => "crash",
             Self::Invalid => "invalid",
+            Self::Skipped => "skipped",
         })
     }
 }

@@ -6,9 +6,9 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from .results import encode
+from .results import UnscorableError, encode
 
-_ERRORS = {"no_scorer": NotImplementedError, "invalid": ValueError}
+_ERRORS = {"no_scorer": NotImplementedError, "invalid": ValueError, "unscorable": UnscorableError}
 
 
 def _ask_driver(name: str, arguments: str) -> str:

@@ -21,6 +21,10 @@ _NOT_THE_USERS = (
 _MAX_DEPTH = 16
 
 
+class UnscorableError(ValueError):
+    """A built-in scorer cannot use the row, so no response to it is right or wrong."""
+
+
 def encode(message: object) -> str:
     """JSON that Rust can read: a lone surrogate becomes a question mark."""
     text = json.dumps(message, ensure_ascii=False, allow_nan=False)
@@ -31,7 +35,15 @@ def failure(kind: str, detail: str) -> Outcome:
     return {"Err": {"kind": kind, "detail": detail}}
 
 
+def raised(error: BaseException) -> Outcome:
+    if isinstance(error, UnscorableError):
+        return failure("skipped", str(error))
+    return failure("exception", user_traceback(error))
+
+
 def outcome(returned: object) -> Outcome:
+    if returned is None:
+        return failure("skipped", "the function returned None")
     if not isinstance(returned, Mapping):
         value = finite_number(returned)
         if value is None:
@@ -39,6 +51,8 @@ def outcome(returned: object) -> Outcome:
         return {"Ok": {"value": value, "fields": {"acc": value}}}
     if "score" not in returned:
         return _invalid(returned, "a dict without 'score'")
+    if returned["score"] is None:
+        return failure("skipped", "the function returned None as its score")
     value = finite_number(returned["score"])
     if value is None:
         return _invalid({"score": returned["score"]}, "whose score is not a finite number")
