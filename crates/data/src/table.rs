@@ -6,6 +6,7 @@ use std::{panic, thread};
 use ferl_base::{Error, Problem, Problems, Result, count};
 
 use crate::columns::Record;
+use crate::source::fingerprint;
 use crate::{RowSource, order};
 
 const HEAD_ROWS: usize = 10_000;
@@ -76,6 +77,13 @@ impl Table {
 
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// Changes with the source's rows, and with the choice among them.
+    pub fn fingerprint(&self) -> u32 {
+        let chosen = self.chosen.iter().flatten().map(|&index| index as u64);
+        let whole = [self.source.fingerprint().into(), self.len as u64];
+        fingerprint::of_numbers(whole.into_iter().chain(chosen))
     }
 
     /// Narrows the table to these of its rows.

@@ -10,6 +10,7 @@ use csv_core::{ReadFieldResult, ReadRecordResult, Reader, ReaderBuilder};
 use ferl_base::{Error, IoContext, Result, count};
 use serde_json::Value;
 
+use super::fingerprint::ChecksumReader;
 use super::index::{BLOCK_BYTES, Index, line_end, without_mark};
 use super::{DataFile, READ, Row, RowSource, too_large};
 use crate::columns::list_of;
@@ -24,6 +25,7 @@ type Fault = (String, &'static str);
 
 pub(super) struct CsvFile {
     index: Index,
+    checksum: u32,
     separator: u8,
     names: Vec<String>,
     /// Whether spaces follow the header's separators, and so are layout in the rows too.
@@ -33,7 +35,7 @@ pub(super) struct CsvFile {
 impl CsvFile {
     pub(super) fn open(file: DataFile) -> Result<Self> {
         let path = file.path.clone();
-        let mut input = BufReader::with_capacity(BLOCK_BYTES, file.open()?);
+        let mut input = BufReader::with_capacity(BLOCK_BYTES, ChecksumReader::new(file.open()?));
         let head = input.fill_buf().at(&path, READ)?;
         let (separator, line_end) = (separator(head), line_end(head));
         let mut offset = head.len() - without_mark(head).len();
@@ -66,7 +68,8 @@ impl CsvFile {
             |(cause, remedy)| Error::new(format!("{}, header", path.display()), cause, remedy);
         let cells = cells(&mut parser, &header).map_err(faulty)?;
         let is_padded = header.windows(2).any(|pair| pair == [separator, b' ']);
-        Ok(Self { index, separator, names: names(&cells).map_err(faulty)?, is_padded })
+        let checksum = input.into_inner().checksum();
+        Ok(Self { index, checksum, separator, names: names(&cells).map_err(faulty)?, is_padded })
     }
 
     fn row(&self, cells: Vec<String>) -> Result<Row, Fault> {
@@ -115,6 +118,10 @@ impl RowSource for CsvFile {
 
     fn locate(&self, index: usize) -> String {
         self.index.locate(index)
+    }
+
+    fn fingerprint(&self) -> u32 {
+        self.checksum
     }
 }
 

@@ -5,25 +5,29 @@ use std::io::{BufRead, BufReader, Read};
 use ferl_base::{Error, IoContext, Result};
 use serde_json::Value;
 
+use super::fingerprint::ChecksumReader;
 use super::index::{BLOCK_BYTES, Index, line_end, without_mark};
 use super::{DataFile, READ, Row, RowSource};
 use crate::columns::kind_of;
 use crate::json;
 use crate::limits::MAX_ROW;
 
-pub(super) struct JsonFile(Index);
+pub(super) struct JsonFile {
+    index: Index,
+    checksum: u32,
+}
 
 impl JsonFile {
     pub(super) fn open(file: DataFile) -> Result<Self> {
-        let mut reader = BufReader::with_capacity(BLOCK_BYTES, file.open()?);
+        let mut reader = BufReader::with_capacity(BLOCK_BYTES, ChecksumReader::new(file.open()?));
         let head = reader.fill_buf().at(&file.path, READ)?;
         let (start, line_end) = (head.len() - content(head).len(), line_end(head));
         let first_line = head[start..].split(|&byte| byte == line_end).next();
         let row_depth = match first_line.unwrap_or_default().trim_ascii_end() {
-            [b'[', ..] => 1,
+            [b'[', ..] => Some(1),
             // Indented objects, one after another, as `jq` prints them.
-            [b'{'] => 0,
-            [b'{', ..] | [] => return index_lines(Index::new(file), reader, line_end).map(Self),
+            [b'{'] => Some(0),
+            [b'{', ..] | [] => None,
             line => {
                 let start = String::from_utf8_lossy(&line[..line.len().min(20)]);
                 return Err(Error::new(
@@ -34,8 +38,13 @@ impl JsonFile {
                 ));
             }
         };
-        reader.consume(start);
-        index_values(Index::new(file), reader, start as u64, row_depth).map(Self)
+        let index = if let Some(row_depth) = row_depth {
+            reader.consume(start);
+            index_values(Index::new(file), &mut reader, start as u64, row_depth)?
+        } else {
+            index_lines(Index::new(file), &mut reader, line_end)?
+        };
+        Ok(Self { index, checksum: reader.into_inner().checksum() })
     }
 
     fn parse(&self, index: usize, text: &[u8]) -> Result<Row> {
@@ -66,15 +75,19 @@ impl JsonFile {
 
 impl RowSource for JsonFile {
     fn len(&self) -> usize {
-        self.0.len()
+        self.index.len()
     }
 
     fn rows(&self, indices: &[usize]) -> Result<Vec<Row>> {
-        self.0.rows(indices, |index, text| self.parse(index, text))
+        self.index.rows(indices, |index, text| self.parse(index, text))
     }
 
     fn locate(&self, index: usize) -> String {
-        self.0.locate(index)
+        self.index.locate(index)
+    }
+
+    fn fingerprint(&self) -> u32 {
+        self.checksum
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod arrow;
 mod csv;
+pub(crate) mod fingerprint;
 mod index;
 mod json;
 mod parquet;
@@ -39,6 +40,12 @@ pub trait RowSource: Send + Sync {
 
     /// Where a user finds this row, as in `train.parquet, row 3`. Rows count from 1.
     fn locate(&self, index: usize) -> String;
+
+    /// A checksum that changes when rows are added, removed, edited or reordered, and stays the
+    /// same when a file is moved or touched.
+    fn fingerprint(&self) -> u32 {
+        fingerprint::of_sampled_rows(self)
+    }
 }
 
 /// Rows that a program handed over.
@@ -66,6 +73,10 @@ impl RowSource for MemoryRows {
 
     fn locate(&self, index: usize) -> String {
         format!("{}, row {}", self.name, index + 1)
+    }
+
+    fn fingerprint(&self) -> u32 {
+        fingerprint::of_rows(&self.rows)
     }
 }
 
@@ -218,6 +229,10 @@ impl RowSource for Concatenation {
     fn locate(&self, index: usize) -> String {
         let (part, within) = self.starts.find(index);
         self.parts[part].locate(within)
+    }
+
+    fn fingerprint(&self) -> u32 {
+        fingerprint::of_numbers(self.parts.iter().map(|part| part.fingerprint().into()))
     }
 }
 

@@ -16,7 +16,7 @@ use serde_json::Value;
 use tempfile::SpooledTempFile;
 
 use super::arrow::{Cell, Meaning};
-use super::{DataFile, Row, RowSource, Starts, too_large};
+use super::{DataFile, Row, RowSource, Starts, fingerprint, too_large};
 use crate::json;
 use crate::limits::MAX_ROW;
 
@@ -50,6 +50,7 @@ pub(super) struct ParquetFile {
     file: DataFile,
     metadata: ArrowReaderMetadata,
     meaning: Meaning,
+    fingerprint: u32,
     group_starts: Starts,
     spool: Arc<Spool>,
     /// For each row group: the offset of each row in the spool, and then of the last one's end.
@@ -68,6 +69,7 @@ impl ParquetFile {
         let row = DataType::Struct(metadata.schema().fields().clone());
         Ok(Self {
             meaning: Meaning::of(&row, &mut metadata.parquet_schema().columns().iter()),
+            fingerprint: fingerprint::of_sampled_blocks(&file)?,
             group_starts: Starts::of(groups.iter().map(|group| group.num_rows().max(0) as usize)),
             bounds: groups.iter().map(|_| OnceLock::new()).collect(),
             file,
@@ -144,6 +146,10 @@ impl RowSource for ParquetFile {
 
     fn locate(&self, index: usize) -> String {
         self.file.locate(index)
+    }
+
+    fn fingerprint(&self) -> u32 {
+        self.fingerprint
     }
 }
 

@@ -236,6 +236,66 @@ fn a_file_that_is_rewritten_is_not_misread() {
     assert_mentions(source.rows(&[0]), "changed while it was in use");
 }
 
+#[test]
+fn a_fingerprint_follows_the_rows_and_not_the_files_name() {
+    let writers: [(&str, fn(&[&str]) -> Vec<u8>); 4] = [
+        ("parquet", |texts| parquet_bytes(&[texts])),
+        ("csv", |texts| format!("text\n{}", texts.join("\n")).into()),
+        ("json", |texts| {
+            Value::from_iter(texts.iter().map(|t| json!({"t": t}))).to_string().into()
+        }),
+        ("jsonl", |texts| {
+            String::from_iter(texts.iter().map(|t| format!("{{\"t\": {t}}}\n"))).into()
+        }),
+    ];
+    for (ending, bytes) in writers {
+        let of = |name: &str, files: &[&[&str]]| {
+            let folder = tempfile::tempdir().unwrap();
+            let paths = (files.iter().enumerate())
+                .map(|(at, texts)| write(&folder, &format!("{name}{at}.{ending}"), bytes(texts)));
+            open_files(&Vec::from_iter(paths)).unwrap().fingerprint()
+        };
+        let original = of("a", &[&["1", "2"], &["3"]]);
+        assert_eq!(of("moved", &[&["1", "2"], &["3"]]), original);
+        assert_ne!(of("a", &[&["1", "2"], &["3", "4"]]), original);
+        assert_ne!(of("a", &[&["1", "5"], &["3"]]), original);
+        assert_ne!(of("a", &[&["2", "1"], &["3"]]), original);
+        assert_ne!(of("a", &[&["3"], &["1", "2"]]), original);
+    }
+}
+
+#[test]
+fn a_computed_dataset_is_sampled_and_its_random_rows_are_no_change() {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    struct Computed<F>(usize, F);
+    impl<F: Fn(usize) -> usize + Send + Sync> RowSource for Computed<F> {
+        fn len(&self) -> usize {
+            self.0
+        }
+        fn rows(&self, indices: &[usize]) -> Result<Vec<Row>> {
+            Ok(indices
+                .iter()
+                .map(|&at| Row::from_iter([("n".into(), self.1(at).into())]))
+                .collect())
+        }
+        fn locate(&self, _: usize) -> String {
+            String::new()
+        }
+    }
+
+    let original = Computed(50, |at| at).fingerprint();
+    assert_eq!(Computed(50, |at| at).fingerprint(), original);
+    assert_ne!(Computed(50, |at| 49 - at).fingerprint(), original);
+    assert_ne!(Computed(50, |at: usize| at.max(1)).fingerprint(), original);
+
+    let reads = AtomicUsize::new(0);
+    let random = |len| Computed(len, |_| reads.fetch_add(1, Relaxed)).fingerprint();
+    assert_eq!(random(1 << 60), random(1 << 60));
+    assert_eq!(reads.load(Relaxed), 4000);
+    assert_ne!(random(50), random(51));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
 
