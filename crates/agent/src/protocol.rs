@@ -90,6 +90,7 @@ pub enum Request<'a> {
     Begin {
         episode: u64,
         row: &'a Map<String, Value>,
+        seed: Option<u64>,
     },
     /// Always answered by [`Reply::Finished`], even if it is cancelled.
     Call {

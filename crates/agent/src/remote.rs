@@ -32,6 +32,8 @@ pub struct Remote {
     /// The calls that left state behind, with their results.
     history: Mutex<Vec<(Work, Value)>>,
     row: Map<String, Value>,
+    seed: Option<u64>,
+    lost_calls: AtomicUsize,
     pool: Arc<Pool>,
 }
 
@@ -64,7 +66,18 @@ impl Drop for Unfinished<'_> {
 
 impl Remote {
     pub(crate) fn new(pool: Arc<Pool>, row: Map<String, Value>) -> Self {
-        Self { home: Mutex::default(), history: Mutex::default(), row, pool }
+        let (home, history, lost_calls) = Default::default();
+        Self { home, history, row, seed: None, lost_calls, pool }
+    }
+
+    /// Seeds the global random generators that the episode's plug-ins see.
+    pub fn seeded(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// How many of its calls were under way when their process or MCP server was lost.
+    pub fn lost_calls(&self) -> usize {
+        self.lost_calls.load(Ordering::Relaxed)
     }
 
     /// Creates, executes and releases a tool. Several calls may run at once.
@@ -221,7 +234,7 @@ impl Remote {
 
     fn visit(&self, process: Arc<Process>) -> Visit {
         let episode = self.pool.next_id();
-        process.send(&Request::Begin { episode, row: &self.row });
+        process.send(&Request::Begin { episode, row: &self.row, seed: self.seed });
         let ending = (self.pool.next_id(), self.pool.limit_s(&Work::End));
         Visit { process, episode, ending, seen: AtomicUsize::new(0) }
     }

@@ -13,7 +13,9 @@ mod scorer;
 mod sql;
 
 pub use builtin::call_builtin;
-pub use launcher::{Ended, KillOnDrop, Launcher, Nodes, Process, Replies, Requests};
+pub use launcher::{
+    Ended, KillOnDrop, Launcher, Nodes, Process, Replies, Requests, Source, SourceKind, Sources,
+};
 pub use overlong::Overlong;
 pub use pool::RewardFunction;
 pub use sample::{Failure, FailureKind, Outcome, Reward, Sample};

@@ -2,6 +2,7 @@
 
 mod builtin_server;
 mod local;
+mod sources;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use ferl_base::Result;
 use ferl_config::RewardSettings;
 
 use self::builtin_server::BuiltinServer;
+pub use self::sources::{Source, SourceKind, Sources};
 use crate::builtin::Builtins;
 
 /// Ends a worker, as far as that can be done: a stuck thread is only abandoned.
@@ -26,6 +28,7 @@ pub struct Launcher {
 struct Shared {
     python: PathBuf,
     builtins: Arc<Builtins>,
+    sources: Sources,
     /// Started with the first process on this machine.
     server: Mutex<Option<BuiltinServer>>,
     nodes: OnceLock<Box<dyn Nodes>>,
@@ -57,9 +60,19 @@ pub struct Ended(pub String);
 
 impl Launcher {
     pub fn new(python: &Path, settings: &RewardSettings) -> Result<Self> {
+        Self::with_sources(python, settings, Sources::default())
+    }
+
+    /// One whose processes see the files that `sources` already has, as after a lost worker.
+    pub fn with_sources(
+        python: &Path,
+        settings: &RewardSettings,
+        sources: Sources,
+    ) -> Result<Self> {
         let shared = Arc::new(Shared {
             python: python.to_owned(),
             builtins: Arc::new(Builtins::new(settings)?),
+            sources,
             server: Mutex::default(),
             nodes: OnceLock::new(),
         });
@@ -88,6 +101,11 @@ impl Launcher {
     /// From now on new processes go to `nodes`. Only the first call counts.
     pub fn spread_over(&self, nodes: Box<dyn Nodes>) {
         let _ = self.shared.nodes.set(nodes);
+    }
+
+    /// The plug-in files that its processes have read.
+    pub fn sources(&self) -> &Sources {
+        &self.shared.sources
     }
 
     pub(crate) fn builtins(&self) -> Arc<Builtins> {

@@ -10,6 +10,8 @@ pub enum Event {
     UnknownTool,
     ToolException,
     ToolTimeout,
+    /// A call of any plug-in that was under way when its process or its MCP server was lost.
+    LostCall,
     /// A call beyond `max_parallel_calls`.
     IgnoredCall,
     /// The template shows an earlier turn otherwise than it was drawn. Once for an episode.
@@ -22,12 +24,13 @@ pub enum Event {
 
 impl Event {
     /// Each with its name in the metrics.
-    pub const ALL: [(Self, &str); 9] = [
+    pub const ALL: [(Self, &str); 10] = [
         (Self::ToolCall, "tool_calls"),
         (Self::MalformedCall, "malformed_calls"),
         (Self::UnknownTool, "unknown_tools"),
         (Self::ToolException, "tool_exceptions"),
         (Self::ToolTimeout, "tool_timeouts"),
+        (Self::LostCall, "lost_calls"),
         (Self::IgnoredCall, "ignored_calls"),
         (Self::RewrittenHistory, "rewritten_histories"),
         (Self::RecomputedToken, "recomputed_tokens"),

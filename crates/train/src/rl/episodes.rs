@@ -61,6 +61,11 @@ impl EpisodeWatch {
 
 fn explain(event: Event, total: usize) -> Option<String> {
     match event {
+        Event::LostCall => Some(format!(
+            "a tool process or an MCP server was lost with {} under way. \
+             Such a call may have taken effect, so it fails unless its plug-in is marked `idempotent`",
+            count(total, "call")
+        )),
         Event::RewrittenHistory => Some(format!(
             "in {} the chat template rewrites earlier turns, as by dropping their reasoning. \
              The model sees them as it sampled them unless rollout.multi_turn.use_inference_chat_template=true",
