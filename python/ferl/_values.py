@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
+from ._columnar import is_columnar, without_null_fields
 from ._errors import problem
 
 _MAX_DEPTH = 64
@@ -63,7 +64,7 @@ def encode_rows(name: str, data: Iterable[Mapping[str, Any]]) -> str:
             "files go in data.train_files and data.val_files",
         )
     encoded = (encode_row(f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
-    return f"[{','.join(encoded)}]"
+    return f"[{','.join(map(without_null_fields, encoded) if is_columnar(data) else encoded)}]"
 
 
 def encode_row(location: str, row: object) -> str:
