@@ -4,13 +4,19 @@ use std::sync::LazyLock;
 
 use ferl_base::{Bytes, Result};
 use regex::Regex;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-use crate::Tokenizer;
 use crate::columns::{Record, TEXT_ONLY, kind_of, object};
 use crate::limits::MAX_CONVERSATION;
+use crate::message::{content, message};
+use crate::{Conversation, Rendered, Speakers, Tokenizer, json};
+
+/// What is wrong with a message, and the remedy.
+type Fault = (String, &'static str);
 
 const FORM: &str = r#"store a list such as [{"role": "user", "content": "..."}]"#;
+const CALLS_FORM: &str =
+    r#"store a list such as [{"function": {"name": "f", "arguments": {"x": 1}}}]"#;
 
 pub(crate) fn text_size(messages: &[Value]) -> Bytes {
     Bytes(messages.iter().map(|message| content(message).len() as u64).sum())
@@ -27,7 +33,12 @@ pub(crate) fn check_size(record: &Record, column: &str, messages: &[Value]) -> R
 }
 
 /// Reads at least one message. Each has a `role` and a `content` that are text, and no null field.
-pub(crate) fn read_messages(record: &Record, column: &str, value: &Value) -> Result<Vec<Value>> {
+pub(crate) fn read_messages(
+    record: &Record,
+    column: &str,
+    value: &Value,
+    tokenizer: &Tokenizer,
+) -> Result<Vec<Value>> {
     // Plain text may start with a bracket too, but hardly with a bracket and such a key.
     static SERIALISED: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r#"^\s*(\[\s*\]\s*$|(\[\s*)?\{\s*["'](role|content)["']\s*:)"#)
@@ -37,7 +48,7 @@ pub(crate) fn read_messages(record: &Record, column: &str, value: &Value) -> Res
     match value {
         Value::String(text) => match serde_json::from_str(text) {
             Ok(json) if has_role(&json) || SERIALISED.is_match(text) => {
-                read_messages(record, column, &json)
+                read_messages(record, column, &json, tokenizer)
             }
             Err(error) if SERIALISED.is_match(text) => Err(record.error(
                 column,
@@ -51,7 +62,7 @@ pub(crate) fn read_messages(record: &Record, column: &str, value: &Value) -> Res
         }
         Value::Array(items) => {
             let read = |(index, item)| {
-                read_message(item).map_err(|(cause, remedy)| {
+                read_message(item, tokenizer).map_err(|(cause, remedy)| {
                     record.error(
                         column,
                         format!("has a message (number {}) {cause}", index + 1),
@@ -69,8 +80,7 @@ pub(crate) fn read_messages(record: &Record, column: &str, value: &Value) -> Res
     }
 }
 
-/// Fails with a cause and a remedy.
-fn read_message(item: &Value) -> Result<Value, (String, &'static str)> {
+fn read_message(item: &Value, tokenizer: &Tokenizer) -> Result<Value, Fault> {
     let mut fields = object(item).ok_or_else(|| (format!("that is {}", kind_of(item)), FORM))?;
     fields.retain(|_, value| !value.is_null());
     let Some(role) = fields.get("role").and_then(Value::as_str) else {
@@ -84,6 +94,12 @@ fn read_message(item: &Value) -> Result<Value, (String, &'static str)> {
             "write roles in lower case, without spaces",
         ));
     }
+    let may_be_silent = fields.contains_key("tool_calls") || fields.contains_key("function_call");
+    if let Some(calls) = fields.get_mut("tool_calls") {
+        *calls = read_calls(calls, tokenizer)?.into();
+    }
+    // Llama's template takes any message that has the field for a call.
+    fields.retain(|name, value| name != "tool_calls" || value[0].is_object());
     let content = match fields.get("content") {
         Some(Value::String(_)) => return Ok(fields.into()),
         Some(Value::Array(parts)) => parts.iter().map(text_of_part).collect::<Result<_, _>>()?,
@@ -93,15 +109,47 @@ fn read_message(item: &Value) -> Result<Value, (String, &'static str)> {
                 "store the content as text",
             ));
         }
-        None if fields.contains_key("tool_calls") => String::new(),
+        None if may_be_silent => String::new(),
         None => return Err(("with no `content`".to_owned(), FORM)),
     };
     fields.insert("content".to_owned(), content.into());
     Ok(fields.into())
 }
 
+/// The list, each call and a call's arguments may all be JSON text.
+fn read_calls(calls: &Value, tokenizer: &Tokenizer) -> Result<Vec<Value>, Fault> {
+    let not_calls = || ("whose `tool_calls` is not a list of calls".to_owned(), CALLS_FORM);
+    let calls = match calls {
+        Value::String(text) if text.trim().is_empty() => return Ok(Vec::new()),
+        Value::String(text) => &json::parse(text.as_bytes()).map_err(|_| not_calls())?,
+        stored => stored,
+    };
+    let read = |call| {
+        let mut call = Value::from(object(call).ok_or_else(not_calls)?);
+        let function = if call["function"].is_object() { &mut call["function"] } else { &mut call };
+        if let Some(text) = function["arguments"].as_str()
+            && !tokenizer.takes_arguments_as_text()
+        {
+            function["arguments"] = read_arguments(text)?;
+        }
+        Ok(call)
+    };
+    calls.as_array().ok_or_else(not_calls)?.iter().map(read).collect()
+}
+
+/// OpenAI's API has arguments as JSON text, which a template would print as a quoted string.
+fn read_arguments(text: &str) -> Result<Value, Fault> {
+    let fault = match json::parse(text.as_bytes()) {
+        Ok(arguments) if arguments.is_object() => return Ok(arguments),
+        Ok(other) => format!("{}, not a mapping", kind_of(&other)),
+        Err(_) if text.trim().is_empty() => return Ok(Map::new().into()),
+        Err(fault) => fault,
+    };
+    Err((format!("with a tool call whose `arguments` is {fault}"), CALLS_FORM))
+}
+
 /// Parts are joined because text-only templates print a list of them as nothing, or as code.
-fn text_of_part(part: &Value) -> Result<&str, (String, &'static str)> {
+fn text_of_part(part: &Value) -> Result<&str, Fault> {
     match (part["type"].as_str(), part["text"].as_str().or(part.as_str())) {
         (None | Some("text"), Some(text)) => Ok(text),
         (None | Some("text"), None) => Err(("with a part that has no `text`".to_owned(), FORM)),
@@ -109,14 +157,6 @@ fn text_of_part(part: &Value) -> Result<&str, (String, &'static str)> {
             Err((format!("with a part of type `{kind}`, but ferl trains on text only"), TEXT_ONLY))
         }
     }
-}
-
-pub(crate) fn message(role: &str, content: &str) -> Value {
-    json!({"role": role, "content": content})
-}
-
-pub(crate) fn content(message: &Value) -> &str {
-    message["content"].as_str().unwrap_or_default()
 }
 
 /// A chat template with everything but the messages filled in.
@@ -132,40 +172,31 @@ impl<'a> Chat<'a> {
         Self { tokenizer, record, tools: Vec::new(), variables: Map::new() }
     }
 
-    pub fn render(&self, messages: &[Value], add_generation_prompt: bool) -> Result<String> {
-        self.tokenizer
-            .render_with(messages, &self.tools, add_generation_prompt, &self.variables)
-            .map_err(|error| self.record.blame(error))
+    pub fn conversation<'b>(&'b self, messages: &'b [Value]) -> Conversation<'b> {
+        let speakers = Speakers::Episode { from_dataset: messages.len() };
+        Conversation { messages, tools: &self.tools, speakers, variables: Some(&self.variables) }
     }
 
-    /// Renders the messages of `column`, and refuses them if the last question leaves no trace.
-    /// Many templates skip a role that they do not know.
-    pub fn render_whole(
-        &self,
-        column: &str,
-        messages: &[Value],
-        add_generation_prompt: bool,
-    ) -> Result<String> {
-        let text = self.render(messages, add_generation_prompt)?;
-        let asks = |message: &Value| {
-            !matches!(message["role"].as_str(), Some("system" | "assistant" | "tool"))
+    pub fn render_prompt(&self, messages: &[Value]) -> Result<Rendered> {
+        let rendered = self.tokenizer.render_prompt(self.conversation(messages));
+        rendered.map_err(|error| self.record.blame(error))
+    }
+
+    pub fn render_closed(&self, messages: &[Value]) -> Result<Rendered> {
+        let rendered = self.tokenizer.render_closed(self.conversation(messages));
+        rendered.map_err(|error| self.record.blame(error))
+    }
+
+    /// Many templates skip a role that they do not know, and some print no tool calls.
+    pub fn require_all_shown(&self, column: &str, messages: &[Value]) -> Result<()> {
+        let Some(omission) = self.tokenizer.left_out(self.conversation(messages)) else {
+            return Ok(());
         };
-        let Some(index) = messages.iter().rposition(asks) else {
-            return Ok(text);
-        };
-        // A search for the words would not do: a template may escape or edit them.
-        let mut altered = messages.to_vec();
-        altered[index]["content"] = format!("x{}", content(&messages[index])).into();
-        if self.render(&altered, add_generation_prompt)? != text {
-            return Ok(text);
-        }
         Err(self.record.error(
             column,
-            format!(
-                "has a message with the role {} that the chat template leaves out",
-                messages[index]["role"]
-            ),
-            "use the roles system, user, assistant and tool, or set model.custom_chat_template",
+            format!("has {omission}"),
+            "use the roles system, user, assistant and tool, with calls in `tool_calls`, \
+             and a model or a model.custom_chat_template that prints them",
         ))
     }
 }

@@ -10,6 +10,8 @@ mod examples;
 pub mod gsm8k;
 mod json;
 mod limits;
+mod message;
+mod omissions;
 mod order;
 mod prompts;
 mod sequel;
@@ -27,6 +29,7 @@ pub use prompts::{
     DataSource, Prompt, PromptSet, PromptSummary, Reads, Routing, SINGLE_TURN, TOOL_AGENT,
     tool_name,
 };
+pub use sequel::Sequel;
 pub use source::{MemoryRows, Row, RowSource, open_files};
 pub use table::{Lengths, Scan};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Conversation, Rendered, Speakers, Tokenizer};

@@ -1,17 +1,45 @@
 //! What a chat template writes after one of the assistant's messages.
+//!
+//! To render the whole conversation at every turn takes time that grows with the square of the
+//! turns. Most templates give the same sequel for an excerpt: the opening and the last turns. One
+//! that does not, because it numbers the turns for example, gets the whole conversation.
 
 use ferl_base::Result;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::Tokenizer;
-use crate::conversation::message;
-use crate::turns::PROBE;
+use crate::message::{content, is_assistant, message};
+use crate::tokenizer::{probe_absent_from, unescape};
+use crate::{Conversation, Speakers, Tokenizer};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Sequel {
+    /// From the end of the reply's words through the generation prompt. `None` if the template
+    /// leaves the reply out.
+    pub ids: Option<Vec<u32>>,
+    /// Whether the reply or its prompt is now shown otherwise, as when reasoning is dropped.
+    /// Trimming does not count.
+    pub rewrites: bool,
+}
 
 impl Tokenizer {
-    /// The ids from the end of the words of `messages[reply]` through the generation prompt, taken
-    /// from a render of the whole conversation. `None` if the template leaves that message out.
-    ///
-    /// The marker that closes the message is left out if it is one of `drawn_endings`.
+    /// What follows the assistant's message number `reply`, from 0. The marker that closes that
+    /// message is left out if it is one of `drawn_endings`.
+    pub fn sequel(
+        &self,
+        conversation: Conversation,
+        reply: usize,
+        drawn_endings: &[u32],
+    ) -> Result<Sequel> {
+        let has_variables = conversation.variables.is_some_and(|variables| !variables.is_empty());
+        let allows_excerpts = !has_variables && self.allows_excerpts(conversation.tools);
+        // A template that checks the order of the roles may refuse an excerpt and accept the whole.
+        let short =
+            allows_excerpts.then(|| self.sequel_in_excerpt(conversation, reply, drawn_endings));
+        short
+            .and_then(Result::ok)
+            .map_or_else(|| self.sequel_in(conversation, reply, drawn_endings), Ok)
+    }
+
     pub fn ids_after(
         &self,
         messages: &[Value],
@@ -19,22 +47,101 @@ impl Tokenizer {
         tools: &[Value],
         drawn_endings: &[u32],
     ) -> Result<Option<Vec<u32>>> {
-        let (mut probe, said) =
-            (PROBE.to_owned(), Value::from_iter(messages.iter().chain(tools).cloned()).to_string());
-        while said.contains(&probe) {
-            probe.push('q');
-        }
+        let conversation = Conversation::new(messages, tools, Speakers::Client);
+        Ok(self.sequel(conversation, reply, drawn_endings)?.ids)
+    }
+
+    pub(crate) fn sequel_in(
+        &self,
+        conversation: Conversation,
+        reply: usize,
+        drawn_endings: &[u32],
+    ) -> Result<Sequel> {
+        let messages = conversation.messages;
+        let before = self.render_prompt(conversation.with(&messages[..reply]))?.0;
+        let now = self.render_prompt(conversation)?.0;
+        let rewrites = !begins_with(&unescape(&now), &unescape(&before), content(&messages[reply]));
+
+        let probe = probe_absent_from(&now);
         let mut probed = messages.to_vec();
         probed[reply] = message("assistant", &probe);
-        let text = self.render(&probed, tools, true)?;
+        let text = self.render_prompt(conversation.with(&probed))?.0;
         let Some((_, after)) = text.split_once(&probe) else {
-            return Ok(None);
+            return Ok(Sequel { ids: None, rewrites });
         };
         let tokens = self.encode_with_spans(after)?;
         let first_word = tokens.iter().position(|(_, span)| {
             after.get(span.clone()).is_none_or(|piece| !piece.trim().is_empty())
         });
         let closing = first_word.filter(|&index| drawn_endings.contains(&tokens[index].0));
-        Ok(Some(tokens[closing.map_or(0, |index| index + 1)..].iter().map(|(id, _)| *id).collect()))
+        let ids = tokens[closing.map_or(0, |index| index + 1)..].iter().map(|(id, _)| *id);
+        Ok(Sequel { ids: Some(ids.collect()), rewrites })
     }
+
+    /// The excerpt has all before the assistant's first message, and goes on from its last but one.
+    /// A new question may make the template rewrite all since the last, so it then goes back to that.
+    fn sequel_in_excerpt(
+        &self,
+        conversation: Conversation,
+        reply: usize,
+        drawn_endings: &[u32],
+    ) -> Result<Sequel> {
+        let messages = conversation.messages;
+        let is_user = |message: &Value| message["role"] == "user";
+        let mut needed = reply;
+        if messages[reply..].iter().any(is_user) {
+            needed = messages[..reply].iter().rposition(is_user).unwrap_or(0);
+        }
+        let opening = messages[..reply].iter().position(is_assistant).unwrap_or(reply);
+        let resumed = messages[..needed].iter().rposition(is_assistant).unwrap_or(opening);
+        let excerpt = [&messages[..opening], &messages[resumed..]].concat();
+
+        let moved = |index: usize| index.min(opening) + index.saturating_sub(resumed);
+        let speakers = match conversation.speakers {
+            Speakers::Episode { from_dataset } => {
+                Speakers::Episode { from_dataset: moved(from_dataset) }
+            }
+            Speakers::Client => Speakers::Client,
+        };
+        let conversation = Conversation { speakers, ..conversation.with(&excerpt) };
+        self.sequel_in(conversation, moved(reply), drawn_endings)
+    }
+
+    /// Tries the template once on long conversations, of each shape that it might accept.
+    fn allows_excerpts(&self, tools: &[Value]) -> bool {
+        const TURNS: usize = 64;
+        const QUESTIONS: [&str; 2] = ["user", "user"];
+        const MIXED: [&str; 8] = ["tool", "user", "user", "user", "tool", "tool", "tool", "user"];
+        let has_tools = !tools.is_empty();
+        *self.allows_excerpts[usize::from(has_tools)].get_or_init(|| {
+            let parameters = json!({"type": "object", "properties": {}, "required": []});
+            let function = json!({"name": "f", "description": "F.", "parameters": parameters});
+            let tool = json!({"type": "function", "function": function});
+            let tools = Vec::from_iter(has_tools.then_some(tool));
+            let agrees = |opening: &[&str], roles: &[&str]| {
+                let mut messages = Vec::from_iter(opening.iter().map(|role| message(role, role)));
+                roles.iter().cycle().take(TURNS).enumerate().all(|(turn, role)| {
+                    let reply = messages.len();
+                    messages.push(message("assistant", &format!("<think>t{turn}</think>a{turn}")));
+                    messages.push(message(role, &format!("{role} {turn}")));
+                    if turn + roles.len() < TURNS {
+                        return true;
+                    }
+                    let conversation = Conversation::new(&messages, &tools, Speakers::Client);
+                    let whole = self.sequel_in(conversation, reply, &[]);
+                    whole.ok() == self.sequel_in_excerpt(conversation, reply, &[]).ok()
+                })
+            };
+            let openings: [&[&str]; 2] = [&["user"], &["system", "user"]];
+            openings.iter().all(|opening| agrees(opening, &QUESTIONS) && agrees(opening, &MIXED))
+        })
+    }
+}
+
+/// Whether `text` begins with `prompt` and then `reply`, if white space is ignored.
+fn begins_with(text: &str, prompt: &str, reply: &str) -> bool {
+    let visible = |character: &char| !character.is_whitespace();
+    let mut shown = text.chars().filter(visible);
+    let mut said = prompt.chars().chain(reply.chars()).filter(visible);
+    said.all(|character| shown.next() == Some(character))
 }

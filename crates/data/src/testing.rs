@@ -65,6 +65,18 @@ pub fn tokenizer_folder(mut config: Value) -> TempDir {
     folder
 }
 
+/// Adds tokens, each special or not, to a [`tokenizer_folder`].
+pub fn with_added_tokens(folder: TempDir, tokens: &[(&str, bool)]) -> TempDir {
+    let config = fs::read(folder.path().join("tokenizer_config.json")).unwrap();
+    let mut config: Value = serde_json::from_slice(&config).unwrap();
+    for (id, (text, special)) in (261..).zip(tokens) {
+        config["added_tokens_decoder"][id.to_string()] =
+            json!({"content": text, "special": special});
+    }
+    write(&folder, "tokenizer_config.json", config.to_string());
+    folder
+}
+
 /// A tokenizer with one of the templates in `testdata`.
 pub fn tokenizer(template: &str, variables: Value) -> Arc<Tokenizer> {
     let source = fs::read_to_string(testdata(template)).unwrap();

@@ -1,17 +1,18 @@
 //! Finds the assistant's turns in a rendered conversation.
 //!
 //! Rendering turn by turn goes wrong for templates that treat earlier turns differently from
-//! the last. So the conversation is always rendered whole, once more for each assistant message
-//! with a probe in its place. What surrounds the probe is not that message's.
+//! the last. So the conversation is always rendered whole, and once more with a probe in place of
+//! each assistant message. What lies between the probes is not the assistant's, and is looked up
+//! in the real text. Only if that is ambiguous does each message get a render of its own.
 
 use std::ops::Range;
 
 use ferl_base::Result;
 use serde_json::Value;
 
-use crate::conversation::{Chat, content, message};
-
-pub(crate) const PROBE: &str = "Qz7probe4ferl9Zq";
+use crate::conversation::Chat;
+use crate::message::{content, is_assistant, message};
+use crate::tokenizer::{probe_absent_from, unescape};
 
 pub(crate) struct Turn<'a> {
     /// The message's place in the conversation, from 1.
@@ -27,7 +28,7 @@ impl Turn<'_> {
         let reasoning =
             ["reasoning_content", "thinking", "reasoning"].map(|name| self.message[name].as_str());
         let pieces = content(self.message).split("<think>").flat_map(|part| part.split("</think>"));
-        let shown = &text[self.span.clone()];
+        let shown = unescape(&text[self.span.clone()]);
         pieces
             .chain(reasoning.into_iter().flatten().take(1))
             .all(|piece| shown.contains(piece.trim()))
@@ -41,26 +42,30 @@ pub(crate) fn assistant_turns<'a>(
     messages: &'a [Value],
     text: &str,
 ) -> Result<Vec<Turn<'a>>> {
-    let frame = Frame::of(chat)?;
-    let mut turns: Vec<Turn> = Vec::new();
-    for (index, original) in messages.iter().enumerate() {
-        if original["role"] != "assistant" {
-            continue;
-        }
+    let frame = Frame::of(chat, text)?;
+    let indices =
+        Vec::from_iter((0..messages.len()).filter(|&index| is_assistant(&messages[index])));
+    let render_probed = |indices: &[usize]| {
         let mut probed = messages.to_vec();
-        probed[index] = message("assistant", PROBE);
-        let floor = turns.last().map_or(0, |turn| turn.span.end);
+        indices.iter().for_each(|&index| probed[index] = message("assistant", &frame.probe));
+        chat.render_closed(&probed).map(|rendered| rendered.0)
+    };
+    let at_once = render_probed(&indices).ok().and_then(|probed| frame.locate_all(text, &probed));
+    let mut spans = at_once.filter(|spans| spans.len() == indices.len()).unwrap_or_default();
+    for &index in &indices[spans.len()..] {
+        let floor = spans.last().map_or(0, |span| span.end);
         let number = index + 1;
-        let span = frame.locate(text, &chat.render(&probed, false)?, floor).ok_or_else(|| {
+        spans.push(frame.locate(text, &render_probed(&[index])?, floor).ok_or_else(|| {
             chat.record.error(
                 column,
                 format!("has an assistant message (number {number}) that cannot be found in the chat template's output"),
                 "set model.custom_chat_template to one that prints each message once, in order",
             )
-        })?;
-        turns.push(Turn { number, message: original, span });
+        })?);
     }
-    Ok(turns)
+    let turn =
+        |(index, span): (usize, _)| Turn { number: index + 1, message: &messages[index], span };
+    Ok(indices.into_iter().zip(spans).map(turn).collect())
 }
 
 /// What a template writes around an assistant's words.
@@ -69,36 +74,62 @@ struct Frame {
     header: String,
     /// Up to and including the end marker, such as `<|im_end|>`.
     closing: String,
+    probe: String,
 }
 
 impl Frame {
-    fn of(chat: &Chat) -> Result<Self> {
-        let exchange = [message("user", "?"), message("assistant", PROBE)];
-        let question = chat.render(&exchange[..1], false)?;
-        let prompt = chat.render(&exchange[..1], true)?;
-        let answered = chat.render(&exchange, false)?;
-        let tail = answered.split_once(PROBE).map_or("", |(_, tail)| tail);
-        let tokens = chat.tokenizer.encode_with_spans(tail)?;
-        let closing = match tokens.iter().find(|(id, _)| chat.tokenizer.is_marker(*id)) {
-            Some((_, marker)) => &tail[..marker.end],
-            None => tail,
-        };
-        let shared = common_prefix(&question, &prompt);
-        Ok(Self { header: prompt[shared..].to_owned(), closing: closing.trim_end().to_owned() })
+    fn of(chat: &Chat, text: &str) -> Result<Self> {
+        let question = [message("user", "?")];
+        let (closed, prompt) = (chat.render_closed(&question)?.0, chat.render_prompt(&question)?.0);
+        let closing = chat.tokenizer.closing(chat.conversation(&[]));
+        Ok(Self {
+            header: prompt[common_prefix(&closed, &prompt)..].to_owned(),
+            closing: closing.map_err(|error| chat.record.blame(error))?.text,
+            probe: probe_absent_from(text),
+        })
+    }
+
+    /// The bytes of `text` that stand where `probed` has probes, if they can lie in only one way.
+    fn locate_all(&self, text: &str, probed: &str) -> Option<Vec<Range<usize>>> {
+        let gaps = Vec::from_iter(probed.split(&self.probe));
+        let [first, middle @ .., last] = &gaps[..] else { return None };
+        let middle = middle.iter().map(|gap| self.through_header(self.after_closing(gap)));
+        let mut start = text.len() - text.strip_prefix(self.through_header(first))?.len();
+        let end = text.strip_suffix(self.after_closing(last))?.len();
+
+        let mut spans = Vec::new();
+        for gap in middle.clone() {
+            let length = text.get(start..end)?.find(gap)?;
+            spans.push(start..start + length);
+            start += length + gap.len();
+        }
+        // The earliest place of each gap must also be its latest.
+        let mut limit = end;
+        for (gap, before) in middle.rev().zip(spans.iter().rev()) {
+            limit = text[..limit].rfind(gap).filter(|&at| at == before.end)?;
+        }
+        spans.push(start..end);
+        (start <= end).then_some(spans)
     }
 
     /// The bytes of `text`, at or after `floor`, that belong to the message that `probed` lacks.
     fn locate(&self, text: &str, probed: &str, floor: usize) -> Option<Range<usize>> {
-        let (before, after) = probed.split_once(PROBE)?;
-        // What the template adds after the header, such as an empty reasoning block, is learned.
-        let header = before.get(floor..)?.rfind(&self.header);
-        let header_end = header.map_or(before.len(), |at| floor + at + self.header.len());
+        let (before, after) = probed.split_once(&self.probe)?;
+        let header_end = floor + self.through_header(before.get(floor..)?).len();
         let start = header_end.min(common_prefix(text, before));
-        // A template may close its last turn with more lines than the others.
+        let end = text.strip_suffix(self.after_closing(after))?.len();
+        (floor <= start && start <= end && !after.contains(&self.probe)).then_some(start..end)
+    }
+
+    /// What the template adds after the header, such as an empty reasoning block, is learned.
+    fn through_header<'t>(&self, before: &'t str) -> &'t str {
+        before.rfind(&self.header).map_or(before, |at| &before[..at + self.header.len()])
+    }
+
+    /// A template may close its last turn with more lines than the others.
+    fn after_closing<'t>(&self, after: &'t str) -> &'t str {
         let mut closings = [self.closing.as_str()].into_iter().chain(self.closing.lines().take(1));
-        let rest = closings.find_map(|closing| after.strip_prefix(closing)).unwrap_or(after);
-        let end = text.strip_suffix(rest)?.len();
-        (floor <= start && start <= end && !after.contains(PROBE)).then_some(start..end)
+        closings.find_map(|closing| after.strip_prefix(closing)).unwrap_or(after)
     }
 }
 

@@ -7,11 +7,16 @@ use ferl_config::{SftDataSettings, Truncation};
 use serde_json::Value;
 
 use crate::columns::{Record, kind_of, object};
-use crate::conversation::{Chat, check_size, message, read_messages};
+use crate::conversation::{Chat, check_size, read_messages};
+use crate::message::message;
 use crate::table::Table;
 use crate::truncation::fit;
-use crate::turns::assistant_turns;
-use crate::{Lengths, RowSource, Scan, Tokenizer};
+use crate::turns::{Turn, assistant_turns};
+use crate::{Conversation, Lengths, RowSource, Scan, Tokenizer};
+
+/// ShareGPT's roles for the model's turns. A template that prints any role would show them, and
+/// they would not be learned.
+const OTHER_NAMES_OF_THE_ASSISTANT: [&str; 2] = ["gpt", "function_call"];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Example {
@@ -79,6 +84,11 @@ impl ExampleSet {
         self.table.get(indices, |record| Ok(self.reader.read(record)?.0))
     }
 
+    /// Changes when the rows do, but not when their files are moved or touched.
+    pub fn fingerprint(&self) -> u32 {
+        self.table.fingerprint()
+    }
+
     pub fn summary(&self) -> &ExampleSummary {
         &self.summary
     }
@@ -116,19 +126,20 @@ impl Reader {
     /// The conversation, and the column to name if something is wrong with it.
     fn messages(&self, record: &Record) -> Result<(&str, Vec<Value>)> {
         let settings = &self.settings;
+        let read = |column, value| read_messages(record, column, value, &self.tokenizer);
         if settings.prompt_key.is_none() && settings.response_key.is_none() {
-            let column = &settings.messages_key;
+            let column = settings.messages_key.as_str();
             let remedy = "set data.messages_key, or data.prompt_key and data.response_key";
-            return Ok((column, read_messages(record, column, record.require(column, remedy)?)?));
+            return Ok((column, read(column, record.require(column, remedy)?)?));
         }
         let question = settings.prompt_key.as_deref().unwrap_or("question");
         let value = field(record, question, &settings.prompt_dict_keys, "prompt")?;
-        let mut messages = read_messages(record, question, value)?;
+        let mut messages = read(question, value)?;
         let answer = settings.response_key.as_deref().unwrap_or("answer");
         match field(record, answer, &settings.response_dict_keys, "response")? {
             Value::String(text) => messages.push(message("assistant", text)),
             Value::Number(number) => messages.push(message("assistant", &number.to_string())),
-            value => messages.extend(read_messages(record, answer, value)?),
+            value => messages.extend(read(answer, value)?),
         }
         Ok((answer, messages))
     }
@@ -145,12 +156,21 @@ impl Reader {
         if let Some(thinking) = self.enable_thinking(record)? {
             chat.variables.insert("enable_thinking".to_owned(), thinking.into());
         }
-        let text = chat.render_whole(column, messages, false)?;
-        let turns = assistant_turns(&chat, column, messages, &text)?;
-        if turns.is_empty() {
-            let remedy = "add a message with the role assistant, or remove the row";
-            return Err(record.error(column, "has no assistant message to learn", remedy));
+        let rendered = chat.render_closed(messages)?;
+        chat.require_all_shown(column, messages)?;
+        let without_tools = Conversation { tools: &[], ..chat.conversation(messages) };
+        if !chat.tools.is_empty()
+            && self.tokenizer.render_closed(without_tools).is_ok_and(|other| other == rendered)
+        {
+            return Err(record.error(
+                &self.settings.tools_key,
+                "has tools that the chat template leaves out",
+                "set model.custom_chat_template to one that prints them or, if the messages \
+                 describe the tools, set data.tools_key to a column that the rows do not have",
+            ));
         }
+        let text = rendered.0;
+        let turns = learned_turns(&chat, column, messages, &text)?;
         let shortened = turns.iter().find(|turn| !turn.is_whole(&text));
         if let Some(turn) = shortened.filter(|_| !self.settings.ignore_input_ids_mismatch) {
             return Err(record.error(
@@ -162,11 +182,10 @@ impl Reader {
         }
         let tokens =
             self.tokenizer.encode_with_spans(&text).map_err(|error| record.blame(error))?;
+        let mut spans = turns.iter().map(|turn| &turn.span).peekable();
         let mark = |(id, bytes): (u32, std::ops::Range<usize>)| {
-            (
-                id,
-                turns.iter().any(|turn| bytes.start < turn.span.end && turn.span.start < bytes.end),
-            )
+            while spans.next_if(|span| span.end <= bytes.start).is_some() {}
+            (id, spans.peek().is_some_and(|span| span.start < bytes.end))
         };
         Ok(tokens.into_iter().map(mark).collect())
     }
@@ -201,6 +220,42 @@ impl Reader {
             )),
         }
     }
+}
+
+/// The assistant's turns, but for those with `weight: 0`. There is at least one.
+fn learned_turns<'a>(
+    chat: &Chat,
+    column: &str,
+    messages: &'a [Value],
+    text: &str,
+) -> Result<Vec<Turn<'a>>> {
+    let refuse = |cause: String, remedy| Err(chat.record.error(column, cause, remedy));
+    let mut roles = messages.iter().filter_map(|message| message["role"].as_str());
+    if let Some(role) = roles.find(|role| OTHER_NAMES_OF_THE_ASSISTANT.contains(role)) {
+        let cause = format!("has a message with the role {role:?}, which would not be learned");
+        return refuse(cause, "give it the role assistant, with calls in `tool_calls`");
+    }
+    let mut learned = Vec::new();
+    for turn in assistant_turns(chat, column, messages, text)? {
+        let weight = match &turn.message["weight"] {
+            Value::Null => Some(1.0),
+            Value::Bool(flag) => Some(f64::from(*flag)),
+            other => other.as_f64(),
+        };
+        if weight == Some(1.0) {
+            learned.push(turn);
+        } else if weight != Some(0.0) {
+            let (number, weight) = (turn.number, &turn.message["weight"]);
+            let cause =
+                format!("has an assistant message (number {number}) with the weight {weight}");
+            return refuse(cause, "store the number 1 to learn it, or 0 to keep it as context");
+        }
+    }
+    if learned.is_empty() {
+        let remedy = "add a message with the role assistant and no `weight: 0`, or remove the row";
+        return refuse("has no assistant message to learn".to_owned(), remedy);
+    }
+    Ok(learned)
 }
 
 /// The value at the end of `path` within a column. `side` is `prompt` or `response`.

@@ -2,7 +2,7 @@
 
 mod routing;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ferl_base::{Error, Result, count};
@@ -11,8 +11,9 @@ use serde_json::{Map, Value};
 
 pub use self::routing::{Reads, Routing, SINGLE_TURN, TOOL_AGENT, tool_name};
 use crate::columns::{Record, kind_of};
-use crate::conversation::{Chat, check_size, content, read_messages, text_size};
+use crate::conversation::{Chat, check_size, read_messages, text_size};
 use crate::limits::MAX_CONVERSATION;
+use crate::message::{content, is_assistant};
 use crate::table::Table;
 use crate::truncation::fit;
 use crate::{Lengths, Row, RowSource, Scan, Tokenizer};
@@ -59,6 +60,8 @@ pub struct PromptSummary {
     pub data_sources: BTreeMap<String, DataSource>,
     /// The rows of each agent.
     pub agents: BTreeMap<String, usize>,
+    /// The names of the columns, as the files spell them.
+    pub columns: BTreeSet<String>,
 }
 
 /// Where to point a user whose `data_source` has no scorer, or whose scorer lacks an answer.
@@ -66,6 +69,8 @@ pub struct PromptSummary {
 pub struct DataSource {
     pub first_row: String,
     pub first_row_without_ground_truth: Option<String>,
+    /// Whether any of its rows has a ground truth.
+    pub has_ground_truth: bool,
 }
 
 pub struct PromptSet {
@@ -95,13 +100,15 @@ impl PromptSet {
         let measure = |record: &Record| {
             let prompt = reader.whole(record)?;
             let length = if reader.drops_unread(&prompt) { usize::MAX } else { prompt.ids.len() };
-            Ok((length, if filter { prompt } else { reader.fit(record, prompt)? }))
+            let columns = Vec::from_iter(record.row.keys().cloned());
+            Ok((length, columns, if filter { prompt } else { reader.fit(record, prompt)? }))
         };
         let mut summary = PromptSummary::default();
         let mut kept = Vec::new();
         let mut shortest = usize::MAX;
         let scan = if filter { Scan::All } else { scan };
-        summary.checked = table.scan(scan, measure, |index, (length, prompt)| {
+        summary.checked = table.scan(scan, measure, |index, (length, columns, prompt)| {
+            summary.columns.extend(columns);
             shortest = shortest.min(length);
             if filter && length > limit {
                 summary.dropped += 1;
@@ -142,6 +149,11 @@ impl PromptSet {
         self.table.get(indices, |record| self.reader.fit(record, self.reader.whole(record)?))
     }
 
+    /// Changes when the rows do, but not when their files are moved or touched.
+    pub fn fingerprint(&self) -> u32 {
+        self.table.fingerprint()
+    }
+
     pub fn summary(&self) -> &PromptSummary {
         &self.summary
     }
@@ -159,10 +171,22 @@ impl PromptSummary {
         let source = self.data_sources.entry(prompt.data_source).or_insert_with(|| DataSource {
             first_row: prompt.location.clone(),
             first_row_without_ground_truth: None,
+            has_ground_truth: false,
         });
-        if prompt.ground_truth.is_null() {
+        if is_blank(&prompt.ground_truth) {
             source.first_row_without_ground_truth.get_or_insert(prompt.location);
+        } else {
+            source.has_ground_truth = true;
         }
+    }
+}
+
+/// Whether a ground truth says nothing.
+fn is_blank(truth: &Value) -> bool {
+    match truth {
+        Value::String(text) => text.trim().is_empty(),
+        Value::Array(items) => items.iter().all(is_blank),
+        other => other.is_null(),
     }
 }
 
@@ -197,15 +221,15 @@ impl Reader {
         let column = self.prompt_column(record);
         if reads != Reads::Nothing || record.get(column).is_some() {
             let remedy = "set data.prompt_key to the column that holds the prompt";
-            prompt.messages = read_messages(record, column, record.require(column, remedy)?)?;
+            let stored = record.require(column, remedy)?;
+            prompt.messages = read_messages(record, column, stored, &self.tokenizer)?;
             if self.drops_unread(&prompt) {
                 return Ok(prompt);
             }
             if self.settings.truncation == Truncation::Error {
                 check_size(record, column, &prompt.messages)?;
             }
-            let text = self.text(record, column, &prompt)?;
-            prompt.ids = self.tokenizer.encode(&text).map_err(|error| record.blame(error))?;
+            prompt.ids = self.ids(record, column, &prompt)?;
             if prompt.ids.is_empty() {
                 let remedy = "check the tokenizer, or remove the row";
                 return Err(record.error(column, "gives no tokens", remedy));
@@ -240,7 +264,7 @@ impl Reader {
         }
     }
 
-    fn text(&self, record: &Record, column: &str, prompt: &Prompt) -> Result<String> {
+    fn ids(&self, record: &Record, column: &str, prompt: &Prompt) -> Result<Vec<u32>> {
         let messages = &prompt.messages;
         let is_blank = |message: &Value| content(message).trim().is_empty();
         let question = messages.iter().rfind(|message| message["role"] == "user");
@@ -251,18 +275,36 @@ impl Reader {
                 "fill it in, or remove the row",
             ));
         }
-        match self.settings.prompt_format {
-            PromptFormat::Chat => {
-                let chat = Chat { tools: prompt.tools.to_vec(), ..Chat::new(&self.tokenizer, record) };
-                chat.render_whole(column, messages, true)
+        let is_unfinished = messages.last().is_some_and(is_assistant);
+        let ids = match self.settings.prompt_format {
+            PromptFormat::Chat if is_unfinished && !self.tokenizer.continues_final_message() => {
+                return Err(record.error(
+                    column,
+                    "ends with the assistant's message, so the model would be shown an answer",
+                    "remove that message or, if the model is to go on from its words, \
+                     set +data.apply_chat_template_kwargs.continue_final_message=true",
+                ));
             }
-            PromptFormat::Raw if messages[0]["role"] == "system" && question.is_some() => Err(record.error(
-                column,
-                "starts with a system message, and data.prompt_format=raw would drop the question after it",
-                "put the whole prompt in the first message, or set data.prompt_format=chat",
-            )),
-            PromptFormat::Raw => Ok(content(&messages[0]).to_owned()),
-        }
+            PromptFormat::Chat => {
+                let chat =
+                    Chat { tools: prompt.tools.to_vec(), ..Chat::new(&self.tokenizer, record) };
+                let rendered = chat.render_prompt(messages)?;
+                chat.require_all_shown(column, messages)?;
+                self.tokenizer.encode_rendered(&rendered)
+            }
+            PromptFormat::Raw if messages.len() > 1 => {
+                return Err(record.error(
+                    column,
+                    format!(
+                        "has {} messages, and data.prompt_format=raw would drop all but the first",
+                        messages.len()
+                    ),
+                    "put the whole prompt in one message, or set data.prompt_format=chat",
+                ));
+            }
+            PromptFormat::Raw => self.tokenizer.encode(content(&messages[0])),
+        };
+        ids.map_err(|error| record.blame(error))
     }
 
     fn ground_truth(&self, record: &Record) -> Result<Value> {

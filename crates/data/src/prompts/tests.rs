@@ -2,7 +2,7 @@ use ferl_config::Truncation;
 use serde_json::json;
 
 use super::*;
-use crate::conversation::message;
+use crate::message::message;
 use crate::open_files;
 use crate::testing::{assert_mentions, memory, message_of, tokenizer, write};
 
@@ -74,6 +74,46 @@ fn a_prompt_that_would_be_lost_is_refused() {
 }
 
 #[test]
+fn every_message_and_call_must_reach_the_model() {
+    let call = json!({"function": {"name": "f", "arguments": "{}"}});
+    let calling = json!({"role": "assistant", "content": "Wait.", "tool_calls": [call]});
+    for (template, middle, expected) in [
+        ("plain.jinja", calling, "a tool call"),
+        ("chatml.jinja", message("observation", "4"), "a message with the role \"observation\""),
+        ("chatml.jinja", message("system", "Late."), "a message with the role \"system\""),
+    ] {
+        let rows =
+            memory([json!({"prompt": [message("user", "a"), middle, message("user", "b")]})]);
+        let (settings, tokenizer) = (DataSettings::default(), tokenizer(template, json!({})));
+        assert_mentions(
+            PromptSet::open(rows, &settings, None, tokenizer, Routing::default(), Scan::All),
+            &format!(
+                "row 1: column `prompt` has {expected} that the chat template leaves out (message 2)"
+            ),
+        );
+    }
+}
+
+#[test]
+fn a_last_message_of_the_assistants_is_refused_or_continued() {
+    let row = |last: Value| json!({"prompt": [message("user", "q"), last]});
+    let unfinished = row(message("assistant", "It is "));
+    assert_mentions(read(unfinished.clone()), "row 1: column `prompt` ends with the assistant's");
+
+    let continued = |template, row| {
+        let tokenizer = tokenizer(template, json!({"continue_final_message": true}));
+        let settings = DataSettings::default();
+        PromptSet::open(memory([row]), &settings, None, tokenizer, Routing::default(), Scan::All)
+            .map(|set| texts(&set).remove(0))
+    };
+    assert!(continued("chatml.jinja", unfinished.clone()).unwrap().ends_with("assistant\nIt is "));
+    assert!(continued("headers.jinja", unfinished).unwrap().ends_with("\n\nIt is"));
+    assert!(continued("chatml.jinja", json!({"prompt": "q"})).unwrap().ends_with("assistant\n"));
+    let calling = json!({"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]});
+    assert_mentions(continued("chatml.jinja", row(calling)), "row 1: the last message cannot be");
+}
+
+#[test]
 fn what_needs_more_than_text_and_one_turn_is_refused_by_name() {
     assert_mentions(read(json!({"prompt": "q", "videos": ["a.mp4"]})), "column `videos`");
     assert_mentions(read(json!({"prompt": "q", "agent_name": "mine"})), "`tool_agent`");
@@ -110,6 +150,11 @@ fn ground_truths_keep_their_type_and_gaps_are_located() {
     assert_eq!(sources["a"].first_row, "rows, row 1");
     assert_eq!(sources["a"].first_row_without_ground_truth.as_deref(), Some("rows, row 3"));
     assert_eq!(sources["unknown"].first_row, "rows, row 5");
+    assert!(sources["a"].has_ground_truth && !sources["unknown"].has_ground_truth);
+    assert_eq!(Vec::from_iter(&set.summary().columns), ["data_source", "prompt", "reward_model"]);
+
+    let blank = open([json!(" "), json!([]), json!([""])].map(row), &DataSettings::default());
+    assert!(!blank.unwrap().summary().data_sources["a"].has_ground_truth);
 }
 
 #[test]
@@ -182,10 +227,11 @@ fn tool_schemas_count_towards_the_limit() {
 }
 
 #[test]
-fn a_raw_prompt_is_the_first_message_unless_that_hides_the_question() {
+fn a_raw_prompt_is_its_only_message() {
     let row = |role| [json!({"prompt": [message(role, " a\n"), message("user", "b")]})];
-    assert_eq!(texts(&open(row("user"), &raw(9)).unwrap()), [" a\n"]);
-    assert_mentions(open(row("system"), &raw(9)), "would drop the question");
+    assert_eq!(texts(&open(prompts([" a\n"]), &raw(9)).unwrap()), [" a\n"]);
+    assert_mentions(open(row("system"), &raw(9)), "would drop all but the first");
+    assert_mentions(open(row("user"), &raw(9)), "would drop all but the first");
 }
 
 #[test]

@@ -7,8 +7,12 @@ use std::path::Path;
 use ferl_base::{Error, IoContext, Result};
 use serde_json::{Map, Value, json};
 
+use super::saved::{ENTRY, Saved};
+
 const VOCABULARY: &str = "tokenizer.json";
 const CONFIG: &str = "tokenizer_config.json";
+const MODEL_CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 /// Files that only other programs read. They are passed on to checkpoints.
 const OTHERS: [&str; 4] = ["added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json"];
@@ -25,8 +29,9 @@ pub(super) struct Files {
     pub special_tokens: Map<String, Value>,
     /// Pairs of name and source.
     pub templates: Vec<(String, String)>,
-    /// From the model's own config, where the folder has one.
-    pub model_type: Option<String>,
+    /// The model's own two configs, which are empty where the folder lacks them.
+    model: Map<String, Value>,
+    generation: Map<String, Value>,
     others: Vec<(&'static str, Vec<u8>)>,
 }
 
@@ -46,19 +51,27 @@ impl Files {
         for name in OTHERS.into_iter().chain([SPECIAL_TOKENS]) {
             others.extend(read(&folder.join(name))?.map(|bytes| (name, bytes)));
         }
-        let model = read_object(&folder.join("config.json"))?;
         Ok(Self {
             special_tokens: special_tokens(folder, &config)?,
             templates: templates(folder, &config)?,
-            model_type: model.get("model_type").and_then(Value::as_str).map(str::to_owned),
+            model: read_object(&folder.join(MODEL_CONFIG))?,
+            generation: read_object(&folder.join(GENERATION_CONFIG))?,
             vocabulary,
             config,
             others,
         })
     }
 
+    pub(super) fn model_type(&self) -> Option<&str> {
+        self.model.get("model_type")?.as_str()
+    }
+
+    pub(super) fn template_mentions(&self, text: &str) -> bool {
+        self.templates.iter().any(|(_, source)| source.contains(text))
+    }
+
     /// The templates go into the config, where every version of transformers looks for them.
-    pub(super) fn write(&self, folder: &Path) -> Result<()> {
+    pub(super) fn write(&self, folder: &Path, saved: &Saved) -> Result<()> {
         let mut config = self.config.clone();
         let templates = match self.templates.as_slice() {
             [] => Value::Null,
@@ -69,6 +82,8 @@ impl Files {
                 .collect(),
         };
         config.insert("chat_template".to_owned(), templates);
+        // Even an empty entry says that the checkpoint's manifest need not be asked.
+        config.insert(ENTRY.to_owned(), json!(saved));
         let config = format!("{:#}\n", Value::Object(config)).into_bytes();
 
         fs::create_dir_all(folder).at(folder, "create the tokenizer's folder")?;
@@ -78,6 +93,41 @@ impl Files {
             fs::write(&path, bytes).at(&path, "write the tokenizer")?;
         }
         Ok(())
+    }
+
+    /// Adds `ids` to those at which transformers and vLLM stop the model in `folder`.
+    pub(super) fn declare_endings(&self, folder: &Path, ids: &[u32]) -> Result<()> {
+        let endings = |config: &Map<String, Value>| match config.get("eos_token_id") {
+            Some(Value::Array(ids)) => ids.clone(),
+            single => Vec::from_iter(single.filter(|id| !id.is_null()).cloned()),
+        };
+        let path = folder.join(GENERATION_CONFIG);
+        let mut config = read_object(&path)?;
+        if ids.iter().all(|&id| endings(&config).contains(&id.into())) {
+            return Ok(());
+        }
+        // An adapter's folder has neither config.
+        let own = Some(read_object(&folder.join(MODEL_CONFIG))?).filter(|own| !own.is_empty());
+        if config.is_empty() && own.is_none() {
+            config = self.generation.clone();
+        }
+        let model = own.as_ref().unwrap_or(&self.model);
+        if config.is_empty() {
+            // Once the file exists, transformers no longer takes these from the model's config.
+            for name in ["bos_token_id", "pad_token_id"] {
+                config.extend(model.get(name).map(|id| (name.to_owned(), id.clone())));
+            }
+        }
+        let mut all = endings(&config);
+        for id in endings(model).into_iter().chain(ids.iter().map(|&id| id.into())) {
+            if !all.contains(&id) {
+                all.push(id);
+            }
+        }
+        config.insert("eos_token_id".to_owned(), all.into());
+        // With this flag, transformers 4 may take the ids from the model's config again.
+        config.shift_remove("_from_model_config");
+        fs::write(&path, format!("{:#}\n", Value::Object(config))).at(&path, "write the config")
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use chrono::Local;
+use chrono::{DateTime, FixedOffset};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
@@ -20,14 +20,6 @@ pub(super) fn compile(templates: &[(String, String)]) -> Result<Environment<'sta
     jinja.add_filter("string", python_str);
     jinja.add_filter("tojson", tojson);
     jinja.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
-    // One time for the whole run, so that a prompt keeps its tokens across midnight.
-    let now = Local::now();
-    jinja.add_function("strftime_now", move |format: &str| {
-        let mut text = String::new();
-        write!(text, "{}", now.format(format))
-            .map(|()| text)
-            .map_err(|_| invalid(format!("`{format}` is not a time format")))
-    });
     // In Python, None cannot be iterated, and strings and mappings count as sequences.
     jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     jinja.add_test("sequence", |value: &Value| {
@@ -44,6 +36,24 @@ pub(super) fn compile(templates: &[(String, String)]) -> Result<Environment<'sta
         jinja.add_template_owned(name.clone(), source)?;
     }
     Ok(jinja)
+}
+
+/// Makes `strftime_now` give one time, so that a prompt keeps its tokens across midnight.
+pub(super) fn set_date(jinja: &mut Environment, date: DateTime<FixedOffset>) {
+    jinja.add_function("strftime_now", move |format: &str| {
+        let mut text = String::new();
+        write!(text, "{}", date.format(format))
+            .map(|()| text)
+            .map_err(|_| invalid(format!("`{format}` is not a time format")))
+    });
+}
+
+pub(super) fn describe(error: &Error) -> String {
+    let what = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+    match error.line() {
+        Some(line) => format!("{what} (line {line} of the template)"),
+        None => what,
+    }
 }
 
 fn python_str(value: &Value) -> String {

@@ -1,29 +1,35 @@
 //! Text to ids and back, and chat templates, as transformers does them.
 
+mod chat;
+mod escape;
 mod files;
 mod jinja;
 mod python_json;
+mod saved;
 mod vocabulary;
 
-use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
+use chrono::{DateTime, FixedOffset, Local, SecondsFormat};
 use ferl_base::{Error, Result};
+use ferl_config::SftDataSettings;
 use minijinja::Environment;
-use minijinja::value::Serde;
 use serde_json::{Map, Value};
 
-use self::files::{DEFAULT_TEMPLATE, Files, TOOL_TEMPLATE};
+pub use self::chat::{Conversation, Rendered, Speakers};
+pub(crate) use self::chat::{PROBE, probe_absent_from};
+use self::escape::ControlTokens;
+pub(crate) use self::escape::unescape;
+use self::files::{DEFAULT_TEMPLATE, Files};
+use self::jinja::describe;
+use self::saved::Saved;
+
+const CONTINUE: &str = "continue_final_message";
 
 /// Arguments of transformers' `apply_chat_template` that are not variables of the template.
-const NOT_VARIABLES: [&str; 6] = [
-    "add_generation_prompt",
-    "chat_template",
-    "continue_final_message",
-    "max_length",
-    "padding",
-    "truncation",
-];
+const NOT_VARIABLES: [&str; 5] =
+    ["add_generation_prompt", "chat_template", "max_length", "padding", "truncation"];
 
 /// A model's vocabulary and chat template.
 pub struct Tokenizer {
@@ -31,12 +37,24 @@ pub struct Tokenizer {
     files: Files,
     vocabulary: tokenizers::Tokenizer,
     templates: Environment<'static>,
-    /// What a template sees beside the conversation: special tokens and the user's arguments.
-    variables: Map<String, Value>,
+    control_tokens: ControlTokens,
+    /// The template arguments in force: the saved ones, and over them the explicit ones.
+    arguments: Map<String, Value>,
+    continues_final_message: bool,
+    date: DateTime<FixedOffset>,
+    saved: Saved,
+    /// The model's. No text may give an id beyond them.
+    embeddings: usize,
+    /// In bytes.
+    longest_token: OnceLock<usize>,
+    takes_arguments_as_text: OnceLock<bool>,
+    /// Without tools and with them.
+    pub(crate) allows_excerpts: [OnceLock<bool>; 2],
 }
 
 impl Tokenizer {
     /// Reads a Hugging Face folder. `custom_template` is Jinja source that replaces the model's.
+    /// `template_kwargs` override the template arguments that the model was trained with.
     pub fn load(
         folder: &Path,
         custom_template: Option<&str>,
@@ -49,6 +67,15 @@ impl Tokenizer {
                 "remove it; see model.custom_chat_template and data.truncation",
             ));
         }
+        let mut explicit = template_kwargs.clone();
+        let continues_final_message = match explicit.shift_remove(CONTINUE) {
+            None | Some(Value::Null) => false,
+            Some(Value::Bool(flag)) => flag,
+            Some(_) => {
+                let key = format!("data.apply_chat_template_kwargs.{CONTINUE}");
+                return Err(Error::new(key, "is not a boolean", "write true or false"));
+            }
+        };
         let mut files = Files::read(folder)?;
         let mut template_origin = folder.display().to_string();
         if let Some(source) = custom_template {
@@ -62,33 +89,128 @@ impl Tokenizer {
             }
             files.templates = vec![(DEFAULT_TEMPLATE.to_owned(), source.to_owned())];
         }
-        let templates = jinja::compile(&files.templates).map_err(|error| {
+        let mut templates = jinja::compile(&files.templates).map_err(|error| {
             Error::new(
                 template_origin,
                 format!("the chat template does not compile: {}", describe(&error)),
                 "give a template that does in model.custom_chat_template",
             )
         })?;
-        let vocabulary = vocabulary::load(&files).map_err(|error| {
+        let unreadable = |error| {
             Error::new(
                 folder.join("tokenizer.json").display(),
                 format!("is not a tokenizer that ferl can read: {error}"),
                 "download it again, or save it again with transformers",
             )
-        })?;
-        let mut variables = files.special_tokens.clone();
-        variables.extend(template_kwargs.clone());
-        Ok(Self { folder: folder.to_owned(), files, vocabulary, templates, variables })
+        };
+        let vocabulary = vocabulary::load(&files).map_err(unreadable)?;
+        let control_tokens = ControlTokens::of(&vocabulary, |text| files.template_mentions(text))
+            .map_err(unreadable)?;
+
+        let mut saved = Saved::read(folder, &files.config)?;
+        saved
+            .retain_arguments(|name| files.template_mentions(name) && !explicit.contains_key(name));
+        let mut arguments = saved.template_arguments.clone();
+        arguments.extend(explicit);
+        let date = match &saved.template_date {
+            Some(date) => parse_date(date, folder)?,
+            None => Local::now().fixed_offset(),
+        };
+        jinja::set_date(&mut templates, date);
+        Ok(Self {
+            folder: folder.to_owned(),
+            files,
+            vocabulary,
+            templates,
+            control_tokens,
+            arguments,
+            continues_final_message,
+            date,
+            saved,
+            embeddings: usize::MAX,
+            longest_token: OnceLock::new(),
+            takes_arguments_as_text: OnceLock::new(),
+            allows_excerpts: Default::default(),
+        })
     }
 
-    /// Writes the files from which transformers loads this tokenizer, with the template in force.
+    /// Writes the files from which transformers loads this tokenizer, with the template in force,
+    /// its arguments and its date. The model must be in `folder` already, since the end markers
+    /// that SFT taught are added to its generation config.
     pub fn save(&self, folder: &Path) -> Result<()> {
-        self.files.write(folder)
+        let template_date = self.files.template_mentions("strftime_now").then(|| self.date());
+        self.files.write(folder, &Saved { template_date, ..self.saved.clone() })?;
+        self.files.declare_endings(folder, &Vec::from_iter(self.end_markers()))
+    }
+
+    /// Makes [`save`](Self::save) keep the explicit template arguments. `shown` has them as they
+    /// may be stored: of one that differs there, a secret, only the name is kept.
+    pub fn store_arguments(&mut self, shown: &Value) {
+        for (name, value) in &self.arguments {
+            if self.saved.template_arguments.contains_key(name) {
+                continue;
+            }
+            if shown.get(name) == Some(value) {
+                self.saved.template_arguments.insert(name.clone(), value.clone());
+            } else {
+                self.saved.secret_arguments.insert(name.clone());
+            }
+        }
+        self.saved.retain_arguments(|name| self.files.template_mentions(name));
+    }
+
+    /// Makes [`save`](Self::save) declare what SFT teaches: the marker that ends the assistant's
+    /// turn, and whether to think. Returns false if the template has no such marker.
+    pub fn prepare_for_sft(&mut self, data: &SftDataSettings) -> Result<bool> {
+        if self.continues_final_message {
+            return Err(Error::new(
+                format!("data.apply_chat_template_kwargs.{CONTINUE}"),
+                "is for the prompts of RL, and SFT learns whole turns",
+                "remove it",
+            ));
+        }
+        if let Some(thinking) = data.enable_thinking_default {
+            let name = "enable_thinking";
+            self.arguments.insert(name.to_owned(), thinking.into());
+            self.saved.secret_arguments.remove(name);
+            self.saved.template_arguments.insert(name.to_owned(), thinking.into());
+        }
+        let closing = self.closing(Conversation::new(&[], &[], Speakers::Client))?;
+        self.saved.end_markers.extend(closing.marker.and_then(|id| self.piece(id)));
+        Ok(closing.marker.is_some())
+    }
+
+    /// From now on, text that gives a token beyond the model's `embeddings` is an error.
+    pub fn limit_to(&mut self, embeddings: usize) {
+        self.embeddings = embeddings;
+    }
+
+    /// The variables that the template gets from the settings and the model's folder.
+    pub fn template_arguments(&self) -> &Map<String, Value> {
+        &self.arguments
+    }
+
+    /// Whether a prompt that ends with the assistant's message is continued.
+    pub fn continues_final_message(&self) -> bool {
+        self.continues_final_message
+    }
+
+    /// The time that a template's `strftime_now` formats, in RFC 3339.
+    pub fn date(&self) -> String {
+        self.date.to_rfc3339_opts(SecondsFormat::Secs, false)
+    }
+
+    /// Takes what [`date`](Self::date) gave, so that a resumed run has the same prompts.
+    pub fn set_date(&mut self, date: &str) -> Result<()> {
+        self.date = parse_date(date, &self.folder)?;
+        jinja::set_date(&mut self.templates, self.date);
+        Ok(())
     }
 
     /// The ids of `text` alone: no special token is added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         let encoding = self.vocabulary.encode_fast(text, false).map_err(|e| self.failure(e))?;
+        self.require_embeddings(encoding.get_ids())?;
         Ok(encoding.get_ids().to_vec())
     }
 
@@ -102,14 +224,10 @@ impl Tokenizer {
         self.vocabulary.id_to_token(id)
     }
 
-    /// Applies the chat template. Each message is an object, and `tools` may be empty.
-    pub fn render(
-        &self,
-        messages: &[Value],
-        tools: &[Value],
-        add_generation_prompt: bool,
-    ) -> Result<String> {
-        self.render_with(messages, tools, add_generation_prompt, &Map::new())
+    /// A lower bound on the tokens in a text of this many bytes, which takes no time to compute.
+    pub fn fewest_tokens(&self, bytes: usize) -> usize {
+        let longest = || self.vocabulary.get_vocab(true).keys().map(String::len).max().unwrap_or(1);
+        bytes.div_ceil(*self.longest_token.get_or_init(longest))
     }
 
     /// The id of the tokenizer's own `eos_token`. A model's configs may declare more.
@@ -118,67 +236,32 @@ impl Tokenizer {
         self.vocabulary.token_to_id(text)
     }
 
+    /// [`eos_id`](Self::eos_id), and the end markers that SFT taught the model.
+    pub fn eos_ids(&self) -> Vec<u32> {
+        self.eos_id().into_iter().chain(self.end_markers()).collect()
+    }
+
     /// The number of tokens, added ones included.
     pub fn vocab_size(&self) -> usize {
         self.vocabulary.get_vocab_size(true)
     }
 
-    /// [`render`](Self::render), with variables that hold for this conversation only.
-    pub(crate) fn render_with(
-        &self,
-        messages: &[Value],
-        tools: &[Value],
-        add_generation_prompt: bool,
-        variables: &Map<String, Value>,
-    ) -> Result<String> {
-        let mut context = Map::from_iter([
-            ("tools".to_owned(), Value::Null),
-            ("documents".to_owned(), Value::Null),
-        ]);
-        context.extend(self.variables.clone().into_iter().chain(variables.clone()));
-        if !tools.is_empty() {
-            context["tools"] = tools.into();
-        }
-        context.insert("messages".to_owned(), messages.iter().map(normalised).collect());
-        context.insert("add_generation_prompt".to_owned(), add_generation_prompt.into());
-        let template = self.template(!context["tools"].is_null())?;
-        template.render(Serde(&context)).map_err(|error| {
-            Error::new(
-                self.folder.display(),
-                format!("the chat template failed: {}", describe(&error)),
-                "give the messages the form that the template expects, \
-                 or set model.custom_chat_template",
-            )
-        })
+    fn end_markers(&self) -> impl Iterator<Item = u32> {
+        self.saved.end_markers.iter().filter_map(|text| self.vocabulary.token_to_id(text))
     }
 
-    pub(crate) fn require_template(&self) -> Result<()> {
-        self.template(false).map(drop)
-    }
-
-    /// Each id with the bytes of `text` that it stands for.
-    pub(crate) fn encode_with_spans(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>> {
-        let encoding = self.vocabulary.encode(text, false).map_err(|e| self.failure(e))?;
-        let spans = encoding.get_offsets().iter().map(|&(start, end)| start..end);
-        Ok(encoding.get_ids().iter().copied().zip(spans).collect())
-    }
-
-    /// Whether `id` is a marker such as `<|im_end|>`, as opposed to a piece of ordinary text.
-    pub(crate) fn is_marker(&self, id: u32) -> bool {
-        self.vocabulary.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
-    }
-
-    fn template(&self, with_tools: bool) -> Result<minijinja::Template<'_, '_>> {
-        let for_tools = with_tools.then(|| self.templates.get_template(TOOL_TEMPLATE).ok());
-        let template =
-            for_tools.flatten().or_else(|| self.templates.get_template(DEFAULT_TEMPLATE).ok());
-        template.ok_or_else(|| {
-            Error::new(
-                self.folder.display(),
-                "the model has no chat template",
-                "set model.custom_chat_template; in RL, data.prompt_format=raw needs none",
-            )
-        })
+    fn require_embeddings(&self, ids: &[u32]) -> Result<()> {
+        let Some(&id) = ids.iter().find(|&&id| id as usize >= self.embeddings) else {
+            return Ok(());
+        };
+        let (piece, embeddings) = (self.piece(id).unwrap_or_default(), self.embeddings);
+        Err(Error::new(
+            self.folder.display(),
+            format!(
+                "the text holds `{piece}` (id {id}), and the model has only {embeddings} embeddings"
+            ),
+            "remove it from the text, or resize the model's embeddings in transformers",
+        ))
     }
 
     fn failure(&self, error: tokenizers::Error) -> Error {
@@ -190,28 +273,19 @@ impl Tokenizer {
     }
 }
 
-/// A message as transformers shows it to a template: without null fields, which Parquet adds
-/// when messages differ in shape, and with its reasoning under both of the usual names.
-fn normalised(message: &Value) -> Value {
-    let mut message = message.clone();
-    if let Some(fields) = message.as_object_mut() {
-        fields.retain(|_, value| !value.is_null());
-        let names = ["reasoning_content", "thinking", "reasoning"];
-        if let Some(reasoning) = names.iter().find_map(|name| fields.get(*name)).cloned() {
-            fields.entry("thinking").or_insert(reasoning.clone());
-            fields.insert("reasoning_content".to_owned(), reasoning);
-        }
-    }
-    message
+fn parse_date(date: &str, folder: &Path) -> Result<DateTime<FixedOffset>> {
+    DateTime::parse_from_rfc3339(date).map_err(|error| {
+        Error::new(
+            folder.display(),
+            format!("the chat template's saved date `{date}` cannot be read: {error}"),
+            "write `template_date` as in 2025-01-31T12:00:00+00:00, or remove it",
+        )
+    })
 }
 
-fn describe(error: &minijinja::Error) -> String {
-    let what = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
-    match error.line() {
-        Some(line) => format!("{what} (line {line} of the template)"),
-        None => what,
-    }
-}
-
+#[cfg(test)]
+mod chat_tests;
+#[cfg(test)]
+mod saved_tests;
 #[cfg(test)]
 mod tests;

@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use super::escape::ESCAPE;
+
 pub(super) struct JsonStyle {
     pub ensure_ascii: bool,
     pub indent: Option<String>,
@@ -69,8 +71,12 @@ impl JsonStyle {
     }
 
     fn write_string(&self, text: &str, out: &mut String) {
+        let mut is_escaped = false;
         for character in Value::from(text).to_string().chars() {
-            if self.ensure_ascii && character > '~' {
+            let follows_escape = is_escaped;
+            is_escaped = character == ESCAPE && !follows_escape;
+            // An escape is no part of the text, and stays as it is for the tokenizer to remove.
+            if self.ensure_ascii && character > '~' && !is_escaped {
                 for unit in character.encode_utf16(&mut [0; 2]) {
                     out.push_str(&format!("\\u{unit:04x}"));
                 }

@@ -4,7 +4,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
-use crate::conversation::message;
+use crate::message::message;
 use crate::testing::{assert_mentions, testdata, tokenizer, tokenizer_folder, write};
 
 fn load(folder: &TempDir, template: Option<&str>) -> Result<Tokenizer> {
@@ -94,11 +94,8 @@ fn mistakes_name_their_cause() {
     assert_mentions(load(&folder, Some("my.jinja")), "not the name of its file");
     let raising = load(&folder, Some("{{ raise_exception('Roles must alternate') }}")).unwrap();
     assert_mentions(raising.render(&[], &[], true), "Roles must alternate");
-    let options = Map::from_iter([("continue_final_message".to_owned(), json!(true))]);
-    assert_mentions(
-        Tokenizer::load(folder.path(), None, &options),
-        "kwargs.continue_final_message",
-    );
+    let options = Map::from_iter([("add_generation_prompt".to_owned(), json!(true))]);
+    assert_mentions(Tokenizer::load(folder.path(), None, &options), "kwargs.add_generation_prompt");
     write(&folder, "tokenizer.json", "{");
     assert_mentions(load(&folder, None), "tokenizer.json: is not a tokenizer");
     assert_mentions(load(&tempfile::tempdir().unwrap(), None), "has no tokenizer.json");
@@ -113,5 +110,5 @@ fn byte_order_marks_reach_no_prompt() {
     }
     let tokenizer = Tokenizer::load(folder.path(), None, &Map::new()).unwrap();
     let messages = [json!({"role": "user", "content": "q"})];
-    assert_eq!(tokenizer.render_with(&messages, &[], true, &Map::new()).unwrap(), "q");
+    assert_eq!(tokenizer.render(&messages, &[], true).unwrap(), "q");
 }

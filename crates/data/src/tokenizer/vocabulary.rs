@@ -31,7 +31,7 @@ fn split_words_by_class(tokenizer: &mut Tokenizer, files: &Files) -> Result<()> 
     let setting = |name| files.config.get(name).unwrap_or(&Value::Null);
     let class = setting("tokenizer_class").as_str().unwrap_or_default();
     let prefix_space = setting("add_prefix_space") == true;
-    match (class.trim_end_matches("Fast"), files.model_type.as_deref()) {
+    match (class.trim_end_matches("Fast"), files.model_type()) {
         ("Qwen2Tokenizer", _) | (_, Some("qwen2")) => {
             let pattern = SplitPattern::Regex(QWEN2_WORDS.to_owned());
             let words = Split::new(pattern, SplitDelimiterBehavior::Isolated, false)?;
