@@ -17,6 +17,9 @@ use crate::{
     RewardManagerOptions, RewardSettings, Settings, SftSettings,
 };
 
+/// The `batch` manager adds the keys of this section to the reward function's own.
+pub const MANAGER_KWARGS: &str = "reward.reward_kwargs";
+
 pub struct Review<'a> {
     pub given: &'a Given<'a>,
     /// Keys that hold their default because their value was wrong.
@@ -260,11 +263,10 @@ fn overlong_buffer(options: &mut RewardManagerOptions, review: &Review) {
 
 /// verl's `batch` manager hands its own keyword arguments on to the reward function.
 fn batch_manager_kwargs(reward: &mut RewardSettings, review: &mut Review) {
-    const SECTION: &str = "reward.reward_kwargs";
     if reward.reward_manager.name != RewardManager::Batch {
         return;
     }
-    match Evaluator::new(review.given).section(SECTION) {
+    match Evaluator::new(review.given).section(MANAGER_KWARGS) {
         Ok(Some(Value::Object(mut kwargs))) => {
             kwargs.retain(|name, _| {
                 !["max_resp_len", "overlong_buffer_cfg"].contains(&name.as_str())
@@ -273,9 +275,11 @@ fn batch_manager_kwargs(reward: &mut RewardSettings, review: &mut Review) {
                 reward.custom_reward_function.reward_kwargs.entry(name).or_insert(value);
             }
             let vocabulary = review.given.vocabulary;
-            review.inert.retain(|key| within(SECTION, &vocabulary.current_name(key)).is_none());
+            review
+                .inert
+                .retain(|key| within(MANAGER_KWARGS, &vocabulary.current_name(key)).is_none());
         }
         Ok(_) => {}
-        Err(failure) => review.report(&[SECTION], failure.cause, failure.remedy),
+        Err(failure) => review.report(&[MANAGER_KWARGS], failure.cause, failure.remedy),
     }
 }

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::keys::{Class, Vocabulary, head, without_prefix};
 use crate::schema::{join, place, remove, within};
+use crate::secrets::Environment;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Origin {
@@ -50,6 +51,7 @@ impl Entry {
 
 pub struct Given<'v> {
     pub vocabulary: &'v Vocabulary,
+    pub environment: &'v Environment,
     /// In the order given, with one entry for each written name and current name.
     pub entries: Vec<Entry>,
     pub warnings: Vec<String>,
@@ -57,8 +59,8 @@ pub struct Given<'v> {
 }
 
 impl<'v> Given<'v> {
-    pub fn new(vocabulary: &'v Vocabulary) -> Self {
-        Self { vocabulary, entries: Vec::new(), warnings: Vec::new(), layer: 0 }
+    pub fn new(vocabulary: &'v Vocabulary, environment: &'v Environment) -> Self {
+        Self { vocabulary, environment, entries: Vec::new(), warnings: Vec::new(), layer: 0 }
     }
 
     /// Lays `value` over what was given before. Mappings merge, and all else replaces.

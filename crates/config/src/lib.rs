@@ -1,10 +1,12 @@
 //! Typed settings, overrides and verl's key names.
 //!
 //! [`resolve`] reads [`Sources`] in order into a list of given keys, classes each key by the tables
-//! in `keys`, evaluates `${...}` references, and checks the result.
+//! in `keys`, evaluates `${...}` references, and checks the result. Settings leave the process
+//! only as [`Resolved::shown`] gives them, without their secrets.
 
 #[macro_use]
 mod schema;
+mod changes;
 mod checks;
 mod given;
 mod keys;
@@ -13,13 +15,16 @@ mod limits;
 mod references;
 mod resolve;
 mod scalar;
+mod secrets;
 mod settings;
 mod sources;
 #[cfg(test)]
 mod tests;
 mod yaml;
 
+pub use changes::{Change, ChangeKind, changes};
 pub use resolve::{Command, Renamed, Resolved, resolve, resolve_partly};
+pub use secrets::{read_saved, scrub};
 pub use settings::*;
 pub use sources::{Sources, config_file, recipe_names};
 pub use yaml::read as read_yaml;

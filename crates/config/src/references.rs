@@ -9,6 +9,7 @@ use crate::keys::{Class, without_prefix};
 use crate::leaf::Leaf;
 use crate::limits::{MAX_DEPTH, MAX_FILE, MAX_REFERENCES, depth, too_deep};
 use crate::schema::{Field, join, pick, place, within};
+use crate::secrets::{Span, Traces};
 use crate::sources::parse_value;
 
 /// Why a key has no value. The caller knows which key it asked for.
@@ -32,11 +33,13 @@ pub struct Evaluator<'g> {
     spent: (usize, u64),
     /// Every key that a reference has named.
     pub referenced: BTreeSet<String>,
+    pub traces: Traces,
 }
 
 impl<'g> Evaluator<'g> {
     pub fn new(given: &'g Given<'g>) -> Self {
-        Self { given, open: Vec::new(), spent: (0, 0), referenced: BTreeSet::new() }
+        let (referenced, traces) = (BTreeSet::new(), Traces::new());
+        Self { given, open: Vec::new(), spent: (0, 0), referenced, traces }
     }
 
     /// What was given for a field, or else its default.
@@ -129,17 +132,41 @@ impl<'g> Evaluator<'g> {
         match value {
             Value::String(text) if text.contains("${") => self.text(name, text),
             Value::Array(items) => {
-                let items = items.iter().enumerate();
-                items
-                    .map(|(index, item)| self.value(&join(name, &index.to_string()), item))
-                    .collect()
+                let items = items.iter().enumerate().map(|(index, item)| (index.to_string(), item));
+                Ok(self.children(name, items)?.into_iter().map(|(_, item)| item).collect())
             }
-            Value::Object(map) => map
-                .iter()
-                .map(|(child, value)| Ok((child.clone(), self.value(&join(name, child), value)?)))
-                .collect(),
+            Value::Object(map) => {
+                let children = map.iter().map(|(child, value)| (child.clone(), value));
+                Ok(self.children(name, children)?.into_iter().collect())
+            }
             plain => Ok(plain.clone()),
         }
+    }
+
+    /// Evaluates what a list or a mapping holds. Saved settings may lack several secrets in one
+    /// mapping, so the failure names more than the first.
+    fn children<'a>(
+        &mut self,
+        name: &str,
+        children: impl Iterator<Item = (String, &'a Value)>,
+    ) -> Evaluated<Vec<(String, Value)>> {
+        let most_failures = if self.open.is_empty() { 10 } else { 1 };
+        let (mut values, mut causes, mut remedies) = (Vec::new(), Vec::new(), Vec::new());
+        for (child, value) in children {
+            match self.value(&join(name, &child), value) {
+                Ok(value) => values.push((child, value)),
+                Err(failure) => {
+                    causes.push(failure.cause);
+                    remedies.push(failure.remedy);
+                }
+            }
+            if causes.len() == most_failures {
+                break;
+            }
+        }
+        causes.dedup();
+        remedies.dedup();
+        if causes.is_empty() { Ok(values) } else { fail(causes.join("; "), remedies.join("; ")) }
     }
 
     fn text(&mut self, name: &str, text: &str) -> Evaluated<Value> {
@@ -160,7 +187,7 @@ impl<'g> Evaluator<'g> {
 
     /// A lone reference keeps the type of its target. Among other text it becomes text.
     fn substitute(&mut self, name: &str, text: &str) -> Evaluated<Value> {
-        let mut result = String::new();
+        let (mut result, mut spans) = (String::new(), Vec::new());
         let mut rest = text;
         while let Some((before, after)) = rest.split_once("${") {
             rest = after;
@@ -170,7 +197,7 @@ impl<'g> Evaluator<'g> {
             }
             let Some((inside, after)) = split_outside_braces(after, '}') else {
                 return fail(
-                    format!("a `${{` in `{text}` is never closed"),
+                    format!("a `${{` in `{name}` is never closed"),
                     r"close it with `}`, or write `\${` for the text itself",
                 );
             };
@@ -180,9 +207,41 @@ impl<'g> Evaluator<'g> {
             if inside.len() + "${}".len() == text.len() {
                 return Ok(value);
             }
-            result.push_str(&as_text(value));
+            let (part, spans_of_part) = self.traced(value);
+            spans.extend(spans_of_part.iter().map(|span| span.moved(result.len())));
+            result.push_str(&part);
         }
-        Ok((result + rest).into())
+        result.push_str(rest);
+        if !spans.is_empty() {
+            self.traces.insert(result.clone(), spans);
+        }
+        Ok(result.into())
+    }
+
+    /// `value` as text, and the parts of that which came from the environment.
+    fn traced(&self, value: Value) -> (String, Vec<Span>) {
+        fn is_traced(value: &Value, traces: &Traces) -> bool {
+            match value {
+                Value::Array(items) => items.iter().any(|item| is_traced(item, traces)),
+                Value::Object(map) => map.values().any(|value| is_traced(value, traces)),
+                _ => value.as_str().is_some_and(|text| traces.contains_key(text)),
+            }
+        }
+        let is_traced = is_traced(&value, &self.traces);
+        let text = as_text(value);
+        let spans = is_traced.then(|| {
+            self.traces.get(&text).cloned().unwrap_or_else(|| vec![Span::unnamed(0..text.len())])
+        });
+        (text, spans.unwrap_or_default())
+    }
+
+    fn variable(&mut self, name: &str) -> Option<Value> {
+        let text = self.given.environment.0.get(name)?;
+        if !text.is_empty() {
+            let span = Span { range: 0..text.len(), variable: Some(name.to_owned()) };
+            self.traces.insert(text.clone(), vec![span]);
+        }
+        Some(text.as_str().into())
     }
 
     /// A few references that each name the next one twice would double the work at every step.
@@ -198,7 +257,7 @@ impl<'g> Evaluator<'g> {
         if depth(value) > MAX_DEPTH { fail(too_deep(), remedy) } else { Ok(()) }
     }
 
-    /// `inside` is `key`, `oc.select:key[,default]` or `oc.env:NAME[,default]`.
+    /// `inside` is `key`, `oc.select:key[,default]`, `oc.env:NAME[,default]` or `secret:unsaved`.
     fn reference(&mut self, name: &str, inside: &str) -> Evaluated<Value> {
         let (resolver, arguments) = split_outside_braces(inside, ':').unwrap_or(("", inside));
         let (target, default) = match split_outside_braces(arguments, ',') {
@@ -208,7 +267,11 @@ impl<'g> Evaluator<'g> {
         let target = as_text(self.text(name, target.trim().trim_matches(['\'', '"']))?);
         let found = match resolver.trim() {
             "" | "oc.select" => self.lookup(&absolute(name, &target))?,
-            "oc.env" => std::env::var(&target).ok().map(Value::from),
+            "oc.env" => self.variable(&target),
+            "secret" => {
+                let cause = format!("`{name}` holds a secret, which was not saved");
+                return fail(cause, format!("add {name}=VALUE to the command"));
+            }
             other => {
                 let remedy = "use `${key}`, `${oc.select:key,default}` or `${oc.env:NAME,default}`";
                 return fail(format!("the resolver `{other}` is not supported"), remedy);
@@ -295,21 +358,27 @@ pub fn push_unescaped(result: &mut String, before: &str) -> bool {
     backslashes % 2 == 1
 }
 
-/// Rewrites text so that evaluating it gives the same text back.
-pub fn escape(value: &mut Value) {
-    match value {
-        Value::String(text) => {
-            let escaped = |part: &str| match part.strip_suffix("${") {
-                Some(before) => {
-                    let backslashes = &before[before.trim_end_matches('\\').len()..];
-                    format!("{before}{backslashes}\\${{")
-                }
-                None => part.to_owned(),
-            };
-            *text = text.split_inclusive("${").map(escaped).collect();
+/// The text that evaluates to `text`.
+pub fn escaped(text: &str) -> String {
+    let escaped = |part: &str| match part.strip_suffix("${") {
+        Some(before) => {
+            let backslashes = &before[before.trim_end_matches('\\').len()..];
+            format!("{before}{backslashes}\\${{")
         }
-        Value::Array(items) => items.iter_mut().for_each(escape),
-        Value::Object(map) => map.values_mut().for_each(escape),
+        None => part.to_owned(),
+    };
+    text.split_inclusive("${").map(escaped).collect()
+}
+
+/// Rewrites the text in `shown` so that evaluating it gives `settings` back. Text that differs
+/// from theirs hides a secret, and is in that form already.
+pub fn escape(shown: &mut Value, settings: &Value) {
+    match shown {
+        Value::String(text) if settings == text.as_str() => *text = escaped(text),
+        Value::Array(items) => {
+            items.iter_mut().enumerate().for_each(|(index, item)| escape(item, &settings[index]));
+        }
+        Value::Object(map) => map.iter_mut().for_each(|(key, value)| escape(value, &settings[key])),
         _ => {}
     }
 }

@@ -1,5 +1,6 @@
 //! From sources to checked settings.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use ferl_base::{Error, Problem, Problems, Result};
@@ -7,12 +8,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::checks::{self, Review};
+use crate::checks::{self, MANAGER_KWARGS, Review};
 use crate::given::{Entry, Given, Origin};
 use crate::keys::{self, Class, Refused, Vocabulary, head};
 use crate::leaf::Leaf;
 use crate::references::{Evaluator, Failure, escape};
 use crate::schema::{Field, place, within};
+use crate::secrets::{Environment, HEADER, Secrets};
 use crate::{Settings, SftSettings, Sources, yaml};
 
 /// The settings of one command: [`Settings`] or [`SftSettings`].
@@ -54,6 +56,9 @@ pub struct Resolved<T> {
     pub renamed: Vec<Renamed>,
     /// About values that can be read in two ways.
     pub warnings: Vec<String>,
+    /// Where each key that the user set was last set.
+    pub(crate) origins: BTreeMap<String, Origin>,
+    pub(crate) secrets: Secrets,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -69,11 +74,27 @@ impl fmt::Display for Renamed {
 }
 
 impl<T: Command> Resolved<T> {
-    /// The settings as a file that resolves to the same settings.
+    /// The settings for a file, the console or a logger: a `${...}` reference stands for each secret.
+    pub fn shown(&self) -> Value {
+        self.secrets.hide("", &serde_json::json!(self.settings))
+    }
+
+    /// The settings as a file that resolves to the same settings, or names the secrets that it lacks.
     pub fn to_yaml(&self) -> String {
-        let mut tree = serde_json::json!(self.settings);
-        escape(&mut tree);
-        yaml::write(&tree)
+        let mut tree = self.shown();
+        escape(&mut tree, &serde_json::json!(self.settings));
+        format!("{HEADER}{}", yaml::write(&tree))
+    }
+
+    /// Whether an argument, Python or a file gave `key` a value, under any of its names. A recipe
+    /// does not count, and a run's `settings.yaml` gives every key that is not unset.
+    pub fn is_given(&self, key: &str) -> bool {
+        self.origins.contains_key(key)
+    }
+
+    /// Whether an argument or Python gave `key` its value, rather than a file.
+    pub fn is_given_by_caller(&self, key: &str) -> bool {
+        self.origins.get(key) == Some(&Origin::Caller)
     }
 }
 
@@ -88,8 +109,29 @@ pub fn resolve<T: Command>(sources: &Sources) -> Result<Resolved<T>> {
 /// the caller can go on to check files and report everything at once. If a file of settings cannot
 /// be read, every key does: with no `model.path`, no caller checks what would be guesses.
 pub fn resolve_partly<T: Command>(sources: &Sources, problems: &mut Problems) -> Resolved<T> {
+    resolve_in(&Environment::of_process(), sources, problems)
+}
+
+pub(crate) fn resolve_in<T: Command>(
+    environment: &Environment,
+    sources: &Sources,
+    problems: &mut Problems,
+) -> Resolved<T> {
+    let mut found = Problems::default();
+    let resolved = evaluate(environment, sources, &mut found);
+    for problem in found.finish().err().iter().flat_map(Error::problems) {
+        problems.add(resolved.secrets.scrub_problem(problem));
+    }
+    resolved
+}
+
+fn evaluate<T: Command>(
+    environment: &Environment,
+    sources: &Sources,
+    problems: &mut Problems,
+) -> Resolved<T> {
     let vocabulary = T::vocabulary();
-    let mut given = Given::new(&vocabulary);
+    let mut given = Given::new(&vocabulary, environment);
     let complete = sources.read_into(&mut given, problems);
     let mut evaluator = Evaluator::new(&given);
 
@@ -113,8 +155,34 @@ pub fn resolve_partly<T: Command>(sources: &Sources, problems: &mut Problems) ->
     let (inert, renamed) = class_entries(&given, &mut evaluator, problems);
     let mut review = Review { given: &given, faulty, complete, inert, problems };
     settings.review(&mut review);
-    let settings = if complete { settings } else { T::default() };
-    Resolved { settings, inert: review.inert, renamed, warnings: given.warnings.clone() }
+    let chosen = vocabulary.fields.iter().filter(|field| given.is_chosen(&field.key));
+    let origins =
+        chosen.filter_map(|it| Some((it.key.clone(), given.last(&it.key)?.origin.clone())));
+    let resolved = Resolved {
+        settings,
+        inert: review.inert,
+        renamed,
+        warnings: given.warnings.clone(),
+        origins: origins.collect(),
+        secrets: trace_secrets(&given),
+    };
+    // From here on any error may quote a secret, so `scrub` must know them.
+    resolved.shown();
+    if complete { resolved } else { Resolved { settings: T::default(), ..resolved } }
+}
+
+/// Evaluates the free-form mappings by themselves, to learn what they take from the environment.
+fn trace_secrets(given: &Given) -> Secrets {
+    let mut evaluator = Evaluator::new(given);
+    let mappings = given.vocabulary.fields.iter().filter(|field| field.is_free_form());
+    for section in mappings.map(|field| field.key.as_str()).chain([MANAGER_KWARGS]) {
+        for entry in given.entries.iter().filter(|entry| within(section, &entry.key).is_some()) {
+            // The first evaluation has reported any failure.
+            let _ = evaluator.entry(entry);
+        }
+    }
+    let environment = given.environment.clone();
+    Secrets { environment, traces: evaluator.traces, is_origin_unknown: false }
 }
 
 /// The value in the form that its field deserialises from.
@@ -130,8 +198,10 @@ fn read(field: &Field, value: &Value) -> Result<Value, Failure> {
     }
     (field.read)(value).filter(in_range).ok_or_else(|| Failure {
         cause: match value {
-            Value::String(_) => format!("{} is not supported", shown(value)),
-            _ => format!("cannot be {}", shown(value)),
+            // What was meant to be a mapping has no keys that would tell its secrets.
+            _ if field.is_free_form() => "is not a mapping".into(),
+            Value::String(_) => format!("{} is not supported", quoted(value)),
+            _ => format!("cannot be {}", quoted(value)),
         },
         remedy: format!("give {}", field.values()),
     })
@@ -158,7 +228,7 @@ fn class_entries(
             }
             Class::Section => problems.add(Problem::new(
                 entry.subject(),
-                format!("is a section, so it cannot be {}", shown(&entry.value)),
+                "is a section, so it takes no value",
                 format!(
                     "set the keys inside it, as in `{}.KEY=VALUE`; docs/settings.md lists them",
                     entry.written
@@ -198,13 +268,13 @@ fn refuse(
     if is_harmless(&entry.value) || evaluator.entry(entry).is_ok_and(|value| is_harmless(&value)) {
         return Ok(());
     }
-    let default = harmless.first().map_or("`null`".into(), shown);
+    let default = harmless.first().map_or("`null`".into(), quoted);
     let instead = group.instead.map_or(String::new(), |instead| format!("; {instead}"));
     Err(Error::new(
         entry.subject(),
         format!(
             "{} is not supported yet: ferl does not offer {}",
-            shown(&entry.value),
+            quoted(&Secrets::default().hide(&entry.key, &entry.value)),
             group.feature
         ),
         format!("remove the key or set it to {default}{instead}"),
@@ -223,8 +293,8 @@ fn same(known: &Value, value: &Value) -> bool {
     }
 }
 
-fn shown(value: &Value) -> String {
-    match value {
+fn quoted(value: &Value) -> String {
+    match Secrets::default().hide("", value) {
         Value::String(text) if text.is_empty() => "empty text".into(),
         Value::String(text) => format!("`{text}`"),
         other => format!("`{other}`"),

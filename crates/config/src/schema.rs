@@ -21,6 +21,11 @@ impl Field {
         (self.read)(&Value::Object(Default::default())).is_some()
     }
 
+    /// Whether it only says how to use the machine.
+    pub fn is_hint(&self) -> bool {
+        self.doc.starts_with("Hint:")
+    }
+
     /// The values that it takes, with their range.
     pub fn values(&self) -> String {
         match self.range {
@@ -189,9 +194,12 @@ pub fn pick<'a>(value: &'a Value, path: &str) -> Option<&'a Value> {
     })
 }
 
-/// The place at a dotted path, which is made if it is not there.
+/// The place at a dotted path, which is made if it is not there. Numbers index lists.
 pub fn place<'a>(value: &'a mut Value, path: &str) -> &'a mut Value {
     path.split_terminator('.').fold(value, |value, name| {
+        if let Some(index) = name.parse::<usize>().ok().filter(|&it| value.get(it).is_some()) {
+            return &mut value[index];
+        }
         if !value.is_object() {
             *value = Value::Null;
         }

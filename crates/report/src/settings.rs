@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use ferl_base::IoContext;
-use ferl_config::read_yaml;
+use ferl_config::read_saved;
 use serde_json::{Map, Value};
 
 use crate::gap;
@@ -12,24 +12,12 @@ use crate::text::abridge;
 
 pub const SETTINGS: &str = "settings.yaml";
 
-/// A page is made to be passed on, so text under a key that ends like this is left out of it.
-const SECRET_ENDINGS: &[&str] = &[
-    "access_key",
-    "api-key",
-    "api_key",
-    "apikey",
-    "authorization",
-    "password",
-    "secret",
-    "secret_key",
-    "token",
-];
-
-/// Null if there is none, since the curves are still worth showing.
+/// They come without secrets, since a page is made to be passed on. Null if there are none,
+/// since the curves are still worth showing.
 pub fn read(folder: &Path, gaps: &mut Vec<String>) -> Value {
     let path = folder.join(SETTINGS);
     let text = fs::read_to_string(&path).at(&path, "read the settings");
-    text.and_then(|text| read_yaml(&path, &text, &|_, _| false)).unwrap_or_else(|error| {
+    text.and_then(|text| read_saved(&path, &text)).unwrap_or_else(|error| {
         gaps.push(gap(&error));
         Value::Null
     })
@@ -42,26 +30,13 @@ pub fn flatten(settings: &Value) -> Map<String, Value> {
             let key = format!("{prefix}{name}");
             match value {
                 Value::Object(inner) if !inner.is_empty() => visit(&format!("{key}."), inner, flat),
-                _ => drop(flat.insert(key, abridge(&without_secrets(name, value)).into())),
+                _ => drop(flat.insert(key, abridge(value).into())),
             }
         }
     }
     let mut flat = Map::new();
     settings.as_object().into_iter().for_each(|root| visit("", root, &mut flat));
     flat
-}
-
-fn without_secrets(name: &str, value: &Value) -> Value {
-    let is_secret = || SECRET_ENDINGS.iter().any(|ending| name.to_lowercase().ends_with(ending));
-    match value {
-        Value::String(_) if is_secret() => "(hidden)".into(),
-        Value::Array(items) => items.iter().map(|item| without_secrets(name, item)).collect(),
-        Value::Object(fields) => Value::Object(
-            (fields.iter().map(|(name, value)| (name.clone(), without_secrets(name, value))))
-                .collect(),
-        ),
-        _ => value.clone(),
-    }
 }
 
 /// Where `trainer.KEY` of the run in `folder` is now. The run may have been started in another
@@ -111,10 +86,13 @@ mod tests {
             "prompt_key": "prompt",
             "cost_per_token": 2,
         });
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join(SETTINGS), settings.to_string()).unwrap();
+        let settings = read(folder.path(), &mut Vec::new());
         let expected = json!({
-            "env.HF_TOKEN": "(hidden)",
+            "env.HF_TOKEN": "${secret:unsaved}",
             "env.none": "{}",
-            "judges": r#"[{"api_key":"(hidden)"}]"#,
+            "judges": r#"[{"api_key":"${secret:unsaved}"}]"#,
             "prompt_key": "prompt",
             "cost_per_token": "2",
         });

@@ -1,5 +1,6 @@
 //! Shortens long text by its middle, since a response's answer is at its end.
 
+use ferl_config::scrub;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -42,9 +43,9 @@ fn keep_ends(parts: &[(&str, bool)], end: usize) -> Vec<Piece> {
     between(0, end).chain([gap]).chain(between(total - end, total)).collect()
 }
 
-/// A string as it is, and any other value as JSON.
+/// A string as it is, and any other value as JSON. A reward's error or field may quote a secret.
 pub fn abridge(value: &Value) -> String {
-    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let text = scrub(&value.as_str().map_or_else(|| value.to_string(), str::to_owned));
     let spell = |piece| match piece {
         Piece::Own(text) | Piece::Other(text) => text,
         Piece::Gap(characters) => format!(" [{characters} characters left out] "),

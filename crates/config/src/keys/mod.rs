@@ -5,11 +5,14 @@ mod shared;
 mod suggest;
 pub mod train;
 
+use std::sync::LazyLock;
+
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::schema::{Field, Setting, join, within};
 use crate::sources::parse_value;
+use crate::{Settings, SftSettings};
 
 /// verl's section around `model`, `actor`, `ref` and `rollout`. It is optional here.
 pub const OPTIONAL_PREFIX: &str = "actor_rollout_ref";
@@ -234,6 +237,17 @@ impl Tables {
         }
         renames
     }
+}
+
+/// The field of this key in saved settings, whichever command saved them.
+pub fn field_of_any_command(key: &str) -> Option<&'static Field> {
+    static FIELDS: LazyLock<Vec<Field>> = LazyLock::new(|| {
+        let mut fields = Vec::new();
+        Settings::describe(String::new(), "", None, &mut fields);
+        SftSettings::describe(String::new(), "", None, &mut fields);
+        fields
+    });
+    FIELDS.iter().find(|field| field.key == key)
 }
 
 fn expand_braces(pattern: &str) -> Vec<String> {

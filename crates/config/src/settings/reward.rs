@@ -10,6 +10,9 @@ settings! {
         timeout_s: f64 = 60.0 => Positive,
         /// Stop when more than this share of a step's samples cannot be scored.
         max_failure_fraction: f64 = 0.5 => Fraction,
+        /// What becomes of a response on which the reward or the agent fails: it gets the lowest
+        /// score of its group and at most 0, or it is left out.
+        on_failure: OnFailure,
         /// Give the scorer the prompt and the response, special tokens included, as `solution_str`.
         score_prompt: bool,
         custom_reward_function: CustomRewardSettings,
@@ -71,6 +74,11 @@ settings! {
 }
 
 choices! {
+    pub enum OnFailure {
+        LowestScore = "lowest_score",
+        LeaveOut = "leave_out",
+    }
+
     pub enum RewardManager {
         Naive = "naive",
         Dapo = "dapo",

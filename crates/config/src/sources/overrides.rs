@@ -27,14 +27,19 @@ impl<'a> Override<'a> {
                 Ok(value) => Ok(Self::Set(name, value)),
                 Err(cause) => Err(Error::new(
                     name,
-                    format!("cannot read `{text:.200}`: {cause}"),
+                    format!("cannot read its value: {cause}"),
                     format!(
                         "write a list as [a,b], a mapping as {{a:1}}, and text as \"{name}='...'\""
                     ),
                 )),
             },
             _ => Err(Error::new(
-                format!("`{argument}`"),
+                // A value that has lost its key may be a secret.
+                match value {
+                    Some(_) => format!("`{key}=...`"),
+                    None if key.contains('.') && is_dotted_name(name) => format!("`{key}`"),
+                    None => format!("`{key:.3}...`"),
+                },
                 "is not a setting with a value",
                 "write key=value with no spaces around `=`, as in data.train_batch_size=64",
             )),
@@ -42,7 +47,11 @@ impl<'a> Override<'a> {
     }
 }
 
-/// What is wrong with a value's syntax.
+fn is_dotted_name(text: &str) -> bool {
+    text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "._".contains(c))
+}
+
+/// What is wrong with a value's syntax. It never quotes the value, which may be a secret.
 type Parsed<T> = Result<T, String>;
 
 /// Reads a whole value. References stay text.
@@ -51,7 +60,8 @@ pub fn parse_value(text: &str) -> Parsed<Value> {
     let value = parser.value(&[','], 0)?;
     match parser.rest.trim() {
         "" => Ok(value),
-        rest => Err(format!("`{rest}` follows the value")),
+        rest if rest.starts_with(',') => Err("a comma stands outside brackets and quotes".into()),
+        _ => Err("more text follows the closing bracket or quote".into()),
     }
 }
 
@@ -92,7 +102,7 @@ impl Parser<'_> {
     fn pair(&mut self, depth: usize) -> Parsed<(String, Value)> {
         let key = self.quoted()?.unwrap_or_else(|| self.bare(&[':', ',', '}']));
         if !self.eat(':') {
-            return Err(format!("a `:` is missing after `{key}`"));
+            return Err("a `:` is missing after a key".into());
         }
         Ok((key, self.value(&[',', '}'], depth)?))
     }
@@ -198,9 +208,9 @@ mod tests {
         for (text, cause) in [
             ("[a,b", "a `]` is missing"),
             ("[", "a `]` is missing"),
-            ("{a}", "a `:` is missing after `a`"),
+            ("{a}", "a `:` is missing after a key"),
             ("'a", "a ' is missing"),
-            ("a,b", "`,b` follows the value"),
+            ("a,b", "a comma stands outside brackets and quotes"),
             (&"[".repeat(100_000), "it is nested more than 64 levels deep"),
         ] {
             assert_eq!(parse_value(text), Err(cause.into()));

@@ -209,10 +209,10 @@ fn a_slip_in_typing_is_named_with_its_line() {
         ("data:\n\u{a0}\u{a0}seed: 1", "line 2: has a no-break"),
         ("data:\n  seed:\u{a0}1\n  shuffle: no", "line 2: has a no-break"),
         ("model:\n  path: “m”", "line 2: has curly quotes"),
-        ("model:\n  override_config: {a:1}", "line 2: `a:1` is read as a key"),
+        ("model:\n  override_config: {a:1}", "line 2: `a:...` is read as a key"),
         ("data: {seed: 1}\ndata: {shuffle: no}", "line 2: `data` is given twice"),
         ("data: {seed: 1}\n---\nrollout: {n: 2}", "line 3: begins a second document"),
-        ("data:\n  train_files: *gsm", "line 2: `*gsm` names no anchor"),
+        ("data:\n  train_files: *gsm", "line 2: `*gsm...` names no anchor"),
         ("model:\n  custom_chat_template: {{ x }}", "line 2: has a key that is not text"),
     ] {
         let (_folder, sources) = written(&[("run.yaml", text)]);

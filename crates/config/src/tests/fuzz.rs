@@ -79,7 +79,7 @@ proptest! {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, resolved.to_yaml()).unwrap();
         let again = resolve(&Sources { file: Some(file.path().into()), ..Sources::default() });
-        prop_assert_eq!(again, Ok(resolved));
+        prop_assert_eq!(again.map(|again| again.settings), Ok(resolved.settings));
     }
 
     #[test]

@@ -5,6 +5,7 @@ mod fuzz;
 mod manual;
 mod mistakes;
 mod overrides;
+mod secrets;
 mod verl;
 
 use ferl_base::Problem;

@@ -145,7 +145,7 @@ impl Reader<'_> {
     fn alias(&mut self, mark: Mark, anchor: &str, level: usize) -> Result<Value> {
         let Some(value) = self.anchors.get(anchor) else {
             let remedy = "define the anchor above it, or put quotes around text that starts with *";
-            return Err(self.error(mark, format!("`*{anchor}` names no anchor"), remedy));
+            return Err(self.error(mark, format!("`*{anchor:.3}...` names no anchor"), remedy));
         };
         self.copied += value.to_string().len() as u64;
         if self.copied > MAX_FILE.0 {
@@ -197,7 +197,9 @@ impl Reader<'_> {
             }
             let value = self.value(event, &join(key, &name), level + 1)?;
             if is_bare && style == MappingStyle::Flow && value.is_null() && name.contains(':') {
-                let cause = format!("`{name}` is read as a key without a value");
+                // What follows the colon may be a secret.
+                let start = name.split(':').next().unwrap_or_default();
+                let cause = format!("`{start}:...` is read as a key without a value");
                 return Err(self.error(mark, cause, "put a space after the colon"));
             }
             if map.insert(name.clone(), value).is_some() {

@@ -1,0 +1,50 @@
+//! Takes secrets out of text that ferl did not compose, such as a plug-in's traceback.
+
+use std::sync::{Mutex, PoisonError};
+
+use super::clues::{LONG, is_issued_key, names_credential};
+use super::spans::{Secret, UNSAVED, find, reference, split};
+use super::{Environment, held_in};
+
+/// The secrets of all the settings that this process has read. A secret outlives the command that
+/// named it, and the code that prints an error has no settings at hand.
+static KNOWN: Mutex<Vec<Secret>> = Mutex::new(Vec::new());
+
+/// Has [`scrub`] look for `secret`, and for the parts of it that an error may quote alone.
+pub fn remember(secret: &Secret) {
+    let parts = secret.text.split(|c: char| !c.is_alphanumeric() && !"-_.+".contains(c));
+    let parts = parts.filter(|part| part.len() >= LONG && !part.chars().all(char::is_lowercase));
+    let quoted = serde_json::json!(secret.text).to_string();
+    let forms = parts.chain([&quoted[1..quoted.len() - 1]]).filter(|form| *form != secret.text);
+    let forms = forms.map(|form| Secret { text: form.into(), variable: None });
+    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    for secret in forms.chain([secret.clone()]) {
+        if !known.contains(&secret) {
+            known.push(secret);
+        }
+    }
+}
+
+/// `text` without the secrets of any settings that this process has read, the credentials in its
+/// environment, and the passwords of URLs. Shorten text only afterwards: half a secret is not found.
+pub fn scrub(text: &str) -> String {
+    let is_credential = |secret: &Secret| {
+        let name = secret.variable.as_deref().unwrap_or_default();
+        secret.text.len() >= LONG && (names_credential(name) || is_issued_key(name, &secret.text))
+    };
+    let mut environment = Environment::of_process();
+    environment.0.retain(|_, value| text.contains(value.trim()));
+    let mut credentials = held_in(&environment);
+    credentials.retain(is_credential);
+    scrub_with(text, credentials)
+}
+
+/// Like [`scrub`], with `secrets` in place of the environment's credentials.
+pub fn scrub_with(text: &str, mut secrets: Vec<Secret>) -> String {
+    secrets.extend_from_slice(&KNOWN.lock().unwrap_or_else(PoisonError::into_inner));
+    let parts = split(text, &find(text, &secrets)).into_iter().map(|(open, span)| {
+        let mask = span.map(|span| span.variable.as_deref().map_or(UNSAVED.into(), reference));
+        open.to_owned() + &mask.unwrap_or_default()
+    });
+    parts.collect()
+}
