@@ -4,6 +4,8 @@
 //! turns. Most templates give the same sequel for an excerpt: the opening and the last turns. One
 //! that does not, because it numbers the turns for example, gets the whole conversation.
 
+use std::ops::Range;
+
 use ferl_base::Result;
 use serde_json::{Value, json};
 
@@ -69,13 +71,31 @@ impl Tokenizer {
         let Some((_, after)) = text.split_once(&probe) else {
             return Ok(Sequel { ids: None, rewrites });
         };
-        let tokens = self.encode_with_spans(after)?;
+        let tokens = self.encode_as_continuation(after)?;
         let first_word = tokens.iter().position(|(_, span)| {
             after.get(span.clone()).is_none_or(|piece| !piece.trim().is_empty())
         });
         let closing = first_word.filter(|&index| drawn_endings.contains(&tokens[index].0));
         let ids = tokens[closing.map_or(0, |index| index + 1)..].iter().map(|(id, _)| *id);
         Ok(Sequel { ids: Some(ids.collect()), rewrites })
+    }
+
+    /// Llama 2's tokenizer puts a space before the start of a text, so `escaped` is given a word
+    /// to follow, unless the two would share a token.
+    fn encode_as_continuation(&self, escaped: &str) -> Result<Vec<(u32, Range<usize>)>> {
+        const WORD: &str = "a";
+        let word = self.encode_with_spans(WORD).unwrap_or_default();
+        let both = self.encode_with_spans(&format!("{WORD}{escaped}")).unwrap_or_default();
+        match both.strip_prefix(&word[..]).filter(|_| !word.is_empty()) {
+            Some(rest) => {
+                let shift = |at: usize| at.saturating_sub(WORD.len());
+                Ok(rest
+                    .iter()
+                    .map(|(id, span)| (*id, shift(span.start)..shift(span.end)))
+                    .collect())
+            }
+            None => self.encode_with_spans(escaped),
+        }
     }
 
     /// The excerpt has all before the assistant's first message, and goes on from its last but one.

@@ -1,5 +1,6 @@
 //! From messages to ids. Every conversation that a model reads comes through here.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use ferl_base::{Error, Result};
@@ -87,9 +88,9 @@ impl<'a> Conversation<'a> {
 pub struct Rendered(pub(crate) String);
 
 impl Rendered {
-    /// In bytes.
-    pub fn size(&self) -> usize {
-        unescape(&self.0).len()
+    /// To read or measure. Ids come from [`Tokenizer::encode_rendered`].
+    pub fn text(&self) -> Cow<'_, str> {
+        unescape(&self.0)
     }
 }
 

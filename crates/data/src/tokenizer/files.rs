@@ -62,6 +62,17 @@ impl Files {
         })
     }
 
+    /// The name of transformers' class, without the suffix `Fast`. Empty if no config has one.
+    pub(super) fn class(&self) -> &str {
+        let mut configs = [&self.config, &self.model].into_iter();
+        let class = configs.find_map(|config| config.get("tokenizer_class")?.as_str());
+        class.unwrap_or_default().trim_end_matches("Fast")
+    }
+
+    pub(super) fn flag(&self, name: &str) -> Option<bool> {
+        self.config.get(name)?.as_bool()
+    }
+
     pub(super) fn model_type(&self) -> Option<&str> {
         self.model.get("model_type")?.as_str()
     }

@@ -45,8 +45,6 @@ pub struct Tokenizer {
     saved: Saved,
     /// The model's. No text may give an id beyond them.
     embeddings: usize,
-    /// In bytes.
-    longest_token: OnceLock<usize>,
     takes_arguments_as_text: OnceLock<bool>,
     /// Without tools and with them.
     pub(crate) allows_excerpts: [OnceLock<bool>; 2],
@@ -128,7 +126,6 @@ impl Tokenizer {
             date,
             saved,
             embeddings: usize::MAX,
-            longest_token: OnceLock::new(),
             takes_arguments_as_text: OnceLock::new(),
             allows_excerpts: Default::default(),
         })
@@ -222,12 +219,6 @@ impl Tokenizer {
     /// A token as the vocabulary writes it, as in `Ġthe` or `<0xE2>`.
     pub fn piece(&self, id: u32) -> Option<String> {
         self.vocabulary.id_to_token(id)
-    }
-
-    /// A lower bound on the tokens in a text of this many bytes, which takes no time to compute.
-    pub fn fewest_tokens(&self, bytes: usize) -> usize {
-        let longest = || self.vocabulary.get_vocab(true).keys().map(String::len).max().unwrap_or(1);
-        bytes.div_ceil(*self.longest_token.get_or_init(longest))
     }
 
     /// The id of the tokenizer's own `eos_token`. A model's configs may declare more.

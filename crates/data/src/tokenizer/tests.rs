@@ -56,6 +56,28 @@ fn the_tokenizer_class_decides_how_words_are_split() {
 }
 
 #[test]
+fn a_sequel_does_not_start_with_llamas_space() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = json!({"type": "BPE", "vocab": {"▁": 0, "a": 1, "\n": 2}, "merges": []});
+    write(&folder, "tokenizer.json", json!({"model": model}).to_string());
+    write(&folder, "tokenizer_config.json", r#"{"tokenizer_class": "LlamaTokenizer"}"#);
+    let tokenizer =
+        load(&folder, Some("{% for m in messages %}{{ m.content }}\n{% endfor %}")).unwrap();
+    let messages = ["user", "assistant", "user"].map(|role| message(role, "a"));
+    let conversation = Conversation::new(&messages, &[], Speakers::Client);
+    assert_eq!(tokenizer.encode("\na\n").unwrap(), [0, 2, 1, 2]);
+    assert_eq!(tokenizer.sequel(conversation, 1, &[]).unwrap().ids.unwrap(), [2, 1, 2]);
+}
+
+#[test]
+fn text_may_not_give_a_token_that_the_model_lacks() {
+    let mut tokenizer = load(&tokenizer_folder(json!({})), None).unwrap();
+    tokenizer.limit_to(260);
+    assert_eq!(tokenizer.encode("<|eot_id|>").unwrap(), [259]);
+    assert_mentions(tokenizer.encode("a<|bos|>"), "`<|bos|>` (id 260), and the model has only 260");
+}
+
+#[test]
 fn a_template_is_taken_from_the_place_with_the_highest_rank() {
     let folder = tokenizer_folder(json!({}));
     assert_mentions(load(&folder, None).unwrap().render(&[], &[], true), "has no chat template");

@@ -1,8 +1,9 @@
 //! `tokenizer.json`, with the changes that transformers makes as it loads the file.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokenizers::normalizers::{NFC, NormalizerWrapper};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{
@@ -20,6 +21,8 @@ pub(super) fn load(files: &Files) -> Result<Tokenizer> {
     tokenizer.with_post_processor(None::<PostProcessorWrapper>);
     if matches!(tokenizer.get_decoder(), Some(DecoderWrapper::ByteLevel(_))) {
         split_words_by_class(&mut tokenizer, files)?;
+    } else if matches!(files.class(), "LlamaTokenizer" | "CodeLlamaTokenizer") {
+        mark_spaces_as_llama_does(&mut tokenizer, files)?;
     }
     add_declared_tokens(&mut tokenizer, files)?;
     Ok(tokenizer)
@@ -28,11 +31,9 @@ pub(super) fn load(files: &Files) -> Result<Tokenizer> {
 /// For these classes transformers 5 takes only the vocabulary and merges from the file. SmolLM2
 /// is affected: its file splits digits off first, which changes the ids of `"\n\n1"`.
 fn split_words_by_class(tokenizer: &mut Tokenizer, files: &Files) -> Result<()> {
-    let setting = |name| files.config.get(name).unwrap_or(&Value::Null);
-    let class = setting("tokenizer_class").as_str().unwrap_or_default();
-    let prefix_space = setting("add_prefix_space") == true;
-    match (class.trim_end_matches("Fast"), files.model_type()) {
-        ("Qwen2Tokenizer", _) | (_, Some("qwen2")) => {
+    let prefix_space = files.flag("add_prefix_space").unwrap_or(false);
+    match (files.class(), files.model_type()) {
+        ("Qwen2Tokenizer", _) | (_, Some("qwen2")) | ("", Some("qwen3")) => {
             let pattern = SplitPattern::Regex(QWEN2_WORDS.to_owned());
             let words = Split::new(pattern, SplitDelimiterBehavior::Isolated, false)?;
             let bytes = ByteLevel::new(prefix_space, true, false);
@@ -45,6 +46,34 @@ fn split_words_by_class(tokenizer: &mut Tokenizer, files: &Files) -> Result<()> 
         }
         _ => {}
     }
+    Ok(())
+}
+
+/// Older files put `▁` before the text after each special token. transformers 5 does that only
+/// with `legacy`, whatever the file says. Byte-level files that name Llama's class keep their rule.
+fn mark_spaces_as_llama_does(tokenizer: &mut Tokenizer, files: &Files) -> Result<()> {
+    let stages = json!([tokenizer.get_pre_tokenizer(), tokenizer.get_decoder()]);
+    if stages.to_string().contains("ByteLevel") {
+        return Ok(());
+    }
+    let is_legacy = files.class() == "LlamaTokenizer" && files.flag("legacy") == Some(true);
+    let scheme = match files.flag("add_prefix_space") {
+        Some(false) => PrependScheme::Never,
+        _ if is_legacy => PrependScheme::Always,
+        _ => PrependScheme::First,
+    };
+    let mut decoders = vec![
+        json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
+        json!({"type": "ByteFallback"}),
+        json!({"type": "Fuse"}),
+    ];
+    if scheme != PrependScheme::Never {
+        decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
+    }
+    let decoder = json!({"type": "Sequence", "decoders": decoders});
+    tokenizer.with_decoder(Some(serde_json::from_value::<DecoderWrapper>(decoder)?));
+    tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
+    tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
     Ok(())
 }
 
