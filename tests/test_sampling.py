@@ -1,5 +1,7 @@
 """Which tokens are drawn, and where a response ends."""
 
+import json
+
 import pytest
 import torch
 
@@ -41,8 +43,13 @@ def test_greedy_validation_equals_transformers(train, models, family):
             max_new_tokens=12,
             eos_token_id=list(tiny.EOS_IDS),
             pad_token_id=0,
+            suppress_tokens=tiny.PADDING_IDS,
         )
         assert sample["response_ids"] == ids[0, prompt.shape[1] :].tolist()
+
+
+def without_padding(distribution):
+    return distribution[..., : tiny.VOCABULARY].log_softmax(-1)
 
 
 @torch.no_grad()
@@ -50,7 +57,7 @@ def likelier_tokens(model, samples, temperature):
     """For each sampled token, the number and the total probability of those above it."""
     counts, masses = [], []
     for sample in samples:
-        distribution = oracle.distributions(model, sample, temperature)
+        distribution = without_padding(oracle.distributions(model, sample, temperature))
         above = distribution > oracle.chosen(distribution, sample)[:, None] + 1e-5
         counts.append(above.sum(-1))
         masses.append((distribution.exp() * above).sum(-1))
@@ -83,9 +90,31 @@ def test_tokens_follow_the_models_distribution(train, model, tmp_path):
         f"rollout.n={draws}",
         "rollout.temperature=0.5",
     )
-    expected = oracle.distributions(oracle.load(model), run.samples()[0], 0.5)[0].exp() * draws
+    distribution = oracle.distributions(oracle.load(model), run.samples()[0], 0.5)[0]
+    expected = without_padding(distribution).exp() * draws
     counts = torch.tensor(responses(run))[:, 0].bincount(minlength=len(expected))
     assert ((counts - expected).abs() < 5 * expected.sqrt() + 3).all()
+
+
+@pytest.mark.parametrize("gap", [None, 300], ids=["after the tokens", "among the tokens"])
+def test_padding_ids_are_never_drawn(train, tmp_path, gap):
+    # Most of this model's probability is on ids that have no token.
+    model = tiny.write_model(tmp_path / "padded", "qwen3", vocab_size=2000)
+    file = json.loads((model / "tokenizer.json").read_text())
+    ids = file["model"]["vocab"]
+    ids.update({piece: 1999 for piece, id in ids.items() if id == gap})
+    (model / "tokenizer.json").write_text(json.dumps(file))
+
+    run = train(
+        f"model.path={model}",
+        "trainer.val_before_train=true",
+        "rollout.n=16",
+        "rollout.ignore_eos=true",
+        "data.max_response_length=40",
+    )
+    drawn = {id for sample in run.samples() + run.validation() for id in sample["response_ids"]}
+    assert drawn <= set(ids.values()) and max(drawn) == max(ids.values())
+    oracle.assert_log_probs(oracle.load(model), run.samples()[::8])
 
 
 def test_the_seed_decides_the_samples_and_the_batch_size_does_not(train):

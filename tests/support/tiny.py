@@ -18,6 +18,8 @@ ENDINGS = ["<|endoftext|>", "<|im_end|>", "<|eot_id|>", *(f"<|stop_{i}|>" for i 
 EOS_IDS = range(len(ENDINGS))
 MARKERS = ["<|im_start|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>"]
 VOCABULARY = 320
+# The embeddings of the Qwen2 model that have no token.
+PADDING_IDS = list(range(VOCABULARY, VOCABULARY + 7))
 
 SHAPE = {
     "vocab_size": VOCABULARY,
@@ -50,7 +52,7 @@ CONFIGS = {
         },
     },
     # Like the real one, it has more embeddings than its tokenizer has tokens.
-    "qwen2": {"tie_word_embeddings": True, "rope_theta": 1000.0, "vocab_size": VOCABULARY + 7},
+    "qwen2": {"tie_word_embeddings": True, "rope_theta": 1000.0, "vocab_size": PADDING_IDS[-1] + 1},
     "qwen3": {"tie_word_embeddings": False, "rope_theta": 10000.0, "head_dim": 32},
 }
 

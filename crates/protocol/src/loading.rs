@@ -96,6 +96,8 @@ pub struct Load {
     /// The name under which an adapter's config refers to `folder`.
     pub base_model: String,
     pub output: Output,
+    /// The embeddings that no token of the tokenizer stands for. They are never drawn.
+    pub padding_ids: Vec<u32>,
     pub lora: Option<Lora>,
     /// The adapter's weights. Without them it is drawn from `random`.
     pub adapter: Option<PathBuf>,

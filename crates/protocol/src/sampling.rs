@@ -64,7 +64,8 @@ pub struct Completion {
     /// Indexes the request's streams.
     pub sample: usize,
     pub tokens: Vec<u32>,
-    /// Of the whole vocabulary at the request's temperature, whatever top-k and top-p cut off.
+    /// Of the whole vocabulary at the request's temperature, whatever top-k and top-p cut off,
+    /// and with the padding ids.
     pub log_probs: Vec<f32>,
     /// Of the same distributions.
     pub entropies: Vec<f32>,

@@ -10,7 +10,7 @@ use ferl_protocol::{Failure, Load, Reply, Request, Role, Update, Updated, Worker
 use crate::held::Held;
 use crate::logits::Logits;
 use crate::meter::Meter;
-use crate::sampler::Sampler;
+use crate::sampler::{Padding, Sampler};
 use crate::{learner, machine};
 
 /// A worker that computes on the calling thread.
@@ -129,6 +129,9 @@ impl LocalWorker {
 
     fn load(&mut self, load: Load) -> Result<()> {
         let role = load.role;
+        if role == Role::Actor {
+            self.sampler.padding = Padding::new(&load.padding_ids, self.placement.device);
+        }
         let shared = load.shares_with.map(|other| self.models.get(other)).transpose()?;
         let held = Held::load(
             load,

@@ -99,6 +99,7 @@ fn actor(model: &TempDir) -> Load {
         folder: ModelFolder::open(model.path(), &Default::default()).unwrap(),
         base_model: "tiny".into(),
         output: Output::Tokens,
+        padding_ids: Vec::new(),
         lora: None,
         adapter: None,
         random: random(1),

@@ -46,6 +46,33 @@ fn drain(worker: &mut dyn Worker) -> (Vec<Completion>, Vec<Token>) {
 }
 
 #[test]
+fn no_layout_draws_or_offers_a_padding_id() {
+    let model = write_model("qwen2");
+    // Two tokens are left, which is fewer than the alternatives and the top-k that are asked for.
+    let padding_ids = (0..VOCABULARY as u32).filter(|id| ![4, 20].contains(id)).collect();
+    let load = Load { padding_ids, ..actor(&model) };
+    for layout in [Layout::SINGLE, layout(2, 2), layout(1, 4)] {
+        let mut worker = start(layout, &load);
+        worker.submit((0..4).map(|id| request(id, 3)).collect()).unwrap();
+        let (completions, tokens) = drain(worker.as_mut());
+        for token in tokens {
+            let offered = BTreeSet::from_iter(token.alternatives.iter().map(|&(id, _)| id));
+            assert_eq!(offered, [4, 20].into());
+            assert!(token.alternatives.contains(&(token.id, token.log_prob)));
+        }
+        // The learner knows nothing of padding, and agrees.
+        let done = &completions[3];
+        let Generate { prompt, params, .. } = request(done.request, 1);
+        let sequences = vec![Sequence::new(prompt, done.tokens[..].into())];
+        let score = Score { role: Role::Actor, sequences, temperature: params.temperature };
+        let scores = worker.score(score).unwrap().remove(0);
+        let learned = scores.values.iter().chain(&scores.entropy);
+        let sampled = done.log_probs.iter().chain(&done.entropies);
+        assert!(learned.zip(sampled).all(|(a, b)| (a - b).abs() < 1e-4));
+    }
+}
+
+#[test]
 fn every_layout_draws_the_tokens_of_one_worker() {
     for family in FAMILIES {
         let model = write_model(family);

@@ -84,6 +84,7 @@ impl Models {
                 folder: located.folder,
                 base_model: located.base_model,
                 output,
+                padding_ids: Vec::new(),
                 lora,
                 adapter: located.adapter.map(|adapter| adapter.path),
                 random: Stream::new(self.seed, Purpose::Initialisation).child(role as u64),
@@ -208,8 +209,9 @@ impl Models {
     }
 
     /// Loads `role`'s tokenizer, and checks that every model that reads its ids has room for them.
+    /// The actor learns from it which of its ids are padding.
     pub fn tokenizer(
-        &self,
+        &mut self,
         role: Role,
         template: Option<&str>,
         kwargs: &Map<String, Value>,
@@ -235,6 +237,12 @@ impl Models {
                     "use a model and a tokenizer that belong together; a critic needs the actor's vocabulary",
                 ));
             }
+        }
+        if role == Role::Actor {
+            let Load { folder, padding_ids, .. } = &mut self.planned[0].load;
+            // A vocabulary may have gaps, so these need not be the last ids.
+            let is_padding = |id: &u32| tokenizer.piece(*id).is_none() && !folder.eos_ids.contains(id);
+            *padding_ids = (0..folder.architecture.vocabulary as u32).filter(is_padding).collect();
         }
         Ok(tokenizer)
     }

@@ -24,6 +24,7 @@ fn actor(size: &str) -> Load {
         folder: ModelFolder::open(folder.path(), &Default::default()).unwrap(),
         base_model: size.into(),
         output: Output::Tokens,
+        padding_ids: Vec::new(),
         lora: None,
         adapter: None,
         random: Stream::new(0, Purpose::Initialisation),

@@ -4,7 +4,7 @@ use ferl_kernels::{Draw, Sampled};
 use ferl_protocol::Alternatives;
 use tch::Tensor;
 
-/// The `count` likeliest tokens of `row` in `logits` [T, V].
+/// The `count` likeliest tokens of `row` in `logits` [T, V]. `count` is at most V.
 pub fn likeliest(
     logits: &Tensor,
     row: usize,
@@ -16,7 +16,7 @@ pub fn likeliest(
         return Vec::new();
     }
     let logits = logits.get(row as i64);
-    let (top, ids) = logits.topk(logits.size()[0].min(count as i64), 0, true, true);
+    let (top, ids) = logits.topk(count as i64, 0, true, true);
     // Measured from the drawn token, they need no second softmax and agree with it to the bit.
     let gaps = Vec::<f32>::try_from(top - logits.get(drawn.token.into())).expect("f32 logits");
     let ids = Vec::<i64>::try_from(ids).expect("i64 indices");

@@ -4,6 +4,7 @@ mod alternatives;
 mod blocks;
 mod cache;
 mod draw;
+mod padding;
 mod scheduler;
 
 use ferl_base::{Error, Result};
@@ -13,7 +14,7 @@ use ferl_protocol::{Completion, Drawn, Generate, Progress, SamplerLimits};
 
 use self::alternatives::likeliest;
 use self::cache::Cache;
-use self::draw::draw;
+pub use self::padding::Padding;
 use self::scheduler::Scheduler;
 use crate::logits::Logits;
 
@@ -23,6 +24,8 @@ const BURST_PASSES: usize = 8;
 pub struct Sampler {
     limits: SamplerLimits,
     scheduler: Scheduler,
+    /// The actor's.
+    pub padding: Padding,
     /// Made by the first pass, and given back when the learner needs the memory.
     cache: Option<Cache>,
     /// Those of the longest sequence that was submitted, and one more.
@@ -36,6 +39,7 @@ impl Sampler {
         Self {
             limits,
             scheduler: Scheduler::new(limits),
+            padding: Padding::default(),
             cache: None,
             least_blocks: 0,
             computed: 0,
@@ -142,10 +146,12 @@ impl Sampler {
         let rows = Logits::rows_at_once(model);
         let chunks = hidden.split(rows as i64, 0).into_iter();
         let mut drawn = Vec::with_capacity(draws.len());
+        let drawable = model.output_width() - self.padding.count();
         for (hidden, draws) in chunks.zip(draws.chunks(rows)) {
-            let logits = logits.whole(model, &hidden);
-            for (row, sampled) in draw(model.peers(), &logits, draws).into_iter().enumerate() {
-                let count = alternatives[drawn.len()];
+            let mut logits = logits.whole(model, &hidden);
+            let sampled = self.padding.draw(model.peers(), &mut logits, draws);
+            for (row, sampled) in sampled.into_iter().enumerate() {
+                let count = alternatives[drawn.len()].min(drawable);
                 drawn.push((sampled, likeliest(&logits, row, count, &draws[row], &sampled)));
             }
         }
