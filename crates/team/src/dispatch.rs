@@ -1,6 +1,6 @@
 //! Keeps every replica sampling at its own pace. It only decides what to send, and sends nothing.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::mem::take;
 
 use ferl_protocol::{Completion, Drawn, Generate, Progress, Request, Token};
@@ -15,6 +15,8 @@ pub struct Dispatcher {
     replicas: Vec<Replica>,
     /// Requests wait here, and not behind a replica that may turn out to be slow.
     queue: VecDeque<Generate>,
+    /// The ids in `queue`, so that cancelling any other request does not walk it.
+    queued: HashSet<u64>,
     placed: HashMap<u64, Placed>,
     outbox: Vec<(usize, Request)>,
     /// What has arrived since the last `advance`.
@@ -67,13 +69,18 @@ impl Dispatcher {
                 self.forget_if_spent(id);
                 self.place(request, replica);
             }
-            None => self.queue.push_back(request),
+            None => {
+                self.queued.insert(request.id);
+                self.queue.push_back(request);
+            }
         }
     }
 
     pub fn cancel(&mut self, requests: &[u64]) {
         let ids = BTreeSet::from_iter(requests);
-        self.queue.retain(|request| !ids.contains(&request.id));
+        if requests.iter().filter(|id| self.queued.remove(id)).count() > 0 {
+            self.queue.retain(|request| !ids.contains(&request.id));
+        }
         self.arrived.completions.retain(|completion| !ids.contains(&completion.request));
         self.arrived.tokens.retain(|token| !ids.contains(&token.request));
         let mut cancelled = vec![Vec::new(); self.replicas.len()];
@@ -91,7 +98,9 @@ impl Dispatcher {
     }
 
     pub fn cancel_sample(&mut self, request: u64, sample: usize) {
-        if let Some(index) = self.queue.iter().position(|queued| queued.id == request) {
+        if self.queued.contains(&request)
+            && let Some(index) = self.queue.iter().position(|queued| queued.id == request)
+        {
             let queued = self.queue.remove(index).expect("just found");
             self.place(queued, self.least_busy());
         }
@@ -170,6 +179,7 @@ impl Dispatcher {
     }
 
     fn place(&mut self, request: Generate, index: usize) {
+        self.queued.remove(&request.id);
         let replica = &mut self.replicas[index];
         let unfinished = BTreeSet::from_iter(0..request.streams.len());
         let kept = if request.keep { unfinished.clone() } else { BTreeSet::new() };

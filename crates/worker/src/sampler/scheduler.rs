@@ -1,8 +1,9 @@
 //! Continuous batching: which tokens the next pass computes. It sees no tensors.
 
 mod kept;
+mod waiting;
 
-use std::collections::VecDeque;
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use ferl_protocol::{
 };
 
 use self::kept::{Kept, Name};
+use self::waiting::Waiting;
 use super::blocks::BlockTable;
 
 /// Tokens with their blocks. It stands for a whole group until the prompt is computed, and then
@@ -76,7 +78,7 @@ impl Sequence {
 pub struct Scheduler {
     limits: SamplerLimits,
     table: BlockTable,
-    waiting: VecDeque<Sequence>,
+    waiting: Waiting,
     /// Oldest first. When blocks run out, the youngest waits again and is computed anew.
     running: Vec<Sequence>,
     /// They make way for any sequence that needs their blocks.
@@ -90,7 +92,7 @@ impl Scheduler {
         Self {
             limits,
             table: BlockTable::new(limits.kv_blocks),
-            waiting: VecDeque::new(),
+            waiting: Waiting::default(),
             running: Vec::new(),
             kept: Kept::default(),
             reported: Vec::new(),
@@ -103,7 +105,7 @@ impl Scheduler {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.running.is_empty()
+        self.waiting.first().is_none() && self.running.is_empty()
     }
 
     pub fn running(&self) -> &[Sequence] {
@@ -113,25 +115,31 @@ impl Scheduler {
     pub fn submit(&mut self, request: Generate) {
         let params = Arc::new(request.params);
         let samples: Vec<_> = request.streams.into_iter().enumerate().collect();
-        self.waiting.extend(samples.chunks(self.limits.max_sequences).map(|samples| Sequence {
-            request: request.id,
-            params: params.clone(),
-            report: request.report,
-            keep: request.keep,
-            continues: request.continues,
-            computed: 0,
-            samples: samples.to_vec(),
-            tokens: request.prompt.to_vec(),
-            log_probs: Vec::new(),
-            entropies: Vec::new(),
-            blocks: Vec::new(),
-            planned: 0..0,
-        }));
+        for samples in samples.chunks(self.limits.max_sequences) {
+            self.waiting.push_back(Sequence {
+                request: request.id,
+                params: params.clone(),
+                report: request.report,
+                keep: request.keep,
+                continues: request.continues,
+                computed: 0,
+                samples: samples.to_vec(),
+                tokens: request.prompt.to_vec(),
+                log_probs: Vec::new(),
+                entropies: Vec::new(),
+                blocks: Vec::new(),
+                planned: 0..0,
+            });
+        }
     }
 
     pub fn abort(&mut self, requests: &[u64]) {
-        self.remove(|sequence| requests.contains(&sequence.request));
-        self.kept.forget(&mut self.table, |(request, _)| requests.contains(&request));
+        for &request in requests {
+            self.waiting.retain_of(request, |_| false);
+            self.kept.forget(&mut self.table, (request, 0)..=(request, usize::MAX));
+        }
+        let requests: HashSet<_> = requests.iter().collect();
+        self.retain_running(|sequence| !requests.contains(&sequence.request));
     }
 
     pub fn abort_sample(&mut self, request: u64, sample: usize) {
@@ -141,21 +149,21 @@ impl Scheduler {
             let mut sequence = self.running.remove(index);
             return self.retire(&mut sequence);
         }
-        let all = self.waiting.iter_mut().chain(&mut self.running);
-        for sequence in all.filter(|sequence| sequence.request == request) {
+        let has_others = |sequence: &mut Sequence| {
             sequence.samples.retain(|&(index, _)| index != sample);
-        }
-        self.remove(|sequence| sequence.samples.is_empty());
+            !sequence.samples.is_empty()
+        };
+        self.waiting.retain_of(request, has_others);
+        self.retain_running(|sequence| sequence.request != request || has_others(sequence));
     }
 
     /// For when the cache's content is lost, or the weights change.
     pub fn forget_kept(&mut self) {
-        self.kept.forget(&mut self.table, |_| true);
+        self.kept.forget(&mut self.table, ..);
     }
 
-    fn remove(&mut self, is_unwanted: impl Fn(&Sequence) -> bool) {
-        self.waiting.retain(|sequence| !is_unwanted(sequence));
-        for sequence in self.running.extract_if(.., |sequence| is_unwanted(sequence)) {
+    fn retain_running(&mut self, keeps: impl Fn(&mut Sequence) -> bool) {
+        for sequence in self.running.extract_if(.., |sequence| !keeps(sequence)) {
             self.table.release(&sequence.blocks);
         }
     }
@@ -164,7 +172,12 @@ impl Scheduler {
     fn retire(&mut self, sequence: &mut Sequence) {
         let blocks = std::mem::take(&mut sequence.blocks);
         match sequence.name().filter(|_| sequence.keep) {
-            Some(name) => self.kept.add(name, &sequence.tokens[..sequence.planned.end], blocks),
+            Some(name) => self.kept.add(
+                &mut self.table,
+                name,
+                &sequence.tokens[..sequence.planned.end],
+                blocks,
+            ),
             None => self.table.release(&blocks),
         }
     }
@@ -196,15 +209,15 @@ impl Scheduler {
     /// The first in line goes first, which leaves the fewest turns for the end. But once the pool is
     /// full, later turns overtake it, so that no more episodes are begun than keep the sampler busy.
     fn admit(&mut self) -> bool {
-        let Some(first) = self.waiting.front() else {
+        let Some(first) = self.waiting.first() else {
             return false;
         };
-        if !self.has_place_for(first) {
+        if !self.has_place_for(&self.waiting[first]) {
             return false;
         }
-        let is_later_turn = |sequence: &Sequence| sequence.continues.is_some();
-        let overtaking = || self.waiting.iter().position(is_later_turn);
-        let index = if self.has_blocks_for(first) { 0 } else { overtaking().unwrap_or(0) };
+        let overtaking = self.waiting.first_later_turn();
+        let index =
+            overtaking.filter(|_| !self.has_blocks_for(&self.waiting[first])).unwrap_or(first);
         if !self.has_place_for(&self.waiting[index]) {
             return false;
         }
@@ -216,10 +229,12 @@ impl Scheduler {
                 break;
             }
         }
-        let next = self.waiting.remove(index).expect("a waiting sequence");
+        let next = self.waiting.remove(index);
         let (computed, blocks) = self.cached(&next);
         self.table.share(&blocks);
-        self.kept.forget(&mut self.table, |name| Some(name) == next.continues);
+        if let Some(name) = next.continues {
+            self.kept.forget(&mut self.table, name..=name);
+        }
         self.running.push(Sequence { blocks, planned: computed..computed, ..next });
         true
     }
