@@ -1,11 +1,13 @@
 """LoRA, against PEFT."""
 
+import math
+
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from support import oracle, tiny
-from support.runs import KL_LOSS, LORA, read_tensors
+from support.runs import KL_LOSS, LORA, SPIN, assert_same_weights, read_tensors, steps
 
 TWO_STEPS = ["actor.optim.lr=1e-2", "trainer.total_training_steps=2", "trainer.save_freq=1"]
 
@@ -30,7 +32,7 @@ def write_adapter(model, folder):
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_a_step_with_the_base_model_as_reference(train, models, tmp_path, family, recompute):
+def test_a_step_from_an_adapter(train, models, tmp_path, family, recompute):
     model = models[family]
     start = write_adapter(model, tmp_path / "adapter")
     run = train(
@@ -43,9 +45,34 @@ def test_a_step_with_the_base_model_as_reference(train, models, tmp_path, family
     actor = oracle.Learner(with_adapter(model, start, is_trainable=True))
     oracle.assert_log_probs(actor.model, run.samples())
     samples = oracle.with_grpo_advantages(run.samples())
-    oracle.update_actor(actor, samples, kl_coef=0.5, reference=oracle.load(model))
+    oracle.update_actor(actor, samples, kl_coef=0.5, reference=with_adapter(model, start))
     actor.assert_metrics(run.metrics[1])
     actor.assert_same_change(with_adapter(model, run.adapter()))
+
+
+@pytest.mark.parametrize("key", ["model.path", "model.lora_adapter_path"])
+def test_the_reference_is_the_adapter_that_rl_started_from(train, model, tmp_path, key):
+    start = write_adapter(model, tmp_path / "adapter")
+    method = [*KL_LOSS, f"{key}={start}", "actor.optim.lr=1e-2"]
+    assert train(*method).metrics[1]["actor/kl_loss"] == pytest.approx(0, abs=1e-8)
+
+    run = train(*method, steps(2))
+    actor = oracle.Learner(with_adapter(model, run.adapter(1), is_trainable=True))
+    samples = oracle.with_grpo_advantages(run.samples(2))
+    oracle.update_actor(actor, samples, kl_coef=0.5, reference=with_adapter(model, start))
+    actor.assert_metrics(run.metrics[2])
+    assert_same_weights(run, train(*method, steps(2), name="whole"))
+
+    # A resume with another adapter, or with none, would change the reference.
+    for other in [[*KL_LOSS, f"{key}={train(*LORA, name='other').adapter()}"], [*KL_LOSS, *LORA]]:
+        assert "the reference would not" in train(*other, steps(3), status=1).err
+
+
+@pytest.mark.parametrize("period", [-1, 5])
+def test_dpo_from_an_adapter_starts_with_no_margin(train, model, tmp_path, period):
+    start = write_adapter(model, tmp_path / "adapter")
+    run = train(*SPIN, f"model.path={start}", f"trainer.ref_update_freq={period}")
+    assert run.metrics[1]["actor/dpo_loss"] == pytest.approx(math.log(2), abs=1e-5)
 
 
 def test_peft_loads_a_new_adapter_and_gives_our_log_probs(train, model):

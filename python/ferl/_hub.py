@@ -15,6 +15,7 @@ _CONFIGS = [
     "adapter_config.json",
     "added_tokens.json",
     "additional_chat_templates/tool_use.jinja",
+    "base_model.json",
     "chat_template.jinja",
     "chat_template.json",
     "config.json",

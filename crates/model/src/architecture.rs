@@ -5,7 +5,7 @@ use ferl_kernels::Heads;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::json::Fields;
+use crate::json::{Fields, Object};
 use crate::rope::Rope;
 
 /// What `config.json` says about the arithmetic.
@@ -37,13 +37,14 @@ enum Family {
 }
 
 /// The fields that are read or refused here, which an override may therefore add.
-pub(crate) const FIELDS: [&str; 12] = [
+pub(crate) const FIELDS: [&str; 13] = [
     "attention_bias",
     "attention_dropout",
     "eos_token_id",
     "head_dim",
     "max_position_embeddings",
     "mlp_bias",
+    "original_max_position_embeddings",
     "partial_rotary_factor",
     "rms_norm_eps",
     "rope_scaling",
@@ -51,6 +52,19 @@ pub(crate) const FIELDS: [&str; 12] = [
     "tie_word_embeddings",
     "use_sliding_window",
 ];
+
+/// The other fields that are read or refused, and those known to leave the arithmetic as it is.
+const OTHER_KNOWN_FIELDS: &str = "\
+    architectures dual_chunk_attention_config hidden_act hidden_size intermediate_size is_causal layer_types \
+    model_type num_attention_heads num_hidden_layers num_key_value_heads per_layer_config \
+    quantization_config rope_interleaved transformers_weights vocab_size \
+    _name_or_path auto_map bos_token_id chunk_size_feed_forward classifier_dropout dtype id2label \
+    initializer_range is_llama_config label2id max_window_layers num_labels output_attentions \
+    output_hidden_states pad_token_id pretraining_tp problem_type return_dict sliding_window \
+    torch_dtype transformers.js_config transformers_version unsloth_fixed unsloth_version use_cache";
+
+/// The newest transformers whose code for these families is known to read no field but those above.
+const CHECKED_TRANSFORMERS: [u32; 2] = [5, 27];
 
 const SUPPORTED: &str = "ferl trains Llama, Qwen2, Qwen2.5 and Qwen3 models; choose one of those";
 
@@ -182,8 +196,30 @@ fn refuse_what_we_would_misread(config: Fields) -> Result<()> {
         ("per_layer_config", vec![json!({})], other_model),
         ("dual_chunk_attention_config", vec![], other_model),
         ("quantization_config", vec![], "use the model's unquantised weights"),
+        (
+            "transformers_weights",
+            vec![json!("model.safetensors")],
+            "save the model again in transformers, without that field",
+        ),
     ] {
         problems.check(config.allow_only(name, &supported, remedy));
     }
+    if may_read_unknown_fields(config)? {
+        let is_known = |name: &str| {
+            FIELDS.contains(&name) || OTHER_KNOWN_FIELDS.split(' ').any(|known| known == name)
+        };
+        let remedy = "upgrade ferl, or remove the field if you know that it changes no result";
+        problems.check(config.refuse_unknown(is_known, remedy));
+    }
     problems.finish()
+}
+
+/// Tools leave all sorts of fields in a config, and transformers ignores them. But a later version
+/// may have added one, and the model's own code may read one.
+fn may_read_unknown_fields(config: Fields) -> Result<bool> {
+    let version = config.get::<String>("transformers_version")?.unwrap_or_default();
+    let version = version.split('.').map_while(|number| number.parse::<u32>().ok()).take(2);
+    let own_classes = config.get::<Object>("auto_map")?.unwrap_or_default();
+    Ok(version.gt(CHECKED_TRANSFORMERS)
+        || own_classes.keys().any(|name| name.starts_with("AutoModel")))
 }

@@ -145,6 +145,12 @@ impl Model {
         self.output
     }
 
+    /// The id that a reward model passes over at the end of a text.
+    pub fn ignored_pad(&self) -> Option<u32> {
+        let pad = self.folder.config.get("pad_token_id")?.as_u64()?;
+        u32::try_from(pad).ok().filter(|_| self.output == Output::Reward)
+    }
+
     /// The number of logits at each position.
     pub fn output_width(&self) -> usize {
         if self.output == Output::Tokens { self.architecture().vocabulary } else { 1 }

@@ -1,4 +1,5 @@
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use ferl_base::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -8,6 +9,7 @@ use crate::architecture::{Architecture, FIELDS};
 use crate::decoder::Output;
 use crate::json::{self, Fields, Object};
 use crate::rope;
+use crate::tensor_file::TensorFiles;
 
 /// A model in Hugging Face's format, as far as its config files describe it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -19,7 +21,14 @@ pub struct ModelFolder {
     /// `config.json` with the overrides applied, which is what a checkpoint gets.
     pub(crate) config: Object,
     pub(crate) generation_config: Option<Object>,
+    /// Shared with its clones, so that a process reads the weights for it once.
+    #[serde(skip)]
+    pub(crate) checksum: Arc<OnceLock<u32>>,
 }
+
+pub(crate) const GENERATION_FILE: &str = "generation_config.json";
+pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
+pub(crate) const LM_HEAD: &str = "lm_head.weight";
 
 /// Fields that verl's users set for transformers' sake, and that change no result.
 const HARMLESS_OVERRIDES: [&str; 7] = [
@@ -56,29 +65,50 @@ impl ModelFolder {
     pub fn open(path: &Path, overrides: &Object) -> Result<Self> {
         let config_path = path.join("config.json");
         if !config_path.exists() && path.is_dir() {
-            let remedy = if path.join("adapter_config.json").exists() {
-                "this is an adapter: name its base model, and give this folder as model.lora_adapter_path"
-            } else {
-                "name a folder in Hugging Face's format; in a checkpoint it is global_step_N/actor/huggingface"
-            };
+            let remedy = "name a folder in Hugging Face's format; in a checkpoint it is global_step_N/actor/huggingface";
             return Err(Error::new(path.display(), "the folder has no config.json", remedy));
         }
-        let mut config = json::read(&config_path)?;
+        let (config, generation_path) = (json::read(&config_path)?, path.join(GENERATION_FILE));
+        let generation_config =
+            generation_path.exists().then(|| json::read(&generation_path)).transpose()?;
+        Self::new(path, config, generation_config, overrides)
+    }
+
+    pub(crate) fn new(
+        path: &Path,
+        mut config: Object,
+        generation_config: Option<Object>,
+        overrides: &Object,
+    ) -> Result<Self> {
+        let (config_path, generation_path) = (path.join("config.json"), path.join(GENERATION_FILE));
         rope::normalise(&mut config);
         apply_overrides(&mut config, overrides.clone())?;
         let fields = Fields { path: &config_path, object: &config };
         let architecture = Architecture::parse(fields)?;
 
         let mut eos_ids = declared_eos_ids(fields)?;
-        let generation_path = path.join("generation_config.json");
-        let generation_config =
-            generation_path.exists().then(|| json::read(&generation_path)).transpose()?;
         if let Some(object) = &generation_config {
             eos_ids.extend(declared_eos_ids(Fields { path: &generation_path, object })?);
         }
         eos_ids.sort_unstable();
         eos_ids.dedup();
-        Ok(Self { path: path.to_owned(), architecture, eos_ids, config, generation_config })
+        let (path, checksum) = (path.to_owned(), Arc::default());
+        Ok(Self { path, architecture, eos_ids, config, generation_config, checksum })
+    }
+
+    /// A CRC-32 of every weight in bf16, however they are sharded. The first call reads them all.
+    /// Adapters hold it, so it must never change.
+    pub fn checksum(&self) -> Result<u32> {
+        if let Some(&known) = self.checksum.get() {
+            return Ok(known);
+        }
+        let files = TensorFiles::of_model(&self.path)?;
+        // Writers differ in whether they store these, which follow from the rest.
+        let has_copied_head = self.architecture.tied_embeddings && files.contains(EMBEDDING);
+        let checksum = files.checksum(|name| {
+            !(name.ends_with("rotary_emb.inv_freq") || (has_copied_head && name == LM_HEAD))
+        })?;
+        Ok(*self.checksum.get_or_init(|| checksum))
     }
 }
 

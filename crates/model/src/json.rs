@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use ferl_base::{Error, IoContext, Result};
+use ferl_base::{Error, IoContext, Problems, Result};
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 pub(crate) type Object = Map<String, Value>;
 
@@ -57,6 +57,16 @@ impl Fields<'_> {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Refuses each field that is not `known`, unless it is switched off: null, false or empty.
+    pub fn refuse_unknown(self, is_known: impl Fn(&str) -> bool, remedy: &str) -> Result<()> {
+        let off = [json!(false), json!([]), json!({})];
+        let mut problems = Problems::default();
+        for name in self.object.keys().filter(|name| !is_known(name)) {
+            problems.check(self.allow_only(name, &off, remedy));
+        }
+        problems.finish()
     }
 
     pub fn error(self, cause: String, remedy: &str) -> Error {

@@ -4,6 +4,7 @@
 //! involved. Shapes use the letters of `ferl_kernels`.
 
 mod architecture;
+mod base;
 mod block;
 mod bucket;
 mod decoder;
@@ -25,6 +26,7 @@ mod tensor_file;
 mod tensor_writer;
 
 pub use architecture::Architecture;
+pub use base::Base;
 pub use bucket::Bucket;
 pub use decoder::{Model, Output, Tape};
 pub use folder::ModelFolder;

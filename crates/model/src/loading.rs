@@ -8,13 +8,11 @@ use tch::{Kind, Tensor};
 
 use crate::bucket::Bucket;
 use crate::decoder::{Model, Output};
+use crate::folder::{EMBEDDING, LM_HEAD};
 use crate::lora;
 use crate::param::{Param, Placement, Purpose};
 use crate::shape::{PIECE, Rows};
 use crate::tensor_file::TensorFiles;
-
-const EMBEDDING: &str = "model.embed_tokens.weight";
-const LM_HEAD: &str = "lm_head.weight";
 
 /// The files that a model's parameters come from.
 struct Sources {
@@ -43,7 +41,7 @@ impl Sources {
         match purpose {
             Purpose::AdapterIn | Purpose::AdapterOut => in_adapter,
             Purpose::Head if self.output == Output::Reward && name == "score.weight" => {
-                Some(in_base)
+                in_adapter.filter(exists).or(Some(in_base))
             }
             Purpose::Head => in_adapter.filter(exists).or(Some(in_base).filter(exists)),
             // Of two tied tensors, some writers keep the head.
@@ -166,6 +164,10 @@ impl Model {
             bucket.refresh();
             self.buckets.insert(stage, bucket);
         }
+        if has_adapter && train && self.writes_files() {
+            // For the adapter's checkpoints, while the files still hold what was just read.
+            self.folder.checksum()?;
+        }
         self.check_tie(&sources.base)
     }
 
@@ -192,6 +194,7 @@ impl Model {
 
     /// Shares the weights that `other` never changes, so that [`Self::load`] skips them.
     pub fn share_frozen(&mut self, other: &mut Model) {
+        self.folder.checksum = other.folder.checksum.clone();
         self.pair_with(other, |own, other| {
             if !other.is_trained {
                 own.value = other.value.shallow_clone();

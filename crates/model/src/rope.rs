@@ -23,7 +23,7 @@ enum Scaling {
     Yarn { factor: f64, original_length: f64, slow: f64, fast: f64, truncate: bool, amplitude: f64 },
 }
 
-const SCALING_FIELDS: [&str; 11] = [
+const SCALING_FIELDS: [&str; 13] = [
     "type",
     "rope_type",
     "factor",
@@ -34,6 +34,9 @@ const SCALING_FIELDS: [&str; 11] = [
     "beta_slow",
     "truncate",
     "attention_factor",
+    // Other engines' fields, which transformers ignores.
+    "attn_factor",
+    "extrapolation_factor",
     "finetuned",
 ];
 
@@ -77,8 +80,10 @@ impl Rope {
             .get("type")
             .and_then(|old| fields.get("rope_type").map(|new| new.or(old)))?
             .ok_or_else(|| refuse("no `rope_type`".into()))?;
+        // transformers prefers the config's own field to the scaling's.
+        let name = "original_max_position_embeddings";
         let original_length =
-            fields.get("original_max_position_embeddings")?.unwrap_or(max_positions as f64);
+            config.get(name)?.or(fields.get(name)?).unwrap_or(max_positions as f64);
         let scaling = match kind.as_str() {
             "default" => Scaling::None,
             "linear" => Scaling::Linear { factor: fields.require("factor")? },

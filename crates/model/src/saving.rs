@@ -9,7 +9,9 @@ use ferl_base::Result;
 use serde_json::json;
 use tch::{Kind, Tensor};
 
+use crate::base::Base;
 use crate::decoder::{Model, Output};
+use crate::folder::GENERATION_FILE;
 use crate::layout::Group;
 use crate::shape::Shape;
 use crate::tensor_writer::{Digest, TensorWriter};
@@ -42,7 +44,10 @@ impl Model {
         }?;
         match &self.lora {
             _ if !self.writes_files() => {}
-            Some(lora) => lora.write_config(folder, base_model, self.output)?,
+            Some(lora) => {
+                lora.write_config(folder, base_model, self.output)?;
+                Base::write(&self.folder, folder)?;
+            }
             None => self.write_configs(folder, kind)?,
         }
         Ok(digests)
@@ -105,7 +110,7 @@ impl Model {
             set("label2id", json!({"LABEL_0": 0}));
             set("classifier_dropout", json!(0.0));
         } else if let Some(generation_config) = &self.folder.generation_config {
-            json::write(&folder.join("generation_config.json"), generation_config)?;
+            json::write(&folder.join(GENERATION_FILE), generation_config)?;
         }
         json::write(&folder.join("config.json"), &config)
     }

@@ -12,7 +12,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use tch::{Kind, Tensor};
 
 use crate::json::{self, Fields};
-use crate::shape::Rows;
+use crate::shape::{PIECE, Rows};
 
 pub(crate) const DTYPES: [(Dtype, Kind); 4] = [
     (Dtype::F32, Kind::Float),
@@ -124,6 +124,27 @@ impl TensorFiles {
             .at(file, "read the weights")?;
         Ok(ferl_tensor::from_bytes(&bytes, (kind, tch::Device::Cpu)))
     }
+
+    /// A CRC-32 of the values of the tensors that count, in bf16 and in the order of their names.
+    pub fn checksum(&self, counts: impl Fn(&str) -> bool) -> Result<u32> {
+        let mut checksum = crc32fast::Hasher::new();
+        for (name, Stored { info, .. }) in self.tensors.iter().filter(|(name, _)| counts(name)) {
+            let Some((&rows, columns)) = info.shape.split_first() else { continue };
+            let shape = Vec::from_iter(info.shape.iter().map(|&len| len as i64));
+            let step = PIECE.div_ceil(columns.iter().product::<usize>().max(1));
+            for start in (0..rows).step_by(step) {
+                let range = start..rows.min(start + step);
+                checksum.update(&bf16_bytes(&self.read(Rows { name, shape: &shape, range })?));
+            }
+        }
+        Ok(checksum.finalize())
+    }
+}
+
+fn bf16_bytes(values: &Tensor) -> Vec<u8> {
+    let mut bytes = vec![0; 2 * values.numel()];
+    values.to_kind(Kind::BFloat16).copy_data_u8(&mut bytes, values.numel());
+    bytes
 }
 
 /// Tells one model's weights from another's, however they are sharded, by a checksum of the first
@@ -136,9 +157,7 @@ pub fn fingerprint(folder: &Path) -> Option<u32> {
             && let [rows @ (1..), width] = info.shape[..]
         {
             let row = files.read(Rows { name, shape: &[rows as i64, width as i64], range: 0..1 });
-            let mut bytes = vec![0; 2 * width];
-            row.ok()?.to_kind(Kind::BFloat16).copy_data_u8(&mut bytes, width);
-            checksum.update(&bytes);
+            checksum.update(&bf16_bytes(&row.ok()?));
         }
     }
     Some(checksum.finalize())

@@ -91,7 +91,7 @@ pub struct Updated {
 
 /// All that scoring needs to know of a reward model.
 pub trait Classifier {
-    /// The model's output at the last token of each text.
+    /// The model's output at the last token of each text that is not its pad token.
     fn classify(&mut self, texts: Vec<Arc<[u32]>>) -> Result<Vec<f32>>;
 }
 

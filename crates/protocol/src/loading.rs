@@ -82,11 +82,39 @@ pub struct SamplerLimits {
 pub struct PassLimits {
     /// Whole groups share a pass up to this size.
     pub preferred_tokens: usize,
-    /// A group that is larger is split. One sequence never is.
+    /// What the activations of a pass may take. A group that needs more is split. One sequence
+    /// never is.
+    pub bytes: u64,
+    /// A bound like `bytes`, which a worker lowers when it finds less memory than was planned.
     pub max_tokens: usize,
-    pub max_sequences: Option<usize>,
-    /// Keep only each block's input for the backward pass.
-    pub recompute: bool,
+    /// The user's bounds, which give way to a [long prefix](Self::LONG_PREFIX).
+    pub asked_tokens: Option<usize>,
+    pub asked_sequences: Option<usize>,
+    /// Whether to keep only each block's input for the backward pass. Unset, the worker does so
+    /// where that is less work than splitting groups.
+    pub recompute: Option<bool>,
+}
+
+impl PassLimits {
+    pub const NONE: Self = Self {
+        preferred_tokens: usize::MAX,
+        bytes: u64::MAX,
+        max_tokens: usize::MAX,
+        asked_tokens: None,
+        asked_sequences: None,
+        recompute: None,
+    };
+
+    /// Sequences that share this many tokens stay together although the user asked for smaller
+    /// passes, since each further pass would compute those tokens again.
+    pub const LONG_PREFIX: usize = 512;
+
+    /// The most tokens in a pass whose sequences begin with the same `shared` tokens. With room
+    /// for twice a long prefix, repeating it never costs more than the rest of the sequences do.
+    pub fn tokens_with_prefix(self, shared: usize) -> usize {
+        let least = if shared >= Self::LONG_PREFIX { 2 * shared } else { 0 };
+        self.asked_tokens.map_or(usize::MAX, |asked| asked.max(least)).min(self.max_tokens)
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

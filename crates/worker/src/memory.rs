@@ -3,6 +3,7 @@
 use ferl_kernels::{BLOCK_TOKENS, Copies};
 use ferl_model::{Architecture, Model, Peers};
 use ferl_protocol::{Layout, Load, Place, Precision, SamplerLimits};
+use tch::Kind;
 
 use crate::logits::Logits;
 
@@ -15,6 +16,13 @@ pub struct Footprint {
 }
 
 impl Footprint {
+    /// For the worker that holds the loaded `model`.
+    pub(crate) fn of(model: &Model) -> Self {
+        let (kind, device) = model.options();
+        let precision = if kind == Kind::Float { Precision::Float32 } else { Precision::Bfloat16 };
+        Self { precision, layout: model.peers().place.layout, is_gpu: device.is_cuda() }
+    }
+
     fn share(self, load: &Load) -> Model {
         load.model_among(Peers::unconnected(Place { layout: self.layout, rank: 0 }))
     }

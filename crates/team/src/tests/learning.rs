@@ -46,7 +46,7 @@ fn so_it_does_for_an_adapter() {
 fn so_it_does_for_a_critic_that_recomputes() {
     let model = write_model("qwen3");
     let mut critic = Load { role: Role::Critic, output: Output::Value, ..actor(&model) };
-    critic.limits.recompute = true;
+    critic.limits.recompute = Some(true);
     assert_learns_alike(&critic, Precision::Float32, &LAYOUTS, 1e-5);
     assert_learns_alike(&with_lora(critic), Precision::Float32, &[layout(2, 2)], 1e-5);
 }
@@ -163,7 +163,7 @@ fn denominators_cover_the_whole_step_for_any_pass_size_and_worker_count() {
     let lens = [1, 2, 8, 32];
     let gradient = |layout, max_sequences, change: &dyn Fn(&mut Value)| {
         let mut load = actor(&model);
-        load.limits.max_sequences = max_sequences;
+        load.limits.asked_sequences = max_sequences;
         let mut fields = json!(update(&load, sequences(1)[..lens.len()].to_vec()));
         change(&mut fields);
         let mut worker = start(layout, &load);

@@ -37,7 +37,7 @@ impl Collectives for Short {
 fn all_replicas_start_again_and_reach_the_same_update() {
     let model = write_model("qwen2");
     let mut load = actor(&model);
-    load.limits.max_sequences = Some(1);
+    load.limits.asked_sequences = Some(1);
     let learn = |mut worker: Box<dyn Worker>| {
         let updated = worker.update(update(&load, sequences(1))).unwrap();
         (updated.gradient_norm, state(worker.as_mut(), load.role).1)

@@ -108,12 +108,7 @@ fn actor(model: &TempDir) -> Load {
         resume: None,
         offload: false,
         // Small enough that replicas have several packs, and not the same number.
-        limits: PassLimits {
-            preferred_tokens: 30,
-            max_tokens: 60,
-            max_sequences: None,
-            recompute: false,
-        },
+        limits: PassLimits { preferred_tokens: 30, max_tokens: 60, ..PassLimits::NONE },
     }
 }
 

@@ -1,5 +1,7 @@
 //! From what a user calls a model to its files.
 
+mod trained_on;
+
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
@@ -8,12 +10,14 @@ use ferl_protocol::Role;
 use ferl_worker::weights_folder;
 use serde_json::{Map, Value};
 
+pub(super) use self::trained_on::TrainedOn;
 use crate::run::latest_in;
 use crate::{Download, Host};
 
 pub(crate) struct Located {
     pub folder: ModelFolder,
     pub adapter: Option<Adapter>,
+    pub(super) trained_on: Option<TrainedOn>,
     pub tokenizer_folder: PathBuf,
     /// The hub name or absolute path of `folder`.
     pub base_model: String,
@@ -31,41 +35,96 @@ impl Located {
         host: &dyn Host,
     ) -> Result<Self> {
         let path = weights_in(&folder_of(name, key, host)?);
-        if Adapter::is_in(&path) && !path.join("config.json").exists() {
-            let adapter = Adapter::open(&path)?;
-            let base = base_model.or(adapter.base_model.as_deref()).filter(|&base| base != name).ok_or_else(|| {
-                let remedy = "give the base as model.path and this as model.lora_adapter_path, or use --base-model";
-                Error::new(path.display(), "this adapter does not name its base model", remedy)
-            })?;
-            let base = Self::plain(
-                base,
-                &weights_in(&folder_of(base, &format!("the base model of {name}"), host)?),
-                overrides,
-            )?;
-            if is_hub_name(name) {
-                host.download(name, Download::Weights)?;
-            }
-            let tokenizer_folder = if path.join("tokenizer.json").exists() {
-                path
-            } else {
-                base.tokenizer_folder.clone()
-            };
-            return Ok(Self { adapter: Some(adapter), tokenizer_folder, ..base });
+        if !Adapter::is_in(&path) {
+            return Self::whole(name, &path, ModelFolder::open(&path, overrides)?);
         }
-        Self::plain(name, &path, overrides)
+        if base_model.is_none() && path.join("config.json").exists() {
+            return Err(both_in_one_folder(&path));
+        }
+        let adapter = Adapter::open(&path)?;
+        let refuse = |cause: String| {
+            let remedy = "give the base as model.path and this as model.lora_adapter_path, or use --base-model";
+            Err(Error::new(path.display(), cause, remedy))
+        };
+        let base = match (base_model, adapter.base_model.as_deref(), &adapter.revision) {
+            (Some(base), ..) => base.to_owned(),
+            (_, Some(base), Some(revision)) if is_hub_name(base) && revision != "main" => {
+                return refuse(format!(
+                    "its `revision` of {base} is {revision}, and ferl downloads only the latest"
+                ));
+            }
+            (_, Some(base), _) if base != name => base.to_owned(),
+            _ => return refuse("this adapter does not name its base model".into()),
+        };
+        let base_path = weights_in(&folder_of(&base, &format!("the base model of {name}"), host)?);
+        let located = Self::adapted(&base, &base_path, adapter, overrides)?;
+        if is_hub_name(name) {
+            host.download(name, Download::Weights)?;
+        }
+        Ok(located)
     }
 
-    fn plain(name: &str, path: &Path, overrides: &Map<String, Value>) -> Result<Self> {
+    /// The model `name` under the adapter in a folder of its own, a checkpoint or a run.
+    pub fn with_adapter(
+        name: &str,
+        key: &str,
+        overrides: &Map<String, Value>,
+        adapter: &Path,
+        host: &dyn Host,
+    ) -> Result<Self> {
+        let path = weights_in(&folder_of(name, key, host)?);
+        let adapter = Adapter::open(&weights_in(adapter))?;
+        if is_same_folder(&path, &adapter.path) && !path.join("config.json").exists() {
+            return Self::find(name, key, overrides, None, host);
+        }
+        Self::adapted(name, &path, adapter, overrides)
+    }
+
+    fn adapted(
+        name: &str,
+        path: &Path,
+        adapter: Adapter,
+        overrides: &Map<String, Value>,
+    ) -> Result<Self> {
+        let trained_on = TrainedOn::read(&adapter.path)?;
+        if Adapter::is_in(path) && !path.join("config.json").exists() {
+            return Err(Error::new(
+                path.display(),
+                format!(
+                    "this is an adapter, so it cannot be the base of the one in {}",
+                    adapter.path.display()
+                ),
+                "name the whole model that the latter was trained on; `ferl export` merges an adapter into its base",
+            ));
+        }
+        // One of ferl's own adapters is known to go on the weights alone.
+        if Adapter::is_in(path) && trained_on.is_none() && !is_same_folder(path, &adapter.path) {
+            return Err(both_in_one_folder(path));
+        }
+        let folder = match &trained_on {
+            Some(trained_on) => trained_on.open(path, overrides)?,
+            None => ModelFolder::open(path, overrides)?,
+        };
+        let mut located = Self::whole(name, path, folder)?;
+        if adapter.path.join("tokenizer.json").exists() {
+            located.tokenizer_folder = adapter.path.clone();
+        }
+        Ok(Self { adapter: Some(adapter), trained_on, ..located })
+    }
+
+    fn whole(name: &str, path: &Path, folder: ModelFolder) -> Result<Self> {
         let is_on_hub = is_hub_name(name);
         let base_model = if is_on_hub {
             name.to_owned()
         } else {
             path.canonicalize().at(path, "read the model")?.display().to_string()
         };
+        let tokenizer_folder = path.to_owned();
         Ok(Self {
-            folder: ModelFolder::open(path, overrides)?,
+            folder,
             adapter: None,
-            tokenizer_folder: path.to_owned(),
+            trained_on: None,
+            tokenizer_folder,
             base_model,
             is_on_hub,
         })
@@ -79,12 +138,27 @@ impl Located {
         self.is_on_hub
     }
 
+    /// Downloads the weights if need be, and checks that they are the adapter's base.
     pub fn fetch_weights(&self, host: &dyn Host) -> Result<()> {
         if self.is_on_hub {
             host.download(&self.base_model, Download::Weights)?;
         }
-        Ok(())
+        self.trained_on.iter().try_for_each(|trained_on| trained_on.check(&self.folder))
     }
+}
+
+fn is_same_folder(one: &Path, other: &Path) -> bool {
+    one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
+}
+
+/// transformers would apply the adapter, but such weights often have it merged in already.
+fn both_in_one_folder(path: &Path) -> Error {
+    Error::new(
+        path.display(),
+        "the folder holds an adapter (adapter_config.json) beside a whole model (config.json)",
+        "to apply the adapter, give this folder as model.lora_adapter_path and its base as model.path, or merge them with \
+         `ferl export --base-model`; the base may be this folder. If the weights include the adapter, remove its files",
+    )
 }
 
 /// `OWNER/NAME`, unless a folder here has that name.
@@ -113,7 +187,7 @@ pub(super) fn folder_of(name: &str, key: &str, host: &dyn Host) -> Result<PathBu
 }
 
 /// Descends from a run to its latest checkpoint, to the actor, to the weights.
-pub(super) fn weights_in(folder: &Path) -> PathBuf {
+fn weights_in(folder: &Path) -> PathBuf {
     let holds_weights =
         |folder: &PathBuf| folder.join("config.json").exists() || Adapter::is_in(folder);
     let checkpoint = latest_in(folder).unwrap_or_else(|| folder.to_owned());

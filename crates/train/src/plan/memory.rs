@@ -49,6 +49,21 @@ impl SamplingLoad {
 }
 
 impl Workload {
+    fn longest_prompt(&self) -> usize {
+        self.sampling.as_ref().map_or(0, |sampling| sampling.longest_prompt)
+    }
+
+    /// Whether a group's pass may be larger than the user asked for.
+    fn outgrows(&self, limits: PassLimits) -> bool {
+        let batch = self.sampling.as_ref().and_then(|sampling| sampling.batches.first());
+        let (samples, prompt) = (batch.map_or(1, |&(_, samples)| samples), self.longest_prompt());
+        let tokens = limits.tokens_with_prefix(prompt).min(self.group_tokens);
+        samples > 1
+            && prompt >= PassLimits::LONG_PREFIX
+            && (limits.asked_sequences.is_some_and(|asked| asked < samples)
+                || limits.asked_tokens.is_some_and(|asked| asked < tokens))
+    }
+
     pub fn unsampled(longest: usize, sequences: usize) -> Self {
         Self {
             longest,
@@ -113,12 +128,13 @@ pub(crate) fn fit(
     let mut least_activations = 0;
     for planned in &mut models.planned {
         let per_token = limit_passes(planned, hardware, workload, budget, summary);
-        let PassLimits { preferred_tokens, max_tokens, .. } = planned.load.limits;
+        let limits @ PassLimits { preferred_tokens, bytes, .. } = planned.load.limits;
         let fitting = preferred_tokens / workload.least_group_tokens.max(1);
         let tokens = preferred_tokens
             .min(workload.group_tokens * fitting.min(workload.groups.div_ceil(layout.data)))
             .max(workload.group_tokens)
-            .min(max_tokens);
+            .min(limits.tokens_with_prefix(workload.longest_prompt()))
+            .min((bytes / per_token) as usize);
         activations = activations.max(tokens as u64 * per_token);
         least_activations = least_activations.max(workload.longest as u64 * per_token);
     }
@@ -224,8 +240,7 @@ fn limit_passes(
     let per_token = bytes(recompute);
     let fitting = (budget / per_token) as usize;
     // Passes of the preferred size already multiply at full speed.
-    let (preferred_tokens, usual_most) =
-        if hardware.device == Device::Cpu { (2048, 8192) } else { (16_384, 32_768) };
+    let preferred_tokens = if hardware.device == Device::Cpu { 2048 } else { 16_384 };
     if let Some(asked) =
         hints.tokens.filter(|&asked| load.trained && asked > fitting.max(workload.longest))
     {
@@ -240,10 +255,22 @@ fn limit_passes(
     }
     load.limits = PassLimits {
         preferred_tokens,
-        max_tokens: hints.tokens.unwrap_or(usual_most).min(fitting.max(workload.longest)),
-        max_sequences: hints.sequences.filter(|_| hints.by_tokens != Some(true)),
-        recompute,
+        bytes: budget.max(workload.longest as u64 * per_token),
+        asked_tokens: hints.tokens,
+        asked_sequences: hints.sequences.filter(|_| hints.by_tokens != Some(true)),
+        recompute: must_recompute.then_some(true).or(hints.recompute),
+        ..PassLimits::NONE
     };
+    if load.trained && workload.outgrows(load.limits) {
+        summary.add(
+            "adapted",
+            format!(
+                "a micro-batch of the {} may be larger than asked, so that a prompt of {} tokens or more is not computed for each sample",
+                load.role.name(),
+                PassLimits::LONG_PREFIX
+            ),
+        );
+    }
     per_token
 }
 

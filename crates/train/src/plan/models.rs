@@ -8,12 +8,12 @@ use ferl_base::{Error, Problems, Purpose, Result, Stream};
 use ferl_cluster::Needed;
 use ferl_config::{ModelSettings, Modules};
 use ferl_data::Tokenizer;
-use ferl_model::{Adapter, Lora, ModelFolder, Output};
+use ferl_model::{Adapter, Base, Lora, ModelFolder, Output};
 use ferl_protocol::{Load, PassLimits, Role, Worker, WorkerSpec};
 use ferl_worker::{LocalWorker, weights_folder};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::locate::{Located, folder_of, weights_in};
+use super::locate::{Located, TrainedOn, folder_of};
 use crate::run::{Checkpoint, Origin};
 use crate::{Download, Host, Reporter, Summary};
 
@@ -34,6 +34,9 @@ pub(crate) struct Planned {
     /// The section of its settings, as in `critic.model`.
     pub(super) key: &'static str,
     is_on_hub: bool,
+    trained_on: Option<TrainedOn>,
+    /// What the summary says of its files.
+    notes: Vec<String>,
 }
 
 /// In the order of loading. The actor is first.
@@ -55,8 +58,11 @@ impl Models {
         host: &dyn Host,
     ) -> Result<&mut Planned> {
         let path_key = path_key(role, key);
-        let mut located =
-            Located::find(&settings.path, &path_key, &settings.override_config, None, host)?;
+        let (path, overrides) = (&settings.path, &settings.override_config);
+        let mut located = match &settings.lora_adapter_path {
+            Some(adapter) => Located::with_adapter(path, &path_key, overrides, adapter, host)?,
+            None => Located::find(path, &path_key, overrides, None, host)?,
+        };
         if output == Output::Reward && !located.folder.is_scorer() {
             return Err(Error::new(
                 path_key,
@@ -64,15 +70,14 @@ impl Models {
                 "name a reward model whose class ends in ForSequenceClassification and has num_labels=1",
             ));
         }
-        if let Some(path) = &settings.lora_adapter_path {
-            located.adapter = Some(Adapter::open(&weights_in(path))?);
-        }
         if let Some(name) = &settings.tokenizer_path {
             located.tokenizer_folder = folder_of(name, &format!("{key}.tokenizer_path"), host)?;
         }
         let lora = choose_lora(key, settings, &located)?;
         let planned = Planned {
             is_on_hub: located.is_on_hub(),
+            notes: notes(&located, overrides, trained),
+            trained_on: located.trained_on,
             tokenizer_folder: located.tokenizer_folder,
             hints: PassHints {
                 recompute: settings.enable_gradient_checkpointing,
@@ -92,36 +97,32 @@ impl Models {
                 shares_with: None,
                 resume: None,
                 offload: false,
-                limits: PassLimits {
-                    preferred_tokens: 0,
-                    max_tokens: 0,
-                    max_sequences: None,
-                    recompute: false,
-                },
+                limits: PassLimits::NONE,
             },
         };
         self.planned.push(planned);
         Ok(self.planned.last_mut().expect("just pushed"))
     }
 
-    /// The actor as it starts. Under LoRA that is the base model, whose tensors it shares, with an
-    /// adapter of its own only if it `follows_actor`.
+    /// The actor as it starts. Under LoRA it shares the base model's tensors, and has a copy of the
+    /// adapter, unless that is a new one, which changes nothing, and it never `follows_actor`.
     pub fn add_reference(&mut self, follows_actor: bool, offload: bool) {
         let actor = &self.planned[0];
-        let keeps_adapter = follows_actor && actor.load.lora.is_some();
+        let keeps_adapter = follows_actor || actor.load.adapter.is_some();
         let load = Load {
             role: Role::Reference,
             trained: false,
             offload,
             shares_with: actor.load.lora.is_some().then_some(Role::Actor),
             lora: actor.load.lora.clone().filter(|_| keeps_adapter),
-            adapter: actor.load.adapter.clone().filter(|_| keeps_adapter),
             ..actor.load.clone()
         };
         self.planned.push(Planned {
             load,
             hints: PassHints::default(),
             tokenizer_folder: actor.tokenizer_folder.clone(),
+            trained_on: None,
+            notes: Vec::new(),
             ..*actor
         });
     }
@@ -154,7 +155,12 @@ impl Models {
             let weights = weights_folder(folder, load.lora.is_some());
             let is_alike = weights.exists()
                 && match &load.lora {
-                    Some(lora) => Adapter::open(&weights)?.lora == *lora,
+                    Some(lora) => {
+                        let base = Base::of_adapter(&weights)?;
+                        let base = base.map(|base| base.open(&weights, &Map::new())).transpose()?;
+                        Adapter::open(&weights)?.lora == *lora
+                            && base.is_none_or(|base| base.architecture == load.folder.architecture)
+                    }
                     None => {
                         ModelFolder::open(&weights, &Map::new())?.architecture
                             == load.folder.architecture
@@ -172,10 +178,14 @@ impl Models {
 
     pub fn origins(&self) -> Vec<Origin> {
         let own = |planned: &&Planned| [Role::Actor, Role::Critic].contains(&planned.load.role);
+        let is_fixed_reference =
+            |Planned { load, .. }: &Planned| load.role == Role::Reference && load.resume.is_none();
         let origin = |Planned { load, key, tokenizer_folder, .. }: &Planned| Origin {
             role: load.role,
             key,
-            folder: load.folder.path.clone(),
+            model: load.folder.clone(),
+            adapter: load.adapter.clone(),
+            is_reference: load.role == Role::Actor && self.planned.iter().any(is_fixed_reference),
             tokenizer_folder: tokenizer_folder.clone(),
             has_adapter: load.lora.is_some(),
         };
@@ -220,17 +230,16 @@ impl Models {
             (planned.load.role == Role::RewardModel) == (role == Role::RewardModel)
         };
         let owner = self.planned.iter().find(is_reader).expect("a planned model");
-        let tokenizer = Tokenizer::load(&owner.tokenizer_folder, template, kwargs)?;
+        let mut tokenizer = Tokenizer::load(&owner.tokenizer_folder, template, kwargs)?;
+        let needed = needed_embeddings(&tokenizer);
         for Planned { load, key, .. } in self.planned.iter().filter(is_reader) {
-            let ids = tokenizer.vocab_size().max(if load.role == Role::Critic {
-                owner.load.folder.architecture.vocabulary
-            } else {
-                0
-            });
             let vocabulary = load.folder.architecture.vocabulary;
+            let is_critic = load.role == Role::Critic;
+            let ids =
+                needed.max(if is_critic { owner.load.folder.architecture.vocabulary } else { 0 });
             if ids > vocabulary {
                 return Err(Error::new(
-                    format!("{key}.path"),
+                    path_key(load.role, key),
                     format!(
                         "the model has {vocabulary} embeddings, and would be given ids up to {ids}"
                     ),
@@ -238,10 +247,12 @@ impl Models {
                 ));
             }
         }
+        tokenizer.limit_to(owner.load.folder.architecture.vocabulary);
         if role == Role::Actor {
             let Load { folder, padding_ids, .. } = &mut self.planned[0].load;
             // A vocabulary may have gaps, so these need not be the last ids.
-            let is_padding = |id: &u32| tokenizer.piece(*id).is_none() && !folder.eos_ids.contains(id);
+            let is_padding =
+                |id: &u32| tokenizer.piece(*id).is_none() && !folder.eos_ids.contains(id);
             *padding_ids = (0..folder.architecture.vocabulary as u32).filter(is_padding).collect();
         }
         Ok(tokenizer)
@@ -249,7 +260,7 @@ impl Models {
 
     /// Every id that ends a response: those of the actor's configs, and its tokenizer's.
     pub fn eos_ids(&self, tokenizer: &Tokenizer) -> Vec<u32> {
-        self.actor().folder.eos_ids.iter().copied().chain(tokenizer.eos_id()).collect()
+        self.actor().folder.eos_ids.iter().copied().chain(tokenizer.eos_ids()).collect()
     }
 
     pub fn actor_tokenizer_folder(&self) -> Option<&Path> {
@@ -257,7 +268,7 @@ impl Models {
     }
 
     pub fn describe(&self, summary: &mut Summary) {
-        for Planned { load, .. } in &self.planned {
+        for Planned { load, notes, .. } in &self.planned {
             let (all, trainable) = load.model().weight_counts();
             let mut line = format!(
                 "{} ({}, {} weights)",
@@ -272,11 +283,14 @@ impl Models {
                 Role::Actor => summary.add("model", line),
                 Role::Critic => summary.add("critic", line),
                 Role::RewardModel => summary.add("reward", line),
+                Role::Reference if load.adapter.is_some() => summary
+                    .add("reference", "a frozen copy of the adapter, on the same base weights"),
                 Role::Reference if load.shares_with.is_some() => {
                     summary.add("reference", "shares the base model's weights")
                 }
                 Role::Reference => summary.add("reference", "a frozen copy of the model"),
             }
+            notes.iter().for_each(|note| summary.add("note", note));
         }
     }
 
@@ -332,15 +346,16 @@ impl Models {
         self.load_into(Box::new(LocalWorker::new(spec)))
     }
 
-    /// Downloads what is missing, and checks every file's header.
+    /// Downloads what is missing, and checks every file's header and each adapter's base.
     pub fn fetch(&self, host: &dyn Host) -> Result<()> {
         let mut problems = Problems::default();
-        for Planned { load, is_on_hub, .. } in &self.planned {
+        for Planned { load, is_on_hub, trained_on, .. } in &self.planned {
             if load.resume.is_none() || load.lora.is_some() {
                 if *is_on_hub {
                     host.download(&load.base_model, Download::Weights)?;
                 }
-                problems.check(Self::check_files(load));
+                let base = trained_on.iter().try_for_each(|base| base.check(&load.folder));
+                problems.check(base.and_then(|()| Self::check_files(load)));
             }
         }
         problems.finish()
@@ -354,8 +369,37 @@ impl Models {
     }
 }
 
+/// Special tokens that no conversation holds need none: a pad token is often added to a tokenizer
+/// without resizing the model.
+fn needed_embeddings(tokenizer: &Tokenizer) -> usize {
+    let is_special = |id: u32| tokenizer.decode(&[id], true).is_ok_and(|text| text.is_empty());
+    let last_ordinary = (0..tokenizer.vocab_size() as u32).rfind(|&id| !is_special(id));
+    let turns = ["user", "assistant", "user"].map(|role| json!({"role": role, "content": "a"}));
+    let conversation = tokenizer.render(&turns, &[], true).and_then(|text| tokenizer.encode(&text));
+    let ids = conversation.into_iter().flatten().chain(last_ordinary).chain(tokenizer.eos_ids());
+    ids.max().map_or(0, |id| id as usize + 1)
+}
+
 fn path_key(role: Role, section: &str) -> String {
     format!("{section}.{}", if role == Role::RewardModel { "model_path" } else { "path" })
+}
+
+/// Where the model is not quite what its files say.
+fn notes(located: &Located, overrides: &Map<String, Value>, trained: bool) -> Vec<String> {
+    let Located { folder, adapter: Some(adapter), .. } = located else { return Vec::new() };
+    let (mut notes, path) = (Vec::new(), adapter.path.display());
+    if ModelFolder::open(&folder.path, overrides)
+        .is_ok_and(|own| own.architecture != folder.architecture)
+    {
+        notes.push(format!("{path} brings the config that it was trained with, which differs from its base's config.json"));
+    }
+    if trained && adapter.dropout > 0.0 {
+        notes.push(format!(
+            "{path} has lora_dropout={}, and ferl trains without dropout",
+            adapter.dropout
+        ));
+    }
+    notes
 }
 
 /// An adapter on disk brings its own shape.

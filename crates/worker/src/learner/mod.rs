@@ -12,7 +12,7 @@ use ferl_algo::{Objective, Output, Tally, Target};
 use ferl_base::Result;
 use ferl_kernels::{PackedPass, Products, TokenGradient};
 use ferl_model::{Group, Model};
-use ferl_protocol::{PassLimits, Role, Score, Scores, Update};
+use ferl_protocol::{PassLimits, Role, Score, Scores, Sequence, Update};
 
 use self::head::{HeadPass, rows_of};
 pub use self::optimiser::Adamw;
@@ -28,7 +28,10 @@ pub fn score(
 ) -> Vec<Scores> {
     // A reward must not depend on the texts that are scored beside it.
     let _chosen = (request.role != Role::RewardModel).then(|| Products::Bulk.choose());
-    let sequences: Vec<_> = request.sequences.iter().collect();
+    let trimmed = model.ignored_pad().map(|pad| {
+        Vec::from_iter(request.sequences.iter().map(|text| without_trailing(pad, text)))
+    });
+    let sequences: Vec<_> = trimmed.as_ref().unwrap_or(&request.sequences).iter().collect();
     let mut scores = Vec::new();
     while scores.len() < sequences.len() {
         let fitting = room::for_scoring(model, *limits);
@@ -43,6 +46,12 @@ pub fn score(
         }
     }
     scores
+}
+
+/// transformers reads a classifier at the last token that is not the pad, or else at the first.
+fn without_trailing(pad: u32, text: &Sequence) -> Sequence {
+    let last = text.prompt.iter().rposition(|&id| id != pad).unwrap_or(0);
+    Sequence { prompt: text.prompt[..=last].into(), ..text.clone() }
 }
 
 fn score_pack(model: &Model, logits: &mut Logits, pack: &Pack, temperature: f32) -> Vec<Scores> {
@@ -91,14 +100,13 @@ fn try_to_accumulate(
     let (sequences, targets): (Vec<_>, Vec<_>) =
         active.map(|(sequence, target)| (sequence, target)).unzip();
     let (mut targets, mut tally) = (&targets[..], update.objective.empty_tally());
-    let fitting = room::for_training(model, *limits, &sequences);
+    let (fitting, recompute) = room::for_training(model, *limits, &sequences);
     for pack in packs(&sequences, fitting) {
         if agree(model, Next::Pass) == Next::Restart {
             return Ok(None);
         }
         let targets =
             targets.split_off(..pack.responses.len()).expect("a target for each response");
-        let recompute = fitting.recompute;
         match room::attempt(|| {
             learn_pack(model, logits, &pack, recompute, targets, update, &mut tally)
         }) {

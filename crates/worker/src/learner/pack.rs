@@ -34,6 +34,16 @@ fn beyond_prompt(sequence: &Sequence) -> usize {
     sequence.response.len() - 1 + further.sum::<usize>()
 }
 
+/// The most rows that sequences of one prompt take in one pack.
+pub fn rows_of_group(group: &[&Sequence]) -> usize {
+    group[0].prompt.len() + group.iter().map(|sequence| beyond_prompt(sequence)).sum::<usize>()
+}
+
+/// The runs of sequences that have one prompt.
+pub fn groups<'a, 'b>(sequences: &'a [&'b Sequence]) -> impl Iterator<Item = &'a [&'b Sequence]> {
+    sequences.chunk_by(|a, b| a.prompt == b.prompt)
+}
+
 impl Pack {
     /// The rows that already hold the start of `sequence`.
     fn shared_rows(&self, sequence: &Sequence) -> Vec<u32> {
@@ -45,13 +55,21 @@ impl Pack {
         rows.collect()
     }
 
-    /// The size of the pack if it took `group`, sequences of one prompt. It may turn out smaller.
-    fn size_with(&self, group: &[&Sequence]) -> usize {
-        let prompt = group[0].prompt.len();
-        let responses: usize = group.iter().map(|sequence| beyond_prompt(sequence)).sum();
-        self.input.tokens.len()
-            + prompt.saturating_sub(self.shared_rows(group[0]).len())
-            + responses
+    /// Whether to add `next`: a whole group, or if `is_mid_group` one more sequence of the last.
+    fn has_room_for(&self, next: &[&Sequence], is_mid_group: bool, limits: PassLimits) -> bool {
+        if self.responses.is_empty() {
+            return true;
+        }
+        let shared = self.shared_rows(next[0]).len().min(next[0].prompt.len());
+        let is_long = shared >= PassLimits::LONG_PREFIX;
+        // The pack may turn out smaller, where responses begin alike.
+        let tokens = self.input.tokens.len() + rows_of_group(next) - shared;
+        let sequences = self.responses.len() + next.len();
+        let is_few = sequences <= limits.asked_sequences.unwrap_or(usize::MAX);
+        // Groups share a long prefix if it is a system prompt, or a reward model's question.
+        let preferred = limits.preferred_tokens.max(if is_long { 4 * shared } else { 0 });
+        tokens <= limits.tokens_with_prefix(shared)
+            && if is_mid_group { is_few || is_long } else { is_few && tokens <= preferred }
     }
 
     fn add(&mut self, sequence: &Sequence) {
@@ -84,20 +102,15 @@ impl Pack {
 
 /// Cuts `sequences`, in order, into packs: between groups where the limits allow.
 pub fn packs(sequences: &[&Sequence], limits: PassLimits) -> impl Iterator<Item = Pack> {
-    let max_sequences = limits.max_sequences.unwrap_or(usize::MAX);
     let mut rest = sequences;
     std::iter::from_fn(move || {
         let mut pack = Pack::default();
-        while let Some(group) = rest.chunk_by(|a, b| a.prompt == b.prompt).next() {
-            let is_full = pack.size_with(group) > limits.preferred_tokens.min(limits.max_tokens)
-                || pack.responses.len() + group.len() > max_sequences;
-            if is_full && !pack.responses.is_empty() {
+        while let Some(group) = groups(rest).next() {
+            if !pack.has_room_for(group, false, limits) {
                 break;
             }
             for sequence in group {
-                let is_full = pack.size_with(&[sequence]) > limits.max_tokens
-                    || pack.responses.len() == max_sequences;
-                if is_full && !pack.responses.is_empty() {
+                if !pack.has_room_for(&[sequence], true, limits) {
                     return Some(pack);
                 }
                 pack.add(sequence);
@@ -138,7 +151,7 @@ mod tests {
             let owned: Vec<_> = groups.iter().flat_map(|(p, responses)| responses.iter().map(|r| sequence(p, r))).collect();
             let sequences: Vec<_> = owned.iter().collect();
             let mut expected = owned.iter();
-            for pack in packs(&sequences, PassLimits { preferred_tokens, max_tokens, max_sequences, recompute: false }) {
+            for pack in packs(&sequences, PassLimits { preferred_tokens, max_tokens, asked_sequences: max_sequences, ..PassLimits::NONE }) {
                 prop_assert!(pack.input.tokens.len() <= max_tokens || pack.responses.len() == 1);
                 prop_assert!(pack.responses.len() <= max_sequences.unwrap_or(usize::MAX));
                 for (outputs, sequence) in pack.responses.iter().zip(&mut expected) {
@@ -161,15 +174,10 @@ mod tests {
             further: vec![sequence(&[1, 2, 3, 9], &[7, 0])],
             ..sequence(&[1, 2], &[3, 4, 5, 6, 8, 0])
         };
-        let limits = PassLimits {
-            preferred_tokens: 1,
-            max_tokens: 1,
-            max_sequences: None,
-            recompute: false,
-        };
+        let limits = PassLimits { preferred_tokens: 1, max_tokens: 1, ..PassLimits::NONE };
         let all: Vec<_> = packs(&[&episode], limits).collect();
         let [pack] = &all[..] else { panic!("an episode is never split") };
-        assert_eq!(pack.input.tokens.len(), Pack::default().size_with(&[&episode]));
+        assert_eq!(pack.input.tokens.len(), rows_of_group(&[&episode]));
         assert_eq!((pack.responses.len(), &pack.targets[..]), (1, &[3, 6, 0, 7, 0][..]));
         let histories: [&[u32]; 5] =
             [&[1, 2], &[1, 2, 3, 4, 5], &[1, 2, 3, 4, 5, 6, 8], &[1, 2, 3, 9], &[1, 2, 3, 9, 7]];
@@ -185,15 +193,41 @@ mod tests {
             sequence(&[1, 2, 9], &[6, 7, 0]),
         ];
         let sizes = |preferred_tokens| {
-            let limits = PassLimits {
-                preferred_tokens,
-                max_tokens: 100,
-                max_sequences: None,
-                recompute: false,
-            };
+            let limits = PassLimits { preferred_tokens, ..PassLimits::NONE };
             packs(&owned.each_ref(), limits).map(|pack| pack.input.tokens.len()).collect::<Vec<_>>()
         };
         assert_eq!(sizes(4), [7, 7]);
         assert_eq!(sizes(12), [12]);
+    }
+
+    #[test]
+    fn only_memory_splits_a_group_with_a_long_prompt() {
+        let sizes = |prompt: usize, response: usize, limits| {
+            let owned =
+                Vec::from_iter((1..=8).map(|n| sequence(&vec![0; prompt], &vec![n; response + 1])));
+            let limits = PassLimits { preferred_tokens: 2048, ..limits };
+            Vec::from_iter(
+                packs(&Vec::from_iter(&owned), limits).map(|pack| pack.input.tokens.len()),
+            )
+        };
+        let asked_sequences = PassLimits { asked_sequences: Some(4), ..PassLimits::NONE };
+        let asked_tokens = PassLimits { asked_tokens: Some(8192), ..PassLimits::NONE };
+        assert_eq!(sizes(8300, 10, PassLimits::NONE), [8380]);
+        assert_eq!(sizes(100, 4000, PassLimits::NONE), [32_100]);
+        assert_eq!(sizes(8300, 4000, asked_sequences), [40_300]);
+        assert_eq!(sizes(8300, 10, asked_tokens), [8380]);
+
+        assert_eq!(sizes(100, 10, asked_sequences), [140; 2]);
+        assert_eq!(sizes(8300, 2000, asked_tokens), [16_300; 2]);
+        assert_eq!(sizes(8300, 10, PassLimits { max_tokens: 8340, ..asked_tokens }), [8340; 2]);
+    }
+
+    #[test]
+    fn a_reward_models_texts_share_their_long_question() {
+        let text = |n| [vec![0; 8300], vec![n; 10]].concat();
+        let owned = Vec::from_iter((1..=8).map(|n| sequence(&text(n), &[0])));
+        let limits = PassLimits { preferred_tokens: 2048, ..PassLimits::NONE };
+        let sequences = Vec::from_iter(&owned);
+        assert!(packs(&sequences, limits).map(|pack| pack.input.tokens.len()).eq([8380]));
     }
 }

@@ -1,4 +1,4 @@
-//! Fits passes into the memory that a GPU has free, and makes them smaller when one runs out.
+//! Fits passes into the memory that was planned and is free, and makes them smaller when one runs out.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
@@ -7,21 +7,48 @@ use ferl_kernels::cuda::Gpu;
 use ferl_model::{Group, Model};
 use ferl_protocol::{PassLimits, Sequence};
 
-use super::pack::Pack;
-use crate::free::{self, Free};
+use super::pack::{Pack, groups, packs, rows_of_group};
+use crate::free;
+use crate::memory::Footprint;
 
 pub fn for_scoring(model: &Model, limits: PassLimits) -> PassLimits {
-    let Some(Free { bytes, footprint }) = free::beside_logits(model) else { return limits };
-    within(limits, bytes / footprint.forward_per_token(model.architecture()))
+    let per_token = Footprint::of(model).forward_per_token(model.architecture());
+    within(limits, usable_bytes(model, limits) / per_token)
 }
 
-/// Recomputes only if the longest sequence would not fit otherwise.
-pub fn for_training(model: &Model, limits: PassLimits, sequences: &[&Sequence]) -> PassLimits {
-    let Some(Free { bytes, footprint }) = free::beside_logits(model) else { return limits };
+/// Also says whether to recompute.
+pub fn for_training(
+    model: &Model,
+    limits: PassLimits,
+    sequences: &[&Sequence],
+) -> (PassLimits, bool) {
+    let (bytes, footprint) = (usable_bytes(model, limits), Footprint::of(model));
     let tokens = |recompute| bytes / footprint.training_per_token(model.architecture(), recompute);
-    let longest = sequences.iter().map(|sequence| sequence.tokens()).max().unwrap_or(0);
-    let recompute = limits.recompute || longest as u64 > tokens(false);
-    within(PassLimits { recompute, ..limits }, tokens(recompute))
+    least_work(limits, sequences, tokens)
+}
+
+/// Recomputes if the longest sequence would not fit otherwise, or if the prompts of groups that had
+/// to be split would cost more than a second forward pass. `tokens` says how many fit either way.
+fn least_work(
+    limits: PassLimits,
+    sequences: &[&Sequence],
+    tokens: impl Fn(bool) -> u64,
+) -> (PassLimits, bool) {
+    let fitting = |recompute| within(limits, tokens(recompute));
+    let overflows = |group: &[&Sequence]| rows_of_group(group) as u64 > tokens(false);
+    // A backward pass is two forward passes' work.
+    let work = |recompute| {
+        let rows = packs(sequences, fitting(recompute)).map(|pack| pack.input.tokens.len());
+        rows.sum::<usize>() * (3 + usize::from(recompute))
+    };
+    let recompute = sequences.chunks(1).any(overflows)
+        || (limits.recompute)
+            .unwrap_or_else(|| groups(sequences).any(overflows) && work(true) < work(false));
+    (fitting(recompute), recompute)
+}
+
+fn usable_bytes(model: &Model, limits: PassLimits) -> u64 {
+    free::beside_logits(model).map_or(limits.bytes, |free| free.min(limits.bytes))
 }
 
 fn within(limits: PassLimits, tokens: u64) -> PassLimits {
@@ -50,7 +77,7 @@ impl Shortage {
             limits.max_tokens = tokens / 2;
             format!("at most {}", count(limits.max_tokens, "token"))
         } else if is_alone && may_recompute {
-            limits.recompute = true;
+            limits.recompute = Some(true);
             "recomputation".into()
         } else {
             resume_unwind(Box::new(format!("{pass} does not fit: {}", self.0)));
@@ -59,5 +86,43 @@ impl Shortage {
             gpu.warn(&format!("{pass} ran out of memory, so passes go on with {change}"));
             gpu.empty_cache();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ferl_model::ModelFolder;
+    use ferl_protocol::{Layout, Precision};
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_group_is_recomputed_rather_than_split_if_that_is_less_work() {
+        let config = json!({
+            "model_type": "llama", "vocab_size": 10, "hidden_size": 8, "intermediate_size": 32,
+            "num_hidden_layers": 30, "num_attention_heads": 2,
+        });
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        let architecture =
+            ModelFolder::open(folder.path(), &Default::default()).unwrap().architecture;
+        let footprint =
+            Footprint { precision: Precision::Float32, layout: Layout::SINGLE, is_gpu: false };
+        let bytes = 10_000 * footprint.training_per_token(&architecture, false);
+        let passes = |prompt: usize, response: usize, recompute| {
+            let sample = |n| Sequence::new(vec![0; prompt].into(), vec![n; response].into());
+            let owned = Vec::from_iter((1..=8).map(sample));
+            let sequences = Vec::from_iter(&owned);
+            let tokens = |recompute| bytes / footprint.training_per_token(&architecture, recompute);
+            let limits = PassLimits { recompute, ..PassLimits::NONE };
+            let (limits, recompute) = least_work(limits, &sequences, tokens);
+            (packs(&sequences, limits).count(), recompute)
+        };
+        assert_eq!(passes(8300, 100, None), (1, false));
+        assert_eq!(passes(8300, 1000, None), (1, true));
+        assert_eq!(passes(8300, 1000, Some(false)), (8, false));
+        assert_eq!(passes(100, 2000, None), (2, false));
+        assert_eq!(passes(10_000, 100, Some(false)), (1, true));
     }
 }

@@ -32,12 +32,7 @@ fn actor(size: &str) -> Load {
         shares_with: None,
         resume: None,
         offload: false,
-        limits: PassLimits {
-            preferred_tokens: 1,
-            max_tokens: 1,
-            max_sequences: None,
-            recompute: true,
-        },
+        limits: PassLimits::NONE,
     }
 }
 

@@ -9,8 +9,8 @@ use ferl_model::{Group, Input, Model, Uploaded};
 use ferl_protocol::SamplerLimits;
 use tch::Tensor;
 
-use crate::free::{self, Free};
-use crate::machine;
+use crate::memory::Footprint;
+use crate::{free, machine};
 
 /// A larger pool takes the place of the last update's activations, rather than adding to them. A
 /// step that fills it is long, so paging those in again costs it little.
@@ -39,7 +39,8 @@ impl Cache {
     pub fn new(model: &Model, limits: SamplerLimits, least_blocks: usize) -> Self {
         let (architecture, gpu) = (model.architecture(), Gpu::current(model.options().1));
         gpu.iter().for_each(|gpu| gpu.empty_cache());
-        let fitting = free::beside_logits(model).map_or(u64::MAX, |Free { bytes, footprint }| {
+        let fitting = free::beside_logits(model).map_or(u64::MAX, |bytes| {
+            let footprint = Footprint::of(model);
             let pass = footprint.sampler_pass(architecture, limits);
             bytes.saturating_sub(pass) / footprint.kv_block(architecture)
         });

@@ -62,7 +62,8 @@ mod tests {
 
     #[test]
     fn padding_is_never_drawn_and_still_counts_in_the_log_probs() {
-        let (padding, peers) = (Padding::new(&[0, 3, 4], Device::Cpu), Peers::unconnected(Place::ALONE));
+        let (padding, peers) =
+            (Padding::new(&[0, 3, 4], Device::Cpu), Peers::unconnected(Place::ALONE));
         let kinds = [(0.0, None, 1.0), (1.0, None, 1.0), (0.3, Some(2), 1.0), (2.0, Some(9), 0.9)];
         // The second is so far ahead that the real tokens' probabilities round to zero.
         for lead in [2.0, 500.0] {
