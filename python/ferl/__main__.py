@@ -6,12 +6,12 @@ import sys
 from typing import NoReturn
 
 from ._api import run_command
-from ._interrupts import INTERRUPTED, SIGNALS
+from ._interrupts import INTERRUPTED, stop_signals
 
 
 def main() -> NoReturn:
     # Outside the command itself, as while torch loads, there is nothing to save.
-    for number in SIGNALS:
+    for number in stop_signals():
         signal.signal(number, lambda *_: os._exit(INTERRUPTED))
     status = run_command(sys.argv[1:], owns_process=True)
     for stream in filter(None, (sys.stdout, sys.stderr)):

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM while Rust holds the main thread.
+"""Ctrl-C, SIGTERM and SIGHUP while Rust holds the main thread.
 
 Python's handlers wait for the main thread, but the interpreter writes each signal to its wake-up
 pipe at once. A thread reads that pipe and acts.
@@ -19,7 +19,6 @@ from ._errors import problem
 if TYPE_CHECKING:
     from ._native import Session
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
 INTERRUPTED = 130
 
 # Launchers such as `timeout` and `uv run` pass on a signal that we also got from the terminal.
@@ -29,18 +28,25 @@ _END_OF_WATCH = 0
 _restorers: list[Callable[[], None]] = []
 
 
+def stop_signals() -> list[signal.Signals]:
+    """The signals that stop a run. Under `nohup`, which has SIGHUP ignored, it stays so."""
+    is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if is_ignored else [signal.SIGHUP])]
+
+
 class Interrupts:
     """The first signal asks the work to stop. In ferl's own process, a second ends it."""
 
     def __init__(self, owns_process: bool) -> None:
         self._owns_process = owns_process
+        self._signals = stop_signals()
         self._can_abandon = False
         self.received: int | None = None
         self.has_abandoned = False
 
     @contextlib.contextmanager
     def watching(self, session: Session) -> Iterator[None]:
-        """Takes over both signals, which only the main thread can do, and gives them back."""
+        """Takes over the signals, which only the main thread can do, and gives them back."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -49,7 +55,7 @@ class Interrupts:
         watcher = threading.Thread(target=self._watch, args=(reader, session), daemon=True)
         watcher.start()
         wakeup = signal.set_wakeup_fd(writer)
-        handlers = {number: signal.signal(number, self._handle) for number in SIGNALS}
+        handlers = {number: signal.signal(number, self._handle) for number in self._signals}
 
         def restore() -> None:
             for number, handler in handlers.items():
@@ -87,7 +93,7 @@ class Interrupts:
     def _watch(self, reader: int, session: Session) -> None:
         first = 0.0
         while (number := os.read(reader, 1)[0]) != _END_OF_WATCH:
-            if number not in SIGNALS:
+            if number not in self._signals:
                 continue
             if self.received is None:
                 self.received, first = number, time.monotonic()
@@ -95,6 +101,8 @@ class Interrupts:
                     _exit(session)
                 again = " Press Ctrl-C again to quit at once." if self._owns_process else ""
                 _try_briefly(session.interrupt, f"Stopping at the next safe point.{again}")
+            elif number == signal.SIGHUP:
+                continue  # A closing terminal and its shell each send one, and nobody is waiting.
             elif self._owns_process and time.monotonic() - first > _ECHO_S:
                 _exit(session)
 

@@ -9,11 +9,12 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from ._errors import describe, problem
 from ._hub import Files, Hub
 from ._interrupts import Interrupts
+from ._streams import Stream, surviving
 from ._torch import load_native
 
 if TYPE_CHECKING:
@@ -29,7 +30,12 @@ def open_session(interrupts: Interrupts) -> Iterator[Session]:
 
     _host.use_builtins(_native.call_builtin)
     session = _native.Session(Host(interrupts), sys.executable, Stream("stdout"), Stream("stderr"))
-    with interrupts.watching(session), contextlib.closing(session):
+    with (
+        surviving("stdout"),
+        surviving("stderr"),
+        interrupts.watching(session),
+        contextlib.closing(session),
+    ):
         yield session
 
 
@@ -46,22 +52,6 @@ def describe_gpu(index: int) -> tuple[str, int]:
             "check nvidia-smi and CUDA_VISIBLE_DEVICES, or set trainer.device=cpu",
         ) from None
     return properties.name, properties.total_memory
-
-
-class Stream:
-    """`sys.stdout` or `sys.stderr` as it is at each moment, which in a notebook is the cell."""
-
-    def __init__(self, name: Literal["stdout", "stderr"]) -> None:
-        self._name = name
-
-    def write(self, text: str) -> None:
-        stream = getattr(sys, self._name)
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        stream.flush()
-
-    def is_terminal(self) -> bool:
-        return bool(getattr(sys, self._name).isatty())
 
 
 class Host:
