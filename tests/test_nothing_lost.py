@@ -52,7 +52,9 @@ def test_the_users_own_settings_file_survives(train, tmp_path):
 def test_evaluating_with_a_runs_settings_keeps_its_validation(train, cli):
     run = train("trainer.val_before_train=true")
     before = (run.folder / "validation" / "0.jsonl").read_bytes()
-    cli("eval", run.folder / "settings.yaml", f"model.path={run.folder}")
+    cli(
+        "eval", run.folder / "settings.yaml", f"trainer.validation_data_dir={run.folder}/validation"
+    )
     assert (run.folder / "validation" / "superseded" / "1" / "0.jsonl").read_bytes() == before
 
 
@@ -75,6 +77,37 @@ def test_diverged_weights_do_not_replace_the_last_good_checkpoint(train):
     diverged = train(steps(9), "actor.optim.lr=1e30", "trainer.max_actor_ckpt_to_keep=1", status=1)
     assert "earlier checkpoint" in diverged.err
     assert snapshot(good) == before
+
+
+@pytest.mark.parametrize(
+    ("rate", "saving"),
+    [
+        ("1e30", ["trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=1"]),
+        ("1e4", ["trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=1"]),
+        ("1e30", ["trainer.rolling_save_s=1e-9", "trainer.save_last=false"]),
+    ],
+)
+def test_no_pruning_removes_the_last_good_checkpoint(train, rate, saving):
+    train(steps(3), *saving)
+    diverged = train(steps(30), f"actor.optim.lr={rate}", *saving, status=1)
+    assert "Finished" not in diverged.err and max(diverged.metrics) < 12
+    good = diverged.err.partition("trainer.resume_from_path=")[2].split()[0]
+    assert "diverged" in (diverged.folder / "error.txt").read_text()
+
+    step = int(good.rpartition("_")[2])
+    assert diverged.metrics[step + 1]["actor/grad_norm"] > 0
+    named = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={good}"]
+    assert train(steps(step + 1), *named).metrics[step + 1]["actor/grad_norm"] > 0
+
+
+def test_pruning_deletes_nothing_behind_a_link(train, tmp_path):
+    keep = [*PPO, "trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=1"]
+    checkpoint = train(*keep, steps(2)).checkpoint()
+    checkpoint.symlink_to(checkpoint.rename(tmp_path / "archive"))
+    before = snapshot(tmp_path / "archive")
+    assert train(*keep, steps(4)).saved_steps() == [2, 3, 4]
+    assert train(*keep, steps(5), "trainer.max_critic_ckpt_to_keep=1").saved_steps() == [4, 5]
+    assert snapshot(tmp_path / "archive") == before
 
 
 def test_an_estimator_that_fails_late_costs_no_step(train):
@@ -100,26 +133,28 @@ def test_an_estimator_that_fails_late_costs_no_step(train):
 
 
 def test_each_model_keeps_its_own_number_of_checkpoints(train):
-    keep = ["trainer.max_actor_ckpt_to_keep=2", "trainer.max_critic_ckpt_to_keep=1"]
-    run = train(*PPO, steps(3), "trainer.save_freq=1", *keep)
-    assert run.saved_steps() == [2, 3]
-    assert list(run.folder.glob("*/critic")) == [run.checkpoint(3) / "critic"]
+    keep = ["trainer.max_actor_ckpt_to_keep=3", "trainer.max_critic_ckpt_to_keep=2"]
+    run = train(*PPO, steps(4), "trainer.save_freq=1", *keep)
+    assert run.saved_steps() == [2, 3, 4]
+    assert sorted(run.folder.glob("*/critic")) == [run.checkpoint(n) / "critic" for n in (3, 4)]
 
 
 @pytest.mark.parametrize("last", [1, 2])
 def test_an_interrupted_validation_is_repeated_once(train, tmp_path, last):
     file = tmp_path / "interrupting.py"
+    (tmp_path / "armed").touch()
     file.write_text(
         "import os, runpy, time\n"
         f"honest = runpy.run_path({str(REWARDS)!r})['compute_score']\n"
         "def compute_score(**arguments):\n"
-        "    if arguments['ground_truth'] == '64':\n"
+        "    if arguments['ground_truth'] == '64' and os.path.exists('armed'):\n"
         f"        os.kill({os.getpid()}, {signal.SIGINT.value})\n"
         "        time.sleep(60)\n"
         "    return honest(**arguments)\n"
     )
-    common = [steps(last), "trainer.test_freq=1"]
-    stopped = train(*common, f"custom_reward_function.path={file}", status=130)
+    common = [steps(last), "trainer.test_freq=1", f"custom_reward_function.path={file}"]
+    stopped = train(*common, status=130)
+    (tmp_path / "armed").unlink()
     assert stopped.saved_steps() == [1]
     assert "Step 1 will be validated when the run is resumed" in stopped.err
 

@@ -149,11 +149,6 @@ def test_a_folder_of_verls_checkpoints_is_refused_and_left_alone(train, tmp_path
         assert snapshot(folder) == before
 
 
-def test_a_finished_run_names_the_settings_that_it_did_not_use(train):
-    train()
-    assert "actor.optim.lr: 0.001 -> 0.5" in train("actor.optim.lr=0.5").err
-
-
 def test_the_thread_count_does_not_change_the_weights(train):
     one, two = (train(steps(2), f"trainer.num_threads={n}", name=str(n)) for n in (1, 2))
     assert_same_weights(one, two)

@@ -82,6 +82,8 @@ def test_output_that_is_not_a_terminal_is_plain(train, model):
         (["trainer.save_last=false"], []),
         (["trainer.save_freq=2"], [2, 4, 5]),
         (["trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=2"], [4, 5]),
+        # The weights of the last step have not gone on to give a finite step.
+        (["trainer.save_freq=2", "trainer.max_actor_ckpt_to_keep=1"], [4, 5]),
     ],
 )
 def test_which_steps_are_saved(train, overrides, saved):

@@ -1,11 +1,14 @@
 """What the command shows, and how it ends."""
 
 import contextlib
+import fcntl
 import os
 import pty
 import re
 import signal
 import subprocess
+import sys
+import termios
 
 import pytest
 import yaml
@@ -96,9 +99,56 @@ def test_a_closed_pipe_does_not_end_the_run(settings, tmp_path):
     assert "pipe" not in run.err.replace(str(tmp_path), "").lower()
 
 
-def test_sigterm_saves(settings, tmp_path):
-    with started("train", *settings(), *ENDLESS) as child:
+def test_with_no_reader_left_a_runs_error_is_in_its_folder(settings, tmp_path):
+    broken = "custom_reward_function.name=broken"
+    with started("train", *settings(), broken, stderr=subprocess.STDOUT) as child:
+        child.stdout.close()
+        assert child.wait() == 1
+    assert "the grader is broken" in (tmp_path / "run" / "error.txt").read_text()
+
+
+def test_a_reward_in_this_process_may_print_with_no_reader(settings, tmp_path):
+    script = """
+import ferl, sys
+def reward(solution_str, **_):
+    print("scoring", flush=True)
+    print("scored", file=sys.stderr)
+    return len(solution_str)
+ferl.train(None, *sys.argv[1:], "custom_reward_function.path=null", reward=reward)
+"""
+    command = [sys.executable, "-c", script, *settings(), "trainer.logger=[]"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child:
+        child.stdout.close()
+        assert child.wait() == 0
+    assert all(
+        line["score"] == len(line["output"]) for line in Run("", "", tmp_path / "run").samples()
+    )
+
+
+def test_closing_the_terminal_saves(settings, tmp_path):
+    screen, terminal = pty.openpty()
+
+    def take_terminal():
+        fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+
+    options = {"stdout": terminal, "stderr": terminal, "start_new_session": True}
+    with started("train", *settings(), *ENDLESS, preexec_fn=take_terminal, **options) as child:
+        os.close(terminal)
+        with open(screen, errors="replace") as lines:
+            read_until(lines, "entropy")
+        assert child.wait(120) == 130
+    run = Run("", "", tmp_path / "run")
+    assert run.latest == max(run.metrics)
+
+
+def test_sighup_stays_ignored_under_nohup_and_sigterm_saves(settings, tmp_path):
+    def nohup():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+    with started("train", *settings(), *ENDLESS, preexec_fn=nohup) as child:
         read_until(child.stdout, "step:1")
+        child.send_signal(signal.SIGHUP)
+        read_until(child.stdout, "step:40 ")
         child.terminate()
         run = Run(*child.communicate(timeout=120), tmp_path / "run")
     assert child.returncode == 130

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ._errors import FerlError, problem
+from ._identity import checksum
 from ._interrupts import INTERRUPTED, Interrupts
 from ._plugins import REGISTRY
 from ._session import open_session
@@ -179,6 +180,7 @@ class Request:
         self.train_rows = None if train_data is None else encode_rows("train_data", train_data)
         self.val_rows = None if val_data is None else encode_rows("val_data", val_data)
         self.reward = None
+        self.reward_checksum = None if reward is None else checksum(reward)
         if reward is not None:
             from ._host import Caller, provide_verl
 
@@ -198,8 +200,8 @@ def _session(reports_interruption: bool = True) -> Iterator[Session]:
     except FerlError as error:
         if not interrupts.has_abandoned:
             raise error.with_traceback(None) from None
-    if interrupts.received == signal.SIGTERM:
-        signal.raise_signal(signal.SIGTERM)
+    if interrupts.received and interrupts.received != signal.SIGINT:
+        signal.raise_signal(interrupts.received)
     if interrupts.has_abandoned or (interrupts.received and not reports_interruption):
         raise KeyboardInterrupt
 

@@ -1,6 +1,7 @@
 //! Crosses between Rust and Python, and carries errors along as `ferl.FerlError`.
 
 use ferl_base::{Error, Problem, Problems, Result};
+use ferl_config::scrub;
 use pyo3::prelude::*;
 
 /// Runs Rust for Python, without the GIL.
@@ -20,7 +21,8 @@ pub fn malformed(error: serde_json::Error) -> Error {
 
 fn to_python(py: Python<'_>, error: &Error) -> PyResult<PyErr> {
     let problems: Vec<_> = (error.problems().iter())
-        .map(|problem| (&problem.subject, &problem.cause, &problem.remedy))
+        .map(|problem| [&problem.subject, &problem.cause, &problem.remedy].map(|it| scrub(it)))
+        .map(|[subject, cause, remedy]| (subject, cause, remedy))
         .collect();
     let class = py.import("ferl._errors")?.getattr("FerlError")?;
     Ok(PyErr::from_value(class.call1((problems,))?))

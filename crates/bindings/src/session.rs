@@ -33,6 +33,7 @@ struct Request {
     train_rows: Option<String>,
     val_rows: Option<String>,
     reward: Option<Py<PyAny>>,
+    reward_checksum: Option<u32>,
 }
 
 /// The fields of a `ferl.Result`.
@@ -145,6 +146,7 @@ impl Session {
             train_rows: rows(request.train_rows).map_err(malformed)?,
             val_rows: rows(request.val_rows).map_err(malformed)?,
             reward: (request.reward).map(|caller| Arc::new(PyReward(caller)) as _),
+            reward_checksum: request.reward_checksum,
         };
         let outcome = command(job, &self.host, &self.terminal)?;
         let ending = match outcome.ending {

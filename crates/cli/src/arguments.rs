@@ -34,7 +34,10 @@ pub enum Command {
     Sft(Run),
 
     /// Score a model on data.val_files, and print the metrics as JSON
-    #[command(after_help = "Example:
+    ///
+    /// A run's folder or checkpoint in place of CONFIG.yaml is scored with that run's settings.
+    #[command(after_help = "Examples:
+  ferl eval checkpoints/run
   ferl eval model.path=MODEL data.val_files=test.parquet \\
       rollout.val_kwargs.n=8 rollout.val_kwargs.temperature=0.7")]
     Eval(Run),
@@ -262,9 +265,9 @@ fn spell_out(argument: OsString) -> OsString {
 fn is_settings_file(argument: &str) -> bool {
     let is_yaml = argument.ends_with(".yaml") || argument.ends_with(".yml");
     if argument.contains('=') {
-        is_yaml && Path::new(argument).is_file()
+        (is_yaml && Path::new(argument).is_file()) || Path::new(argument).is_dir()
     } else {
-        is_yaml || argument.contains('/') || Path::new(argument).is_file()
+        is_yaml || argument.contains('/') || Path::new(argument).exists()
     }
 }
 

@@ -38,29 +38,33 @@ pub(crate) fn drive(method: &mut dyn Method, mut run: Run) -> Result<Outcome> {
     if taken.is_err() {
         run.check_workers()?;
     }
-    let ending = match taken {
-        Ok(()) => Ending::Finished,
+    let error = match taken {
+        Ok(()) => return Ok(run.finish(Ending::Finished)),
         Err(Halt::Interrupted) => {
             run.save_progress(method).inspect_err(|_| run.tell_what_is_saved())?;
             run.prune()?;
-            Ending::Interrupted
+            return Ok(run.finish(Ending::Interrupted));
         }
         Err(Halt::Stopped(error)) => {
             // The weights may be what is wrong, so no older checkpoint makes way for them.
-            if let Err(unsaved) = run.save_progress(method) {
-                // A lost worker is reported in place of whatever error is returned.
-                let shown = if run.check_workers().is_ok() { &unsaved } else { &error };
-                run.reporter.warn(&shown.to_string());
-                run.tell_what_is_saved();
+            match run.save_progress(method) {
+                Ok(()) => run.tell_what_is_good(),
+                Err(unsaved) => {
+                    // A lost worker is reported in place of whatever error is returned.
+                    let shown = if run.check_workers().is_ok() { &unsaved } else { &error };
+                    run.reporter.warn(&shown.to_string());
+                    run.tell_what_is_saved();
+                }
             }
-            return Err(error);
+            error
         }
         Err(Halt::Failed(error)) => {
             run.tell_what_is_saved();
-            return Err(error);
+            error
         }
     };
-    Ok(run.finish(ending))
+    // A file that could not be written is only a symptom of a folder that has moved.
+    run.check_folder().and(Err(error))
 }
 
 fn take_steps(method: &mut dyn Method, run: &mut Run) -> Result<(), Halt> {
@@ -74,9 +78,10 @@ fn take_steps(method: &mut dyn Method, run: &mut Run) -> Result<(), Halt> {
     }
     while run.step < schedule.total_steps && !schedule.only_validate {
         run.check_interrupt()?;
+        run.check_folder().map_err(Halt::Stopped)?;
         let step = run.begin_step();
         let mut metrics = measured_step(method, step, run)?;
-        run.step = step;
+        let pruned = run.complete(step, &metrics);
 
         // The step is done, so it is saved and logged even if its validation is not.
         let mut validated = Ok(());
@@ -111,7 +116,7 @@ fn take_steps(method: &mut dyn Method, run: &mut Run) -> Result<(), Halt> {
         }
         let logged = run.log(metrics);
         saved?;
-        logged.map_err(Halt::Stopped)?;
+        logged.and(pruned).map_err(Halt::Stopped)?;
         validated?;
     }
     Ok(())

@@ -21,6 +21,8 @@ pub struct Job {
     pub val_rows: Option<Vec<Row>>,
     /// In place of `reward.custom_reward_function.path`.
     pub reward: Option<Arc<dyn RewardFunction>>,
+    /// Tells `reward` from the function that an earlier start of the run had.
+    pub reward_checksum: Option<u32>,
     pub plugins: Plugins,
 }
 

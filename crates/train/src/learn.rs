@@ -1,11 +1,42 @@
 //! One optimiser step, as RL and SFT both take it.
 
+use std::cell::RefCell;
+
 use ferl_algo::{MiniBatch, ResponseId};
-use ferl_base::Result;
+use ferl_base::{Error, Result};
 use ferl_config::OptimSettings;
 use ferl_protocol::{Optimiser, Role, Sequence, Update, Updated, Worker};
 
 use crate::Reporter;
+use crate::run::Run;
+
+/// One gradient that is not finite may come from an odd batch. So many in a row come from the weights.
+const MAX_SKIPPED_UPDATES: usize = 3;
+
+/// The updates that were skipped since each model's last finite gradient.
+#[derive(Default)]
+pub(crate) struct SkippedUpdates(RefCell<Vec<Role>>);
+
+impl SkippedUpdates {
+    fn record(&self, role: Role, gradient_norm: f64, reporter: &dyn Reporter) -> Result<()> {
+        let mut skipped = self.0.borrow_mut();
+        if gradient_norm.is_finite() {
+            skipped.retain(|&other| other != role);
+            return Ok(());
+        }
+        skipped.push(role);
+        let name = role.name();
+        if skipped.iter().filter(|&&other| other == role).count() >= MAX_SKIPPED_UPDATES {
+            return Err(Error::new(
+                format!("the {name}"),
+                format!("its gradient was not finite in {MAX_SKIPPED_UPDATES} updates in a row"),
+                "training has diverged: resume an earlier checkpoint with a lower learning rate",
+            ));
+        }
+        reporter.warn(&format!("the {name}'s gradient is not finite, so this update was skipped"));
+        Ok(())
+    }
+}
 
 pub(crate) struct Learner {
     pub role: Role,
@@ -40,7 +71,7 @@ impl Learner {
         worker: &mut dyn Worker,
         batch: MiniBatch,
         sequence: impl Fn(ResponseId) -> Sequence,
-        reporter: &dyn Reporter,
+        run: &Run,
     ) -> Result<Updated> {
         let Self { role, temperature, optimiser } = *self;
         let rows = batch.rows.into_iter().map(|(id, target)| (sequence(id), target)).collect();
@@ -51,12 +82,7 @@ impl Learner {
             temperature,
             optimiser,
         }))?;
-        if !updated.gradient_norm.is_finite() {
-            reporter.warn(&format!(
-                "the {}'s gradient is not finite, so this update was skipped; if it recurs, lower the learning rate",
-                role.name()
-            ));
-        }
+        run.skipped.record(role, updated.gradient_norm, run.reporter)?;
         Ok(updated)
     }
 }

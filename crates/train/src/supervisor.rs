@@ -9,14 +9,14 @@ use std::path::{Path, PathBuf};
 use chrono::{Local, SecondsFormat};
 use ferl_base::{Error, IoContext, Problem, Result, count};
 use ferl_cluster::{Cause, Cluster, Crew, Fault, Machine, Shape, Site, Waiting};
-use ferl_config::RewardSettings;
+use ferl_config::{RewardSettings, scrub};
 use ferl_protocol::{Worker, WorkerSpec};
-use ferl_reward::Launcher;
+use ferl_reward::{Launcher, Sources};
 use ferl_team::Team;
 use serde_json::json;
 
 use crate::plan::{Models, Venue, WorkerSettings};
-use crate::run::{Lock, Loggers, append_line, latest_checkpoint, write_atomically};
+use crate::run::{ERROR, Lock, Loggers, append_line, latest_checkpoint, write_atomically};
 use crate::{Ending, Host, Job, Metrics, Outcome, Progress, Reporter};
 
 const FAULTS: &str = "faults.jsonl";
@@ -30,6 +30,8 @@ pub(crate) struct Supervisor<'a> {
     pub venue: Venue,
     /// `None` until a run has begun.
     pub loggers: RefCell<Option<Loggers>>,
+    /// The one version of the plug-ins' files that every attempt uses.
+    pub sources: Sources,
     /// `None` for an evaluation.
     folder: Option<PathBuf>,
     /// Held from one attempt to the next, and until the loggers have finished.
@@ -68,6 +70,7 @@ impl<'a> Supervisor<'a> {
             venue: settings.venue(host)?,
             settings,
             loggers: RefCell::default(),
+            sources: Sources::default(),
             folder,
             lock: OnceCell::new(),
             crew: RefCell::default(),
@@ -80,6 +83,23 @@ impl<'a> Supervisor<'a> {
 
     /// Calls `attempt` until it ends for another reason than a lost worker, or may not be repeated.
     pub fn supervise(
+        &self,
+        job: Job,
+        attempt: impl FnMut(Job) -> Result<Outcome>,
+    ) -> Result<Outcome> {
+        self.attempts(job, attempt).inspect_err(|error| self.record_error(error))
+    }
+
+    /// The terminal may be gone, so the folder of a run that has begun also says why it failed.
+    fn record_error(&self, error: &Error) {
+        if let Some(folder) = self.locate_folder().filter(|_| self.has_begun()) {
+            // The disk may be the cause, and the first error is the one to show.
+            let text = scrub(&error.to_string());
+            let _ = write_atomically(&folder.join(ERROR), |file| writeln!(file, "{text}"));
+        }
+    }
+
+    fn attempts(
         &self,
         job: Job,
         mut attempt: impl FnMut(Job) -> Result<Outcome>,
@@ -101,6 +121,7 @@ impl<'a> Supervisor<'a> {
                 (Err(_), Some(fault)) => self.answer(&fault)?,
                 (outcome, _) => return outcome,
             }
+            self.check_folder()?;
             self.moment.set(Moment::START);
         }
     }
@@ -111,7 +132,34 @@ impl<'a> Supervisor<'a> {
             let lock = Lock::of_new_folder(folder, self.reporter)?;
             self.lock.get_or_init(|| lock);
         }
-        Ok(())
+        self.check_folder()
+    }
+
+    /// Where the run's folder is now. `None` if the run has none, or it has been removed.
+    pub fn locate_folder(&self) -> Option<PathBuf> {
+        let folder = self.folder.as_ref()?;
+        self.lock.get().map_or(Some(folder.clone()), |lock| lock.locate(folder))
+    }
+
+    /// Fails if the run's folder has been moved or removed. Other paths in the settings may lead
+    /// into it, so a run cannot simply go on in the new place.
+    pub fn check_folder(&self) -> Result<()> {
+        let (cause, remedy) = match self.locate_folder() {
+            found if found == self.folder => return Ok(()),
+            Some(moved) => (
+                format!("it was moved to {} during the run", moved.display()),
+                format!(
+                    "move it back, or go on with trainer.default_local_dir={}",
+                    moved.display()
+                ),
+            ),
+            None => (
+                "it was removed, or moved to another disk, during the run".into(),
+                "if there is a copy, go on with trainer.default_local_dir set to that".into(),
+            ),
+        };
+        let folder = self.folder.clone().unwrap_or_default();
+        Err(Error::new(format!("the run's folder {}", folder.display()), cause, remedy))
     }
 
     pub fn is_restart(&self) -> bool {
@@ -245,7 +293,7 @@ impl<'a> Supervisor<'a> {
     }
 
     fn record(&self, fault: &Fault, moment: Moment, is_restarted: bool) -> Result<()> {
-        let Some(folder) = &self.folder else {
+        let Some(folder) = &self.locate_folder() else {
             return Ok(());
         };
         let mut record = fault.record();

@@ -76,11 +76,9 @@ impl Terminal {
     /// Help, the version, or a mistake in the command line.
     pub(crate) fn usage(&self, usage: &clap::Error) {
         let output = if usage.use_stderr() { &self.err } else { &self.out };
-        if output.has_colour {
-            self.write(output, &usage.render().ansi().to_string());
-        } else {
-            self.write(output, &usage.render().to_string());
-        }
+        let text = usage.render();
+        let text = if output.has_colour { text.ansi().to_string() } else { text.to_string() };
+        self.write(output, &ferl_config::scrub(&text));
     }
 
     fn labelled(&self, label: &str, style: Style, message: &str) {

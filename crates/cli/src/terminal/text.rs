@@ -63,9 +63,9 @@ pub fn duration(duration: Duration) -> String {
     }
 }
 
-/// Inert text whose further lines are indented.
+/// Inert text without secrets, whose further lines are indented. Every message passes through it.
 pub fn block(text: &str, indent: usize) -> String {
-    let lines: Vec<_> = text.lines().map(inert).collect();
+    let lines: Vec<_> = ferl_config::scrub(text).lines().map(inert).collect();
     lines.join(&format!("\n{:indent$}", ""))
 }
 

@@ -9,12 +9,13 @@ mod statistics;
 mod update;
 mod validate;
 
+use std::fs;
 use std::mem::take;
 use std::path::Path;
 use std::time::Instant;
 
 use ferl_algo::{Algorithm, AlgorithmState};
-use ferl_base::{Problems, Result};
+use ferl_base::{IoContext, Problems, Result};
 use ferl_config::{Resolved, Settings, resolve_partly};
 use ferl_data::PromptSet;
 use ferl_protocol::{Role, Worker};
@@ -25,7 +26,7 @@ use serde_json::{Value, json};
 use self::batch::Batch;
 use self::collect::{FailureWatch, TrainingData};
 use self::episodes::EpisodeWatch;
-use self::plan::{Plan, Purpose};
+use self::plan::{Plan, Purpose, evaluation};
 use crate::drive::{Halt, Method, drive};
 use crate::metrics::Record;
 use crate::plan::Cursor;
@@ -38,8 +39,9 @@ pub fn train(job: Job, host: &dyn Host, reporter: &dyn Reporter) -> Result<Outco
     execute(job, Purpose::Train, host, reporter)
 }
 
-/// `ferl eval`: one validation of `model.path`, with no run folder.
-pub fn evaluate(job: Job, host: &dyn Host, reporter: &dyn Reporter) -> Result<Outcome> {
+/// `ferl eval`: one validation of a model, with no run folder.
+pub fn evaluate(mut job: Job, host: &dyn Host, reporter: &dyn Reporter) -> Result<Outcome> {
+    evaluation::point_at_run(&mut job.sources)?;
     execute(job, Purpose::Evaluate, host, reporter)
 }
 
@@ -50,7 +52,15 @@ fn execute(
     reporter: &dyn Reporter,
 ) -> Result<Outcome> {
     let mut problems = Problems::default();
-    let resolved: Resolved<Settings> = resolve_partly(&job.sources, &mut problems);
+    let mut resolved: Resolved<Settings> = resolve_partly(&job.sources, &mut problems);
+    if purpose == Purpose::Evaluate {
+        problems.check(evaluation::adopt_sampling(&mut resolved));
+        problems.check(evaluation::check_varied(&resolved.settings));
+    } else if let Err(error) = evaluation::check_varied(&resolved.settings) {
+        // verl's scripts often ask for this, and training does not depend on it.
+        resolved.warnings.push(format!("{error}\n  This run validates with one response."));
+        resolved.settings.rollout.val_kwargs.n = 1;
+    }
     let settings = &resolved.settings;
     if settings.model.path.is_empty() {
         return Err(problems.finish().expect_err("a missing model.path is a problem"));
@@ -69,6 +79,9 @@ fn execute(
             Some(run) => Run::start(run, supervisor, || supervisor.load(models, &spec))?,
             None => (Run::evaluation(supervisor), supervisor.load(models, &spec)?),
         };
+        if let Some(folder) = &settings.trainer.validation_data_dir {
+            fs::create_dir_all(folder).at(folder, "make the folder")?;
+        }
         supervisor.spread(&launcher, &settings.reward, &plug_in_files(settings))?;
         drive(&mut Trainer { setup, worker }, run)
     })

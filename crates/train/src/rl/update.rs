@@ -48,12 +48,8 @@ impl Updater<'_> {
                 continue;
             }
             let (mini_batch, mut tally) = self.separate(role, mini_batch)?;
-            let updated = learner.update(
-                self.worker,
-                mini_batch,
-                |id| self.batch.sequence(id),
-                self.run.reporter,
-            )?;
+            let updated =
+                learner.update(self.worker, mini_batch, |id| self.batch.sequence(id), self.run)?;
             memory = memory_figures(role, &updated);
             tally.merge(updated.tally);
             let mut figures = tally.finish();

@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
+use ferl_data::Tokenizer;
 use ferl_protocol::{Digest, Digests, Role};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -14,8 +15,10 @@ use serde_json::Value;
 use super::RunPlan;
 use super::files::{numbered, partial, sync_folder, write_atomically};
 use super::history::{Stored, restore};
+use super::inputs::Checksums;
 use super::origins::Fingerprints;
 use crate::Metrics;
+use crate::plan::{Epochs, SavedEpochs};
 
 const FORMAT: u64 = 1;
 pub(super) const MANIFEST: &str = "checkpoint.json";
@@ -38,6 +41,13 @@ pub(crate) struct Checkpoint {
     pub(super) owes_validation: bool,
     #[serde(default)]
     pub(super) origins: Fingerprints,
+    #[serde(default)]
+    pub(super) inputs: Checksums,
+    #[serde(default)]
+    pub(super) epochs: Option<SavedEpochs>,
+    /// The time that the run's chat templates print.
+    #[serde(default)]
+    template_date: Option<String>,
     files: Digests,
 }
 
@@ -82,6 +92,11 @@ pub(crate) fn latest_in(run: &Path) -> Option<PathBuf> {
     latest_step(run).map(|step| step_folder(run, step))
 }
 
+/// The command that wrote a checkpoint, if it is one.
+pub(crate) fn command_of(checkpoint: &Path) -> Option<String> {
+    Checkpoint::open(checkpoint, false).ok().map(|checkpoint| checkpoint.command)
+}
+
 impl Checkpoint {
     /// Makes the files in `folder` durable, and lists them in its manifest. Those that a worker
     /// has `written` are durable already, and are not read again.
@@ -112,6 +127,9 @@ impl Checkpoint {
             metrics: metrics.iter().map(|(name, &value)| (name.clone(), Some(value))).collect(),
             owes_validation,
             origins,
+            inputs: plan.inputs.checksums.clone(),
+            epochs: plan.epochs.map(|epochs| epochs.saved(step)),
+            template_date: Some(plan.tokenizer.date()),
             files,
         };
         write_atomically(&folder.join(MANIFEST), |file| {
@@ -161,6 +179,18 @@ impl Checkpoint {
                 "resume from an earlier checkpoint",
             )
         })
+    }
+
+    /// `epochs`, counting the rows that were trained on up to this checkpoint.
+    pub fn resume_epochs(&self, mut epochs: Epochs) -> Epochs {
+        let batch = self.settings["data"]["train_batch_size"].as_u64().unwrap_or(0);
+        epochs.resume(self.step, self.epochs, batch as usize);
+        epochs
+    }
+
+    /// Keeps the prompts of a resumed run as they were, on any later day.
+    pub fn restore_date(&self, tokenizer: &mut Tokenizer) -> Result<()> {
+        self.template_date.as_ref().map_or(Ok(()), |date| tokenizer.set_date(date))
     }
 
     pub fn metrics(&self) -> Metrics {

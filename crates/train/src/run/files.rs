@@ -54,14 +54,14 @@ pub(crate) fn write_atomically(
     publish(&partial(path), path).at(path, "write the file")
 }
 
-/// Writes the [`partial`] of `path`, whole and durably or not at all.
+/// Writes the [`partial`] of `path`, whole and durably or not at all. It makes no folder: one that
+/// is missing has been moved during the run, and making it again would split the run's history.
 pub(super) fn stage(
     path: &Path,
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<()> {
     let partial = partial(path);
     let attempt = || {
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
         let mut file = BufWriter::new(File::create(&partial)?);
         write(&mut file)?;
         file.into_inner()?.sync_all()

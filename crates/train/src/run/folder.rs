@@ -5,23 +5,29 @@ use std::{fs, io};
 
 use ferl_base::{IoContext, Result};
 use ferl_config::ResumeMode;
-use ferl_protocol::{Digests, Role, Worker};
+use ferl_protocol::{Digests, Worker};
 
-use super::checkpoint::{Checkpoint, LATEST, MANIFEST, Snapshot, step_folder, steps_in};
+use super::checkpoint::{Checkpoint, LATEST, Snapshot, step_folder, steps_in};
 use super::files::{numbered, partial, publish, record_file, stage, write_atomically};
 use super::history::{self, METRICS};
+use super::inputs::CODE;
 use super::origins::{Fingerprints, fingerprints};
+use super::retention::{Retention, is_finite_step, mark_rolling};
 use super::superseded::set_aside;
-use super::{Lock, RunPlan, rolling};
-use crate::Reporter;
+use super::{Lock, RunPlan};
+use crate::{Metrics, Reporter};
 
-const SETTINGS: &str = "settings.yaml";
+pub(crate) const SETTINGS: &str = "settings.yaml";
+/// Why the latest start of the run failed.
+pub(crate) const ERROR: &str = "error.txt";
 
 pub(super) struct RunFolder {
     pub plan: RunPlan,
     /// The step and path of the checkpoint last written or resumed from.
     pub newest: Option<(u64, PathBuf)>,
     origins: Fingerprints,
+    /// The last step that vouches for the checkpoints before it, or 0.
+    last_finite_step: u64,
     _record_locks: Vec<Lock>,
 }
 
@@ -34,7 +40,7 @@ impl RunFolder {
         let origins = fingerprints(&plan.origins, plan.resume.as_ref());
         let newest =
             plan.resume.as_ref().map(|checkpoint| (checkpoint.step, checkpoint.path.clone()));
-        let folder = Self { plan, newest, origins, _record_locks };
+        let mut folder = Self { plan, newest, origins, last_finite_step: 0, _record_locks };
         folder.begin(reporter)?;
         Ok(folder)
     }
@@ -43,35 +49,53 @@ impl RunFolder {
         &self.plan.info.folder
     }
 
+    /// Writes to `path` from now on, which is where the folder has been moved.
+    pub fn follow(&mut self, path: PathBuf) {
+        if let Some((_, newest)) = &mut self.newest
+            && let Ok(inner) = newest.strip_prefix(&self.plan.info.folder)
+        {
+            *newest = path.join(inner);
+        }
+        self.plan.info.folder = path;
+    }
+
     /// Makes the folder describe one history: the one that this run continues.
-    fn begin(&self, reporter: &dyn Reporter) -> Result<()> {
+    fn begin(&mut self, reporter: &dyn Reporter) -> Result<()> {
         let settings = self.path().join(SETTINGS);
         if !self.plan.schedule.only_validate {
             self.clear_scratch();
-            self.rewind(reporter)?;
+            self.last_finite_step = self.rewind(reporter)?;
+            self.plan.inputs.save_code(self.path())?;
+            let _ = fs::remove_file(self.path().join(ERROR));
         } else if settings.exists() {
             return Ok(());
         }
         write_atomically(&settings, |file| file.write_all(self.plan.settings_yaml.as_bytes()))
     }
 
-    /// Sets aside all that came after the checkpoint that this run goes on from.
-    fn rewind(&self, reporter: &dyn Reporter) -> Result<()> {
+    /// Sets aside all that came after the checkpoint that this run goes on from. Returns the
+    /// last finite step that descends from the checkpoints which stay.
+    fn rewind(&self, reporter: &dyn Reporter) -> Result<u64> {
         let [metrics, settings] = [METRICS, SETTINGS].map(|name| self.path().join(name));
         // A checkpoint from elsewhere shares no history with this folder.
         let own = self.plan.resume.as_ref().filter(|_| self.plan.info.is_resumed);
         let is_kept = |step: u64| own.is_some_and(|checkpoint| step <= checkpoint.step);
 
         let (mut kept, mut is_logged, mut drops_lines) = (Vec::new(), false, false);
-        let mut last_logged = 0;
-        history::read(self.path(), |text, line| match line {
-            Some((step, _)) if is_kept(step) => {
-                kept.extend([text, b"\n"].concat());
-                is_logged |= !is_kept(step + 1);
+        let (mut last_logged, mut last_finite) = (0, 0);
+        history::read(self.path(), |text, line| {
+            if let Some((step, _)) = line.as_ref().filter(|(_, figures)| is_finite_step(figures)) {
+                last_finite = *step;
             }
-            line => {
-                drops_lines = true;
-                last_logged = line.map_or(last_logged, |(step, _)| step);
+            match line {
+                Some((step, _)) if is_kept(step) => {
+                    kept.extend([text, b"\n"].concat());
+                    is_logged |= !is_kept(step + 1);
+                }
+                line => {
+                    drops_lines = true;
+                    last_logged = line.map_or(last_logged, |(step, _)| step);
+                }
             }
         })?;
         if last_logged > 0 && self.plan.resume_mode == ResumeMode::Auto {
@@ -94,6 +118,9 @@ impl RunFolder {
             copied.push(self.path().join(LATEST));
         }
         moved.extend(self.later_records());
+        if !self.plan.inputs.is_code_saved(self.path()) {
+            moved.push(self.path().join(CODE));
+        }
         // A checkpoint has its own copy of the settings. Without one, the file may be the user's.
         let has_other_settings = own.is_none()
             && fs::read(&settings).is_ok_and(|text| text != self.plan.settings_yaml.as_bytes());
@@ -103,12 +130,13 @@ impl RunFolder {
 
         write_atomically(&metrics, |file| file.write_all(&kept))?;
         let Some(checkpoint) = own else {
-            return Ok(());
+            return Ok(0);
         };
         if !is_logged {
             history::append(self.path(), checkpoint.step, &checkpoint.metrics())?;
         }
-        write_atomically(&self.path().join(LATEST), |file| write!(file, "{}", checkpoint.step))
+        write_atomically(&self.path().join(LATEST), |file| write!(file, "{}", checkpoint.step))?;
+        Ok(last_finite.min(checkpoint.step + 1))
     }
 
     /// The `STEP.jsonl` files of the steps that this run has yet to take.
@@ -136,7 +164,9 @@ impl RunFolder {
         // A new name each time: another node may still know the last one as the folder that it became.
         let unnamed = step_folder(&self.scratch(), step);
         let write = || {
-            fs::create_dir_all(&unnamed).at(&unnamed, "make the checkpoint's folder")?;
+            self.clear_scratch();
+            let made = fs::create_dir(self.scratch()).and_then(|()| fs::create_dir(&unnamed));
+            made.at(&unnamed, "make the checkpoint's folder")?;
             let mut written = Digests::new();
             for &(role, _) in &self.plan.saved {
                 let saved = worker.save(role, unnamed.join(role.name()))?;
@@ -147,7 +177,7 @@ impl RunFolder {
             Checkpoint::seal(&unnamed, &written, &self.plan, self.origins.clone(), snapshot)?;
             // After the manifest, which must not list a file that the user may delete.
             if is_rolling {
-                rolling::mark(&unnamed).at(&unnamed, "mark the rolling checkpoint")?;
+                mark_rolling(&unnamed).at(&unnamed, "mark the rolling checkpoint")?;
             }
             history::sync(self.path())?;
             stage(&latest, |file| write!(file, "{step}"))?;
@@ -160,34 +190,26 @@ impl RunFolder {
         publish(&partial(&latest), &latest).at(&latest, "write the file")
     }
 
-    fn remove(&self, checkpoint: &Path) -> io::Result<()> {
-        fs::rename(checkpoint, self.scratch())?;
-        fs::remove_dir_all(self.scratch())
+    pub fn retention(&self) -> Retention<'_> {
+        let (keep, last_finite_step) = (&self.plan.saved, self.last_finite_step);
+        Retention { folder: self.path(), keep, last_finite_step }
     }
 
-    /// Removes the checkpoints beyond those that the user wants kept.
-    pub fn prune(&self) -> io::Result<()> {
-        let newest = self.newest.as_ref().map_or(0, |(step, _)| *step);
-        rolling::older(self.path(), newest).try_for_each(|checkpoint| self.remove(&checkpoint))?;
-        let checkpoints =
-            steps_in(self.path()).into_iter().map(|step| step_folder(self.path(), step));
-        for (age, checkpoint) in checkpoints.filter(|path| path.join(MANIFEST).exists()).enumerate()
-        {
-            let is_expired =
-                |(_, keep): &&(Role, Option<usize>)| keep.is_some_and(|keep| age >= keep.max(1));
-            let expired: Vec<_> = self
-                .plan
-                .saved
-                .iter()
-                .filter(is_expired)
-                .map(|(role, _)| checkpoint.join(role.name()))
-                .collect();
-            if expired.len() == self.plan.saved.len() {
-                self.remove(&checkpoint)?;
-            } else {
-                expired.iter().filter(|folder| folder.exists()).try_for_each(fs::remove_dir_all)?;
-            }
+    /// Notes a step's figures. Returns whether they are the first to vouch for the newest checkpoint.
+    pub fn vouches(&mut self, step: u64, metrics: &Metrics) -> bool {
+        let is_awaited =
+            self.newest.as_ref().is_some_and(|(newest, _)| *newest >= self.last_finite_step);
+        if is_finite_step(metrics) {
+            self.last_finite_step = step;
         }
-        Ok(())
+        is_awaited && self.last_finite_step == step
+    }
+
+    /// The only place that removes a checkpoint.
+    pub fn prune(&self) -> io::Result<()> {
+        self.retention().expired().into_iter().try_for_each(|expired| {
+            fs::rename(expired, self.scratch())?;
+            fs::remove_dir_all(self.scratch())
+        })
     }
 }

@@ -1,8 +1,10 @@
-//! Keeps a second run out of a folder.
+//! Keeps a second run out of a folder, and notices when the folder is moved.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::path::Path;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
 
@@ -12,7 +14,11 @@ const FILE: &str = ".lock";
 const RUN_KEY: &str = "trainer.default_local_dir";
 
 /// The system releases it when the process ends, however that happens.
-pub(crate) struct Lock(File);
+pub(crate) struct Lock {
+    file: File,
+    /// The folder itself, which this handle follows through a rename.
+    folder: File,
+}
 
 impl Lock {
     /// Locks a folder that a run has used before, so that it cannot change while this one plans.
@@ -42,7 +48,7 @@ impl Lock {
                 folder.display()
             )),
         }
-        Ok(Self(file))
+        Ok(Self { file, folder: File::open(folder).at(folder, "open the run's folder")? })
     }
 
     /// Locks a folder of `STEP.jsonl` files, where its file system can, and adds no file to it.
@@ -52,14 +58,24 @@ impl Lock {
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
             return Err(in_use(folder, "trainer.rollout_data_dir or trainer.validation_data_dir"));
         }
-        Ok(Self(file))
+        Ok(Self { folder: file.try_clone().at(folder, "open the folder")?, file })
+    }
+
+    /// Where the folder that was locked as `path` is now. `None` if it has been removed.
+    pub fn locate(&self, path: &Path) -> Option<PathBuf> {
+        let held = self.folder.metadata().ok()?;
+        let is_held = |path: &PathBuf| {
+            fs::metadata(path).is_ok_and(|it| (it.dev(), it.ino()) == (held.dev(), held.ino()))
+        };
+        let followed = fs::read_link(format!("/proc/self/fd/{}", self.folder.as_raw_fd()));
+        [path.to_owned()].into_iter().chain(followed).find(is_held)
     }
 }
 
 impl Drop for Lock {
     /// Closing is not enough if a plug-in has forked, since the child shares the lock.
     fn drop(&mut self) {
-        let _ = self.0.unlock();
+        let _ = self.file.unlock();
     }
 }
 

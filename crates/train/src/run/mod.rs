@@ -4,12 +4,14 @@ mod checkpoint;
 mod files;
 mod folder;
 mod history;
+mod inputs;
 mod lock;
 mod loggers;
 mod origins;
+mod ownership;
 mod plan;
 mod resume;
-mod rolling;
+mod retention;
 mod superseded;
 
 use std::ops::ControlFlow;
@@ -19,17 +21,21 @@ use std::time::Instant;
 use ferl_base::{IoContext, Result};
 
 use self::checkpoint::Snapshot;
-pub(crate) use self::checkpoint::{Checkpoint, latest_in};
+pub(crate) use self::checkpoint::{Checkpoint, command_of, latest_in};
 pub(crate) use self::files::{append_line, record_file, write_atomically};
 use self::folder::RunFolder;
+pub(crate) use self::folder::{ERROR, SETTINGS};
 pub use self::history::{METRICS, MetricsLine};
+pub(crate) use self::inputs::{Inputs, TRAINING_DATA, VALIDATION_DATA};
 pub(crate) use self::lock::Lock;
 pub(crate) use self::loggers::Loggers;
 pub(crate) use self::origins::Origin;
+pub(crate) use self::ownership::is_folder_named;
 pub(crate) use self::plan::{RunPlan, Schedule, announce};
 pub(crate) use self::resume::{ResumeSettings, find_resume, latest_checkpoint};
 pub(crate) use self::superseded::set_aside;
 use crate::drive::{Halt, Method};
+use crate::learn::SkippedUpdates;
 use crate::supervisor::Supervisor;
 use crate::{Ending, Metrics, Outcome, Progress, Reporter, ValidationSample, Watch};
 
@@ -42,6 +48,7 @@ pub(crate) struct Run<'a> {
     pub step: u64,
     /// Whether that step's validation is due and has not ended.
     pub owes_validation: bool,
+    pub skipped: SkippedUpdates,
     supervisor: &'a Supervisor<'a>,
     /// `None` for an evaluation, which leaves nothing behind.
     folder: Option<RunFolder>,
@@ -102,6 +109,7 @@ impl<'a> Run<'a> {
             schedule: Schedule { only_validate: true, ..Schedule::default() },
             step: 0,
             owes_validation: false,
+            skipped: SkippedUpdates::default(),
             supervisor,
             folder: None,
             saved_at: Instant::now(),
@@ -139,15 +147,42 @@ impl<'a> Run<'a> {
         self.supervisor.check_workers()
     }
 
+    /// Fails if the run's folder has been moved or removed.
+    pub fn check_folder(&self) -> Result<()> {
+        self.supervisor.check_folder()
+    }
+
+    /// The run's folder, wherever it is by now.
+    fn folder(&mut self) -> Result<Option<&mut RunFolder>> {
+        let Some(folder) = &mut self.folder else { return Ok(None) };
+        match self.supervisor.locate_folder() {
+            Some(path) => folder.follow(path),
+            None => self.supervisor.check_folder()?,
+        }
+        Ok(Some(folder))
+    }
+
+    /// Takes `step` as complete. If it vouches for the newest checkpoint, older ones may go.
+    pub fn complete(&mut self, step: u64, metrics: &Metrics) -> Result<()> {
+        self.step = step;
+        let vouches = self.folder.as_mut().is_some_and(|folder| folder.vouches(step, metrics));
+        if vouches { self.prune() } else { Ok(()) }
+    }
+
     /// Records the figures of the step just completed.
     pub fn log(&mut self, metrics: Metrics) -> Result<()> {
         if metrics.is_empty() {
             return Ok(());
         }
-        let path = self.folder.as_ref().map(|folder| &folder.plan.info.folder);
-        let written = path.map_or(Ok(()), |path| history::append(path, self.step, &metrics));
+        let step = self.step;
+        let written = self.folder().and_then(|folder| {
+            folder
+                .map_or(Ok(()), |folder| history::append(&folder.plan.info.folder, step, &metrics))
+        });
         if let Some(loggers) = &mut *self.supervisor.loggers.borrow_mut()
             && self.schedule.logs(self.step)
+            // A logger would make the old folder again.
+            && self.supervisor.check_folder().is_ok()
         {
             loggers.log(self.step, &metrics, self.reporter);
         }
@@ -187,7 +222,7 @@ impl<'a> Run<'a> {
         let ((worker, state), step, owes_validation) =
             (method.state(), self.step, self.owes_validation);
         let snapshot = Snapshot { step, state, metrics, owes_validation, is_rolling };
-        let saved = self.folder.as_mut().map_or(Ok(()), |folder| folder.save(worker, snapshot));
+        let saved = self.folder()?.map_or(Ok(()), |folder| folder.save(worker, snapshot));
         self.saved_at = Instant::now();
         saved
     }
@@ -202,9 +237,8 @@ impl<'a> Run<'a> {
         self.prune()
     }
 
-    /// Call it only once a newer checkpoint is durable.
-    pub fn prune(&self) -> Result<()> {
-        self.folder.as_ref().map_or(Ok(()), |folder| {
+    pub fn prune(&mut self) -> Result<()> {
+        self.folder()?.map_or(Ok(()), |folder| {
             folder.prune().at(&folder.plan.info.folder, "remove an old checkpoint")
         })
     }
@@ -228,12 +262,33 @@ impl<'a> Run<'a> {
     pub fn tell_what_is_saved(&self) {
         match self.checkpoint() {
             _ if self.schedule.only_validate => {}
-            Some((step, path)) => self.reporter.note(&format!(
-                "The last good checkpoint is of step {step}, in {}. {GOES_ON}",
-                path.display()
-            )),
+            Some((step, path)) => {
+                let kind = if self.earlier_good_checkpoint().is_some() { "" } else { " good" };
+                self.reporter.note(&format!(
+                    "The last{kind} checkpoint is of step {step}, in {}. {GOES_ON}",
+                    path.display()
+                ));
+                self.tell_what_is_good();
+            }
             None if self.step > 0 => self.reporter.note("No step has been saved."),
             None => {}
+        }
+    }
+
+    /// The last good checkpoint, if that is not the newest.
+    fn earlier_good_checkpoint(&self) -> Option<(u64, PathBuf)> {
+        let good = self.folder.as_ref()?.retention().last_good()?;
+        (good.0 < self.checkpoint()?.0).then_some(good)
+    }
+
+    /// For a run that fails, perhaps because of the weights in its newest checkpoint.
+    pub fn tell_what_is_good(&self) {
+        if let Some((step, path)) = self.earlier_good_checkpoint() {
+            self.reporter.note(&format!(
+                "If the weights have diverged, go back to step {step}, the last that went on to give a \
+                 finite step: trainer.resume_mode=resume_path trainer.resume_from_path={}",
+                path.display()
+            ));
         }
     }
 

@@ -12,8 +12,8 @@ use ferl_worker::machine;
 use serde_json::Value;
 
 use super::checkpoint::{Checkpoint, step_folder};
-use super::{Origin, history, origins};
-use crate::plan::Models;
+use super::{Inputs, Origin, history, origins, ownership};
+use crate::plan::{Cursor, Epochs, Models};
 use crate::supervisor::Supervisor;
 use crate::{Ending, Metrics, Outcome, Reporter, RunInfo, Summary};
 
@@ -62,6 +62,11 @@ pub(crate) struct RunPlan {
     pub command: &'static str,
     pub info: RunInfo,
     pub settings_yaml: String,
+    /// Whether the user chose the folder, and so any checkpoint that is in it.
+    pub is_folder_named: bool,
+    pub inputs: Inputs,
+    /// `None` if the run only validates.
+    pub epochs: Option<Epochs>,
     pub loggers: Vec<String>,
     pub schedule: Schedule,
     /// The models to save, each with how many of its checkpoints to keep.
@@ -104,10 +109,24 @@ impl RunPlan {
         if let Some(checkpoint) = &self.resume {
             let (step, path) = (checkpoint.step, checkpoint.path.display());
             summary.add("resume", format!("after step {step}, from {path}"));
-            for change in checkpoint.changes(&self.info.settings) {
-                summary.add("changed", change);
+            for difference in self.differences(checkpoint) {
+                summary.add("changed", difference.text);
+            }
+            if self.is_reordered() {
+                summary.add("changed", "the rows have another order, so a new epoch begins");
             }
         }
+    }
+
+    fn is_reordered(&self) -> bool {
+        let saved = self.resume.as_ref().and_then(|checkpoint| checkpoint.epochs);
+        self.epochs.zip(saved).is_some_and(|(epochs, saved)| epochs.is_reordered(saved))
+    }
+
+    /// Where the run draws next, given the checkpoint's cursor. In another order of the rows, the
+    /// rest of an epoch would repeat some and miss others.
+    pub fn resumed_cursor(&self, saved: Cursor) -> Cursor {
+        if self.is_reordered() { saved.at_new_epoch() } else { saved }
     }
 
     /// Refuses a checkpoint of other models. One that the user has named goes to `warn` instead.
@@ -144,32 +163,35 @@ impl RunPlan {
         }
     }
 
-    /// Says so, if the folder already holds the last step.
-    fn already_finished(&self, reporter: &dyn Reporter) -> Option<Outcome> {
+    /// Says so, if the checkpoint is of the last step. That is an error unless it is the result of
+    /// this very command, since a script would take it for one.
+    fn already_finished(&self, reporter: &dyn Reporter) -> Result<Option<Outcome>> {
         let is_last = |checkpoint: &&Checkpoint| {
             checkpoint.step >= self.schedule.total_steps && !self.schedule.only_validate
         };
-        let checkpoint = self.resume.as_ref().filter(is_last)?;
-        reporter.note(&format!(
-            "This run has already finished: {} holds step {} of {}.\n\
-             To go on, raise trainer.total_training_steps or trainer.total_epochs.\n\
-             To start afresh, choose another trainer.default_local_dir, or set trainer.resume_mode=disable.",
-            checkpoint.path.display(), checkpoint.step, self.schedule.total_steps,
-        ));
-        let changes = checkpoint.changes(&self.info.settings);
-        if !changes.is_empty() {
-            reporter.warn(&format!(
-                "that run had other settings, and nothing was trained with the new ones:\n  {}",
-                changes.join("\n  ")
-            ));
+        let Some(checkpoint) = self.resume.as_ref().filter(is_last) else { return Ok(None) };
+        let (path, step, total) =
+            (checkpoint.path.display(), checkpoint.step, self.schedule.total_steps);
+        let ways = "To go on, raise trainer.total_training_steps or trainer.total_epochs.\n\
+             To start afresh, choose another trainer.default_local_dir, or set trainer.resume_mode=disable.";
+        let differences = self.differences(checkpoint);
+        if !differences.is_empty() {
+            let cause = format!(
+                "it holds step {step} of {total}, so there is nothing to train with these changes:{}",
+                ownership::list(&differences)
+            );
+            return Err(Error::new(path, cause, ways));
         }
-        Some(Outcome {
+        reporter.note(&format!(
+            "This run has already finished: {path} holds step {step} of {total}.\n{ways}"
+        ));
+        Ok(Some(Outcome {
             ending: Ending::AlreadyFinished,
-            step: checkpoint.step,
+            step,
             folder: Some(self.info.folder.clone()),
             checkpoint: Some(checkpoint.path.clone()),
             metrics: checkpoint.metrics(),
-        })
+        }))
     }
 }
 
@@ -192,9 +214,10 @@ pub(crate) fn announce(
         return Ok(None);
     }
     if let Some(run) = run {
+        run.check_ownership()?;
         if !is_dry_run
             && !run.owes_validation()?
-            && let Some(outcome) = run.already_finished(reporter)
+            && let Some(outcome) = run.already_finished(reporter)?
         {
             return Ok(Some(outcome));
         }

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, Result};
 use ferl_config::ResumeMode;
-use serde_json::Value;
 
 use super::checkpoint::{Checkpoint, MANIFEST, Unusable, latest_step, step_folder, steps_in};
 use crate::Reporter;
@@ -124,32 +123,4 @@ fn refuse_verls(checkpoint: &Path) -> Result<()> {
             checkpoint.join("actor").display()
         ),
     ))
-}
-
-impl Checkpoint {
-    /// The settings that differ from those it was saved with, each as `KEY: OLD -> NEW`.
-    pub(super) fn changes(&self, settings: &Value) -> Vec<String> {
-        changes("", &self.settings, settings)
-    }
-}
-
-/// The settings whose keys the user makes up.
-const FREE_MAPS: [&str; 4] = [
-    ".override_config",
-    ".apply_chat_template_kwargs",
-    ".agent.kwargs",
-    ".custom_reward_function.reward_kwargs",
-];
-
-fn changes(key: &str, old: &Value, new: &Value) -> Vec<String> {
-    let is_free = FREE_MAPS.iter().any(|name| key.ends_with(name));
-    match (old, new) {
-        // A key that only one side has came with another version of ferl.
-        (Value::Object(old), Value::Object(new)) if !is_free => (new.iter())
-            .filter_map(|(name, new)| Some(changes(&format!("{key}.{name}"), old.get(name)?, new)))
-            .flatten()
-            .collect(),
-        _ if old == new || key.starts_with(".trainer.resume_") => Vec::new(),
-        _ => vec![format!("{}: {old} -> {new}", key.trim_start_matches('.'))],
-    }
 }

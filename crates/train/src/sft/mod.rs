@@ -15,7 +15,10 @@ use serde_json::json;
 use self::trainer::Trainer;
 use crate::drive::drive;
 use crate::plan::{self, Cursor, Epochs, Models, PassHints, Placer, Rows, Workload};
-use crate::run::{Checkpoint, ResumeSettings, Run, RunPlan, Schedule, announce, find_resume};
+use crate::run::{
+    Checkpoint, Inputs, ResumeSettings, Run, RunPlan, Schedule, TRAINING_DATA, VALIDATION_DATA,
+    announce, find_resume, is_folder_named,
+};
 use crate::supervisor::Supervisor;
 use crate::{Host, Job, Outcome, Reporter, RunInfo, Summary};
 
@@ -52,8 +55,7 @@ fn attempt(
     };
     let resume = problems.check(find_resume(&resume, reporter)).flatten();
     let mut models = Models::default();
-    let tokenizer =
-        problems.check(plan_model(&mut models, &resolved.settings, resume.as_ref(), host));
+    let tokenizer = problems.check(plan_model(&mut models, &resolved, resume.as_ref(), supervisor));
     let mut summary = Summary::default();
     models.describe(&mut summary);
 
@@ -82,7 +84,10 @@ fn attempt(
     let examples = open("train", &data.train_files, job.train_rows, data.train_max_samples);
     let validation = open("val", &data.val_files, job.val_rows, data.val_max_samples);
     let epochs = examples.as_ref().and_then(|examples| {
-        problems.check(Epochs::new(examples.len(), data.train_batch_size, true, trainer.seed))
+        let (batch, seed) = (data.train_batch_size, Some(trainer.seed));
+        let epochs =
+            problems.check(Epochs::new(examples.len(), examples.fingerprint(), batch, seed))?;
+        Some(resume.as_ref().map_or(epochs, |checkpoint| checkpoint.resume_epochs(epochs)))
     });
     let workload = Workload::unsampled(data.max_length, data.train_batch_size);
     let spec = models.has(Role::Actor).then(|| {
@@ -98,7 +103,11 @@ fn attempt(
     };
 
     let cursor = resume.as_ref().map_or(Ok(Cursor::default()), Checkpoint::state)?;
-    let run = run_plan(&resolved, &models, &epochs, validation.is_some(), tokenizer, resume);
+    let mut inputs = Inputs::default();
+    inputs.add(TRAINING_DATA, Some(examples.fingerprint()));
+    inputs.add(VALIDATION_DATA, validation.as_ref().map(ExampleSet::fingerprint));
+    let run = run_plan(&resolved, &models, epochs, inputs, validation.is_some(), tokenizer, resume);
+    let cursor = run.resumed_cursor(cursor);
     let total_steps = run.schedule.total_steps;
     summary.add(
         "steps",
@@ -119,11 +128,11 @@ fn attempt(
 
 fn plan_model(
     models: &mut Models,
-    settings: &SftSettings,
+    resolved: &Resolved<SftSettings>,
     resume: Option<&Checkpoint>,
-    host: &dyn Host,
+    &Supervisor { host, reporter, .. }: &Supervisor,
 ) -> Result<Arc<Tokenizer>> {
-    let SftSettings { data, model, trainer, .. } = settings;
+    let settings @ SftSettings { data, model, trainer, .. } = &resolved.settings;
     models.seed = trainer.seed;
     let planned = models.add(Role::Actor, "model", model, Output::Tokens, true, host)?;
     planned.load.offload = settings.engine.optimizer_offload;
@@ -135,35 +144,45 @@ fn plan_model(
     };
     models.check_outside(&trainer.default_local_dir)?;
     resume.map_or(Ok(()), |checkpoint| models.resume(checkpoint))?;
-    models
-        .tokenizer(
-            Role::Actor,
-            model.custom_chat_template.as_deref(),
-            &data.apply_chat_template_kwargs,
-        )
-        .map(Arc::new)
+    let template = model.custom_chat_template.as_deref();
+    let mut tokenizer =
+        models.tokenizer(Role::Actor, template, &data.apply_chat_template_kwargs)?;
+    tokenizer.store_arguments(&resolved.shown()["data"]["apply_chat_template_kwargs"]);
+    resume.map_or(Ok(()), |checkpoint| checkpoint.restore_date(&mut tokenizer))?;
+    if !tokenizer.prepare_for_sft(data)? {
+        reporter.warn(
+            "the chat template ends the assistant's turn with no special token, so the model will \
+             not learn to stop; set model.custom_chat_template to one that writes {{ eos_token }} \
+             after each answer",
+        );
+    }
+    Ok(Arc::new(tokenizer))
 }
 
 fn run_plan(
     resolved: &Resolved<SftSettings>,
     models: &Models,
-    epochs: &Epochs,
+    epochs: Epochs,
+    inputs: Inputs,
     has_validation: bool,
     tokenizer: Arc<Tokenizer>,
     resume: Option<Checkpoint>,
 ) -> RunPlan {
     let trainer = &resolved.settings.trainer;
-    let in_steps = |period: Period| period.steps(epochs.steps_per_epoch);
+    let in_steps = |period: Period| period.steps(epochs.steps_per_epoch());
     RunPlan {
         command: "sft",
         info: RunInfo::new(
             &trainer.project_name,
             &trainer.experiment_name,
             &trainer.default_local_dir,
-            json!(resolved.settings),
+            resolved.shown(),
             resume.as_ref(),
         ),
         settings_yaml: resolved.to_yaml(),
+        is_folder_named: is_folder_named(resolved),
+        inputs,
+        epochs: Some(epochs),
         loggers: trainer.logger.clone(),
         schedule: Schedule {
             total_steps: epochs.total_steps(trainer.total_epochs, trainer.total_training_steps),

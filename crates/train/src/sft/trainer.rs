@@ -56,7 +56,7 @@ impl Method for Trainer {
                 self.worker.as_mut(),
                 batch,
                 |id| sequences[id.group].clone(),
-                run.reporter,
+                run,
             )?;
             metrics.extend(updated.tally.finish());
             metrics.set("train/grad_norm", updated.gradient_norm);

@@ -3,24 +3,26 @@
 mod agents;
 mod checks;
 mod describe;
+pub(super) mod evaluation;
 
 use std::sync::Arc;
 
 use ferl_algo::Algorithm;
 use ferl_base::{Error, Problems, Result};
 use ferl_config::{Resolved, ResumeMode, Settings};
-use ferl_data::Tokenizer;
+use ferl_data::{PromptSet, Tokenizer};
 use ferl_protocol::{Role, WorkerSpec};
 use ferl_reward::{Launcher, Overlong};
 use ferl_rollout::{Collector, Filter, Judge};
-use serde_json::json;
 
 use self::checks::{Planner, reference_moves};
 use self::describe::{describe_prompts, describe_training};
 use super::collect::TrainingData;
 use super::{Setup, State, Training};
 use crate::plan::{Cursor, Epochs, Models};
-use crate::run::{Checkpoint, RunPlan, Schedule};
+use crate::run::{
+    Checkpoint, Inputs, RunPlan, Schedule, TRAINING_DATA, VALIDATION_DATA, is_folder_named,
+};
 use crate::supervisor::Supervisor;
 use crate::{Job, RunInfo, Summary};
 
@@ -52,7 +54,11 @@ impl Plan {
         let trains = purpose == Purpose::Train && !settings.trainer.val_only;
         let mut models = Models::default();
         models.seed = settings.rollout.seed;
-        let launcher = problems.check(Launcher::new(host.python(), &settings.reward));
+        let launcher = problems.check(Launcher::with_sources(
+            host.python(),
+            &settings.reward,
+            supervisor.sources.clone(),
+        ));
         let mut planner =
             Planner { settings, host, trains, is_dry_run: job.dry_run, launcher, models, problems };
 
@@ -62,9 +68,12 @@ impl Plan {
         let filter =
             trains.then(|| planner.problems.check(Filter::new(settings))).flatten().flatten();
         planner.folders(purpose);
-        let mut resume = (purpose == Purpose::Train).then(|| planner.resume(supervisor)).flatten();
-        let tokenizer = planner.models(algorithm.as_ref(), resume.as_ref());
-        let judge = planner.judge(job.reward);
+        let resume = (purpose == Purpose::Train).then(|| planner.resume(supervisor)).flatten();
+        let mut tokenizer = planner.models(algorithm.as_ref(), resume.as_ref());
+        let mut judge = planner.judge(job.reward);
+        let actors = tokenizer.as_mut().and_then(Arc::get_mut);
+        let settled = settle_templates(actors, judge.as_mut(), &resolved, resume.as_ref());
+        planner.problems.check(settled);
         let (agents, routing) = (tokenizer.as_ref().zip(planner.launcher.as_ref()))
             .map(|(tokenizer, launcher)| {
                 agents::load(settings, &planner.models, tokenizer, launcher)
@@ -76,15 +85,8 @@ impl Plan {
         };
         let prompts = trains.then(|| read("train", job.train_rows)).flatten();
         let validation = read("val", job.val_rows);
-        let epochs = prompts.as_ref().and_then(|prompts| {
-            let data = &settings.data;
-            planner.problems.check(Epochs::new(
-                prompts.len(),
-                data.train_batch_size,
-                data.shuffle,
-                data.seed.unwrap_or(0),
-            ))
-        });
+        let epochs = (prompts.as_ref())
+            .and_then(|prompts| planner.problems.check(epochs(prompts, settings, resume.as_ref())));
 
         let mut summary = Summary::default();
         planner.models.describe(&mut summary);
@@ -103,11 +105,8 @@ impl Plan {
         {
             summary.add("reward", scorer.describe());
         }
-        let total_steps = epochs.as_ref().map_or(0, |epochs| {
-            epochs.total_steps(settings.trainer.total_epochs, settings.trainer.total_training_steps)
-        });
         if let Some(algorithm) = &algorithm {
-            describe_training(settings, algorithm, total_steps, &mut summary);
+            describe_training(settings, algorithm, total_steps(settings, epochs), &mut summary);
         }
         let spec =
             planner.hardware(supervisor, prompts.as_ref(), validation.as_ref(), &mut summary);
@@ -119,6 +118,15 @@ impl Plan {
             return Err(Error::internal("plan", "a check failed without a problem"));
         };
 
+        let run = (purpose == Purpose::Train).then(|| {
+            let mut inputs = Inputs::default();
+            inputs.add(TRAINING_DATA, prompts.as_ref().map(PromptSet::fingerprint));
+            inputs.add(VALIDATION_DATA, validation.as_ref().map(PromptSet::fingerprint));
+            inputs.add("the reward function", job.reward_checksum);
+            inputs.add_plugins(&supervisor.sources);
+            run_plan(&resolved, &models, epochs, inputs, validation.is_some(), &tokenizer, resume)
+        });
+        run.iter().for_each(|run| run.describe(&mut summary));
         let mut training =
             algorithm.zip(prompts).zip(epochs).map(|((algorithm, prompts), epochs)| Training {
                 data: TrainingData { prompts, epochs, cursor: Cursor::default(), filter },
@@ -128,23 +136,13 @@ impl Plan {
                     .filter(|_| algorithm.needs().reference),
                 algorithm,
             });
-        if let (Some(training), Some(checkpoint)) = (&mut training, &resume) {
+        if let (Some(training), Some(run @ RunPlan { resume: Some(checkpoint), .. })) =
+            (&mut training, &run)
+        {
             let state: State = checkpoint.state()?;
-            training.data.cursor = state.cursor;
+            training.data.cursor = run.resumed_cursor(state.cursor);
             training.algorithm.restore(state.algorithm);
         }
-        let run = (purpose == Purpose::Train).then(|| {
-            let run = run_plan(
-                &resolved,
-                &models,
-                total_steps,
-                validation.is_some(),
-                &tokenizer,
-                resume.take(),
-            );
-            run.describe(&mut summary);
-            run
-        });
         if purpose == Purpose::Evaluate && settings.trainer.resume_mode == ResumeMode::ResumePath {
             summary.add("no effect", "trainer.resume_from_path: `ferl eval` scores model.path, which may name a checkpoint");
         }
@@ -171,10 +169,38 @@ impl Plan {
     }
 }
 
+/// Has checkpoints keep the template's arguments, and a resumed run the date that it began with.
+fn settle_templates(
+    actor: Option<&mut Tokenizer>,
+    judge: Option<&mut Judge>,
+    resolved: &Resolved<Settings>,
+    resume: Option<&Checkpoint>,
+) -> Result<()> {
+    let Some(actor) = actor else { return Ok(()) };
+    actor.store_arguments(&resolved.shown()["data"]["apply_chat_template_kwargs"]);
+    let Some(checkpoint) = resume else { return Ok(()) };
+    if let Some(Judge::Model { tokenizer, .. }) = judge {
+        checkpoint.restore_date(tokenizer)?;
+    }
+    checkpoint.restore_date(actor)
+}
+
+fn epochs(prompts: &PromptSet, settings: &Settings, resume: Option<&Checkpoint>) -> Result<Epochs> {
+    let data = &settings.data;
+    let seed = data.shuffle.then_some(data.seed.unwrap_or(0));
+    let epochs = Epochs::new(prompts.len(), prompts.fingerprint(), data.train_batch_size, seed)?;
+    Ok(resume.map_or(epochs, |checkpoint| checkpoint.resume_epochs(epochs)))
+}
+
+fn total_steps(Settings { trainer, .. }: &Settings, epochs: Option<Epochs>) -> u64 {
+    epochs.map_or(0, |it| it.total_steps(trainer.total_epochs, trainer.total_training_steps))
+}
+
 fn run_plan(
     resolved: &Resolved<Settings>,
     models: &Models,
-    total_steps: u64,
+    epochs: Option<Epochs>,
+    inputs: Inputs,
     has_validation: bool,
     tokenizer: &Arc<Tokenizer>,
     resume: Option<Checkpoint>,
@@ -193,13 +219,16 @@ fn run_plan(
             &trainer.project_name,
             &trainer.experiment_name,
             &trainer.default_local_dir,
-            json!(resolved.settings),
+            resolved.shown(),
             resume.as_ref(),
         ),
         settings_yaml: resolved.to_yaml(),
+        is_folder_named: is_folder_named(resolved),
+        inputs,
+        epochs,
         loggers: trainer.logger.clone(),
         schedule: Schedule {
-            total_steps,
+            total_steps: total_steps(&resolved.settings, epochs),
             validate_first: trainer.val_before_train,
             only_validate: trainer.val_only,
             validate_every: trainer.test_freq.filter(|_| has_validation),
