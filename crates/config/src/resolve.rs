@@ -13,7 +13,7 @@ use crate::given::{Entry, Given, Origin};
 use crate::keys::{self, Class, Refused, Vocabulary, head};
 use crate::leaf::Leaf;
 use crate::references::{Evaluator, Failure, escape};
-use crate::schema::{Field, place, within};
+use crate::schema::{Field, join, place, within};
 use crate::secrets::{Environment, HEADER, Secrets};
 use crate::{Settings, SftSettings, Sources, yaml};
 
@@ -224,7 +224,7 @@ fn class_entries(
             Class::Inert(_) if is_news => inert.push(entry.name().to_owned()),
             Class::Works(_) | Class::Inert(_) => {}
             Class::Refused(group, harmless) => {
-                problems.check(refuse(entry, group, harmless, evaluator));
+                problems.check(refuse(entry, group, harmless, vocabulary, evaluator));
             }
             Class::Section => problems.add(Problem::new(
                 entry.subject(),
@@ -261,10 +261,10 @@ fn refuse(
     entry: &Entry,
     group: &Refused,
     harmless: &[Value],
+    vocabulary: &Vocabulary,
     evaluator: &mut Evaluator,
 ) -> Result<()> {
-    let is_harmless =
-        |value: &Value| value.is_null() || harmless.iter().any(|known| same(known, value));
+    let is_harmless = |value: &Value| changes_nothing(vocabulary, &entry.key, value);
     if is_harmless(&entry.value) || evaluator.entry(entry).is_ok_and(|value| is_harmless(&value)) {
         return Ok(());
     }
@@ -279,6 +279,18 @@ fn refuse(
         ),
         format!("remove the key or set it to {default}{instead}"),
     ))
+}
+
+/// A reference to a whole section gives a mapping, whose keys each have a class of their own.
+fn changes_nothing(vocabulary: &Vocabulary, key: &str, value: &Value) -> bool {
+    match (vocabulary.classify(key), value) {
+        (Class::Inert(_), _) | (_, Value::Null) => true,
+        (_, Value::Object(map)) => {
+            map.iter().all(|(name, value)| changes_nothing(vocabulary, &join(key, name), value))
+        }
+        (Class::Refused(_, harmless), _) => harmless.iter().any(|known| same(known, value)),
+        _ => false,
+    }
 }
 
 /// Equality that ignores how a number or a switch is spelt, and the order of a list.

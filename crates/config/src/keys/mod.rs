@@ -1,5 +1,6 @@
 //! What each key means to ferl: it works, was renamed, has no effect, or is refused.
 
+mod engines;
 pub mod sft;
 mod shared;
 mod suggest;
@@ -20,7 +21,8 @@ pub const OPTIONAL_PREFIX: &str = "actor_rollout_ref";
 /// The keys of one command that are not fields of its settings.
 ///
 /// In these tables `a.{b,c}` stands for `a.b` and `a.c`, `a.*` for `a` and all inside it, and
-/// `@name` for what `places` says.
+/// `@name` for what `places` says. Any other `*` stands for a part of the last name, and also
+/// covers all inside that name.
 pub struct Tables {
     /// Where the sections that several roles share are found.
     pub places: &'static [(&'static str, &'static str)],
@@ -30,6 +32,8 @@ pub struct Tables {
     pub renames: &'static [(&'static str, &'static str)],
     /// Old switches, and the counts that they set to 1.
     pub switches: &'static [(&'static str, &'static str)],
+    /// An old key that marks the scripts of an older trainer, and that trainer's defaults.
+    pub older_defaults: &'static [(&'static str, &'static [&'static str])],
     pub inert: &'static [Inert],
     pub refused: &'static [Refused],
 }
@@ -83,6 +87,11 @@ impl Rule {
     fn new(pattern: &str, verdict: Verdict) -> Self {
         let root = pattern.strip_suffix(".*");
         Self { key: root.unwrap_or(pattern).to_owned(), is_subtree: root.is_some(), verdict }
+    }
+
+    /// The section and the last name, if that holds a `*`.
+    fn wildcard(&self) -> Option<(&str, &str)> {
+        self.key.rsplit_once('.').filter(|(_, name)| name.contains('*'))
     }
 
     fn class(&self) -> Class<'_> {
@@ -160,14 +169,22 @@ impl Vocabulary {
         if let Some(field) = self.fields.iter().find(|field| field.key == key) {
             return Class::Works(field);
         }
-        let covers = |rule: &&Rule| match within(&rule.key, key) {
-            Some(rest) => {
+        // The servers read `-` in a name as `_`.
+        let key = &key.replace('-', "_");
+        let covers = |rule: &&Rule| match rule.wildcard() {
+            Some((section, name)) => within(section, key).is_some_and(|rest| {
+                fits(name, head(rest)) && !self.is_slip_for_field(section, rest)
+            }),
+            None => within(&rule.key, key).is_some_and(|rest| {
                 rest.is_empty() || (rule.is_subtree && !self.resembles_field(&rule.key, rest))
-            }
-            None => false,
+            }),
+        };
+        let specificity = |rule: &&Rule| {
+            let depth = rule.key.split('.').count();
+            (depth, rule.wildcard().is_none(), !rule.is_subtree)
         };
         let holds = |known: &str| known != key && within(key, known).is_some();
-        match self.rules.iter().filter(covers).max_by_key(|rule| rule.key.len()) {
+        match self.rules.iter().filter(covers).max_by_key(specificity) {
             Some(rule) => rule.class(),
             None if self.known_keys().any(|(known, _)| holds(known)) => Class::Section,
             None => Class::Unknown,
@@ -180,21 +197,28 @@ impl Vocabulary {
         inside.any(|field| strsim::normalized_damerau_levenshtein(head(field), head(rest)) >= 0.75)
     }
 
+    /// Nor must a wildcard, though it names keys that are much like a field.
+    fn is_slip_for_field(&self, section: &str, rest: &str) -> bool {
+        let mut inside = self.fields.iter().filter_map(|field| within(section, &field.key));
+        inside.any(|field| strsim::damerau_levenshtein(field, rest) <= 2)
+    }
+
     /// Each key, fields first, and whether other keys may lie inside it.
     fn known_keys(&self) -> impl Iterator<Item = (&str, bool)> {
         let fields = self.fields.iter().map(|field| (field.key.as_str(), field.is_free_form()));
         let old = self.renames.iter().map(|rename| (rename.old.as_str(), true));
-        fields.chain(old).chain(self.rules.iter().map(|rule| (rule.key.as_str(), rule.is_subtree)))
+        let rules = self.rules.iter().filter(|rule| rule.wildcard().is_none());
+        fields.chain(old).chain(rules.map(|rule| (rule.key.as_str(), rule.is_subtree)))
     }
 }
 
 impl Tables {
     pub fn inert_groups(&self) -> impl Iterator<Item = &'static Inert> {
-        self.inert.iter().chain(shared::INERT)
+        self.inert.iter().chain(engines::INERT).chain(shared::INERT)
     }
 
     pub fn refused_groups(&self) -> impl Iterator<Item = &'static Refused> {
-        self.refused.iter().chain(shared::REFUSED)
+        self.refused.iter().chain(engines::REFUSED).chain(shared::REFUSED)
     }
 
     /// The pattern with its `@name` filled in.
@@ -248,6 +272,16 @@ pub fn field_of_any_command(key: &str) -> Option<&'static Field> {
         fields
     });
     FIELDS.iter().find(|field| field.key == key)
+}
+
+/// Whether `name` fits a `pattern` in which each `*` stands for any text.
+fn fits(pattern: &str, name: &str) -> bool {
+    match pattern.split_once('*') {
+        Some((start, pattern)) => name.strip_prefix(start).is_some_and(|rest| {
+            (0..=rest.len()).filter_map(|at| rest.get(at..)).any(|rest| fits(pattern, rest))
+        }),
+        None => pattern == name,
+    }
 }
 
 fn expand_braces(pattern: &str) -> Vec<String> {

@@ -7,7 +7,7 @@ pub const TABLES: Tables = Tables {
         ("@model", "model"),
         ("@optim", "optim"),
         ("@checkpoint", "checkpoint"),
-        ("@engine", "engine"),
+        ("@engine", "{engine,model.fsdp_config}"),
     ],
     derived: &[(
         "trainer.default_local_dir",
@@ -26,6 +26,16 @@ pub const TABLES: Tables = Tables {
         ("trainer.checkpoint", "checkpoint"),
     ],
     switches: &[],
+    // Only verl's `fsdp_sft_trainer` calls the model so.
+    older_defaults: &[(
+        "model.partial_pretrain",
+        &[
+            "optim.lr=1e-5",
+            "optim.betas=[0.9,0.95]",
+            "optim.lr_scheduler_type=cosine",
+            "optim.lr_warmup_steps_ratio=0.1",
+        ],
+    )],
     inert: &[
         Inert {
             reason: "They tune verl's data loader. The rows are conversations unless `data.prompt_key` is set.",
@@ -34,8 +44,7 @@ pub const TABLES: Tables = Tables {
         Inert {
             reason: "They choose or tune one of verl's trainers.",
             keys: &[
-                "{model,optim,model.strategy,ulysses_sequence_parallel_size,use_remove_padding}",
-                "model.fsdp_config.*",
+                "{engine,model,optim,model.strategy,ulysses_sequence_parallel_size,use_remove_padding}",
             ],
         },
         Inert {

@@ -9,9 +9,8 @@ pub const RENAMES: &[(&str, &str)] = &[
 
 pub const INERT: &[Inert] = &[
     Inert {
-        reason: "They tune FSDP, Megatron or their kernels. ferl has one engine, which always packs sequences and fuses operations.",
+        reason: "They choose kernels, or where and how precisely the optimiser's state is kept.",
         keys: &[
-            "@engine.*",
             "@model.{use_remove_padding,use_liger,use_fused_kernels,enable_activation_offload,use_shm}",
             "@model.{fused_kernel_options,tiled_mlp}.*",
             "@optim.use_{checkpoint_opt_param_scheduler,precision_aware_optimizer,layer_wise_distributed_optimizer}",
@@ -65,11 +64,6 @@ pub const REFUSED: &[Refused] = &[
         feature: "multi-token prediction",
         instead: None,
         keys: &["@model.mtp.{enable,enable_train,enable_rollout}=false"],
-    },
-    Refused {
-        feature: "quantisation-aware training",
-        instead: None,
-        keys: &["@engine.qat.enable=false"],
     },
     Refused {
         feature: "optimisers other than plain AdamW",

@@ -1,6 +1,6 @@
 //! The keys of `ferl train` and `ferl eval` that are not fields.
 
-use super::{Inert, Refused, Tables};
+use super::{Inert, Refused, Tables, engines};
 
 pub const TABLES: Tables = Tables {
     places: &[
@@ -9,7 +9,11 @@ pub const TABLES: Tables = Tables {
         ("@checkpoint", "{actor,critic}.checkpoint"),
         (
             "@engine",
-            "{actor.fsdp_config,ref.fsdp_config,critic.fsdp,actor.megatron,ref.megatron,critic.megatron}",
+            "{actor.fsdp_config,ref.fsdp_config,critic.fsdp,actor.megatron,ref.megatron,critic.megatron,reward_model.model.fsdp_config,reward_model.megatron}",
+        ),
+        (
+            "@server",
+            "{rollout,reward.reward_model.rollout,reward_model.rollout}.engine_kwargs.{vllm,sglang,trtllm}",
         ),
     ],
     derived: &[
@@ -66,6 +70,7 @@ pub const TABLES: Tables = Tables {
         ("trainer.remove_previous_ckpt_in_save", "trainer.max_{actor,critic}_ckpt_to_keep"),
         ("trainer.remove_previous_ckpt", "trainer.max_{actor,critic}_ckpt_to_keep"),
     ],
+    older_defaults: &[],
     inert: INERT,
     refused: REFUSED,
 };
@@ -92,9 +97,10 @@ const INERT: &[Inert] = &[
             "rollout.{free_cache_engine,layered_summon,multi_stage_wake_up,update_weights_bucket_megabytes}",
             "rollout.{data_parallel_size,expert_parallel_size,pipeline_model_parallel_size,n_gpus_per_node}",
             "rollout.{skip_tokenizer_init,disable_log_stats,moe_load_balance_metrics_interval,router_config_path}",
-            "rollout.{engine_kwargs,checkpoint_engine,disaggregation}.*",
+            "rollout.{checkpoint_engine,disaggregation}.*",
         ],
     },
+    engines::SERVERS,
     Inert {
         reason: "A row's agent decides whether it has several turns, and with which tools. Templates are always checked.",
         keys: &[
@@ -125,7 +131,6 @@ const INERT: &[Inert] = &[
             "reward_model.{strategy,ulysses_sequence_parallel_size,use_reward_loop,launch_reward_fn_async}",
             "reward_model.{micro_batch_size,micro_batch_size_per_gpu,use_dynamic_bsz,forward_max_token_len_per_gpu}",
             "reward_model.model.{input_tokenizer,trust_remote_code,use_fused_kernels,use_remove_padding,use_shm}",
-            "reward_model.{model.fsdp_config,megatron}.*",
         ],
     },
     Inert {
@@ -221,6 +226,16 @@ const REFUSED: &[Refused] = &[
             "rollout.use_fire_sampling=false",
             "rollout.logprobs_mode=processed_logprobs",
             "trainer.v1.sampler.sync_refill_failed_groups=false",
+        ],
+    },
+    Refused {
+        feature: "a server's options that may change the model or its sampling",
+        instead: Some("use the keys of `rollout` and `model.override_config`"),
+        keys: &[
+            "{rollout,reward.reward_model.rollout,reward_model.rollout}.engine_kwargs.*",
+            "{reward.reward_model,reward_model}.rollout.{quantization,quantization_config_file}",
+            "@server.generation_config=vllm",
+            "@server.logprobs_mode=processed_logprobs",
         ],
     },
     Refused {

@@ -71,7 +71,24 @@ impl Sources {
                 None => {}
             }
         }
+        add_older_defaults(given);
         complete
+    }
+}
+
+/// A script for an older trainer leaves out what that trainer's defaults gave it.
+fn add_older_defaults(given: &mut Given) {
+    for (mark, defaults) in given.vocabulary.tables.older_defaults {
+        if !given.entries.iter().any(|entry| entry.name() == *mark && !entry.value.is_null()) {
+            continue;
+        }
+        for default in *defaults {
+            if let Ok(Override::Set(key, value)) = Override::parse(default)
+                && !given.is_chosen(key)
+            {
+                given.set(Origin::Recipe, key, value);
+            }
+        }
     }
 }
 

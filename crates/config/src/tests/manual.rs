@@ -114,7 +114,7 @@ fn default(vocabulary: &Vocabulary, key: &str) -> String {
     }
 }
 
-fn other_keys(vocabulary: &Vocabulary) -> [String; 4] {
+fn other_keys(vocabulary: &Vocabulary) -> Vec<String> {
     let tables = vocabulary.tables;
     let renames = vocabulary.renames.iter().map(|rename| match rename.is_switch {
         true => [code(&format!("{}=true", rename.old)), code(&format!("{}=1", rename.new))],
@@ -122,12 +122,28 @@ fn other_keys(vocabulary: &Vocabulary) -> [String; 4] {
     });
     let inert =
         tables.inert_groups().map(|group| [group.reason.to_owned(), list(tables, group.keys)]);
-    [
-        "### Older names".into(),
-        table(["Old key or section", "Read as"], renames),
+    let older_defaults = tables.older_defaults.iter().map(|(mark, defaults)| {
+        let defaults = Vec::from_iter(defaults.iter().map(|default| code(default))).join(", ");
+        format!("`{mark}` also brings the defaults of the trainer that had this key: {defaults}.")
+    });
+    let mut blocks =
+        vec!["### Older names".into(), table(["Old key or section", "Read as"], renames)];
+    blocks.extend(older_defaults);
+    blocks.extend([
         "### Keys with no effect".into(),
+        legend(tables),
         table(["Why", "Keys"], inert),
-    ]
+    ]);
+    blocks
+}
+
+/// The places that are too long to repeat in each row, and the words that stand for them.
+const ABRIDGED: [(&str, &str); 2] = [("@engine", "ENGINE"), ("@server", "SERVER")];
+
+fn legend(tables: &Tables) -> String {
+    let known = ABRIDGED.iter().filter(|(place, _)| tables.placed(place) != *place);
+    let sentences = known.map(|(place, word)| format!("`{word}` is `{}`.", tables.placed(place)));
+    Vec::from_iter(sentences).join(" ")
 }
 
 fn refused_keys(vocabulary: &Vocabulary) -> String {
@@ -135,11 +151,14 @@ fn refused_keys(vocabulary: &Vocabulary) -> String {
         let instead = group.instead.map_or(String::new(), |instead| format!(": {instead}"));
         [format!("{}{instead}", group.feature), list(vocabulary.tables, group.keys)]
     });
-    table(["ferl does not offer", "Keys"], rows)
+    format!("{}\n\n{}", legend(vocabulary.tables), table(["ferl does not offer", "Keys"], rows))
 }
 
 fn list(tables: &Tables, patterns: &[&str]) -> String {
-    let placed = patterns.iter().map(|pattern| code(&tables.placed(pattern)));
+    let abridge = |pattern: &str| {
+        ABRIDGED.iter().fold(pattern.to_owned(), |text, (place, word)| text.replace(place, word))
+    };
+    let placed = patterns.iter().map(|pattern| code(&tables.placed(&abridge(pattern))));
     placed.collect::<Vec<_>>().join("<br>")
 }
 

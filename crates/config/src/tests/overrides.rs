@@ -211,7 +211,7 @@ fn sft_takes_new_and_old_keys() {
     let line = "engine=fsdp optim=fsdp model=hf_model engine.dtype=float32 engine.fsdp_size=2 model.partial_pretrain=old optim.lr_scheduler=cosine \
                 data.prompt_key=extra_info data.prompt_dict_keys=['question'] data.response_key=answer trainer.save_freq=after_each_epoch";
     let Resolved::<SftSettings> { settings, inert, .. } = resolved(&sources(line));
-    assert_eq!((settings.model.path.as_str(), settings.optim.lr), ("old", 1e-3));
+    assert_eq!((settings.model.path.as_str(), settings.optim.lr), ("old", 1e-5));
     assert_eq!(
         (settings.optim.lr_scheduler_type, settings.engine.dtype),
         (Schedule::Cosine, Some(Dtype::Float32))

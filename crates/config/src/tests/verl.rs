@@ -167,3 +167,76 @@ fn users_commands_resolve_at_any_batch_size() {
     }
     assert_problem(&command("dapo_async", Some("dapo"), ""), &["trainer.device", "`npu`"]);
 }
+
+#[test]
+fn an_engines_key_that_changes_what_is_learned_is_refused() {
+    for key in [
+        "router_replay.mode=R3",
+        "use_dist_checkpointing=True",
+        "real_nvfp4.enable=true",
+        "override_transformer_config.moe_aux_loss_coeff=0.01",
+        "override_transformer_config.attention_dropout=0.1",
+        "override_transformer_config.moe_expert_capacity_factor=1.2",
+        "override_transformer_config.num_layers=2",
+        "override_transformer_config={fp8:hybrid}",
+        "override_mcore_model_config.moe_config.freeze_moe_router=true",
+        "a_key_of_the_next_release=1",
+    ] {
+        let name = key.split('=').next().unwrap();
+        for section in ["actor_rollout_ref.actor.megatron", "ref.megatron", "critic.fsdp"] {
+            assert_problem(&sources(&format!("+{section}.{key}")), &[name, "not supported yet"]);
+        }
+        assert!(resolve::<SftSettings>(&sources(&format!("engine.{key}"))).is_err(), "{key}");
+    }
+    for key in [
+        "rollout.engine_kwargs.vllm.override_generation_config.min_p=0.1",
+        "rollout.engine_kwargs.vllm.hf-overrides.rope_theta=1",
+        "rollout.engine_kwargs.sglang.json_model_override_args=x",
+        "reward.reward_model.rollout.engine_kwargs.vllm.quantization=fp8",
+    ] {
+        assert_problem(&sources(key), &["not supported yet"]);
+    }
+}
+
+#[test]
+fn an_engines_key_that_only_tunes_is_accepted() {
+    for key in [
+        "pipeline_model_parallel_size=2",
+        "grad_offload=true",
+        "router_replay.mode=disabled",
+        "use_dist_checkpointing=False",
+        "dist_checkpointing_path=a",
+        "wrap_policy.min_num_params=1",
+        "override_transformer_config.recompute_modules=[moe]",
+        "override_transformer_config.moe_permute_fusion=True",
+        "override_transformer_config.attention_dropout=0.0",
+    ] {
+        assert_eq!(settings(&format!("actor.megatron.{key}")), settings(""), "{key}");
+        resolved::<SftSettings>(&sources(&format!("engine.{key}")));
+    }
+    settings("rollout.engine_kwargs.vllm={max-model-len:9,compilation_config:{level:3}}");
+    assert_problem(&sources("critic.fsdp.optimzer_offload=true"), &["did you mean"]);
+
+    // verl's files give the reference the actor's whole section.
+    let copy =
+        "ref.megatron.override_transformer_config=${actor.megatron.override_transformer_config}";
+    settings(&format!("{copy} actor.megatron.override_transformer_config.recompute_method=block"));
+    let line = "ref.megatron.override_transformer_config=${mine} mine.hidden_dropout=0.1";
+    assert_problem(&sources(line), &["override_transformer_config", "not supported yet"]);
+}
+
+#[test]
+fn the_older_sft_trainers_scripts_get_its_defaults() {
+    let optim = |line: &str| {
+        let SftSettings { optim, .. } = resolved(&sources(line)).settings;
+        (optim.lr, optim.betas, optim.lr_scheduler_type.name(), optim.lr_warmup_steps_ratio)
+    };
+    assert_eq!(optim(""), (1e-3, [0.9, 0.999], "constant", 0.0));
+    assert_eq!(optim("model.partial_pretrain=a"), (1e-5, [0.9, 0.95], "cosine", 0.1));
+    assert_eq!(
+        optim("optim.lr=1e-3 optim.warmup_steps_ratio=0 model.partial_pretrain=a"),
+        (1e-3, [0.9, 0.95], "cosine", 0.0)
+    );
+    let named = sources("model.partial_pretrain=a trainer.experiment_name=${optim.betas[1]}");
+    assert_eq!(resolved::<SftSettings>(&named).settings.trainer.experiment_name, "0.95");
+}
