@@ -166,6 +166,8 @@ def test_a_full_disk_and_a_folder_that_cannot_be_written(doctor, monkeypatch):
 def test_ray_is_missed_only_where_it_would_be_used(doctor, monkeypatch):
     monkeypatch.setattr(packages, "_version", lambda name: "2.9.3")
     assert doctor(Torch(), {}, status=1)["ray"].startswith("warning 2.9.3 is too old")
+    monkeypatch.setattr(packages, "_version", lambda name: "2.41.0")
+    assert doctor(Torch(), {}, status=1)["ray"].startswith("warning 2.41.0 has no token")
     monkeypatch.setitem(sys.modules, "ray", None)
     assert doctor(Torch(gpus=[H100]), {}, status=1)["ray"].startswith("absent")
     assert doctor(Torch(gpus=[H100] * 2), {}, status=1)["ray"].startswith("warning not installed")

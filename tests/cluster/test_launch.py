@@ -1,6 +1,7 @@
 """Joining a cluster or starting one, the checks before anything loads, and leaving nothing."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import signal
@@ -14,6 +15,7 @@ from unittest import mock
 import pytest
 
 import ferl
+from ferl._ray.private import lacks_tokens
 from support.cluster import (
     LOOPBACK,
     PATIENCE_S,
@@ -32,6 +34,7 @@ ENDLESS = [
     "reward.num_workers=1",
     "trainer.total_training_steps=100000",
     "trainer.total_epochs=100000",
+    "+ray_kwargs.ray_init.runtime_env.env_vars.HF_TOKEN=CANARY",
 ]
 
 
@@ -68,6 +71,10 @@ def test_sigterm_saves_and_a_private_cluster_on_one_core_leaves_nothing(endless,
     scratch = scratch_folder(processes)
     assert scratch.stat().st_mode & 0o777 == 0o700
     assert {worker["pid"] for worker in workers_in(tmp_path / "run")} < set(processes)
+    for worker in workers_in(tmp_path / "run"):
+        assert b"HF_TOKEN=CANARY" in Path(f"/proc/{worker['pid']}/environ").read_bytes()
+    seen = [*scratch.rglob("*"), *(Path(f"/proc/{pid}/cmdline") for pid in processes)]
+    assert not [path for path in seen if path.is_file() and b"CANARY" in path.read_bytes()]
     os.killpg(driver.pid, signal.SIGTERM)
     assert driver.wait(PATIENCE_S) == 130
 
@@ -81,6 +88,25 @@ def test_sigterm_saves_and_a_private_cluster_on_one_core_leaves_nothing(endless,
 
 
 @pytest.mark.oldest_ray
+def test_a_private_cluster_needs_a_ray_with_tokens(train, monkeypatch):
+    installed = importlib.metadata.version
+    if not lacks_tokens(installed("ray")):
+        monkeypatch.setattr(
+            importlib.metadata, "version", lambda it: "2.51.2" if it == "ray" else installed(it)
+        )
+    for more in ([], ["--dry-run"]):
+        run = train(*TWO, *more, status=1)
+        assert "has no token authentication" in run.err and "'ray>=2.52'" in run.err
+        assert not run.folder.exists()
+
+
+def test_an_older_ray_that_comes_first_on_the_path_starts_nothing(train, monkeypatch, tmp_path):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old" / "ray.py").write_text("__version__ = '2.9.3'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "old"), prepend=os.pathsep)
+    assert "Ray 2.9.3 has no token authentication" in train(*TWO, status=1).err
+
+
 def test_a_private_cluster_is_quiet_and_goes_with_a_killed_driver(endless):
     try:
         network = Namespace()
@@ -122,6 +148,7 @@ def test_sigterm_to_every_process_of_a_job_still_saves(cluster, endless, tmp_pat
     assert run.latest == max(run.metrics)
 
 
+@pytest.mark.oldest_ray
 def test_workers_on_a_joined_cluster_go_with_a_killed_driver(cluster, endless, tmp_path):
     driver = endless()
     processes = descendants(driver.pid)

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ferl_base::{Bytes, Problem};
+use ferl_config::scrub;
 use serde_json::{Value, json};
 
 use crate::Member;
@@ -166,9 +167,9 @@ impl Fault {
 
     pub fn record(&self) -> Value {
         let mut record = self.worker.as_ref().map_or(json!({}), Member::record);
-        record["cause"] = json!(self.cause.words());
+        record["cause"] = json!(scrub(&self.cause.words()));
         record["memory"] = json!(self.memory);
-        record["output"] = json!(self.output);
+        record["output"] = json!(scrub(&self.output));
         record["remedy"] = json!(self.cause.remedy());
         record
     }

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import __version__
+from .._ray.private import FIRST_WITH_TOKENS, lacks_tokens
 from .finding import Finding, Level
 from .probe import Torch
 
@@ -65,6 +66,9 @@ def ray(gpus: int) -> Finding:
     finding = _check(RAY, if_missing="warning" if address or gpus > 1 else "absent")
     if address:
         return finding._replace(text=f"{finding.text}; RAY_ADDRESS is {address} (not contacted)")
+    if finding.level == "ok" and (version := _version("ray")) and lacks_tokens(version):
+        text = f"{version} has no token authentication, so ferl can only join a running cluster"
+        return Finding("warning", "ray", text, f"{PIP} 'ray>={FIRST_WITH_TOKENS}'")
     return finding
 
 

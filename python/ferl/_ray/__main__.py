@@ -19,6 +19,10 @@ from . import private
 
 # How long a cluster that we only joined has to confirm that the actors have ended.
 LEAVE_S = 4
+# Parts of a runtime environment that install packages, perhaps with a token from `env_vars`.
+INSTALLERS = {"pip", "uv", "conda"}
+# Variables that an actor's Python needs in order to start, and that Ray may add to.
+SEARCH_PATHS = {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH"}
 
 
 class Driver:
@@ -52,16 +56,22 @@ class Driver:
 
 def ignore_signals() -> None:
     """`ray job stop` signals every process of a job, and the driver needs this one to save."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
 
 
-def for_ray(runtime_env: dict[str, Any]) -> dict[str, Any]:
-    """In settings null means unset, and a variable's value may have been read as a number."""
+def divide(runtime_env: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Returns what Ray gets of it, and the variables that go to the workers directly.
+
+    Ray writes a runtime environment to its logs, so it gets no variable that it can do without.
+    In settings null means unset, and a variable's value may have been read as a number.
+    """
     given = {key: value for key, value in runtime_env.items() if value is not None}
-    if isinstance(variables := given.get("env_vars"), dict):
-        given["env_vars"] = {name: str(value) for name, value in variables.items()}
-    return given
+    if not isinstance(variables := given.get("env_vars"), dict):
+        return given, {}
+    direct = {name: str(value) for name, value in variables.items() if value is not None}
+    needed = list(direct) if INSTALLERS & given.keys() else SEARCH_PATHS & direct.keys()
+    return given | {"env_vars": {name: direct.pop(name) for name in needed}}, direct
 
 
 def serve(driver: Driver) -> NoReturn:
@@ -74,9 +84,8 @@ def serve(driver: Driver) -> NoReturn:
 
     from .cluster import Cluster  # Ray reads the environment as it is imported.
 
-    cluster = Cluster(
-        options | {"runtime_env": for_ray(connect["runtime_env"])}, environment, driver.send
-    )
+    runtime_env, variables = divide(connect["runtime_env"])
+    cluster = Cluster(options | {"runtime_env": runtime_env}, environment | variables, driver.send)
     ignore_signals()
     if not own:
         driver.clean_up = cluster.leave

@@ -76,6 +76,8 @@ class Worker:
 
     def start(self, address: str, folder: str, environment: dict[str, str]) -> dict[str, int]:
         """Starts the process, with a listening socket as its standard input."""
+        # As in a runtime environment, a value may refer to the node's own variables.
+        environment = {name: os.path.expandvars(value) for name, value in environment.items()}
         environment = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **environment}
         # Left to itself Gloo goes by the host's name, which often stands for the loopback address.
         if interface := interface_of(address):

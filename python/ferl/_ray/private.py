@@ -1,7 +1,9 @@
 """A cluster of one run's own, which sends nothing off the machine and leaves nothing behind."""
 
 import contextlib
+import importlib.metadata
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -20,6 +22,23 @@ QUIET = {
 }
 # About the least that Ray accepts. No tensor passes through it.
 OBJECT_STORE_BYTES = 80 << 20
+# Without tokens, any user of this machine could run code through the cluster.
+FIRST_WITH_TOKENS = "2.52"
+
+
+def lacks_tokens(version: str) -> bool:
+    def release(text: str) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", text)[:2]]
+
+    return release(version) < release(FIRST_WITH_TOKENS)
+
+
+def version_without_tokens() -> str | None:
+    """The version of Ray that is installed, if it is too old. Ray is not imported."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        if lacks_tokens(version := importlib.metadata.version("ray")):
+            return version
+    return None
 
 
 def prepare(folder: str, workers: int, gpus: int) -> tuple[dict[str, Any], dict[str, str]]:
@@ -31,8 +50,16 @@ def prepare(folder: str, workers: int, gpus: int) -> tuple[dict[str, Any], dict[
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     restored = {"HOME": os.path.expanduser("~")}
     os.environ.update(QUIET, PYTHONUSERBASE=site.getuserbase(), HOME=folder)
-    # Newer versions of Ray then admit no other user of this machine.
+    # Ray then admits no other user of this machine.
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
+
+    import ray  # It reads the environment as it is imported.
+
+    # The plan went by the installed package, and another may come first on the path.
+    if lacks_tokens(ray.__version__):
+        raise RuntimeError(
+            f"Ray {ray.__version__} has no token authentication, which came in {FIRST_WITH_TOKENS}"
+        )
     options = {
         "address": "local",
         "num_cpus": workers,
