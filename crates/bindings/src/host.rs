@@ -7,7 +7,7 @@ use ferl_base::Result;
 use ferl_cli::Stream;
 use ferl_config::CustomClass;
 use ferl_data::{Row, RowSource};
-use ferl_train::{Download, Gpu, Host, Logger, Metrics, Ray, RunInfo, ValidationSample};
+use ferl_train::{Download, Ending, Gpu, Host, Logger, Metrics, Ray, RunInfo, ValidationSample};
 use pyo3::prelude::*;
 use serde_json::Value;
 
@@ -55,7 +55,10 @@ impl Host for PyHost {
     fn ray(&self) -> Result<Ray> {
         let (is_installed, address) =
             attached(|py| self.object.bind(py).call_method0("ray")?.extract())?;
-        Ok(Ray { is_installed, address })
+        let version_without_tokens = attached(|py| {
+            py.import("ferl._ray.private")?.call_method0("version_without_tokens")?.extract()
+        })?;
+        Ok(Ray { is_installed, version_without_tokens, address })
     }
 
     fn logger(&self, name: &str, run: &RunInfo) -> Result<Box<dyn Logger>> {
@@ -109,8 +112,13 @@ impl Logger for PyLogger {
         attached(|py| (self.0.call_method1(py, "log_samples", (step, samples))).map(drop))
     }
 
-    fn finish(&mut self) -> Result<()> {
-        attached(|py| self.0.call_method0(py, "finish").map(drop))
+    fn finish(&mut self, ending: Option<Ending>) -> Result<()> {
+        let status = match ending {
+            Some(Ending::Interrupted) => "interrupted",
+            Some(_) => "finished",
+            None => "failed",
+        };
+        attached(|py| self.0.call_method1(py, "finish", (status,)).map(drop))
     }
 }
 

@@ -7,7 +7,7 @@ use ferl_config::CustomClass;
 use ferl_data::RowSource;
 use serde_json::Value;
 
-use crate::{Gpu, Metrics};
+use crate::{Ending, Gpu, Metrics};
 
 pub trait Host {
     /// The interpreter for plug-in processes.
@@ -51,6 +51,8 @@ pub enum Download<'a> {
 #[derive(Debug, Clone)]
 pub struct Ray {
     pub is_installed: bool,
+    /// The installed version, if it is too old to keep other users out of a private cluster.
+    pub version_without_tokens: Option<String>,
     /// Of the cluster that this program is connected to, or that `RAY_ADDRESS` names.
     pub address: Option<String>,
 }
@@ -60,16 +62,18 @@ pub struct RunInfo {
     pub project: String,
     pub experiment: String,
     pub folder: PathBuf,
+    /// Without their secrets.
     pub settings: Value,
     /// Whether this goes on from a checkpoint in `folder`.
     pub is_resumed: bool,
 }
 
-/// After its first error, a logger is called only to finish.
+/// After an error, a logger is called again at a later step.
 pub trait Logger {
     fn log(&mut self, step: u64, metrics: &Metrics) -> Result<()>;
     fn log_samples(&mut self, step: u64, samples: &[ValidationSample]) -> Result<()>;
-    fn finish(&mut self) -> Result<()>;
+    /// `None` if the run has failed.
+    fn finish(&mut self, ending: Option<Ending>) -> Result<()>;
 }
 
 /// One of `trainer.log_val_generations`.

@@ -1,14 +1,32 @@
 //! `trainer.logger`. A logger that is missing or failing costs a warning, never the run.
 
-use ferl_base::{Error, Result};
+use std::time::{Duration, Instant};
 
-use crate::{Host, Logger, Metrics, Reporter, RunInfo, ValidationSample};
+use ferl_base::Result;
+use ferl_config::scrub;
+
+use crate::{Ending, Host, Logger, Metrics, Reporter, RunInfo, ValidationSample};
+
+/// A call that takes this long to fail has waited for a service that is down.
+const SLOW_FAILURE: Duration = Duration::from_secs(10);
+/// Such a logger rests this many times as long as its call took, so that it cannot halt the run.
+const REST: u32 = 10;
 
 /// They outlast a restart. The console shows a step that is taken again, and the others skip it.
 pub(crate) struct Loggers {
     has_console: bool,
-    others: Vec<Box<dyn Logger>>,
+    others: Vec<Retried>,
     last_step: Option<u64>,
+    /// `None` unless the run has ended without an error.
+    ending: Option<Ending>,
+}
+
+/// A logger that is tried again after it has failed.
+struct Retried {
+    logger: Box<dyn Logger>,
+    /// Whether its last call failed. One warning is enough until it works again.
+    is_failing: bool,
+    rests_until: Instant,
 }
 
 impl Loggers {
@@ -18,13 +36,19 @@ impl Loggers {
         host: &dyn Host,
         reporter: &dyn Reporter,
     ) -> Self {
-        let others = (names.iter().filter(|name| *name != "console"))
-            .flat_map(|name| host.logger(name, run).inspect_err(|error| warn(reporter, error)));
-        Self {
-            has_console: names.iter().any(|name| name == "console"),
-            others: others.collect(),
-            last_step: None,
+        let mut others = Vec::new();
+        for name in names.iter().filter(|name| *name != "console") {
+            match host.logger(name, run) {
+                Ok(logger) => {
+                    others.push(Retried { logger, is_failing: false, rests_until: Instant::now() })
+                }
+                Err(error) => reporter.warn(&format!(
+                    "{error}\n  The run goes on without this logger; metrics.jsonl has every step."
+                )),
+            }
         }
+        let has_console = names.iter().any(|name| name == "console");
+        Self { has_console, others, last_step: None, ending: None }
     }
 
     pub(super) fn log(&mut self, step: u64, metrics: &Metrics, reporter: &dyn Reporter) {
@@ -41,15 +65,28 @@ impl Loggers {
         samples: &[ValidationSample],
         reporter: &dyn Reporter,
     ) {
+        // A template or a tool may have put a secret into the text.
+        let samples = Vec::from_iter(samples.iter().map(|sample| ValidationSample {
+            input: scrub(&sample.input),
+            output: scrub(&sample.output),
+            score: sample.score,
+        }));
         if self.has_console {
-            reporter.samples(step, samples);
+            reporter.samples(step, &samples);
         }
-        self.each(step, reporter, |logger| logger.log_samples(step, samples));
+        self.each(step, reporter, |logger| logger.log_samples(step, &samples));
     }
 
-    pub fn finish(mut self, reporter: &dyn Reporter) {
-        for error in self.others.iter_mut().filter_map(|logger| logger.finish().err()) {
-            warn(reporter, &error);
+    /// Unless this is called, [`finish`](Self::finish) marks the run as failed.
+    pub fn record_ending(&mut self, ending: Ending) {
+        self.ending = Some(ending);
+    }
+
+    pub fn finish(self, reporter: &dyn Reporter) {
+        for Retried { mut logger, is_failing, .. } in self.others {
+            if let (Err(error), false) = (logger.finish(self.ending), is_failing) {
+                reporter.warn(&error.to_string());
+            }
         }
     }
 
@@ -62,20 +99,21 @@ impl Loggers {
         if self.last_step >= Some(step) {
             return;
         }
-        self.others.retain_mut(|logger| {
-            let Err(error) = call(logger.as_mut()) else {
-                return true;
+        for other in self.others.iter_mut().filter(|other| other.rests_until <= Instant::now()) {
+            let start = Instant::now();
+            let Err(error) = call(other.logger.as_mut()) else {
+                other.is_failing = false;
+                continue;
             };
-            warn(reporter, &error);
-            // One warning is enough for a logger that has failed.
-            let _ = logger.finish();
-            false
-        });
+            let mut when = "at the next step".to_owned();
+            if start.elapsed() >= SLOW_FAILURE {
+                let rest = start.elapsed() * REST;
+                other.rests_until = Instant::now() + rest;
+                when = format!("in {} s", rest.as_secs());
+            }
+            if !std::mem::replace(&mut other.is_failing, true) {
+                reporter.warn(&format!("{error}\n  This logger is tried again {when}."));
+            }
+        }
     }
-}
-
-fn warn(reporter: &dyn Reporter, error: &Error) {
-    reporter.warn(&format!(
-        "{error}\n  The run goes on without this logger; metrics.jsonl has every step."
-    ));
 }
