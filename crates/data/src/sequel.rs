@@ -33,7 +33,10 @@ impl Tokenizer {
         drawn_endings: &[u32],
     ) -> Result<Sequel> {
         let has_variables = conversation.variables.is_some_and(|variables| !variables.is_empty());
-        let allows_excerpts = !has_variables && self.allows_excerpts(conversation.tools);
+        let recent = &conversation.messages[reply.saturating_sub(1)..];
+        let has_results = recent.iter().any(|message| message["role"] == "tool");
+        let allows_excerpts =
+            !has_variables && self.allows_excerpts(!conversation.tools.is_empty(), has_results);
         // A template that checks the order of the roles may refuse an excerpt and accept the whole.
         let short =
             allows_excerpts.then(|| self.sequel_in_excerpt(conversation, reply, drawn_endings));
@@ -127,18 +130,17 @@ impl Tokenizer {
         self.sequel_in(conversation, moved(reply), drawn_endings)
     }
 
-    /// Tries the template once on long conversations, of each shape that it might accept.
-    fn allows_excerpts(&self, tools: &[Value]) -> bool {
+    /// Tries the template once on a long conversation of that kind, with a system message and without.
+    fn allows_excerpts(&self, has_tools: bool, has_results: bool) -> bool {
         const TURNS: usize = 64;
-        const QUESTIONS: [&str; 2] = ["user", "user"];
         const MIXED: [&str; 8] = ["tool", "user", "user", "user", "tool", "tool", "tool", "user"];
-        let has_tools = !tools.is_empty();
-        *self.allows_excerpts[usize::from(has_tools)].get_or_init(|| {
+        let roles: &[&str] = if has_results { &MIXED } else { &["user", "user"] };
+        *self.allows_excerpts[usize::from(has_tools)][usize::from(has_results)].get_or_init(|| {
             let parameters = json!({"type": "object", "properties": {}, "required": []});
             let function = json!({"name": "f", "description": "F.", "parameters": parameters});
             let tool = json!({"type": "function", "function": function});
             let tools = Vec::from_iter(has_tools.then_some(tool));
-            let agrees = |opening: &[&str], roles: &[&str]| {
+            let agrees = |opening: &[&str]| {
                 let mut messages = Vec::from_iter(opening.iter().map(|role| message(role, role)));
                 roles.iter().cycle().take(TURNS).enumerate().all(|(turn, role)| {
                     let reply = messages.len();
@@ -148,12 +150,12 @@ impl Tokenizer {
                         return true;
                     }
                     let conversation = Conversation::new(&messages, &tools, Speakers::Client);
-                    let whole = self.sequel_in(conversation, reply, &[]);
-                    whole.ok() == self.sequel_in_excerpt(conversation, reply, &[]).ok()
+                    let whole = self.sequel_in(conversation, reply, &[]).ok();
+                    let short = self.sequel_in_excerpt(conversation, reply, &[]).ok();
+                    whole.zip(short).is_none_or(|(whole, short)| whole == short)
                 })
             };
-            let openings: [&[&str]; 2] = [&["user"], &["system", "user"]];
-            openings.iter().all(|opening| agrees(opening, &QUESTIONS) && agrees(opening, &MIXED))
+            agrees(&["user"]) && agrees(&["system", "user"])
         })
     }
 }

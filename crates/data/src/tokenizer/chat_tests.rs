@@ -198,7 +198,9 @@ fn a_sequel_is_that_of_the_whole_conversation() {
     let first_result = "{% set seen = namespace(tool=false) %}{% for m in messages %}\
         {% if m.role == 'tool' and not seen.tool %}{% set seen.tool = true %}Results:{% endif %}\
         {{ m.content }}\n{% endfor %}";
-    let unusual = [numbered, forgetful, first_result].map(str::to_owned);
+    let rounds = "{% for m in messages %}{% if m.role == 'user' %}Round {{ loop.index }}{% endif %}\
+        {{ m.content }}\n{% endfor %}";
+    let unusual = [numbered, forgetful, first_result, rounds].map(str::to_owned);
     let messages = episode(22);
     for template in TEMPLATES.map(source).into_iter().chain(unusual) {
         let tokenizer = load(&tokenizer_folder(json!({})), &template, json!({}));

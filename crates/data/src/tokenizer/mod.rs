@@ -46,8 +46,8 @@ pub struct Tokenizer {
     /// The model's. No text may give an id beyond them.
     embeddings: usize,
     takes_arguments_as_text: OnceLock<bool>,
-    /// Without tools and with them.
-    pub(crate) allows_excerpts: [OnceLock<bool>; 2],
+    /// By whether a conversation has tools, and then by whether it has their results.
+    pub(crate) allows_excerpts: [[OnceLock<bool>; 2]; 2],
 }
 
 impl Tokenizer {
