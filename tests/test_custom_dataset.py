@@ -60,6 +60,18 @@ class Mine(RLHFDataset):
     assert {sample["gts"][-1] for sample in train(*using(source)).samples()} == {"5"}
 
 
+def test_the_methods_that_verls_base_class_calls_are_called(train, using):
+    source = """
+class Mine(RLHFDataset):
+    def _download(self):
+        self.ending = "5"
+
+    def maybe_filter_out_long_prompts(self, dataframe):
+        return [row for row in dataframe if str(row["extra_info"]["index"])[-1] == self.ending]
+"""
+    assert {sample["gts"][-1] for sample in train(*using(source)).samples()} == {"5"}
+
+
 def test_a_class_of_its_own_needs_neither_files_nor_transformers(train, using, monkeypatch):
     source = """
 import torch
@@ -112,6 +124,11 @@ class Mine(list):
         ("class Other: ...", "in this file: Other"),
         ("class Mine:\n def __init__(self): 1 / 0", "mine.py, line 3: cannot make"),
         ("class Mine: ...", "__len__"),
+        ("class Mine(RLHFDataset):\n def on_batch_end(self, batch): ...", "has `on_batch_end`"),
+        (
+            "class A(RLHFDataset):\n def load_state_dict(self, state): ...\nclass Mine(A): ...",
+            "has `load_state_dict`",
+        ),
         ("class Mine(RLHFDataset):\n def __getitem__(self, i): return [i]", "not a mapping"),
         (
             "class Mine(RLHFDataset):\n def __getitem__(self, i):"

@@ -1,4 +1,4 @@
-"""Rows from a columnar table, in which every struct of a column has the fields of all the others."""
+"""Rows from a columnar table, in which every struct has the fields of its whole column."""
 
 import json
 from typing import Any

@@ -5,9 +5,16 @@ import inspect
 import threading
 from typing import Any
 
+from ._columnar import is_columnar, without_null_fields
 from ._errors import FerlError, describe, locate, problem
 from ._host.loading import RefusalError, load_module, provide_verl
 from ._values import Config, encode_row
+
+# What verl's trainer or its data loader calls on a dataset, and ferl does not. Each has its reason.
+_UNCALLED_HOOKS = {
+    "on_batch_end": "ferl draws rows ahead of their step, so they cannot depend on its results",
+    "load_state_dict": "a checkpoint holds the position in the data, but no state of a dataset",
+}
 
 
 class CustomDataset:
@@ -45,6 +52,12 @@ class CustomDataset:
                 f"mend the class; it is given {usual}, tokenizer, processor, config and "
                 "max_samples, and needs __len__ and __getitem__",
             ) from None
+        for hook, reason in _UNCALLED_HOOKS.items():
+            if inspect.getattr_static(self._dataset, hook, None) is not None:
+                cause = f"the dataset {name} has `{hook}`, which would never be called: {reason}"
+                raise problem(path, cause, "remove the method, and make a row depend on its index")
+        holdings = getattr(self._dataset, "__dict__", {}).values()
+        self._is_columnar = any(map(is_columnar, [self._dataset, *holdings]))
 
     def row(self, index: int, location: str) -> str:
         try:
@@ -55,7 +68,8 @@ class CustomDataset:
         except (Exception, SystemExit) as error:
             remedy = f"mend the row, or {locate(error) or 'the class and its __getitem__'}"
             raise problem(location, f"the dataset raised {describe(error)}", remedy) from None
-        return encode_row(location, row)
+        encoded = encode_row(location, row)
+        return without_null_fields(encoded) if self._is_columnar else encoded
 
 
 class LazyTokenizer:

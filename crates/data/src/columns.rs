@@ -34,9 +34,9 @@ impl Record {
         self.find(column).filter(|value| !value.is_null())
     }
 
-    /// Spreadsheets' headers often have capitals.
+    /// An exact name comes before one that is only alike.
     fn find(&self, column: &str) -> Option<&Value> {
-        let alike = || self.row.iter().find(|(name, _)| name.eq_ignore_ascii_case(column));
+        let alike = || self.row.iter().find(|(name, _)| is_same_name(name, column));
         self.row.get(column).or_else(|| Some(alike()?.1))
     }
 
@@ -50,9 +50,21 @@ impl Record {
             None => {
                 let names = list_of(self.row.keys());
                 let names = if names.is_empty() { "no columns" } else { &names };
+                let remedy = self.misread_header(column).unwrap_or(remedy);
                 Err(self.error(column, format!("is missing; the row has {names}"), remedy))
             }
         }
+    }
+
+    /// The remedy, if a missing column's name shows up where a misread header would leave it.
+    fn misread_header(&self, column: &str) -> Option<&'static str> {
+        let lists_it =
+            |text: &str| text.split([',', ';', '\t', '|']).any(|name| is_same_name(name, column));
+        if self.row.keys().any(|name| lists_it(name)) {
+            return Some("separate the columns with commas, semicolons or tabs, all with the same");
+        }
+        (self.row.values().filter_map(Value::as_str).any(lists_it))
+            .then_some("this row looks like the header; remove the title above it")
     }
 
     /// An optional column whose value may be stored as JSON text. Null where there is none.
@@ -98,6 +110,16 @@ impl Record {
     }
 }
 
+/// People write `data_source` as `Data Source`, `data-source` or `DataSource`. A leading underscore
+/// marks another column, such as a database's own `_index`.
+fn is_same_name(header: &str, column: &str) -> bool {
+    fn letters(name: &str) -> impl Iterator<Item = char> {
+        let is_spacing = |letter: char| letter.is_whitespace() || "_-".contains(letter);
+        name.chars().filter(move |&letter| !is_spacing(letter)).flat_map(char::to_lowercase)
+    }
+    header.starts_with('_') == column.starts_with('_') && letters(header).eq(letters(column))
+}
+
 pub(crate) const TEXT_ONLY: &str = "remove the rows that have images, video or audio";
 
 /// An item of a list as an object, which it may also hold as JSON text.
@@ -122,5 +144,41 @@ pub(crate) fn kind_of(value: &Value) -> &'static str {
         Value::String(_) => "text",
         Value::Array(_) => "a list",
         Value::Object(_) => "a mapping",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::assert_mentions;
+
+    fn record(row: Value) -> Record {
+        Record { row: row.as_object().unwrap().clone(), location: "row 1".into() }
+    }
+
+    #[test]
+    fn a_header_is_matched_without_regard_to_case_and_spacing() {
+        for header in
+            ["Data Source", "DATA_SOURCE", "data-source", "DataSource", " data\u{a0} source "]
+        {
+            assert_eq!(record(json!({header: 1})).get("data_source"), Some(&json!(1)), "{header}");
+        }
+        assert_eq!(record(json!({"RÉPONSE": 1})).get("réponse"), Some(&json!(1)));
+        assert_eq!(record(json!({"Answer": 1, "answer": 2})).get("answer"), Some(&json!(2)));
+        assert_eq!(record(json!({"_index": 1, "index 2": 2})).get("index"), None);
+    }
+
+    #[test]
+    fn a_column_that_is_missing_for_a_title_or_a_separator_says_so() {
+        for (row, expected) in [
+            (json!({"Results": "Prompt;Answer"}), "remove the title"),
+            (json!({"Results": "answer", "2024": "prompt"}), "remove the title"),
+            (json!({"prompt|answer": "a|b"}), "separate the columns"),
+            (json!({"question": "a prompt"}), "name it"),
+        ] {
+            assert_mentions(record(row).require("prompt", "name it"), expected);
+        }
     }
 }

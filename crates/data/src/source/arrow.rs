@@ -52,7 +52,30 @@ impl Meaning {
 #[derive(Clone, Copy)]
 pub(super) struct Cell<'a>(pub &'a dyn Array, pub usize, pub &'a Meaning);
 
-impl Cell<'_> {
+/// A row of a batch. Unlike a struct it keeps its nulls, so that an error can tell an empty cell
+/// from a missing column.
+pub(super) struct Columns<'a>(pub Cell<'a>);
+
+impl Serialize for Columns<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_map(self.0.fields())
+    }
+}
+
+impl<'a> Cell<'a> {
+    fn is_null(self) -> bool {
+        self.0.is_null(self.1) || self.0.data_type().is_null()
+    }
+
+    /// Of a struct.
+    fn fields(self) -> impl Iterator<Item = (&'a String, Cell<'a>)> {
+        let Self(array, index, meaning) = self;
+        let array = array.as_struct();
+        let columns = array.columns().iter().enumerate();
+        let cells = columns.map(move |(part, column)| Cell(column, index, meaning.part(part)));
+        array.fields().iter().map(|field| field.name()).zip(cells)
+    }
+
     fn get<T: ArrowPrimitiveType>(self) -> T::Native {
         self.0.as_primitive::<T>().value(self.1)
     }
@@ -86,11 +109,10 @@ impl Serialize for Cell<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         use {DataType::*, TimeUnit::*};
         let Self(array, index, meaning) = *self;
-        if array.is_null(index) {
+        if self.is_null() {
             return out.serialize_none();
         }
         match array.data_type() {
-            Null => out.serialize_none(),
             Boolean => array.as_boolean().value(index).serialize(out),
             Int8 => self.get::<Int8Type>().serialize(out),
             Int16 => self.get::<Int16Type>().serialize(out),
@@ -142,11 +164,8 @@ impl Serialize for Cell<'_> {
                 let items = span(list.value_offsets(), index);
                 out.collect_seq(items.map(|item| Cell(list.values(), item, meaning.part(0))))
             }
-            Struct(fields) => {
-                let columns = array.as_struct().columns().iter().enumerate();
-                let cells = columns.map(|(part, column)| Cell(column, index, meaning.part(part)));
-                out.collect_map(fields.iter().map(|field| field.name()).zip(cells))
-            }
+            // A column's structs all have the same fields, so null is how one lacks a field.
+            Struct(_) => out.collect_map(self.fields().filter(|(_, cell)| !cell.is_null())),
             Map(..) => {
                 let (map, entries) = (array.as_map(), meaning.part(0));
                 let mut object = out.serialize_map(None)?;

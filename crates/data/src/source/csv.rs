@@ -33,11 +33,12 @@ pub(super) struct CsvFile {
 }
 
 impl CsvFile {
-    pub(super) fn open(file: DataFile) -> Result<Self> {
+    /// `usual` is the separator that the file's name implies.
+    pub(super) fn open(file: DataFile, usual: u8) -> Result<Self> {
         let path = file.path.clone();
         let mut input = BufReader::with_capacity(BLOCK_BYTES, ChecksumReader::new(file.open()?));
         let head = input.fill_buf().at(&path, READ)?;
-        let (separator, line_end) = (separator(head), line_end(head));
+        let (separator, line_end) = (separator(head, usual), line_end(head));
         let mut offset = head.len() - without_mark(head).len();
         input.consume(offset);
 
@@ -129,13 +130,14 @@ fn parser(separator: u8) -> Reader {
     ReaderBuilder::new().delimiter(separator).build()
 }
 
-/// The one that the first line has most of outside quotes, and otherwise a comma.
-fn separator(head: &[u8]) -> u8 {
+/// The one that the first line has most of outside quotes, and otherwise the usual one.
+fn separator(head: &[u8], usual: u8) -> u8 {
     let mut lines = without_mark(head).trim_ascii_start().split(|byte| b"\r\n".contains(byte));
     let line = lines.next().unwrap_or_default();
     let unquoted = || line.split(|&byte| byte == b'"').step_by(2).flatten();
     let uses = |separator: &u8| unquoted().filter(|&byte| byte == separator).count();
-    declared_separator(line).or(SEPARATORS.into_iter().rev().max_by_key(uses)).unwrap_or(b',')
+    let commonest = SEPARATORS.into_iter().rev().chain([usual]).max_by_key(uses);
+    declared_separator(line).or(commonest).unwrap_or(usual)
 }
 
 /// Excel's `sep=;` line.

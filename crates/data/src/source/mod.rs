@@ -114,7 +114,7 @@ fn open_file(path: &Path, spool: &Arc<Spool>) -> Result<Box<dyn RowSource>> {
     } else if let Some((cause, remedy)) = other_format(&head) {
         return refuse(cause, remedy);
     } else if (named("csv") || named("tsv")) && !is_json {
-        Box::new(CsvFile::open(file)?)
+        Box::new(CsvFile::open(file, if named("tsv") { b'\t' } else { b',' })?)
     } else {
         Box::new(JsonFile::open(file)?)
     };

@@ -53,13 +53,17 @@ fn pyarrows_types_and_codecs_are_read() {
 
 #[test]
 fn every_writer_and_compression_gives_the_same_rows() {
-    let expected = read_file(testdata("writers/rows.jsonl")).unwrap();
+    let written = read_file(testdata("writers/rows.jsonl")).unwrap();
+    let mut without_null = written.clone();
+    without_null[1]["extra_info"].as_object_mut().unwrap().shift_remove("weight");
     let codecs = ["uncompressed", "snappy", "gzip", "brotli", "lz4", "zstd"];
     let writers = ["pandas", "polars", "duckdb"];
     let names = writers.map(|writer| codecs.map(|codec| format!("{writer}-{codec}"))).concat();
     for name in names.iter().map(String::as_str).chain(["datasets", "fastparquet"]) {
         let rows = read_file(testdata(&format!("writers/{name}.parquet"))).unwrap();
-        assert_eq!(rows, expected, "{name}");
+        // This writer stores a mapping as JSON, which can hold a null of its own.
+        let expected = if name == "fastparquet" { &written } else { &without_null };
+        assert_eq!(&rows, expected, "{name}");
     }
 }
 
@@ -145,6 +149,7 @@ fn csv_is_read_as_spreadsheets_pandas_and_people_write_it() {
         assert_eq!(read_named("data.CSV", &content).unwrap(), expected, "{content:?}");
     }
     assert_eq!(read_named("a.tsv", "q\ta\r x \t1\r").unwrap(), json!([{"q": " x ", "a": "1"}]));
+    assert_eq!(read_named("a.tsv", "q\nOne, two\n").unwrap(), json!([{"q": "One, two"}]));
     for json in ["{\"a\": 1}", "[\n  {\"a\": 1}\n]"] {
         assert_eq!(read_named("a.csv", json).unwrap(), json!([{"a": 1}]));
     }

@@ -30,7 +30,11 @@ class RLHFDataset:
         self.shuffle = config.get("shuffle")
         self.seed = config.get("seed")
         self.num_workers = None
+        self._download()
         self._read_files_and_tokenize()
+
+    def _download(self, use_origin_parquet: bool = False) -> None:
+        """The files are local. A subclass may fetch others, and put them in `data_files`."""
 
     def _read_files_and_tokenize(self) -> None:
         """`dataframe` is a `datasets.Dataset` if that library is installed, or else a list."""
@@ -41,10 +45,11 @@ class RLHFDataset:
             datasets = importlib.import_module("datasets")
         except ImportError:
             self.dataframe: Any = rows
-            return
-        columns = dict.fromkeys(column for row in rows for column in row)
-        table = {column: [row.get(column) for row in rows] for column in columns}
-        self.dataframe = datasets.Dataset.from_dict(table)
+        else:
+            columns = dict.fromkeys(column for row in rows for column in row)
+            table = {column: [row.get(column) for row in rows] for column in columns}
+            self.dataframe = datasets.Dataset.from_dict(table)
+        self.dataframe = self.maybe_filter_out_long_prompts(self.dataframe)
 
     def maybe_filter_out_long_prompts(self, dataframe: Any = None) -> Any:
         """Changes nothing: the trainer applies `data.filter_overlong_prompts` to the final rows."""
