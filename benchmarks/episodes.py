@@ -3,11 +3,16 @@
 It is compared with the same rollout without sleeps, and with its slowest episode alone. A short
 `ferl sft` first teaches SmolLM2-135M to call the tool in every turn.
 
+With --growth, it shows instead how CPU time and memory grow with the number of turns, on a model so
+small that the work around it shows. That needs transformers, which `make test` installs.
+
     .venv/bin/python benchmarks/episodes.py
+    .venv/bin/python benchmarks/episodes.py --growth
 """
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
@@ -33,6 +38,32 @@ class Search(BaseTool):
 def compute_score(**_):
     return 0.0
 """
+GROWTH_EPISODES, GROWTH_TURNS = 32, [50, 200, 500]
+PARTNERS = """
+from verl.interactions.base import BaseInteraction
+
+class Corridor:
+    def reset(self, seed, options):
+        return "Go.", {}
+
+    def step(self, action):
+        return "On.", 1.0, False, False, {}
+
+class Listener(BaseInteraction):
+    async def generate_response(self, instance_id, messages, **_):
+        return False, "On.", 1.0, {}
+
+def compute_score(**_):
+    return 0.0
+"""
+AGENTS = {
+    "environment": ["rollout.agent.environment=partners.py:Corridor"],
+    "interaction": [
+        "rollout.multi_turn.interaction_config_path=users.yaml",
+        "rollout.agent.default_agent_loop=tool_agent",
+        "custom_reward_function.path=partners.py",
+    ],
+}
 
 
 def make_episode(rng: random.Random) -> tuple[dict, list[dict]]:
@@ -111,13 +142,63 @@ def roll_out(folder: Path, rows: list[dict], scale: float) -> dict[str, float]:
     return metrics
 
 
+def evaluate(folder: Path, agent: str, turns: int) -> tuple[float, float]:
+    """The seconds of CPU time, and the peak memory in MB, of episodes with this many turns."""
+    settings = [
+        "model.path=model",
+        "data.val_files=rows.jsonl",
+        f"data.max_response_length={40 * turns}",
+        "rollout.multi_turn.max_turn_length=2",
+        f"rollout.multi_turn.max_assistant_turns={turns}",
+        "rollout.agent.num_workers=1",
+        "trainer.num_threads=1",
+    ]
+    command = [sys.executable, "-m", "ferl", "eval", *settings, *AGENTS[agent]]
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+    if process.returncode:
+        sys.exit((folder / "log").read_text())
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e3
+
+
+def show_growth(folder: Path) -> None:
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from support import tiny
+
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    tiny.write_model(
+        folder / "model", "qwen2", hidden_size=16, max_position_embeddings=1 << 16, **shape
+    )
+    listener = {"name": "listener", "class_name": "partners.Listener", "config": {}}
+    (folder / "users.yaml").write_text(json.dumps({"interaction": [listener]}))
+    (folder / "partners.py").write_text(PARTNERS)
+    rows = (json.dumps({"prompt": f"Game {number}."}) for number in range(GROWTH_EPISODES))
+    (folder / "rows.jsonl").write_text("\n".join(rows))
+    for agent in AGENTS:
+        start_seconds, start_mb = evaluate(folder, agent, 2)
+        for turns in GROWTH_TURNS:
+            seconds, mb = evaluate(folder, agent, turns)
+            print(
+                f"{agent}, {GROWTH_EPISODES} episodes of {turns:3} turns: "
+                f"{seconds - start_seconds:5.1f} s of CPU and {mb - start_mb:4.0f} MB "
+                "more than with 2",
+                flush=True,
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument(
         "--folder", type=Path, default="runs/episodes-benchmark", help="keeps the model"
     )
     parser.add_argument("--teach-only", action="store_true")
+    parser.add_argument("--growth", action="store_true")
     options = parser.parse_args()
+    if options.growth:
+        with tempfile.TemporaryDirectory() as folder:
+            show_growth(Path(folder))
+        return
     options.folder.mkdir(parents=True, exist_ok=True)
     teach(options.folder)
     if options.teach_only:

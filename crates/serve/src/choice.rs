@@ -18,6 +18,8 @@ pub struct Reading {
     pub log_probs: Option<usize>,
     /// The response ends with this many tool calls. With 0, a call is only text.
     pub max_calls: usize,
+    /// Whether the prompt has opened the model's reasoning, which holds no calls.
+    pub in_reasoning: bool,
     /// Whether the response is a text of its own, as opposed to the rest of the prompt.
     pub is_message: bool,
 }
@@ -85,7 +87,7 @@ impl Choice {
             is_first: reading.is_message,
             text: Text::new(reading.stops.clone()),
             positions: Vec::new(),
-            parser: hermes::Parser::default(),
+            parser: hermes::Parser::new(reading.in_reasoning),
             calls: 0,
             gap: String::new(),
             reading: reading.clone(),
@@ -130,7 +132,7 @@ impl Choice {
             spell(tokenizer, id, is_first).map(|bytes| Candidate { bytes, log_prob })
         };
         let drawn = candidate(&(token.id, token.log_prob))?;
-        // Some vocabularies mark the tags of a call as special.
+        // Some vocabularies mark the tags of calls and reasoning as special.
         let is_tag = hermes::TAGS.iter().any(|tag| tag.as_bytes() == drawn.bytes);
         let is_text = (is_tag && self.reading.max_calls > 0) || !is_special(tokenizer, token.id)?;
         let bytes = if is_text { drawn.bytes.clone() } else { Vec::new() };
@@ -145,16 +147,14 @@ impl Choice {
     }
 
     fn find_calls(&mut self, text: &str, delta: &mut Delta) {
-        let mut parts = self.parser.push(text);
-        if delta.ending.is_some() {
-            parts.extend(self.parser.finish());
-        }
-        for part in parts {
+        for part in self.parser.push(text, delta.ending.is_some()) {
             match part {
                 Part::Text(text) | Part::Malformed { text, .. } => {
-                    self.gap += &text;
-                    let visible = self.gap.trim_end().len();
-                    delta.content.extend(self.gap.drain(..visible));
+                    let (words, gap) = text.split_at(text.trim_end().len());
+                    if !words.is_empty() {
+                        delta.content.extend([&std::mem::take(&mut self.gap)[..], words]);
+                    }
+                    self.gap += gap;
                 }
                 Part::Call(call) => {
                     self.gap.clear();

@@ -16,7 +16,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use crate::answer::Generation;
 use crate::choice::{Delta, Ending};
 use crate::openai::{Order, random};
-use crate::routes::{Backend, Routes};
+use crate::routes::Backend;
 use crate::server::Listening;
 use crate::{Access, Model, Server};
 
@@ -51,7 +51,7 @@ impl AgentGateway {
     pub fn start(model: Model) -> Result<Self> {
         let (server, lines) = (Server::bind("127.0.0.1", 0)?, Lines::default());
         let access = Access { api_key: None, max_requests: Semaphore::MAX_PERMITS };
-        let routes = Routes::new(model, access, Backend::Episodes(lines.clone()));
+        let routes = server.routes(model, access, Backend::Episodes(lines.clone()));
         Ok(Self { address: server.address(), lines, _listening: server.listen(routes)? })
     }
 }
@@ -170,11 +170,8 @@ impl Generation for Recording {
         };
         if let Some(question) = self.question.clone().filter(|_| !has_hidden_text) {
             let reply = json!({"role": "assistant", "content": content, "tool_calls": calls});
-            self.line.history().note(
-                question,
-                tokens.iter().map(|token| token.id).collect(),
-                reply,
-            );
+            let ids = Vec::from_iter(tokens.iter().map(|token| token.id));
+            self.line.history().note(question, &ids, reply);
         }
         self.end(choice, tokens);
     }

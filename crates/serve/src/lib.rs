@@ -1,7 +1,7 @@
 //! OpenAI's HTTP API on a sampler. It never sees a tensor.
 //!
 //! The calling thread drives the sampler and deals only in tokens (`engine`). A second thread does
-//! all that concerns connections (`server`, `routes`), JSON (`openai`) and text (`choice`).
+//! all that concerns connections (`server`, `routes`, `origin`), JSON (`openai`) and text (`choice`).
 //! In training, episodes take the engine's place (`gateway`).
 
 mod answer;
@@ -9,6 +9,7 @@ mod choice;
 mod engine;
 mod gateway;
 mod openai;
+mod origin;
 mod routes;
 mod server;
 mod spelling;

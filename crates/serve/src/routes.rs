@@ -23,9 +23,13 @@ use crate::answer::Answer;
 use crate::engine::Handle;
 use crate::gateway::{Line, Lines};
 use crate::openai::{ApiError, Endpoint, Order, Reply, model_card, now};
+use crate::origin::OriginPolicy;
 use crate::{Access, Model};
 
 const MAX_BODY: Bytes = Bytes(8_000_000);
+/// Larger requests take turns, which always leaves a thread to encode the small ones.
+const SMALL_BODY: Bytes = Bytes(100_000);
+pub const LARGE_REQUESTS: usize = 2;
 const BODY_TIME: Duration = Duration::from_secs(60);
 const DISCARD_TIME: Duration = Duration::from_secs(5);
 
@@ -47,19 +51,24 @@ enum Source {
 pub struct Routes {
     model: Arc<Model>,
     access: Access,
+    origins: OriginPolicy,
     backend: Backend,
     /// One for each request that may be open.
     places: Arc<Semaphore>,
+    /// One for each large request that may be parsed and encoded at once.
+    large_places: Arc<Semaphore>,
     next_id: AtomicU64,
     started: u64,
 }
 
 impl Routes {
-    pub fn new(model: Model, access: Access, backend: Backend) -> Self {
+    pub fn new(model: Model, access: Access, origins: OriginPolicy, backend: Backend) -> Self {
         Self {
             model: Arc::new(model),
             places: Arc::new(Semaphore::new(access.max_requests)),
+            large_places: Arc::new(Semaphore::new(LARGE_REQUESTS)),
             access,
+            origins,
             backend,
             next_id: AtomicU64::new(0),
             started: now(),
@@ -80,7 +89,7 @@ impl Routes {
     }
 
     async fn route(&self, head: &Parts, body: &mut Incoming) -> Result<Response, ApiError> {
-        self.check_key(head)?;
+        self.check_access(head)?;
         let (source, path) = self.source(head.uri.path())?;
         let allow = |method: Method| {
             let message = || format!("{path} takes {method}, not {}", head.method);
@@ -130,9 +139,9 @@ impl Routes {
         }
     }
 
-    fn check_key(&self, head: &Parts) -> Result<(), ApiError> {
+    fn check_access(&self, head: &Parts) -> Result<(), ApiError> {
         let Some(key) = &self.access.api_key else {
-            return Ok(());
+            return self.origins.check(head);
         };
         let given = (head.headers.get(AUTHORIZATION))
             .and_then(|value| value.to_str().ok()?.split_once(' '))
@@ -157,9 +166,14 @@ impl Routes {
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).coded("rate_limit_exceeded")
         })?;
         let (body, model) = (read(body).await?, self.model.clone());
-        // Encoding a long prompt would hold up every stream. It keeps its place even if its
+        let large_place = match body.len() as u64 > SMALL_BODY.0 {
+            true => Some(self.large_places.clone().acquire_owned().await),
+            false => None,
+        };
+        // Encoding a long prompt would hold up every stream. It keeps its places even if its
         // client leaves.
         let reading = move || {
+            let _large_place = large_place;
             let line = match &source {
                 Source::Engine(_) => None,
                 Source::Episode(line) => Some(line),

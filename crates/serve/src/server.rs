@@ -20,14 +20,15 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use crate::engine;
-use crate::routes::{Backend, Routes};
+use crate::origin::OriginPolicy;
+use crate::routes::{Backend, LARGE_REQUESTS, Routes};
 
 /// How long clients have to read their last replies.
 const FAREWELL: Duration = Duration::from_secs(2);
 /// The pause after a failed `accept`, as when there are no file descriptors left.
 const RETRY: Duration = Duration::from_millis(100);
 /// How many prompts are encoded at once. Each takes many times its size in memory.
-const ENCODERS: usize = 2;
+const ENCODERS: usize = LARGE_REQUESTS + 1;
 
 /// What the server needs to know of the sampler's model.
 pub struct Model {
@@ -52,6 +53,8 @@ pub struct Access {
 pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
+    /// As the user gave it.
+    host: String,
 }
 
 impl Server {
@@ -61,7 +64,7 @@ impl Server {
             let listener = TcpListener::bind((host, port))?;
             listener.set_nonblocking(true)?;
             let address = listener.local_addr()?;
-            Ok(Self { listener, address })
+            Ok(Self { listener, address, host: host.to_owned() })
         };
         bind().map_err(|error: io::Error| {
             let (subject, remedy) = match error.kind() {
@@ -89,8 +92,13 @@ impl Server {
         should_stop: impl Fn() -> bool,
     ) -> Result<()> {
         let (handle, engine) = engine::link();
-        let _listening = self.listen(Routes::new(model, access, Backend::Engine(handle)))?;
+        let routes = self.routes(model, access, Backend::Engine(handle));
+        let _listening = self.listen(routes)?;
         engine.run(sampler, should_stop)
+    }
+
+    pub(crate) fn routes(&self, model: Model, access: Access, backend: Backend) -> Routes {
+        Routes::new(model, access, OriginPolicy::new(&self.host, self.address.ip()), backend)
     }
 
     pub(crate) fn listen(self, routes: Routes) -> Result<Listening> {

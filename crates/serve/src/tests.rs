@@ -37,10 +37,12 @@ fn tokenizer() -> Tokenizer {
         ]},
     });
     let config = json!({"eos_token": "</s>", "pad_token": "<tool_call>"});
+    let template =
+        "{{ tools }}{{ messages }}{% if messages[0].content == 'think' %}<think>{% endif %}";
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("tokenizer.json"), file.to_string()).unwrap();
     fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();
-    Tokenizer::load(folder.path(), Some("{{ tools }}{{ messages }}"), &Map::new()).unwrap()
+    Tokenizer::load(folder.path(), Some(template), &Map::new()).unwrap()
 }
 
 #[derive(Debug, PartialEq)]
@@ -121,11 +123,16 @@ impl Running {
         }
     }
 
-    fn post(&self, path: &str, mut body: Value) -> TcpStream {
+    fn post(&self, path: &str, body: Value) -> TcpStream {
+        self.post_with("", path, body)
+    }
+
+    /// Each of `headers` ends with a line break.
+    fn post_with(&self, headers: &str, path: &str, mut body: Value) -> TcpStream {
         body["model"] = json!("m");
         let (mut socket, body) = (TcpStream::connect(self.address).unwrap(), body.to_string());
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        let head = format!("POST {path} HTTP/1.1\r\nconnection: close\r\ncontent-length");
+        let head = format!("POST {path} HTTP/1.1\r\n{headers}connection: close\r\ncontent-length");
         write!(socket, "{head}: {}\r\n\r\n{body}", body.len()).unwrap();
         socket
     }
@@ -230,6 +237,73 @@ fn a_tag_that_is_a_special_token_opens_a_call() {
     assert_eq!(choice["finish_reason"], "tool_calls");
     assert_eq!(choice["message"]["content"], Value::Null);
     assert_eq!(choice["message"]["tool_calls"][0]["function"]["name"], "f");
+    server.stop().unwrap();
+}
+
+#[test]
+fn a_draft_in_reasoning_is_content_and_a_closing_tag_in_a_string_is_an_argument() {
+    let call = |name: &str| {
+        let call = json!({"name": name, "arguments": {"text": "</tool_call>"}});
+        format!("<tool_call>{call}</tool_call>")
+    };
+    let server = Running::start();
+    for (id, (question, opening)) in (0..).zip([("hi", "<think>"), ("think", "")]) {
+        let request = json!({
+            "messages": [{"role": "user", "content": question}],
+            "tools": [{"function": {"name": "real"}}],
+            "parallel_tool_calls": false,
+        });
+        let client = server.post("/v1/chat/completions", request);
+        server.expect(Told::Generate(id));
+        let thought = format!("{opening}{}</think>", call("draft"));
+        server.draw(id, 0, bytes(&format!("{thought}\n{}", call("real"))));
+        let message = &body(client)["choices"][0]["message"];
+        assert_eq!(message["content"], thought);
+        let function = json!({"name": "real", "arguments": r#"{"text":"</tool_call>"}"#});
+        assert_eq!(message["tool_calls"][0]["function"], function);
+        server.expect(Told::AbortSample(id, 0));
+        server.expect(Told::Abort(vec![id]));
+    }
+    server.stop().unwrap();
+}
+
+#[test]
+fn without_a_key_a_web_page_is_refused_and_local_programs_are_not() {
+    let server = Running::start();
+    // A request that is let in goes on to be refused for its empty prompt.
+    for (headers, status) in [
+        ("host: site.example|origin: http://site.example|content-type: text/plain", 403),
+        ("host: site.example:8000|content-type: application/json", 403),
+        ("host: 127.0.0.1.site.example", 403),
+        ("host: localhost.site.example", 403),
+        ("host: 127.0.0.1|origin: https://site.example|content-type: application/json", 403),
+        ("host: 127.0.0.1|origin: null|content-type: application/json", 403),
+        ("origin: http://localhost:3000|content-type: text/plain;x=application/json", 415),
+        ("host: localhost|sec-fetch-site: cross-site", 415),
+        ("origin: http://localhost:3000|content-type: Application/JSON; charset=utf-8", 400),
+        ("host: 127.0.0.1:8000|content-type: application/x-www-form-urlencoded", 400),
+        ("host: LocalHost:9", 400),
+        ("host: [::1]:8000", 400),
+        ("host: 0.0.0.0:8000", 400),
+    ] {
+        let lines = headers.replace('|', "\r\n") + "\r\n";
+        let response = response(server.post_with(&lines, "/v1/completions", json!({"prompt": ""})));
+        assert!(response.starts_with(&format!("HTTP/1.1 {status}")), "{headers}: {response}");
+    }
+    server.stop().unwrap();
+}
+
+#[test]
+fn a_huge_prompt_is_refused_from_its_start() {
+    let (server, text) = (Running::start(), "word ".repeat(1_580_000));
+    for (path, request) in [
+        ("/v1/completions", json!({"prompt": ["short", text]})),
+        ("/v1/chat/completions", json!({"messages": [{"role": "user", "content": text}]})),
+    ] {
+        let error = &body(server.post(path, request))["error"];
+        assert_eq!(error["code"], "context_length_exceeded");
+        assert!(error["message"].as_str().unwrap().contains("more than that"), "{error}");
+    }
     server.stop().unwrap();
 }
 

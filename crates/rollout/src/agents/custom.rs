@@ -46,7 +46,7 @@ async fn generate(agents: &Agents, episode: &Episode<'_>, ask: Ask) -> Result<An
     if !stops.is_empty() {
         return generate_until(agents, episode, &ask.prompt_ids, params, &stops).await;
     }
-    let completion = episode.sample(&ask.prompt_ids, params).await;
+    let completion = episode.sample(ask.prompt_ids.into(), params).await;
     let is_cut_off = completion.finish == Finish::Length;
     Ok(Answer { token_ids: completion.tokens, log_probs: completion.log_probs, is_cut_off })
 }

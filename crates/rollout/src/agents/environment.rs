@@ -15,20 +15,22 @@ pub(super) async fn play(
     remote: &Remote,
 ) -> Result<Verdict, Failure> {
     let observation = remote.reset(&prompt.agent, episode.seed).await?;
-    let mut dialogue = Dialogue::new(agents, episode, prompt.messages.clone(), Vec::new());
-    if !observation.is_empty() || dialogue.messages.is_empty() {
-        // Many templates refuse two of the user's messages in a row.
-        let question = dialogue.messages.pop_if(|message| message["role"] == "user");
+    let mut messages = prompt.messages.clone();
+    let shows_observation = !observation.is_empty() || messages.is_empty();
+    // Many templates refuse two of the user's messages in a row.
+    let question = messages.pop_if(|message| shows_observation && message["role"] == "user");
+    let mut dialogue = Dialogue::new(agents, episode, messages, Vec::new());
+    if shows_observation {
         let question = question.as_ref().and_then(|message| message["content"].as_str());
         let parts = Vec::from_iter(question.into_iter().chain([observation.as_str()]));
         dialogue.say("user", &parts.join("\n\n"));
     }
 
-    let (mut total, mut info) = (0.0, Default::default());
+    let (mut total, mut info, mut own_tokens) = (0.0, Default::default(), 0);
     while let Some(action) = dialogue.reply().await? {
         let turn = remote.step(&action.text).await?;
-        let last_token = episode.transcript().own_tokens().count() - 1;
-        episode.conduct().turn_rewards.push((last_token, turn.reward));
+        own_tokens += action.length;
+        episode.conduct().turn_rewards.push((own_tokens - 1, turn.reward));
         (total, info) = (total + turn.reward, turn.info);
         if turn.done || dialogue.is_out_of_turns() {
             break;

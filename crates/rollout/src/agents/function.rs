@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex};
 
 use ferl_agent::Remote;
+use ferl_data::Speakers;
 use ferl_protocol::{SamplingParams, Token};
 use ferl_reward::Failure;
 use futures_util::future::{Either, select};
@@ -45,7 +46,7 @@ pub(super) async fn play(
 ) -> Result<Verdict, Failure> {
     let gateway =
         agents.gateway.as_ref().ok_or_else(|| invalid("there is no server for agents"))?;
-    let history = Arc::new(Mutex::new(agents.history(episode)));
+    let history = Arc::new(Mutex::new(agents.history(episode, Speakers::Client)));
     let (sender, mut calls) = unbounded_channel();
     let door = gateway.open(history.clone(), sender);
     let mut agent = pin!(remote.run_function(name, door.base_url()));

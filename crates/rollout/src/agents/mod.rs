@@ -10,13 +10,13 @@ use std::sync::Arc;
 
 use ferl_agent::{Hosts, Kind};
 use ferl_config::Settings;
-use ferl_data::{Prompt, SINGLE_TURN, TOOL_AGENT, Tokenizer};
+use ferl_data::{Prompt, SINGLE_TURN, Speakers, TOOL_AGENT, Tokenizer};
 use ferl_reward::{Failure, FailureKind, Reward};
 use serde_json::{Map, Value};
 use tokio::sync::Semaphore;
 
 pub use self::function::{Call, Door, Gateway};
-use crate::episode::{Episode, History};
+use crate::episode::{Episode, Event, History};
 
 /// All that the loops beyond a single turn need.
 pub struct Agents {
@@ -47,7 +47,7 @@ pub(crate) async fn play(
         return Ok(Verdict::Open(Map::new()));
     };
     let _place = agents.places.acquire().await;
-    let remote = agents.hosts.episode(prompt.row.clone());
+    let remote = agents.hosts.episode(prompt.row.clone()).seeded(episode.own_seed());
     let known = agents.hosts.catalogue().agents.iter().find(|(known, _)| known == name);
     let verdict = match known.map(|(_, kind)| kind) {
         Some(Kind::Loop) => custom::play(agents, episode, name, &remote).await,
@@ -55,7 +55,9 @@ pub(crate) async fn play(
         Some(Kind::Function) => function::play(agents, episode, name, &remote).await,
         None if name == TOOL_AGENT => tools::play(agents, episode, prompt, &remote).await,
         None => Err(invalid(format!("there is no agent `{name}`"))),
-    }?;
+    };
+    episode.conduct().add(Event::LostCall, remote.lost_calls());
+    let verdict = verdict?;
     if episode.transcript().paths.is_empty() {
         return Err(invalid(format!("the agent `{name}` gave nothing of the model's to train on")));
     }
@@ -76,9 +78,14 @@ impl Agents {
         Self { hosts, gateway, settings: settings.clone(), tokenizer, vocabulary, places }
     }
 
-    fn history(&self, episode: &Episode) -> History {
+    fn history(&self, episode: &Episode, speakers: Speakers) -> History {
         let follows_template = self.settings.rollout.multi_turn.use_inference_chat_template;
-        History::new(self.tokenizer.clone(), &episode.params.stop_tokens, follows_template)
+        History::new(
+            self.tokenizer.clone(),
+            speakers,
+            &episode.params.stop_tokens,
+            follows_template,
+        )
     }
 
     /// Whether the model has had all the turns that it may have.

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use serde_json::{Map, Value, json};
 
 use super::dialogue::Dialogue;
-use super::{Agents, Verdict};
+use super::{Agents, Verdict, invalid};
 use crate::episode::{Episode, Event};
 use crate::hermes::{self, ToolCall};
 
@@ -30,7 +30,12 @@ pub(super) async fn play(
         if dialogue.is_out_of_turns() || !dialogue.has_tokens_left() {
             break;
         }
-        let mut calls = if names.is_empty() { Vec::new() } else { hermes::calls(&reply.spelling) };
+        let mut calls = Vec::new();
+        if !names.is_empty() {
+            let in_reasoning =
+                hermes::opens_reasoning(&agents.tokenizer, &reply.prompt).map_err(invalid)?;
+            calls = hermes::calls(&reply.spelling, in_reasoning);
+        }
         if calls.is_empty() {
             let Some(interaction) = &prompt.interaction else { break };
             let turn = remote.interact(interaction, &dialogue.messages).await?;

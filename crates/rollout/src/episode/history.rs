@@ -1,34 +1,56 @@
 //! Gives a growing conversation its tokens, without ever encoding what the model drew.
+//!
+//! The exchanges form a tree, and each holds only what it adds to its parent.
 
+use std::iter::successors;
 use std::sync::Arc;
 
 use ferl_base::Result;
-use ferl_data::Tokenizer;
+use ferl_data::{Conversation, Sequel, Speakers, Tokenizer};
 use serde_json::Value;
 
 /// A conversation that waits for the model's reply.
 #[derive(Clone)]
 pub struct Question {
     pub ids: Arc<[u32]>,
-    messages: Vec<Value>,
-    tools: Vec<Value>,
-    /// As the template renders it.
-    text: String,
+    branch: Branch,
 }
 
+impl Question {
+    /// How many of its messages an earlier question had. The next is the reply to that one.
+    pub fn repeated_messages(&self) -> usize {
+        self.branch.length - self.branch.new_messages.len()
+    }
+}
+
+/// Where a question lies in the tree.
 #[derive(Clone)]
+struct Branch {
+    /// The exchange that it goes on from.
+    parent: Option<usize>,
+    /// Those after the parent's question, from the echo of its reply on.
+    new_messages: Arc<[Value]>,
+    /// The number of messages, the parent's included.
+    length: usize,
+    /// How many ids are the parent's: all of those, or none if the conversation was encoded anew.
+    inherited_ids: usize,
+    tools: Arc<[Value]>,
+}
+
 struct Exchange {
-    question: Question,
-    tokens: Vec<u32>,
+    branch: Branch,
+    /// The question's ids that are not inherited, and then the reply's.
+    new_ids: Vec<u32>,
     reply: Value,
 }
 
-#[derive(Clone)]
 pub struct History {
     tokenizer: Arc<Tokenizer>,
+    speakers: Speakers,
     stop_tokens: Vec<u32>,
     /// Whether to obey a template that rewrites earlier turns, or keep them as they were drawn.
     follows_template: bool,
+    /// A parent comes before its children.
     exchanges: Vec<Exchange>,
     is_rewritten: bool,
 }
@@ -36,13 +58,14 @@ pub struct History {
 impl History {
     pub(crate) fn new(
         tokenizer: Arc<Tokenizer>,
+        speakers: Speakers,
         stop_tokens: &[u32],
         follows_template: bool,
     ) -> Self {
-        let stop_tokens = stop_tokens.to_vec();
         Self {
             tokenizer,
-            stop_tokens,
+            speakers,
+            stop_tokens: stop_tokens.to_vec(),
             follows_template,
             exchanges: Vec::new(),
             is_rewritten: false,
@@ -51,57 +74,95 @@ impl History {
 
     /// If the messages go on from a reply that was noted, so do the ids.
     pub fn ask(&mut self, messages: &[Value], tools: &[Value]) -> Result<Question> {
-        let text = self.tokenizer.render(messages, tools, true)?;
-        let earlier = self.exchanges.iter().filter(|earlier| earlier.begins(messages, tools));
-        let mut ids = None;
-        if let Some(earlier) = earlier.max_by_key(|earlier| earlier.question.messages.len()) {
-            let is_rewritten = !earlier.is_shown_by(&text);
-            self.is_rewritten |= is_rewritten;
-            if !(is_rewritten && self.follows_template) {
-                ids = self.extend(earlier, messages)?;
-            }
+        let mut begins: Vec<bool> = Vec::with_capacity(self.exchanges.len());
+        for exchange in &self.exchanges {
+            let Branch { parent, tools: offered, .. } = &exchange.branch;
+            let is_reached = parent.map_or_else(|| **offered == *tools, |parent| begins[parent]);
+            begins.push(is_reached && exchange.is_repeated_in(messages));
         }
-        let ids = ids.map_or_else(|| self.tokenizer.encode(&text), Ok)?.into();
-        Ok(Question { ids, messages: messages.to_vec(), tools: tools.to_vec(), text })
+        let earlier = (0..begins.len()).filter(|&index| begins[index]);
+        let parent = earlier.max_by_key(|&index| self.exchanges[index].branch.length);
+        self.ask_after(parent, messages, tools)
+    }
+
+    /// For messages that are known to go on from the last reply that was noted, if there is one.
+    pub(crate) fn ask_next(&mut self, messages: &[Value], tools: &[Value]) -> Result<Question> {
+        self.ask_after(self.exchanges.len().checked_sub(1), messages, tools)
     }
 
     /// `reply` is the assistant message that stands for `tokens`.
-    pub fn note(&mut self, question: Question, tokens: Vec<u32>, reply: Value) {
-        self.exchanges.push(Exchange { question, tokens, reply });
+    pub fn note(&mut self, Question { ids, branch }: Question, tokens: &[u32], reply: Value) {
+        let new_ids = [&ids[branch.inherited_ids..], tokens].concat();
+        self.exchanges.push(Exchange { branch, new_ids, reply });
     }
 
     pub(crate) fn is_rewritten(&self) -> bool {
         self.is_rewritten
     }
 
-    fn extend(&self, earlier: &Exchange, messages: &[Value]) -> Result<Option<Vec<u32>>> {
-        let Exchange { question, tokens, .. } = earlier;
+    fn ask_after(
+        &mut self,
+        parent: Option<usize>,
+        messages: &[Value],
+        tools: &[Value],
+    ) -> Result<Question> {
+        let conversation = Conversation::new(messages, tools, self.speakers);
+        let suffix = parent.map_or(Ok(None), |parent| self.suffix(parent, conversation))?;
+        let (ids, inherited_ids) = match parent.zip(suffix) {
+            Some((parent, suffix)) => {
+                let ids = self.join(parent, &suffix);
+                let inherited = ids.len() - suffix.len();
+                (ids, inherited)
+            }
+            None => {
+                (self.tokenizer.encode_rendered(&self.tokenizer.render_prompt(conversation)?)?, 0)
+            }
+        };
+        let earlier = parent.map(|parent| &self.exchanges[parent].branch);
+        let branch = Branch {
+            parent,
+            new_messages: messages[earlier.map_or(0, |earlier| earlier.length)..].into(),
+            length: messages.len(),
+            inherited_ids,
+            tools: earlier.map_or_else(|| tools.into(), |earlier| earlier.tools.clone()),
+        };
+        Ok(Question { ids: ids.into(), branch })
+    }
+
+    /// The ids that follow the parent's reply, or `None` if the messages must be encoded anew.
+    fn suffix(&mut self, parent: usize, conversation: Conversation) -> Result<Option<Vec<u32>>> {
+        let Exchange { branch, new_ids, .. } = &self.exchanges[parent];
         // Whichever stop token the model drew stands in for the template's.
-        let has_stopped = tokens.last().is_some_and(|last| self.stop_tokens.contains(last));
+        let has_stopped = new_ids.last().is_some_and(|last| self.stop_tokens.contains(last));
         let drawn_endings = if has_stopped { &self.stop_tokens[..] } else { &[] };
-        let reply = question.messages.len();
-        let sequel = self.tokenizer.ids_after(messages, reply, &question.tools, drawn_endings)?;
-        Ok(sequel.map(|sequel| [&question.ids[..], tokens, &sequel].concat()))
+        let Sequel { ids, rewrites } =
+            self.tokenizer.sequel(conversation, branch.length, drawn_endings)?;
+        self.is_rewritten |= rewrites;
+        Ok(ids.filter(|_| !(rewrites && self.follows_template)))
+    }
+
+    /// All ids through the reply of an exchange, and then `suffix`.
+    fn join(&self, exchange: usize, suffix: &[u32]) -> Vec<u32> {
+        let lineage = successors(Some(&self.exchanges[exchange]), |Exchange { branch, .. }| {
+            branch.parent.filter(|_| branch.inherited_ids > 0).map(|index| &self.exchanges[index])
+        });
+        let mut pieces = vec![suffix];
+        pieces.extend(lineage.map(|exchange| &exchange.new_ids[..]));
+        pieces.reverse();
+        pieces.concat()
     }
 }
 
 impl Exchange {
-    fn begins(&self, messages: &[Value], tools: &[Value]) -> bool {
-        let rest = messages.strip_prefix(&self.question.messages[..]).unwrap_or_default();
-        let is_echo = |echo: &Value| {
+    /// Whether `messages` have this exchange's own, and then its reply, in their places.
+    fn is_repeated_in(&self, messages: &[Value]) -> bool {
+        let Branch { new_messages, length, .. } = &self.branch;
+        messages.get(*length).is_some_and(|echo| {
             echo["role"] == "assistant"
                 && content(echo).trim() == content(&self.reply).trim()
                 && calls(echo).eq(calls(&self.reply))
-        };
-        self.question.tools == tools && rest.first().is_some_and(is_echo)
-    }
-
-    /// Trimming is no rewriting.
-    fn is_shown_by(&self, render: &str) -> bool {
-        let visible = |character: &char| !character.is_whitespace();
-        let mut shown = render.chars().filter(visible);
-        let said = self.question.text.chars().chain(content(&self.reply).chars());
-        said.filter(visible).all(|character| shown.next() == Some(character))
+                && messages[..*length].ends_with(new_messages)
+        })
     }
 }
 

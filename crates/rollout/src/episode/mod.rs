@@ -3,6 +3,10 @@
 mod conduct;
 mod desk;
 mod history;
+#[cfg(test)]
+pub(crate) mod testing;
+#[cfg(test)]
+mod tests;
 mod transcript;
 
 use std::cell::{RefCell, RefMut};
@@ -35,12 +39,30 @@ pub(crate) struct Episode<'a> {
 struct State<'a> {
     transcript: Transcript,
     conduct: Conduct,
-    /// The turns that the sampler keeps, each with the tokens that it has computed for them.
-    kept: Vec<(Ticket<'a>, Vec<u32>)>,
+    /// The latest turn of each branch. A turn takes the place of those that it extends.
+    kept: Vec<Kept<'a>>,
     /// How often each prompt has been given.
     repeats: HashMap<Stream, u64>,
     /// The turns that have begun.
     begun: usize,
+}
+
+/// A turn whose keys and values the sampler keeps.
+struct Kept<'a> {
+    turn: Turn<'a>,
+    /// The response but for its last token, which has not been through the model.
+    computed: Vec<u32>,
+}
+
+impl Kept<'_> {
+    fn len(&self) -> usize {
+        self.turn.prompt.len() + self.computed.len()
+    }
+
+    /// How many of the first tokens of `ids` the sampler has computed for this turn.
+    fn shares(&self, ids: &[u32]) -> usize {
+        common_start(&[&self.turn.prompt, &self.computed], ids)
+    }
 }
 
 /// A response that has been ordered.
@@ -50,6 +72,8 @@ pub(crate) struct Turn<'a> {
     prompt: Arc<[u32]>,
     /// The start of the prompt that earlier turns have computed.
     known: usize,
+    /// The episode's stream, keyed by each token of the prompt in turn.
+    key: Stream,
 }
 
 impl<'a> Episode<'a> {
@@ -58,6 +82,11 @@ impl<'a> Episode<'a> {
         let (group, seed) = (random.bits(u64::MAX), random.bits(u64::MAX - 1) >> 32);
         let random = random.child(sample as u64);
         Self { desk, group, params, random, seed, state: RefCell::default() }
+    }
+
+    /// Unlike `seed`, it differs between the episodes of a group.
+    pub fn own_seed(&self) -> u64 {
+        self.random.bits(u64::MAX)
     }
 
     pub fn conduct(&self) -> RefMut<'_, Conduct> {
@@ -80,13 +109,14 @@ impl<'a> Episode<'a> {
     /// Draws the only response of an episode.
     pub async fn sample_once(&self, prompt: &[u32]) {
         let order = self.order(prompt.into(), self.params.clone());
-        let prompt = order.prompt.clone();
-        self.finish(Turn { number: 0, ticket: self.desk.order(order), prompt, known: 0 }).await;
+        let (prompt, key) = (order.prompt.clone(), order.stream);
+        self.finish(Turn { number: 0, ticket: self.desk.order(order), prompt, known: 0, key })
+            .await;
     }
 
     /// Draws a response that a later turn may continue.
-    pub async fn sample(&self, prompt: &[u32], params: SamplingParams) -> Completion {
-        self.finish(self.begin(prompt.into(), params, None)).await
+    pub async fn sample(&self, prompt: Arc<[u32]>, params: SamplingParams) -> Completion {
+        self.finish(self.begin(prompt, params, None)).await
     }
 
     pub fn begin(
@@ -96,23 +126,27 @@ impl<'a> Episode<'a> {
         listener: Option<Listener>,
     ) -> Turn<'a> {
         let state = &mut *self.state.borrow_mut();
+        let reusable = &prompt[..prompt.len() - 1];
+        let shared = state.kept.iter().map(|kept| (kept.shares(reusable), &kept.turn));
+        let best = shared.max_by_key(|(known, turn)| (*known, turn.ticket.name));
         // Keyed by the prompt, since an agent's calls may arrive in any order.
-        let key = prompt.iter().fold(self.random, |stream, &id| stream.child(id.into()));
+        let (keyed, key) = match best {
+            Some((known, turn)) if known >= turn.prompt.len() => (turn.prompt.len(), turn.key),
+            _ => (0, self.random),
+        };
+        let key = prompt[keyed..].iter().fold(key, |stream, &id| stream.child(id.into()));
         let repeats = state.repeats.entry(key).or_default();
         *repeats += 1;
-        let reusable = &prompt[..prompt.len() - 1];
-        let kept = state.kept.iter();
-        let best =
-            kept.map(|(ticket, ids)| (common_start(ids.iter(), reusable), ticket.name)).max();
         let ticket = self.desk.order(Order {
             stream: key.child(*repeats),
             keep: true,
-            continues: best.map(|(_, name)| name),
+            continues: best.map(|(_, turn)| turn.ticket.name),
             listener,
             ..self.order(prompt.clone(), params)
         });
         state.begun += 1;
-        Turn { number: state.begun - 1, ticket, prompt, known: best.map_or(0, |(known, _)| known) }
+        let known = best.map_or(0, |(known, _)| known);
+        Turn { number: state.begun - 1, ticket, prompt, known, key }
     }
 
     fn order(&self, prompt: Arc<[u32]>, params: SamplingParams) -> Order {
@@ -161,7 +195,8 @@ impl<'a> Episode<'a> {
             transcript.is_cut_off = finish == Some(Finish::Length);
         }
         conduct.replies += 1;
-        kept.push((turn.ticket, [&turn.prompt, &tokens[..tokens.len() - 1]].concat()));
+        kept.retain(|earlier| earlier.shares(&turn.prompt) < earlier.len());
+        kept.push(Kept { turn, computed: tokens[..tokens.len() - 1].to_vec() });
     }
 
     pub fn end(self) -> (Transcript, Conduct) {

@@ -25,6 +25,11 @@ impl Path {
         self.prompt.len() + self.response.len()
     }
 
+    /// How many tokens `ids` has in common with the start of the path.
+    fn shares(&self, ids: &[u32]) -> usize {
+        common_start(&[&self.prompt, &self.response], ids)
+    }
+
     /// The places in the response of the model's own tokens.
     fn own(&self) -> impl Iterator<Item = usize> {
         (0..self.response.len()).filter(|&place| self.is_own[place])
@@ -40,8 +45,18 @@ impl Path {
     }
 }
 
-pub(crate) fn common_start<'a>(one: impl Iterator<Item = &'a u32>, other: &[u32]) -> usize {
-    one.zip(other).take_while(|(a, b)| a == b).count()
+/// How many tokens `ids` has in common with the start of `pieces`, laid end to end.
+pub(crate) fn common_start(pieces: &[&[u32]], ids: &[u32]) -> usize {
+    // Slices are compared many tokens at a time.
+    const BLOCK: usize = 1024;
+    let mut same = 0;
+    for block in pieces.iter().flat_map(|piece| piece.chunks(BLOCK)) {
+        if !ids[same..].starts_with(block) {
+            return same + block.iter().zip(&ids[same..]).take_while(|(a, b)| a == b).count();
+        }
+        same += block.len();
+    }
+    same
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -62,7 +77,7 @@ pub struct Transcript {
 impl Transcript {
     /// What `prompt` would add to the length.
     pub(crate) fn novel(&self, prompt: &[u32]) -> usize {
-        let known = self.paths.iter().map(|path| common_start(path.tokens(), prompt)).max();
+        let known = self.paths.iter().map(|path| path.shares(prompt)).max();
         known.map_or(0, |known| prompt.len() - known)
     }
 
@@ -81,7 +96,7 @@ impl Transcript {
         {
             self.length = self.length + later.len() - prompt.len();
         }
-        let is_extended = |path: &Path| common_start(path.tokens(), prompt) == path.len();
+        let is_extended = |path: &Path| path.shares(prompt) == path.len();
         let index = self.paths.iter().rposition(is_extended).unwrap_or_else(|| {
             self.paths.push(Path { prompt: prompt.clone(), ..Path::default() });
             self.paths.len() - 1
@@ -111,7 +126,7 @@ impl Transcript {
     pub(crate) fn recall(&self, prompt: &[u32], response: &[u32]) -> Vec<Option<f32>> {
         let (whole, mut found) = ([prompt, response].concat(), vec![None; response.len()]);
         for path in &self.paths {
-            let same = prompt.len()..common_start(path.tokens(), &whole);
+            let same = prompt.len()..path.shares(&whole);
             for place in path.own().filter(|place| same.contains(&(path.prompt.len() + place))) {
                 found[path.prompt.len() + place - prompt.len()] = Some(path.log_probs[place]);
             }
@@ -124,7 +139,7 @@ impl Transcript {
         let (Some(first), Some(last)) = (self.first_prompt(), self.paths.last()) else {
             return (&[], Vec::new());
         };
-        let start = common_start(last.prompt.iter(), first);
+        let start = common_start(&[&last.prompt], first);
         (first, last.tokens().skip(start).copied().collect())
     }
 

@@ -1,46 +1,95 @@
 //! From a request's messages and tools to its prompt.
 
-use ferl_data::Tokenizer;
+use ferl_base::Error;
+use ferl_data::{Conversation, Speakers, Tokenizer};
 use serde_json::{Map, Value, json};
 
 use super::ApiError;
 use super::fields::Fields;
 
+/// What vLLM's clients may put among a template's arguments, though it is no variable.
+const NOT_VARIABLES: [&str; 5] =
+    ["add_generation_prompt", "chat_template", "continue_final_message", "messages", "tools"];
+
 pub struct Chat {
     pub messages: Vec<Value>,
     pub tools: Vec<Value>,
-    pub prompt: String,
+    variables: Map<String, Value>,
     /// The most tool calls that a response may make.
     pub max_calls: usize,
 }
 
-pub fn read(request: &mut Fields, tokenizer: &Tokenizer) -> Result<Chat, ApiError> {
-    let messages = request.require("messages")?;
-    let messages = (request.each("messages", messages)?.into_iter())
-        .map(message)
-        .collect::<Result<Vec<_>, _>>()?;
-    if messages.is_empty() {
-        return Err(request.invalid("messages", "this is empty; give at least one message"));
+impl Chat {
+    /// In an episode, the template's arguments are the run's.
+    pub fn read(request: &mut Fields, is_episode: bool) -> Result<Self, ApiError> {
+        let messages = request.require("messages")?;
+        let messages = (request.each("messages", messages)?.into_iter())
+            .map(message)
+            .collect::<Result<Vec<_>, _>>()?;
+        if messages.is_empty() {
+            return Err(request.invalid("messages", "this is empty; give at least one message"));
+        }
+        let tools = tools(request)?;
+        let is_parallel = request.take("parallel_tool_calls")?.unwrap_or(true);
+        let most_calls = if is_parallel { usize::MAX } else { 1 };
+        let variables = if is_episode { Map::new() } else { variables(request)? };
+        Ok(Self {
+            max_calls: if tools.is_empty() { 0 } else { most_calls },
+            messages,
+            tools,
+            variables,
+        })
     }
-    let tools = tools(request)?;
-    let is_parallel = request.take("parallel_tool_calls")?.unwrap_or(true);
 
-    let render = |tools: &[Value]| tokenizer.render(&messages, tools, true);
-    // The error's subject is a path on the server, and its remedy a setting of training.
-    let prompt = render(&tools).map_err(|error| {
-        let cause = &error.problems()[0].cause;
-        let remedy = "change the messages, or send a prompt of your own to /v1/completions";
-        request.invalid("messages", format!("{cause}; {remedy}"))
-    })?;
-    if tools.is_empty() {
-        return Ok(Chat { messages, tools, prompt, max_calls: 0 });
+    pub fn conversation(&self) -> Conversation<'_> {
+        let plain = Conversation::new(&self.messages, &self.tools, Speakers::Client);
+        Conversation { variables: Some(&self.variables), ..plain }
     }
-    if render(&[]).is_ok_and(|without| without == prompt) {
-        let message = "the chat template does not show tools to the model; \
-                       leave them out, or serve a model that was trained to call them";
-        return Err(request.invalid("tools", message));
+
+    /// Refuses tools, messages and calls that the model would not be shown. The first `checked`
+    /// messages have passed before, and are not all rendered again.
+    pub fn check_shown(&self, tokenizer: &Tokenizer, checked: usize) -> Result<(), ApiError> {
+        let whole = self.conversation();
+        let first_reply = self.messages.iter().position(|message| message["role"] == "assistant");
+        let opening = &self.messages[..first_reply.unwrap_or(self.messages.len()).max(1)];
+        let render = |tools| {
+            tokenizer.render_prompt(Conversation { messages: opening, tools, ..whole }).ok()
+        };
+        if !self.tools.is_empty()
+            && render(whole.tools).is_some_and(|with| render(&[]) == Some(with))
+        {
+            let message = "the chat template does not show tools to the model; \
+                           leave them out, or serve a model that was trained to call them";
+            return Err(ApiError::invalid("tools", message));
+        }
+        if checked > opening.len() {
+            let excerpt = [opening, &self.messages[checked..]].concat();
+            if tokenizer.left_out(Conversation { messages: &excerpt, ..whole }).is_none() {
+                return Ok(());
+            }
+        }
+        tokenizer.left_out(whole).map_or(Ok(()), |part| {
+            let remedy = "put it in a user's message, or use a model whose template shows it";
+            Err(ApiError::invalid("messages", format!("this has {part}; {remedy}")))
+        })
     }
-    Ok(Chat { messages, tools, prompt, max_calls: if is_parallel { usize::MAX } else { 1 } })
+}
+
+fn variables(request: &mut Fields) -> Result<Map<String, Value>, ApiError> {
+    let variables: Map<String, Value> = request.take("chat_template_kwargs")?.unwrap_or_default();
+    match NOT_VARIABLES.into_iter().find(|name| variables.contains_key(*name)) {
+        Some(name) => {
+            Err(ApiError::unsupported(&format!("chat_template_kwargs.{name}"), "leave it out"))
+        }
+        None => Ok(variables),
+    }
+}
+
+/// The error's own subject is a path on the server, and its remedy a setting of training.
+pub fn template_error(error: Error) -> ApiError {
+    let cause = &error.problems()[0].cause;
+    let remedy = "change the messages, or send a prompt of your own to /v1/completions";
+    ApiError::invalid("messages", format!("{cause}; {remedy}"))
 }
 
 /// Those that the model is shown, as they were sent.

@@ -49,6 +49,11 @@ impl Fields {
         parsed.transpose().map_err(|error| self.invalid(name, error))
     }
 
+    /// Takes a field as it is, where `require` would build it anew.
+    pub fn require_value(&mut self, name: &str) -> Result<Value, ApiError> {
+        self.left.shift_remove(name).ok_or_else(|| self.invalid(name, "this is required"))
+    }
+
     pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, ApiError> {
         (self.take(name)?).ok_or_else(|| self.invalid(name, "this is required"))
     }

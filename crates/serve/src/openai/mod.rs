@@ -3,6 +3,7 @@
 mod chat;
 mod error;
 mod fields;
+mod length;
 mod order;
 mod reply;
 

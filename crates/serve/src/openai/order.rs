@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use ferl_protocol::SamplingParams;
-use ferl_rollout::Question;
+use ferl_rollout::{Question, hermes};
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::chat::{Chat, template_error};
 use super::fields::Fields;
-use super::{ApiError, Endpoint, chat, random};
+use super::{ApiError, Endpoint, length, random};
 use crate::Model;
 use crate::choice::Reading;
 use crate::gateway::Line;
@@ -82,11 +83,7 @@ impl Order {
             Endpoint::Completions => Input::completions(&mut fields, model, context)?,
         };
         let samples = fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1);
-        let choices = input.prompts.len() * samples;
-        if choices > MAX_CHOICES {
-            let message = format!("this makes {choices} choices; ask for at most {MAX_CHOICES}");
-            return Err(fields.invalid(input.field, message));
-        }
+        check_choices(input.field, input.prompts.len() * samples)?;
         let params = sampling(&mut fields, model)?;
         let streams = fields.take("stream")?.unwrap_or(false);
         let order = Self {
@@ -132,15 +129,22 @@ impl Input {
         context: usize,
         episode: Option<&Line>,
     ) -> Result<Self, ApiError> {
-        let chat::Chat { messages, tools, prompt, max_calls } =
-            chat::read(fields, &model.tokenizer)?;
-        let question = episode.map(|line| line.history().ask(&messages, &tools)).transpose();
-        let question =
-            question.map_err(|error| fields.invalid("messages", &error.problems()[0].cause))?;
+        let (chat, tokenizer) = (Chat::read(fields, episode.is_some())?, &model.tokenizer);
+        let question = episode.map(|line| line.history().ask(&chat.messages, &chat.tools));
+        let question = question.transpose().map_err(template_error)?;
         let ids = match &question {
             Some(question) => question.ids.to_vec(),
-            None => encode(&prompt, "messages", model)?,
+            None => {
+                let prompt =
+                    tokenizer.render_prompt(chat.conversation()).map_err(template_error)?;
+                let encode = || tokenizer.encode_rendered(&prompt);
+                length::encode_within(context, "messages", tokenizer, &prompt.text(), encode)?
+            }
         };
+        chat.check_shown(tokenizer, question.as_ref().map_or(0, Question::repeated_messages))?;
+        let max_calls = chat.max_calls;
+        let in_reasoning = max_calls > 0
+            && hermes::opens_reasoning(tokenizer, &ids).map_err(ApiError::internal)?;
         let alternatives = fields.within("top_logprobs", 0..=MAX_ALTERNATIVES)?;
         let log_probs = match (fields.take("logprobs")?, alternatives.unwrap_or(0)) {
             (Some(true), alternatives) => Some(alternatives),
@@ -156,28 +160,35 @@ impl Input {
             default_tokens: context,
             context,
             question,
-            reading: Reading { stops: stops(fields)?, log_probs, max_calls, is_message: true },
+            reading: Reading {
+                stops: stops(fields)?,
+                log_probs,
+                max_calls,
+                in_reasoning,
+                is_message: true,
+            },
         })
     }
 
     fn completions(fields: &mut Fields, model: &Model, context: usize) -> Result<Self, ApiError> {
-        #[derive(Deserialize)]
-        #[serde(untagged, expecting = "give a string, a list of token ids, or a list of either")]
-        enum Prompts {
-            Text(String),
-            Ids(Vec<u32>),
-            Texts(Vec<String>),
-            Lists(Vec<Vec<u32>>),
-        }
-        let encode = |text: String| encode(&text, "prompt", model);
+        let prompts = match fields.require_value("prompt")? {
+            Value::Array(items) if items.first().is_some_and(|first| !first.is_number()) => items,
+            one => vec![one],
+        };
+        check_choices("prompt", prompts.len())?;
+        let read = |prompt| match prompt {
+            Value::String(text) => {
+                let encode = || model.tokenizer.encode(&text);
+                length::encode_within(context, "prompt", &model.tokenizer, &text, encode)
+            }
+            ids => Vec::<u32>::deserialize(ids).map_err(|_| {
+                fields.invalid("prompt", "give a string, a list of token ids, or a list of either")
+            }),
+        };
+        let prompts = prompts.into_iter().map(read).collect::<Result<_, _>>()?;
         Ok(Self {
             field: "prompt",
-            prompts: match fields.require("prompt")? {
-                Prompts::Text(text) => vec![encode(text)?],
-                Prompts::Ids(ids) => vec![ids],
-                Prompts::Texts(texts) => texts.into_iter().map(encode).collect::<Result<_, _>>()?,
-                Prompts::Lists(lists) => lists,
-            },
+            prompts,
             max_tokens: fields.within("max_tokens", 1..=context)?,
             default_tokens: COMPLETION_TOKENS,
             context,
@@ -186,6 +197,7 @@ impl Input {
                 stops: stops(fields)?,
                 log_probs: fields.within("logprobs", 0..=MAX_ALTERNATIVES)?,
                 max_calls: 0,
+                in_reasoning: false,
                 is_message: false,
             },
         })
@@ -208,12 +220,8 @@ impl Input {
         }
         let (room, wanted) = (context.saturating_sub(ids.len()), self.max_tokens.unwrap_or(1));
         if wanted > room {
-            let message = format!(
-                "the maximum context length is {context} tokens, and this needs {} for the prompt \
-                 and {wanted} for the response; shorten either, or raise --max-model-len",
-                ids.len()
-            );
-            return Err(invalid(message).coded("context_length_exceeded"));
+            let needs = format!("{} for the prompt and {wanted} for the response", ids.len());
+            return Err(length::exceeded(self.field, context, &needs));
         }
         Ok(Prompt {
             ids: ids.into(),
@@ -225,9 +233,12 @@ impl Input {
     }
 }
 
-fn encode(text: &str, field: &str, model: &Model) -> Result<Vec<u32>, ApiError> {
-    (model.tokenizer.encode(text))
-        .map_err(|error| ApiError::invalid(field, &error.problems()[0].cause))
+fn check_choices(field: &str, choices: usize) -> Result<(), ApiError> {
+    if choices > MAX_CHOICES {
+        let message = format!("this makes {choices} choices; ask for at most {MAX_CHOICES}");
+        return Err(ApiError::invalid(field, message));
+    }
+    Ok(())
 }
 
 /// `max_tokens` is set for each prompt.
