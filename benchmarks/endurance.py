@@ -41,7 +41,8 @@ def main() -> None:
             driver = psutil.Process(run.pid)
             for step, _ in enumerate(run.stdout, 1):
                 if step % max(1, steps // 10) == 0:
-                    hosts = sum(child.memory_info().rss for child in driver.children())
+                    children = driver.children(recursive=True)
+                    hosts = sum(child.memory_info().rss for child in children)
                     own = driver.memory_info().rss
                     print(
                         f"step {step}: {own / 1e6:.0f} MB, hosts {hosts / 1e6:.0f} MB", flush=True

@@ -150,7 +150,7 @@ def test_prose_in_a_plugin_file_is_no_slip(tmp_path, text):
     ("entry", "cause"),
     [
         ("{a: 1, a: 2}", "'a' is given twice"),
-        ("{a:1}", "'a:1' needs a space"),
+        ("{a:1}", "'a' needs a space"),
         ("a\u00a0: 1", "no-break"),
         ("a: \u201cb\u201d", "curly quotes"),
     ],

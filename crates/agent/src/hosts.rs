@@ -9,7 +9,7 @@ use ferl_reward::Launcher;
 use serde_json::{Map, Value};
 
 use crate::process::Process;
-use crate::protocol::{Catalogue, Request, Setup, Work};
+use crate::protocol::{Catalogue, Idempotent, Request, Setup, Work};
 use crate::remote::Remote;
 
 /// A limit of over a year is as good as none, and fits in JSON and in a clock.
@@ -37,10 +37,11 @@ impl Hosts {
             Error::new("rollout.multi_turn", error.to_string(), "rename that file or folder")
         })?;
         let places = limits.processes.max(1);
-        let pool = Pool {
+        let mut pool = Pool {
             launcher: launcher.clone(),
             set_up,
             limits,
+            idempotent: Idempotent::default(),
             shared: Mutex::new(vec![None; places]),
             quarantines: (0..places).map(|_| Default::default()).collect(),
             next_id: AtomicU64::new(0),
@@ -49,6 +50,7 @@ impl Hosts {
         let (first, loaded) = pool.launch()?;
         let catalogue =
             loaded.recv().map_err(|error| Error::internal("a tool process", error))??;
+        pool.idempotent = catalogue.idempotent.clone();
         lock(&pool.shared)[0] = Some(first);
         Ok(Self { pool: Arc::new(pool), catalogue })
     }
@@ -71,6 +73,7 @@ pub struct Pool {
     launcher: Launcher,
     set_up: String,
     limits: Limits,
+    pub idempotent: Idempotent,
     shared: Mutex<Vec<Place>>,
     /// Processes that run one call at a time, to show whether it is what brought another down.
     quarantines: Vec<tokio::sync::Mutex<Place>>,

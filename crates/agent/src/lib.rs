@@ -10,7 +10,7 @@ mod remote;
 mod supervisor;
 
 pub use hosts::{Hosts, Limits};
-pub use protocol::{Answer, Ask, Catalogue, Kind, LoopOutput, Setup, ToolResult, Turn};
+pub use protocol::{Answer, Ask, Catalogue, Idempotent, Kind, LoopOutput, Setup, ToolResult, Turn};
 pub use remote::Remote;
 
 #[cfg(test)]

@@ -21,6 +21,10 @@ pub struct Setup {
     /// For that environment's constructor or that function.
     pub kwargs: Map<String, Value>,
     pub tokenizer_folder: PathBuf,
+    /// What the driver gives the chat template, so that a custom loop renders as it does.
+    pub template_arguments: Map<String, Value>,
+    /// What the template takes for the present, in RFC 3339's form.
+    pub template_date: Option<String>,
     /// The resolved settings, which custom loops are given in verl's shape.
     pub settings: Value,
 }
@@ -31,6 +35,15 @@ pub struct Catalogue {
     pub tools: Vec<Value>,
     pub interactions: Vec<String>,
     pub agents: Vec<(String, Kind)>,
+    pub idempotent: Idempotent,
+}
+
+/// The names of the plug-ins which say that it is safe to repeat their calls.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+pub struct Idempotent {
+    pub tools: Vec<String>,
+    pub interactions: Vec<String>,
+    pub environments: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -92,6 +105,11 @@ pub enum Request<'a> {
         row: &'a Map<String, Value>,
         seed: Option<u64>,
     },
+    /// Adds to the episode's conversation.
+    Extend {
+        episode: u64,
+        messages: &'a [Value],
+    },
     /// Always answered by [`Reply::Finished`], even if it is cancelled.
     Call {
         id: u64,
@@ -108,11 +126,13 @@ pub enum Request<'a> {
 }
 
 /// A method of the host's `Episode`, with its arguments.
+///
+/// `messages` counts those of the conversation, from its start, that the call sees.
 #[derive(Debug, Clone, Serialize)]
 #[serde(tag = "method", rename_all = "snake_case")]
 pub enum Work {
-    Tool { name: String, arguments: Map<String, Value>, messages: Vec<Value> },
-    Interact { name: String, messages: Vec<Value> },
+    Tool { name: String, arguments: Map<String, Value>, messages: usize },
+    Interact { name: String, messages: usize },
     Reset { agent: String, seed: u64 },
     Step { action: String },
     RunFunction { agent: String, base_url: String },

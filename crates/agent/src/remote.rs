@@ -1,9 +1,11 @@
 //! An episode's calls, and how they survive the loss of a process.
 //!
-//! A call that did not cause the loss is made again in another process. The episode's environment or
-//! simulated user is rebuilt there by repeating its calls, which must give the same answers.
+//! A call that had not begun goes to another process. One that had may have taken effect, so it is
+//! made again only if its plug-in is idempotent. Such an environment or simulated user is rebuilt by
+//! repeating its calls, which must give the same answers.
 
 use std::future::poll_fn;
+use std::mem;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
@@ -31,6 +33,8 @@ pub struct Remote {
     home: Mutex<Option<Arc<Visit>>>,
     /// The calls that left state behind, with their results.
     history: Mutex<Vec<(Work, Value)>>,
+    /// The conversation so far. Each process is sent each message once.
+    messages: Mutex<Vec<Value>>,
     row: Map<String, Value>,
     seed: Option<u64>,
     lost_calls: AtomicUsize,
@@ -45,6 +49,8 @@ struct Visit {
     ending: (u64, f64),
     /// How much of the history this process has seen.
     seen: AtomicUsize,
+    /// How many of the messages it has been sent.
+    sent: AtomicUsize,
 }
 
 impl Drop for Visit {
@@ -66,8 +72,8 @@ impl Drop for Unfinished<'_> {
 
 impl Remote {
     pub(crate) fn new(pool: Arc<Pool>, row: Map<String, Value>) -> Self {
-        let (home, history, lost_calls) = Default::default();
-        Self { home, history, row, seed: None, lost_calls, pool }
+        let (home, history, messages, lost_calls) = Default::default();
+        Self { home, history, messages, row, seed: None, lost_calls, pool }
     }
 
     /// Seeds the global random generators that the episode's plug-ins see.
@@ -81,18 +87,20 @@ impl Remote {
     }
 
     /// Creates, executes and releases a tool. Several calls may run at once.
+    ///
+    /// `messages` begins with those of the episode's earlier calls, here and in [`Self::interact`].
     pub async fn tool(
         &self,
         name: &str,
         arguments: Map<String, Value>,
         messages: &[Value],
     ) -> Result<ToolResult, Failure> {
-        self.call(Work::Tool { name: name.into(), arguments, messages: messages.to_vec() }).await
+        self.call(Work::Tool { name: name.into(), arguments, messages: self.note(messages) }).await
     }
 
     /// Starts the interaction at its first use.
     pub async fn interact(&self, name: &str, messages: &[Value]) -> Result<Turn, Failure> {
-        self.call(Work::Interact { name: name.into(), messages: messages.to_vec() }).await
+        self.call(Work::Interact { name: name.into(), messages: self.note(messages) }).await
     }
 
     /// Makes the environment, and gives its first observation.
@@ -116,6 +124,14 @@ impl Remote {
         generate: impl AsyncFn(Ask) -> Result<Answer, String>,
     ) -> Result<LoopOutput, Failure> {
         self.call_with(Work::RunLoop { agent: agent.into(), sampling_params }, &generate).await
+    }
+
+    /// Keeps the new messages, and gives the number of all.
+    fn note(&self, messages: &[Value]) -> usize {
+        let mut known = lock(&self.messages);
+        let new = messages.get(known.len()..).unwrap_or_default();
+        known.extend_from_slice(new);
+        messages.len()
     }
 
     async fn call<T: DeserializeOwned>(&self, work: Work) -> Result<T, Failure> {
@@ -143,9 +159,14 @@ impl Remote {
         work: &Work,
         generate: &impl AsyncFn(Ask) -> Result<Answer, String>,
     ) -> Result<Value, Failure> {
+        let is_idempotent = self.is_idempotent(work);
+        let mut may_reconnect = is_idempotent;
         for _ in 0..MAX_SHARED_ATTEMPTS {
             let visit = self.home()?;
-            let Loss { failure, part } = match self.attempt(&visit, work, generate).await {
+            let Loss { failure, part, .. } = match self.attempt(&visit, work, generate).await {
+                Ok(outcome) if lost_its_server(&outcome) && mem::take(&mut may_reconnect) => {
+                    continue;
+                }
                 Ok(outcome) => return outcome,
                 Err(loss) => loss,
             };
@@ -153,18 +174,36 @@ impl Remote {
             match part {
                 Part::Queued => {}
                 Part::Fatal => return Err(failure),
-                _ if work.is_whole_episode() => {
-                    let detail = format!("{}, while it ran other episodes too", failure.detail);
+                Part::Bystander if is_idempotent => {}
+                Part::Suspect if is_idempotent => break,
+                Part::Bystander => {
+                    let detail = format!("{}, because of another call", failure.detail);
+                    return Err(Failure { kind: FailureKind::Skipped, detail });
+                }
+                Part::Suspect => {
+                    let detail = format!("{}, while it ran other calls too", failure.detail);
                     return Err(Failure { kind: FailureKind::Crash, detail });
                 }
-                Part::Bystander => {}
-                Part::Suspect => break,
             }
         }
         let (process, _alone) =
             self.pool.quarantine().await.map_err(|error| cannot_start(&error))?;
         let outcome = self.attempt(&self.visit(process), work, generate).await;
         outcome.unwrap_or_else(|loss| Err(loss.failure))
+    }
+
+    fn is_idempotent(&self, work: &Work) -> bool {
+        let idempotent = &self.pool.idempotent;
+        match work {
+            Work::Tool { name, .. } => idempotent.tools.contains(name),
+            Work::Interact { name, .. } => idempotent.interactions.contains(name),
+            Work::Reset { agent, .. } => idempotent.environments.contains(agent),
+            Work::Step { .. } => matches!(
+                lock(&self.history).first(),
+                Some((Work::Reset { agent, .. }, _)) if idempotent.environments.contains(agent)
+            ),
+            Work::RunFunction { .. } | Work::RunLoop { .. } | Work::End => false,
+        }
     }
 
     /// Brings the process up to date, if the call depends on earlier ones, and makes it.
@@ -178,12 +217,17 @@ impl Remote {
             return self.exchange(visit, work, generate).await;
         }
         let missed = lock(&self.history)[visit.seen.load(Ordering::Relaxed)..].to_vec();
+        if !missed.is_empty() && !self.is_idempotent(work) {
+            self.lost_calls.fetch_add(1, Ordering::Relaxed);
+            let detail = "the tool process was lost, and with it the state of the episode";
+            return Ok(Err(Failure { kind: FailureKind::Skipped, detail: detail.into() }));
+        }
         for (earlier, expected) in missed {
             let repeated = self.exchange(visit, &earlier, generate).await?;
             if !repeated.is_ok_and(|repeated| is_same_answer(&repeated, &expected)) {
                 let detail = "the tool process was lost, and the episode went differently in \
                               another when its turns were repeated";
-                return Ok(Err(Failure { kind: FailureKind::Crash, detail: detail.into() }));
+                return Ok(Err(Failure { kind: FailureKind::Skipped, detail: detail.into() }));
             }
             visit.seen.fetch_add(1, Ordering::Relaxed);
         }
@@ -195,10 +239,15 @@ impl Remote {
     /// Sends a call, and serves its requests for tokens until it has finished.
     async fn exchange(
         &self,
-        Visit { process, episode, .. }: &Visit,
+        Visit { process, episode, sent, .. }: &Visit,
         work: &Work,
         generate: &impl AsyncFn(Ask) -> Result<Answer, String>,
     ) -> Result<Result<Value, Failure>, Loss> {
+        if matches!(work, Work::Tool { .. } | Work::Interact { .. }) {
+            let known = lock(&self.messages);
+            let messages = &known[sent.swap(known.len(), Ordering::Relaxed)..];
+            process.send(&Request::Extend { episode: *episode, messages });
+        }
         let id = self.pool.next_id();
         let mut inbox = process.call(id, *episode, self.pool.limit_s(work), work);
         let mut unfinished = Unfinished(process, Some(id));
@@ -216,9 +265,13 @@ impl Remote {
                 }
                 News::Finished(outcome) => {
                     unfinished.1 = None;
+                    self.lost_calls.fetch_add(lost_its_server(&outcome).into(), Ordering::Relaxed);
                     return Ok(outcome);
                 }
-                News::Lost(loss) => return Err(loss),
+                News::Lost(loss) => {
+                    self.lost_calls.fetch_add(loss.had_begun.into(), Ordering::Relaxed);
+                    return Err(loss);
+                }
             }
         }
     }
@@ -236,7 +289,7 @@ impl Remote {
         let episode = self.pool.next_id();
         process.send(&Request::Begin { episode, row: &self.row, seed: self.seed });
         let ending = (self.pool.next_id(), self.pool.limit_s(&Work::End));
-        Visit { process, episode, ending, seen: AtomicUsize::new(0) }
+        Visit { process, episode, ending, seen: AtomicUsize::new(0), sent: AtomicUsize::new(0) }
     }
 
     /// Tells the user which setting a timeout comes from, and the model only that it happened.
@@ -252,6 +305,11 @@ impl Remote {
             ..failure
         }
     }
+}
+
+/// A host reports a crash only of an MCP server.
+fn lost_its_server(outcome: &Result<Value, Failure>) -> bool {
+    outcome.as_ref().is_err_and(|failure| failure.kind == FailureKind::Crash)
 }
 
 /// Whether the model would see and earn the same. `info` may hold times or ids.

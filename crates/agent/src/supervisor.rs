@@ -42,6 +42,8 @@ pub enum News {
 pub struct Loss {
     pub failure: Failure,
     pub part: Part,
+    /// Whether the user's code may have run for it.
+    pub had_begun: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -65,6 +67,8 @@ struct Call {
 enum State {
     Loading(Sender<Result<Catalogue>>),
     Serving,
+    /// It was stuck, in this call if that is known. Its last replies may still tell of calls that began.
+    Killed(Option<u64>),
     /// With what a call that comes too late is told.
     Lost(Failure, Part),
 }
@@ -107,7 +111,11 @@ impl Supervisor {
 
     fn call(&mut self, id: u64, limit_s: f64, line: String, news: UnboundedSender<News>) {
         if let State::Lost(failure, part) = &self.state {
-            let _ = news.send(News::Lost(Loss { failure: failure.clone(), part: *part }));
+            let _ = news.send(News::Lost(Loss {
+                failure: failure.clone(),
+                part: *part,
+                had_begun: false,
+            }));
         } else {
             self.calls.insert(id, Call { news, limit_s, has_begun: false });
             let _ = self.lines.send(line);
@@ -163,8 +171,11 @@ impl Supervisor {
     }
 
     fn time_out(&mut self, cause: Option<u64>) {
-        let detail = "the tool process was stuck, and was killed".into();
-        self.lose(Failure { kind: FailureKind::Timeout, detail }, cause);
+        if matches!(self.state, State::Serving) {
+            self.is_open.store(false, Ordering::Relaxed);
+            self.guard = None;
+            self.state = State::Killed(cause);
+        }
     }
 
     /// `how` completes "the process ...".
@@ -175,6 +186,10 @@ impl Supervisor {
                 format!("the Python process {how} while it loaded the plug-ins"),
                 "see its output above, and check that their files import by themselves",
             ));
+        }
+        if let State::Killed(cause) = self.state {
+            let detail = "the tool process was stuck, and was killed".into();
+            return self.lose(Failure { kind: FailureKind::Timeout, detail }, cause);
         }
         let detail = format!("the tool process {how}");
         self.lose(Failure { kind: FailureKind::Crash, detail }, None);
@@ -200,12 +215,14 @@ impl Supervisor {
 
     /// Kills the process, and tells each call its part.
     fn settle(&mut self, failure: Failure, latecomers: Part, part: impl Fn(u64, &Call) -> Part) {
-        if self.guard.take().is_none() {
+        if matches!(self.state, State::Lost(..)) {
             return;
         }
         self.is_open.store(false, Ordering::Relaxed);
+        self.guard = None;
         for (id, call) in self.calls.drain() {
-            let loss = Loss { failure: failure.clone(), part: part(id, &call) };
+            let (part, had_begun) = (part(id, &call), call.has_begun);
+            let loss = Loss { failure: failure.clone(), part, had_begun };
             let _ = call.news.send(News::Lost(loss));
         }
         self.state = State::Lost(failure, latecomers);

@@ -1,19 +1,35 @@
 //! Reward and tool processes on other nodes. A worker starts each one, and passes its lines on.
 //!
-//! Toward the process goes `Some(line)`, or `None` for the end of its input. Back comes `Ok(line)`,
-//! and at last `Err(how it ended)`. Closing the connection kills it.
+//! Closing the connection kills the process.
 
 use std::io::{self, BufReader};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
 use ferl_base::Result;
 use ferl_config::RewardSettings;
-use ferl_reward::{Ended, Launcher, Nodes, Process, Replies, Requests};
+use ferl_reward::{Ended, Launcher, Nodes, Process, Replies, Requests, Sources};
+use serde::{Deserialize, Serialize};
 
 use crate::spawn;
 use crate::wire::{self, Opening};
+
+#[derive(Serialize, Deserialize)]
+enum ToProcess {
+    Line(String),
+    EndOfInput,
+    /// To the last [`ToDriver::Question`].
+    Answer(String),
+}
+
+#[derive(Serialize, Deserialize)]
+enum ToDriver {
+    Line(String),
+    /// For the driver's [`Sources`], so that every node runs one version of a plug-in.
+    Question(String),
+    Ended(String),
+}
 
 /// The driver's side.
 pub struct Relays {
@@ -29,18 +45,26 @@ impl Relays {
         Self { workers, token: token.into(), reward: reward.clone(), turn: AtomicUsize::new(0) }
     }
 
-    fn open(&self, worker: SocketAddr, module: &str) -> io::Result<Process> {
+    fn open(&self, worker: SocketAddr, module: &str, sources: Sources) -> io::Result<Process> {
         let reward = Box::new(self.reward.clone());
         let opening = Opening::Process { module: module.into(), reward };
         let stream = wire::dial(worker, &self.token, &opening)?;
-        let (input, mut output) = (Input(stream.try_clone()?), BufReader::new(stream.try_clone()?));
-        let receive = move || {
-            let lost = |_| Err("was lost with its worker".to_owned());
-            let line: Result<String, String> = wire::read(&mut output).unwrap_or_else(lost);
-            line.map_err(|how| Ended(format!("{how}, on {}", worker.ip())))
+        let mut output = BufReader::new(stream.try_clone()?);
+        let writer = Writer::new(stream.try_clone()?);
+        let input = Input(writer.clone());
+        let receive = move || loop {
+            let lost = |_| ToDriver::Ended("was lost with its worker".into());
+            match wire::read(&mut output).unwrap_or_else(lost) {
+                ToDriver::Line(line) => return Ok(line),
+                ToDriver::Question(question) => {
+                    // If the connection has failed, the next read says so.
+                    let _ = writer.send(&ToProcess::Answer(sources.answer(&question)));
+                }
+                ToDriver::Ended(how) => return Err(Ended(format!("{how}, on {}", worker.ip()))),
+            }
         };
         Ok(Process {
-            requests: Requests::new(move |line| input.send(Some(line))),
+            requests: Requests::new(move |line| input.send(line)),
             replies: Replies::new(receive),
             guard: Box::new(CloseOnDrop(stream)),
         })
@@ -50,25 +74,42 @@ impl Relays {
 impl Nodes for Relays {
     /// The driver's turn is the last, since it already has the process that proved the imports. It
     /// also stands in for a worker that cannot be reached, whose loss the monitor reports.
-    fn launch(&self, module: &str) -> Option<Process> {
+    fn launch(&self, module: &str, sources: &Sources) -> Option<Process> {
         let turn = self.turn.fetch_add(1, Ordering::Relaxed) % (self.workers.len() + 1);
-        self.open(*self.workers.get(turn)?, module).ok()
+        self.open(*self.workers.get(turn)?, module, sources.clone()).ok()
     }
 }
 
-struct Input(TcpStream);
+/// Lets several threads write whole messages.
+struct Writer {
+    stream: TcpStream,
+    turn: Mutex<()>,
+}
+
+impl Writer {
+    fn new(stream: TcpStream) -> Arc<Self> {
+        Arc::new(Self { stream, turn: Mutex::default() })
+    }
+
+    fn send(&self, message: &impl Serialize) -> io::Result<()> {
+        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        wire::write(&self.stream, message)
+    }
+}
+
+struct Input(Arc<Writer>);
 
 impl Input {
-    fn send(&self, line: Option<&str>) -> io::Result<()> {
-        wire::write(&self.0, &line)
+    fn send(&self, line: &str) -> io::Result<()> {
+        self.0.send(&ToProcess::Line(line.into()))
     }
 }
 
 impl Drop for Input {
     fn drop(&mut self) {
         // A process that has stopped reading must not hold up the thread that gives it up.
-        let _ = self.0.set_write_timeout(Some(std::time::Duration::from_secs(1)));
-        let _ = self.send(None);
+        let _ = self.0.stream.set_write_timeout(Some(std::time::Duration::from_secs(1)));
+        let _ = self.0.send(&ToProcess::EndOfInput);
     }
 }
 
@@ -82,21 +123,33 @@ impl Drop for CloseOnDrop {
 
 /// The worker's side. It returns when the driver closes the connection.
 pub fn relay(stream: TcpStream, launcher: Result<Launcher>, module: &str) -> Result<()> {
-    let stream = Arc::new(stream);
-    let process = launcher.and_then(|launcher| Ok((launcher.launch(module)?, launcher)));
+    let writer = Writer::new(stream);
+    let (answers, answered) = mpsc::channel::<String>();
+    let (asker, answered) = (writer.clone(), Mutex::new(answered));
+    let ask_driver = move |question: &str| {
+        // One question at a time, so that each gets its own answer.
+        let answered = answered.lock().unwrap_or_else(PoisonError::into_inner);
+        let sent = asker.send(&ToDriver::Question(question.into()));
+        sent.ok().and_then(|()| answered.recv().ok()).unwrap_or_default()
+    };
+    let process = launcher.and_then(|launcher| {
+        launcher.sources().defer_to(ask_driver);
+        Ok((launcher.launch(module)?, launcher))
+    });
     let (Process { mut requests, mut replies, guard: _guard }, _launcher) = match process {
         Ok(process) => process,
         Err(error) => {
             let how = format!("could not start ({})", error.problems()[0].cause);
-            let _ = wire::write(&stream, &Err::<&str, _>(how));
+            let _ = writer.send(&ToDriver::Ended(how));
             return Err(error);
         }
     };
-    let output = stream.clone();
+    let output = writer.clone();
     spawn("relay-replies", move || {
         loop {
-            let line = replies.receive().map_err(|Ended(how)| how);
-            if wire::write(&output, &line).is_err() || line.is_err() {
+            let said =
+                replies.receive().map_or_else(|Ended(how)| ToDriver::Ended(how), ToDriver::Line);
+            if output.send(&said).is_err() || matches!(said, ToDriver::Ended(_)) {
                 return;
             }
         }
@@ -106,9 +159,60 @@ pub fn relay(stream: TcpStream, launcher: Result<Launcher>, module: &str) -> Res
     spawn("relay-requests", move || {
         let _ = queue.iter().map_while(|line| line).try_for_each(|line| requests.send(&line));
     })?;
-    let mut input = BufReader::new(&*stream);
-    while let Ok(line) = wire::read(&mut input) {
-        let _ = lines.send(line);
+    let mut input = BufReader::new(&writer.stream);
+    while let Ok(message) = wire::read(&mut input) {
+        match message {
+            ToProcess::Line(line) => drop(lines.send(Some(line))),
+            ToProcess::EndOfInput => drop(lines.send(None)),
+            ToProcess::Answer(answer) => drop(answers.send(answer)),
+        }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+    use std::path::Path;
+    use std::time::Duration;
+    use std::{env, fs, process, thread};
+
+    use ferl_config::Settings;
+    use ferl_reward::{Sample, Scorer};
+
+    use super::*;
+
+    #[test]
+    fn a_process_on_another_node_runs_the_drivers_version_of_a_file() {
+        let python = Path::new(env!("CARGO_MANIFEST_DIR")).join("../reward/tests/python");
+        let file = env::temp_dir().join(format!("ferl_relayed_{}.py", process::id()));
+        let mut settings = Settings::default();
+        settings.reward.custom_reward_function.path = Some(file.clone());
+        let launcher = Launcher::new(&python, &settings.reward).unwrap();
+        fs::write(&file, "def compute_score(**_): return 1").unwrap();
+        drop(Scorer::start(&settings, &launcher, None).unwrap());
+        fs::write(&file, "def compute_score(**_): return 2").unwrap();
+
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let nodes = Relays::new(vec![listener.local_addr().unwrap()], "token", &settings.reward);
+        launcher.spread_over(Box::new(nodes));
+        let worker = thread::spawn(move || {
+            let stream = listener.accept().unwrap().0;
+            let Ok(Opening::Process { module, reward }) = wire::admit(&stream, "token") else {
+                panic!("no process was asked for");
+            };
+            relay(stream, Launcher::new(&python, &reward), &module).unwrap();
+        });
+        let mut scorer = Scorer::start(&settings, &launcher, None).unwrap();
+        let (data_source, solution, ground_truth, extra_info) = Default::default();
+        scorer.submit(
+            0,
+            Sample { data_source, solution, ground_truth, extra_info, response_tokens: 1 },
+        );
+        let scored = scorer.wait(Duration::from_secs(120)).unwrap();
+        fs::remove_file(file).unwrap();
+        assert_eq!(scored[0].1.as_ref().unwrap().value, 1.0);
+        drop(scorer);
+        worker.join().unwrap();
+    }
 }

@@ -48,6 +48,8 @@ pub enum Reply {
 pub struct Function {
     pub name: String,
     pub is_async: bool,
+    /// Whether its signature names the ground truth.
+    pub takes_ground_truth: bool,
 }
 
 /// An outcome for each sample of a job.

@@ -7,9 +7,12 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from . import sources
 from .calling import Caller
 from .channel import Channel
-from .loading import RefusalError, load_function, provide_verl
+from .isolation import forks, redirects
+from .loading import RefusalError, load_function
+from .startup import become_host
 
 
 async def serve_concurrently(channel: Channel, caller: Caller) -> None:
@@ -17,6 +20,8 @@ async def serve_concurrently(channel: Channel, caller: Caller) -> None:
         channel.send(await caller.score_async(request))
 
     loop = asyncio.get_running_loop()
+    loop.set_task_factory(forks.make_task)
+    redirects.separate_redirects()
     running: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
     # Not the loop's own executor, which the user's function may fill.
     with ThreadPoolExecutor(1) as reader:
@@ -27,9 +32,7 @@ async def serve_concurrently(channel: Channel, caller: Caller) -> None:
 
 
 def main() -> None:
-    channel = Channel()
-    provide_verl()
-
+    channel = become_host()
     if (setup := channel.receive()) is None:
         return
     try:
@@ -39,6 +42,7 @@ def main() -> None:
         channel.send(refusal.reply())
         return
 
+    sources.finish_loading()
     if caller.is_async:
         asyncio.run(serve_concurrently(channel, caller))
     else:

@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from . import results
+from .isolation import children, forks
+from .isolation.scope import Scope, current, setting
 from .loading import RefusalError
 
 SAMPLE_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -32,7 +34,8 @@ class Caller:
         """Answers one request. Any thread may call it; async calls share one event loop."""
         request = json.loads(request_text)
         if request["request"] == "score":
-            return results.encode(self.score(request))
+            return results.encode(self._score_on_thread(request))
+        children.tag_new_processes()
         try:
             return results.encode(self.set_up(request))
         except RefusalError as refusal:
@@ -43,24 +46,44 @@ class Caller:
         self._kwargs = request["kwargs"]
         name = getattr(self._function, "__name__", type(self._function).__name__)
         self._check_signature(name)
-        return {"ready": {"name": name, "is_async": self.is_async}}
+        described = {"name": name, "is_async": self.is_async}
+        return {"ready": described | {"takes_ground_truth": self._takes_ground_truth()}}
 
-    def score(self, request: dict[str, Any]) -> dict[str, Any]:
+    def score(self, request: dict[str, Any], scope: Scope | None = None) -> dict[str, Any]:
+        scope = scope or Scope()
         try:
-            returned = self._function(**self._arguments(request["samples"]))
+            with setting(current, scope), forks.ending_children():
+                returned = self._function(**self._arguments(request["samples"]))
             if inspect.isawaitable(returned):
-                finishing = self._finish(request, lambda: returned)
+                finishing = self._finish(request, scope, lambda: returned)
                 return asyncio.run_coroutine_threadsafe(finishing, _background_loop()).result()
             return self._reply(request, returned)
         except BaseException as error:  # `sys.exit()` in a grader fails only its sample.
-            return _failed(request, "exception", results.user_traceback(error))
+            return _failed(request, results.raised(error))
 
     async def score_async(self, request: dict[str, Any]) -> dict[str, Any]:
         arguments = self._arguments(request["samples"])
-        return await self._finish(request, lambda: self._function(**arguments))
+        return await self._finish(request, Scope(), lambda: self._function(**arguments))
+
+    def _score_on_thread(self, request: dict[str, Any]) -> dict[str, Any]:
+        """The driver can only abandon an overdue thread, so the call's processes are ended here."""
+        if self.is_async:
+            return self.score(request)
+        scope, expired = Scope(), threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            children.kill(scope)
+
+        timer = threading.Timer(min(request["timeout_s"], threading.TIMEOUT_MAX), expire)
+        timer.daemon = True
+        timer.start()
+        reply = self.score(request, scope)
+        timer.cancel()
+        return _timed_out(request, scope) if expired.is_set() else reply
 
     async def _finish(
-        self, request: dict[str, Any], start: Callable[[], Awaitable[Any]]
+        self, request: dict[str, Any], scope: Scope, start: Callable[[], Awaitable[Any]]
     ) -> dict[str, Any]:
         """Awaits the function, and cancels it at the time limit."""
         task = asyncio.current_task()
@@ -70,19 +93,20 @@ class Caller:
         def expire() -> None:
             nonlocal expired
             expired = task.cancel()
+            children.kill(scope)  # Its clean-up may wait for them.
 
         timer = asyncio.get_running_loop().call_later(request["timeout_s"], expire)
         try:
-            returned = await start()
+            with setting(current, scope):
+                returned = await forks.guarded(start())
             if not expired:
                 return self._reply(request, returned)
         except BaseException as error:
             if not expired:
-                return _failed(request, "exception", results.user_traceback(error))
+                return _failed(request, results.raised(error))
         finally:
             timer.cancel()
-        detail = f"no result within {request['timeout_s']:g} s (reward.timeout_s)"
-        return _failed(request, "timeout", detail)
+        return _timed_out(request, scope)
 
     def _arguments(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
         if self._batch:
@@ -95,6 +119,13 @@ class Caller:
         if self._batch:
             return _scored(request, results.batch_outcomes(returned, len(request["samples"])))
         return _scored(request, [results.outcome(returned)])
+
+    def _takes_ground_truth(self) -> bool:
+        try:
+            names = inspect.signature(self._function).parameters
+        except (TypeError, ValueError):  # Some compiled functions have no signature.
+            return False
+        return "ground_truth" in names or "ground_truths" in names
 
     def _check_signature(self, name: str) -> None:
         if not callable(self._function):
@@ -129,8 +160,14 @@ def _scored(request: dict[str, Any], outcomes: list[results.Outcome]) -> dict[st
     return {"scored": {"ticket": request["ticket"], "outcomes": outcomes}}
 
 
-def _failed(request: dict[str, Any], kind: str, detail: str) -> dict[str, Any]:
-    return _scored(request, [results.failure(kind, detail)] * len(request["samples"]))
+def _failed(request: dict[str, Any], failure: results.Outcome) -> dict[str, Any]:
+    return _scored(request, [failure] * len(request["samples"]))
+
+
+def _timed_out(request: dict[str, Any], scope: Scope) -> dict[str, Any]:
+    children.kill(scope)
+    detail = f"no result within {request['timeout_s']:g} s (reward.timeout_s)"
+    return _failed(request, results.failure("timeout", detail))
 
 
 _LOOP_LOCK = threading.Lock()
@@ -145,5 +182,6 @@ def _background_loop() -> asyncio.AbstractEventLoop:
 @functools.cache
 def _start_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
+    loop.set_task_factory(forks.make_task)
     threading.Thread(target=loop.run_forever, name="ferl-reward-loop", daemon=True).start()
     return loop

@@ -1,12 +1,9 @@
 """A host's connection to the driver: the socket on standard input, one JSON message a line."""
 
 import contextlib
-import faulthandler
-import io
 import json
 import os
 import socket
-import sys
 import threading
 from typing import Any
 
@@ -22,10 +19,7 @@ class Channel:
         self._sending = threading.Lock()
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)
-        # A host that crashes or is killed must not take its last words with it.
-        faulthandler.enable()
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(line_buffering=True)
+        os.register_at_fork(after_in_child=self._leave_to_parent)
 
     def receive(self) -> Any:
         """The next request, or None when the driver has no more or was killed."""
@@ -40,3 +34,10 @@ class Channel:
         # If the driver is gone, the next `receive` says so.
         with self._sending, contextlib.suppress(ConnectionError):
             self._socket.sendall(line)
+
+    def _leave_to_parent(self) -> None:
+        """A forked child gets a socket whose other end is closed."""
+        self._sending = threading.Lock()
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            os.dup2(ours.fileno(), self._socket.fileno(), inheritable=False)

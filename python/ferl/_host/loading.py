@@ -11,6 +11,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from . import sources
+from .isolation import forks
 from .results import user_frames
 
 # Holds our stand-in for the `verl` package. To provide another of its modules, add the file.
@@ -74,16 +76,17 @@ def load_module(path: str) -> ModuleType:
         sys.path.append(os.getcwd())
     is_package = path.startswith("pkg://")
     location = path.removeprefix("pkg://").removeprefix("file://")
-    if not is_package and not os.path.isfile(location):
+    if not is_package and not sources.is_file(location):
         raise RefusalError(
             location,
             "this is a folder" if os.path.isdir(location) else "there is no such file",
             "name a Python file; a relative path starts at the working directory",
         )
     try:
-        if is_package:
-            return importlib.import_module(location.replace("/", "."))
-        return _import_file(os.path.abspath(location))
+        with forks.ending_children():
+            if is_package:
+                return importlib.import_module(location.replace("/", "."))
+            return _import_file(os.path.abspath(location))
     except BaseException as error:
         raise explain(location, "cannot import", error) from None
 

@@ -87,7 +87,7 @@ async def solve(row, base_url, bonus):
     let run = async |row| hosts.episode(object(row)).run_function("function", "there").await;
     let reward = wait(run(json!({"score": 2}))).unwrap();
     assert_eq!((reward.value, &reward.fields["url"]), (3.0, &json!("there")));
-    assert_eq!(wait(run(json!({}))).unwrap_err().kind, FailureKind::Invalid);
+    assert_eq!(wait(run(json!({}))).unwrap_err().kind, FailureKind::Skipped);
 
     let mut waiting = Box::pin(run(json!({"wait": true})));
     assert!(futures_util::FutureExt::now_or_never(&mut waiting).is_none());

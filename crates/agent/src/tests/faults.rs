@@ -5,7 +5,11 @@ use FailureKind::*;
 use super::*;
 
 const TOOLS: &str = r#"
-import re
+import inspect, multiprocessing, re, subprocess
+from concurrent.futures import ProcessPoolExecutor
+
+assert not os.path.exists("broken")
+shared_pool = ProcessPoolExecutor(2)
 
 def spin():
     while True:
@@ -31,12 +35,32 @@ def once(name):
     note(name)
     return asyncio.sleep(3600 if first else 0)
 
+def expect(pid, status):
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == status
+
+def with_multiprocessing():
+    child = multiprocessing.get_context("fork").Process(target=print)
+    child.start(), child.join()
+    assert child.exitcode == 0
+
+def leave(name):
+    """Starts a child, an orphan in a session of its own, and a fork."""
+    script = f"sleep 600 & echo $! >> {name}"
+    subprocess.run(script, shell=True, start_new_session=True, env={})
+    child = subprocess.Popen(["sleep", "600"])
+    fork = os.fork() or time.sleep(600)
+    with open(name, "a") as log:
+        log.write(f"{child.pid} {fork} ")
+
+async def run_async(script):
+    await (await asyncio.create_subprocess_shell(script)).wait()
+
 SCHEMA = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
 
 @function_tool(schema={"type": "function", "function": SCHEMA | {"name": "on_loop"}})
 async def on_loop(code):
     result = eval(code)
-    if asyncio.iscoroutine(result):
+    if inspect.isawaitable(result):
         await result
     return os.getpid()
 
@@ -44,16 +68,22 @@ async def on_loop(code):
 def in_thread(code):
     eval(code)
     return os.getpid()
+
+@function_tool(schema={"type": "function", "function": SCHEMA | {"name": "idempotent"}})
+async def idempotent(code):
+    return await on_loop(code)
+
+idempotent.idempotent = True
 "#;
 
-fn project(call_timeout_s: f64) -> Project {
+pub fn project(call_timeout_s: f64) -> Project {
     let mut project = Project::with_tools(TOOLS);
     project.limits.call_timeout_s = call_timeout_s;
     project
 }
 
 /// Runs all at once. Each gives its process's id.
-fn run(hosts: &Hosts, calls: &[(&str, &str)]) -> Vec<Result<String, FailureKind>> {
+pub fn run(hosts: &Hosts, calls: &[(&str, &str)]) -> Vec<Result<String, FailureKind>> {
     let calls = calls.iter().map(|(tool, code)| call(hosts, tool, json!({"code": code})));
     wait(join_all(calls)).into_iter().map(|outcome| outcome.map_err(|f| f.kind)).collect()
 }
@@ -103,11 +133,11 @@ fn a_process_with_a_thread_that_cannot_be_stopped_is_retired() {
 
 #[test]
 fn a_stuck_process_is_killed_and_only_the_cause_is_blamed() {
-    for stuck in [("on_loop", "defy()"), ("in_thread", "hold_gil()")] {
+    for stuck in [("on_loop", "defy()"), ("idempotent", "asyncio.to_thread(hold_gil)")] {
         let project = project(1.0);
         let hosts = project.start();
         let first = pid(&hosts);
-        let outcomes = run(&hosts, &[("on_loop", "once('log')"), stuck, ("on_loop", "0")]);
+        let outcomes = run(&hosts, &[("idempotent", "once('log')"), stuck, ("idempotent", "0")]);
         assert!(matches!(outcomes[..], [Ok(_), Err(Timeout), Ok(_)]), "{stuck:?}: {outcomes:?}");
         assert_ends(&first);
     }
@@ -122,13 +152,31 @@ fn a_crash_is_traced_to_its_call() {
     assert_eq!(project.read("alone").split_whitespace().count(), 1, "it is not made again");
 
     let calls = ["once('a')", "once('b')", "os._exit(3)", "note('queued')"];
-    let outcomes = run(&hosts, &calls.map(|code| ("on_loop", code)));
+    let outcomes = run(&hosts, &calls.map(|code| ("idempotent", code)));
     assert!(matches!(outcomes[..], [Ok(_), Ok(_), Err(Crash), Ok(_)]), "{outcomes:?}");
     assert_eq!(project.read("queued").split_whitespace().count(), 1);
 }
 
 #[test]
-fn an_environment_is_rebuilt_after_a_crash_if_it_repeats_itself() {
+fn a_call_that_has_begun_is_counted_and_not_repeated() {
+    for (cause, kinds) in [("os._exit(3)", [Crash, Crash]), ("defy()", [Skipped, Timeout])] {
+        let project = project(1.0);
+        let hosts = project.start();
+        let episode = hosts.episode(Map::new());
+        let calls = ["once('a')", "once('b')", "once('c')", &format!("note('d'), {cause}")]
+            .map(|code| episode.tool("on_loop", object(json!({"code": code})), &[]));
+        let outcomes = wait(join_all(calls)).into_iter().map(|outcome| outcome.unwrap_err().kind);
+        assert_eq!(Vec::from_iter(outcomes), [kinds[0], kinds[0], kinds[0], kinds[1]]);
+        assert_eq!(episode.lost_calls(), 4);
+        for name in ["a", "b", "c", "d"] {
+            assert_eq!(project.read(name).split_whitespace().count(), 1, "{cause}: {name}");
+        }
+        assert!(wait(episode.tool("on_loop", object(json!({"code": "0"})), &[])).is_ok());
+    }
+}
+
+#[test]
+fn an_environment_is_rebuilt_after_a_crash_if_it_may_be_and_repeats_itself() {
     let mut project = project(60.0);
     project.write(
         "game.py",
@@ -136,6 +184,8 @@ fn an_environment_is_rebuilt_after_a_crash_if_it_repeats_itself() {
 import os
 
 class Game:
+    idempotent = True
+
     def reset(self, seed, options):
         self.seen = str(os.getpid() if options else seed)
         return self.seen
@@ -143,10 +193,22 @@ class Game:
     def step(self, action):
         self.seen += action
         return self.seen, 0, False, False, {"pid": os.getpid()}
+
+class Shop(Game):
+    idempotent = False
+
+    def step(self, action):
+        open("bought", "a").write(action)
+        return super().step(action)
 "#,
     );
     project.setup.environment = Some("game:Game".into());
+    project.setup.agent_loop_config_path =
+        Some(project.write("agents.yaml", "- {name: shop, _target_: game.Shop}"));
     let hosts = project.start();
+    let shop = hosts.episode(Map::new());
+    wait(shop.reset("shop", 7)).unwrap();
+    wait(shop.step("a")).unwrap();
     let (steady, fickle) = (hosts.episode(Map::new()), hosts.episode(object(json!({"a": 1}))));
     for episode in [&steady, &fickle] {
         wait(episode.reset("environment", 7)).unwrap();
@@ -155,15 +217,17 @@ class Game:
     assert_eq!(run(&hosts, &[("on_loop", "os._exit(3)")]), [Err(Crash)]);
     assert_eq!(wait(steady.step("b")).unwrap().text, "7ab");
     assert_eq!(wait(steady.step("c")).unwrap().text, "7abc");
-    assert_mentions(wait(fickle.step("b")).unwrap_err(), &["crash", "went differently"]);
+    assert_mentions(wait(fickle.step("b")).unwrap_err(), &["skipped", "went differently"]);
+    assert_mentions(wait(shop.step("b")).unwrap_err(), &["skipped", "was lost"]);
+    assert_eq!((project.read("bought").as_str(), shop.lost_calls()), ("a", 1));
 }
 
 #[test]
 fn a_process_that_can_no_longer_start_fails_its_calls_with_the_reason() {
     let project = project(60.0);
     let hosts = project.start();
-    project.write("my_tools.py", "import missing_module");
+    project.write("broken", "");
     assert_eq!(run(&hosts, &[("on_loop", "os._exit(3)")]), [Err(Crash)]);
     let failure = wait(call(&hosts, "on_loop", json!({"code": "0"}))).unwrap_err();
-    assert_mentions(failure, &["my_tools.py, line 1", "missing_module", "could not be started"]);
+    assert_mentions(failure, &["my_tools.py, line 7", "AssertionError", "could not be started"]);
 }

@@ -23,6 +23,20 @@ def total(numbers: list[int]) -> str:
 def pid(die: bool = False) -> str:
     return os._exit(1) if die else os.environ.get("PREFIX", "") + str(os.getpid())
 
+if "MORE" in os.environ:
+    from mcp import types
+
+    @server.tool()
+    def give(result: dict) -> types.CallToolResult:
+        return types.CallToolResult.model_validate(result)
+
+    def die_once(log: str) -> str:
+        open(log, "a").write("x")
+        return os._exit(1) if open(log).read() == "x" else "done"
+
+    server.tool("write")(die_once)
+    server.tool("read", annotations=types.ToolAnnotations(read_only_hint=True))(die_once)
+
 if len(sys.argv) == 1:
     server.run()
 else:
@@ -95,6 +109,44 @@ fn a_stdio_server_is_started_again_after_it_dies_and_ends_with_the_driver() {
     assert_ends(&second);
 }
 
+const MORE_TOOLS: &str = "tools: [mcp: {command: python3, args: [server.py], env: {MORE: 1}}]";
+
+#[test]
+fn every_kind_of_result_has_its_text() {
+    let project = project();
+    project.write("tools.yaml", MORE_TOOLS);
+    let hosts = project.start();
+    let embedded = |resource| json!({"content": [{"type": "resource", "resource": resource}]});
+    let link = json!({"type": "resource_link", "name": "notes", "uri": "file:///notes.txt"});
+    let text = json!({"type": "text", "text": "one"});
+    for (result, expected) in [
+        (embedded(json!({"uri": "file:///a", "text": "héllo"})), "héllo"),
+        (embedded(json!({"uri": "file:///a", "blob": "aGk=", "mimeType": "text/csv"})), "hi"),
+        (embedded(json!({"uri": "file:///a", "blob": "aGk="})), "[binary resource](file:///a)"),
+        (json!({"content": [text, link]}), "one\n[notes](file:///notes.txt)"),
+        (json!({"content": [], "structuredContent": {"é": [1]}}), r#"{"é": [1]}"#),
+        (json!({"content": [text], "structuredContent": {"n": 1}}), "one"),
+    ] {
+        assert_eq!(wait(call(&hosts, "give", json!({"result": result}))).unwrap(), expected);
+    }
+    let result = json!({"content": [], "structuredContent": {"code": 7}, "isError": true});
+    let failure = wait(call(&hosts, "give", json!({"result": result}))).unwrap_err();
+    assert_eq!(last_line(&failure), r#"{"code": 7}"#);
+}
+
+#[test]
+fn a_call_whose_server_is_lost_is_repeated_only_if_the_server_allows_it() {
+    let project = project();
+    project.write("tools.yaml", MORE_TOOLS);
+    let hosts = project.start();
+    let episode = hosts.episode(Map::new());
+    let run = |name| wait(episode.tool(name, object(json!({"log": name})), &[]));
+    assert_eq!(run("write").unwrap_err().kind, FailureKind::Crash);
+    assert_eq!(run("read").unwrap().text, "done");
+    assert_eq!([project.read("write"), project.read("read")], ["x", "xx"]);
+    assert_eq!(episode.lost_calls(), 2);
+}
+
 #[test]
 fn an_http_server_gets_its_headers_and_its_loss_fails_only_the_call() {
     let project = project();
@@ -107,16 +159,20 @@ fn an_http_server_gets_its_headers_and_its_loss_fails_only_the_call() {
 
     let mut unknown = entry.clone();
     unknown["tool_selected_list"] = json!(["totl"]);
-    let mistakes =
-        [unknown, json!({"url": format!("{url}?secret")}), json!({"command": "./absent"})];
+    let mistakes = [
+        unknown,
+        json!({"url": format!("{url}?secret")}),
+        json!({"command": "./absent"}),
+        json!({"url": url, "headers": {"Authorization": "Bearer secret\n"}}),
+    ];
     project.write("tools.yaml", &json!({"tools": mistakes.map(|m| json!({"mcp": m}))}).to_string());
     let refusal = project.refusal().to_string();
     assert_mentions(&refusal, &["`totl`", "total, pid", &url, "entry 3", "No such file"]);
     assert!(!refusal.contains("secret"), "{refusal}");
 
-    for arguments in [json!({"die": true}), json!({})] {
-        let failure = wait(call(&hosts, "pid", arguments)).unwrap_err();
-        assert_eq!(failure.kind, FailureKind::Exception, "{failure}");
+    for (die, kind) in [(true, FailureKind::Crash), (false, FailureKind::Exception)] {
+        let failure = wait(call(&hosts, "pid", json!({"die": die}))).unwrap_err();
+        assert_eq!(failure.kind, kind, "{failure}");
     }
 }
 

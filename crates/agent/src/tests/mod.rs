@@ -2,6 +2,7 @@
 
 mod agents;
 mod faults;
+mod isolation;
 mod loading;
 mod mcp;
 mod tools;
@@ -110,10 +111,14 @@ fn eventually(what: &str, condition: impl Fn() -> bool) {
     }
 }
 
-fn assert_ends(pid: &str) {
+fn is_running(pid: &str) -> bool {
     // In a container nobody may be there to reap an orphan, which then stays a zombie.
-    let status = || fs::read_to_string(format!("/proc/{}/stat", pid.parse::<u32>().unwrap()));
-    eventually("the process has ended", || !status().is_ok_and(|stat| !stat.contains(") Z")));
+    let status = fs::read_to_string(format!("/proc/{}/stat", pid.parse::<u32>().unwrap()));
+    status.is_ok_and(|stat| !stat.contains(") Z"))
+}
+
+fn assert_ends(pid: &str) {
+    eventually("the process has ended", || !is_running(pid));
 }
 
 fn object(value: Value) -> Map<String, Value> {

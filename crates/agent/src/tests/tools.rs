@@ -126,6 +126,34 @@ def evaluate(code: str):
 }
 
 #[test]
+fn each_message_is_sent_to_a_process_once() {
+    let mut project = Project::new();
+    let source = "import os
+from verl.tools.base_tool import BaseTool
+seen = {}
+class Count(BaseTool):
+    async def execute(self, instance_id, parameters, agent_data):
+        if parameters:
+            os._exit(1)
+        seen.update({id(message): message for message in agent_data.messages})
+        return f'{len(seen)} {len(agent_data.messages)} {agent_data.assistant_turns}', 0, {}";
+    project.write("mine.py", source);
+    let entry = "tools: [{class_name: mine.Count, \
+                 tool_schema: {type: function, function: {name: count, description: Counts.}}}]";
+    project.setup.tool_config_path = Some(project.write("tools.yaml", entry));
+    let hosts = project.start();
+    let messages = vec![json!({"role": "assistant", "content": ""}); 50];
+    let episode = hosts.episode(object(json!({"raw_prompt": messages[..2]})));
+    for count in 2..=50 {
+        if count == 30 {
+            wait(episode.tool("count", object(json!({"die": 1})), &messages[..30])).unwrap_err();
+        }
+        let counted = wait(episode.tool("count", Map::new(), &messages[..count])).unwrap();
+        assert_eq!(counted.text, format!("{count} {count} {}", count - 2));
+    }
+}
+
+#[test]
 fn many_blocking_calls_run_at_once() {
     let project = Project::with_tools(
         r#"
@@ -205,13 +233,13 @@ class TutorInteraction(BaseInteraction):
     assert_eq!(hosts.catalogue().interactions, ["tutor", "short"]);
     let row = json!({"interaction_kwargs": {"name": "tutor", "ground_truth": "7"}});
     let (tutor, short) = (hosts.episode(object(row)), hosts.episode(Map::new()));
-    let say =
-        |text| wait(tutor.interact("tutor", &[json!({"role": "assistant", "content": text})]));
+    let messages = ["6", "7"].map(|text| json!({"role": "assistant", "content": text}));
+    let say = |count: usize| wait(tutor.interact("tutor", &messages[..count]));
     let turn = |reward, done, tries: u32| {
         Ok(Turn { text: "Again.".into(), reward, done, info: object(json!({"tries": tries})) })
     };
-    assert_eq!(say("6"), turn(0.0, false, 1));
-    assert_eq!(say("7"), turn(1.0, true, 2));
+    assert_eq!(say(1), turn(0.0, false, 1));
+    assert_eq!(say(2), turn(1.0, true, 2));
     assert_eq!(wait(short.interact("short", &[])).unwrap().text, "short");
     drop((tutor, short, hosts));
     assert_eq!(project.read("finalised"), "2");

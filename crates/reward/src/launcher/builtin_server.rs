@@ -1,4 +1,4 @@
-//! Lets Python code in a host call the built-in scorers.
+//! Lets Python code in a host call the built-in scorers, and ask for its plug-in files.
 //!
 //! A call is one connection: a line with the function's name, a line of JSON arguments, and the
 //! reply. Users call scorers from threads and child processes, which could not share one pipe.
@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use ferl_base::{IoContext, Result};
 
+use super::Sources;
 use crate::builtin::Builtins;
 use crate::pool::spawn;
 
@@ -22,7 +23,7 @@ pub struct BuiltinServer {
 }
 
 impl BuiltinServer {
-    pub fn start(builtins: Arc<Builtins>) -> Result<Self> {
+    pub fn start(builtins: Arc<Builtins>, sources: Sources) -> Result<Self> {
         // An abstract socket leaves no file behind, however this process ends.
         let name =
             format!("ferl-builtins-{:016x}", RandomState::new().hash_one(std::process::id()));
@@ -33,9 +34,9 @@ impl BuiltinServer {
         let accepting = listener.clone();
         spawn("reward-builtins", move || {
             for caller in accepting.incoming().map_while(io::Result::ok).filter(is_same_user) {
-                let builtins = builtins.clone();
+                let (builtins, sources) = (builtins.clone(), sources.clone());
                 // On any failure the connection closes, and the caller raises an exception.
-                let _ = spawn("reward-builtin", move || drop(answer(&builtins, &caller)));
+                let _ = spawn("reward-builtin", move || drop(answer(&builtins, &sources, &caller)));
             }
         })?;
         Ok(Self { name, listener })
@@ -54,12 +55,16 @@ impl Drop for BuiltinServer {
     }
 }
 
-fn answer(builtins: &Builtins, mut caller: &UnixStream) -> io::Result<()> {
+fn answer(builtins: &Builtins, sources: &Sources, mut caller: &UnixStream) -> io::Result<()> {
     let mut reader = BufReader::new(caller);
     let (mut name, mut arguments) = (String::new(), String::new());
     reader.read_line(&mut name)?;
     reader.read_line(&mut arguments)?;
-    caller.write_all(builtins.call(name.trim_end(), &arguments).as_bytes())
+    let reply = match name.trim_end() {
+        "sources" => sources.answer(&arguments),
+        function => builtins.call(function, &arguments),
+    };
+    caller.write_all(reply.as_bytes())
 }
 
 /// Abstract sockets have no file permissions to keep other users out.

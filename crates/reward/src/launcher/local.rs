@@ -1,12 +1,16 @@
 //! A Python process on this machine.
+//!
+//! The process that is started here forks the host, and stays as its keeper: `ferl._host.keeper`.
 
 use std::io::{self, BufRead, BufReader, Write};
+use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::ptr;
 use std::sync::mpsc;
 use std::thread::JoinHandle;
 
@@ -18,10 +22,12 @@ use crate::pool::spawn;
 const STARTING: &str = "start a Python process";
 
 pub fn launch(python: &Path, module: &str, builtins_socket: &str) -> Result<Process> {
+    let _hangups = HangupsBlocked::new();
     let mut group = ProcessGroup::new()?;
     let (ours, theirs) = UnixStream::pair().at(python, STARTING)?;
     let twin = || ours.try_clone().at(python, STARTING);
     let (input, output) = (Input(twin()?), twin()?);
+    group.socket = Some(twin()?);
     // Messages have a socket to themselves, so that nothing printed can be mistaken for one.
     let mut host = python_module(python, module)
         .env("FERL_BUILTINS_SOCKET", builtins_socket)
@@ -34,7 +40,7 @@ pub fn launch(python: &Path, module: &str, builtins_socket: &str) -> Result<Proc
     let (ended, status) = mpsc::channel();
     group.reaper = Some(spawn("host-reaper", move || {
         let _ = ended.send(host.wait());
-        // Children that the host forked still hold its end of the socket open.
+        // A host whose keeper was killed still holds its end of the socket open.
         let _ = ours.shutdown(Shutdown::Both);
     })?);
     let mut lines = BufReader::new(output).lines();
@@ -49,6 +55,28 @@ pub fn launch(python: &Path, module: &str, builtins_socket: &str) -> Result<Proc
     });
     let requests = Requests::new(move |line| input.write_line(line));
     Ok(Process { requests, replies, guard: Box::new(group) })
+}
+
+/// Blocks SIGHUP in this thread, and so in a new process until that has set its handler.
+struct HangupsBlocked(libc::sigset_t);
+
+impl HangupsBlocked {
+    fn new() -> Self {
+        let (mut hangup, mut before) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
+        // SAFETY: both pointers are to sets of signals, for which all zeros is a valid value.
+        unsafe {
+            libc::sigaddset(hangup.as_mut_ptr(), libc::SIGHUP);
+            libc::pthread_sigmask(libc::SIG_BLOCK, hangup.as_ptr(), before.as_mut_ptr());
+            Self(before.assume_init())
+        }
+    }
+}
+
+impl Drop for HangupsBlocked {
+    fn drop(&mut self) {
+        // SAFETY: the set is valid, and the old mask is not asked for.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, ptr::null_mut()) };
+    }
 }
 
 struct Input(UnixStream);
@@ -76,9 +104,12 @@ fn describe(status: ExitStatus) -> String {
 /// A process group for a host and all that it starts, out of the reach of Ctrl-C.
 ///
 /// Its leader is a shell that waits on a pipe from this process, then kills the group. So the group
-/// ends even if this process is killed while the host is deep in C code.
+/// ends even if this process is killed while the host is deep in C code. The keeper, which is not in
+/// the group, then kills the processes that have left it.
 struct ProcessGroup {
     leader: Child,
+    /// Our end of the host's socket.
+    socket: Option<UnixStream>,
     reaper: Option<JoinHandle<()>>,
 }
 
@@ -93,7 +124,7 @@ impl ProcessGroup {
             .process_group(0)
             .spawn()
             .at(shell, STARTING)?;
-        Ok(Self { leader, reaper: None })
+        Ok(Self { leader, socket: None, reaper: None })
     }
 
     fn id(&self) -> libc::pid_t {
@@ -107,6 +138,10 @@ impl Drop for ProcessGroup {
         // so its id cannot have passed to another group.
         unsafe { libc::killpg(self.id(), libc::SIGKILL) };
         let _ = self.leader.wait();
+        // This has the keeper kill a host that has itself left the group.
+        if let Some(socket) = &self.socket {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
         if let Some(reaper) = self.reaper.take() {
             let _ = reaper.join();
         }

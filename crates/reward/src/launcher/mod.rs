@@ -37,7 +37,7 @@ struct Shared {
 /// Other machines that can run a process.
 pub trait Nodes: Send + Sync {
     /// Starts `module` on the next node in turn. `None` if it is this machine's turn.
-    fn launch(&self, module: &str) -> Option<Process>;
+    fn launch(&self, module: &str, sources: &Sources) -> Option<Process>;
 }
 
 /// A process that reads and writes lines. Each part may go to a thread of its own.
@@ -87,13 +87,13 @@ impl Launcher {
     /// Runs `python -m MODULE`, whose standard input is the socket. It waits for no import.
     pub fn launch(&self, module: &str) -> Result<Process> {
         let nodes = self.shared.nodes.get().filter(|_| !self.stays_here);
-        if let Some(process) = nodes.and_then(|nodes| nodes.launch(module)) {
+        if let Some(process) = nodes.and_then(|nodes| nodes.launch(module, self.sources())) {
             return Ok(process);
         }
         let mut server = self.shared.server.lock().expect("starting a server does not panic");
         let server = match &mut *server {
             Some(server) => server,
-            None => server.insert(BuiltinServer::start(self.builtins())?),
+            None => server.insert(BuiltinServer::start(self.builtins(), self.sources().clone())?),
         };
         local::launch(&self.shared.python, module, server.name())
     }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
@@ -16,7 +16,11 @@ pub struct Sources {
     files: Arc<Mutex<BTreeMap<PathBuf, Source>>>,
     /// When the start began, in seconds since 1970.
     started_s: f64,
+    /// On another node than the driver's, what answers in their place.
+    driver: Arc<OnceLock<Box<Answer>>>,
 }
+
+type Answer = dyn Fn(&str) -> String + Send + Sync;
 
 /// A plug-in's file, as it was when it was first read. It has no `Debug`, which would print secrets.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,7 +49,7 @@ enum Question {
 impl Default for Sources {
     fn default() -> Self {
         let since_1970 = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        Self { files: Arc::default(), started_s: since_1970.as_secs_f64() }
+        Self { files: Arc::default(), started_s: since_1970.as_secs_f64(), driver: Arc::default() }
     }
 }
 
@@ -58,8 +62,16 @@ impl Sources {
         self.lock().clone()
     }
 
+    /// Passes every later question on to the driver's sources. Only the first call counts.
+    pub fn defer_to(&self, driver: impl Fn(&str) -> String + Send + Sync + 'static) {
+        let _ = self.driver.set(Box::new(driver));
+    }
+
     /// Answers a host's question. Both are JSON.
     pub fn answer(&self, question: &str) -> String {
+        if let Some(ask_driver) = self.driver.get() {
+            return ask_driver(question);
+        }
         let mut files = self.lock();
         let answer = match serde_json::from_str(question) {
             Ok(Question::Paths) => {

@@ -32,7 +32,8 @@ pub fn function_threads(function: Arc<dyn RewardFunction>, described: Function) 
 }
 
 pub fn builtin_threads(builtins: Arc<Builtins>) -> Launch {
-    threads(Function { name: "default_compute_score".into(), is_async: false }, move |job| {
+    let name = "default_compute_score".into();
+    threads(Function { name, is_async: false, takes_ground_truth: false }, move |job| {
         let outcomes = job.samples.iter().map(|sample| builtins.outcome(sample)).collect();
         Ok(Reply::Scored(Scored { ticket: job.ticket, outcomes }))
     })

@@ -11,7 +11,7 @@ use super::*;
 /// `hang()` starts a child, records both processes' ids, and holds the GIL for ever.
 const HANG: &str = "import os, re, subprocess
 def hang():
-    child = subprocess.Popen(['sleep', '600'])
+    child = subprocess.Popen(['sleep', '600'], start_new_session=True)
     with open(__file__ + '.pids', 'a') as log:
         log.write(f'{os.getpid()} {child.pid} ')
     re.match('(a*)*b', 'a' * 100)";
@@ -24,12 +24,12 @@ fn eventually(what: &str, condition: impl Fn() -> bool) {
     }
 }
 
-fn recorded_pids(plugin: &Plugin) -> Vec<String> {
+pub fn recorded_pids(plugin: &Plugin) -> Vec<String> {
     let text = fs::read_to_string(plugin.folder.path().join("my_reward.py.pids"));
     text.unwrap_or_default().split_whitespace().map(str::to_owned).collect()
 }
 
-fn assert_all_end(pids: &[String]) {
+pub fn assert_all_end(pids: &[String]) {
     // In a container nobody may be there to reap an orphan, which then stays a zombie.
     let runs = |pid| {
         fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z"))
@@ -56,21 +56,13 @@ fn an_exception_comes_with_only_the_users_frames() {
 
 #[test]
 fn what_is_not_a_finite_number_is_never_a_zero() {
-    let texts = [
-        "None",
-        "float('nan')",
-        "-float('inf')",
-        "'1'",
-        "{'acc': 1}",
-        "{'score': None}",
-        "[1]",
-        "(1, 2)",
-        "1j",
-        "10**400",
-    ];
+    let texts =
+        ["float('nan')", "-float('inf')", "'1'", "{'acc': 1}", "[1]", "(1, 2)", "1j", "10**400"];
     let outcomes = score_texts(&mut Plugin::evaluating("").start(), &texts);
-    assert_eq!(values(&outcomes), [Err(Invalid); 10]);
-    assert_mentions(outcomes[4].as_ref().unwrap_err(), &["{'acc': 1}", "without 'score'"]);
+    assert_eq!(values(&outcomes), [Err(Invalid); 8]);
+    assert_mentions(outcomes[3].as_ref().unwrap_err(), &["{'acc': 1}", "without 'score'"]);
+    let outcomes = score_texts(&mut Plugin::evaluating("").start(), &["None", "{'score': None}"]);
+    assert_eq!(values(&outcomes), [Err(Skipped); 2]);
 }
 
 #[test]
@@ -116,19 +108,20 @@ async def compute_score(solution_str, **rest):
 
 #[test]
 fn a_replacement_that_cannot_start_is_an_error() {
-    let plugin = Plugin::evaluating("import os");
+    let plugin = Plugin::evaluating("import os\nassert not os.path.exists(__file__ + '.broken')");
     let mut scorer = plugin.start();
-    plugin.write("my_reward.py", "half edited (");
+    plugin.write("my_reward.py.broken", "");
     assert_eq!(values(&score_texts(&mut scorer, &["os._exit(1)"])), [Err(Crash)]);
     scorer.submit(0, sample("mine", "1", ""));
-    assert_mentions(scorer.wait(PATIENCE).unwrap_err(), &["my_reward.py", "SyntaxError"]);
+    assert_mentions(scorer.wait(PATIENCE).unwrap_err(), &["my_reward.py", "AssertionError"]);
 }
 
 #[test]
 fn dropping_the_scorer_ends_a_busy_host() {
     let plugin = Plugin::evaluating(HANG);
     let mut scorer = plugin.start();
-    let group = values(&score_texts(&mut scorer, &["os.getpgid(0) == os.getpgid(os.getppid())"]));
+    let in_our_group = format!("os.getpgid(0) == os.getpgid({})", std::process::id());
+    let group = values(&score_texts(&mut scorer, &[&in_our_group]));
     assert_eq!(group, [Ok(0.0)], "Ctrl-C would reach the host");
     scorer.submit(0, sample("mine", "hang()", ""));
     eventually("the host is busy", || recorded_pids(&plugin).len() == 2);

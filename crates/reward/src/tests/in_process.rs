@@ -47,11 +47,25 @@ fn sync_and_async_callables_are_treated_as_in_a_host() {
         assert_mentions(scorer.describe(), &["reward, in this process"]);
         assert_eq!(
             values(&score_texts(&mut scorer, &["{'score': 2}", "None", "1 / 0"])),
-            [Ok(2.0), Err(FailureKind::Invalid), Err(FailureKind::Exception)]
+            [Ok(2.0), Err(FailureKind::Skipped), Err(FailureKind::Exception)]
         );
     }
     let refusal = start_with("def reward(text): ...", &Settings::default()).err().unwrap();
     assert_mentions(refusal, &["reward(data_source, solution_str"]);
+}
+
+#[test]
+fn a_callables_timeout_ends_its_processes_and_its_fork_ends_by_itself() {
+    let mut settings = Settings::default();
+    settings.reward.timeout_s = 1.0;
+    let definition = "import os, subprocess
+def reward(solution_str, **rest): return eval(solution_str)";
+    let mut scorer = start_with(definition, &settings).unwrap();
+    let waits = "subprocess.run(['sleep', '600']).returncode";
+    assert_eq!(values(&score_texts(&mut scorer, &[waits])), [Err(FailureKind::Timeout)]);
+    // This interpreter takes no other call until the first has returned.
+    let forks = "os.waitpid(pid, 0)[1] >> 8 if (pid := os.fork()) else 1 / 0";
+    assert_eq!(values(&score_texts(&mut scorer, &[forks])), [Ok(1.0)]);
 }
 
 /// Gives 1 once two calls are under way.
@@ -64,7 +78,9 @@ impl RewardFunction for Meeting {
     fn call(&self, request: &str) -> Result<String> {
         let request: Value = serde_json::from_str(request).unwrap();
         if request["request"] == "set_up" {
-            return Ok(json!({"ready": {"name": "meet", "is_async": self.is_async}}).to_string());
+            let function =
+                json!({"name": "meet", "is_async": self.is_async, "takes_ground_truth": false});
+            return Ok(json!({"ready": function}).to_string());
         }
         self.barrier.wait();
         let outcomes = json!([{"Ok": {"value": 1, "fields": {}}}]);

@@ -5,6 +5,7 @@ mod faults;
 mod functions;
 mod fuzz;
 mod in_process;
+mod isolation;
 mod sql;
 
 use std::collections::BTreeMap;

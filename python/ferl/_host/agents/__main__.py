@@ -7,9 +7,10 @@ import sys
 import threading
 from typing import Any
 
-from .. import results
+from .. import results, sources
 from ..channel import Channel
-from ..loading import provide_verl
+from ..isolation import redirects
+from ..startup import become_host
 from .catalogue import Catalogue
 from .clock import Call, Clock
 from .episode import Episode
@@ -42,8 +43,10 @@ class Host:
 
     def _take(self, request: dict[str, Any]) -> None:
         match request:
-            case {"begin": {"episode": episode, "row": row}}:
-                self._episodes[episode] = Episode(self._catalogue, row)
+            case {"begin": {"episode": episode, "row": row, "seed": seed}}:
+                self._episodes[episode] = Episode(self._catalogue, row, seed)
+            case {"extend": {"episode": episode, "messages": messages}}:
+                self._episodes[episode].extend(messages)
             case {"call": {"id": number, "episode": episode, "limit_s": limit_s, "work": work}}:
                 self._start(number, episode, limit_s, work)
             case {"cancel": number} if number in self._calls:
@@ -72,7 +75,7 @@ class Host:
                 print(f"ferl: cannot end an episode: {failure['detail']}", file=sys.stderr)
             self._channel.send({"finished": {"id": number, "outcome": outcome.result()}})
 
-        self._calls[number] = self._clock.start(number, limit_s, run)
+        self._calls[number] = self._clock.start(number, limit_s, episode.random, run)
         self._calls[number].outcome.add_done_callback(reply)
 
 
@@ -84,6 +87,7 @@ async def host(channel: Channel) -> None:
         if problems := await catalogue.load():
             channel.send({"refused": problems})
         else:
+            sources.finish_loading()
             channel.send({"ready": catalogue.describe()})
             await Host(channel, catalogue).serve()
     finally:
@@ -98,9 +102,9 @@ def exempt_loopback_from_proxies() -> None:
 
 
 def main() -> None:
-    channel = Channel()
+    channel = become_host()
+    redirects.separate_redirects()
     exempt_loopback_from_proxies()
-    provide_verl()
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     hosting = loop.create_task(host(channel))

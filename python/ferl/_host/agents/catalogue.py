@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..._values import Config
+from ..isolation import forks
 from ..loading import RefusalError, explain, provide_removed_verl
-from . import loops, tools
+from . import loops, secrets, tools
 from .files import import_named, read_entries
 from .mcp_servers import Connection, mcp_tools
 
@@ -61,13 +62,27 @@ class Catalogue:
                 with self._reporting(key := f"rollout.agent.{kind}"):
                     self._add_agent(key, kind, setup[kind], setup["kwargs"], kind)
         self._add_registered_loops()
-        return self._problems
+        return [
+            {part: secrets.hide(text) for part, text in problem.items()}
+            for problem in self._problems
+        ]
 
     def describe(self) -> dict[str, Any]:
         return {
             "tools": [tool.schema for tool in self.tools.values()],
             "interactions": list(self.interactions),
             "agents": [(name, agent.kind) for name, agent in self.agents.items()],
+            "idempotent": {
+                "tools": [name for name, tool in self.tools.items() if tool.is_idempotent],
+                "interactions": [
+                    name for name, user in self.interactions.items() if tools.is_idempotent(user)
+                ],
+                "environments": [
+                    name
+                    for name, agent in self.agents.items()
+                    if tools.is_idempotent(agent.target.func)
+                ],
+            },
         }
 
     async def close(self) -> None:
@@ -77,7 +92,8 @@ class Catalogue:
     @contextlib.contextmanager
     def _reporting(self, place: str) -> Iterator[None]:
         try:
-            yield
+            with forks.ending_children():
+                yield
         except RefusalError as refusal:
             self._problems.append(refusal.problem)
         except BaseException as error:

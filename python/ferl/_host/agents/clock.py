@@ -19,6 +19,8 @@ from typing import Any, ParamSpec, TypeVar
 from ..._errors import describe
 from .. import results
 from ..channel import Channel
+from ..isolation import children, forks, scope
+from . import secrets
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -46,11 +48,17 @@ class ToolError(Exception):
     """An error that has its message, but no traceback of the user's."""
 
 
-class Call:
-    """One request of the driver: a task, the threads that it starts, and its time."""
+class LostError(ToolError):
+    """A server was lost during the call, which may or may not have taken effect."""
 
-    def __init__(self, number: int, limit_s: float) -> None:
+
+class Call:
+    """One request of the driver: a task, the threads and processes that it starts, and its time."""
+
+    def __init__(self, number: int, limit_s: float, random: scope.RandomState) -> None:
         self.number = number
+        self.scope = scope.Scope(random)
+        self.was_stopped = False
         self.left_s = limit_s
         self.task: asyncio.Task[None] | None = None
         self.outcome: asyncio.Future[results.Outcome] = asyncio.get_running_loop().create_future()
@@ -65,9 +73,16 @@ class Call:
         except InvalidError as error:
             self._settle(results.failure("invalid", _one_line(str(error))))
         except ToolError as error:
-            self._settle(results.failure("exception", _one_line(str(error))))
+            kind = "crash" if isinstance(error, LostError) else "exception"
+            self._settle(results.failure(kind, _one_line(str(error))))
+        except results.UnscorableError as error:
+            self._settle(results.raised(error))
         except BaseException as error:  # `sys.exit()` in a tool fails only its call.
             self._settle(results.failure("exception", _report(error)))
+        finally:
+            # Its threads, if it was cancelled, still have their time.
+            if self.left_s <= 0 or (self.was_stopped and not self.threads):
+                children.kill(self.scope)
 
     def cancel(self) -> None:
         """Its threads may finish their work, as long as they keep to the time limit."""
@@ -84,6 +99,8 @@ class Call:
         finally:
             with self._threads_lock:
                 self.threads.discard(thread)
+            if self.was_stopped:
+                children.kill(self.scope)
 
     def interrupt_threads(self) -> None:
         """Takes effect at a thread's next line of Python."""
@@ -94,12 +111,16 @@ class Call:
 
     def _stop(self, outcome: results.Outcome) -> None:
         if self.task and not self.outcome.done():
+            self.was_stopped = True
             self._settle(outcome)
             self.task.cancel()
 
     def _settle(self, outcome: results.Outcome) -> None:
+        if failure := outcome.get("Err"):
+            outcome = results.failure(failure["kind"], secrets.hide(failure["detail"]))
         if not self.outcome.done():
-            self.outcome.set_result(outcome)
+            # An overdue call may have come to an end only because its processes were killed.
+            self.outcome.set_result(outcome if self.left_s > 0 else _TIMEOUT)
 
 
 class Threads(ThreadPoolExecutor):
@@ -117,7 +138,7 @@ async def invoke(work: Callable[[], Any], is_async: bool, threads: Threads | Non
     """Runs a user's function or method so that it does not hold up the others."""
     loop = asyncio.get_running_loop()
     returned = work() if is_async else await loop.run_in_executor(threads, _guarded, work)
-    return await returned if inspect.isawaitable(returned) else returned
+    return await forks.guarded(returned) if inspect.isawaitable(returned) else returned
 
 
 async def call_user(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -127,7 +148,8 @@ async def call_user(function: Callable[..., Any], /, *arguments: Any, **options:
 
 def _guarded(work: Callable[[], Any]) -> Any:
     try:
-        return work()
+        with forks.ending_children():
+            return work()
     except StopIteration as error:  # A future cannot hold it, and would never finish.
         raise RuntimeError("the function raised StopIteration") from error
 
@@ -147,17 +169,22 @@ class Clock:
         threading.Thread(target=self._watch, name="ferl-clock", daemon=True).start()
 
     def start(
-        self, number: int, limit_s: float, work: Callable[[], Coroutine[Any, Any, results.Outcome]]
+        self,
+        number: int,
+        limit_s: float,
+        random: scope.RandomState,
+        work: Callable[[], Coroutine[Any, Any, results.Outcome]],
     ) -> Call:
-        call = Call(number, limit_s)
+        call = Call(number, limit_s, random)
         context = contextvars.copy_context()
         context.run(_current_call.set, call)
+        context.run(scope.current.set, call.scope)
         call.task = context.run(self._loop.create_task, call.run(work))
         self._running.add(call)
         return call
 
     def _make_task(self, loop: Any, coroutine: Any, /, **options: Any) -> asyncio.Task[Any]:
-        task = asyncio.Task(coroutine, loop=loop, **options)
+        task = forks.make_task(loop, coroutine, **options)
         self._owners[task] = _current_call.get()
         return task
 
@@ -205,6 +232,7 @@ class Clock:
         if had_time:
             call.interrupt_threads()
             self._loop.call_soon_threadsafe(call.expire)
+            children.kill(call.scope)
         if call.left_s > -_GRACE_S:
             if holds_loop:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGRTMIN)

@@ -1,5 +1,6 @@
 """What one episode keeps in a host, and the calls that the driver can make on it."""
 
+import copy
 import functools
 import inspect
 import reprlib
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import results
+from ..isolation.scope import RandomState
 from .catalogue import Catalogue
 from .clock import InvalidError, Threads, call_user, invoke
 from .loops import Server, describe_output
@@ -35,26 +37,31 @@ class AgentData:
 
 
 class Episode:
-    """Each public method is a variant of `Work` in `crates/agent/src/protocol.rs`."""
+    """Each async public method is a variant of `Work` in `crates/agent/src/protocol.rs`."""
 
-    def __init__(self, catalogue: Catalogue, row: dict[str, Any]) -> None:
+    def __init__(self, catalogue: Catalogue, row: dict[str, Any], seed: int | None) -> None:
+        self.random = RandomState(None if seed is None else seed % 2**32)
         self._catalogue = catalogue
         self._row = row
         self._data = AgentData(
             uuid.uuid4().hex, row.get("tools_kwargs") or {}, row.get("interaction_kwargs") or {}
         )
+        self._messages: Messages = []
         self._interaction: Any = None
         self._environment: Any = None
         # One thread for all of an environment's methods: SQLite, for one, insists on it.
         self._thread = Threads(1, "ferl-environment")
 
-    async def tool(
-        self, name: str, arguments: dict[str, Any], messages: Messages
-    ) -> results.Outcome:
+    def extend(self, messages: Messages) -> None:
+        """The driver sends each message of the conversation once."""
+        left_of_prompt = max(0, len(self._row.get("raw_prompt") or ()) - len(self._messages))
+        since_prompt = messages[left_of_prompt:]
+        self._data.assistant_turns += sum(turn["role"] == "assistant" for turn in since_prompt)
+        self._messages += messages
+
+    async def tool(self, name: str, arguments: dict[str, Any], messages: int) -> results.Outcome:
         data = self._data
-        data.messages = messages
-        since_prompt = messages[len(self._row.get("raw_prompt") or ()) :]
-        data.assistant_turns = sum(message["role"] == "assistant" for message in since_prompt)
+        data.messages = self._messages[:messages]
         text, reward = await _named(self._catalogue.tools, "tool", name).call(arguments, data)
         if reward is not None:
             reward = _number(reward, f"the tool {name}")
@@ -62,13 +69,14 @@ class Episode:
         fields = results.plain(data.extra_fields)
         return {"Ok": {"text": text, "reward": reward, "extra_fields": fields}}
 
-    async def interact(self, name: str, messages: Messages) -> results.Outcome:
+    async def interact(self, name: str, messages: int) -> results.Outcome:
         instance, kwargs = self._data.request_id, self._data.interaction_kwargs
         if self._interaction is None:
             interaction = _named(self._catalogue.interactions, "interaction", name)
             await call_user(interaction.start_interaction, instance, **kwargs)
             self._interaction = interaction
-        match await call_user(self._interaction.generate_response, instance, messages, **kwargs):
+        said = self._messages[:messages]
+        match await call_user(self._interaction.generate_response, instance, said, **kwargs):
             case (done, str() | None as text, score, info):
                 score = _number(0.0 if score is None else score, "generate_response")
                 self._data.turn_scores.append(score)
@@ -78,13 +86,15 @@ class Episode:
 
     async def reset(self, agent: str, seed: int) -> results.Outcome:
         make = _named(self._catalogue.agents, "agent", agent).target
+        seed %= 2**32  # NumPy's global generator takes no larger one.
+        # The samples of a group start alike, even if the environment ignores its seed.
+        self.random.seed, self.random.generators = seed, {}
 
         def construct() -> None:
             self._environment = make()
 
         await invoke(construct, inspect.iscoroutinefunction(make.func.reset), self._thread)
-        # NumPy's global generator takes no larger seed.
-        match await self._in_environment("reset", seed=seed % 2**32, options=self._row):
+        match await self._in_environment("reset", seed=seed, options=self._row):
             case str(text) | (str(text), _):
                 return {"Ok": text}
             case other:
@@ -104,6 +114,7 @@ class Episode:
     async def run_loop(
         self, agent: str, sampling_params: dict[str, Any], server: Server
     ) -> results.Outcome:
+        server.prompt = copy.deepcopy(self._row.get("raw_prompt") or [])
         loop = _named(self._catalogue.agents, "agent", agent).target(server_manager=server)
         return {"Ok": describe_output(await call_user(loop.run, sampling_params, **self._row))}
 

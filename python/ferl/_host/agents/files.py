@@ -3,6 +3,7 @@
 import difflib
 import importlib.util
 import inspect
+import io
 import os
 import re
 import sys
@@ -12,7 +13,9 @@ from typing import Any
 
 import yaml
 
+from .. import sources
 from ..loading import RefusalError, explain, load_module
+from . import secrets
 
 _REFERENCE = re.compile(r"\$\{([^${}]+)\}")
 # What pasting from a page or a word processor leaves around ASCII text. In prose it is meant.
@@ -31,9 +34,9 @@ class _Loader(yaml.SafeLoader):
             if not isinstance(key, yaml.ScalarNode):
                 continue
             if key.value in seen:
-                raise _slip(key, "is given twice")
+                raise _slip(key, f"{key.value!r} is given twice")
             if node.flow_style and not key.style and ":" in key.value and value.value == "":
-                raise _slip(key, "needs a space after its colon")
+                raise _slip(key, f"{key.value.partition(':')[0]!r} needs a space after its colon")
             seen.add(key.value)
         return node
 
@@ -44,14 +47,16 @@ class _Loader(yaml.SafeLoader):
             and _ODD_SPACE.search(node.value)
             and not _OTHER_SCRIPT.search(node.value)
         ):
-            raise _slip(node, "has a no-break or invisible space")
+            raise _slip(node, "there is a no-break or invisible space")
         if not node.style and _CURLY_QUOTES.fullmatch(node.value):
-            raise _slip(node, "has curly quotes, which YAML takes for text")
+            raise _slip(node, "there are curly quotes, which YAML takes for text")
         return node
 
 
 def _slip(node: yaml.Node, cause: str) -> yaml.YAMLError:
-    return yaml.YAMLError(f"line {node.start_mark.line + 1}: {node.value!r} {cause}")
+    """It gives the place and not the value, which may be a secret."""
+    mark = node.start_mark
+    return yaml.YAMLError(f"line {mark.line + 1}, column {mark.column + 1}: {cause}")
 
 
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
@@ -62,8 +67,7 @@ _Loader.add_implicit_resolver(
 
 def read_text(path: str) -> str:
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            return file.read()
+        return sources.read_config(path).decode("utf-8-sig")
     except UnicodeError:
         raise RefusalError(path, "is not UTF-8 text", "save it again as UTF-8") from None
     except OSError as error:
@@ -79,7 +83,7 @@ def read_entries(path: str, key: str | None, example: str) -> list[dict[str, Any
         document = _resolve(document, document)
     except yaml.YAMLError as error:
         cause = f"this is not YAML: {' '.join(str(error).split())}"
-        cause = cause.replace('in "<unicode string>",', "at")
+        cause = cause.replace('in "<file>",', "at")
         raise RefusalError(path, cause, "mend the file; YAML is indented with spaces") from None
     except (LookupError, RecursionError) as error:
         cause = f"a reference has no value: {error}"
@@ -93,7 +97,9 @@ def read_entries(path: str, key: str | None, example: str) -> list[dict[str, Any
 
 
 def _load(text: str) -> Any:
-    documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
+    # Given a stream, PyYAML quotes no line in its errors. A line may hold a secret.
+    loaded = yaml.load_all(io.StringIO(text), _Loader)
+    documents = [document for document in loaded if document is not None]
     if len(documents) > 1:
         raise yaml.YAMLError("`---` begins a second document")
     return documents[0] if documents else None
@@ -117,6 +123,7 @@ def _look_up(reference: str, root: Any) -> Any:
             name, comma, default = map(str.strip, reference[len("oc.env:") :].partition(","))
             if comma and name not in os.environ:
                 return None if default == "null" else default.strip("'\"")
+            secrets.note(os.environ[name], f"${{oc.env:{name}}}")
             return os.environ[name]
         value = root
         for key in reference.split("."):

@@ -7,6 +7,7 @@ import json
 import operator
 import os
 import reprlib
+from datetime import datetime
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -23,6 +24,8 @@ class Server:
     def __init__(self, channel: Channel, call: int) -> None:
         self._channel = channel
         self._call = call
+        self.prompt: list[Any] = []
+        """The row's own messages, whose text may spell special tokens."""
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
 
@@ -62,6 +65,10 @@ class Server:
 def arguments(base: ModuleType, setup: dict[str, Any], tools: list[Any]) -> dict[str, Any]:
     """What verl passes to a loop's constructor, but for its `server_manager`."""
     config = _verl_config(setup["settings"])
+    for_template = config.data.apply_chat_template_kwargs
+    for_template.update(setup["template_arguments"])
+    if date := setup["template_date"]:
+        for_template["strftime_now"] = datetime.fromisoformat(date).strftime
     folder = setup["tokenizer_folder"]
     wrap_tools = getattr(base, "ToolListWrap", SimpleNamespace)
     wrap_config = getattr(base, "DictConfigWrap", SimpleNamespace)

@@ -11,8 +11,10 @@ from typing import Any
 
 from ..._errors import describe
 from ..loading import RefusalError, provide_removed_verl
-from .clock import ToolError
+from . import secrets
+from .clock import LostError, ToolError
 from .files import import_named, read_text
+from .mcp_results import parts_of, text_of
 from .tools import Tool, from_instance, parse_schema
 
 # Long enough for `npx` or `uvx` to fetch a server.
@@ -54,10 +56,11 @@ class Connection:
         except mcp.MCPError as error:
             if isinstance(error, mcp.ConnectionClosedError | mcp.SessionNotFoundError):
                 is_over.set()
+                raise LostError(f"the MCP server was lost: {error}") from None
             raise ToolError(f"MCP error: {error}") from None
         if result.is_error:
-            raise ToolError(_text_of(result.content) or "the tool failed")
-        return list(result.content)
+            raise ToolError(text_of(parts_of(result)) or "the tool failed")
+        return parts_of(result)
 
     async def close(self) -> None:
         self._is_over.set()
@@ -158,6 +161,7 @@ def _servers(place: str, section: Any) -> list[dict[str, Any]]:
         if not isinstance(server, dict) or ("command" in server) == ("url" in server):
             remedy = "write {command: PROGRAM, args: [...]} for stdio, or {url: ...} for HTTP"
             raise RefusalError(place, "an MCP server needs either `command` or `url`", remedy)
+        secrets.note_server(server)
     return servers
 
 
@@ -182,12 +186,15 @@ def _tool(place: str, entry: dict[str, Any], connection: Connection, tool: Any) 
     function = {"name": tool.name, "description": tool.description or ""}
     function["parameters"] = tool.input_schema
     schema = {"type": "function", "function": function}
+    hints = tool.annotations
+    is_hinted = bool(hints and (hints.idempotent_hint or hints.read_only_hint))
+    is_idempotent = (entry.get("config") or {}).get("idempotent", is_hinted) is True
     if "class_name" not in entry:
 
         async def call(arguments: dict[str, Any], data: Any) -> tuple[str, None]:
-            return _text_of(await connection.call(tool.name, arguments)), None
+            return text_of(await connection.call(tool.name, arguments)), None
 
-        return Tool(schema, call, None)
+        return Tool(schema, call, None, is_idempotent)
 
     function["parameters"] = {"required": []} | tool.input_schema
     function["strict"] = False
@@ -195,11 +202,7 @@ def _tool(place: str, entry: dict[str, Any], connection: Connection, tool: Any) 
     make = import_named(place, entry["class_name"])
     instance = make(config=entry.get("config") or {}, tool_schema=parse_schema(place, schema))
     instance.connection = connection
-    return from_instance(instance)
-
-
-def _text_of(content: list[Any]) -> str:
-    return "\n".join(part.text if part.type == "text" else f"[{part.type}]" for part in content)
+    return from_instance(instance)._replace(is_idempotent=is_idempotent)
 
 
 def _texts(values: dict[str, Any] | None) -> dict[str, str]:

@@ -20,6 +20,15 @@ class Tool(NamedTuple):
     """From the model's arguments and the episode's `AgentData` to a text and a reward."""
     source: Any
     """verl's object, if there is one, which custom loops are given."""
+    is_idempotent: bool
+    """Whether a call that may have taken effect can be made again."""
+
+
+def is_idempotent(plugin: Any) -> bool:
+    """What a function, a class or the `config` of its entry says."""
+    config = getattr(plugin, "config", None)
+    said = config.get("idempotent") if isinstance(config, dict) else None
+    return (getattr(plugin, "idempotent", None) if said is None else said) is True
 
 
 def class_tool(place: str, entry: dict[str, Any]) -> Tool:
@@ -64,7 +73,7 @@ def from_instance(tool: Any) -> Tool:
             raise InvalidError(f"execute returned {shown}, not (response, reward, metrics)")
         return _text(returned[0]), returned[1]
 
-    return Tool(schema, call, tool)
+    return Tool(schema, call, tool, is_idempotent(tool))
 
 
 def function_tools(path: str) -> list[Tool]:
@@ -85,7 +94,7 @@ def _from_function(tool: Any) -> Tool:
             raise InvalidError(f"{tool.name} returned {shown}, not (response, reward, metrics)")
         return _text(parts[0]), parts[1] if len(parts) > 1 and parts[1] is not None else 0.0
 
-    return Tool(_schema_of(tool), call, tool)
+    return Tool(_schema_of(tool), call, tool, is_idempotent(tool.fn))
 
 
 def _schema_of(tool: Any) -> dict[str, Any]:

@@ -33,6 +33,8 @@ pub(super) fn load(
         function: agent.function.clone(),
         kwargs: agent.kwargs.clone(),
         tokenizer_folder: models.actor_tokenizer_folder().expect("an actor").into(),
+        template_arguments: tokenizer.template_arguments().clone(),
+        template_date: Some(tokenizer.date()),
         settings: json!(settings),
     };
     let mut routing =

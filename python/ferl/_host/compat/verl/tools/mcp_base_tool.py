@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ferl._host.agents.mcp_results import text_of
+
 from .base_tool import BaseTool
 from .schemas import ToolResponse
 
@@ -18,4 +20,4 @@ class MCPBaseTool(BaseTool):
 
     def _parse_tool_result(self, content: list[Any]) -> tuple[str, dict[str, Any]]:
         """Subclasses override this to shorten or reshape a server's answer."""
-        return " ".join(part.text for part in content if part.type == "text"), {}
+        return text_of(content, " "), {}

@@ -2,11 +2,14 @@
 
 import abc
 import asyncio
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel
+
+from ferl._host.agents.markers import Markers
 
 Messages = list[dict[str, Any]]
 Merged = tuple["MergeResult", list[int], list[float] | None]
@@ -115,13 +118,14 @@ class AgentLoopBase(abc.ABC):
         remove_system_prompt: bool = False,
         **media: None,
     ) -> list[int]:
-        ids = self._encode(self._render(messages, tools))
+        ids = self._encode(self._render(messages, tools, is_whole=not remove_system_prompt))
         return ids[len(self._implied_system_prompt()) :] if remove_system_prompt else ids
 
     async def ct_build_initial_tokens(
         self, messages: Messages, tools: Any = None, **media: Any
     ) -> list[int]:
-        return self._encode(self._render(messages, tools))[-self.rollout_config.prompt_length :]
+        rendered = self._render(messages, tools, is_whole=True)
+        return self._encode(rendered)[-self.rollout_config.prompt_length :]
 
     async def ct_merge_assistant_token(
         self,
@@ -166,10 +170,22 @@ class AgentLoopBase(abc.ABC):
         one, two = (self._encode(self._render([user] * n, prompt=False)) for n in (1, 2))
         return one[: 2 * len(one) - len(two)]
 
-    def _render(self, messages: Messages, tools: Any = None, prompt: bool = True) -> str:
-        options = {**self.apply_chat_template_kwargs, "tokenize": False, "tools": tools}
-        options["add_generation_prompt"] = prompt
+    @functools.cached_property
+    def _markers(self) -> Markers:
+        return Markers(self.tokenizer)
+
+    def _render(
+        self, messages: Messages, tools: Any = None, prompt: bool = True, is_whole: bool = False
+    ) -> str:
+        """The text is for `_encode`. Only a whole conversation can hold the row's own messages."""
+        own = getattr(self.server_manager, "prompt", []) if is_whole else []
+        messages = [self._markers.escape_message(message, own) for message in messages]
+        options = {**self.apply_chat_template_kwargs, "tokenize": False}
+        continues = options.pop("continue_final_message", False) and prompt
+        if continues and messages[-1]["role"] == "assistant":
+            options["continue_final_message"], prompt = True, False
+        options |= {"tools": self._markers.escape(tools), "add_generation_prompt": prompt}
         return str(self.tokenizer.apply_chat_template(messages, **options))
 
     def _encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+        return self._markers.encode(text)

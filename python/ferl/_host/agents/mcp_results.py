@@ -1,0 +1,41 @@
+"""The text that the model is shown for the result of an MCP tool."""
+
+import base64
+import json
+from typing import Any
+
+
+def parts_of(result: Any) -> list[Any]:
+    """Its content. Structured content is added as text, unless the server has sent text itself."""
+    parts = list(result.content)
+    if result.structured_content is not None and all(part.type != "text" for part in parts):
+        from mcp.types import TextContent
+
+        text = json.dumps(result.structured_content, ensure_ascii=False)
+        parts.append(TextContent(type="text", text=text))
+    return parts
+
+
+def text_of(parts: list[Any], separator: str = "\n") -> str:
+    return separator.join(map(_text, parts))
+
+
+def _text(part: Any) -> str:
+    match part.type:
+        case "text":
+            return str(part.text)
+        case "resource_link":
+            link = f"[{part.name}]({part.uri})"
+            return f"{link}: {part.description}" if part.description else link
+        case "resource":
+            return _resource_text(part.resource)
+    return f"[{part.type}]"
+
+
+def _resource_text(resource: Any) -> str:
+    if hasattr(resource, "text"):
+        return str(resource.text)
+    media_type = (resource.mime_type or "").partition(";")[0]
+    if media_type.startswith("text/") or media_type.endswith(("json", "xml")):
+        return base64.b64decode(resource.blob).decode(errors="replace")
+    return f"[binary resource]({resource.uri})"
