@@ -87,7 +87,11 @@ impl<'a> Supervisor<'a> {
         job: Job,
         attempt: impl FnMut(Job) -> Result<Outcome>,
     ) -> Result<Outcome> {
-        self.attempts(job, attempt).inspect_err(|error| self.record_error(error))
+        let outcome = self.attempts(job, attempt).inspect_err(|error| self.record_error(error))?;
+        if let Some(loggers) = &mut *self.loggers.borrow_mut() {
+            loggers.record_ending(outcome.ending);
+        }
+        Ok(outcome)
     }
 
     /// The terminal may be gone, so the folder of a run that has begun also says why it failed.

@@ -143,6 +143,7 @@ impl Placer<'_> {
         }
         if shape.workers() > 1 {
             require_ray(*host)?;
+            require_tokens(*host)?;
         } else if let Some(address) = settings.address(*host)? {
             let line = format!(
                 "1 in this process; trainer.nnodes or trainer.n_gpus_per_node puts more on the Ray cluster at {address}"
@@ -197,6 +198,21 @@ impl Placer<'_> {
         sizes.describe_adapted(shape, layout, summary);
         fit(&hardware, self.models, self.workload, summary)
     }
+}
+
+fn require_tokens(host: &dyn Host) -> Result<()> {
+    let Some(version) = host.ray()?.version_without_tokens else { return Ok(()) };
+    Err(Error::new(
+        "Ray",
+        format!(
+            "{version} has no token authentication, so any user of this machine could run code \
+             through a private cluster"
+        ),
+        format!(
+            "run {} -m pip install 'ray>=2.52', or join a running cluster with RAY_ADDRESS",
+            host.python().display()
+        ),
+    ))
 }
 
 fn require_ray(host: &dyn Host) -> Result<()> {
