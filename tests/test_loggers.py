@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import ferl
 from support.data import make_rows, read_lines
+from support.tracking import mlflow_client, mlflow_runs, offline_wandb
 
 WITH_SAMPLES = ["trainer.test_freq=1", "trainer.log_val_generations=2"]
 
@@ -111,14 +112,9 @@ def test_the_file_logger_goes_on_after_a_resume(
 
 
 def test_wandb_offline_keeps_its_run_after_a_resume(train, monkeypatch, tmp_path):
-    wandb = pytest.importorskip("wandb")
-    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / "home"))
-    try:
+    with offline_wandb(monkeypatch, tmp_path):
         first = train("trainer.logger=[wandb]", *WITH_SAMPLES)
         run = train("trainer.logger=[wandb]", *WITH_SAMPLES, steps(2))
-    finally:
-        wandb.teardown()
     assert "without this logger" not in first.err + run.err
     records = list(run.folder.glob("wandb/offline-run-*/*.wandb"))
     assert len({record.name for record in records}) == 1
@@ -142,24 +138,11 @@ def test_wandb_without_a_login_asks_nothing(train, monkeypatch):
 
 @pytest.fixture
 def client(monkeypatch, tmp_path):
-    """MLflow's, on a store of this test's own."""
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("DO_NOT_TRACK", "true")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-    return pytest.importorskip("mlflow").MlflowClient()
-
-
-def mlflow_runs(client) -> dict:
-    runs = client.search_runs([client.get_experiment_by_name("verl_examples").experiment_id])
-    assert len({run.info.run_name for run in runs}) == len(runs)
-    return {run.info.run_name: run for run in runs}
+    return mlflow_client(monkeypatch, tmp_path)
 
 
 def test_mlflow_and_wandb_learn_how_a_run_ended(client, settings, monkeypatch, tmp_path):
     wandb = pytest.importorskip("wandb")
-    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / "home"))
-    monkeypatch.chdir(tmp_path)
     exit_codes, finish = [], wandb.Run.finish
     monkeypatch.setattr(
         wandb.Run, "finish", lambda run, exit_code: finish(run, exit_codes.append(exit_code))
@@ -176,13 +159,11 @@ def test_mlflow_and_wandb_learn_how_a_run_ended(client, settings, monkeypatch, t
             os.kill(os.getpid(), signals.pop())
         return 0.0
 
-    try:
+    with offline_wandb(monkeypatch, tmp_path):
         run("FINISHED", lambda **_: 1.0)
         run("KILLED", interrupt, count=100)
         with pytest.raises(ferl.FerlError):
             run("FAILED", lambda **_: 1 / 0)
-    finally:
-        wandb.teardown()
     assert exit_codes == [0, 255, 1]
     assert [name for name, it in mlflow_runs(client).items() if it.info.status != name] == []
 
@@ -210,8 +191,7 @@ def test_a_logger_that_fails_is_tried_again(client, train, monkeypatch):
     assert [point.step for point in points] == [1, 4]
 
 
-def test_mlflow_gets_valid_names_for_any_data_source(client, settings, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
+def test_mlflow_gets_valid_names_for_any_data_source(client, settings):
     sources = ["./data/x", "../data/x", "data/x", "/abs//y/", "é (v2)", "a" * 300, "a" * 301]
     rows = [row | {"data_source": it} for row, it in zip(make_rows(7), sources, strict=True)]
     logged = ["trainer.logger=[mlflow]", "trainer.test_freq=1", "~data.val_files"]

@@ -9,14 +9,16 @@ import pytest
 
 import ferl
 from support.runs import steps
+from support.tracking import mlflow_client, mlflow_runs, offline_wandb
 
 KWARGS = "+custom_reward_function.reward_kwargs"
+# A run keeps a copy of this file, so it must not spell the word.
 REWARD = """
 import os
 
 def compute_score(solution_str, ground_truth, judge, header, expanded, url, api_key, fails, **_):
     given = [judge, header, expanded, url, api_key]
-    assert all(value.count("CANARY") == 1 for value in given) and judge == os.environ["JUDGE"]
+    assert all("CAN" + "ARY" in value for value in given) and judge == os.environ["JUDGE"]
     if fails or ground_truth == "0":
         raise PermissionError(f"refused {given} and {os.environ['OTHER_TOKEN']}")
     return len(solution_str) % 3
@@ -32,7 +34,7 @@ def leaks(folder: Path) -> list[Path]:
 def secrets(monkeypatch, tmp_path_factory):
     """Sets the variables of a generation of secrets, and gives the arguments that use them."""
     reward = tmp_path_factory.mktemp("reward") / "reward.py"
-    reward.write_text(REWARD.replace('"CANARY"', '"CAN" + "ARY"'))
+    reward.write_text(REWARD)
 
     def make(generation: str, fails: bool = False) -> list[str]:
         for name in ("JUDGE", "CHAINED", "EXPANDED", "OTHER_TOKEN"):
@@ -57,11 +59,7 @@ def secrets(monkeypatch, tmp_path_factory):
 
 
 def test_a_run_with_every_logger_leaves_no_secret(train, cli, secrets, monkeypatch, tmp_path):
-    wandb, mlflow = pytest.importorskip("wandb"), pytest.importorskip("mlflow")
-    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / "home"))
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    client = mlflow_client(monkeypatch, tmp_path)
     monkeypatch.setenv("VERL_FILE_LOGGER_ROOT", str(tmp_path / "logs"))
     common = [
         "trainer.logger=[console,file,wandb,tensorboard,mlflow]",
@@ -70,15 +68,13 @@ def test_a_run_with_every_logger_leaves_no_secret(train, cli, secrets, monkeypat
         "data.shuffle=false",
         "reward.num_workers=1",
     ]
-    try:
+    with offline_wandb(monkeypatch, tmp_path):
         outputs = [
             train(*common, *secrets("1"), "--dry-run"),
             train(*common, *secrets("1")),
             resumed := train(*common, *secrets("2"), steps(2)),
             failed := train(*common, *secrets("3", fails=True), steps(3), status=1),
         ]
-    finally:
-        wandb.teardown()
     outputs.append(cli("report", resumed.folder))
 
     assert "${oc.env:JUDGE}" in outputs[0].out
@@ -86,8 +82,7 @@ def test_a_run_with_every_logger_leaves_no_secret(train, cli, secrets, monkeypat
     assert "PermissionError" in failed.err
     assert "PermissionError" in (tmp_path / "report.html").read_text()
     assert list(resumed.folder.glob("wandb/offline-run-*/*.wandb"))
-    client = mlflow.MlflowClient()
-    (logged,) = client.search_runs([client.get_experiment_by_name("verl_examples").experiment_id])
+    logged = mlflow_runs(client)["gsm8k"]
     assert logged.data.params["reward/custom_reward_function/reward_kwargs/judge"]
     assert logged.info.status == "FAILED"
     for output in outputs:

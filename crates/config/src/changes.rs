@@ -95,7 +95,7 @@ fn compare(key: &str, old: &Value, new: &Value, found: &mut Vec<Change>) {
         _ => found.push(Change {
             key: key.to_owned(),
             kind: kind(key, field),
-            old: Secrets::of_unknown_origin().hide(key, old),
+            old: Secrets::of_unknown_origin(new).hide(key, old),
             new: new.clone(),
         }),
     }

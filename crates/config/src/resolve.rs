@@ -167,7 +167,7 @@ fn evaluate<T: Command>(
         secrets: trace_secrets(&given),
     };
     // From here on any error may quote a secret, so `scrub` must know them.
-    resolved.shown();
+    resolved.secrets.hide_and_remember(&serde_json::json!(resolved.settings));
     if complete { resolved } else { Resolved { settings: T::default(), ..resolved } }
 }
 
@@ -182,7 +182,7 @@ fn trace_secrets(given: &Given) -> Secrets {
         }
     }
     let environment = given.environment.clone();
-    Secrets { environment, traces: evaluator.traces, is_origin_unknown: false }
+    Secrets { environment, traces: evaluator.traces, ..Secrets::default() }
 }
 
 /// The value in the form that its field deserialises from.

@@ -49,6 +49,8 @@ pub struct Secrets {
     pub traces: Traces,
     /// Whether it is unknown which values came from the environment, so that any may have.
     pub is_origin_unknown: bool,
+    /// JSON that is shown anyway, so that its values are no secrets.
+    pub public: String,
 }
 
 impl fmt::Debug for Secrets {
@@ -80,14 +82,24 @@ struct Leaf<'a> {
 }
 
 impl Secrets {
-    /// For settings that were saved by any release.
-    pub fn of_unknown_origin() -> Self {
-        Self { is_origin_unknown: true, ..Self::default() }
+    /// For settings that were saved by any release, and are printed beside `shown`.
+    pub fn of_unknown_origin(shown: &Value) -> Self {
+        Self { is_origin_unknown: true, public: shown.to_string(), ..Self::default() }
     }
 
     /// `value`, which is found at the dotted `key`, with a reference in place of each secret. Text
-    /// that holds one is in the syntax of a settings file. [`scrub`] knows the secrets from then on.
+    /// that holds one is in the syntax of a settings file.
     pub fn hide(&self, key: &str, value: &Value) -> Value {
+        self.hide_and_tell(key, value, |_, _| {})
+    }
+
+    /// Hides the secrets of whole `settings`, and has [`scrub`] look for them from now on.
+    pub fn hide_and_remember(&self, settings: &Value) -> Value {
+        self.hide_and_tell("", settings, remember)
+    }
+
+    /// `tell` gets each secret that could be recognised elsewhere, and the text that is no secret.
+    fn hide_and_tell(&self, key: &str, value: &Value, tell: impl Fn(&Secret, &str)) -> Value {
         let (mut shown, mut leaves) = (value.clone(), Vec::new());
         let name = key.rsplit('.').next().unwrap_or_default();
         collect(key, name, Zone::FreeForm, &mut shown, &mut leaves);
@@ -111,7 +123,7 @@ impl Secrets {
                 }
             }
         }
-        found.iter().for_each(remember);
+        found.iter().for_each(|secret| tell(secret, &public));
 
         for (leaf, mut spans) in leaves.into_iter().zip(spans) {
             // A reference to a credential's key copies it to a key of another name.
@@ -144,7 +156,7 @@ impl Secrets {
             _ if !value.is_string() => {
                 // It gets no reference to its variable, since that would be read back as text.
                 let is_suspect = *zone == Zone::Credential
-                    || self.is_origin_unknown
+                    || (self.is_origin_unknown && !self.is_public(value))
                     || held.iter().any(|secret| secret.text == *text);
                 return Vec::from_iter((is_suspect && is_distinctive(name, text)).then_some(whole));
             }
@@ -158,11 +170,15 @@ impl Secrets {
             Zone::Variable if spans.is_empty() => true,
             Zone::Credential if spans.is_empty() => !is_placeholder(text),
             Zone::Variable | Zone::Credential => is_distinctive("", &open),
-            _ if self.is_origin_unknown => is_distinctive("", text),
+            _ if self.is_origin_unknown => is_distinctive("", text) && !self.is_public(value),
             _ => is_issued_key(name, &open),
         };
         spans.extend(is_wholly_secret.then_some(whole));
         spans
+    }
+
+    fn is_public(&self, value: &Value) -> bool {
+        self.public.contains(&value.to_string())
     }
 
     /// A problem with the settings themselves. Its value may have missed the key that would have
@@ -179,7 +195,7 @@ impl Secrets {
 /// release saved there. References are not evaluated.
 pub fn read_saved(path: &Path, text: &str) -> Result<Value> {
     let secrets = Secrets { is_origin_unknown: !text.starts_with(HEADER), ..Secrets::default() };
-    Ok(secrets.hide("", &yaml::read(path, text, &|_, _| false)?))
+    Ok(secrets.hide_and_remember(&yaml::read(path, text, &|_, _| false)?))
 }
 
 /// The values of `environment` that can be told from a user's own words and numbers. Of several

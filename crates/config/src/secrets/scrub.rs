@@ -10,10 +10,16 @@ use super::{Environment, held_in};
 /// named it, and the code that prints an error has no settings at hand.
 static KNOWN: Mutex<Vec<Secret>> = Mutex::new(Vec::new());
 
-/// Has [`scrub`] look for `secret`, and for the parts of it that an error may quote alone.
-pub fn remember(secret: &Secret) {
+/// Has [`scrub`] look for `secret`, and for the parts of it that an error may quote alone, unless
+/// they are plain words, folders' names or found in `public`.
+pub fn remember(secret: &Secret, public: &str) {
     let parts = secret.text.split(|c: char| !c.is_alphanumeric() && !"-_.+".contains(c));
-    let parts = parts.filter(|part| part.len() >= LONG && !part.chars().all(char::is_lowercase));
+    let parts = parts.filter(|part| {
+        part.len() >= LONG
+            && part.chars().skip(1).any(|c| c.is_ascii_digit() || c.is_ascii_uppercase())
+            && !secret.text.starts_with('/')
+            && !public.contains(part)
+    });
     let quoted = serde_json::json!(secret.text).to_string();
     let forms = parts.chain([&quoted[1..quoted.len() - 1]]).filter(|form| *form != secret.text);
     let forms = forms.map(|form| Secret { text: form.into(), variable: None });

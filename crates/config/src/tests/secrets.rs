@@ -164,6 +164,13 @@ fn no_error_quotes_a_secret() {
 #[test]
 fn other_text_is_scrubbed_of_the_secrets_that_were_read() {
     given(r"K.a=${oc.env:JUDGE}; K.auth=Basic CANARY-c; K.password='CAN\ARY'; V.DEBUG=WARN");
+    given(
+        "V.PYTHONPATH=/nowhere/project-2031:/lib; V.B=Qwen2.5-7B:CANARY-d; model.path=Qwen2.5-7B",
+    );
+    assert_eq!(
+        scrub("project-2031 Qwen2.5-7B CANARY-d"),
+        "project-2031 Qwen2.5-7B ${secret:unsaved}"
+    );
     assert_eq!(
         scrub(r"WARN 401: 'CANARY-one', CANARY-c and 'CAN\\ARY' at https://a:b@h"),
         "WARN 401: '${oc.env:JUDGE}', ${secret:unsaved} and '${secret:unsaved}' at https://a:${secret:unsaved}@h"
@@ -217,6 +224,8 @@ fn every_other_change_has_its_kind() {
         );
     }
     assert_eq!(differences(&given("").shown(), "rollout.n=2")[0].1, "rollout.n: 1 -> 2");
+    let kept = differences(&given("K.a=two words; K.n=1").shown(), "K.a=two words; K.n=2");
+    assert!(kept[0].1.ends_with(r#"{"a":"two words","n":1} -> {"a":"two words","n":2}"#));
 }
 
 #[test]
