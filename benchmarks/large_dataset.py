@@ -1,6 +1,7 @@
 """Compares one training step on a thousand rows and on a million, in each format.
 
-.venv/bin/python benchmarks/large_dataset.py     # needs 2 GB in TMPDIR
+.venv/bin/python benchmarks/large_dataset.py                 # needs 2 GB in TMPDIR
+.venv/bin/python benchmarks/large_dataset.py --validation    # all of 10,000 rows, then of 300,000
 """
 
 import argparse
@@ -18,7 +19,8 @@ from pathlib import Path
 
 TESTS = Path(__file__).parents[1] / "tests"
 FORMATS = ["parquet", "jsonl", "json", "csv"]
-SMALL = 1000
+TRAINING_ROWS = (1000, 1_000_000)
+VALIDATION_ROWS = (10_000, 300_000)
 
 
 def exercises(count: int) -> Iterator[tuple[str, str]]:
@@ -65,25 +67,42 @@ def write_model(folder: Path) -> None:
     tiny.write_model(folder, "qwen2")
 
 
-def measure(model: Path, data: Path) -> tuple[float, float, float]:
-    """The seconds, processor seconds and peak megabytes of a whole run of one step."""
-    settings = [
-        f"model.path={model}",
+def one_step(data: Path) -> list[str]:
+    return [
+        "train",
         f"data.train_files={data}",
-        f"custom_reward_function.path={TESTS / 'support' / 'rewards.py'}",
         "algorithm.adv_estimator=grpo",
         "data.train_batch_size=8",
         "actor.ppo_mini_batch_size=8",
         "rollout.n=2",
-        "data.max_response_length=4",
-        "trainer.device=cpu",
         "trainer.total_training_steps=1",
         "trainer.save_last=false",
         f"trainer.default_local_dir={data}.run",
     ]
+
+
+def validation(data: Path) -> list[str]:
+    """The prompts are cut short, so that the model's arithmetic does not hide the rest."""
+    return [
+        "eval",
+        f"data.val_files={data}",
+        "data.max_prompt_length=16",
+        "data.truncation=left",
+        f"trainer.validation_data_dir={data}.validation",
+    ]
+
+
+def measure(model: Path, arguments: list[str]) -> tuple[float, float, float]:
+    """The seconds, processor seconds and peak megabytes of a whole command."""
+    settings = [
+        f"model.path={model}",
+        f"custom_reward_function.path={TESTS / 'support' / 'rewards.py'}",
+        "data.max_response_length=4",
+        "trainer.device=cpu",
+    ]
     start = time.monotonic()
     with tempfile.TemporaryFile("w+") as log:
-        command = [sys.executable, "-m", "ferl", "train", *settings]
+        command = [sys.executable, "-m", "ferl", *arguments, *settings]
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
         if status:
             log.seek(0)
@@ -93,19 +112,24 @@ def measure(model: Path, data: Path) -> tuple[float, float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--validation", action="store_true", help="score every row instead")
+    parser.add_argument("--rows", type=int, help="of the larger file")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS)
     options = parser.parse_args()
+    if options.validation:
+        arguments, (few, many), formats = validation, VALIDATION_ROWS, FORMATS[:1]
+    else:
+        arguments, (few, many), formats = one_step, TRAINING_ROWS, FORMATS
     # A child's peak memory starts from its parent's, so another process writes the files.
     with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(1) as writer:
         model = Path(name, "model")
         writer.submit(write_model, model).result()
         print("format        rows  file MB  seconds  CPU seconds  peak MB")
-        for ending in options.formats:
-            for count in (SMALL, options.rows):
+        for ending in options.formats or formats:
+            for count in (few, options.rows or many):
                 data = Path(name, f"{count}.{ending}")
                 writer.submit(write, data, count).result()
-                seconds, cpu, peak = measure(model, data)
+                seconds, cpu, peak = measure(model, arguments(data))
                 size = data.stat().st_size / 1e6
                 figures = f"{size:8.0f} {seconds:8.1f} {cpu:12.1f} {peak:8.0f}"
                 print(f"{ending:8} {count:9} {figures}", flush=True)

@@ -28,10 +28,21 @@ def test_a_field_is_averaged_over_the_samples_that_have_it(train):
     assert not any("note" in name for name in run.metrics[1])
 
 
-@pytest.mark.parametrize("unscorable", ["None", "float('nan')", "float('inf')", "'text'"])
-def test_an_unscorable_sample_does_not_shift_its_groups_baseline(train, unscorable):
+@pytest.mark.parametrize(
+    ("unscorable", "on_failure", "advantages"),
+    [
+        ("None", "lowest_score", (-2 / 3, 1 / 3)),
+        ("float('nan')", "leave_out", (-2 / 3, 1 / 3)),
+        ("float('inf')", "lowest_score", (-1 / 2, 1 / 2)),
+        ("'text'", "lowest_score", (-1 / 2, 1 / 2)),
+    ],
+)
+def test_an_unscorable_sample_is_left_out_or_scores_lowest(
+    train, unscorable, on_failure, advantages
+):
     values = json.dumps(["-1", "-2", unscorable, "-1"])
     run = train(
+        f"reward.on_failure={on_failure}",
         "data.train_batch_size=1",
         "actor.ppo_mini_batch_size=1",
         "algorithm.norm_adv_by_std_in_grpo=false",
@@ -42,8 +53,8 @@ def test_an_unscorable_sample_does_not_shift_its_groups_baseline(train, unscorab
     )
     metrics = run.metrics[1]
     assert metrics["reward/unscored"] == 1
-    assert metrics["critic/advantages/max"] == pytest.approx(1 / 3)
-    assert metrics["critic/advantages/min"] == pytest.approx(-2 / 3)
+    found = metrics["critic/advantages/min"], metrics["critic/advantages/max"]
+    assert found == pytest.approx(advantages)
 
 
 def test_a_step_whose_rewards_are_all_none_stops_the_run(train):
@@ -63,5 +74,5 @@ def test_timeouts_are_counted(train):
         "reward.max_failure_fraction=0.5",
     )
     scores = [sample["score"] for sample in run.samples()]
-    assert scores[:3] == [None] * 3 and 1 in scores
-    assert run.metrics[1]["reward/timeouts"] == scores.count(None)
+    assert scores[:3] == [0] * 3 and 1 in scores
+    assert run.metrics[1]["reward/timeouts"] == scores.count(0)

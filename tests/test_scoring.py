@@ -11,6 +11,12 @@ from support import oracle, tiny
 from support.data import make_row, read_lines
 from support.runs import REWARDS
 
+NOTHING_SCORED = [
+    "custom_reward_function.name=broken",
+    "reward.max_failure_fraction=1",
+    "reward.on_failure=leave_out",
+]
+
 
 def test_a_reward_model_scores_the_conversation(train, tmp_path):
     kind = AutoModelForSequenceClassification
@@ -76,7 +82,7 @@ def test_eval_says_that_it_does_not_resume(train, cli, settings):
 
 
 def test_a_step_with_no_reward_at_all_says_that_it_learnt_nothing(train):
-    run = train("custom_reward_function.name=broken", "reward.max_failure_fraction=1")
+    run = train(*NOTHING_SCORED)
     assert "update was skipped" in run.err
     assert run.metrics[1]["reward/unscored"] == 16
 
@@ -102,6 +108,6 @@ def test_a_reward_model_must_give_one_score(train, model, tmp_path, labels):
 
 
 def test_a_step_with_nothing_scored_reports_no_score(train):
-    run = train("custom_reward_function.name=broken", "reward.max_failure_fraction=1")
+    run = train(*NOTHING_SCORED)
     assert run.metrics[1]["reward/unscored"] == 16
     assert "critic/score/mean" not in run.metrics[1]

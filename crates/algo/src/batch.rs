@@ -34,6 +34,8 @@ pub struct Group {
     pub responses: Vec<Response>,
     /// The score of the prompt's greedy response.
     pub greedy_score: Option<f64>,
+    /// The samples that were drawn for the prompt and are not among `responses`.
+    pub left_out: usize,
 }
 
 /// Names `groups[group].responses[index]`.

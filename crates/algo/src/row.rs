@@ -22,6 +22,8 @@ pub(crate) struct Row {
     /// The reward fields that the estimator reads, in its order.
     pub fields: Vec<f64>,
     pub greedy_score: f64,
+    /// Whether all the other samples of its group were left out.
+    pub is_sole_survivor: bool,
     pub rollout: Vec<f64>,
     pub old: Vec<f64>,
     pub reference: Vec<f64>,
@@ -74,6 +76,7 @@ impl Row {
                     rewards,
                     fields: read_fields(response, field_names)?,
                     greedy_score: group.greedy_score.unwrap_or(0.0),
+                    is_sole_survivor: group.responses.len() == 1 && group.left_out > 0,
                     rollout: column(true, Some(&response.rollout_log_probs), "sampler log-prob")?,
                     old: column(needs.old_log_probs, old_log_probs.as_ref(), "old log-prob")?,
                     reference: column(needs.reference, ref_log_probs.as_ref(), "ref log-prob")?,

@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use crate::builtin::{Builtins, Rule};
 use crate::overlong::Overlong;
 use crate::pool::{self, Capacity, Finished, Pool, RewardFunction};
-use crate::protocol::{Job, Scored, Setup, Target};
+use crate::protocol::{Function, Job, Scored, Setup, Target};
 use crate::{Launcher, Outcome, Sample};
 
 /// How many calls of an async function one process has under way.
@@ -38,7 +38,7 @@ pub struct Scorer {
 
 enum Route {
     /// The user's function scores every source.
-    Custom { pool: Pool, batch: bool },
+    Custom { pool: Pool, batch: bool, takes_ground_truth: bool },
     /// `math_verify` starts its processes only if a source needs them.
     Builtin { builtins: Arc<Builtins>, threads: Pool, math_verify: Pool },
 }
@@ -75,12 +75,7 @@ impl Scorer {
     /// Checks that rows of this source can be scored. `location` names a file and row.
     ///
     /// The first source that needs Math-Verify waits for it to be imported.
-    pub fn check_source(
-        &self,
-        data_source: &str,
-        location: &str,
-        ground_truth_missing: bool,
-    ) -> Result<()> {
+    pub fn check_source(&self, data_source: &str, location: &str) -> Result<()> {
         let Route::Builtin { builtins, math_verify, .. } = &self.route else {
             return Ok(());
         };
@@ -92,16 +87,6 @@ impl Scorer {
             );
             Error::new(location, cause, remedy)
         })?;
-        if ground_truth_missing {
-            return Err(Error::new(
-                location,
-                format!(
-                    "the scorer for {data_source:?} needs a ground truth, and the row has none"
-                ),
-                "put it in the column answer or in reward_model.ground_truth, \
-                 or name its column in data.answer_key",
-            ));
-        }
         builtins.check(rule)?;
         if rule.needs_math_verify() {
             math_verify.prove().map_err(|error| {
@@ -111,6 +96,16 @@ impl Scorer {
             })?;
         }
         Ok(())
+    }
+
+    /// Whether no row can be scored without a ground truth.
+    pub fn needs_ground_truth(&self) -> bool {
+        matches!(self.route, Route::Builtin { .. })
+    }
+
+    /// Whether the user's function names the ground truth among its parameters.
+    pub fn takes_ground_truth(&self) -> bool {
+        matches!(self.route, Route::Custom { takes_ground_truth: true, .. })
     }
 
     /// One line for the start-up summary.
@@ -227,7 +222,8 @@ impl Route {
             let launch = pool::function_threads(function, described.clone());
             let pool = Pool::new(launch, Capacity::one_call_each(threads), finished)?;
             let description = format!("{}, in this process, {limit}", described.name);
-            return Ok((Self::Custom { pool, batch }, description));
+            let takes_ground_truth = described.takes_ground_truth;
+            return Ok((Self::Custom { pool, batch, takes_ground_truth }, description));
         }
 
         if let Some(path) = &custom.path {
@@ -239,10 +235,11 @@ impl Route {
                 Capacity { workers, async_calls: ASYNC_CALLS }
             };
             let pool = Pool::new(pool::hosts(launcher, setup), capacity, finished)?;
-            let kind = if pool.prove()?.is_async { "async " } else { "" };
+            let Function { is_async, takes_ground_truth, .. } = pool.prove()?;
+            let kind = if is_async { "async " } else { "" };
             let workers = count(capacity.workers, "worker");
             let description = format!("{kind}{} from {path}, {workers}, {limit}", custom.name);
-            return Ok((Self::Custom { pool, batch }, description));
+            return Ok((Self::Custom { pool, batch, takes_ground_truth }, description));
         }
 
         let capacity = Capacity::one_call_each(workers);

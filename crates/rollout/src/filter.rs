@@ -19,7 +19,7 @@ pub enum Dropped {
     /// The same value above 0 throughout.
     AllRight,
     AllWrong,
-    /// No response has a reward.
+    /// Every response is left out.
     Unscored,
 }
 
@@ -43,7 +43,11 @@ impl Filter {
     pub(crate) fn judge(&self, group: &Group) -> Result<Option<Dropped>> {
         let values = group
             .scored()
-            .map(|(_, reward)| self.value(reward, group))
+            .map(|(sample, reward)| match self.value(reward, group) {
+                // A penalty has only the fields that the others in its group have.
+                Err(_) if sample.penalty.is_some() => Ok(0.0),
+                value => value,
+            })
             .collect::<Result<Vec<_>>>()?;
         Ok(match values.first() {
             None => Some(Dropped::Unscored),

@@ -1,7 +1,7 @@
 use ferl_data::Prompt;
-use ferl_reward::{Failure, Outcome, Reward};
+use ferl_reward::{FailureKind, Outcome, Reward};
 
-use crate::{Conduct, Transcript};
+use crate::{Conduct, Floor, Transcript};
 
 pub struct Draw {
     /// Counts the prompts drawn before it in the run. It keys the random streams.
@@ -22,18 +22,63 @@ pub struct Sample {
     pub conduct: Conduct,
     /// Without special tokens. It is for scorers and people, and is never encoded for training.
     pub text: String,
+    /// What the reward function or the agent made of it.
     pub outcome: Outcome,
+    /// What it scores if its outcome is a failure that counts against it.
+    pub penalty: Option<Reward>,
+}
+
+impl Sample {
+    /// `None` if it is left out.
+    pub fn reward(&self) -> Option<&Reward> {
+        self.outcome.as_ref().ok().or(self.penalty.as_ref())
+    }
+
+    /// An episode that failed before the model wrote anything has no response to blame.
+    fn is_to_blame(&self) -> bool {
+        self.outcome.as_ref().is_err_and(|failure| failure.kind != FailureKind::Skipped)
+            && self.transcript.own_tokens().next().is_some()
+    }
 }
 
 impl Group {
     /// The samples that have a reward. Without a baseline that was asked for, none is of use.
     pub fn scored(&self) -> impl Iterator<Item = (&Sample, &Reward)> {
-        let lacks_baseline = self.greedy.as_ref().is_some_and(|greedy| greedy.outcome.is_err());
+        let lacks_baseline = self.greedy.as_ref().is_some_and(|greedy| greedy.reward().is_none());
         let samples = if lacks_baseline { &[][..] } else { &self.samples };
-        samples.iter().filter_map(|sample| Some((sample, sample.outcome.as_ref().ok()?)))
+        samples.iter().filter_map(|sample| Some((sample, sample.reward()?)))
     }
 
-    pub fn failures(&self) -> impl Iterator<Item = &Failure> {
-        self.samples.iter().chain(&self.greedy).filter_map(|sample| sample.outcome.as_ref().err())
+    /// The samples, then the greedy response.
+    pub(crate) fn responses(&self) -> impl Iterator<Item = &Sample> {
+        self.samples.iter().chain(&self.greedy)
+    }
+
+    /// The rewards that the function or the agent gave.
+    pub fn given_rewards(&self) -> impl Iterator<Item = &Reward> {
+        self.responses().filter_map(|sample| sample.outcome.as_ref().ok())
+    }
+
+    /// Gives each response that broke its reward or its agent the floor of the others' rewards.
+    pub(crate) fn penalise_failures(&mut self) {
+        if !self.responses().any(Sample::is_to_blame) {
+            return;
+        }
+        let penalty = Floor::from_iter(self.given_rewards()).reward();
+        for sample in self.samples.iter_mut().chain(&mut self.greedy) {
+            sample.penalty = sample.is_to_blame().then(|| penalty.clone());
+        }
+    }
+}
+
+/// Gives each penalty a 0 for the numeric fields that only other groups have, as when its whole
+/// group failed. The mean of such a field would otherwise leave that group out.
+pub(crate) fn complete_penalties(groups: &mut [Group]) {
+    let all = Floor::from_iter(groups.iter().flat_map(Group::given_rewards)).reward();
+    let samples = groups.iter_mut().flat_map(|group| &mut group.samples);
+    for penalty in samples.filter_map(|sample| sample.penalty.as_mut()) {
+        for (name, _) in all.numbers() {
+            penalty.fields.entry(name).or_insert(0.0.into());
+        }
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferl_base::Result;
-use ferl_data::{Prompt, Tokenizer};
+use ferl_base::{Error, Problems, Result, count};
+use ferl_data::{Prompt, PromptSummary, Tokenizer};
 use ferl_protocol::Classifier;
 use ferl_reward::{Failure, FailureKind, Outcome, Overlong, Reward, Sample, Scorer};
 use serde_json::{Map, Value, json};
@@ -31,6 +31,45 @@ pub enum Judge {
 }
 
 impl Judge {
+    /// Checks that the rows that were read at start-up can be scored. `split` names their dataset.
+    ///
+    /// Returns a warning if the user's function takes a ground truth and would never get one.
+    pub fn check_rows(
+        &self,
+        split: &str,
+        rows: &PromptSummary,
+        problems: &mut Problems,
+    ) -> Option<String> {
+        let Self::Function { scorer, .. } = self else {
+            return None;
+        };
+        let columns = Vec::from_iter(rows.columns.iter().map(|name| format!("`{name}`")));
+        let remedy = format!(
+            "put it in the column answer or in reward_model.ground_truth, or name its column in \
+             data.answer_key; the columns are {}",
+            columns.join(", ")
+        );
+        for (name, source) in &rows.data_sources {
+            if problems.check(scorer.check_source(name, &source.first_row)).is_some()
+                && scorer.needs_ground_truth()
+                && let Some(row) = &source.first_row_without_ground_truth
+            {
+                let cause =
+                    format!("the scorer for {name:?} needs a ground truth, and the row has none");
+                problems.add(Error::new(row, cause, &remedy));
+            }
+        }
+        let sources = || rows.data_sources.values();
+        let has_none = sources().len() > 0 && !sources().any(|source| source.has_ground_truth);
+        (has_none && scorer.takes_ground_truth()).then(|| {
+            format!(
+                "no row of the {split} data has a ground truth ({} checked), and the reward \
+                 function takes one. If it needs one, {remedy}",
+                count(rows.checked, "row")
+            )
+        })
+    }
+
     pub(crate) fn submit(
         &mut self,
         id: u64,

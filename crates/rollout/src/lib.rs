@@ -3,6 +3,7 @@
 mod agents;
 mod collect;
 mod episode;
+mod failures;
 mod filter;
 mod group;
 pub mod hermes;
@@ -14,6 +15,7 @@ mod tests;
 pub use agents::{Agents, Call, Door, Gateway};
 pub use collect::{Collected, Collector, Demand, Sampling, Watcher};
 pub use episode::{Conduct, Event, History, Listener, Path, Question, Transcript};
+pub use failures::{Cause, Failures, Floor, VOTE};
 pub use filter::{Dropped, Filter};
 pub use group::{Draw, Group, Sample};
 pub use judge::Judge;

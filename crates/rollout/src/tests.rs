@@ -6,15 +6,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ferl_base::{Purpose, Result, Stream};
-use ferl_config::Settings;
+use ferl_config::{OnFailure, Settings};
 use ferl_data::{Prompt, SINGLE_TURN, Tokenizer};
 use ferl_protocol::{
     Classifier, Completion, Drawn, Finish, Generate, Sampler, SamplingParams, StreamingSampler,
 };
-use ferl_reward::{Launcher, Scorer};
-use serde_json::{Map, json};
+use ferl_reward::{Launcher, RewardFunction, Scorer};
+use serde_json::{Map, Value, json};
 
-use crate::{Collected, Collector, Demand, Draw, Dropped, Filter, Judge, Sampling};
+use crate::{Collected, Collector, Demand, Draw, Dropped, Filter, Group, Judge, Sampling};
 
 const MARKER: u32 = 0;
 const RIGHT: u32 = 1;
@@ -36,6 +36,29 @@ struct Script {
     requests: Vec<Generate>,
     /// The first request runs on until there have been this many.
     holds_first_until: usize,
+    /// The requests that were running, summed over the passes: what a scheduler may have to scan.
+    work: usize,
+    most_running: usize,
+}
+
+/// Gives 7 its ground truth as a score, and raises on anything else.
+struct Brittle;
+
+impl RewardFunction for Brittle {
+    fn call(&self, request: &str) -> Result<String> {
+        let request: Value = serde_json::from_str(request).unwrap();
+        if request["request"] == "set_up" {
+            let function =
+                json!({"name": "brittle", "is_async": false, "takes_ground_truth": true});
+            return Ok(json!({"ready": function}).to_string());
+        }
+        let sample = &request["samples"][0];
+        let outcome = match sample["solution_str"] == "#### 7" {
+            true => json!({"Ok": {"value": sample["ground_truth"], "fields": {"acc": true}}}),
+            false => json!({"Err": {"kind": "exception", "detail": "not 7"}}),
+        };
+        Ok(json!({"scored": {"ticket": request["ticket"], "outcomes": [outcome]}}).to_string())
+    }
 }
 
 impl Sampler for Script {
@@ -51,6 +74,8 @@ impl Sampler for Script {
     }
 
     fn poll(&mut self) -> Result<Vec<Completion>> {
+        self.work += self.running.len();
+        self.most_running = self.most_running.max(self.running.len());
         let is_held = self.requests.len() < self.holds_first_until;
         let Some(request) =
             self.running.pop_if(|request| !(is_held && request.id == self.requests[0].id))
@@ -120,6 +145,10 @@ struct Case {
     greedy_baseline: bool,
     /// The passes after which the watcher stops the collection.
     patience: Option<usize>,
+    at_once: Option<usize>,
+    /// What [`Brittle`] gives to a right answer, if it takes the built-in scorer's place.
+    brittle_score: Option<f64>,
+    on_failure: OnFailure,
 }
 
 impl Case {
@@ -130,18 +159,21 @@ impl Case {
     fn collect(&mut self, groups: usize, rows: &[Row]) -> Result<Option<Collected>> {
         let mut settings = Settings::default();
         settings.algorithm.filter_groups.enable = self.filters;
-        settings.algorithm.filter_groups.metric = "seq_reward".into();
+        settings.algorithm.filter_groups.metric = "acc".into();
         let filter = Filter::new(&settings)?;
         let launcher = Launcher::new(Path::new("unused"), &settings.reward)?;
+        let function = self.brittle_score.map(|_| Arc::new(Brittle) as Arc<dyn RewardFunction>);
         let mut collector = Collector {
             tokenizer: Arc::new(tokenizer()),
             judge: Judge::Function {
-                scorer: Box::new(Scorer::start(&settings, &launcher, None)?),
+                scorer: Box::new(Scorer::start(&settings, &launcher, function)?),
                 sees_prompt: false,
             },
             agents: None,
             overlong: None,
-            max_failure_fraction: 0.25,
+            max_failure_fraction: if self.brittle_score.is_some() { 0.75 } else { 0.25 },
+            on_failure: self.on_failure,
+            capacity: 1,
         };
         let sampling = Sampling {
             params: SamplingParams {
@@ -160,8 +192,13 @@ impl Case {
             filter: filter.as_ref(),
             oversampling: if self.oversamples { 3.0 } else { 1.0 },
             limit: rows.len(),
+            at_once: self.at_once.unwrap_or(usize::MAX),
             draws: &|places: Range<usize>| {
-                Ok(places.map(|place| draw(place, rows[place])).collect())
+                let mut draws = Vec::from_iter(places.map(|place| draw(place, rows[place])));
+                if let Some(score) = self.brittle_score {
+                    draws.iter_mut().for_each(|draw| draw.prompt.ground_truth = score.into());
+                }
+                Ok(draws)
             },
         };
         let passes = Cell::new(0);
@@ -227,12 +264,61 @@ fn the_limit_ends_a_collection_that_cannot_be_filled() {
 fn failures_are_counted_up_to_the_threshold_and_stop_the_run_beyond_it() {
     let mut rows = [Row::Unscorable, Row::Mixed, Row::Mixed, Row::Mixed];
     let collected = Case::default().complete(4, &rows);
-    assert_eq!(collected.failures.len(), 2);
+    assert_eq!(collected.failures.left_out(), 2);
     assert_eq!(collected.groups[0].scored().count(), 0);
 
     rows[2] = Row::Unscorable;
     let message = Case::default().collect(4, &rows).err().unwrap().to_string();
     assert!(message.contains("4 of 8") && message.contains("row 0"), "{message}");
+}
+
+fn scores(collected: &Collected) -> Vec<Vec<f64>> {
+    let of_group = |group: &Group| group.scored().map(|(_, reward)| reward.value).collect();
+    collected.groups.iter().map(of_group).collect()
+}
+
+#[test]
+fn a_failed_response_scores_the_lowest_of_its_group_and_at_most_zero() {
+    for (score, penalty) in [(5.0, 0.0), (-2.0, -2.0)] {
+        let mut case = Case { brittle_score: Some(score), ..Case::default() };
+        let collected = case.complete(2, &[Row::Mixed, Row::Wrong]);
+        assert_eq!(scores(&collected), [[score, penalty], [0.0, 0.0]]);
+        assert_eq!((collected.failures.total(), collected.failures.left_out()), (3, 0));
+        assert!(collected.groups[1].scored().all(|(_, reward)| reward.fields["acc"] == 0.0));
+
+        case.on_failure = OnFailure::LeaveOut;
+        let collected = case.complete(2, &[Row::Mixed, Row::Wrong]);
+        assert_eq!(scores(&collected), [vec![score], vec![]]);
+        assert_eq!(collected.failures.left_out(), 3);
+    }
+}
+
+#[test]
+fn dynamic_sampling_takes_a_failed_response_for_a_wrong_one() {
+    let mut case = Case { brittle_score: Some(1.0), ..Case::filtered() };
+    let collected = case.complete(1, &[Row::Right, Row::Wrong, Row::Mixed]);
+    assert_eq!(numbers(&collected), [2]);
+    assert_eq!(collected.dropped, [Dropped::AllRight, Dropped::AllWrong]);
+}
+
+#[test]
+fn the_samplers_work_grows_in_proportion_to_the_rows() {
+    let [few, many] = [500, 5000].map(|rows| {
+        let mut case = Case { at_once: Some(16), ..Case::default() };
+        let collected = case.complete(rows, &vec![Row::Mixed; rows]);
+        assert!(numbers(&collected).into_iter().eq(0..rows as u64));
+        assert_eq!(case.script.most_running, 16);
+        case.script.work
+    });
+    assert!(few <= 16 * 500 && many <= 16 * 5000, "{few} and {many}");
+}
+
+#[test]
+fn groups_do_not_pile_up_behind_a_slow_one() {
+    let mut case = Case { at_once: Some(4), patience: Some(20_000), ..Case::default() };
+    case.script.holds_first_until = usize::MAX;
+    assert!(case.collect(1000, &[Row::Mixed; 1000]).unwrap().is_none());
+    assert!(case.script.requests.len() <= 4 * 9, "{}", case.script.requests.len());
 }
 
 #[test]

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from .results import UnscorableError, encode
+from .results import UnscorableError, encode, plain
 
 _ERRORS = {"no_scorer": NotImplementedError, "invalid": ValueError, "unscorable": UnscorableError}
 
@@ -34,11 +34,12 @@ def use_builtins(call_builtin: Callable[[str, str], str]) -> None:
 
 def call(name: str, *arguments: object) -> Any:
     """Calls the Rust function that stands for `verl.utils.reward_score.NAME`."""
-    ((kind, content),) = json.loads(_backend(name, encode(arguments))).items()
+    ((kind, content),) = json.loads(_backend(name, encode(plain(arguments)))).items()
     if kind in _ERRORS:
         raise _ERRORS[kind](content)
     if kind == "compare":
         from .equivalence import equivalent  # Imports SymPy, which takes a second.
 
-        return content["right" if equivalent(content["gold"], content["answer"]) else "wrong"]
+        is_right = any(equivalent(gold, content["answer"]) for gold in content["golds"])
+        return content["right" if is_right else "wrong"]
     return content

@@ -19,6 +19,9 @@ pub(crate) const GAE: &str = "gae";
 const GDPO: &str = "gdpo";
 const PASS_AT_K: &str = "grpo_passk";
 
+/// The estimators whose baseline does not come from the other samples of a response's group.
+const WITHOUT_GROUPS: [&str; 3] = [GAE, "reinforce_plus_plus", "remax"];
+
 type Rule = fn(&[Row], &Options) -> Estimate;
 
 /// Name, rule, and what the rule reads besides rewards.
@@ -60,6 +63,7 @@ pub(crate) struct Estimate {
 
 pub(crate) struct Estimator {
     method: Method,
+    compares_within_groups: bool,
     pub needs: Needs,
     /// The reward fields that it reads.
     pub field_names: Vec<String>,
@@ -82,7 +86,12 @@ impl Estimator {
         let name = &algorithm.adv_estimator;
         if let Some(custom) = plugins.estimators.get(name) {
             let method = Method::Custom(name.clone(), custom.clone());
-            return Ok(Self { method, needs: NOTHING, field_names: Vec::new() });
+            return Ok(Self {
+                method,
+                compares_within_groups: true,
+                needs: NOTHING,
+                field_names: Vec::new(),
+            });
         }
         let (rule, needs) = find(name, plugins)?;
         if name == PASS_AT_K && settings.rollout.n < 2 {
@@ -102,10 +111,35 @@ impl Estimator {
             divide_by_deviation: algorithm.norm_adv_by_std_in_grpo,
             field_weights,
         };
-        Ok(Self { method: Method::BuiltIn(rule, options), needs, field_names })
+        let compares_within_groups = !WITHOUT_GROUPS.contains(&name.as_str());
+        let method = Method::BuiltIn(rule, options);
+        Ok(Self { method, compares_within_groups, needs, field_names })
     }
 
+    /// A response that has lost its group has nothing to be compared with. It gets an advantage of
+    /// 0, and the rule never sees it, so that whitening cannot give it another.
     pub fn estimate(&self, rows: &[Row]) -> Result<Estimate> {
+        if !(self.compares_within_groups && rows.iter().any(|row| row.is_sole_survivor)) {
+            return self.apply(rows);
+        }
+        let compared = Vec::from_iter(rows.iter().filter(|row| !row.is_sole_survivor).cloned());
+        let estimate =
+            if compared.is_empty() { Estimate::of(Vec::new()) } else { self.apply(&compared)? };
+        let with_zeros = |values: Vec<Vec<f64>>| {
+            let mut values = values.into_iter();
+            let of_row = |row: &Row| match row.is_sole_survivor {
+                true => vec![0.0; row.mask.len()],
+                false => values.next().expect("a vector for each row that was compared"),
+            };
+            rows.iter().map(of_row).collect()
+        };
+        Ok(Estimate {
+            advantages: with_zeros(estimate.advantages),
+            returns: with_zeros(estimate.returns),
+        })
+    }
+
+    fn apply(&self, rows: &[Row]) -> Result<Estimate> {
         match &self.method {
             Method::BuiltIn(rule, options) => Ok(rule(rows, options)),
             Method::Custom(name, custom) => call(name, custom.as_ref(), rows),

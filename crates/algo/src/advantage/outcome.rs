@@ -1,6 +1,6 @@
 //! Estimators that give a whole response one advantage, by comparing it with its group.
 //!
-//! A group of one has nothing to compare with: its baseline is 0 and its deviation 1.
+//! With `rollout.n=1` there is nothing to compare with: the baseline is 0 and the deviation 1.
 
 use super::{Estimate, Options, whiten};
 use crate::row::{Row, groups};

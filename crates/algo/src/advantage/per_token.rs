@@ -74,12 +74,17 @@ fn token_baseline(rows: &[Row], slot: fn(usize, usize) -> usize) -> Estimate {
                 slot.weighted_returns += weight * returns[t];
             }
         }
+        // Masked responses fill no slot, so they too can leave one with nothing to compare with.
+        let is_cut_down =
+            group.len() > 1 && group.iter().filter(|row| row.length() > 0).count() == 1;
         for (row, returns) in group.iter().zip(&returns) {
             let mut advantages = returns.clone();
             for (rank, t) in trained(row).enumerate() {
                 let slot = &slots[slot(row.place(t), rank)];
-                // A token alone in its slot would be its own baseline, and never learn.
-                if slot.tokens > 1 {
+                if is_cut_down {
+                    advantages[t] = 0.0;
+                } else if slot.tokens > 1 {
+                    // A token alone in its slot would be its own baseline, and never learn.
                     advantages[t] -= slot.weighted_returns / (slot.weights + 1e-8);
                 }
             }

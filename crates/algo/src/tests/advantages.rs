@@ -26,6 +26,32 @@ fn uneven_groups_each_have_their_own_baseline() {
 }
 
 #[test]
+fn a_group_that_is_cut_down_to_one_response_has_no_advantage_and_changes_no_other() {
+    let whole = [group(&[("111", 1.0), ("1", 0.0)]), group(&[("1", 2.0), ("11", 0.5)])];
+    let survivor = Group { left_out: 1, ..group(&[("11", 9.0)]) };
+    let groups = [whole[0].clone(), survivor.clone(), whole[1].clone()];
+    for estimator in ESTIMATORS {
+        let mut found = advantages(&with(estimator), &groups);
+        let of_survivor = found.remove(2);
+        if ["gae", "reinforce_plus_plus", "remax"].contains(&estimator) {
+            assert!(of_survivor.iter().all(|&advantage| advantage > 0.0), "{estimator}");
+            continue;
+        }
+        assert_eq!(of_survivor, [0.0; 2], "{estimator}");
+        assert_eq!(found, advantages(&with(estimator), &whole), "{estimator}");
+        assert_eq!(advantages(&with(estimator), std::slice::from_ref(&survivor)), [[0.0; 2]]);
+    }
+}
+
+#[test]
+fn the_token_baseline_teaches_nothing_where_all_the_others_are_masked() {
+    let groups = [group(&[("11", 1.0), ("tt", 0.0)])];
+    for estimator in ["optimal_token_baseline", "tir_optimal_token_baseline", "opo"] {
+        assert_eq!(advantages(&with(estimator), &groups).concat(), [0.0; 4], "{estimator}");
+    }
+}
+
+#[test]
 fn pass_at_k_teaches_nothing_from_a_group_of_one() {
     let groups = [&[9.0][..], &[1.0, 4.0, 3.0]].map(one_token_each);
     let overrides = with("grpo_passk") + " algorithm.norm_adv_by_std_in_grpo=false";

@@ -98,7 +98,7 @@ fn response(mask: &str, score: f64) -> Response {
 
 fn group(responses: &[(&str, f64)]) -> Group {
     let responses = responses.iter().map(|&(mask, score)| response(mask, score)).collect();
-    Group { responses, greedy_score: Some(0.25) }
+    Group { responses, greedy_score: Some(0.25), left_out: 0 }
 }
 
 /// Responses of 1, 2, 8 and 32 tokens, then a constant group, tool output and a masked response.

@@ -398,7 +398,7 @@ fn dpo_pairing(case: &Case) -> Value {
     let responses: Vec<Response> = case.masks().into_iter().enumerate().map(scored).collect();
     let mut chosen = vec![false; responses.len()];
     let prepared =
-        prepare("actor.policy_loss.loss_mode=dpo", &[Group { responses, greedy_score: None }]);
+        prepare("actor.policy_loss.loss_mode=dpo", &[Group { responses, ..Group::default() }]);
     for (id, _) in prepared.actor[0].rows.iter().step_by(2) {
         chosen[id.index] = true;
     }

@@ -3,7 +3,8 @@
 use ferl_config::RewardSettings;
 use serde_json::{Value, from_str as parse, json};
 
-use super::{Builtins, Verdict, gsm8k, math, math_dapo};
+use super::answer::{Truth, clean, find};
+use super::{Builtins, Verdict, gsm8k, math, math_dapo, truth};
 
 /// Calls a built-in by its name under `verl.utils.reward_score`, with a JSON array of arguments.
 ///
@@ -34,29 +35,44 @@ impl Builtins {
                 let (solution, method): (String, _) = parse(arguments)?;
                 gsm8k::extract(&solution, method).into()
             }
+            "gsm8k.compute_score" => {
+                let (solution, truth, method): (String, Value, _) = parse(arguments)?;
+                return Ok(against(&truth, |truth| gsm8k::judge(&solution, truth, method).into()));
+            }
             "math_reward.compute_score" => {
-                let [solution, truth]: [String; 2] = parse(arguments)?;
-                f64::from(math::is_right(&solution, &truth)).into()
+                let (solution, truth): (String, Value) = parse(arguments)?;
+                return Ok(against(&truth, |truth| {
+                    f64::from(math::is_right(&solution, truth)).into()
+                }));
             }
             "math_reward.is_equiv" => {
-                let [a, b]: [String; 2] = parse(arguments)?;
-                math::is_equivalent(&a, &b).into()
+                let [answer, truth]: [Value; 2] = parse(arguments)?;
+                let answers = truth::texts(&answer).unwrap_or_default();
+                let is_right =
+                    |truth: Truth| matches!(&answers[..], [only] if truth.accepts(&clean(only)));
+                Truth::read(&truth).is_ok_and(is_right).into()
             }
             "math_reward.last_boxed_only_string" => {
                 let [text]: [String; 1] = parse(arguments)?;
-                math::last_box(&text).into()
+                find::last_box(&text).into()
             }
             "math_reward.remove_boxed" => {
                 let [text]: [String; 1] = parse(arguments)?;
-                math::box_content(&text).into()
+                find::box_content(&text).into()
             }
             "math_dapo.compute_score" => {
-                let (solution, truth, box_only, pause): (String, String, _, _) = parse(arguments)?;
-                math_dapo::score(&solution, &truth, box_only, pause)
+                let (solution, truth, box_only, pause): (String, Value, _, _) = parse(arguments)?;
+                return Ok(against(&truth, |truth| {
+                    math_dapo::score(&solution, truth, box_only, pause)
+                }));
             }
             _ => {
                 return Ok(Verdict::NoScorer(format!("there is no built-in function {name}")));
             }
         }))
     }
+}
+
+fn against(stored: &Value, score: impl FnOnce(&Truth) -> Value) -> Verdict {
+    Truth::read(stored).map_or_else(Verdict::Unscorable, |truth| Verdict::Value(score(&truth)))
 }

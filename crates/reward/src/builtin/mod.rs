@@ -1,8 +1,10 @@
-//! The built-in scorers. They give verl's verdicts, quirks included, since users' results rest on them.
+//! The built-in scorers. Each looks for the answer in the form that its prompts ask for, and
+//! `answer` decides whether it is the truth.
 
 #[macro_use]
 pub mod text;
 
+mod answer;
 mod calls;
 mod gsm8k;
 mod math;
@@ -10,6 +12,7 @@ mod math_dapo;
 mod numina;
 mod search;
 mod simple_rl;
+pub mod truth;
 
 pub use calls::call_builtin;
 use ferl_base::Result;
@@ -17,6 +20,8 @@ use ferl_config::RewardSettings;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use self::answer::Truth;
+use self::answer::find::Statement;
 use crate::sql::SqlReward;
 use crate::{Failure, FailureKind, Outcome, Reward, Sample};
 
@@ -84,16 +89,31 @@ impl Rule {
 enum Verdict {
     /// What verl's function returns.
     Value(Value),
-    /// `right` if Math-Verify finds the two boxed expressions equivalent, else `wrong`.
+    /// `right` if Math-Verify finds the boxed answer equivalent to any of `golds`, else `wrong`.
     Compare {
-        gold: String,
+        golds: Vec<String>,
         answer: String,
         right: Value,
         wrong: Value,
     },
     NoScorer(String),
-    /// The sample cannot be scored, through no fault of the response.
+    /// The row cannot be scored, through no fault of the response.
+    Unscorable(String),
+    /// The call itself is at fault.
     Invalid(String),
+}
+
+impl Verdict {
+    /// Leaves to Math-Verify only what needs algebra, since it rounds numbers before it compares them.
+    fn symbolic(statement: &Statement, truth: &Truth, right: Value, wrong: Value) -> Self {
+        match truth.judge_statement(statement) {
+            Some(is_right) => Self::Value(if is_right { right } else { wrong }),
+            None => {
+                let answer = answer::formula(statement.part.as_ref().unwrap_or(&statement.whole));
+                Self::Compare { golds: truth.formulas(), answer, right, wrong }
+            }
+        }
+    }
 }
 
 /// The scorers, with the settings that some of them have.
@@ -117,11 +137,12 @@ impl Builtins {
 
     /// Scores a sample whose rule does not need Math-Verify.
     pub fn outcome(&self, sample: &Sample) -> Outcome {
-        let invalid = |detail| Failure::new(FailureKind::Invalid, detail);
         let fields = match self.score(&sample.data_source, &sample.solution, &sample.ground_truth) {
             Verdict::Value(Value::Object(fields)) => fields,
             Verdict::Value(number) => Map::from_iter([("acc".into(), number)]),
-            Verdict::NoScorer(cause) | Verdict::Invalid(cause) => return Err(invalid(cause)),
+            Verdict::NoScorer(cause) | Verdict::Unscorable(cause) | Verdict::Invalid(cause) => {
+                return Err(Failure::new(FailureKind::Skipped, cause));
+            }
             Verdict::Compare { .. } => unreachable!("such rules are routed to a host"),
         };
         let value = fields.get("score").or(fields.get("acc")).and_then(Value::as_f64);
@@ -131,39 +152,24 @@ impl Builtins {
     /// verl's `default_compute_score`.
     fn score(&self, data_source: &str, solution: &str, truth: &Value) -> Verdict {
         match Rule::of(data_source) {
-            Ok(rule) => self.apply(rule, solution, truth).unwrap_or_else(Verdict::Invalid),
+            Ok(rule) => self.apply(rule, solution, truth).unwrap_or_else(Verdict::Unscorable),
             Err(cause) => Verdict::NoScorer(cause),
         }
     }
 
-    fn apply(&self, rule: Rule, solution: &str, truth: &Value) -> Result<Verdict, String> {
-        let text = || as_text(truth);
-        // Math-Verify reads a number in any spelling, such as 6.02e23.
-        let formula =
-            || text().or_else(|cause| truth.as_number().map(ToString::to_string).ok_or(cause));
+    fn apply(&self, rule: Rule, solution: &str, stored: &Value) -> Result<Verdict, String> {
+        let truth = || Truth::read(stored);
         Ok(Verdict::Value(match rule {
-            Rule::Gsm8k => f64::from(gsm8k::is_right(solution, &text()?)).into(),
-            Rule::Math => f64::from(math::is_right(solution, &text()?)).into(),
-            Rule::MathDapo => math_dapo::score(solution, &text()?, false, None),
-            Rule::Search => search::score(solution, truth)?.into(),
-            Rule::Sql => self.sql.score(solution, truth)?.into(),
-            Rule::Numina => return Ok(numina::score(solution, &formula()?)),
-            Rule::SimpleRl => {
-                return Ok(simple_rl::score(solution, &formula()?, self.simple_rl));
+            Rule::Gsm8k => {
+                let verdict = gsm8k::judge(solution, &truth()?, gsm8k::Method::Strict);
+                f64::from(verdict == Some(true)).into()
             }
+            Rule::Math => f64::from(math::is_right(solution, &truth()?)).into(),
+            Rule::MathDapo => math_dapo::score(solution, &truth()?, false, None),
+            Rule::Search => search::score(solution, stored)?.into(),
+            Rule::Sql => self.sql.score(solution, &truth::structured(stored))?.into(),
+            Rule::Numina => return Ok(numina::score(solution, &truth()?)),
+            Rule::SimpleRl => return Ok(simple_rl::score(solution, &truth()?, self.simple_rl)),
         }))
-    }
-}
-
-/// A ground truth as a response would spell it. pandas stores 18 as 18.0 if its column has a gap.
-fn as_text(truth: &Value) -> Result<String, String> {
-    const LARGEST_EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
-    match (truth, truth.as_f64()) {
-        (Value::String(text), _) => Ok(text.clone()),
-        (Value::Number(integer), _) if !integer.is_f64() => Ok(integer.to_string()),
-        (_, Some(float)) if float.abs() <= LARGEST_EXACT => Ok(float.to_string()),
-        _ => Err(format!(
-            "the ground truth is {truth}, but this scorer needs text or an exact number"
-        )),
     }
 }

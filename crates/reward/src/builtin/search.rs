@@ -3,21 +3,21 @@
 use regex::Captures;
 use serde_json::Value;
 
+use super::answer::{clean, is_number, spelling};
 use super::text::{collapse_spaces, last_capture};
+use super::truth;
 
 /// With more tags than this, a match earns only a quarter.
 const MOST_TAGS: usize = 10;
 
-pub fn score(solution: &str, truth: &Value) -> Result<f64, String> {
-    let targets: Option<Vec<&str>> = match &truth["target"] {
-        Value::Array(targets) => targets.iter().map(Value::as_str).collect(),
-        target => target.as_str().map(|target| vec![target]),
-    };
-    let targets = targets.ok_or_else(|| {
-        format!("the ground truth is {truth}, but this scorer needs {{\"target\": [strings]}}")
-    })?;
+pub fn score(solution: &str, stored: &Value) -> Result<f64, String> {
+    let mut targets = Vec::from_iter(truth::texts(stored)?.iter().map(|target| normalise(target)));
+    targets.retain(|target| !target.is_empty());
+    if targets.is_empty() {
+        return Err(truth::empty(stored));
+    }
     let answer = last_capture(regex!("(?s)<answer>(.*?)</answer>"), solution).map(normalise);
-    if !answer.is_some_and(|answer| targets.into_iter().any(|target| normalise(target) == answer)) {
+    if !answer.is_some_and(|answer| targets.contains(&answer)) {
         return Ok(0.0);
     }
     let too_many = |tag| solution.matches(tag).count() > MOST_TAGS;
@@ -25,11 +25,23 @@ pub fn score(solution: &str, truth: &Value) -> Result<f64, String> {
 }
 
 fn normalise(text: &str) -> String {
-    let text = text.to_lowercase().replace(|c: char| c.is_ascii_punctuation(), "");
+    let number = clean(text);
+    if is_number(&number) {
+        return spelling(&number);
+    }
+    let lowered = text.to_lowercase().replace(['–', '−'], "-");
+    // The sign and the punctuation inside a number stay, so that 3.5 m is not 35 m.
+    let pattern = regex!(r"((?:\B-)?[0-9]+(?:[-.,/:][0-9]+)*)|[[\p{P}[:punct:]]--\+]");
+    let bare = pattern.replace_all(&lowered, |found: &Captures<'_>| {
+        let number = found.get(1).map_or("", |number| number.as_str());
+        if is_number(number) { spelling(number) } else { number.to_owned() }
+    });
     // Python's words are letters and numbers; those of `\b` here would take in combining marks.
-    let text = regex!(r"[\p{L}\p{N}]+").replace_all(&text, |word: &Captures<'_>| match &word[0] {
+    let words = regex!(r"[\p{L}\p{N}]+").replace_all(&bare, |word: &Captures<'_>| match &word[0] {
         "a" | "an" | "the" => " ".to_owned(),
         other => other.to_owned(),
     });
-    collapse_spaces(&text)
+    // An answer that is nothing but an article or punctuation stays, as the letter A does.
+    let forms = [&*words, &*bare, &lowered].map(collapse_spaces);
+    forms.into_iter().find(|form| !form.is_empty()).unwrap_or_default()
 }

@@ -6,9 +6,9 @@ use ferl_base::{Error, Result};
 use serde_json::json;
 
 use super::Verdict;
-use super::text::{
-    after_last, before, boxed, last_capture, replace_each, strip, through_closing_brace,
-};
+use super::answer::find::{Statement, boxed_answer, last_number};
+use super::answer::{Truth, clean};
+use super::text::{after_last, before};
 
 /// How verdicts become scores. simpleRL's users choose it through the environment.
 #[derive(Debug, Clone, Copy)]
@@ -42,7 +42,7 @@ impl Scale {
     }
 }
 
-pub fn score(solution: &str, truth: &str, scale: Scale) -> Verdict {
+pub fn score(solution: &str, truth: &Truth, scale: Scale) -> Verdict {
     let reply = assistant_text(solution);
     let has_box = has_closed_box(reply);
     let (right, wrong) = match scale {
@@ -50,12 +50,12 @@ pub fn score(solution: &str, truth: &str, scale: Scale) -> Verdict {
         Scale::Independent { .. } if has_box => (1.0, -0.5),
         Scale::Independent { format_penalty } => (0.5, format_penalty),
     };
-    Verdict::Compare {
-        gold: boxed(truth),
-        answer: boxed(&normalise(&extract(reply))),
-        right: json!({"score": right, "correctness": true}),
-        wrong: json!({"score": wrong, "correctness": false}),
-    }
+    Verdict::symbolic(
+        &extract(reply),
+        truth,
+        json!({"score": right, "correctness": true}),
+        json!({"score": wrong, "correctness": false}),
+    )
 }
 
 /// In one pass, since a model that repeats itself can open thousands of boxes.
@@ -74,55 +74,16 @@ fn assistant_text(solution: &str) -> &str {
     ["</s>", "<|im_end|>", "<|endoftext|>"].into_iter().fold(reply, before)
 }
 
-fn extract(reply: &str) -> String {
-    if let Some(answer) = last_capture(regex!(r"(?s)^.*?final answer is \$(.*?)\$\. I hope"), reply)
-    {
-        return answer.into();
+fn extract(reply: &str) -> Statement {
+    // A box that is never closed runs to the end.
+    let unclosed = || after_last(reply, r"\boxed{").map(Into::into);
+    if let Some(content) = boxed_answer(reply).or_else(unclosed) {
+        return Statement::exactly(&content);
     }
-    if let Some(rest) = after_last(reply, "boxed") {
-        // A box that is never closed runs to the end.
-        let end = through_closing_brace(rest).map_or(rest.len(), |group| group.len() - 1);
-        return if rest.starts_with('{') { &rest[1..end] } else { before(rest, "$") }.into();
+    match regex!("(?i)(the|final) answer is|答案是").find_iter(reply).last() {
+        Some(lead) => Statement::read(&reply[lead.end()..]),
+        None => Statement::exactly(last_number(&clean(reply)).unwrap_or_default()),
     }
-    let stated = after_last(reply, "he answer is")
-        .or_else(|| after_last(reply, "final answer is"))
-        .or_else(|| Some(before(strip(reply.split("答案是").nth(1)?), "\n\n")));
-    let without_commas = reply.replace(',', "");
-    let last_number = || last_capture(regex!(r"(-?\d*\.?\d+)"), &without_commas);
-    stated.or_else(last_number).unwrap_or_default().into()
-}
-
-/// Removes what surrounds a value: punctuation, delimiters, units and the variable's name.
-fn normalise(answer: &str) -> String {
-    let text = regex!(r"\n\s*").replace_all(strip(answer), "");
-    let text = strip(text.trim_start_matches(':').trim_end_matches(['.', '/']));
-    let mut text = replace_each(
-        text,
-        &[(r"\$", ""), ("$", ""), (r"\(", ""), (r"\)", ""), (r"\%", ""), ("%", "")],
-    );
-    for (pattern, replacement) in [
-        (regex!(r"\\text\{.*\}$"), ""),
-        (regex!(r"\\text\{(.*?)\}"), "${1}"),
-        (regex!(r"\\mbox\{.*?\}|\\mathbf"), ""),
-        (
-            regex!(concat!(
-                r"\b(acre|cm|cubic|day|deg|degree|feet|ft|gallon|hour|hr|inch|inches|kg|km|kmph|lb|",
-                r"liter|litre|meter|metre|mile|minute|mm|month|mph|percent|second|sq|square|unit|",
-                r"yard|year)s?\b"
-            )),
-            "",
-        ),
-        (regex!(r"[xyz](=|\\in\b|\\to\b)"), ""),
-        (regex!(r"\binf(inity)?\b"), r"\infty"),
-        (regex!(r"\\sqrt(\w+)"), r"\sqrt{${1}}"),
-    ] {
-        let changed = pattern.replace_all(&text, replacement);
-        // An answer that is nothing but a unit or a word stays.
-        if !strip(&changed).is_empty() {
-            text = changed.into_owned();
-        }
-    }
-    text
 }
 
 #[test]

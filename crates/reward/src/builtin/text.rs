@@ -1,4 +1,4 @@
-//! String operations with Python's meaning, which the scorers' verdicts depend on.
+//! String operations that the scorers share.
 
 /// A regular expression that is compiled on first use.
 macro_rules! regex {
@@ -50,10 +50,14 @@ pub fn replace_each(text: &str, pairs: &[(&str, &str)]) -> String {
     pairs.iter().fold(text.to_owned(), |text, (from, to)| text.replace(from, to))
 }
 
-/// The text up to and including the brace that closes its first group.
+/// The text up to and including the brace that closes its first group. `\{` opens none.
 pub fn through_closing_brace(text: &str) -> Option<&str> {
-    let mut depth = 0_isize;
+    let (mut depth, mut is_escaped) = (0_isize, false);
     let end = text.bytes().position(|byte| {
+        if std::mem::take(&mut is_escaped) {
+            return false;
+        }
+        is_escaped = byte == b'\\';
         depth += isize::from(byte == b'{') - isize::from(byte == b'}');
         byte == b'}' && depth == 0
     })?;
@@ -62,9 +66,5 @@ pub fn through_closing_brace(text: &str) -> Option<&str> {
 
 /// An expression in the form that Math-Verify extracts whole.
 pub fn boxed(expression: &str) -> String {
-    if expression.contains(r"\boxed") {
-        expression.to_owned()
-    } else {
-        format!(r"\boxed{{{expression}}}")
-    }
+    format!(r"\boxed{{{expression}}}")
 }

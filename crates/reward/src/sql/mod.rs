@@ -64,6 +64,9 @@ impl SqlReward {
                 "the ground truth is {truth}, but this scorer needs {{\"db_id\": ..., \"sql\": ...}}"
             ));
         };
+        if strip(gold).is_empty() {
+            return Err(crate::builtin::truth::empty(truth));
+        }
         let database = self.database(strip(&id.replace('\n', "")))?;
         let Some(response) = Response::parse(solution) else {
             return Ok(UNUSABLE);

@@ -8,6 +8,28 @@ fn vectors(name: &str) -> Vec<Value> {
     serde_json::from_slice(&fs::read(test_file("vectors").join(name)).unwrap()).unwrap()
 }
 
+/// Where verl rejects a right answer, and ferl accepts it.
+#[rustfmt::skip]
+const RIGHT_AFTER_ALL: [&str; 34] = [
+    "gsm8k/window_301", "gsm8k/trailing_dot", "gsm8k/trailing_zeros", "gsm8k/leading_zero",
+    "gsm8k/dollar", "gsm8k/no_space", "gsm8k/two_spaces", "gsm8k/next_line", "gsm8k/bold",
+    "gsm8k/comma_in_truth", "gsm8k/numbered_heading",
+    "math/comma", "math/trailing_dot", "math/decimal_for_fraction", "math/negative_slash",
+    "math/reordered", "math/text_choice", "math/long_left_side", "math/spaced_sqrt",
+    "math/space_before_brace", "math/space_form_wins", "math/fbox", "math/two_units",
+    "math_dapo/window_301", "math_dapo/box_window_101", "math_dapo/box_not_normalised",
+    "math_dapo/trailing_dot", "math_dapo/bold_label", "math_dapo/parenthesised_math",
+    "math_dapo/display_box", "math_dapo/double_dollars", "math_dapo/leading_zero",
+    "math_dapo/dfrac", "math_dapo/half_bare_frac",
+];
+
+/// Where verl accepts a wrong answer, and ferl rejects it.
+#[rustfmt::skip]
+const WRONG_AFTER_ALL: [&str; 6] = [
+    "gsm8k/fraction", "gsm8k/list", "math/cut_at_text", "math/only_text", "math_dapo/list",
+    "math_dapo/variable_a",
+];
+
 fn check_scorer_vectors(scorer: &mut Scorer) {
     let cases = vectors("scorers.json");
     assert_eq!(cases.len(), 136);
@@ -17,16 +39,23 @@ fn check_scorer_vectors(scorer: &mut Scorer) {
         sample(source, inputs["response"].as_str().unwrap(), inputs["ground_truth"].clone())
     });
     for (case, outcome) in cases.iter().zip(score(scorer, samples)) {
-        let (reward, expected) = (outcome.unwrap(), &case["expected"]);
-        assert_eq!(Some(reward.value), expected["score"].as_f64(), "{case}");
-        let acc = expected.get("acc").cloned().unwrap_or(reward.value.into());
+        let (reward, verls) = (outcome.unwrap(), &case["expected"]);
+        let name = case["name"].as_str().unwrap();
+        let differs = RIGHT_AFTER_ALL.contains(&name) || WRONG_AFTER_ALL.contains(&name);
+        assert_eq!(differs, case.get("quirk").is_some(), "{case}");
+        assert_eq!(differs, Some(reward.value) != verls["score"].as_f64(), "{case}");
+        if differs {
+            assert_eq!(reward.value == 1.0, RIGHT_AFTER_ALL.contains(&name), "{case}");
+            continue;
+        }
+        let acc = verls.get("acc").cloned().unwrap_or(reward.value.into());
         assert_eq!(reward.fields["acc"], acc, "{case}");
-        assert_eq!(reward.fields.get("pred"), expected.get("pred"), "{case}");
+        assert_eq!(reward.fields.get("pred"), verls.get("pred"), "{case}");
     }
 }
 
 #[test]
-fn scorers_give_verls_results() {
+fn scorers_give_verls_results_but_for_the_listed_differences() {
     check_scorer_vectors(&mut start(&Settings::default()).unwrap());
 }
 
@@ -93,6 +122,11 @@ def raises(kind, function, *arguments):
         "gsm8k.extract_solution('It is 1,200 .', method='flexible') == '1,200'",
         "gsm8k.compute_score('#### 3', '4', format_score=0.1) == 0.1",
         "gsm8k.compute_score('#### 3', '3', score=2) == 2",
+        "gsm8k.compute_score('#### 18.', 18.0) == 1 and gsm8k.compute_score('#### 3/4', '3') == 0",
+        "gsm8k.compute_score('So 1,200.', '1200', method='flexible') == 1",
+        r"math.compute_score(r'\boxed{47}', 47) == 1 and math.is_equiv('47', '047')",
+        "math_dapo.compute_score('Answer: 47', 47.0) == dict(score=1, acc=True, pred='47')",
+        r"raises(ValueError, math.compute_score, r'\boxed{}', '') and not math.is_equiv('', '')",
         "gsm8k.compute_score('3', '3', format_score=0.1) == 0",
         r"math.compute_score(r'\boxed{1/2}', '0.5') == 1",
         r"math_reward.last_boxed_only_string(r'\boxed{1} \boxed{x^{2}}.') == r'\boxed{x^{2}}'",
@@ -130,7 +164,7 @@ def compute_score(solution_str, **rest):
 
 fn check_scores(source: &str, cases: &[(&str, Value, f64)]) -> Vec<Outcome> {
     let mut scorer = start(&Settings::default()).unwrap();
-    scorer.check_source(source, "row 1", false).unwrap();
+    scorer.check_source(source, "row 1").unwrap();
     let samples = cases.iter().map(|(text, truth, _)| sample(source, text, truth.clone()));
     let outcomes = score(&mut scorer, samples);
     for (case, value) in cases.iter().zip(values(&outcomes)) {
@@ -166,6 +200,15 @@ fn numina_compares_symbolically() {
             ("The answer is 42.", json!(42), 1.0),
             ("We get y = 0.25", json!("1/4"), 1.0),
             (r"\boxed{41}", json!("42"), 0.0),
+            (r"\boxed{x^2+y^2=16}", json!("x^2+y^2=16"), 1.0),
+            (r"\boxed{x=3 \text{ or } x=5}", json!("5"), 0.0),
+            (r"\boxed{x=2\sqrt2 \text{ or } x=5}", json!(r"5, \sqrt{8}"), 1.0),
+            (r"\boxed{(x+1)^2}", json!(["7", "x^2+2x+1"]), 1.0),
+            (r"\boxed{x \geq 5}", json!("5"), 0.0),
+            (r"\boxed{y = 5}", json!("x = 5"), 0.0),
+            (r"\boxed{5 \text{ or more}}", json!("5"), 0.0),
+            (r"\boxed{2\text{ h }30\text{ min}}", json!("2"), 0.0),
+            (r"\boxed{1 2}", json!("12"), 0.0),
             ("I give up", json!("42"), 0.0),
         ],
     );
@@ -219,19 +262,14 @@ fn simple_rl_follows_its_environment_variables() {
 fn sources_that_cannot_be_scored_are_refused() {
     let python = test_file("python-without-packages");
     let scorer = super::start_with(&Settings::default(), &python, None).unwrap();
-    let refusal =
-        |source, missing| scorer.check_source(source, "a.parquet, row 3", missing).unwrap_err();
-    assert_mentions(
-        refusal("gsm8k", false),
-        &["row 3", "\"gsm8k\"", "openai/gsm8k", "custom_reward"],
-    );
-    assert_mentions(refusal("codeforces", false), &["sandbox"]);
-    assert_mentions(refusal("hiyouga/geometry3k", false), &["vision"]);
-    assert_mentions(refusal("aime2024", true), &["row 3", "ground_truth"]);
-    assert_mentions(refusal("numina_cn_k12", false), &["numina_cn_k12", "ferl[math]"]);
-    assert_mentions(refusal("synsql", false), &["reward.sql.database_dir"]);
-    scorer.check_source("aime2024", "", false).unwrap();
-    Plugin::evaluating("").start().check_source("anything", "", true).unwrap();
+    let refusal = |source| scorer.check_source(source, "a.parquet, row 3").unwrap_err();
+    assert_mentions(refusal("gsm8k"), &["row 3", "\"gsm8k\"", "openai/gsm8k", "custom_reward"]);
+    assert_mentions(refusal("codeforces"), &["sandbox"]);
+    assert_mentions(refusal("hiyouga/geometry3k"), &["vision"]);
+    assert_mentions(refusal("numina_cn_k12"), &["numina_cn_k12", "ferl[math]"]);
+    assert_mentions(refusal("synsql"), &["reward.sql.database_dir"]);
+    scorer.check_source("aime2024", "").unwrap();
+    Plugin::evaluating("").start().check_source("anything", "").unwrap();
 }
 
 #[test]
@@ -258,11 +296,13 @@ fn gsm8ks_own_worked_answer_serves_as_a_ground_truth() {
 #[test]
 fn an_unusable_ground_truth_is_not_a_zero() {
     let samples = [
-        sample("openai/gsm8k", "#### 7", 1e30),
+        sample("openai/gsm8k", "#### 7", json!({"number": 7})),
+        sample("lighteval/MATH", r"\boxed{}", ""),
+        sample("numina_cn_k12", r"\boxed{}", " "),
         sample("math_dapo", "Answer: 7", Value::Null),
-        sample("searchR1_nq", "<answer>7</answer>", "7"),
+        sample("searchR1_nq", "<answer></answer>", json!({"target": [""]})),
         sample("unknown", "7", "7"),
     ];
     let outcomes = score(&mut start(&Settings::default()).unwrap(), samples);
-    assert_eq!(values(&outcomes), [Err(FailureKind::Invalid); 4]);
+    assert_eq!(values(&outcomes), [Err(FailureKind::Skipped); 6]);
 }

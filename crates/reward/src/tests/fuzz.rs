@@ -21,7 +21,7 @@ fn verdict(source: &str, response: &str, truth: Value) -> Value {
 #[test]
 fn a_scorer_that_compares_formulas_takes_any_number() {
     for source in ["numina_cn_k12", "simplelr"] {
-        let verdict = verdict(source, r"\boxed{6.02 \times 10^{23}}", json!(6.02e23));
+        let verdict = verdict(source, r"\boxed{602 \cdot 10^{20} \cdot 10}", json!(6.02e23));
         assert!(verdict.get("compare").is_some(), "{verdict}");
     }
 }
@@ -34,15 +34,14 @@ proptest! {
         for source in ["openai/gsm8k", "lighteval/MATH", "math_dapo", "numina_cn_k12", "simplelr", "searchR1_nq"] {
             let truth = if source == "searchR1_nq" { json!({"target": [truth]}) } else { json!(truth) };
             let verdict = verdict(source, &response, truth);
-            prop_assert!(verdict.get("value").or(verdict.get("compare")).is_some(), "{}", verdict);
+            let kinds = ["value", "compare", "unscorable"];
+            prop_assert!(kinds.iter().any(|kind| verdict.get(kind).is_some()), "{}", verdict);
         }
     }
 
     #[test]
     fn nothing_before_a_final_answer_hides_it(before in RESPONSE, answer: u32) {
         let truth = json!(answer.to_string());
-        // verl's MATH scorer prefers any `\boxed ` to a later `\boxed{`.
-        let before = before.replace(r"\boxed ", "");
         let gsm8k = verdict("openai/gsm8k", &format!("{before}\n#### {answer}"), truth.clone());
         prop_assert_eq!(&gsm8k["value"], 1.0);
         let math = verdict("lighteval/MATH", &format!("{before}.\\boxed{{{answer}}}"), truth.clone());

@@ -7,6 +7,7 @@ mod fuzz;
 mod in_process;
 mod isolation;
 mod sql;
+mod verdicts;
 
 use std::collections::BTreeMap;
 use std::fs;

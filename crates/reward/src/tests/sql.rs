@@ -29,7 +29,7 @@ impl Shop {
 
     fn score(&self, samples: impl IntoIterator<Item = Sample>) -> Vec<Outcome> {
         let mut scorer = start(&self.settings).unwrap();
-        scorer.check_source("synsql", "row 1", false).unwrap();
+        scorer.check_source("synsql", "row 1").unwrap();
         score(&mut scorer, samples)
     }
 
@@ -152,7 +152,7 @@ fn a_fault_in_the_ground_truth_is_not_a_match() {
         with(json!({"db_id": "absent", "sql": NAMES})),
         with(json!(NAMES)),
     ]);
-    assert_eq!(values(&outcomes), [Err(FailureKind::Invalid); 3]);
+    assert_eq!(values(&outcomes), [Err(FailureKind::Skipped); 3]);
     assert_mentions(outcomes[0].as_ref().unwrap_err(), &["gold query", "colour"]);
 
     // The absolute id would reach the real database from any folder.

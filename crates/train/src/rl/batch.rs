@@ -12,8 +12,8 @@ use ferl_rollout::{Group, Transcript};
 use crate::Metrics;
 use crate::metrics::{Record, mean, means};
 
-/// Unscored samples are not in it, nor groups that have no others. The algorithm sees an episode
-/// as one response: the model's own tokens, end to end.
+/// Samples that are left out are not in it, nor groups that have no others. The algorithm sees an
+/// episode as one response: the model's own tokens, end to end.
 pub(super) struct Batch {
     pub groups: Vec<ferl_algo::Group>,
     sequences: Vec<Vec<Sequence>>,
@@ -29,11 +29,11 @@ pub(super) fn is_trained(transcript: &Transcript, settings: &Settings) -> bool {
 impl Batch {
     pub fn new(groups: &[Group], settings: &Settings, sampled_at: f32) -> Self {
         let view = |group: &Group| {
-            let (responses, sequences) = (group.scored())
+            let (responses, sequences): (Vec<_>, _) = (group.scored())
                 .map(|(sample, reward)| {
                     let (places, rollout_log_probs): (Vec<_>, _) =
                         sample.transcript.own_tokens().unzip();
-                    let response = Response {
+                    let mut response = Response {
                         mask: vec![is_trained(&sample.transcript, settings); places.len()],
                         score: reward.value,
                         early_rewards: sample.conduct.turn_rewards.clone(),
@@ -45,12 +45,20 @@ impl Batch {
                         rollout_log_probs,
                         ..Response::default()
                     };
+                    if sample.penalty.is_some() {
+                        // The penalty is all that the episode earns, in every field that is read.
+                        response.early_rewards.clear();
+                        for name in &settings.algorithm.gdpo_reward_keys {
+                            response.reward_fields.entry(name.clone()).or_default();
+                        }
+                    }
                     (response, sample.transcript.sequence())
                 })
                 .unzip();
             let greedy_score =
-                group.greedy.as_ref().and_then(|greedy| Some(greedy.outcome.as_ref().ok()?.value));
-            (ferl_algo::Group { responses, greedy_score }, sequences)
+                group.greedy.as_ref().and_then(|greedy| Some(greedy.reward()?.value));
+            let left_out = group.samples.len() - responses.len();
+            (ferl_algo::Group { responses, greedy_score, left_out }, sequences)
         };
         let (groups, sequences) =
             groups.iter().map(view).filter(|(group, _)| !group.responses.is_empty()).unzip();

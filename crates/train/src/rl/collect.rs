@@ -8,7 +8,7 @@ use ferl_config::{Settings, Shortfall};
 use ferl_data::PromptSet;
 use ferl_protocol::{SamplingParams, Worker};
 use ferl_reward::FailureKind;
-use ferl_rollout::{Collected, Collector, Demand, Draw, Dropped, Filter, Group, Sampling};
+use ferl_rollout::{Cause, Collected, Collector, Demand, Draw, Dropped, Filter, Group, Sampling};
 
 use crate::drive::Halt;
 use crate::metrics::{Record, mean};
@@ -81,6 +81,7 @@ impl TrainingData {
             filter: self.filter.as_ref(),
             oversampling,
             limit,
+            at_once: usize::MAX,
             draws: &draws,
         };
         let collected = collector
@@ -96,16 +97,16 @@ impl TrainingData {
             self.epochs.after(self.cursor, collected.draws() - 1).epoch as f64,
         );
         self.cursor = self.epochs.after(self.cursor, collected.draws());
-        metrics.set("reward/unscored", collected.failures.len() as f64);
+        let failures = &collected.failures;
+        metrics.set("reward/unscored", failures.total() as f64);
+        metrics.set("reward/left_out", failures.left_out() as f64);
         let slots = collected.groups.first().map_or(settings.rollout.n, |group| {
             group.samples.len() + usize::from(group.greedy.is_some())
         });
         let responses = collected.draws() * slots;
-        metrics.set("reward/unscored_ratio", collected.failures.len() as f64 / responses as f64);
+        metrics.set("reward/unscored_ratio", failures.total() as f64 / responses as f64);
         metrics.set("reward/constant_groups_ratio", constant_share(&collected.groups));
-        let timeouts =
-            collected.failures.iter().filter(|(_, failure)| failure.kind == FailureKind::Timeout);
-        metrics.set("reward/timeouts", timeouts.count() as f64);
+        metrics.set("reward/timeouts", failures.timeouts() as f64);
         if self.filter.is_some() {
             metrics.set(
                 "train/num_gen_batches",
@@ -169,23 +170,20 @@ fn constant_share(groups: &[Group]) -> Option<f64> {
 /// whenever it has become more than twice as common.
 #[derive(Default)]
 pub(super) struct FailureWatch {
-    reported: BTreeMap<FailureKind, usize>,
+    reported: BTreeMap<(FailureKind, bool), usize>,
 }
 
 impl FailureWatch {
     pub fn report(&mut self, collected: &Collected, reporter: &dyn Reporter) {
-        let mut by_kind = BTreeMap::new();
-        for (location, failure) in &collected.failures {
-            by_kind.entry(failure.kind).or_insert((0, location, failure)).0 += 1;
-        }
-        for (kind, (total, location, failure)) in by_kind {
-            let reported = self.reported.entry(kind).or_default();
-            if total > 2 * *reported {
-                *reported = total;
+        for Cause { count: total, is_left_out, location, first } in collected.failures.causes() {
+            let reported = self.reported.entry((first.kind, *is_left_out)).or_default();
+            if *total > 2 * *reported {
+                *reported = *total;
+                let fate = if *is_left_out { "be left out" } else { "get the lowest score" };
                 reporter.warn(&format!(
-                    "{} could not be scored and will be left out. Later ones are counted as \
-                     reward/unscored. The first was for {location}:\n{failure}",
-                    count(total, "response")
+                    "{} could not be scored and will {fate}. Later ones are counted as \
+                     reward/unscored. The first was for {location}:\n{first}",
+                    count(*total, "response")
                 ));
             }
         }

@@ -1,15 +1,20 @@
 //! `STEP.jsonl`: one line for each response, with all that is needed to redo a step.
 
-use std::path::Path;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
+use std::path::{Path, PathBuf};
 
-use ferl_base::Result;
-use ferl_config::Settings;
+use ferl_base::{IoContext, Result};
+use ferl_config::{Settings, scrub};
 use ferl_data::{SINGLE_TURN, Tokenizer};
+use ferl_reward::Reward;
 use ferl_rollout::{Group, Sample};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::batch::is_trained;
 use crate::run::{record_file, write_atomically};
+
+type Line = Map<String, Value>;
 
 pub(super) fn write(
     folder: &Path,
@@ -20,18 +25,82 @@ pub(super) fn write(
 ) -> Result<()> {
     let samples =
         || groups.iter().flat_map(|group| group.samples.iter().map(move |sample| (group, sample)));
-    let decode = |(group, sample): (&Group, &Sample)| {
-        let is_episode = group.draw.prompt.agent != SINGLE_TURN;
-        let turns = is_episode.then(|| turns(sample, tokenizer)).transpose()?;
-        Ok((input(sample, tokenizer)?, turns))
-    };
-    let texts = samples().map(decode).collect::<Result<Vec<_>>>()?;
+    let texts = samples().map(|(group, sample)| Texts::decode(group, sample, tokenizer));
+    let texts = texts.collect::<Result<Vec<_>>>()?;
     write_atomically(&record_file(folder, step), |file| {
-        for ((group, sample), (input, turns)) in samples().zip(texts) {
-            writeln!(file, "{}", line(step, group, &input, turns, sample, settings))?;
+        for ((group, sample), texts) in samples().zip(texts) {
+            let line = line(step, group, sample, sample.reward(), texts, settings);
+            writeln!(file, "{}", Value::Object(line))?;
         }
         Ok(())
     })
+}
+
+/// A validation's lines, until the last response has settled what the failed ones score.
+///
+/// They wait in a file without a name, which the system removes however the process ends.
+pub(super) struct Spool {
+    path: PathBuf,
+    step: u64,
+    file: BufWriter<File>,
+}
+
+impl Spool {
+    /// Begins the line of a response that still lacks its penalty.
+    const FAILED: &str = "!";
+
+    pub fn new(folder: &Path, step: u64) -> Result<Self> {
+        let path = record_file(folder, step);
+        let file = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+        Ok(Self { file: BufWriter::new(file.at(&path, "write the file")?), path, step })
+    }
+
+    pub fn add(&mut self, group: &Group, settings: &Settings, tokenizer: &Tokenizer) -> Result<()> {
+        for sample in &group.samples {
+            let texts = Texts::decode(group, sample, tokenizer)?;
+            let line =
+                line(self.step, group, sample, sample.outcome.as_ref().ok(), texts, settings);
+            let mark = if sample.penalty.is_some() { Self::FAILED } else { "" };
+            writeln!(self.file, "{mark}{}", Value::Object(line))
+                .at(&self.path, "write the file")?;
+        }
+        Ok(())
+    }
+
+    /// `penalty` gives a failed response's reward, by its data source.
+    pub fn publish(self, penalty: impl Fn(&str) -> Reward) -> Result<()> {
+        write_atomically(&self.path, |file| {
+            let mut spooled = self.file.into_inner().map_err(io::IntoInnerError::into_error)?;
+            spooled.rewind()?;
+            for text in BufReader::new(spooled).lines() {
+                let text = text?;
+                let Some(failed) = text.strip_prefix(Self::FAILED) else {
+                    writeln!(file, "{text}")?;
+                    continue;
+                };
+                let mut line: Line = serde_json::from_str(failed)?;
+                let reward = penalty(line["data_source"].as_str().unwrap_or_default());
+                add_reward(&mut line, &reward);
+                writeln!(file, "{}", Value::Object(line))?;
+            }
+            Ok(())
+        })
+    }
+}
+
+/// The parts of a line that need the tokenizer.
+struct Texts {
+    input: String,
+    /// `None` for the single-turn agent.
+    turns: Option<Value>,
+}
+
+impl Texts {
+    fn decode(group: &Group, sample: &Sample, tokenizer: &Tokenizer) -> Result<Self> {
+        let is_episode = group.draw.prompt.agent != SINGLE_TURN;
+        let turns = is_episode.then(|| turns(sample, tokenizer)).transpose()?;
+        Ok(Self { input: input(sample, tokenizer)?, turns })
+    }
 }
 
 /// The first prompt that the model was given.
@@ -64,53 +133,68 @@ fn tokens(path: &ferl_rollout::Path, is_trained: bool) -> Value {
 fn line(
     step: u64,
     group: &Group,
-    input: &str,
-    turns: Option<Value>,
     sample: &Sample,
+    reward: Option<&Reward>,
+    Texts { input, turns }: Texts,
     settings: &Settings,
-) -> Value {
+) -> Line {
     let (prompt, Sample { transcript, conduct, .. }) = (&group.draw.prompt, sample);
-    let mut line = json!({
+    let Value::Object(mut line) = json!({
         "input": input,
         "output": sample.text,
         "gts": prompt.ground_truth,
-        "score": sample.outcome.as_ref().ok().map(|reward| reward.value),
+        "score": null,
         "step": step,
         "uid": format!("prompt-{}", group.draw.number),
         "data_source": prompt.data_source,
-    });
-    let fields = line.as_object_mut().expect("an object");
+    }) else {
+        unreachable!("it is written as an object");
+    };
     let mut paths =
         transcript.paths.iter().map(|path| tokens(path, is_trained(transcript, settings)));
     if let Some(Value::Object(first)) = paths.next() {
-        fields.extend(first);
+        line.extend(first);
     }
     if turns.is_some() {
-        fields.insert("further_sequences".into(), paths.collect());
-        fields.insert("num_turns".into(), conduct.turns().into());
-        fields.insert(
+        line.insert("further_sequences".into(), paths.collect());
+        line.insert("num_turns".into(), conduct.turns().into());
+        line.insert(
             "turn_rewards".into(),
             conduct.turn_rewards.iter().map(|&(_, reward)| reward).collect(),
         );
     }
     if let Some(greedy) = &group.greedy {
-        fields.insert(
-            "greedy_score".into(),
-            json!(greedy.outcome.as_ref().ok().map(|reward| reward.value)),
-        );
+        line.insert("greedy_score".into(), json!(greedy.reward().map(|reward| reward.value)));
     }
-    match &sample.outcome {
-        // A reward's field never replaces one of ours.
-        Ok(reward) => {
-            for (name, value) in &reward.fields {
-                fields.entry(name).or_insert_with(|| value.clone());
-            }
-        }
-        Err(failure) => drop(fields.insert("reward_error".into(), failure.to_string().into())),
+    if let Err(failure) = &sample.outcome {
+        line.insert("reward_error".into(), scrub(&failure.to_string()).into());
+    }
+    if let Some(reward) = reward {
+        add_reward(&mut line, reward);
     }
     // This one gives way, since rewards had the name first.
     if let Some(turns) = turns {
-        fields.entry("turns").or_insert(turns);
+        line.entry("turns").or_insert(turns);
     }
     line
+}
+
+/// A reward's field never replaces one of ours.
+fn add_reward(line: &mut Line, reward: &Reward) {
+    line.insert("score".into(), reward.value.into());
+    for (name, value) in &reward.fields {
+        line.entry(name).or_insert_with(|| scrubbed(value));
+    }
+}
+
+/// A grader's texts may quote the key that it was given, as in the address of a failed request.
+fn scrubbed(value: &Value) -> Value {
+    match value {
+        Value::String(text) => scrub(text).into(),
+        Value::Array(items) => items.iter().map(scrubbed).collect(),
+        Value::Object(fields) => Value::Object(
+            fields.iter().map(|(name, item)| (name.clone(), scrubbed(item))).collect(),
+        ),
+        other => other.clone(),
+    }
 }

@@ -1,10 +1,11 @@
 //! verl's validation figures: computed for each prompt, then averaged over its data source.
 //! A `mean` is over the responses that have the variable, however they fall among the prompts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use ferl_base::{Purpose, Stream};
-use ferl_rollout::Group;
+use ferl_reward::Reward;
+use ferl_rollout::{Floor, Group, VOTE};
 use serde_json::Value;
 
 use crate::Metrics;
@@ -15,37 +16,105 @@ const RESAMPLES: u64 = 1000;
 /// One variable's value in one response, with the answer that it votes for.
 type Observation<'a> = (f64, Option<&'a Value>);
 
-pub(super) fn summarise(groups: &[Group]) -> Metrics {
-    let has_accuracy = |group: &&Group| {
-        group.scored().any(|(_, reward)| reward.numbers().any(|(name, _)| name == "acc"))
-    };
-    let with_accuracy: BTreeSet<_> =
-        groups.iter().filter(has_accuracy).map(|group| &group.draw.prompt.data_source).collect();
-    let mut totals: BTreeMap<String, (f64, f64)> = BTreeMap::new();
-    for group in groups {
-        let (source, n) = (&group.draw.prompt.data_source, group.samples.len());
-        let core = if with_accuracy.contains(source) { "acc" } else { "reward" };
+/// Running sums over the groups of a validation, so that it need not keep their responses.
+pub(super) struct Summary {
+    /// Responses to each prompt.
+    n: usize,
+    sources: BTreeMap<String, Source>,
+}
+
+#[derive(Default)]
+struct Source {
+    /// `None` until a response has been given a reward.
+    floor: Option<Floor>,
+    /// The weighted sum and the weights, by variable, statistic, k and suffix.
+    totals: BTreeMap<(String, &'static str, usize, &'static str), (f64, f64)>,
+    /// Groups with failures, which wait for the source's lowest score: the numbers and votes of
+    /// the responses that have a reward, and how many failed.
+    unsettled: Vec<(Vec<Reward>, usize)>,
+}
+
+impl Summary {
+    pub fn new(n: usize) -> Self {
+        Self { n, sources: BTreeMap::new() }
+    }
+
+    pub fn add(&mut self, group: &Group) {
+        let source = self.sources.entry(group.draw.prompt.data_source.clone()).or_default();
+        for reward in group.given_rewards() {
+            source.floor.get_or_insert_default().lower_to(reward);
+        }
+        match group.samples.iter().filter(|sample| sample.penalty.is_some()).count() {
+            0 => source.count(group.given_rewards(), self.n),
+            failed => source.unsettled.push((group.given_rewards().map(figures).collect(), failed)),
+        }
+    }
+
+    /// What a failed response of this source scores, once every group has been added.
+    pub fn penalty(&self, data_source: &str) -> Reward {
+        self.sources[data_source].penalty()
+    }
+
+    pub fn finish(self) -> Metrics {
+        let mut metrics = Metrics::new();
+        for (name, mut source) in self.sources {
+            let penalty = source.penalty();
+            for (rewards, failed) in std::mem::take(&mut source.unsettled) {
+                source.count(rewards.iter().chain(std::iter::repeat_n(&penalty, failed)), self.n);
+            }
+            let has_accuracy = source.totals.keys().any(|(variable, ..)| variable == "acc");
+            let core = if has_accuracy { "acc" } else { "reward" };
+            for ((variable, statistic, k, part), (sum, weights)) in source.totals {
+                let is_core =
+                    variable == core && k == self.n && ["mean", "best", "maj"].contains(&statistic);
+                let section = if is_core { "core" } else { "aux" };
+                let name = format!("val-{section}/{name}/{variable}/{statistic}@{k}{part}");
+                metrics.insert(name, sum / weights);
+            }
+        }
+        metrics
+    }
+}
+
+impl Source {
+    /// Where every response failed, no field is known, but none of them was right.
+    fn penalty(&self) -> Reward {
+        let wrong =
+            || Reward { value: 0.0, fields: [("acc".into(), 0.0.into())].into_iter().collect() };
+        self.floor.as_ref().map_or_else(wrong, Floor::reward)
+    }
+
+    /// Adds the rewards of one prompt that was sampled `n` times.
+    fn count<'a>(&mut self, rewards: impl Iterator<Item = &'a Reward>, n: usize) {
         let mut variables: BTreeMap<&str, Vec<Observation>> = BTreeMap::new();
-        for (_, reward) in group.scored() {
-            let fields = reward.numbers().filter(|(name, _)| !["reward", "pred"].contains(name));
+        for reward in rewards {
+            let fields = reward.numbers().filter(|(name, _)| !["reward", VOTE].contains(name));
             for (name, value) in [("reward", reward.value)].into_iter().chain(fields) {
-                variables.entry(name).or_default().push((value, reward.fields.get("pred")));
+                variables.entry(name).or_default().push((value, reward.fields.get(VOTE)));
             }
         }
         for (variable, observations) in variables {
             for (statistic, k, part, value) in statistics(&observations, n) {
-                let is_core =
-                    variable == core && k == n && ["mean", "best", "maj"].contains(&statistic);
-                let section = if is_core { "core" } else { "aux" };
-                let name = format!("val-{section}/{source}/{variable}/{statistic}@{k}{part}");
                 let weight = if statistic == "mean" { observations.len() as f64 } else { 1.0 };
-                let (sum, weights) = totals.entry(name).or_default();
+                let key = (variable.to_owned(), statistic, k, part);
+                let (sum, weights) = self.totals.entry(key).or_default();
                 *sum += weight * value;
                 *weights += weight;
             }
         }
     }
-    totals.into_iter().map(|(name, (sum, weights))| (name, sum / weights)).collect()
+}
+
+/// A reward without the fields that no statistic reads, which may hold long texts.
+fn figures(reward: &Reward) -> Reward {
+    let is_read = |(name, value): &(&String, &Value)| {
+        *name == VOTE || value.is_number() || value.is_boolean()
+    };
+    let fields = reward.fields.iter().filter(is_read);
+    Reward {
+        value: reward.value,
+        fields: fields.map(|(name, value)| (name.clone(), value.clone())).collect(),
+    }
 }
 
 /// (statistic, k, suffix, value) for one prompt that was sampled `n` times.
@@ -95,6 +164,11 @@ fn extreme(ordered: &[f64], k: usize) -> (f64, f64) {
 /// The mean and deviation of the value of the commonest answer among `k` draws with replacement.
 /// A tie goes to the answer drawn first.
 fn majority(observations: &[Observation], k: usize) -> (f64, f64) {
+    if let [(value, _), others @ ..] = observations
+        && others.iter().all(|(other, _)| other == value)
+    {
+        return (*value, 0.0);
+    }
     let first_alike = |(_, vote): &Observation| {
         observations.iter().position(|(_, other)| other == vote).expect("itself")
     };

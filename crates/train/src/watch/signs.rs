@@ -194,10 +194,14 @@ fn failing_reward(metric: &str, history: &History, _: &Value) -> Option<Finding>
     let total = |name| history.last(STEPS, name).map_or(0.0, |counts| counts.iter().sum::<f64>());
     let advice = if 2.0 * total("reward/timeouts") > total("reward/unscored") {
         "most of them timed out: raise reward.timeout_s, or make the function faster"
-    } else {
-        "they are left out, so the model never learns that they are bad: have the function \
+    } else if 2.0 * total("reward/left_out") > total("reward/unscored") {
+        "most are left out, so the model learns nothing from them: have the function \
          (reward.custom_reward_function.path) return a low score for an answer that it cannot \
          read. With trainer.rollout_data_dir, each one's cause is kept as `reward_error`"
+    } else {
+        "they get the lowest score, even if they are right: mend the function \
+         (reward.custom_reward_function.path), or have it return None where the response is not \
+         at fault. With trainer.rollout_data_dir, each one's cause is kept as `reward_error`"
     };
     found(
         format!(

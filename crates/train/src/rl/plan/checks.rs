@@ -17,13 +17,14 @@ use super::Purpose;
 use crate::plan::{self, Models, PassHints, Placer, Rows, SamplingLoad, Workload};
 use crate::run::{Checkpoint, ResumeSettings, find_resume};
 use crate::supervisor::Supervisor;
-use crate::{Host, Summary};
+use crate::{Host, Reporter, Summary};
 
 /// A check that fails records its problem and gives `None`. Those that depend on it are skipped,
 /// and all others still run.
 pub(super) struct Planner<'a> {
     pub settings: &'a Settings,
     pub host: &'a dyn Host,
+    pub reporter: &'a dyn Reporter,
     pub trains: bool,
     pub is_dry_run: bool,
     /// `None` if making it was a problem.
@@ -243,15 +244,10 @@ impl Planner<'_> {
             routing?.clone(),
             scan,
         ))?;
-        if let Some(Judge::Function { scorer, .. }) = judge {
-            for (name, source) in &prompts.summary().data_sources {
-                let lacking = source.first_row_without_ground_truth.as_ref();
-                self.problems.check(scorer.check_source(
-                    name,
-                    lacking.unwrap_or(&source.first_row),
-                    lacking.is_some(),
-                ));
-            }
+        if let Some(warning) =
+            judge.and_then(|judge| judge.check_rows(split, prompts.summary(), &mut self.problems))
+        {
+            self.reporter.warn(&warning);
         }
         Some(prompts)
     }

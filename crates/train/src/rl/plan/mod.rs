@@ -59,8 +59,16 @@ impl Plan {
             &settings.reward,
             supervisor.sources.clone(),
         ));
-        let mut planner =
-            Planner { settings, host, trains, is_dry_run: job.dry_run, launcher, models, problems };
+        let mut planner = Planner {
+            settings,
+            host,
+            reporter: supervisor.reporter,
+            trains,
+            is_dry_run: job.dry_run,
+            launcher,
+            models,
+            problems,
+        };
 
         let algorithm = trains
             .then(|| planner.problems.check(Algorithm::new(settings, &job.plugins)))
@@ -155,6 +163,8 @@ impl Plan {
             agents: agents.flatten(),
             overlong: Overlong::new(&settings.reward)?,
             max_failure_fraction: settings.reward.max_failure_fraction,
+            on_failure: settings.reward.on_failure,
+            capacity: spec.sampler.max_sequences * spec.place.layout.data,
         };
         let setup = Setup {
             settings: resolved.settings,

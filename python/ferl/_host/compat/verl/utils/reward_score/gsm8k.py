@@ -6,7 +6,7 @@ from ferl._host.builtin import call
 
 
 def extract_solution(solution_str: str, method: str = "strict") -> str | None:
-    """The last number after `#### ` ("strict"), or the last number of all ("flexible")."""
+    """The answer after the last `####` ("strict"), or the last number of all ("flexible")."""
     return cast("str | None", call("gsm8k.extract_solution", solution_str, method))
 
 
@@ -17,7 +17,7 @@ def compute_score(
     format_score: float = 0.0,
     score: float = 1.0,
 ) -> float:
-    answer = extract_solution(solution_str, method)
-    if answer is None:
+    is_right = call("gsm8k.compute_score", solution_str, ground_truth, method)
+    if is_right is None:
         return 0
-    return score if answer == ground_truth else format_score
+    return score if is_right else format_score

@@ -7,7 +7,7 @@ from ferl._host.builtin import call
 
 def compute_score(
     solution_str: str,
-    ground_truth: str,
+    ground_truth: Any,
     strict_box_verify: bool = False,
     pause_tokens_index: list[int] | None = None,
 ) -> dict[str, Any]:

@@ -6,15 +6,14 @@ from ferl._host.builtin import call
 
 
 def compute_score(solution_str: str, ground_truth: Any) -> float:
-    if not isinstance(ground_truth, str):
-        return 0.0
     return float(call("math_reward.compute_score", solution_str, ground_truth))
 
 
 def is_equiv(str1: Any, str2: Any, verbose: bool = False) -> bool:
-    if isinstance(str1, str) and isinstance(str2, str):
-        return bool(call("math_reward.is_equiv", str1, str2))
-    return bool(str1 == str2)
+    """Whether the answer `str1` states the ground truth `str2`."""
+    if str1 is None or str2 is None:
+        return str1 is str2
+    return bool(call("math_reward.is_equiv", str1, str2))
 
 
 def last_boxed_only_string(string: str) -> str | None:

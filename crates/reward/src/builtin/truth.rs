@@ -1,0 +1,48 @@
+//! Reads a ground truth, however its file stored it.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+
+/// The answers that a ground truth accepts: each of a list, or else itself. Nulls are passed over.
+pub fn texts(stored: &Value) -> Result<Vec<String>, String> {
+    Ok(match &*structured(stored) {
+        Value::Null => Vec::new(),
+        Value::Bool(truth) => vec![truth.to_string()],
+        // Written out, a large float would claim digits that it does not have.
+        Value::Number(number) => vec![match number.as_f64().filter(|_| number.is_f64()) {
+            Some(float) if float.abs() >= 1e16 => format!("{float:e}"),
+            Some(float) => float.to_string(),
+            None => number.to_string(),
+        }],
+        Value::String(text) => vec![text.clone()],
+        Value::Array(items) => items.iter().map(texts).collect::<Result<Vec<_>, _>>()?.concat(),
+        Value::Object(fields) => texts(fields.get("target").ok_or_else(|| {
+            format!("the ground truth is {stored}, but this scorer needs text, a number or a list")
+        })?)?,
+    })
+}
+
+/// A CSV file holds a mapping or a list as text: JSON, or what Python and NumPy print for a list.
+///
+/// Text such as `[1, 2]` stays as it is, since it may be an interval.
+pub fn structured(stored: &Value) -> Cow<'_, Value> {
+    let Some(text) = stored.as_str().map(str::trim) else {
+        return Cow::Borrowed(stored);
+    };
+    if regex!(r#"^(\[\s*"|\{\s*"|\[\s*-?[0-9.]*\s*\]$)"#).is_match(text)
+        && let Ok(value) = serde_json::from_str(text)
+    {
+        return Cow::Owned(value);
+    }
+    if regex!(r"^\[('[^']*',?\s*)+\]$").is_match(text) {
+        let items = text.split('\'').skip(1).step_by(2);
+        return Cow::Owned(items.map(|item| item.replace(r"\\", r"\")).collect());
+    }
+    Cow::Borrowed(stored)
+}
+
+/// Why a row with this ground truth cannot be scored.
+pub fn empty(stored: &Value) -> String {
+    format!("the ground truth is {stored}, which holds no answer")
+}
