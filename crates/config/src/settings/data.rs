@@ -16,7 +16,7 @@ settings! {
         reward_fn_key: String = "data_source".into(),
         /// The data source of the rows that name none, such as `openai/gsm8k` for its scorer.
         default_data_source: String = "unknown".into(),
-        /// `chat` applies the chat template. `raw` takes the first message's content verbatim.
+        /// `chat` applies the chat template. `raw` takes the content of the row's only message verbatim.
         prompt_format: PromptFormat,
         /// Prompts in one step.
         train_batch_size: usize = 1024 => Positive,
@@ -38,7 +38,8 @@ settings! {
         train_max_samples: Option<usize>,
         /// Validate on at most this many rows.
         val_max_samples: Option<usize>,
-        /// Extra variables for the chat template, such as `enable_thinking`.
+        /// Extra variables for the chat template, such as `enable_thinking`, over those that the model
+        /// was trained with. `continue_final_message: true` continues a last message of the assistant's.
         apply_chat_template_kwargs: Map<String, Value>,
         custom_cls: CustomClass,
     }

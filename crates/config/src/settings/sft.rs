@@ -49,7 +49,7 @@ settings! {
         train_max_samples: Option<usize>,
         /// Validate on at most this many rows.
         val_max_samples: Option<usize>,
-        /// Extra variables for the chat template.
+        /// Extra variables for the chat template, over those that the model was trained with.
         apply_chat_template_kwargs: Map<String, Value>,
         /// Accept a chat template that rewrites earlier turns.
         ignore_input_ids_mismatch: bool,
