@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from support import oracle, tiny
+from support.data import write_rows
 from support.runs import KL_LOSS, LORA, SPIN, assert_same_weights, read_tensors, steps
 
 TWO_STEPS = ["actor.optim.lr=1e-2", "trainer.total_training_steps=2", "trainer.save_freq=1"]
@@ -66,6 +67,19 @@ def test_the_reference_is_the_adapter_that_rl_started_from(train, model, tmp_pat
     # A resume with another adapter, or with none, would change the reference.
     for other in [[*KL_LOSS, f"{key}={train(*LORA, name='other').adapter()}"], [*KL_LOSS, *LORA]]:
         assert "the reference would not" in train(*other, steps(3), status=1).err
+
+
+def test_rl_after_lora_sft_starts_with_no_divergence(cli, train, model, device, tmp_path):
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]
+    rows = write_rows(tmp_path / "sft.jsonl", [{"messages": turns}])
+    sft = [f"data.train_files={rows}", "data.train_batch_size=1", "optim.lr=0.1", steps(3)]
+    place = [f"trainer.device={device}", "trainer.default_local_dir=sft"]
+    cli("sft", f"model.path={model}", *LORA, *sft, *place)
+
+    run = train(*KL_LOSS, "model.path=sft", "algorithm.use_kl_in_reward=true")
+    assert run.metrics[1]["actor/kl_loss"] == pytest.approx(0, abs=1e-8)
+    with pytest.raises(AssertionError):
+        oracle.assert_log_probs(oracle.load(model), run.samples(), atol=0.1)
 
 
 @pytest.mark.parametrize("period", [-1, 5])

@@ -120,7 +120,7 @@ def test_one_adapter_does_not_replace_another_in_silence(train, adapter, tmp_pat
 
 @pytest.mark.parametrize("has_record", [True, False], ids=["its own record", "the manifest"])
 def test_a_lora_checkpoint_carries_its_overrides_and_checks_its_base(
-    cli, train, base, tmp_path, has_record
+    cli, train, settings, base, tmp_path, has_record
 ):
     run = train(*LORA, *WITH_YARN, f"model.path={base}")
     config = AutoConfig.from_pretrained(base)
@@ -137,7 +137,11 @@ def test_a_lora_checkpoint_carries_its_overrides_and_checks_its_base(
 
     moved = base.rename(tmp_path / "moved")
     tiny.write_model(base, "qwen2", seed=1)
-    for command in [["export", run.folder, "--output", "again"], ["serve", run.folder]]:
+    for command in [
+        ["export", run.folder, "--output", "again"],
+        ["eval", *settings("eval"), f"model.path={run.folder}"],
+        ["serve", run.folder, "--port", "0"],
+    ]:
         assert "other weights than the adapter" in cli(*command, status=1).err
     cli("export", run.folder, "--output", "again", "--base-model", moved)
     assert_computes(tmp_path / "again", expected)
