@@ -17,6 +17,7 @@ import random
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
@@ -162,7 +163,7 @@ def evaluate(folder: Path, agent: str, turns: int) -> tuple[float, float]:
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e3
 
 
-def show_growth(folder: Path) -> None:
+def write_model(folder: Path) -> None:
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     from support import tiny
 
@@ -170,6 +171,12 @@ def show_growth(folder: Path) -> None:
     tiny.write_model(
         folder / "model", "qwen2", hidden_size=16, max_position_embeddings=1 << 16, **shape
     )
+
+
+def show_growth(folder: Path) -> None:
+    # A child's peak memory starts at its parent's, so torch is imported elsewhere.
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(write_model, folder).result()
     listener = {"name": "listener", "class_name": "partners.Listener", "config": {}}
     (folder / "users.yaml").write_text(json.dumps({"interaction": [listener]}))
     (folder / "partners.py").write_text(PARTNERS)

@@ -184,7 +184,7 @@ def assert_log_probs(reference, tokenizer, prompt, choice, temperature, alternat
     assert tokenizer.decode(sample["response_ids"], True) == choice.message.content
     rows = oracle.distributions(reference, sample, temperature)
     for entry, drawn, row in zip(entries, sample["response_ids"], rows, strict=True):
-        values, ids = row.topk(alternatives)
+        values, ids = row[: tiny.VOCABULARY].topk(alternatives)
         assert entry.logprob == pytest.approx(row[drawn].item(), abs=1e-4)
         assert ids_of(tokenizer, entry.top_logprobs) == ids.tolist()
         assert [top.logprob for top in entry.top_logprobs] == pytest.approx(values, abs=1e-4)

@@ -304,6 +304,9 @@ fn a_huge_prompt_is_refused_from_its_start() {
         assert_eq!(error["code"], "context_length_exceeded");
         assert!(error["message"].as_str().unwrap().contains("more than that"), "{error}");
     }
+    let messages = vec![json!({"role": "user", "content": "a"}); 1001];
+    let error = &body(server.post("/v1/chat/completions", json!({"messages": messages})))["error"];
+    assert!(error["message"].as_str().unwrap().contains("its 1001 messages"), "{error}");
     server.stop().unwrap();
 }
 

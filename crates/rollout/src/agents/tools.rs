@@ -1,7 +1,7 @@
 //! verl's `tool_agent`: the model calls tools, and an interaction answers the turns with no call.
 
 use ferl_agent::{Remote, ToolResult};
-use ferl_config::TruncatedSide;
+use ferl_config::{TruncatedSide, scrub};
 use ferl_data::{Prompt, tool_name};
 use ferl_reward::{Failure, FailureKind};
 use futures_util::future::join_all;
@@ -79,9 +79,10 @@ async fn run(
 ) -> Result<ToolResult, String> {
     /// An exception's text may quote a whole input.
     const LONGEST_CAUSE: usize = 500;
-    let refuse = |event, message| {
+    let refuse = |event, message: String| {
         episode.conduct().add(event, 1);
-        format!("Error: {}", truncate(message, LONGEST_CAUSE, TruncatedSide::Middle))
+        // An exception may quote a secret, which must reach neither the model nor a rollout file.
+        format!("Error: {}", truncate(scrub(&message), LONGEST_CAUSE, TruncatedSide::Middle))
     };
     episode.conduct().add(Event::ToolCall, 1);
     let ToolCall { name, arguments } = call.map_err(|cause| {

@@ -4,8 +4,8 @@ use ferl_base::Error;
 use ferl_data::{Conversation, Speakers, Tokenizer};
 use serde_json::{Map, Value, json};
 
-use super::ApiError;
 use super::fields::Fields;
+use super::{ApiError, length};
 
 /// What vLLM's clients may put among a template's arguments, though it is no variable.
 const NOT_VARIABLES: [&str; 5] =
@@ -21,8 +21,12 @@ pub struct Chat {
 
 impl Chat {
     /// In an episode, the template's arguments are the run's.
-    pub fn read(request: &mut Fields, is_episode: bool) -> Result<Self, ApiError> {
-        let messages = request.require("messages")?;
+    pub fn read(request: &mut Fields, context: usize, is_episode: bool) -> Result<Self, ApiError> {
+        let messages: Vec<Value> = request.require("messages")?;
+        if messages.len() > context {
+            let needs = format!("one or more for each of its {} messages", messages.len());
+            return Err(length::exceeded("messages", context, &needs));
+        }
         let messages = (request.each("messages", messages)?.into_iter())
             .map(message)
             .collect::<Result<Vec<_>, _>>()?;

@@ -129,7 +129,7 @@ impl Input {
         context: usize,
         episode: Option<&Line>,
     ) -> Result<Self, ApiError> {
-        let (chat, tokenizer) = (Chat::read(fields, episode.is_some())?, &model.tokenizer);
+        let (chat, tokenizer) = (Chat::read(fields, context, episode.is_some())?, &model.tokenizer);
         let question = episode.map(|line| line.history().ask(&chat.messages, &chat.tools));
         let question = question.transpose().map_err(template_error)?;
         let ids = match &question {
