@@ -66,7 +66,8 @@ def test_a_result_describes_the_run(settings, tmp_path):
     assert result.metrics == left_by(result).metrics[2]
     with pytest.raises(dataclasses.FrozenInstanceError):
         result.step = 3
-    assert ferl.train(None, *settings()).ending == "already_finished"
+    again = ferl.train(None, *settings(), "trainer.total_training_steps=2")
+    assert again.ending == "already_finished"
 
 
 def test_each_source_of_settings_wins_over_the_one_before(settings, tmp_path, capsys):

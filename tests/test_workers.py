@@ -81,8 +81,9 @@ def test_one_rolling_checkpoint_is_kept_until_a_later_one_replaces_it(train):
     assert train(*rolling, "trainer.total_training_steps=4").saved_steps() == [3]
     resumed = train("trainer.total_training_steps=4")
     assert "after step 3" in resumed.err
-    assert resumed.saved_steps() == [4]
-    assert_same_weights(resumed, train("trainer.total_training_steps=4", name="unbroken"))
+    assert resumed.saved_steps() == [3, 4]  # No step has vouched for the last yet.
+    assert train("trainer.total_training_steps=5").saved_steps() == [4, 5]
+    assert_same_weights(resumed, train("trainer.total_training_steps=5", name="unbroken"))
 
 
 @pytest.mark.parametrize(
