@@ -10,9 +10,9 @@ from typing import Any
 from . import sources
 from .calling import Caller
 from .channel import Channel
-from .isolation import forks, redirects
+from .isolation import tasks
 from .loading import RefusalError, load_function
-from .startup import become_host
+from .startup import become_host, separate_calls
 
 
 async def serve_concurrently(channel: Channel, caller: Caller) -> None:
@@ -20,8 +20,8 @@ async def serve_concurrently(channel: Channel, caller: Caller) -> None:
         channel.send(await caller.score_async(request))
 
     loop = asyncio.get_running_loop()
-    loop.set_task_factory(forks.make_task)
-    redirects.separate_redirects()
+    loop.set_task_factory(tasks.make_task)
+    separate_calls()
     running: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
     # Not the loop's own executor, which the user's function may fill.
     with ThreadPoolExecutor(1) as reader:

@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from . import results
-from .isolation import children, forks
-from .isolation.scope import Scope, current, setting
+from .isolation import children, forks, tasks
+from .isolation.scope import Scope, within
 from .loading import RefusalError
 
 SAMPLE_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -52,7 +52,7 @@ class Caller:
     def score(self, request: dict[str, Any], scope: Scope | None = None) -> dict[str, Any]:
         scope = scope or Scope()
         try:
-            with setting(current, scope), forks.ending_children():
+            with within(scope), forks.ending_children():
                 returned = self._function(**self._arguments(request["samples"]))
             if inspect.isawaitable(returned):
                 finishing = self._finish(request, scope, lambda: returned)
@@ -97,8 +97,8 @@ class Caller:
 
         timer = asyncio.get_running_loop().call_later(request["timeout_s"], expire)
         try:
-            with setting(current, scope):
-                returned = await forks.guarded(start())
+            with within(scope):
+                returned = await tasks.guarded(start())
             if not expired:
                 return self._reply(request, returned)
         except BaseException as error:
@@ -182,6 +182,6 @@ def _background_loop() -> asyncio.AbstractEventLoop:
 @functools.cache
 def _start_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    loop.set_task_factory(forks.make_task)
+    loop.set_task_factory(tasks.make_task)
     threading.Thread(target=loop.run_forever, name="ferl-reward-loop", daemon=True).start()
     return loop

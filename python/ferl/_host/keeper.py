@@ -26,6 +26,7 @@ def fork_host() -> None:
     # A handler, unlike SIG_IGN, is not passed on to the programs that a plug-in runs.
     signal.signal(signal.SIGHUP, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, no status would be kept.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     printed, output = os.pipe()
     sys.stdout.flush()

@@ -5,7 +5,7 @@ import os
 
 from . import keeper, sources
 from .channel import Channel
-from .isolation import children, forks, randomness
+from .isolation import children, folders, forks, randomness, streams
 from .loading import provide_verl
 
 
@@ -20,3 +20,9 @@ def become_host() -> Channel:
     sources.use_kept_versions(os.getcwd(), set())
     provide_verl()
     return channel
+
+
+def separate_calls() -> None:
+    """For a host whose calls overlap."""
+    streams.separate_streams()
+    folders.separate_folders()

@@ -1,6 +1,5 @@
 //! Plug-ins that share a process, and behave as if each had a Python to itself.
 
-use std::path::PathBuf;
 use std::process::Command;
 
 use ferl_reward::SourceKind;
@@ -119,16 +118,48 @@ def echo(text: str):
         text: What.
     '''
     with contextlib.redirect_stdout(io.StringIO()) as caught:
+        sys.stdin, sys.stderr = io.StringIO(text), sys.stdout
         everyone.wait()
-        print(text, end='')
-        with contextlib.redirect_stderr(sys.stdout):
-            print('!', end='', file=sys.stderr)
+        print(input(), end='')
+        sys.stderr.write('!')
         everyone.wait()
     return caught.getvalue()",
     );
     let hosts = project.start();
     let calls = ["a", "b", "c"].map(|text| call(&hosts, "echo", json!({"text": text})));
     assert_eq!(wait(join_all(calls)), ["a!", "b!", "c!"].map(|text| Ok(text.to_owned())));
+}
+
+#[test]
+fn an_episodes_working_directory_is_its_own() {
+    let project = Project::with_tools(
+        "everyone = threading.Barrier(3)
+SCHEMA = {'description': '', 'parameters': {'type': 'object', 'properties': {}}}
+def go(folder):
+    if folder:
+        os.makedirs(folder), os.chdir(folder)
+
+@function_tool(schema={'type': 'function', 'function': SCHEMA | {'name': 'in_thread'}})
+def in_thread(folder):
+    go(folder), everyone.wait()
+    return os.getcwd()
+
+@function_tool(schema={'type': 'function', 'function': SCHEMA | {'name': 'on_loop'}})
+async def on_loop(folder):
+    go(folder), await asyncio.to_thread(everyone.wait)
+    return os.getcwd()",
+    );
+    let hosts = project.start();
+    let episodes = [(); 3].map(|()| hosts.episode(Map::new()));
+    let visit = |tool, folders: [&str; 3]| {
+        let calls = (episodes.iter().zip(folders))
+            .map(|(episode, folder)| episode.tool(tool, object(json!({"folder": folder})), &[]));
+        Vec::from_iter(wait(join_all(calls)).into_iter().map(|r| PathBuf::from(r.unwrap().text)))
+    };
+    let at = |names: [&str; 3]| names.map(|name| project.path(name));
+    assert_eq!(visit("in_thread", ["a", "b", ""]), at(["a", "b", ""]));
+    assert_eq!(visit("on_loop", ["c", "", ""]), at(["a/c", "b", ""]));
+    assert_eq!(visit("in_thread", ["", "", ""]), at(["a/c", "b", ""]));
 }
 
 #[test]

@@ -9,8 +9,7 @@ from typing import Any
 
 from .. import results, sources
 from ..channel import Channel
-from ..isolation import redirects
-from ..startup import become_host
+from ..startup import become_host, separate_calls
 from .catalogue import Catalogue
 from .clock import Call, Clock
 from .episode import Episode
@@ -75,7 +74,7 @@ class Host:
                 print(f"ferl: cannot end an episode: {failure['detail']}", file=sys.stderr)
             self._channel.send({"finished": {"id": number, "outcome": outcome.result()}})
 
-        self._calls[number] = self._clock.start(number, limit_s, episode.random, run)
+        self._calls[number] = self._clock.start(number, limit_s, episode.state, run)
         self._calls[number].outcome.add_done_callback(reply)
 
 
@@ -103,7 +102,7 @@ def exempt_loopback_from_proxies() -> None:
 
 def main() -> None:
     channel = become_host()
-    redirects.separate_redirects()
+    separate_calls()
     exempt_loopback_from_proxies()
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)

@@ -19,7 +19,7 @@ from typing import Any, ParamSpec, TypeVar
 from ..._errors import describe
 from .. import results
 from ..channel import Channel
-from ..isolation import children, forks, scope
+from ..isolation import children, forks, scope, tasks
 from . import secrets
 
 _P = ParamSpec("_P")
@@ -55,9 +55,9 @@ class LostError(ToolError):
 class Call:
     """One request of the driver: a task, the threads and processes that it starts, and its time."""
 
-    def __init__(self, number: int, limit_s: float, random: scope.RandomState) -> None:
+    def __init__(self, number: int, limit_s: float, episode: scope.EpisodeState) -> None:
         self.number = number
-        self.scope = scope.Scope(random)
+        self.scope = scope.Scope(episode)
         self.was_stopped = False
         self.left_s = limit_s
         self.task: asyncio.Task[None] | None = None
@@ -138,7 +138,7 @@ async def invoke(work: Callable[[], Any], is_async: bool, threads: Threads | Non
     """Runs a user's function or method so that it does not hold up the others."""
     loop = asyncio.get_running_loop()
     returned = work() if is_async else await loop.run_in_executor(threads, _guarded, work)
-    return await forks.guarded(returned) if inspect.isawaitable(returned) else returned
+    return await tasks.guarded(returned) if inspect.isawaitable(returned) else returned
 
 
 async def call_user(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -172,10 +172,10 @@ class Clock:
         self,
         number: int,
         limit_s: float,
-        random: scope.RandomState,
+        episode: scope.EpisodeState,
         work: Callable[[], Coroutine[Any, Any, results.Outcome]],
     ) -> Call:
-        call = Call(number, limit_s, random)
+        call = Call(number, limit_s, episode)
         context = contextvars.copy_context()
         context.run(_current_call.set, call)
         context.run(scope.current.set, call.scope)
@@ -184,7 +184,7 @@ class Clock:
         return call
 
     def _make_task(self, loop: Any, coroutine: Any, /, **options: Any) -> asyncio.Task[Any]:
-        task = forks.make_task(loop, coroutine, **options)
+        task = tasks.make_task(loop, coroutine, **options)
         self._owners[task] = _current_call.get()
         return task
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import results
-from ..isolation.scope import RandomState
+from ..isolation.scope import EpisodeState
 from .catalogue import Catalogue
 from .clock import InvalidError, Threads, call_user, invoke
 from .loops import Server, describe_output
@@ -40,7 +40,7 @@ class Episode:
     """Each async public method is a variant of `Work` in `crates/agent/src/protocol.rs`."""
 
     def __init__(self, catalogue: Catalogue, row: dict[str, Any], seed: int | None) -> None:
-        self.random = RandomState(None if seed is None else seed % 2**32)
+        self.state = EpisodeState(None if seed is None else seed % 2**32)
         self._catalogue = catalogue
         self._row = row
         self._data = AgentData(
@@ -88,7 +88,7 @@ class Episode:
         make = _named(self._catalogue.agents, "agent", agent).target
         seed %= 2**32  # NumPy's global generator takes no larger one.
         # The samples of a group start alike, even if the environment ignores its seed.
-        self.random.seed, self.random.generators = seed, {}
+        self.state.seed, self.state.generators = seed, {}
 
         def construct() -> None:
             self._environment = make()

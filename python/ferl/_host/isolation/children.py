@@ -18,15 +18,16 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from .scope import Scope, current, follow_into_threads, setting
+from .scope import Scope, current, within
+from .threads import follow_into_threads
 
 _RLIMIT_LOCKS = 10
 _NO_TAG = resource.getrlimit(_RLIMIT_LOCKS)[0]
 # The time that the code which started a killed process has to collect its status.
 _REAP_AFTER_S = 1.0
 
-# Held while this process wears a tag, so that the process which it starts inherits it. It also keeps
-# a fork from inheriting the pipes of another thread's `Popen`, which would wait until it has ended.
+# Held while this process wears a tag, so that the process which it starts inherits it. It also
+# keeps a fork from inheriting the pipes of another thread's `Popen`, which would wait for its end.
 _spawning = threading.RLock()
 
 
@@ -122,7 +123,8 @@ def _spawning_a_shell(system: Callable[[Any], int]) -> Any:
 def _spare_shared_workers() -> None:
     """Some processes start on demand, during whichever call, and then serve every call."""
     makers: weakref.WeakKeyDictionary[Any, Scope | None] = weakref.WeakKeyDictionary()
-    make, submit = ProcessPoolExecutor.__init__, ProcessPoolExecutor.submit
+    make = ProcessPoolExecutor.__init__
+    submit: Callable[..., Any] = ProcessPoolExecutor.submit
     spawn = _tagging(multiprocessing.util.spawnv_passfds)
 
     @functools.wraps(make)
@@ -136,13 +138,13 @@ def _spare_shared_workers() -> None:
             makers[pool] = None
             for pid in list(pool._processes or ()):
                 _wear(_NO_TAG, pid)
-        with setting(current, makers.get(pool)):
+        with within(makers.get(pool)):
             return submit(pool, *arguments, **options)
 
     def spawn_python(path: Any, arguments: Any, descriptors: Any) -> Any:
         # The others are the resource tracker and the fork server.
         is_worker = "--multiprocessing-fork" in arguments
-        with setting(current, current.get() if is_worker else None):
+        with within(current.get() if is_worker else None):
             return spawn(path, arguments, descriptors)
 
     ProcessPoolExecutor.__init__ = make_pool  # type: ignore[method-assign, assignment]

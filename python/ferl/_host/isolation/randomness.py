@@ -48,7 +48,7 @@ def _own(library: str, function: str, make: Callable[[int | None], Any]) -> Any:
     """The episode's generator, or None where the process's serves."""
     if (scope := current.get()) is None:
         return None
-    state = scope.random
+    state = scope.episode
     if library not in state.generators and (state.seed is not None or function in _SEEDERS):
         state.generators.setdefault(library, make(state.seed))
     return state.generators.get(library)
@@ -134,10 +134,10 @@ def _adapt_torch(torch: Any) -> None:
     from torch.utils._device import _device_constructors
 
     # `with torch.device(...)` and TorchScript know torch's functions by their identity.
-    _device_constructors()  # type: ignore[no-untyped-call]
+    _device_constructors()
     generator = _TorchGenerator(torch)
     for name in _TORCH_DRAWS:
-        _register_builtin(generator.wrap(torch, name), f"aten::{name}")  # type: ignore[no-untyped-call]
+        _register_builtin(generator.wrap(torch, name), f"aten::{name}")
     for name in _TENSOR_DRAWS:
         generator.wrap(torch.Tensor, name)
     for name in _TORCH_STATE:
