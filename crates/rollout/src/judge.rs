@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferl_base::{Error, Problems, Result, count};
-use ferl_data::{Prompt, PromptSummary, Tokenizer};
+use ferl_data::{Conversation, Prompt, PromptSummary, Speakers, Tokenizer};
 use ferl_protocol::Classifier;
 use ferl_reward::{Failure, FailureKind, Outcome, Overlong, Reward, Sample, Scorer};
 use serde_json::{Map, Value, json};
@@ -100,7 +100,10 @@ impl Judge {
                 let messages =
                     [&prompt.messages[..], &[json!({"role": "assistant", "content": text})]]
                         .concat();
-                let conversation = tokenizer.encode(&tokenizer.render(&messages, &[], false)?)?;
+                let speakers = Speakers::Episode { from_dataset: prompt.messages.len() };
+                let rendered =
+                    tokenizer.render_closed(Conversation::new(&messages, &[], speakers))?;
+                let conversation = tokenizer.encode_rendered(&rendered)?;
                 waiting.push((id, conversation.into(), transcript.length));
             }
         }
