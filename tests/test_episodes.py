@@ -278,7 +278,10 @@ def test_following_such_a_template_trains_each_turn_in_the_context_that_it_saw(
         messages = [{"role": "user", "content": question(int(sample["gts"]))}]
         for part in oracle.sequences(sample):
             render = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-            assert part["prompt_ids"] == render["input_ids"]
+            assert tokenizer.decode(part["prompt_ids"]) == tokenizer.decode(render["input_ids"])
+            # A marker among the model's words is text when they are encoded again.
+            if not any(marker in each["content"] for each in messages for marker in tiny.MARKERS):
+                assert part["prompt_ids"] == render["input_ids"]
             for turn in oracle.runs(part, 1):
                 messages.append({"role": "assistant", "content": words(tokenizer, turn)})
                 messages.append({"role": "user", "content": "Are you sure?"})

@@ -243,7 +243,8 @@ fn a_file_that_is_rewritten_is_not_misread() {
 
 #[test]
 fn a_fingerprint_follows_the_rows_and_not_the_files_name() {
-    let writers: [(&str, fn(&[&str]) -> Vec<u8>); 4] = [
+    type Writer = fn(&[&str]) -> Vec<u8>;
+    let writers: [(&str, Writer); 4] = [
         ("parquet", |texts| parquet_bytes(&[texts])),
         ("csv", |texts| format!("text\n{}", texts.join("\n")).into()),
         ("json", |texts| {
