@@ -9,12 +9,7 @@ pub fn texts(stored: &Value) -> Result<Vec<String>, String> {
     Ok(match &*structured(stored) {
         Value::Null => Vec::new(),
         Value::Bool(truth) => vec![truth.to_string()],
-        // Written out, a large float would claim digits that it does not have.
-        Value::Number(number) => vec![match number.as_f64().filter(|_| number.is_f64()) {
-            Some(float) if float.abs() >= 1e16 => format!("{float:e}"),
-            Some(float) => float.to_string(),
-            None => number.to_string(),
-        }],
+        Value::Number(number) => vec![number.to_string()],
         Value::String(text) => vec![text.clone()],
         Value::Array(items) => items.iter().map(texts).collect::<Result<Vec<_>, _>>()?.concat(),
         Value::Object(fields) => texts(fields.get("target").ok_or_else(|| {

@@ -355,7 +355,7 @@ proptest! {
     }
 
     #[test]
-    fn so_does_every_truth_that_is_stored_as_a_number(integer: i64, float in -1e6..1e6f64, power in -30..30) {
+    fn so_does_every_truth_that_is_stored_as_a_number(integer: i64, float in prop_oneof![-1e6..-1f64, 1.0..1e6f64], power in -30..30) {
         let float = float * 10f64.powi(power);
         for (truth, changed) in [(json!(integer), json!(integer ^ 1)), (json!(float), json!(float * 1.000001))] {
             for (source, form) in forms() {

@@ -104,12 +104,13 @@ impl Number {
     /// 0.3333333333333333 is of a third and 0.30000000000000004 of 0.3.
     pub fn is_float_of(&self, text: &str, other: &Self) -> bool {
         const LARGEST_EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
-        let is_long = |number: &Self| (16..=17).contains(&number.digits.len());
         let (own, others) = (self.approximate(), other.approximate());
+        let is_large = own.abs() > LARGEST_EXACT;
         text.contains('.')
-            && is_long(self)
-            && !is_long(other)
-            && (self.exponent < 0 || own.abs() > LARGEST_EXACT)
+            && (16..=17).contains(&self.digits.len())
+            // An answer with as many digits is compared by them.
+            && (other.digits.len() < 16 || (is_large && other.digits.len() > 17))
+            && (self.exponent < 0 || is_large)
             && (own - others).abs() <= 2.0 * f64::EPSILON * own.abs()
     }
 
