@@ -115,7 +115,7 @@ impl Tokenizer {
             None => Local::now().fixed_offset(),
         };
         jinja::set_date(&mut templates, date);
-        Ok(Self {
+        let mut tokenizer = Self {
             folder: folder.to_owned(),
             files,
             vocabulary,
@@ -128,7 +128,11 @@ impl Tokenizer {
             embeddings: usize::MAX,
             takes_arguments_as_text: OnceLock::new(),
             allows_excerpts: Default::default(),
-        })
+        };
+        if tokenizer.saved.lacks_end_marker && custom_template.is_none() {
+            tokenizer.note_end_marker()?;
+        }
+        Ok(tokenizer)
     }
 
     /// Writes the files from which transformers loads this tokenizer, with the template in force,
@@ -172,9 +176,7 @@ impl Tokenizer {
             self.saved.secret_arguments.remove(name);
             self.saved.template_arguments.insert(name.to_owned(), thinking.into());
         }
-        let closing = self.closing(Conversation::new(&[], &[], Speakers::Client))?;
-        self.saved.end_markers.extend(closing.marker.and_then(|id| self.piece(id)));
-        Ok(closing.marker.is_some())
+        self.note_end_marker()
     }
 
     /// From now on, text that gives a token beyond the model's `embeddings` is an error.
@@ -235,6 +237,13 @@ impl Tokenizer {
     /// The number of tokens, added ones included.
     pub fn vocab_size(&self) -> usize {
         self.vocabulary.get_vocab_size(true)
+    }
+
+    /// Returns false if the template ends the assistant's turn with ordinary text.
+    fn note_end_marker(&mut self) -> Result<bool> {
+        let closing = self.closing(Conversation::new(&[], &[], Speakers::Client))?;
+        self.saved.end_markers.extend(closing.marker.and_then(|id| self.piece(id)));
+        Ok(closing.marker.is_some())
     }
 
     fn end_markers(&self) -> impl Iterator<Item = u32> {

@@ -25,6 +25,9 @@ pub(super) struct Saved {
     /// The tokens with which SFT taught the model to end its turn.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub end_markers: BTreeSet<String>,
+    /// Whether this is a checkpoint of SFT that does not name its end marker.
+    #[serde(skip)]
+    pub lacks_end_marker: bool,
 }
 
 impl Saved {
@@ -52,7 +55,8 @@ impl Saved {
         if let Some(thinking) = data["enable_thinking_default"].as_bool() {
             template_arguments.insert("enable_thinking".to_owned(), thinking.into());
         }
-        Some(Self { template_arguments, ..Self::default() })
+        let lacks_end_marker = manifest["command"] == "sft";
+        Some(Self { template_arguments, lacks_end_marker, ..Self::default() })
     }
 
     /// Forgets the arguments for which `is_kept` is false.

@@ -61,15 +61,21 @@ fn the_date_follows_the_files() {
 }
 
 #[test]
-fn a_checkpoint_without_the_entry_has_its_arguments_in_the_manifest() {
+fn a_checkpoint_without_the_entry_is_completed_from_its_manifest() {
     let checkpoint = tempfile::tempdir().unwrap();
     let weights = checkpoint.path().join("actor/huggingface");
     fs::create_dir(weights.parent().unwrap()).unwrap();
-    fs::rename(tokenizer_folder(json!({"chat_template": "{{ tone }}"})).keep(), &weights).unwrap();
+    let template = "{{ tone }}{% for m in messages %}{{ m.content }}<|eot_id|>{% endfor %}";
+    fs::rename(tokenizer_folder(json!({"chat_template": template})).keep(), &weights).unwrap();
     let data = json!({"apply_chat_template_kwargs": {"tone": "dry", "key": "canary"}});
-    write(&checkpoint, "checkpoint.json", json!({"settings": {"data": data}}).to_string());
+    write(
+        &checkpoint,
+        "checkpoint.json",
+        json!({"command": "sft", "settings": {"data": data}}).to_string(),
+    );
     let export = saved(&load(&weights, json!({})));
     assert_eq!(render(export.path(), json!({})).unwrap(), "dry");
+    assert_eq!(read(&export, "generation_config.json"), json!({"eos_token_id": [259]}));
     assert!(!read(&export, "tokenizer_config.json").to_string().contains("canary"));
 }
 
