@@ -45,17 +45,6 @@ impl Tokenizer {
             .map_or_else(|| self.sequel_in(conversation, reply, drawn_endings), Ok)
     }
 
-    pub fn ids_after(
-        &self,
-        messages: &[Value],
-        reply: usize,
-        tools: &[Value],
-        drawn_endings: &[u32],
-    ) -> Result<Option<Vec<u32>>> {
-        let conversation = Conversation::new(messages, tools, Speakers::Client);
-        Ok(self.sequel(conversation, reply, drawn_endings)?.ids)
-    }
-
     pub(crate) fn sequel_in(
         &self,
         conversation: Conversation,
