@@ -13,6 +13,8 @@ const VOCABULARY: &str = "tokenizer.json";
 const CONFIG: &str = "tokenizer_config.json";
 const MODEL_CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
+/// In an adapter's folder, with the two configs of the model that it was trained on.
+const BASE_MODEL: &str = "base_model.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 /// Files that only other programs read. They are passed on to checkpoints.
 const OTHERS: [&str; 4] = ["added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json"];
@@ -29,7 +31,7 @@ pub(super) struct Files {
     pub special_tokens: Map<String, Value>,
     /// Pairs of name and source.
     pub templates: Vec<(String, String)>,
-    /// The model's own two configs, which are empty where the folder lacks them.
+    /// The two configs of the model or of an adapter's base. Empty where the folder lacks them.
     model: Map<String, Value>,
     generation: Map<String, Value>,
     others: Vec<(&'static str, Vec<u8>)>,
@@ -51,11 +53,17 @@ impl Files {
         for name in OTHERS.into_iter().chain([SPECIAL_TOKENS]) {
             others.extend(read(&folder.join(name))?.map(|bytes| (name, bytes)));
         }
+        let base = read_object(&folder.join(BASE_MODEL))?;
+        let own_or_base = |file, entry| {
+            let own = read_object(&folder.join(file))?;
+            let of_base = base.get(entry).and_then(Value::as_object).filter(|_| own.is_empty());
+            Ok::<_, Error>(of_base.cloned().unwrap_or(own))
+        };
         Ok(Self {
             special_tokens: special_tokens(folder, &config)?,
             templates: templates(folder, &config)?,
-            model: read_object(&folder.join(MODEL_CONFIG))?,
-            generation: read_object(&folder.join(GENERATION_CONFIG))?,
+            model: own_or_base(MODEL_CONFIG, "config")?,
+            generation: own_or_base(GENERATION_CONFIG, "generation_config")?,
             vocabulary,
             config,
             others,

@@ -56,6 +56,15 @@ fn the_tokenizer_class_decides_how_words_are_split() {
 }
 
 #[test]
+fn an_adapters_words_are_split_as_those_of_its_base() {
+    let folder = tokenizer_folder(json!({"tokenizer_class": "LlamaTokenizerFast"}));
+    let length = || load(&folder, None).unwrap().encode("e\u{301}").unwrap().len();
+    assert_eq!(length(), 3);
+    write(&folder, "base_model.json", r#"{"config": {"model_type": "qwen2"}}"#);
+    assert_eq!(length(), 2);
+}
+
+#[test]
 fn a_sequel_does_not_start_with_llamas_space() {
     let folder = tempfile::tempdir().unwrap();
     let model = json!({"type": "BPE", "vocab": {"▁": 0, "a": 1, "\n": 2}, "merges": []});
