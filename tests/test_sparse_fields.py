@@ -12,7 +12,7 @@ from ferl._values import encode_rows
 from support.data import write_rows
 
 
-def make_row(tool: str, arguments: dict, **extra_info) -> dict:
+def make_row(tool: str, arguments: dict, **more) -> dict:
     properties = {name: {"type": "string"} for name in arguments}
     call = {"function": {"name": tool, "arguments": arguments}}
     return {
@@ -22,7 +22,9 @@ def make_row(tool: str, arguments: dict, **extra_info) -> dict:
             {"role": "assistant", "tool_calls": [call]},
         ],
         "tools": [{"function": {"name": tool, "parameters": {"properties": properties}}}],
-        "extra_info": {"tools_kwargs": {tool: {"create_kwargs": {"n": [1, None]}}}, **extra_info},
+        "notes": {tool: {"n": [1, None]}},
+        # A reward may read `extra_info["tolerance"]` of any row, so there a null stays.
+        "extra_info": {"tolerance": None} | more,
     }
 
 
@@ -35,7 +37,9 @@ ROWS = [
 
 def as_text(rows) -> list[str]:
     """With the order of the keys, which a template prints."""
-    return [json.dumps([row["messages"], row["tools"], row["extra_info"]]) for row in rows]
+    return [
+        json.dumps([row["messages"], row["tools"], row["notes"], row["extra_info"]]) for row in rows
+    ]
 
 
 @pytest.fixture
@@ -51,7 +55,7 @@ def test_parquet_structs_are_read_as_they_were_written(parquet):
 def test_a_dataset_in_memory_gains_no_nulls_and_a_list_keeps_its_own():
     datasets = pytest.importorskip("datasets")
     assert json.loads(encode_rows("rows", datasets.Dataset.from_list(ROWS))) == ROWS
-    explicit = [{"extra_info": {"limit": None}}]
+    explicit = [{"notes": {"limit": None}}]
     assert json.loads(encode_rows("rows", explicit)) == explicit
 
 

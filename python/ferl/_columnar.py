@@ -4,6 +4,8 @@ import json
 from typing import Any
 
 _LIBRARIES = {"datasets", "pandas", "polars", "pyarrow"}
+# They go to rewards and tools, which may read any field of the column's type.
+_PLUGINS_COLUMNS = ("extra_info", "reward_model")
 
 
 def is_columnar(table: object) -> bool:
@@ -14,7 +16,10 @@ def without_null_fields(row: str) -> str:
     """Drops the nulls inside an encoded row's mappings, as the Parquet reader does."""
     if "null" not in row:
         return row
-    columns = {name: _without_nulls(value) for name, value in json.loads(row).items()}
+    columns = {
+        name: value if name in _PLUGINS_COLUMNS else _without_nulls(value)
+        for name, value in json.loads(row).items()
+    }
     return json.dumps(columns, ensure_ascii=False)
 
 

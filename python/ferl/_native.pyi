@@ -5,7 +5,8 @@ from typing import TypeAlias, final
 from ._api import Ending, Request
 from ._plugins import Registry
 from ._ray.collectives import Torch
-from ._session import Host, Stream
+from ._session import Host
+from ._streams import Stream
 
 _Fields: TypeAlias = tuple[int, Path | None, Path | None, dict[str, float], Ending]
 

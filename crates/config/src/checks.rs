@@ -9,7 +9,7 @@ use ferl_base::{Problem, Problems};
 use serde_json::Value;
 
 use crate::given::{Given, Origin};
-use crate::leaf::expand_home;
+use crate::leaf::{Leaf, expand_home};
 use crate::references::Evaluator;
 use crate::schema::{pick, within};
 use crate::{
@@ -99,6 +99,15 @@ pub fn sft(settings: &mut SftSettings, review: &mut Review) {
     model(&mut settings.model, review);
     custom_class(&settings.data.custom_cls, review);
     resume(settings.trainer.resume_mode, settings.trainer.resume_from_path.as_deref(), review);
+    // verl's older trainer reads conversations under this switch, whatever else is set.
+    let switch = review.given.last("data.multiturn.enable");
+    let switch = switch.and_then(|entry| Evaluator::new(review.given).entry(entry).ok());
+    if switch.and_then(|value| bool::read(&value)) == Some(true) {
+        review.inert.retain(|key| key != "data.multiturn.enable");
+        review.unread("data.prompt_key");
+        review.unread("data.response_key");
+        (settings.data.prompt_key, settings.data.response_key) = (None, None);
+    }
     match (&settings.data.prompt_key, &settings.data.response_key) {
         (Some(_), None) => review.require("data.response_key", "`data.prompt_key`", "COLUMN"),
         (None, Some(_)) => review.require("data.prompt_key", "`data.response_key`", "COLUMN"),

@@ -38,7 +38,7 @@ pub const TABLES: Tables = Tables {
     )],
     inert: &[
         Inert {
-            reason: "They tune verl's data loader. The rows are conversations unless `data.prompt_key` is set.",
+            reason: "They tune verl's data loader. The rows are conversations unless `data.prompt_key` is set and `data.multiturn.enable` is not.",
             keys: &["data.{balance_dp_token,num_workers,pad_mode,use_shm,multiturn.enable}"],
         },
         Inert {

@@ -226,6 +226,15 @@ fn an_engines_key_that_only_tunes_is_accepted() {
 }
 
 #[test]
+fn the_older_sft_trainers_switch_chooses_conversations() {
+    let prompt_key = |switch: &str| {
+        let line = format!("data.prompt_key=q data.response_key=a data.multiturn.enable={switch}");
+        resolved::<SftSettings>(&sources(&line)).settings.data.prompt_key
+    };
+    assert_eq!((prompt_key("True"), prompt_key("False")), (None, Some("q".into())));
+}
+
+#[test]
 fn the_older_sft_trainers_scripts_get_its_defaults() {
     let optim = |line: &str| {
         let SftSettings { optim, .. } = resolved(&sources(line)).settings;

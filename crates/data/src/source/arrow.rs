@@ -12,6 +12,8 @@ use serde_json::Value;
 
 use crate::json;
 
+use crate::columns::is_same_name;
+
 /// What Parquet says of a column's values, and Arrow's type for them does not.
 pub(super) enum Meaning {
     Plain,
@@ -48,52 +50,73 @@ impl Meaning {
     }
 }
 
+/// The columns that go to users' rewards and tools, which may read any field of the column's type.
+const PLUGINS_COLUMNS: [&str; 2] = ["extra_info", "reward_model"];
+
 /// The value of an array at an index.
 #[derive(Clone, Copy)]
-pub(super) struct Cell<'a>(pub &'a dyn Array, pub usize, pub &'a Meaning);
+struct Cell<'a> {
+    array: &'a dyn Array,
+    index: usize,
+    meaning: &'a Meaning,
+    /// A column's structs all have the same fields, so null is how one lacks a field. A template
+    /// would print such a field, and the model would learn it.
+    drops_null_fields: bool,
+}
 
-/// A row of a batch. Unlike a struct it keeps its nulls, so that an error can tell an empty cell
-/// from a missing column.
-pub(super) struct Columns<'a>(pub Cell<'a>);
+/// A row of a batch, by its index. It keeps its null columns, so that an error can tell an empty
+/// cell from a missing column.
+pub(super) struct Columns<'a>(pub &'a dyn Array, pub usize, pub &'a Meaning);
 
 impl Serialize for Columns<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_map(self.0.fields())
+        let Self(array, index, meaning) = *self;
+        let columns = Cell { array, index, meaning, drops_null_fields: false }.fields();
+        out.collect_map(columns.map(|(name, cell)| {
+            let is_for_plugins = PLUGINS_COLUMNS.iter().any(|column| is_same_name(name, column));
+            (name, Cell { drops_null_fields: !is_for_plugins, ..cell })
+        }))
     }
 }
 
 impl<'a> Cell<'a> {
     fn is_null(self) -> bool {
-        self.0.is_null(self.1) || self.0.data_type().is_null()
+        self.array.is_null(self.index) || self.array.data_type().is_null()
+    }
+
+    /// A value inside this one.
+    fn inner(self, array: &'a dyn Array, index: usize, meaning: &'a Meaning) -> Self {
+        Self { array, index, meaning, ..self }
     }
 
     /// Of a struct.
     fn fields(self) -> impl Iterator<Item = (&'a String, Cell<'a>)> {
-        let Self(array, index, meaning) = self;
+        let Self { array, index, meaning, .. } = self;
         let array = array.as_struct();
         let columns = array.columns().iter().enumerate();
-        let cells = columns.map(move |(part, column)| Cell(column, index, meaning.part(part)));
+        let cells =
+            columns.map(move |(part, column)| self.inner(column, index, meaning.part(part)));
         array.fields().iter().map(|field| field.name()).zip(cells)
     }
 
     fn get<T: ArrowPrimitiveType>(self) -> T::Native {
-        self.0.as_primitive::<T>().value(self.1)
+        self.array.as_primitive::<T>().value(self.index)
     }
 
     /// The digits, as text: a float would round them.
     fn decimal<T: DecimalType>(self) -> String {
-        self.0.as_primitive::<T>().value_as_string(self.1)
+        self.array.as_primitive::<T>().value_as_string(self.index)
     }
 
     fn time<T: ArrowTemporalType>(self) -> Option<String>
     where
         i64: From<T::Native>,
     {
-        Some(self.0.as_primitive::<T>().value_as_time(self.1)?.to_string())
+        Some(self.array.as_primitive::<T>().value_as_time(self.index)?.to_string())
     }
 
     fn instant<T: ArrowTimestampType>(self) -> Option<NaiveDateTime> {
-        self.0.as_primitive::<T>().value_as_datetime(self.1)
+        self.array.as_primitive::<T>().value_as_datetime(self.index)
     }
 
     /// The value as the key of an object.
@@ -108,7 +131,7 @@ impl<'a> Cell<'a> {
 impl Serialize for Cell<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         use {DataType::*, TimeUnit::*};
-        let Self(array, index, meaning) = *self;
+        let Self { array, index, meaning, drops_null_fields } = *self;
         if self.is_null() {
             return out.serialize_none();
         }
@@ -162,17 +185,21 @@ impl Serialize for Cell<'_> {
             List(_) => {
                 let list = array.as_list::<i32>();
                 let items = span(list.value_offsets(), index);
-                out.collect_seq(items.map(|item| Cell(list.values(), item, meaning.part(0))))
+                out.collect_seq(items.map(|item| self.inner(list.values(), item, meaning.part(0))))
             }
-            // A column's structs all have the same fields, so null is how one lacks a field.
-            Struct(_) => out.collect_map(self.fields().filter(|(_, cell)| !cell.is_null())),
+            Struct(_) => out.collect_map(
+                self.fields().filter(|(_, cell)| !(drops_null_fields && cell.is_null())),
+            ),
             Map(..) => {
                 let (map, entries) = (array.as_map(), meaning.part(0));
                 let mut object = out.serialize_map(None)?;
                 for entry in span(map.value_offsets(), index) {
-                    let key =
-                        Cell(map.keys(), entry, entries.part(0)).key().map_err(S::Error::custom)?;
-                    object.serialize_entry(&key, &Cell(map.values(), entry, entries.part(1)))?;
+                    let key = self
+                        .inner(map.keys(), entry, entries.part(0))
+                        .key()
+                        .map_err(S::Error::custom)?;
+                    object
+                        .serialize_entry(&key, &self.inner(map.values(), entry, entries.part(1)))?;
                 }
                 object.end()
             }

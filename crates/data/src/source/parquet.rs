@@ -15,7 +15,7 @@ use parquet::arrow::arrow_reader::{
 use serde_json::Value;
 use tempfile::SpooledTempFile;
 
-use super::arrow::{Cell, Columns, Meaning};
+use super::arrow::{Columns, Meaning};
 use super::{DataFile, Row, RowSource, Starts, fingerprint, too_large};
 use crate::json;
 use crate::limits::MAX_ROW;
@@ -97,11 +97,12 @@ impl ParquetFile {
             let rows = batch.num_rows();
             let batch = StructArray::from(batch);
             for row in 0..rows {
-                serde_json::to_writer(&mut text, &Columns(Cell(&batch, row, &self.meaning)))
-                    .map_err(|error| {
+                serde_json::to_writer(&mut text, &Columns(&batch, row, &self.meaning)).map_err(
+                    |error| {
                         let remedy = "drop that column, or store it as text";
                         Error::new(file.path.display(), error.to_string(), remedy)
-                    })?;
+                    },
+                )?;
                 bounds.push(offset + text.len() as u64);
             }
             spool.write_all(&text).map_err(spool_error)?;

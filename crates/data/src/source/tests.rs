@@ -54,16 +54,12 @@ fn pyarrows_types_and_codecs_are_read() {
 #[test]
 fn every_writer_and_compression_gives_the_same_rows() {
     let written = read_file(testdata("writers/rows.jsonl")).unwrap();
-    let mut without_null = written.clone();
-    without_null[1]["extra_info"].as_object_mut().unwrap().shift_remove("weight");
     let codecs = ["uncompressed", "snappy", "gzip", "brotli", "lz4", "zstd"];
     let writers = ["pandas", "polars", "duckdb"];
     let names = writers.map(|writer| codecs.map(|codec| format!("{writer}-{codec}"))).concat();
     for name in names.iter().map(String::as_str).chain(["datasets", "fastparquet"]) {
         let rows = read_file(testdata(&format!("writers/{name}.parquet"))).unwrap();
-        // This writer stores a mapping as JSON, which can hold a null of its own.
-        let expected = if name == "fastparquet" { &written } else { &without_null };
-        assert_eq!(&rows, expected, "{name}");
+        assert_eq!(rows, written, "{name}");
     }
 }
 
