@@ -65,8 +65,10 @@ impl BlockTable {
     ///
     /// Whoever uses a block uses those before it too, so an entry never outlives its parent.
     pub fn publish(&mut self, tokens: &[u32], blocks: &[u32]) {
-        let mut parent = None;
-        for (tokens, &block) in tokens.as_chunks().0.iter().zip(blocks) {
+        // The blocks already on offer come first. An episode's history is not hashed at each turn.
+        let offered = blocks.partition_point(|block| self.content.contains_key(block));
+        let mut parent = blocks[..offered].last().copied();
+        for (tokens, &block) in tokens.as_chunks().0.iter().zip(blocks).skip(offered) {
             if *self.by_content.entry((parent, *tokens)).or_insert(block) != block {
                 return;
             }

@@ -243,6 +243,12 @@ impl Scheduler {
     fn cached(&self, sequence: &Sequence) -> (usize, Vec<u32>) {
         // The last token is always computed, since its logits are needed.
         let tokens = &sequence.tokens[..sequence.tokens.len() - 1];
+        // The usual later turn, which needs no search through its whole history.
+        if let Some((length, blocks)) =
+            sequence.continues.and_then(|name| self.kept.whole_start(name, tokens))
+        {
+            return (length, blocks.to_vec());
+        }
         let published = self.table.find(tokens);
         match sequence.continues.and_then(|name| self.kept.common_start(name, tokens)) {
             Some((length, blocks)) if length >= published.len() * BLOCK_TOKENS => {

@@ -34,6 +34,12 @@ impl Kept {
         self.responses.insert(name, Response { arrival, tokens: tokens.to_vec(), blocks });
     }
 
+    /// The response's length and blocks, if `tokens` begin with all of it.
+    pub fn whole_start(&self, name: Name, tokens: &[u32]) -> Option<(usize, &[u32])> {
+        let Response { tokens: own, blocks, .. } = self.responses.get(&name)?;
+        tokens.starts_with(own).then(|| (own.len(), &blocks[..own.len().div_ceil(BLOCK_TOKENS)]))
+    }
+
     /// How much of the start of `tokens` the response holds, and in which blocks.
     pub fn common_start(&self, name: Name, tokens: &[u32]) -> Option<(usize, &[u32])> {
         let response = self.responses.get(&name)?;
