@@ -33,16 +33,25 @@ pub fn extract(solution: &str, method: Method) -> Option<String> {
 /// What follows the last marker that is not a Markdown heading.
 fn marked(solution: &str, wants_number: bool) -> Option<Statement> {
     let (_, rest) = solution.split_once("####")?;
-    let is_heading =
-        |section: &str| regex!(r"^ \*{0,2}[0-9]+[.)] \D*[^\s.!] *\n\s*\S").is_match(section);
+    let is_numbered = |section: &str| regex!(r"^#* \**[0-9]{1,2}[.)] +\**\pL").is_match(section);
+    let is_outline = rest.split("####").filter(|section| is_numbered(section)).count() > 1;
+    // Alone, `5. That is it.` is an answer and a sentence. A title has no full stop, and text below.
+    let is_heading = |section: &str| {
+        is_numbered(section) && (is_outline || regex!(r"^.*[^\s.!] *\n\s*\S").is_match(section))
+    };
     // Words alone are a heading too, unless the truth may be words.
     let is_answer = |statement: &Statement| match wants_number {
         true => regex!(r"^\W*(\\|[0-9]|\pL\b.*[0-9])").is_match(statement.answer()),
         false => !statement.whole.is_empty(),
     };
-    let last = |of_headings: bool| {
-        let sections = rest.rsplit("####").filter(|section| is_heading(section) == of_headings);
-        sections.map(|section| Statement::read(section.trim_start_matches('#'))).find(is_answer)
+    let read = |section: &str| {
+        let titled = regex!(r"(?s)^#* \**[0-9]{1,2}[.)] +(\**(?i:(?:final )?answer)\b.*)");
+        match titled.captures(section) {
+            Some(title) => Some(Statement::read(&title[1])),
+            None => {
+                (!is_heading(section)).then(|| Statement::read(section.trim_start_matches('#')))
+            }
+        }
     };
-    last(false).or_else(|| last(true))
+    rest.rsplit("####").filter_map(read).find(is_answer)
 }

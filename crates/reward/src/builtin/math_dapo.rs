@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::answer::find::{Statement, boxed_answer, last_box_start};
 use super::answer::{Truth, clean, spelling};
-use super::text::tail;
+use super::text::{after_last, tail};
 
 const NO_ANSWER: &str = "[INVALID]";
 
@@ -30,21 +30,28 @@ pub fn score(solution: &str, truth: &Truth, box_only: bool, pause: Option<i64>) 
 
 /// The line after the last label, unless a later box holds the answer.
 fn labelled(solution: &str) -> Option<Statement> {
+    // A label in the reasoning is a draft.
+    let solution = after_last(solution, "</think>").unwrap_or(solution);
     let labels = regex!(r"(?i)answer[\s*_}]*[:：](?:\*\*|__|\*\s| ?\})?").find_iter(solution);
     let labels = Vec::from_iter(labels.filter(|label| label.end() < solution.len()));
     // "Let me check the answer: it fits" takes nothing back.
     let is_remark = |label: &Match<'_>| {
-        label.as_str().starts_with('a')
-            && regex!(r"^ \pL+ [\pL ,.'!]+(\n|$)").is_match(&solution[label.end()..])
+        let introduces_a_check = regex!(r"(?i)(verify|check|confirm)\w* (the|this|our|my) $");
+        introduces_a_check.is_match(tail(&solution[..label.start()], 20))
+            || (label.as_str().starts_with('a')
+                && regex!(r"^ \pL+ [\pL ,.'!]+(\n|$)").is_match(&solution[label.end()..]))
     };
     let label = labels.iter().rfind(|label| !is_remark(label)).or(labels.last())?;
     let rest = &solution[label.end()..];
-    let line = Statement::read(rest);
     let is_draft = tail(rest, ENDING).len() < rest.len();
-    let is_prose = line.number.is_none() && regex!(r"^$|(^| )\pL{3,} \pL+").is_match(line.answer());
     let later_lines = rest.trim_start().split_once('\n').map_or("", |(_, later)| later);
+    let line = Statement::read(rest);
+    let is_working =
+        line.number.is_none() && regex!(r"^$|=|(^| )\pL{3,} \pL+").is_match(line.answer());
+    let is_retracted =
+        regex!(r"(?i)\b(wait|wrong|mistake|actually|correction)\b").is_match(later_lines);
     let gives_way = (is_draft && last_box_start(rest).is_some())
-        || (is_prose && last_box_start(later_lines).is_some());
+        || ((is_working || is_retracted) && last_box_start(later_lines).is_some());
     (!gives_way).then_some(line)
 }
 

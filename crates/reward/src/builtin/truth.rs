@@ -10,6 +10,8 @@ pub fn texts(stored: &Value) -> Result<Vec<String>, String> {
         Value::Null => Vec::new(),
         Value::Bool(truth) => vec![truth.to_string()],
         Value::Number(number) => vec![number.to_string()],
+        // What pandas makes of an empty cell in a column of text.
+        Value::String(text) if text == "nan" => Vec::new(),
         Value::String(text) => vec![text.clone()],
         Value::Array(items) => items.iter().map(texts).collect::<Result<Vec<_>, _>>()?.concat(),
         Value::Object(fields) => texts(fields.get("target").ok_or_else(|| {
@@ -30,9 +32,15 @@ pub fn structured(stored: &Value) -> Cow<'_, Value> {
     {
         return Cow::Owned(value);
     }
-    if regex!(r"^\[('[^']*',?\s*)+\]$").is_match(text) {
-        let items = text.split('\'').skip(1).step_by(2);
-        return Cow::Owned(items.map(|item| item.replace(r"\\", r"\")).collect());
+    const QUOTED: &str = r#"(?:'[^']*'|"[^"]*")"#;
+    let printed = regex!(&format!(
+        r"^(?:\{{'target':\s*)?(?:array\()?\[((?:{QUOTED},?\s*)+)\](?:,\s*dtype=[^)]*)?\)?\}}?$"
+    ));
+    if let Some(parts) = printed.captures(text) {
+        let items = regex!(QUOTED).find_iter(&parts[1]).map(|item| item.as_str());
+        return Cow::Owned(
+            items.map(|item| item[1..item.len() - 1].replace(r"\\", r"\")).collect(),
+        );
     }
     Cow::Borrowed(stored)
 }

@@ -93,6 +93,8 @@ fn a_truth_is_the_same_however_it_was_stored() {
         json!(["", "1800", null]),
         json!("[\"1800\"]"),
         json!("['1800']"),
+        json!("['1800', \"1,800\"]"),
+        json!("{'target': array(['1800'], dtype=object)}"),
         json!({"target": ["1800"]}),
         json!("{\"target\": [1800]}"),
     ];
@@ -140,6 +142,7 @@ fn a_row_with_an_empty_truth_cannot_be_scored() {
         json!([]),
         json!([""]),
         json!("[]"),
+        json!("nan"),
         json!({"target": []}),
     ];
     check(forms().flat_map(|(source, form)| {
@@ -190,6 +193,13 @@ fn the_maths_scorers_agree_on_what_states_the_truth() {
             ("1 - x + y", "y+1-x"),
             (r"2\sqrt 3", "2√3"),
             ("B", r"\text{(B)}"),
+            (r"\textbf{(B)}\ 12", "12"),
+            ("B", "(B) 12"),
+            (r"(5,+\infty)", r"(5,\infty)"),
+            ("12", r"12^{\text{th}}"),
+            (r"3\text{ hours}", r"3\text{ h}"),
+            (r"12\text{ square cm}", r"12\text{ cm}^2"),
+            ("5 miles per hour", "5 mph"),
             ("East", r"\text{east}"),
             (r"\left\{ x \right.", r"\{x"),
         ],
@@ -219,6 +229,8 @@ fn the_maths_scorers_agree_on_what_states_something_else() {
             ("(2, 1)", "(1, 2)"),
             ("[1, 2)", "(1, 2)"),
             ("12 m", "12 cm"),
+            ("200%", "2"),
+            ("x-2y+1=0", "0"),
             (r"4 \text{ a.m.}", r"4 \text{ p.m.}"),
             (r"\text{seat}", r"\text{east}"),
         ],
@@ -227,6 +239,15 @@ fn the_maths_scorers_agree_on_what_states_something_else() {
         ("2x", "2"),
         (r"2\pi", "2"),
         ("2^3", "2"),
+        ("2 sin(x)", "2"),
+        ("47xy", "47"),
+        ("18 ÷ 2 = 9", "18"),
+        ("18 eggs * $2 = $36", "18"),
+        ("18 and a half", "18"),
+        ("18M", "18"),
+        ("18⅓", "18"),
+        ("18 | 19 | 20", "18"),
+        ("18 eggs, 19 eggs, 20 eggs", "18"),
         ("2**3", "23"),
         ("3 + 4", "3"),
         ("3:30", "3"),
@@ -276,6 +297,11 @@ fn the_answer_is_found_however_it_is_dressed() {
         "Answer: The value of $m+n$ is $47$.",
         "Answer:\nThe least such number is\n\\[\\boxed{047}\\]",
         &draft,
+        "Answer: The value of m+n is 47.",
+        "<think>So the answer: 12\nNo.</think>The answer is \\boxed{47}.",
+        "Answer: 12\nWait, that is wrong. It is \\boxed{47}",
+        "Answer: 47\nLet me verify the answer:\n1. m = 40\n2. n = 7",
+        "### Final Answer:\n\n$m+n = 40 + 7$\n\n$$\\boxed{47}$$",
     ];
     check_responses(DAPO, Right, &dapo.map(|response| (response, "047")));
     check_responses(
@@ -295,7 +321,10 @@ fn the_answer_is_found_however_it_is_dressed() {
         Wrong,
         &[(r"Answer: 47 or \boxed{48}", "48"), ("Answer: 4\nAnswer: no such n", "4")],
     );
-    check_responses(GSM8K, Right, &[("#### Final Answer: 18", "18")]);
+    let titled = ["#### Final Answer: 18", "#### Final Answer\n18", "#### 3. Final answer: 18"];
+    check_responses(GSM8K, Right, &titled.map(|response| (response, "18")));
+    let outline = "#### 1. Eggs laid\n16\n#### 2. Eggs sold in 1 day.\nSo \\boxed{18}.";
+    check_responses(GSM8K, Wrong, &[(outline, "2"), ("#### 3. Money\nShe", "3"), (titled[2], "3")]);
     let minerva = "The final answer is $x+1$. I hope it is correct.";
     check_responses(
         SIMPLE_RL,

@@ -19,7 +19,7 @@ pub fn compare(answer: &str, truth: &str) -> Option<bool> {
     if answer.len().max(truth.len()) > LONGEST {
         return None;
     }
-    let rules = [lists, equations, brackets, quantities, words, sums, quotients];
+    let rules = [lists, equations, choices, brackets, quantities, words, sums, quotients];
     let verdict = rules.into_iter().find_map(|rule| rule(answer, truth));
     verdict.or_else(|| differ_in_one_number(&squeezed, &squeezed_truth).then_some(false))
 }
@@ -101,6 +101,10 @@ fn equations(answer: &str, truth: &str) -> Option<bool> {
     let is_name = |text: &str| regex!(r"^\\?\p{L}+(_\{\w+\})?(\([\w, ]+\))?$").is_match(text);
     match (&sides(answer)[..], &sides(truth)[..]) {
         ([_], [_]) => None,
+        // Every equation can be written as `... = 0`.
+        ([left, "0"], [_]) if !is_name(left) && regex!(r"(^|[^\\\pL])\pL").is_match(left) => {
+            Some(false)
+        }
         ([.., value], [_]) => compare(value, truth),
         ([_], [name, value]) if is_name(name) => compare(answer, value),
         ([_], _) => Some(false),
@@ -117,6 +121,16 @@ pub fn sides(text: &str) -> Vec<&str> {
         return vec![text];
     }
     split_outside_brackets(text, regex!("="))
+}
+
+/// `(B) 12` is an option's letter and its value, and either states it.
+fn choices(answer: &str, truth: &str) -> Option<bool> {
+    let option = |text| regex!(r"^\(([A-E])\) (.+)$").captures(text).map(|parts| parts.extract().1);
+    match (option(answer), option(truth)) {
+        (Some([letter, value]), None) => proof(is_same(letter, truth) || is_same(value, truth)),
+        (None, Some([letter, value])) => proof(is_same(answer, letter) || is_same(answer, value)),
+        _ => None,
+    }
 }
 
 /// Points and intervals are compared in order. Parentheses around one value say nothing.
@@ -147,8 +161,11 @@ fn bracketed(text: &str) -> Option<((&str, &str), Vec<&str>)> {
 /// A unit may be left off, but not replaced by another.
 fn quantities(answer: &str, truth: &str) -> Option<bool> {
     let ((value, unit), (true_value, true_unit)) = (units::split(answer), units::split(truth));
+    // Nobody writes a count of 25 as 2500%.
     let is_percent_of = |percent, share| {
-        Number::parse(percent).is_some_and(|n| Some(n.times_ten_to(-2)) == Number::parse(share))
+        !regex!(r"^0*([2-9]|[1-9][0-9,]+)(\.0*)?$").is_match(share)
+            && Number::parse(percent)
+                .is_some_and(|n| Some(n.times_ten_to(-2)) == Number::parse(share))
     };
     match (unit.as_deref(), true_unit.as_deref()) {
         (None, None) => None,

@@ -75,7 +75,7 @@ pub struct Statement {
 impl Statement {
     /// Reads the first line of `text` that has any content.
     pub fn read(text: &str) -> Self {
-        let opening = regex!(r"^(?:[\s:]|\*\*|\\\[|\$\$|(?i:(?:final )?answer\**:))*")
+        let opening = regex!(r"^(?:[\s:]|\*\*|\\\[|\$\$|(?i:(?:final )?answer\**(?::| *\n)))*")
             .find(text)
             .map_or(0, |all| all.end());
         let line = strip(before(&text[opening..], "\n"));
@@ -102,7 +102,7 @@ impl Statement {
 
 /// The formula in "the sum is $x+1$, as shown" or "it is 5", or in "$x+1$, as shown".
 fn formula_among_words(line: &str) -> Option<&str> {
-    let lead = regex!(r"^\p{L}[\p{L} ']*?(?:\s\$[^$]+\$[\p{L} ]*?)?\b(?:is|are|be|equals):?\s");
+    let lead = regex!(r"^\p{L}[\p{L} '+]*?(?:\s\$[^$]+\$[\p{L} ]*?)?\b(?:is|are|be|equals):?\s");
     let rest = lead.find(line).map_or(line, |lead| &line[lead.end()..]);
     let formula = regex!(r"^\s*(\$[^$]+\$|\\\(.+?\\\))[.,]?\s+(\p{L}{2,}|I\b)").captures(rest);
     match formula.map(|parts| parts.extract()) {
@@ -120,6 +120,8 @@ fn leading_number(text: &str) -> Option<&str> {
         // Arithmetic, a list, a time of day or a range.
         r"^ ?%? ?(?:[-+*/=:,;&<>]| x |~?(?:and|to|plus|minus|times|over)\b)? ?-?\.?[0-9]|",
         r"^ ?[-+*=<>] ?(?:[(\\]|\pL\b)|^ ?/ ?[(\\]|^ ?[\\^_]|^\(|^!+ ?[-+*/=]|",
+        r"^ ?[|÷] ?[0-9]|^ ?\p{No}|^[MB]\b|^[ ~]*and a half|^[\pL ~]*[-+*/÷][^.(,]*=|^ \pL+, [0-9]+ \pL+(?:,|$)|",
+        r"^ ?(?:sin|cos|tan|ln|log)\b|^[xyz]{2,}\b|",
         // A variable or a function, but not a unit of one letter.
         r"^ ?(?:[b-fi-knp-rt-z]\b|pi\b|sqrt|squared|cubed|factorial|dozen)|^a\b|^K\b|",
         // A second answer, or the rest of a measure in two units.

@@ -39,6 +39,8 @@ pub fn clean(text: &str) -> String {
         (regex!(r"(^|\s)__?([^_]+)__?($|[\s.,])"), "${1}${2}${3}"),
         (regex!(r"^\s*[a-z]\s*\\in\b"), ""),
         (regex!(r"(^|[^\\\w])inf(inity)?\b"), r"${1}\infty"),
+        (regex!(r"(^|[(,\[])\s*\+\s*\\infty"), r"${1}\infty"),
+        (regex!(r"([0-9])\^\{\s*~?(st|nd|rd|th)\s*\}"), "${1}"),
         (regex!(r"\\sqrt\s*([0-9]+|[a-zA-Z]|\\pi)"), r"\sqrt{${1}}"),
         (regex!(r"\\?sqrt\s*\(([^()]*)\)"), r"\sqrt{${1}}"),
         (regex!(r"\\frac\s*(\w|\\pi)"), r"\frac{${1}}"),

@@ -41,8 +41,17 @@ pub fn split(text: &str) -> (&str, Option<String>) {
     if !is_unit || words.iter().any(|word| NOT_UNITS.contains(word)) {
         return (text, None);
     }
-    let name = |word| measure(word).unwrap_or(singular(word));
-    (value, Some(words.into_iter().map(name).collect()))
+    let name = |word| match word {
+        // Outside a unit these letters are variables.
+        "h" => "hr",
+        "s" => "sec",
+        "mph" => "mihr",
+        "per" => "",
+        _ => measure(word).unwrap_or(singular(word)),
+    };
+    let unit = String::from_iter(words.into_iter().map(name));
+    let power = |word, power| Some(format!("{}{{{power}}}", unit.strip_prefix(word)?));
+    (value, power("sq", 2).or(power("cubic", 3)).or(Some(unit)))
 }
 
 /// Whether these letters are more likely a word than a product of variables.
