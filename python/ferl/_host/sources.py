@@ -12,6 +12,7 @@ import json
 import linecache
 import multiprocessing.spawn
 import os
+import posix
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -42,11 +43,17 @@ class _Sources:
             return None
         offer = None
         with contextlib.suppress(OSError):
-            if self.is_loading or os.stat(path).st_mtime < self._started_s:
+            # A copy may keep its original's mtime, but has a ctime of its own.
+            status = os.stat(path)
+            if self.is_loading or max(status.st_mtime, status.st_ctime) < self._started_s:
                 with open(path, "rb") as file:
                     offer = {"kind": kind, "bytes": list(file.read())}
         key = path.removeprefix(os.path.join(self.folder, ""))
-        if (kept := _ask({"ask": "pin", "path": key, "offer": offer})) is None:
+        try:
+            kept = _ask({"ask": "pin", "path": key, "offer": offer})
+        except Exception:  # A grader's sandbox has taken away sockets or the environment.
+            return None
+        if kept is None:
             return None
         self.known.add(path)
         return bytes(kept)
@@ -66,7 +73,7 @@ class _Sources:
         """Finds a kept module whose file is gone."""
         folders = [entry for entry in (sys.path if path is None else path) if type(entry) is str]
         for place, folder in enumerate(folders):
-            stem = os.path.abspath(os.path.join(folder, name.rpartition(".")[2]))
+            stem = _absolute(os.path.join(folder, name.rpartition(".")[2]))
             for file in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
                 if file in self.known and not os.path.exists(file):
                     earlier = PathFinder.find_spec(name, folders[:place])
@@ -85,7 +92,7 @@ class _Sources:
         if isinstance(path, int) or not (name := os.fsdecode(path)).endswith(".py"):
             return
         # Any other is too new to be kept.
-        if (name := os.path.abspath(name)) in self.known or self.is_loading:
+        if (name := _absolute(name)) in self.known or self.is_loading:
             self.generated.add(name)
             linecache.cache.pop(name, None)
 
@@ -105,10 +112,14 @@ def use_kept_versions(folder: str, generated: set[str]) -> None:
 
     # On the class, to cover `spec_from_file_location` and editable installs too.
     def get_kept_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-        path = os.path.abspath(loader.path)
+        path = _absolute(loader.path)
         if (source := sources.read(path, "code")) is None:
             return get_code(loader, name)
-        code = loader.source_to_code(source, loader.path)
+        # The usual way has the cache of bytecode, which matters for a large editable package.
+        is_unchanged = os.path.isfile(path) and loader.get_data(path) == source
+        code = (
+            get_code(loader, name) if is_unchanged else loader.source_to_code(source, loader.path)
+        )
         # For tracebacks and `inspect`. An entry with no time is never read again from the disk.
         lines = [f"{line}\n" for line in importlib.util.decode_source(source).split("\n")]
         linecache.cache[loader.path] = (len(source), None, lines, loader.path)
@@ -117,7 +128,7 @@ def use_kept_versions(folder: str, generated: set[str]) -> None:
     def execute_and_keep_imports(loader: SourceFileLoader, module: ModuleType) -> None:
         execute(loader, module)
         # Only now, since the module may have added to `sys.path`.
-        if sources.known and (path := os.path.abspath(loader.path)) in sources.known:
+        if sources.known and (path := _absolute(loader.path)) in sources.known:
             sources.keep_imports(path)
 
     SourceFileLoader.get_code = get_kept_code  # type: ignore[method-assign, assignment]
@@ -134,11 +145,11 @@ def finish_loading() -> None:
 
 
 def is_file(path: str) -> bool:
-    return os.path.isfile(path) or bool(_sources and os.path.abspath(path) in _sources.known)
+    return os.path.isfile(path) or bool(_sources and _absolute(path) in _sources.known)
 
 
 def read_config(path: str) -> bytes:
-    if _sources and (kept := _sources.read(os.path.abspath(path), "config")) is not None:
+    if _sources and (kept := _sources.read(_absolute(path), "config")) is not None:
         return kept
     with open(path, "rb") as file:
         return file.read()
@@ -148,6 +159,13 @@ def _join(folder: str, generated: set[str]) -> None:
     if _sources is None:
         use_kept_versions(folder, generated)
         finish_loading()
+
+
+def _absolute(path: str) -> str:
+    """Works in a sandbox that has removed `os.getcwd`, and in a folder that has been deleted."""
+    with contextlib.suppress(OSError):
+        path = path if os.path.isabs(path) else os.path.join(posix.getcwd(), path)
+    return os.path.normpath(path)
 
 
 def _ask(question: dict[str, Any]) -> Any:
@@ -165,7 +183,7 @@ def _imported_files(path: str, source: bytes) -> Iterator[str]:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):  # Its import will say so.
         return
-    search_path = [os.path.join(os.path.abspath(entry), "") for entry in sys.path]
+    search_path = [os.path.join(_absolute(entry), "") for entry in sys.path]
     search_path = [folder for folder in search_path if not _is_installed(folder)]
     for level, name in _imports(nodes):
         parts = [part for part in name.split(".") if part]

@@ -101,6 +101,42 @@ def status(child):
 }
 
 #[test]
+fn a_grader_works_as_in_plain_python() {
+    let plugin = Plugin::evaluating(
+        "import multiprocessing, os, pickle, shutil, socket, sys
+HERE = os.path.dirname(__file__)
+def sandboxed(problem):
+    shutil.copy2(f'{HERE}/{problem}.txt', f'{HERE}/checks.py')
+    if os.fork() == 0:
+        socket.socket = os.getcwd = None
+        os.environ.clear()
+        sys.dont_write_bytecode = True
+        sys.path.append('lib')
+        import colorsys, checks
+        os._exit(checks.N)
+    return os.waitstatus_to_exitcode(os.wait()[1])
+def copied(problem):
+    shutil.copy2(f'{HERE}/{problem}.txt', f'{HERE}/copy_of.py')
+    sys.dont_write_bytecode = True
+    sys.modules.pop('copy_of', None)
+    return __import__('copy' + '_of').N",
+    );
+    let folder = plugin.settings.reward.custom_reward_function.path.clone().unwrap();
+    for (name, text) in [("a.txt", "N = 7"), ("b.txt", "N = 42")] {
+        std::fs::write(folder.with_file_name(name), text).unwrap();
+    }
+    let mut scorer = plugin.start();
+    for (code, expected) in [
+        ("sandboxed('a')", 7.0),
+        ("copied('a')", 7.0),
+        ("copied('b')", 42.0),
+        ("pickle.loads(pickle.dumps(os.system))('true')", 0.0),
+    ] {
+        assert_eq!(values(&score_texts(&mut scorer, &[code])), [Ok(expected)], "{code}");
+    }
+}
+
+#[test]
 fn one_calls_seed_does_not_reach_another() {
     let plugin = evaluating_async(
         "import asyncio, random

@@ -39,6 +39,7 @@ def tag_new_processes() -> None:
     for name in ("fork", "forkpty", "posix_spawn", "posix_spawnp"):
         setattr(os, name, _tagging(getattr(os, name)))
     os.system = _spawning_a_shell(os.system)
+    os.system.__module__ = "os"  # Where pickle looks for it.
     os.register_at_fork(after_in_child=_renew_lock)
     _spare_shared_workers()
 

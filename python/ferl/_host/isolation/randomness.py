@@ -22,6 +22,7 @@ _TORCH_DRAWS = (
     *("bernoulli", "binomial", "multinomial", "normal", "poisson"),
     *("_standard_gamma", "_sample_dirichlet"),
 )
+_DROPOUTS = ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout")
 _TENSOR_DRAWS = (
     *("bernoulli", "bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_"),
     *("multinomial", "normal_", "random_", "uniform_"),
@@ -138,6 +139,9 @@ def _adapt_torch(torch: Any) -> None:
     generator = _TorchGenerator(torch)
     for name in _TORCH_DRAWS:
         _register_builtin(generator.wrap(torch, name), f"aten::{name}")
+    for name in (*_DROPOUTS, *(f"{name}_" for name in _DROPOUTS)):
+        # `torch.nn.functional` calls them through this module.
+        _register_builtin(generator.wrap(torch._VF, name), f"aten::{name}")
     for name in _TENSOR_DRAWS:
         generator.wrap(torch.Tensor, name)
     for name in _TORCH_STATE:

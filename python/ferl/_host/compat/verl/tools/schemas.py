@@ -1,7 +1,4 @@
-"""OpenAI's description of a tool, and a tool's response.
-
-A key that these models lack, such as `items`, is dropped before the model sees it, as in verl.
-"""
+"""OpenAI's description of a tool, and a tool's response."""
 
 import json
 from typing import Any, Literal
@@ -9,13 +6,15 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 
-class OpenAIFunctionPropertySchema(BaseModel):
+class OpenAIFunctionPropertySchema(BaseModel, extra="allow"):
+    """Other keys of JSON Schema, such as `items`, reach the model too."""
+
     type: str | list[str]
     description: str | None = None
     enum: list[Any] | None = None
 
 
-class OpenAIFunctionParametersSchema(BaseModel):
+class OpenAIFunctionParametersSchema(BaseModel, extra="allow"):
     type: str
     properties: dict[str, OpenAIFunctionPropertySchema]
     required: list[str] = []
