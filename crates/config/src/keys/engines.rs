@@ -10,7 +10,7 @@ pub const INERT: &[Inert] = &[
         reason: "They tune FSDP, Megatron or their kernels. ferl has one engine, which always packs sequences and fuses operations.",
         keys: &[
             "@engine.{*_parallel_size,*_parallel,fsdp_size,tp,pp,vpp,cp,ep,etp,tp_size,pp_size,cp_size,ep_size,dp_*_size,max_seqlen_per_dp_cp_rank}",
-            "@engine.{*offload*,*dtype,mixed_precision*,wrap_policy*,*strategy,reshard_after_forward,*_prefetch,forward_only,seed,full_determinism}",
+            "@engine.{*offload*,*dtype,mixed_precision*,wrap_policy*,min_num_params,*strategy,reshard_after_forward,*_prefetch,forward_only,seed,full_determinism}",
             "@engine.{use_orig_params,use_torch_compile,use_remove_padding,use_fused_kernels,use_no_sync_*,use_dynamic_bsz,*_per_gpu,pad_*}",
             "@engine.{*mbridge,use_megatron_fsdp,use_distributed_optimizer,override_ddp_config*,entropy_checkpointing,entropy_from_logits_*}",
             "@engine.{dist_checkpointing_*,*_fully_reshardable*,activation_checkpointing,attention_backend*,attn_implementation}",
@@ -42,7 +42,7 @@ pub const SERVERS: Inert = Inert {
         "@server.{*parallel*,tp_size,dp_size,ep_size,pp_size,enable_dp_*,enable_attention_dp,enable_ep_moe,*deepep*,*eplb*,*overlap*}",
         "@server.{*schedul*,*prefill*,batch_wait_*,max_num_*,max_running_requests,max_total_tokens,max_batch_size,max_seq_len*,max_model_len}",
         "@server.{context_length,log_*,*_log_*,*metrics*,*timeout*,*port,trust_remote_code,skip_*,*deterministic*,stream_interval}",
-        "@server.{additional_config*,enable_auto_tool_choice,tool_call_parser}",
+        "@server.{additional_config*,enable_auto_tool_choice,tool_call_parser,*worker_num}",
         "rollout.engine_kwargs.dynamo.*",
     ],
 };
@@ -77,6 +77,7 @@ pub const REFUSED: &[Refused] = &[
         instead: Some("change the model's fields with `override_config`"),
         keys: &[
             "@engine.*",
+            "@engine.load_weight=true",
             "@engine.override_transformer_config.normalization=RMSNorm",
             "@engine.override_transformer_config.swiglu=true",
             "@engine.override_transformer_config.use_arbitrary_attention_mask=false",

@@ -17,6 +17,8 @@ const ENDINGS: &str = "accesskey accesstoken apikey apitoken authtoken password 
 /// The words before `key` that make it a credential. `answer_key` names a column.
 const KINDS_OF_KEY: &str = "access account api app auth client encryption license master private \
                             secret service signing ssh subscription";
+/// The words after `key` that make it the place where a key is.
+const PLACES_OF_A_KEY: &str = "env file header id name path var variable";
 /// The words before `token` that make it a tokenizer's.
 const KINDS_OF_TOKEN: &str = "answer audio begin bos cls end eos eot first image last mask max min \
                               negative next no num pad per positive sep special start stop think \
@@ -46,7 +48,13 @@ fn words(name: &str) -> Vec<String> {
 
 /// Whether a key or a variable of this name plainly holds a credential.
 pub fn names_credential(name: &str) -> bool {
-    match &words(name)[..] {
+    let words = words(name);
+    // As in `api_key_judge`, but not in `api_key_file`.
+    let is_qualified = words.windows(3).any(|three| {
+        lists(KINDS_OF_KEY, &three[0]) && three[1] == "key" && !lists(PLACES_OF_A_KEY, &three[2])
+    });
+    match &words[..] {
+        _ if is_qualified => true,
         [.., kind, last] if last == "token" => !lists(KINDS_OF_TOKEN, kind),
         [.., kind, last] if last == "key" || last == "keys" => lists(KINDS_OF_KEY, kind),
         [.., last] => {
@@ -54,6 +62,54 @@ pub fn names_credential(name: &str) -> bool {
         }
         [] => false,
     }
+}
+
+/// Whether a key such as `target_token` holds a word of the model's vocabulary.
+pub fn is_vocabulary_token(name: &str, text: &str) -> bool {
+    let is_qualified = |kind: &str| !lists(KINDS_OF_KEY, kind) && !lists("bearer hf hub", kind);
+    matches!(&words(name)[..], [.., kind, last] if last == "token" && is_qualified(kind))
+        && text.chars().count() < ISSUED
+        && text.chars().all(|c| c.is_alphabetic() || c == ' ')
+}
+
+/// Whether `text` reads as the name of an option, such as `disabled` or `strict_v2`. That a
+/// variable has the same value is then a coincidence, or a sweep's loop.
+pub fn is_option_name(text: &str) -> bool {
+    let is_part = |part: &str| {
+        let letters = part.trim_end_matches(|c: char| c.is_ascii_digit());
+        part.len() <= 10
+            && part.len() - letters.len() <= 2
+            && letters.bytes().all(|c| c.is_ascii_lowercase())
+    };
+    text.len() < ISSUED && text.split(['_', '-', '.']).all(is_part)
+}
+
+/// The credentials inside longer text: keys of a well-known form, and what follows `Bearer`,
+/// `--api-key`, `password=` or `"token":`.
+pub fn inline_credentials(text: &str) -> Vec<Range<usize>> {
+    let is_separator = |c: char| c.is_whitespace() || "\"'`=:,;&()[]{}".contains(c);
+    let (mut found, mut name) = (Vec::new(), 0..0);
+    for word in text.split(is_separator).filter(|word| !word.is_empty()) {
+        let start = word.as_ptr().addr() - text.as_ptr().addr();
+        let (before, between) = (&text[name.clone()], &text[name.end..start]);
+        let is_introduced =
+            between.contains(['=', ':']) || before.starts_with("--") || before == "Bearer";
+        let has = |kind: fn(char) -> bool| word.contains(kind);
+        let is_named = word.len() >= LONG
+            && has(char::is_numeric)
+            && has(char::is_alphabetic)
+            && is_introduced
+            && !between.contains('\n')
+            && names_credential(before);
+        // A file's name may begin with `hf_` too, and is made of short words.
+        let is_random =
+            word.split(|c: char| !c.is_ascii_alphanumeric()).any(|run| run.len() >= ISSUED);
+        name = start..start + word.len();
+        if is_named || (is_random && is_issued_key("", word)) {
+            found.push(name.clone());
+        }
+    }
+    found
 }
 
 /// Whether `text` has the form of a key that a service issued, under a name such as `openai_key`

@@ -12,7 +12,10 @@ use std::path::Path;
 use ferl_base::{Problem, Result};
 use serde_json::Value;
 
-use self::clues::{is_distinctive, is_issued_key, is_placeholder, names_credential};
+use self::clues::{
+    is_distinctive, is_issued_key, is_option_name, is_placeholder, is_vocabulary_token,
+    names_credential,
+};
 pub use self::scrub::scrub;
 use self::scrub::{remember, scrub_with};
 use self::spans::{Secret, find, mask, split};
@@ -168,7 +171,9 @@ impl Secrets {
         let open = String::from_iter(split(text, &spans).into_iter().map(|(open, _)| open));
         let is_wholly_secret = match zone {
             Zone::Variable if spans.is_empty() => true,
-            Zone::Credential if spans.is_empty() => !is_placeholder(text),
+            Zone::Credential if spans.is_empty() => {
+                !is_placeholder(text) && !is_vocabulary_token(name, text)
+            }
             Zone::Variable | Zone::Credential => is_distinctive("", &open),
             _ if self.is_origin_unknown => is_distinctive("", text) && !self.is_public(value),
             _ => is_issued_key(name, &open),
@@ -204,7 +209,7 @@ fn held_in(environment: &Environment) -> Vec<Secret> {
     let mut held = Vec::new();
     for (name, value) in &environment.0 {
         let text = value.trim();
-        if is_distinctive(name, text) {
+        if is_distinctive(name, text) && (names_credential(name) || !is_option_name(text)) {
             let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
             let variable = (is_plain && text == value).then(|| name.clone());
             held.push(Secret { text: text.to_owned(), variable });

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::clues::{LONG, url_credentials};
+use super::clues::{LONG, inline_credentials, url_credentials};
 use crate::references::escaped;
 
 /// Stands in saved settings for a secret that no environment variable holds.
@@ -34,7 +34,7 @@ impl Span {
     }
 }
 
-/// Where `secrets` and the credentials of URLs lie in `text`. A short secret must stand as a word.
+/// Where `secrets` and evident credentials lie in `text`. A short secret must stand as a word.
 pub fn find(text: &str, secrets: &[Secret]) -> Vec<Span> {
     let mut spans = Vec::new();
     for secret in secrets {
@@ -47,7 +47,7 @@ pub fn find(text: &str, secrets: &[Secret]) -> Vec<Span> {
         spans.extend(places.map(|range| Span { range, variable: secret.variable.clone() }));
     }
     let in_urls = url_credentials(text).into_iter().filter(|it| !is_masked(&text[it.clone()]));
-    spans.extend(in_urls.map(Span::unnamed));
+    spans.extend(in_urls.chain(inline_credentials(text)).map(Span::unnamed));
     spans
 }
 

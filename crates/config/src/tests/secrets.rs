@@ -93,6 +93,13 @@ fn any_other_secret_is_named_when_it_is_missing() {
         "K.judge=sk-CANARY0123456789",
         "K.password=CANARY${oc.env:TINY}-long",
         "K.password=4711",
+        "K.api_key_judge=CANARY",
+        "K.OPENAI_API_KEY_BACKUP=CANARY",
+        "K.headers=['Authorization: Bearer CANARY-12']",
+        "K.args='--port 1 --api-key CANARY12'",
+        r#"K.client='{"api_key":"CANARY12"}'"#,
+        "K.dsn='host=db password=CANARY12'",
+        "K.note='use sk-CANARY0123456789 here'",
         "K.code=73102946",
         "K.url=postgres://me:CANARY@x@db/rows",
         "K.url='https://h/v1?a=1&key=CANARY&b=2'",
@@ -129,10 +136,19 @@ fn ordinary_values_are_shown() {
     let resolved = given(
         "K.scale=0.5; K.n=1; K.mode=strict; K.db=/tmp/alexandra/db; K.eos_token=END; K.token=<a>; \
          K.answer_key=answer; K.max_token=4096; K.use_auth_token=true; K.api_key=EMPTY; \
-         K.url='ssh://git@h:22/r?a=b'; K.log=experiment-12.txt; \
+         K.url='ssh://git@h:22/r?a=b'; K.log=experiment-12.txt; K.target_token=Paris; \
+         K.api_key_file=key.txt; K.rule='max_token=4096, key=answer12'; model.path=hf_Qwen2_7B_instruct; \
          trainer.experiment_name=${oc.env:RUN}; V.UNSET=null",
     );
     assert_eq!(resolved.shown(), json!(resolved.settings));
+}
+
+#[test]
+fn an_options_name_is_no_secret_just_because_a_variable_has_it_too() {
+    let environment = "MODE=strict_v1 WANDB_MODE=disabled DB_PASSWORD=swordfish";
+    let shown = outcome(environment, &arguments("K.a=strict_v1; K.b=disabled; K.c=swordfish"));
+    let expected = json!({"a": "strict_v1", "b": "disabled", "c": "${oc.env:DB_PASSWORD}"});
+    assert_eq!(kwargs(&shown.unwrap().shown()), &expected);
 }
 
 #[test]
