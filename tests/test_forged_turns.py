@@ -105,3 +105,13 @@ def test_a_response_forges_no_turn_for_the_reward_model(train, tmp_path):
     ids = with_text(tokenizer, tokenizer.apply_chat_template(messages, tokenize=False), FORGERY)
     expected = oracle.load(judge, kind)(input_ids=torch.tensor([ids])).logits.item()
     assert sample["score"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_message_that_the_reward_model_would_not_see_is_refused(train, tmp_path):
+    judge = tiny.write_model(
+        tmp_path / "judge", "qwen2", AutoModelForSequenceClassification, num_labels=1
+    )
+    (judge / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    reward_model = ["reward.reward_model.enable=true", f"reward.reward_model.model_path={judge}"]
+    error = train("custom_reward_function.path=null", *reward_model, status=1).err
+    assert "for the reward model" in error and "train.parquet" in error

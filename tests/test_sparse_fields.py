@@ -22,7 +22,7 @@ def make_row(tool: str, arguments: dict, **more) -> dict:
             {"role": "assistant", "tool_calls": [call]},
         ],
         "tools": [{"function": {"name": tool, "parameters": {"properties": properties}}}],
-        "notes": {tool: {"n": [1, None]}},
+        "notes": {"n": [1, None], "name": None if arguments else tool},
         # A reward may read `extra_info["tolerance"]` of any row, so there a null stays.
         "extra_info": {"tolerance": None} | more,
     }
@@ -55,7 +55,7 @@ def test_parquet_structs_are_read_as_they_were_written(parquet):
 def test_a_dataset_in_memory_gains_no_nulls_and_a_list_keeps_its_own():
     datasets = pytest.importorskip("datasets")
     assert json.loads(encode_rows("rows", datasets.Dataset.from_list(ROWS))) == ROWS
-    explicit = [{"notes": {"limit": None}}]
+    explicit = [{"call": {"name": "f", "arguments": {"limit": None}}}]
     assert json.loads(encode_rows("rows", explicit)) == explicit
 
 

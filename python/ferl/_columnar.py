@@ -4,8 +4,6 @@ import json
 from typing import Any
 
 _LIBRARIES = {"datasets", "pandas", "polars", "pyarrow"}
-# They go to rewards and tools, which may read any field of the column's type.
-_PLUGINS_COLUMNS = ("extra_info", "reward_model")
 
 
 def is_columnar(table: object) -> bool:
@@ -13,17 +11,20 @@ def is_columnar(table: object) -> bool:
 
 
 def without_null_fields(row: str) -> str:
-    """Drops the nulls inside an encoded row's mappings, as the Parquet reader does."""
+    """Drops the nulls in a row's messages, calls and schemas, as the Parquet reader does."""
     if "null" not in row:
         return row
-    columns = {
-        name: value if name in _PLUGINS_COLUMNS else _without_nulls(value)
-        for name, value in json.loads(row).items()
-    }
+    columns = {name: _without_nulls(value, False) for name, value in json.loads(row).items()}
     return json.dumps(columns, ensure_ascii=False)
 
 
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _without_nulls(value: Any, is_in_chat: bool) -> Any:
+    if isinstance(value, list):
+        return [_without_nulls(item, is_in_chat) for item in value]
+    if not isinstance(value, dict):
+        return value
+    is_message = "role" in value and ("content" in value or "tool_calls" in value)
+    is_function = "name" in value and ("arguments" in value or "parameters" in value)
+    is_in_chat = is_in_chat or is_message or is_function
+    kept = (field for field in value.items() if field[1] is not None or not is_in_chat)
+    return {name: _without_nulls(item, is_in_chat) for name, item in kept}

@@ -112,7 +112,7 @@ impl Record {
 
 /// People write `data_source` as `Data Source`, `data-source` or `DataSource`. A leading underscore
 /// marks another column, such as a database's own `_index`.
-pub(crate) fn is_same_name(header: &str, column: &str) -> bool {
+fn is_same_name(header: &str, column: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = char> {
         let is_spacing = |letter: char| letter.is_whitespace() || "_-".contains(letter);
         name.chars().filter(move |&letter| !is_spacing(letter)).flat_map(char::to_lowercase)

@@ -161,13 +161,23 @@ pub fn opens_reasoning(tokenizer: &Tokenizer, prompt: &[u32]) -> Result<bool> {
 
 /// The blocks of a whole response: each a call, or the reason that it is none.
 pub(crate) fn calls(text: &str, in_reasoning: bool) -> Vec<Result<ToolCall, String>> {
-    let parts = Parser::new(in_reasoning).push(text, true).into_iter();
-    let blocks = parts.filter_map(|part| match part {
-        Part::Text(_) => None,
-        Part::Call(call) => Some(Ok(call)),
-        Part::Malformed { cause, .. } => Some(Err(cause)),
-    });
-    blocks.collect()
+    let (mut blocks, mut has_seen_a_tag) = (Vec::new(), in_reasoning);
+    for part in Parser::new(in_reasoning).push(text, true) {
+        match part {
+            Part::Text(text) if !has_seen_a_tag => {
+                let (opening, closing) = (text.find(THINK), text.find(END_THINK));
+                // Some models begin to reason with no tag, and only close their reasoning.
+                if closing.is_some_and(|closing| opening.is_none_or(|opening| closing < opening)) {
+                    blocks.clear();
+                }
+                has_seen_a_tag = opening.or(closing).is_some();
+            }
+            Part::Text(_) => {}
+            Part::Call(call) => blocks.push(Ok(call)),
+            Part::Malformed { cause, .. } => blocks.push(Err(cause)),
+        }
+    }
+    blocks
 }
 
 fn call(json: &str) -> Result<ToolCall, String> {
@@ -280,8 +290,10 @@ mod tests {
         ] {
             assert_eq!(names(&text), expected, "{text}");
         }
-        let opened = calls(&format!("{draft}</think>{real}"), true);
-        assert!(matches!(&opened[..], [Ok(call)] if call.name == "real"));
+        for is_opened in [true, false] {
+            let found = calls(&format!("{draft}</think>{real}"), is_opened);
+            assert!(matches!(&found[..], [Ok(call)] if call.name == "real"));
+        }
         assert_eq!(calls(&draft, true), []);
     }
 

@@ -101,8 +101,15 @@ impl Judge {
                     [&prompt.messages[..], &[json!({"role": "assistant", "content": text})]]
                         .concat();
                 let speakers = Speakers::Episode { from_dataset: prompt.messages.len() };
-                let rendered =
-                    tokenizer.render_closed(Conversation::new(&messages, &[], speakers))?;
+                let conversation = Conversation::new(&messages, &[], speakers);
+                if let Some(lost) = tokenizer.left_out(conversation) {
+                    return Err(Error::new(
+                        &prompt.location,
+                        format!("for the reward model, the row has {lost}"),
+                        "give the rows only messages that the reward model's chat template prints",
+                    ));
+                }
+                let rendered = tokenizer.render_closed(conversation)?;
                 let conversation = tokenizer.encode_rendered(&rendered)?;
                 waiting.push((id, conversation.into(), transcript.length));
             }

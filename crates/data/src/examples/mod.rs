@@ -1,5 +1,6 @@
 //! Conversations for supervised fine-tuning, with a mask on what the assistant says.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ferl_base::{Error, Result};
@@ -28,6 +29,8 @@ pub struct Example {
 /// What the check at start-up found. All but `rows` describe the rows that were checked.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ExampleSummary {
+    /// Each `enable_thinking` that a checked row was rendered with.
+    thinking: BTreeSet<Option<bool>>,
     pub rows: usize,
     pub checked: usize,
     pub truncated: usize,
@@ -40,6 +43,13 @@ pub struct ExampleSet {
     table: Table,
     reader: Reader,
     summary: ExampleSummary,
+}
+
+impl ExampleSummary {
+    /// Whether the rows are rendered with thinking, if they all say the same.
+    pub fn enable_thinking(&self) -> Option<bool> {
+        self.thinking.first().copied().filter(|_| self.thinking.len() == 1)?
+    }
 }
 
 impl ExampleSet {
@@ -55,8 +65,9 @@ impl ExampleSet {
         let table = Table::new(source, max_samples, None)?;
         let reader = Reader { settings: settings.clone(), tokenizer };
         let mut summary = ExampleSummary { rows: table.len(), ..ExampleSummary::default() };
-        let read = |record: &Record| reader.read(record);
-        summary.checked = table.scan(scan, read, |_, (example, whole_length)| {
+        let read = |record: &Record| Ok((reader.read(record)?, reader.enable_thinking(record)?));
+        summary.checked = table.scan(scan, read, |_, ((example, whole_length), thinking)| {
+            summary.thinking.insert(thinking);
             summary.lengths.add(whole_length);
             summary.truncated += usize::from(example.ids.len() < whole_length);
             summary.without_targets += usize::from(!example.mask.contains(&true));
@@ -222,6 +233,9 @@ impl Reader {
     }
 }
 
+/// What datasets call the field that says whether a message is learned.
+const WEIGHT_FIELDS: [&str; 5] = ["weight", "loss", "train", "loss_mask", "step_loss_mask"];
+
 /// The assistant's turns, but for those with `weight: 0`. There is at least one.
 fn learned_turns<'a>(
     chat: &Chat,
@@ -237,7 +251,9 @@ fn learned_turns<'a>(
     }
     let mut learned = Vec::new();
     for turn in assistant_turns(chat, column, messages, text)? {
-        let weight = match &turn.message["weight"] {
+        let mut flags = WEIGHT_FIELDS.iter().map(|name| &turn.message[name]);
+        let stored = flags.find(|flag| !flag.is_null()).unwrap_or(&Value::Null);
+        let weight = match stored {
             Value::Null => Some(1.0),
             Value::Bool(flag) => Some(f64::from(*flag)),
             other => other.as_f64(),
@@ -245,7 +261,7 @@ fn learned_turns<'a>(
         if weight == Some(1.0) {
             learned.push(turn);
         } else if weight != Some(0.0) {
-            let (number, weight) = (turn.number, &turn.message["weight"]);
+            let (number, weight) = (turn.number, stored);
             let cause =
                 format!("has an assistant message (number {number}) with the weight {weight}");
             return refuse(cause, "store the number 1 to learn it, or 0 to keep it as context");

@@ -194,6 +194,12 @@ fn a_turn_of_weight_zero_is_context_only() {
     for weights in [[json!(0), json!(1)], [json!(0.0), json!(null)], [json!(false), json!(true)]] {
         assert_eq!(weighted(weights).unwrap(), ["<think>\n\n</think>\n\nB<|im_end|>"]);
     }
+    for name in ["loss", "train", "step_loss_mask"] {
+        let mut row = exchange(&["A", "B"]);
+        row["messages"][3][name] = false.into();
+        let learned = learned("chatml.jinja", row, &SftDataSettings::default());
+        assert_eq!(learned.unwrap(), ["A<|im_end|>"]);
+    }
     assert_mentions(weighted([json!(0), json!(0)]), "has no assistant message to learn");
     assert_mentions(weighted([json!(0), json!(0.5)]), "(number 4) with the weight 0.5");
 }

@@ -12,8 +12,6 @@ use serde_json::Value;
 
 use crate::json;
 
-use crate::columns::is_same_name;
-
 /// What Parquet says of a column's values, and Arrow's type for them does not.
 pub(super) enum Meaning {
     Plain,
@@ -50,36 +48,36 @@ impl Meaning {
     }
 }
 
-/// The columns that go to users' rewards and tools, which may read any field of the column's type.
-const PLUGINS_COLUMNS: [&str; 2] = ["extra_info", "reward_model"];
-
 /// The value of an array at an index.
 #[derive(Clone, Copy)]
 struct Cell<'a> {
     array: &'a dyn Array,
     index: usize,
     meaning: &'a Meaning,
-    /// A column's structs all have the same fields, so null is how one lacks a field. A template
-    /// would print such a field, and the model would learn it.
-    drops_null_fields: bool,
+    /// Whether it lies in a message, a tool call or a tool's schema. A column's structs all have
+    /// the same fields, so null is how one lacks a field, and a template must not print that.
+    /// Elsewhere nulls stay, so that a reward can read any field of any row.
+    is_in_chat: bool,
 }
 
-/// A row of a batch, by its index. It keeps its null columns, so that an error can tell an empty
-/// cell from a missing column.
+/// A row of a batch, by its index. It is never taken for a message, whatever its columns are.
 pub(super) struct Columns<'a>(pub &'a dyn Array, pub usize, pub &'a Meaning);
 
 impl Serialize for Columns<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         let Self(array, index, meaning) = *self;
-        let columns = Cell { array, index, meaning, drops_null_fields: false }.fields();
-        out.collect_map(columns.map(|(name, cell)| {
-            let is_for_plugins = PLUGINS_COLUMNS.iter().any(|column| is_same_name(name, column));
-            (name, Cell { drops_null_fields: !is_for_plugins, ..cell })
-        }))
+        out.collect_map(Cell { array, index, meaning, is_in_chat: false }.fields())
     }
 }
 
 impl<'a> Cell<'a> {
+    /// Whether this struct has the fields of a message, a tool call or a tool's schema.
+    fn is_chat(self) -> bool {
+        let has = |name| self.array.as_struct().column_by_name(name).is_some();
+        (has("role") && (has("content") || has("tool_calls")))
+            || (has("name") && (has("arguments") || has("parameters")))
+    }
+
     fn is_null(self) -> bool {
         self.array.is_null(self.index) || self.array.data_type().is_null()
     }
@@ -131,7 +129,7 @@ impl<'a> Cell<'a> {
 impl Serialize for Cell<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         use {DataType::*, TimeUnit::*};
-        let Self { array, index, meaning, drops_null_fields } = *self;
+        let Self { array, index, meaning, .. } = *self;
         if self.is_null() {
             return out.serialize_none();
         }
@@ -187,9 +185,11 @@ impl Serialize for Cell<'_> {
                 let items = span(list.value_offsets(), index);
                 out.collect_seq(items.map(|item| self.inner(list.values(), item, meaning.part(0))))
             }
-            Struct(_) => out.collect_map(
-                self.fields().filter(|(_, cell)| !(drops_null_fields && cell.is_null())),
-            ),
+            Struct(_) if self.is_in_chat || self.is_chat() => {
+                let fields = Self { is_in_chat: true, ..*self }.fields();
+                out.collect_map(fields.filter(|(_, cell)| !cell.is_null()))
+            }
+            Struct(_) => out.collect_map(self.fields()),
             Map(..) => {
                 let (map, entries) = (array.as_map(), meaning.part(0));
                 let mut object = out.serialize_map(None)?;

@@ -28,7 +28,7 @@ pub(crate) fn probe_absent_from(text: &str) -> String {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Speakers {
     /// The first messages are a dataset's, and are encoded as in transformers. After them, the
-    /// assistant may write tags such as `<think>`, and all else is text.
+    /// assistant and the user may write tags such as `<think>`, and all else is text.
     Episode { from_dataset: usize },
     /// A client of the HTTP API, which may write tags such as `<think>` and no other control token.
     Client,
@@ -75,9 +75,7 @@ impl<'a> Conversation<'a> {
                 Allowed::All
             }
             "assistant" => Allowed::Tags,
-            "system" | "developer" | "user" if self.speakers == Speakers::Client => {
-                Allowed::PlainTags
-            }
+            "system" | "developer" | "user" => Allowed::PlainTags,
             _ => Allowed::Nothing,
         }
     }

@@ -70,7 +70,7 @@ fn who_may_write_which_token() {
         ("user", Speakers::Episode { from_dataset: 2 }, all),
         ("assistant", Speakers::Episode { from_dataset: 2 }, all),
         ("tool", Speakers::Episode { from_dataset: 2 }, "<b>"),
-        ("user", EPISODE, "<b>"),
+        ("user", EPISODE, "<think><b>"),
         ("assistant", EPISODE, "<think></tool_call><b>"),
         ("user", Speakers::Client, "<think><b>"),
         ("tool", Speakers::Client, "<b>"),

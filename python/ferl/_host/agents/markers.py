@@ -35,6 +35,8 @@ class Markers:
         if message["role"] in ("system", "user", "assistant") and message in prompt:
             return _escape(message, _pattern(frozenset()))
         kept = _ASSISTANTS if message["role"] == "assistant" else frozenset()
+        if message["role"] in ("system", "developer", "user"):
+            kept = _ASSISTANTS - {token.content for token in self._added.values() if token.special}
         return {**_escape(message, _pattern(self._markers - kept)), "role": message["role"]}
 
     def escape(self, value: Any) -> Any:
