@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, normalizers
 from tokenizers.models import BPE
 from transformers import AutoTokenizer, GenerationConfig
 
+import ferl
 from support import oracle, tiny
 from support.data import make_row, write_rows
 from support.runs import LORA, Run, started
@@ -119,6 +120,12 @@ def test_template_arguments_follow_the_checkpoint(train, evaluate, cli, models, 
     assert evaluate(run.folder, prompt, explicit)["prompt_ids"] == thinking["input_ids"]
     later = train(f"model.path={tmp_path / 'export'}", name="later")
     assert tokenizer.decode(later.samples()[0]["prompt_ids"]).endswith("</think>\n\n")
+    assert "enable_thinking=false, as the model was trained" in later.err
+
+    rows = [{"messages": chat(("user", "?"), ("assistant", "!")), "enable_thinking": False}]
+    sft = [f"model.path={models['qwen3']}", "data.train_batch_size=1", "trainer.total_epochs=1"]
+    taught = ferl.sft(None, *sft, "trainer.device=cpu", train_data=rows)
+    assert evaluate(taught.folder, prompt)["prompt_ids"] == direct["input_ids"]
 
     with started("serve", tmp_path / "export", "--port", "0") as server:
         with openai.OpenAI(base_url=server.stdout.readline().strip(), api_key="-") as client:

@@ -62,6 +62,13 @@ def test_the_keys_of_sampling_work_without_val_kwargs(evaluate):
     assert evaluate("rollout.n=2").out == evaluate("rollout.val_kwargs={n:2,temperature:1}").out
 
 
+def test_a_key_in_the_command_wins_over_its_twin_in_a_file(evaluate, tmp_path):
+    (tmp_path / "eval.yaml").write_text("rollout: {n: 3, val_kwargs: {n: 1, temperature: 0.5}}")
+    assert "mean@1" in evaluate("eval.yaml").out
+    expected = evaluate("rollout.val_kwargs={n:4,temperature:0.5}").out
+    assert evaluate("eval.yaml", "rollout.n=4").out == expected
+
+
 def test_beside_training_data_they_are_ambiguous(evaluate, train_file):
     training = [f"data.train_files={train_file}", "rollout.n=8", "rollout.temperature=0.7"]
     assert "write rollout.val_kwargs.temperature" in evaluate(*training, status=1).err

@@ -48,6 +48,10 @@ def test_a_rewind_or_a_fresh_start_leaves_one_curve(train, monkeypatch, tmp_path
     assert curve(tmp_path / place) == rewound
     assert [line["step"] for line in read_lines(tmp_path / "copy.jsonl")] == [1, 2]
 
+    train(*logged, "trainer.resume_mode=disable", "trainer.val_only=true")
+    assert curve(tmp_path / place) == rewound
+    assert [line["step"] for line in read_lines(tmp_path / "copy.jsonl")] == [1, 2, 0]
+
     fresh = train(*logged, "trainer.resume_mode=disable", "rollout.seed=2")
     assert curve(tmp_path / place) == history(fresh)
     assert curve(tmp_path / place / "superseded" / "1") == rewound

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 import ferl
+from ferl._identity import checksum
 from support.data import make_rows, read_lines, write_rows
 from support.runs import REWARDS, Run, assert_same_weights, snapshot, steps
 
@@ -56,7 +57,23 @@ def test_a_loop_over_rewards_in_python_does_not_train_only_the_first(cli, unname
     def train(reward):
         return ferl.train(None, *unnamed, "custom_reward_function.path=null", reward=reward)
 
-    train(functools.partial(scaled, 1))
+    class Scaled:
+        def __init__(self, scale):
+            self.scale, self.calls = scale, 0
+
+        def __call__(self, **arguments):
+            self.calls += 1
+            return scaled(self.scale, **arguments)
+
+    used = Scaled(1)
+    used(solution_str="")
+    assert checksum(used) == checksum(Scaled(1)) != checksum(Scaled(-1))
+    assert checksum(functools.partial(scaled, "long")) != checksum(
+        functools.partial(scaled, "short")
+    )
+
+    folder = train(functools.partial(scaled, 1)).folder
+    assert "ferl.evaluate(config=RUN, reward=FUNCTION)" in cli("eval", folder, status=1).err
     assert train(functools.partial(scaled, 1)).ending == "already_finished"
     for other in (functools.partial(scaled, 2), lambda **_: 0.0):
         with pytest.raises(ferl.FerlError, match="the reward function"):
@@ -82,7 +99,9 @@ def test_changed_data_starts_a_new_epoch(train, tmp_path, change):
     rows = 10 if change == "rows" else 8
     write_rows(file, make_rows(rows))
     epoch = range(3, 3 + rows // 2)
-    resumed = train(*common, steps(epoch[-1]), *(["data.seed=8"] if change == "seed" else []))
+    one_epoch = ["trainer.total_epochs=1", "trainer.total_training_steps=null"]
+    resumed = train(*common, *one_epoch, *(["data.seed=8"] if change == "seed" else []))
+    assert resumed.latest == epoch[-1]
     assert "a new epoch begins" in resumed.err
     assert ("the training data" in resumed.err) == (change == "rows")
     assert sorted(map(int, drawn(resumed, epoch))) == list(range(rows))

@@ -33,6 +33,11 @@ class Run:
     settings: dict[str, Any]
     is_resumed: bool
 
+    @property
+    def only_validates(self) -> bool:
+        """Such a start adds to the folder's history, and takes no step again."""
+        return bool(self.settings.get("trainer", {}).get("val_only"))
+
     def resumed_step(self) -> int:
         """The step of the checkpoint that a resumed run goes on from."""
         return int((self.folder / "latest_checkpointed_iteration.txt").read_text())
@@ -116,8 +121,8 @@ class File:
             self._path = None
         if self._path:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.open("a" if run.is_resumed else "w").close()
-            if run.is_resumed and self._path.is_file():
+            self._path.open("a" if run.is_resumed or run.only_validates else "w").close()
+            if run.is_resumed and not run.only_validates and self._path.is_file():
                 _drop_lines_after(self._path, run.resumed_step())
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
@@ -154,7 +159,9 @@ class TensorBoard:
         # in a folder, so a fresh run writes one too.
         first_step = run.resumed_step() + 1 if run.is_resumed else 0
         self._writer = writing.SummaryWriter(
-            folder, purge_step=first_step, filename_suffix=f".{run_id}"
+            folder,
+            purge_step=None if run.only_validates else first_step,
+            filename_suffix=f".{run_id}",
         )
         run.keep_id("tensorboard", run_id)
 
@@ -171,13 +178,14 @@ class TensorBoard:
         # Earlier releases kept no id.
         are_all_ours = not shared or (run.is_resumed and not last_id)
         ours = [file for file in files if are_all_ours or file.suffix == f".{run_id}"]
-        if ours and not run.is_resumed:
+        goes_on = run.is_resumed or run.only_validates
+        if ours and not goes_on:
             places = (folder / "superseded" / str(number) for number in itertools.count(1))
             aside = next(place for place in places if not place.exists())
             aside.mkdir(parents=True)
             for file in ours:
                 file.rename(aside / file.name)
-        is_taken = len(ours) < len(files) and not (run.is_resumed and ours)
+        is_taken = len(ours) < len(files) and not (goes_on and ours)
         return own if is_taken else folder, run_id
 
     def log(self, step: int, metrics: dict[str, float]) -> None:

@@ -18,10 +18,11 @@ const MAX_SKIPPED_UPDATES: usize = 3;
 pub(crate) struct SkippedUpdates(RefCell<Vec<Role>>);
 
 impl SkippedUpdates {
-    fn record(&self, role: Role, gradient_norm: f64, reporter: &dyn Reporter) -> Result<()> {
+    fn record(&self, role: Role, gradient_norm: f64) -> Result<()> {
         let mut skipped = self.0.borrow_mut();
         if gradient_norm.is_finite() {
-            skipped.retain(|&other| other != role);
+            // A gradient of 0 shows nothing, since equal rewards get no backward pass.
+            skipped.retain(|&other| other != role || gradient_norm == 0.0);
             return Ok(());
         }
         skipped.push(role);
@@ -33,7 +34,6 @@ impl SkippedUpdates {
                 "training has diverged: resume an earlier checkpoint with a lower learning rate",
             ));
         }
-        reporter.warn(&format!("the {name}'s gradient is not finite, so this update was skipped"));
         Ok(())
     }
 }
@@ -82,7 +82,31 @@ impl Learner {
             temperature,
             optimiser,
         }))?;
-        run.skipped.record(role, updated.gradient_norm, run.reporter)?;
+        run.skipped.record(role, updated.gradient_norm)?;
+        if !updated.gradient_norm.is_finite() {
+            let name = role.name();
+            run.reporter
+                .warn(&format!("the {name}'s gradient is not finite, so this update was skipped"));
+        }
         Ok(updated)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_real_gradient_of_the_same_model_ends_a_series_of_skipped_updates() {
+        let stops = |norms: &[f64]| {
+            let skipped = SkippedUpdates::default();
+            norms.iter().any(|&norm| {
+                skipped.record(Role::Critic, 1.0).unwrap();
+                skipped.record(Role::Actor, norm).is_err()
+            })
+        };
+        let nan = f64::NAN;
+        assert!(stops(&[nan, 0.0, f64::INFINITY, 0.0, nan]));
+        assert!(!stops(&[nan, nan, 0.5, nan, nan]));
     }
 }

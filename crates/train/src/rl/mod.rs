@@ -41,7 +41,7 @@ pub fn train(job: Job, host: &dyn Host, reporter: &dyn Reporter) -> Result<Outco
 
 /// `ferl eval`: one validation of a model, with no run folder.
 pub fn evaluate(mut job: Job, host: &dyn Host, reporter: &dyn Reporter) -> Result<Outcome> {
-    evaluation::point_at_run(&mut job.sources)?;
+    evaluation::point_at_run(&mut job)?;
     execute(job, Purpose::Evaluate, host, reporter)
 }
 

@@ -92,12 +92,16 @@ pub(crate) fn latest_in(run: &Path) -> Option<PathBuf> {
     latest_step(run).map(|step| step_folder(run, step))
 }
 
-/// The command that wrote a checkpoint, if it is one.
-pub(crate) fn command_of(checkpoint: &Path) -> Option<String> {
-    Checkpoint::open(checkpoint, false).ok().map(|checkpoint| checkpoint.command)
-}
-
 impl Checkpoint {
+    /// The checkpoint at `path`, if it is one. No weights are read.
+    pub fn peek(path: &Path) -> Option<Self> {
+        Self::open(path, false).ok()
+    }
+
+    pub fn had_input(&self, name: &str) -> bool {
+        self.inputs.contains_key(name)
+    }
+
     /// Makes the files in `folder` durable, and lists them in its manifest. Those that a worker
     /// has `written` are durable already, and are not read again.
     pub(super) fn seal(

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf, absolute};
 
 use ferl_base::{IoContext, Result};
+use ferl_config::scrub;
 use ferl_reward::{Source, SourceKind, Sources};
 
 use super::files::{partial, publish};
@@ -12,6 +13,7 @@ use super::files::{partial, publish};
 /// Where a run keeps the code that its latest start used.
 pub(super) const CODE: &str = "plugin_copies";
 
+pub(crate) const REWARD_FUNCTION: &str = "the reward function";
 pub(crate) const TRAINING_DATA: &str = "the training data";
 pub(crate) const VALIDATION_DATA: &str = "the validation data";
 
@@ -21,7 +23,7 @@ pub(super) type Checksums = BTreeMap<String, u32>;
 #[derive(Default)]
 pub(crate) struct Inputs {
     pub(super) checksums: Checksums,
-    /// By absolute path.
+    /// By absolute path, without any key that is written into it.
     code: BTreeMap<PathBuf, Vec<u8>>,
     /// The names of the YAML and JSON files of tools, interactions and agents.
     configs: Vec<String>,
@@ -37,7 +39,10 @@ impl Inputs {
             let name = file.display().to_string();
             self.add(&name, Some(crc32fast::hash(&bytes)));
             match kind {
-                SourceKind::Code => drop(self.code.insert(absolute(&file).unwrap_or(file), bytes)),
+                SourceKind::Code => {
+                    let code = scrub(&String::from_utf8_lossy(&bytes)).into_bytes();
+                    self.code.insert(absolute(&file).unwrap_or(file), code);
+                }
                 SourceKind::Config => self.configs.push(name),
             }
         }

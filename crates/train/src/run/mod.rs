@@ -21,12 +21,12 @@ use std::time::Instant;
 use ferl_base::{IoContext, Result};
 
 use self::checkpoint::Snapshot;
-pub(crate) use self::checkpoint::{Checkpoint, command_of, latest_in};
+pub(crate) use self::checkpoint::{Checkpoint, latest_in};
 pub(crate) use self::files::{append_line, record_file, write_atomically};
 use self::folder::RunFolder;
 pub(crate) use self::folder::{ERROR, SETTINGS};
 pub use self::history::{METRICS, MetricsLine};
-pub(crate) use self::inputs::{Inputs, TRAINING_DATA, VALIDATION_DATA};
+pub(crate) use self::inputs::{Inputs, REWARD_FUNCTION, TRAINING_DATA, VALIDATION_DATA};
 pub(crate) use self::lock::Lock;
 pub(crate) use self::loggers::Loggers;
 pub(crate) use self::origins::Origin;

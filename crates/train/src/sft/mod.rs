@@ -106,6 +106,16 @@ fn attempt(
     let mut inputs = Inputs::default();
     inputs.add(TRAINING_DATA, Some(examples.fingerprint()));
     inputs.add(VALIDATION_DATA, validation.as_ref().map(ExampleSet::fingerprint));
+    // A column that says the same in every row follows the checkpoint, as the setting does.
+    let tokenizer = match examples.summary().enable_thinking() {
+        thinking if thinking == data.enable_thinking_default => tokenizer,
+        thinking => {
+            let mut resolved = resolved.clone();
+            resolved.settings.data.enable_thinking_default =
+                thinking.or(data.enable_thinking_default);
+            load_tokenizer(&mut models, &resolved, resume.as_ref())?.0
+        }
+    };
     let run = run_plan(&resolved, &models, epochs, inputs, validation.is_some(), tokenizer, resume);
     let cursor = run.resumed_cursor(cursor);
     let total_steps = run.schedule.total_steps;
@@ -144,19 +154,31 @@ fn plan_model(
     };
     models.check_outside(&trainer.default_local_dir)?;
     resume.map_or(Ok(()), |checkpoint| models.resume(checkpoint))?;
-    let template = model.custom_chat_template.as_deref();
-    let mut tokenizer =
-        models.tokenizer(Role::Actor, template, &data.apply_chat_template_kwargs)?;
-    tokenizer.store_arguments(&resolved.shown()["data"]["apply_chat_template_kwargs"]);
-    resume.map_or(Ok(()), |checkpoint| checkpoint.restore_date(&mut tokenizer))?;
-    if !tokenizer.prepare_for_sft(data)? {
+    let (tokenizer, has_end_marker) = load_tokenizer(models, resolved, resume)?;
+    if !has_end_marker {
         reporter.warn(
             "the chat template ends the assistant's turn with no special token, so the model will \
              not learn to stop; set model.custom_chat_template to one that writes {{ eos_token }} \
              after each answer",
         );
     }
-    Ok(Arc::new(tokenizer))
+    Ok(tokenizer)
+}
+
+/// Also says whether its template ends the assistant's turn with a marker.
+fn load_tokenizer(
+    models: &mut Models,
+    resolved: &Resolved<SftSettings>,
+    resume: Option<&Checkpoint>,
+) -> Result<(Arc<Tokenizer>, bool)> {
+    let SftSettings { data, model, .. } = &resolved.settings;
+    let template = model.custom_chat_template.as_deref();
+    let mut tokenizer =
+        models.tokenizer(Role::Actor, template, &data.apply_chat_template_kwargs)?;
+    tokenizer.store_arguments(&resolved.shown()["data"]["apply_chat_template_kwargs"]);
+    resume.map_or(Ok(()), |checkpoint| checkpoint.restore_date(&mut tokenizer))?;
+    let has_end_marker = tokenizer.prepare_for_sft(data)?;
+    Ok((Arc::new(tokenizer), has_end_marker))
 }
 
 fn run_plan(

@@ -58,7 +58,12 @@ impl Epochs {
     /// Goes on after `step`. A checkpoint with no `saved` epochs took every step with `old_batch`.
     pub fn resume(&mut self, step: u64, saved: Option<SavedEpochs>, old_batch: usize) {
         let trained = || self.after(Cursor::default(), step as usize * old_batch);
-        self.start = (step, saved.map_or_else(trained, |saved| saved.trained));
+        let mut trained = saved.map_or_else(trained, |saved| saved.trained);
+        if saved.is_some_and(|saved| self.is_reordered(saved)) {
+            // The new epoch is a whole one, in place of the one that was cut short.
+            trained.position = 0;
+        }
+        self.start = (step, trained);
     }
 
     /// Whether positions that were saved with `saved` now name other rows.

@@ -3,7 +3,7 @@
 use ferl_algo::Algorithm;
 use ferl_base::count;
 use ferl_config::Settings;
-use ferl_data::PromptSet;
+use ferl_data::{PromptSet, Tokenizer};
 
 use crate::Summary;
 
@@ -27,6 +27,19 @@ pub(super) fn describe_prompts(prompts: &PromptSet) -> String {
         }
     }
     line
+}
+
+/// The template's arguments that come with the model, and not from the settings.
+pub(super) fn describe_inherited(
+    tokenizer: &Tokenizer,
+    settings: &Settings,
+    summary: &mut Summary,
+) {
+    for (name, value) in tokenizer.template_arguments() {
+        if !settings.data.apply_chat_template_kwargs.contains_key(name) {
+            summary.add("template", format!("{name}={value}, as the model was trained"));
+        }
+    }
 }
 
 pub(super) fn describe_training(

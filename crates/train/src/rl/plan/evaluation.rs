@@ -3,15 +3,17 @@
 use std::path::Path;
 
 use ferl_base::{Error, Problems, Result};
-use ferl_config::{Resolved, Settings, Sources, resolve_partly};
+use ferl_config::{Resolved, Settings, resolve_partly};
 use ferl_protocol::SamplingParams;
 use serde_json::{Map, Value};
 
-use crate::run::{METRICS, SETTINGS, command_of, latest_in};
+use crate::Job;
+use crate::run::{Checkpoint, METRICS, REWARD_FUNCTION, SETTINGS, latest_in};
 
 /// Lets a folder stand in place of the settings file. A run, one of its checkpoints and its
 /// `settings.yaml` all mean the trained model, validated as the run would. Any other folder is a model.
-pub(in crate::rl) fn point_at_run(sources: &mut Sources) -> Result<()> {
+pub(in crate::rl) fn point_at_run(job: &mut Job) -> Result<()> {
+    let sources = &mut job.sources;
     let Some(named) = sources.file.clone() else { return Ok(()) };
     let parent = named.parent().map(|parent| Path::new(".").join(parent)).unwrap_or_default();
     let is_run = |folder: &Path| [SETTINGS, METRICS].iter().all(|it| folder.join(it).is_file());
@@ -22,7 +24,8 @@ pub(in crate::rl) fn point_at_run(sources: &mut Sources) -> Result<()> {
         _ => return Ok(()),
     };
     // The settings of `ferl sft` say nothing about sampling or rewards.
-    let is_rl = model.as_deref().and_then(command_of).is_none_or(|command| command != "sft");
+    let checkpoint = model.as_deref().and_then(Checkpoint::peek);
+    let is_rl = checkpoint.as_ref().is_none_or(|checkpoint| checkpoint.command != "sft");
     sources.file = run.as_ref().filter(|_| is_rl).map(|run| run.join(SETTINGS));
 
     let path = model.as_deref().map(Path::to_string_lossy);
@@ -36,19 +39,24 @@ pub(in crate::rl) fn point_at_run(sources: &mut Sources) -> Result<()> {
     let given = std::mem::take(&mut sources.values);
     sources.values = Map::from_iter(implied.map(|(key, value)| (key.into(), value)));
     sources.values.extend(given);
-    let names_model = || {
-        !resolve_partly::<Settings>(sources, &mut Problems::default())
-            .settings
-            .model
-            .path
-            .is_empty()
-    };
+    let Settings { model: given, reward, .. } =
+        resolve_partly(sources, &mut Problems::default()).settings;
+    let has_reward = job.reward.is_some()
+        || reward.custom_reward_function.path.is_some()
+        || reward.reward_model.enable;
     match run {
-        Some(run) if model.is_none() && !names_model() => Err(Error::new(
+        Some(run) if model.is_none() && given.path.is_empty() => Err(Error::new(
             run.display(),
             "this run has no checkpoint to score",
             "wait for its first checkpoint, or name the model to score with model.path",
         )),
+        Some(run) if !has_reward && checkpoint.is_some_and(|it| it.had_input(REWARD_FUNCTION)) => {
+            Err(Error::new(
+                run.display(),
+                "this run's reward was a function that was given to `ferl.train`",
+                "call ferl.evaluate(config=RUN, reward=FUNCTION), or set reward.custom_reward_function.path",
+            ))
+        }
         _ => Ok(()),
     }
 }
@@ -56,13 +64,14 @@ pub(in crate::rl) fn point_at_run(sources: &mut Sources) -> Result<()> {
 /// Reads `rollout.n`, `rollout.temperature` and the like as their twins in `rollout.val_kwargs`,
 /// unless they are there for training. Then they are listed as having no effect.
 pub(in crate::rl) fn adopt_sampling(resolved: &mut Resolved<Settings>) -> Result<()> {
-    let is_for_training = !resolved.settings.data.train_files.is_empty();
-    let is_asked = |key: &str| match is_for_training {
-        true => resolved.is_given_by_caller(key),
-        false => resolved.is_given(key),
-    };
     let names = ["n", "temperature", "top_p", "top_k"];
-    let has_twin = |name: &&str| is_asked(&format!("rollout.val_kwargs.{name}"));
+    let twin = |name: &str| format!("rollout.val_kwargs.{name}");
+    let has_twin = |name: &&str| resolved.is_given_by_caller(&twin(name));
+    // A file that has training data, or says how to validate, means these keys for training.
+    let reads_file = resolved.settings.data.train_files.is_empty()
+        && names.iter().all(|name| has_twin(name) || !resolved.is_given(&twin(name)));
+    let is_asked =
+        |key: &str| resolved.is_given_by_caller(key) || (reads_file && resolved.is_given(key));
     let is_stray = |name: &&str| is_asked(&format!("rollout.{name}")) && !has_twin(name);
     let stray = Vec::from_iter(names.into_iter().filter(is_stray));
 
@@ -94,7 +103,8 @@ pub(in crate::rl) fn adopt_sampling(resolved: &mut Resolved<Settings>) -> Result
         }
     }
     // `rollout.n=1` alone asks for nothing that one greedy response does not give.
-    if samples && (stray != ["n"] || rollout.n > 1) {
+    let needs_variety = rollout.val_kwargs.temperature == 0.0 && (stray != ["n"] || rollout.n > 1);
+    if samples && (needs_variety || stray.contains(&"temperature")) {
         rollout.val_kwargs.temperature = if rollout.do_sample { rollout.temperature } else { 0.0 };
     }
     Ok(())

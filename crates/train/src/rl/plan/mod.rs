@@ -14,14 +14,16 @@ use ferl_data::{PromptSet, Tokenizer};
 use ferl_protocol::{Role, WorkerSpec};
 use ferl_reward::{Launcher, Overlong};
 use ferl_rollout::{Collector, Filter, Judge};
+use serde_json::json;
 
 use self::checks::{Planner, reference_moves};
-use self::describe::{describe_prompts, describe_training};
+use self::describe::{describe_inherited, describe_prompts, describe_training};
 use super::collect::TrainingData;
 use super::{Setup, State, Training};
 use crate::plan::{Cursor, Epochs, Models};
 use crate::run::{
-    Checkpoint, Inputs, RunPlan, Schedule, TRAINING_DATA, VALIDATION_DATA, is_folder_named,
+    Checkpoint, Inputs, REWARD_FUNCTION, RunPlan, Schedule, TRAINING_DATA, VALIDATION_DATA,
+    is_folder_named,
 };
 use crate::supervisor::Supervisor;
 use crate::{Job, RunInfo, Summary};
@@ -98,6 +100,7 @@ impl Plan {
 
         let mut summary = Summary::default();
         planner.models.describe(&mut summary);
+        tokenizer.iter().for_each(|it| describe_inherited(it, settings, &mut summary));
         for (topic, prompts) in [("data", &prompts), ("validation", &validation)] {
             summary
                 .lines
@@ -130,7 +133,9 @@ impl Plan {
             let mut inputs = Inputs::default();
             inputs.add(TRAINING_DATA, prompts.as_ref().map(PromptSet::fingerprint));
             inputs.add(VALIDATION_DATA, validation.as_ref().map(PromptSet::fingerprint));
-            inputs.add("the reward function", job.reward_checksum);
+            inputs.add(REWARD_FUNCTION, job.reward_checksum);
+            let tools = routing.as_ref().map(|routing| json!(routing.tools).to_string());
+            inputs.add("the list of tools", tools.map(|tools| crc32fast::hash(tools.as_bytes())));
             inputs.add_plugins(&supervisor.sources);
             run_plan(&resolved, &models, epochs, inputs, validation.is_some(), &tokenizer, resume)
         });
