@@ -66,5 +66,15 @@ def test_the_schema_equals_that_of_transformers(function):
         parsed = OpenAIFunctionToolSchema.model_validate(schema)
         return parsed.model_dump_json(exclude_unset=True, exclude_none=True)
 
-    ours = infer_schema(function, function.__name__)
-    assert as_the_model_sees_it(ours) == as_the_model_sees_it(get_json_schema(function))
+    ours, theirs = infer_schema(function, function.__name__), get_json_schema(function)
+    # verl shows the model these keys of an inferred schema.
+    for parameter in theirs["function"]["parameters"]["properties"].values():
+        for key in parameter.keys() - {"type", "description", "enum"}:
+            del parameter[key]
+    assert as_the_model_sees_it(ours) == as_the_model_sees_it(theirs)
+
+
+def test_a_written_schema_keeps_every_key_of_its_parameters():
+    schema = get_json_schema(measure)
+    parsed = OpenAIFunctionToolSchema.model_validate(schema).model_dump(exclude_unset=True)
+    assert parsed["function"]["parameters"] == schema["function"]["parameters"]
