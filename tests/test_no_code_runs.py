@@ -50,7 +50,7 @@ def planted(model, mark, tmp_path):
 def test_a_models_modules_are_not_imported_even_if_trusted(train, cli, planted):
     run = train(f"model.path={planted}", "model.trust_remote_code=true")
     cli("export", planted, "--output", "exported")
-    assert not [*run.folder.rglob("*.py"), *run.folder.rglob("*.bin")]
+    assert not [*run.checkpoint().rglob("*.py"), *run.folder.rglob("*.bin")]
 
 
 def test_the_tokenizer_that_a_plug_in_gets_imports_none_either(train, planted, tmp_path):
