@@ -1,9 +1,13 @@
 //! Keeps every replica sampling at its own pace. It only decides what to send, and sends nothing.
 
+mod demand;
+
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::mem::take;
 
 use ferl_protocol::{Completion, Drawn, Generate, Progress, Request, Token};
+
+use self::demand::{Demand, Lengths};
 
 /// A replica has its next burst in hand when it ends one, so it never waits for the driver.
 const BURSTS_AHEAD: u64 = 2;
@@ -12,6 +16,9 @@ const BURSTS_AHEAD: u64 = 2;
 pub struct Dispatcher {
     /// A replica with this many unfinished samples is given no more.
     capacity: usize,
+    /// The blocks of a replica's KV pool. One whose requests fill it is given no more.
+    kv_blocks: usize,
+    lengths: Lengths,
     replicas: Vec<Replica>,
     /// Requests wait here, and not behind a replica that may turn out to be slow.
     queue: VecDeque<Generate>,
@@ -27,6 +34,9 @@ pub struct Dispatcher {
 #[derive(Clone, Default)]
 struct Replica {
     unfinished: usize,
+    /// The KV blocks that its unfinished samples are expected to hold. Kept ones make way, and count
+    /// for nothing.
+    blocks: usize,
     bursts_sent: u64,
     bursts_heard: u64,
     /// Placed here, and not yet in the outbox.
@@ -38,23 +48,30 @@ struct Placed {
     replica: usize,
     /// Earlier bursts can only speak of a cancelled request that had the same id.
     first_burst: u64,
+    demand: Demand,
     unfinished: BTreeSet<usize>,
     /// The samples that keep their keys and values, and have not been continued.
     kept: BTreeSet<usize>,
 }
 
 impl Dispatcher {
-    pub fn new(replicas: usize, max_sequences: usize) -> Self {
+    pub fn new(replicas: usize, max_sequences: usize, kv_blocks: usize) -> Self {
         // A few more than run at once fill the places that come free between two bursts.
         let capacity = max_sequences + max_sequences.div_ceil(8);
-        Self { capacity, replicas: vec![Replica::default(); replicas], ..Self::default() }
+        Self {
+            capacity,
+            kv_blocks,
+            replicas: vec![Replica::default(); replicas],
+            ..Self::default()
+        }
     }
 
     /// Forgets every request. Returns what makes the replicas do so too.
     pub fn reset(&mut self) -> Request {
         let requests = self.placed.keys().copied().collect();
         let replicas = vec![Replica::default(); self.replicas.len()];
-        *self = Self { capacity: self.capacity, replicas, ..Self::default() };
+        let Self { capacity, kv_blocks, lengths, .. } = *self;
+        *self = Self { capacity, kv_blocks, lengths, replicas, ..Self::default() };
         Request::Cancel { requests }
     }
 
@@ -85,8 +102,9 @@ impl Dispatcher {
         self.arrived.tokens.retain(|token| !ids.contains(&token.request));
         let mut cancelled = vec![Vec::new(); self.replicas.len()];
         for id in requests {
-            if let Some(Placed { replica, unfinished, .. }) = self.placed.remove(id) {
+            if let Some(Placed { replica, unfinished, demand, .. }) = self.placed.remove(id) {
                 self.replicas[replica].unfinished -= unfinished.len();
+                self.replicas[replica].blocks -= demand.blocks(unfinished.len());
                 cancelled[replica].push(*id);
             }
         }
@@ -127,6 +145,7 @@ impl Dispatcher {
         tokens.retain(|token| is_wanted(token.request, token.sample));
         completions.retain(|done| is_wanted(done.request, done.sample));
         for done in &completions {
+            self.lengths.add(done.tokens.len());
             self.finish(done.request, done.sample);
         }
         self.arrived.tokens.extend(tokens);
@@ -135,7 +154,7 @@ impl Dispatcher {
 
     /// Places what there is room for, and keeps the replicas that have work supplied with bursts.
     pub fn refill(&mut self) {
-        while self.replicas[self.least_busy()].unfinished < self.capacity
+        while self.has_room(self.least_busy())
             && let Some(request) = self.queue.pop_front()
         {
             self.place(request, self.least_busy());
@@ -173,9 +192,16 @@ impl Dispatcher {
         Drawn { tokens: take(&mut self.drawn), has_more }
     }
 
+    /// The last request may overfill a replica, so an idle one takes a request of any size.
+    fn has_room(&self, replica: usize) -> bool {
+        let Replica { unfinished, blocks, .. } = self.replicas[replica];
+        unfinished == 0 || (unfinished < self.capacity && blocks < self.kv_blocks)
+    }
+
+    /// By KV blocks, among those that have room if any has.
     fn least_busy(&self) -> usize {
-        let replicas = 0..self.replicas.len();
-        replicas.min_by_key(|&replica| self.replicas[replica].unfinished).expect("a replica")
+        let load = |&replica: &usize| (!self.has_room(replica), self.replicas[replica].blocks);
+        (0..self.replicas.len()).min_by_key(load).expect("a replica")
     }
 
     fn place(&mut self, request: Generate, index: usize) {
@@ -183,8 +209,11 @@ impl Dispatcher {
         let replica = &mut self.replicas[index];
         let unfinished = BTreeSet::from_iter(0..request.streams.len());
         let kept = if request.keep { unfinished.clone() } else { BTreeSet::new() };
+        let demand = self.lengths.demand(&request);
         replica.unfinished += unfinished.len();
-        let placed = Placed { replica: index, first_burst: replica.bursts_sent, unfinished, kept };
+        replica.blocks += demand.blocks(unfinished.len());
+        let placed =
+            Placed { replica: index, first_burst: replica.bursts_sent, demand, unfinished, kept };
         self.placed.insert(request.id, placed);
         replica.unsent.push(request);
     }
@@ -193,7 +222,10 @@ impl Dispatcher {
     fn finish(&mut self, request: u64, sample: usize) -> Option<usize> {
         let placed = self.placed.get_mut(&request)?;
         let replica = placed.unfinished.remove(&sample).then_some(placed.replica)?;
+        let left = placed.unfinished.len();
         self.replicas[replica].unfinished -= 1;
+        self.replicas[replica].blocks -=
+            placed.demand.blocks(left + 1) - placed.demand.blocks(left);
         self.forget_if_spent(request);
         Some(replica)
     }

@@ -27,7 +27,11 @@ impl Team {
         let layout = spec.place.layout;
         Self {
             replicas: Replicas::new(layout, transport),
-            dispatcher: Dispatcher::new(layout.data, spec.sampler.max_sequences),
+            dispatcher: Dispatcher::new(
+                layout.data,
+                spec.sampler.max_sequences,
+                spec.sampler.kv_blocks,
+            ),
         }
     }
 
