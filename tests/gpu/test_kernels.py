@@ -13,7 +13,7 @@ from support.emulator import operators
 
 def failures(is_bf16=True, heads=(4, 2, 16)) -> dict[str, str]:
     verdicts = json.loads(_native.check_kernels(None, is_bf16, heads))
-    assert len(verdicts) == 10
+    assert len(verdicts) == 11
     return {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, str)}
 
 
@@ -43,7 +43,10 @@ def test_nvrtc_says_why_it_fails():
     ("name", "right", "wrong"),
     [
         ("RMS norm", "/ width + eps", "/ width"),
-        ("RoPE", "+ a.at[i] * s.at[i]", "- a.at[i] * s.at[i]"),
+        ("RMS norm", "if (d_sum) d =", "if (false) d ="),
+        ("RoPE", "+ a * sine", "- a * sine"),
+        ("RoPE", "head_mean(along_x)", "along_x"),
+        ("graph replay", "query.table && threadIdx.x == 0", "false"),
         ("SwiGLU", "(1 - open)", "open"),
         ("log-probs", "log_prob + row.entropy", "log_prob"),
         ("sampling", "highest_floor(row, draw.top_k,", "highest_floor(row, draw.top_k + 1,"),

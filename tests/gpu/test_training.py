@@ -70,8 +70,8 @@ def test_little_free_memory_changes_no_result(gpu, train):
     assert tokens(cramped) == tokens(roomy) and gradient_error(cramped, roomy) < 1e-5
     # The pool holds few sequences at once.
     assert gpu.counts["replays"] > 3 * replays
-    # A pass has one sequence. Each of two layers rotates forward, backward and to recompute.
-    recomputed = launches["rotate"] - launches["store_in_cache"] - 2 * launches["swiglu_backward"]
+    # A pass has one sequence. Each of two layers rotates forward, to recompute and backward.
+    recomputed = launches["rotate"] - launches["rotate_backward"]
     assert launches["logits_to_gradient"] == 16 and recomputed == 16 * 2
 
 

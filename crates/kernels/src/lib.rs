@@ -20,6 +20,7 @@ mod log_probs;
 mod matmul;
 mod norm;
 mod products;
+mod qkv;
 mod rope;
 mod route;
 mod sample;
@@ -29,17 +30,17 @@ mod testing;
 mod work;
 
 pub use adamw::{AdamwStep, adamw, sum_of_squares};
-pub use add::add;
 pub use attention::{
     BLOCK_TOKENS, Heads, KvBlocks, Memo, PackedPass, PagedPass, Segment, Span, packed_attention,
     packed_attention_backward, paged_attention,
 };
 pub use cpu::{has_bf16_instructions, has_fast_products, instruction_set};
 pub use log_probs::{TokenGradient, TokenStats, logits_to_gradient, token_stats};
-pub use matmul::{add_matmul, matmul, matmul_into, project};
-pub use norm::{rms_norm, rms_norm_backward};
+pub use matmul::{add_matmul, matmul, matmul_into, project, project_scaled, project_with_bias};
+pub use norm::{add_rms_norm, add_rms_norm_backward, rms_norm, rms_norm_backward};
 pub use products::{Chosen, Copies, Products};
-pub use rope::{Rotation, rotate};
+pub use qkv::{HeadNorms, Qkv, Rotary, Rotated};
+pub use rope::Rotation;
 pub use sample::{Draw, Sampled, sample};
 pub use swiglu::{swiglu, swiglu_backward};
 pub use work::{operations, peak};

@@ -23,6 +23,26 @@ pub fn project(x: &Tensor, w: &Tensor) -> Tensor {
     y
 }
 
+/// `x w' + bias`, which is one launch on a GPU.
+pub fn project_with_bias(x: &Tensor, w: &Tensor, bias: &Tensor) -> Tensor {
+    if cuda::products::has_epilogue(x) {
+        let _span = span(x, &w.tr());
+        return bias.addmm(x, &w.tr());
+    }
+    let mut y = project(x, w);
+    y += bias;
+    y
+}
+
+/// `scale * x w'`, which is one launch on a GPU.
+pub fn project_scaled(x: &Tensor, w: &Tensor, scale: f64) -> Tensor {
+    if cuda::products::has_epilogue(x) {
+        let _span = span(x, &w.tr());
+        return cuda::products::scaled_matmul(x, &w.tr(), scale);
+    }
+    project(x, w) * scale
+}
+
 /// `product = a b`, in the dtype of `product`.
 pub fn matmul_into(product: &mut Tensor, a: &Tensor, b: &Tensor) {
     let _span = span(a, b);

@@ -1,5 +1,6 @@
 use tch::Tensor;
 
+use crate::add::add;
 use crate::cpu::with_element;
 use crate::cuda;
 use crate::route::Route;
@@ -10,9 +11,8 @@ pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f64) -> Tensor {
     let _span = streaming("norm");
     match Route::of(x) {
         Route::Cpu(isa) => with_element!(x, T => tuned::forward::<T>(isa, x, weight, eps)),
-        Route::Plain => {
-            cuda::rows::rms_norm(x, weight, eps).unwrap_or_else(|| plain::forward(x, weight, eps))
-        }
+        Route::Plain => cuda::rows::rms_norm(x, None, weight, eps)
+            .unwrap_or_else(|| plain::forward(x, weight, eps)),
     }
 }
 
@@ -21,9 +21,42 @@ pub fn rms_norm_backward(d_y: &Tensor, x: &Tensor, weight: &Tensor, eps: f64) ->
     let _span = streaming("norm backward");
     match Route::of(x) {
         Route::Cpu(isa) => with_element!(x, T => tuned::backward::<T>(isa, d_y, x, weight, eps)),
-        Route::Plain => cuda::rows::rms_norm_backward(d_y, x, weight, eps)
+        Route::Plain => cuda::rows::rms_norm_backward(d_y, None, x, weight, eps)
             .unwrap_or_else(|| plain::backward(d_y, x, weight, eps)),
     }
+}
+
+/// `sum += addend`, and then [`rms_norm`] of the sum. It is one launch on a GPU.
+pub fn add_rms_norm(sum: &mut Tensor, addend: &Tensor, weight: &Tensor, eps: f64) -> Tensor {
+    let fused = on_gpu(sum, "norm", || cuda::rows::rms_norm(sum, Some(addend), weight, eps));
+    fused.unwrap_or_else(|| {
+        add(sum, addend);
+        rms_norm(sum, weight, eps)
+    })
+}
+
+/// The gradients of `sum` [T, D] and, in f32, of `weight` [D]. `d_sum` is the gradient that
+/// reaches the sum around the norm.
+pub fn add_rms_norm_backward(
+    d_y: &Tensor,
+    d_sum: &Tensor,
+    sum: &Tensor,
+    weight: &Tensor,
+    eps: f64,
+) -> (Tensor, Tensor) {
+    let launch = || cuda::rows::rms_norm_backward(d_y, Some(d_sum), sum, weight, eps);
+    on_gpu(sum, "norm backward", launch).unwrap_or_else(|| {
+        let (mut d_x, d_weight) = rms_norm_backward(d_y, sum, weight, eps);
+        d_x += d_sum;
+        (d_x, d_weight)
+    })
+}
+
+/// Traces a fused launch. The CPU has none, and traces the parts.
+fn on_gpu<T>(x: &Tensor, name: &'static str, launch: impl FnOnce() -> Option<T>) -> Option<T> {
+    let Route::Plain = Route::of(x) else { return None };
+    let _span = streaming(name);
+    launch()
 }
 
 mod plain {

@@ -1,7 +1,6 @@
 use tch::Tensor;
 
 use crate::cpu::with_element;
-use crate::cuda;
 use crate::route::Route;
 use crate::work::streaming;
 
@@ -24,8 +23,7 @@ pub fn rotate(x: &mut Tensor, heads: usize, rotation: &Rotation) {
     let _span = streaming("RoPE");
     match Route::of(x) {
         Route::Cpu(isa) => with_element!(x, T => tuned::rotate::<T>(isa, x, heads, rotation)),
-        Route::Plain => cuda::rows::rotate(x, heads, rotation)
-            .unwrap_or_else(|| plain::rotate(x, heads, rotation)),
+        Route::Plain => plain::rotate(x, heads, rotation),
     }
 }
 

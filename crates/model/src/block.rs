@@ -1,10 +1,12 @@
 //! One decoder layer.
 
-use ferl_kernels::{Heads, Rotation, add, rotate, swiglu, swiglu_backward};
+use ferl_kernels::{
+    HeadNorms, Heads, Memo, PackedPass, Qkv, Rotary, Rotated, Rotation, swiglu, swiglu_backward,
+};
 use tch::Tensor;
 
 use crate::architecture::Architecture;
-use crate::linear::{Divided, Linear, Norm};
+use crate::linear::{Divided, Linear, Norm, Residual};
 use crate::lora::Lora;
 use crate::param::Param;
 use crate::peers::Peers;
@@ -23,11 +25,10 @@ pub(crate) struct Block {
 }
 
 /// What a block's backward pass reads. Whatever is cheap to compute again is left out.
-pub(crate) struct Activations {
-    input: Tensor,
-    /// The inputs of `query_key_norms`.
-    raw_query_key: Vec<Tensor>,
-    qkv: Tensor,
+pub(crate) struct Activations<Saved = (Rotated, Memo)> {
+    pub input: Tensor,
+    /// Whatever attention keeps.
+    attention: Saved,
     // From here on, only the rows that are kept.
     attended: Tensor,
     middle: Tensor,
@@ -98,75 +99,72 @@ impl Block {
         }
     }
 
+    fn rotary<'a>(&'a self, rotation: &'a Rotation) -> Rotary<'a> {
+        let norms = match &self.query_key_norms[..] {
+            [query, key] => {
+                Some(HeadNorms { weights: [&query.weight.value, &key.weight.value], eps: key.eps })
+            }
+            _ => None,
+        };
+        Rotary { heads: self.heads, rotation, norms }
+    }
+
     /// Everything but the last projection. After attention, only the rows in `keep` go on.
-    pub fn activate(
+    pub fn activate<Saved>(
         &self,
-        input: Tensor,
+        input: Residual,
         rotation: &Rotation,
         keep: Option<&Tensor>,
-        attend: impl FnOnce(&Tensor) -> Tensor,
-    ) -> Activations {
-        let mut qkv = self.qkv.forward(&self.attention_norm.forward(&input));
-        let mut raw_query_key = Vec::new();
-        for (norm, mut columns) in self.query_key_norms.iter().zip(query_and_key(&qkv, self.heads))
-        {
-            let raw = columns.copy();
-            columns.copy_(&norm.forward(&raw));
-            raw_query_key.push(raw);
-        }
-        rotate(&mut qkv, self.heads.query + self.heads.key_value, rotation);
-        let attended = kept(&attend(&qkv), keep);
-        let mut middle = self.attention_output.forward(&attended);
-        add(&mut middle, &kept(&input, keep));
-        let gate_up = self.gate_up.forward(&self.feed_forward_norm.forward(&middle));
-        Activations { input, raw_query_key, qkv, attended, middle, gate_up }
+        attend: impl FnOnce(Qkv) -> (Tensor, Saved),
+    ) -> Activations<Saved> {
+        let (input, normed) = self.attention_norm.add_and_forward(input);
+        let values = self.qkv.forward(&normed);
+        drop(normed);
+        let (attended, attention) = attend(Qkv { values, rotary: Some(self.rotary(rotation)) });
+        let attended = kept(attended, keep);
+        let (middle, normed) = self.feed_forward_norm.add_and_forward(Residual {
+            branch: self.attention_output.forward(&attended),
+            skip: Some(kept(input.shallow_clone(), keep)),
+        });
+        Activations { input, attention, attended, middle, gate_up: self.gate_up.forward(&normed) }
     }
 
-    pub fn output(&self, activations: &Activations) -> Tensor {
-        let mut output = self.down.forward(&swiglu(&activations.gate_up));
-        add(&mut output, &activations.middle);
-        output
+    pub fn output<Saved>(&self, activations: &Activations<Saved>) -> Residual {
+        let branch = self.down.forward(&swiglu(&activations.gate_up));
+        Residual { branch, skip: Some(activations.middle.shallow_clone()) }
     }
 
-    /// Adds to the parameters' gradients, and returns that of the input. `attend_backward` maps
-    /// the gradient of the attention output, and `qkv`, to the gradient of `qkv`.
+    /// Adds to the parameters' gradients, and returns that of the input.
     pub fn backward(
         &mut self,
         d_output: &Tensor,
         saved: Activations,
-        unrotation: &Rotation,
+        rotation: &Rotation,
         keep: Option<&Tensor>,
-        attend_backward: impl FnOnce(&Tensor, &Tensor) -> Tensor,
+        attention: &PackedPass,
     ) -> Tensor {
-        let Activations { input, raw_query_key, qkv, attended, middle, gate_up } = saved;
+        let Activations { input, attention: (rotated, memo), attended, middle, gate_up } = saved;
         let d_gate_up = swiglu_backward(&self.down.backward(d_output, &swiglu(&gate_up)), &gate_up);
         let d_normed = self.gate_up.backward(&d_gate_up, &self.feed_forward_norm.forward(&middle));
-        let mut d_middle = self.feed_forward_norm.backward(&d_normed, &middle);
-        d_middle += d_output;
+        let d_middle = self.feed_forward_norm.backward(&d_normed, Some(d_output), &middle);
 
         let rows = input.size()[0];
         let d_attended = restored(self.attention_output.backward(&d_middle, &attended), keep, rows);
-        let mut d_qkv = attend_backward(&d_attended, &qkv);
-        rotate(&mut d_qkv, self.heads.query + self.heads.key_value, unrotation);
-        let head_norms = self.query_key_norms.iter_mut().zip(&raw_query_key);
-        for ((norm, raw), mut d_columns) in head_norms.zip(query_and_key(&d_qkv, self.heads)) {
-            let d_raw = norm.backward(&d_columns, raw);
-            d_columns.copy_(&d_raw);
+        let mut d_qkv = attention.backward(&d_attended, &rotated.qkv, &memo);
+        let d_weights = self.rotary(rotation).backward(&mut d_qkv, &rotated);
+        for (norm, d_weight) in self.query_key_norms.iter_mut().zip(d_weights) {
+            norm.add_gradient(d_weight);
         }
         let d_normed = self.qkv.backward(&d_qkv, &self.attention_norm.forward(&input));
-        let mut d_input = self.attention_norm.backward(&d_normed, &input);
-        d_input += restored(d_middle, keep, rows);
-        d_input
+        self.attention_norm.backward(&d_normed, Some(&restored(d_middle, keep, rows)), &input)
     }
 }
 
-fn query_and_key(qkv: &Tensor, heads: Heads) -> impl Iterator<Item = Tensor> {
-    let (queries, keys) = (heads.query_width() as i64, heads.key_value_width() as i64);
-    [(0, queries), (queries, keys)].into_iter().map(|(start, len)| qkv.narrow(1, start, len))
-}
-
-fn kept(x: &Tensor, keep: Option<&Tensor>) -> Tensor {
-    keep.map_or_else(|| x.shallow_clone(), |rows| x.index_select(0, rows))
+pub(crate) fn kept(x: Tensor, keep: Option<&Tensor>) -> Tensor {
+    match keep {
+        Some(rows) => x.index_select(0, rows),
+        None => x,
+    }
 }
 
 /// The gradient of [`kept`].

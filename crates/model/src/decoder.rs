@@ -2,18 +2,19 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use ferl_kernels::{Heads, Memo, PackedPass, Rotation, Segment, matmul, matmul_into};
+use ferl_kernels::cuda::Gpu;
+use ferl_kernels::{Heads, PackedPass, Qkv, Rotation, Segment, matmul, matmul_into};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
 use crate::architecture::Architecture;
-use crate::block::{Activations, Block};
+use crate::block::{Activations, Block, kept};
 use crate::bucket::Bucket;
 use crate::embedding::Embedding;
 use crate::folder::ModelFolder;
 use crate::input::{Input, Uploaded};
 use crate::layout::{Group, Place};
-use crate::linear::Norm;
+use crate::linear::{Norm, Residual};
 use crate::lora::Lora;
 use crate::param::{Param, Purpose};
 use crate::peers::Peers;
@@ -83,7 +84,7 @@ pub struct Tape<'a> {
 }
 
 enum Saved {
-    Activations(Activations, Memo),
+    Activations(Activations),
     /// The rest is computed again.
     Input(Tensor),
 }
@@ -205,7 +206,7 @@ impl Model {
         Uploaded::new(input, self.options().1)
     }
 
-    fn begin(&self, input: &Uploaded) -> (Pass, Tensor) {
+    fn begin(&self, input: &Uploaded) -> (Pass, Residual) {
         let [tokens, positions, outputs] = input.parts();
         let architecture = self.architecture();
         let frequencies = self.frequencies.get_or_init(|| {
@@ -213,7 +214,7 @@ impl Model {
         });
         let rotation = architecture.rope.rotation(frequencies, &positions);
         let embedded = self.embedding.forward(&tokens);
-        (Pass { tokens, rotation, outputs, layers: self.blocks.len() }, embedded)
+        (Pass { tokens, rotation, outputs, layers: self.blocks.len() }, embedded.into())
     }
 
     /// The final hidden states [outputs, D]. `attend` maps a layer's `qkv` to its attention output,
@@ -221,31 +222,32 @@ impl Model {
     pub fn forward(
         &self,
         input: &Uploaded,
-        mut attend: impl FnMut(usize, &Tensor) -> Tensor,
+        mut attend: impl FnMut(usize, Qkv) -> Tensor,
     ) -> Tensor {
         let (pass, mut x) = self.begin(input);
+        // Where choosing the wanted rows saves no work, a GPU does it last, in one launch for two.
+        let chooses_last = pass.outputs.numel() >= pass.tokens.numel()
+            && Gpu::current(pass.tokens.device()).is_some();
         for (layer, block) in self.blocks.iter().enumerate() {
-            x = block.output(
-                &block.activate(x, &pass.rotation, pass.keep(layer), |qkv| attend(layer, qkv)),
-            );
+            let keep = pass.keep(layer).filter(|_| !chooses_last);
+            x = block
+                .output(&block.activate(x, &pass.rotation, keep, |qkv| (attend(layer, qkv), ())));
         }
-        self.norm.forward(&x)
+        kept(self.norm.add_and_forward(x).1, chooses_last.then_some(&pass.outputs))
     }
 
     fn activate(
         &self,
         layer: usize,
-        x: Tensor,
+        x: Residual,
         pass: &Pass,
         attention: &PackedPass,
-    ) -> (Activations, Memo) {
-        let mut memo = Memo::default();
-        let activations = self.blocks[layer].activate(x, &pass.rotation, pass.keep(layer), |qkv| {
-            let output;
-            (output, memo) = attention.attend(qkv);
-            output
-        });
-        (activations, memo)
+    ) -> Activations {
+        self.blocks[layer].activate(x, &pass.rotation, pass.keep(layer), |qkv| {
+            let rotated = qkv.rotate();
+            let (output, memo) = attention.attend(&rotated.qkv);
+            (output, (rotated, memo))
+        })
     }
 
     /// [`Self::forward`] on packed sequences, keeping what [`Self::backward`] needs. With
@@ -260,38 +262,33 @@ impl Model {
         let (pass, mut x) = self.begin(&self.upload(input));
         let mut layers = Vec::new();
         for (layer, block) in self.blocks.iter().enumerate() {
-            let (activations, memo) = self.activate(layer, x.shallow_clone(), &pass, &attention);
-            let input = std::mem::replace(&mut x, block.output(&activations));
+            let activations = self.activate(layer, x, &pass, &attention);
+            x = block.output(&activations);
             layers.push(if recompute {
-                Saved::Input(input)
+                Saved::Input(activations.input)
             } else {
-                Saved::Activations(activations, memo)
+                Saved::Activations(activations)
             });
         }
-        (self.norm.forward(&x), Tape { pass, attention, layers, last_output: x })
+        let (last_output, hidden) = self.norm.add_and_forward(x);
+        (hidden, Tape { pass, attention, layers, last_output })
     }
 
     /// Adds to every trained parameter's gradient, from what [`Self::head_backward`] returned.
     pub fn backward(&mut self, tape: Tape, d_hidden: &Tensor) {
         let Tape { pass, attention, layers, last_output } = tape;
-        let unrotation = pass.rotation.transposed();
         if self.output == Output::Tokens {
             self.peers.sum(Group::Tensor, d_hidden);
         }
-        let mut d_x = self.norm.backward(d_hidden, &last_output);
+        let mut d_x = self.norm.backward(d_hidden, None, &last_output);
         for (layer, saved) in layers.into_iter().enumerate().rev() {
-            let (activations, memo) = match saved {
-                Saved::Activations(activations, memo) => (activations, memo),
-                Saved::Input(x) => self.activate(layer, x, &pass, &attention),
+            let activations = match saved {
+                Saved::Activations(activations) => activations,
+                Saved::Input(x) => self.activate(layer, x.into(), &pass, &attention),
             };
             self.open(Stage::Block(layer));
-            d_x = self.blocks[layer].backward(
-                &d_x,
-                activations,
-                &unrotation,
-                pass.keep(layer),
-                |d_y, qkv| attention.backward(d_y, qkv, &memo),
-            );
+            let keep = pass.keep(layer);
+            d_x = self.blocks[layer].backward(&d_x, activations, &pass.rotation, keep, &attention);
             self.close(Stage::Block(layer));
             self.reduced_blocks += 1;
         }

@@ -1,6 +1,9 @@
 //! The two kinds of layer that hold weights.
 
-use ferl_kernels::{add_matmul, matmul, project, rms_norm, rms_norm_backward};
+use ferl_kernels::{
+    add_matmul, add_rms_norm, add_rms_norm_backward, matmul, project, project_scaled,
+    project_with_bias, rms_norm, rms_norm_backward,
+};
 use tch::Tensor;
 
 use crate::layout::Group;
@@ -96,13 +99,12 @@ impl Linear {
     }
 
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        let mut y = project(x, &self.weight.value);
         // A sum over the workers must count the bias once.
-        if let Some(bias) = &self.bias
-            && (self.divided == Divided::Outputs || self.peers.is_first(Group::Tensor))
-        {
-            y += &bias.value;
-        }
+        let adds_bias = self.divided == Divided::Outputs || self.peers.is_first(Group::Tensor);
+        let y = match self.bias.as_ref().filter(|_| adds_bias) {
+            Some(bias) => project_with_bias(x, &self.weight.value, &bias.value),
+            None => project(x, &self.weight.value),
+        };
         for adapter in &self.adapters {
             add_matmul(&mut adapter.columns_of(&y), &adapter.narrowed(x), &adapter.b.value.tr());
         }
@@ -149,24 +151,33 @@ impl LowRank {
 
     /// [T, rank].
     fn narrowed(&self, x: &Tensor) -> Tensor {
-        project(x, &self.a.value) * self.scale
+        project_scaled(x, &self.a.value, self.scale)
     }
 }
 
-/// RMS norm over each run of `width` values: a whole row, or one head.
+/// The residual stream [T, D], as a sum that the next norm works out in its own launch.
+pub(crate) struct Residual {
+    /// The sum is written here.
+    pub branch: Tensor,
+    pub skip: Option<Tensor>,
+}
+
+impl From<Tensor> for Residual {
+    fn from(sum: Tensor) -> Self {
+        Self { branch: sum, skip: None }
+    }
+}
+
+/// RMS norm.
 pub(crate) struct Norm {
     pub weight: Param,
-    width: i64,
-    eps: f64,
+    pub eps: f64,
 }
 
 impl Norm {
     pub fn new(name: &str, width: usize, eps: f64) -> Self {
-        Self {
-            weight: Param::new(Shape::vector(format!("{name}.weight"), width), Purpose::Base),
-            width: width as i64,
-            eps,
-        }
+        let weight = Param::new(Shape::vector(format!("{name}.weight"), width), Purpose::Base);
+        Self { weight, eps }
     }
 
     /// For a norm of each head, since a worker has only some of them.
@@ -175,24 +186,36 @@ impl Norm {
         self
     }
 
-    fn runs(&self, x: &Tensor) -> Tensor {
-        x.contiguous().view([-1, self.width])
-    }
-
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        // In decoding, the views would take as long as the norm, while the other threads wait.
-        if x.size()[1..] == [self.width] && x.is_contiguous() {
-            return rms_norm(x, &self.weight.value, self.eps);
-        }
-        rms_norm(&self.runs(x), &self.weight.value, self.eps).view_as(x)
+        rms_norm(x, &self.weight.value, self.eps)
     }
 
-    pub fn backward(&mut self, d_y: &Tensor, x: &Tensor) -> Tensor {
-        let (d_x, d_weight) =
-            rms_norm_backward(&self.runs(d_y), &self.runs(x), &self.weight.value, self.eps);
+    /// The stream's sum, and the norm of that.
+    pub fn add_and_forward(
+        &self,
+        Residual { branch: mut sum, skip }: Residual,
+    ) -> (Tensor, Tensor) {
+        let normed = match skip {
+            Some(skip) => add_rms_norm(&mut sum, &skip, &self.weight.value, self.eps),
+            None => self.forward(&sum),
+        };
+        (sum, normed)
+    }
+
+    /// Adds to the weight's gradient, and returns that of `x`. `d_skip` is the gradient that
+    /// reaches `x` around the norm.
+    pub fn backward(&mut self, d_y: &Tensor, d_skip: Option<&Tensor>, x: &Tensor) -> Tensor {
+        let (d_x, d_weight) = match d_skip {
+            Some(d_skip) => add_rms_norm_backward(d_y, d_skip, x, &self.weight.value, self.eps),
+            None => rms_norm_backward(d_y, x, &self.weight.value, self.eps),
+        };
+        self.add_gradient(d_weight);
+        d_x
+    }
+
+    pub fn add_gradient(&mut self, d_weight: Tensor) {
         if let Some(gradient) = &mut self.weight.gradient {
             *gradient += d_weight;
         }
-        d_x.view_as(x)
     }
 }

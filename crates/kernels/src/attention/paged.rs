@@ -31,6 +31,11 @@ impl KvBlocks {
         }
     }
 
+    /// Fills the pool with noise, for timing passes whose prompts were never computed.
+    pub fn randomise(&mut self) {
+        let _ = (self.keys.normal_(0.0, 1.0), self.values.normal_(0.0, 1.0));
+    }
+
     pub fn copy_block(&mut self, from: u32, to: u32) {
         for cache in [&self.keys, &self.values] {
             cache.get(to.into()).copy_(&cache.get(from.into()));

@@ -3,6 +3,7 @@
 use tch::{Device, Kind, Tensor};
 
 use super::{Heads, KvBlocks, Segment, Span, packed, paged, paged_tuned};
+use crate::Qkv;
 use crate::cpu::Isa;
 use crate::cuda::{self, flash};
 
@@ -22,7 +23,9 @@ impl<'a> PackedPass<'a> {
         Self { heads, segments, flash: flash::Plan::new(heads, segments, options) }
     }
 
-    pub fn attend(&self, qkv: &Tensor) -> (Tensor, Memo) {
+    /// The backward pass reads the [rotated](Qkv::rotate) projections.
+    pub fn attend<'b>(&self, qkv: impl Into<Qkv<'b>>) -> (Tensor, Memo) {
+        let qkv = &qkv.into().rotate().qkv;
         let Some(flash) = &self.flash else {
             return (packed::packed_attention(qkv, self.heads, self.segments), Memo(None));
         };
@@ -40,7 +43,7 @@ impl<'a> PackedPass<'a> {
     }
 }
 
-/// [`paged_attention`](super::paged_attention).
+/// [`Qkv::rotate`], and then [`paged_attention`](super::paged_attention).
 pub struct PagedPass<'a> {
     spans: &'a [Span<'a>],
     plan: Option<cuda::paged::Plan>,
@@ -56,9 +59,15 @@ impl<'a> PagedPass<'a> {
         }
     }
 
-    pub fn attend(&self, qkv: &Tensor, cache: &mut KvBlocks, layer: usize) -> Tensor {
+    pub fn attend<'b>(
+        &self,
+        qkv: impl Into<Qkv<'b>>,
+        cache: &mut KvBlocks,
+        layer: usize,
+    ) -> Tensor {
+        let qkv = qkv.into();
         let Some(plan) = &self.plan else {
-            return paged::attend(qkv, cache, layer, self.spans, self.tuned.as_ref());
+            return paged::attend(&qkv.rotate().qkv, cache, layer, self.spans, self.tuned.as_ref());
         };
         let _span = paged::trace_span(cache.heads, self.spans);
         plan.attend(qkv, cache, layer)

@@ -9,6 +9,7 @@ pub enum Kernel {
     LogProbs,
     Sample,
     Adamw,
+    Epilogue,
     WideProduct,
     FlashAttention,
     PagedAttention,
@@ -17,13 +18,14 @@ pub enum Kernel {
 
 impl Kernel {
     /// Each uses only those before it.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Norm,
         Self::Rope,
         Self::Swiglu,
         Self::LogProbs,
         Self::Sample,
         Self::Adamw,
+        Self::Epilogue,
         Self::WideProduct,
         Self::FlashAttention,
         Self::PagedAttention,
@@ -38,6 +40,7 @@ impl Kernel {
             Self::LogProbs => "log-probs",
             Self::Sample => "sampling",
             Self::Adamw => "AdamW",
+            Self::Epilogue => "product with a bias, scale or sum",
             Self::WideProduct => "bf16 product into f32",
             Self::FlashAttention => "flash attention",
             Self::PagedAttention => "paged attention",
@@ -52,13 +55,15 @@ impl Kernel {
         }
         match self {
             Self::Norm => joined!("norm.cu"),
-            Self::Rope => joined!("rope.cu"),
+            Self::Rope => joined!("rope.cuh", "rope.cu"),
             Self::Swiglu => joined!("swiglu.cu"),
             Self::LogProbs => joined!("softmax.cuh", "log_probs.cu"),
             Self::Sample => joined!("softmax.cuh", "sample.cu"),
             Self::Adamw => joined!("adamw.cu"),
-            Self::PagedAttention => joined!("paged.cu", "paged_f32.cu", "paged_bf16.cu"),
-            Self::WideProduct | Self::FlashAttention | Self::Graph => "",
+            Self::PagedAttention => {
+                joined!("rope.cuh", "paged.cu", "paged_f32.cu", "paged_bf16.cu")
+            }
+            Self::Epilogue | Self::WideProduct | Self::FlashAttention | Self::Graph => "",
         }
     }
 }

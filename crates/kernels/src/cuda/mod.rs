@@ -15,7 +15,9 @@ mod launch;
 pub(crate) mod logits;
 pub(crate) mod paged;
 pub(crate) mod products;
+pub(crate) mod rope;
 pub(crate) mod rows;
+mod tables;
 pub(crate) mod update;
 
 pub use check::Verdicts;
@@ -23,3 +25,4 @@ pub use gpu::{Entered, Gpu, Graph, Properties, Torch, provide_torch};
 pub use kernel::Kernel;
 pub use launch::Function;
 pub use paged::Decoding;
+pub use tables::BlockTables;

@@ -1,10 +1,12 @@
 //! Attention over the block cache: our kernel for single tokens, and flash attention for prompts.
 
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::launch::{Module, WARP, options, threads_for};
+use super::rope::{Fused, threads_of_a_row};
+use super::tables::{Query, address, query};
 use super::{Kernel, flash};
-use crate::{BLOCK_TOKENS, Heads, KvBlocks, Span};
+use crate::{BLOCK_TOKENS, Heads, KvBlocks, Qkv, Span};
 
 const _: () = assert!(BLOCK_TOKENS == WARP, "a warp scores one block");
 
@@ -24,65 +26,36 @@ fn module(cache: &KvBlocks) -> Option<Module> {
         .then(|| module.for_heads(heads, heads_of_a_warp(heads)))
 }
 
-/// What the kernels read of a pass.
-#[derive(Default)]
-struct Lists {
-    /// For each row.
-    slots: Vec<i32>,
-    /// Row, context length and start in `tables`.
-    queries: Vec<[i32; 3]>,
-    tables: Vec<i32>,
-}
-
-impl Lists {
-    fn store(&mut self, span: &Span) {
-        self.slots.extend(span.slots().map(|(block, place)| (block * BLOCK_TOKENS + place) as i32));
-    }
-
-    fn store_and_query(&mut self, span: &Span) {
-        let (rows, table) = (self.slots.len() as i32.., self.tables.len() as i32);
-        let queries = rows.zip(span.positions.clone());
-        self.queries.extend(queries.map(|(row, position)| [row, position as i32 + 1, table]));
-        self.tables.extend(span.blocks.iter().map(|&block| block as i32));
-        self.store(span);
-    }
-
-    fn pad(&mut self, rows: usize) {
-        self.queries.extend((self.slots.len()..rows).map(|row| [row as i32, 0, 0]));
-        self.slots.resize(rows, -1);
-    }
-
-    fn joined(&self) -> Vec<i32> {
-        [&self.slots, self.queries.as_flattened(), &self.tables].concat()
-    }
-}
-
-/// [`Lists`] on the device, end to end.
+/// The kernels of a pass, with what they read of it.
 struct Launches {
     module: Module,
-    lists: Tensor,
-    rows: usize,
-    queries: usize,
+    /// A [`Query`] for each row, in any order.
+    queries: Tensor,
+    /// How many of those, from the first, attend. The others are only stored.
+    attending: usize,
 }
 
 impl Launches {
-    /// The output [T, H d], of which the rows that have no query are left unset.
-    fn attend(&self, qkv: &Tensor, cache: &KvBlocks, layer: usize) -> Tensor {
-        let (Self { module, lists, rows, queries: count }, heads) = (self, cache.heads);
-        assert_eq!(qkv.size(), [*rows as i64, heads.qkv_width() as i64]);
-        assert!(qkv.is_contiguous() && options(qkv) == options(&cache.keys));
-        let from = |start: usize| lists.slice(0, start as i64, None, 1);
-        let (queries, tables) = (from(*rows), from(rows + 3 * count));
-        let [keys, values] = [&cache.keys, &cache.values].map(|all| all.select(1, layer as i64));
-        let stride = keys.stride()[0] as usize;
-        let threads = threads_for(heads.key_value_width(), 256);
-        module.launch(
-            "store_in_cache",
-            [*rows, 1, 1],
-            threads,
-            &[&keys, &values, &stride, qkv, lists],
-        );
+    /// Rotates, and stores the keys and values. Returns the rotated projections.
+    fn store(&self, qkv: Qkv, cache: &KvBlocks, layer: usize) -> Tensor {
+        let (heads, rows) = (cache.heads, self.queries.numel() / Decoding::WORDS);
+        let (qkv, operands) = match qkv.rotary.and_then(|rotary| Fused::new(&qkv.values, rotary)) {
+            Some(fused) => (qkv.values, fused.operands),
+            None => (qkv.rotate().qkv, Default::default()),
+        };
+        assert_eq!(qkv.size(), [rows as i64, heads.qkv_width() as i64]);
+        assert!(qkv.is_contiguous() && options(&qkv) == options(&cache.keys));
+        let (keys, values, stride) = of_layer(cache, layer);
+        let threads = threads_for(heads.key_value_width().max(threads_of_a_row(heads)), 256);
+        let arguments = operands.after(&[&keys, &values, &stride, &qkv, &self.queries]);
+        self.module.launch("store_in_cache", [rows, 1, 1], threads, &arguments);
+        qkv
+    }
 
+    /// The output [T, H d], of which the rows that do not attend are left unset.
+    fn attend(&self, qkv: &Tensor, cache: &KvBlocks, layer: usize) -> Tensor {
+        let (Self { module, queries, attending: count }, heads) = (self, cache.heads);
+        let (keys, values, stride) = of_layer(cache, layer);
         // With few queries, several warps share each context, so that the GPU is still full.
         let warps = heads.query / heads_of_a_warp(heads);
         let wanted = 32 * module.gpu.properties.multiprocessors;
@@ -91,23 +64,29 @@ impl Launches {
             ((count * heads.query * splits) as i64, (Kind::Float, qkv.device()));
         let parts = ferl_tensor::empty([part_count, heads.width as i64], wide);
         let log_totals = ferl_tensor::empty([part_count], wide);
-        let y = ferl_tensor::empty([*rows as i64, heads.query_width() as i64], options(qkv));
+        let y = ferl_tensor::empty([qkv.size()[0], heads.query_width() as i64], options(qkv));
         let scale = heads.scale() as f32;
         module.launch(
             "attend_to_split",
             [*count, warps, splits],
             WARP,
-            &[&parts, &log_totals, &keys, &values, &stride, qkv, &queries, &tables, &scale],
+            &[&parts, &log_totals, &keys, &values, &stride, qkv, queries, &scale],
         );
         let grid = [*count, heads.query, 1];
         module.launch(
             "merge_splits",
             grid,
             heads.width,
-            &[&y, &parts, &log_totals, &queries, &splits],
+            &[&y, &parts, &log_totals, queries, &splits],
         );
         y
     }
+}
+
+/// A layer's keys and values, and the elements from one of its blocks to the next.
+fn of_layer(cache: &KvBlocks, layer: usize) -> (Tensor, Tensor, usize) {
+    let [keys, values] = [&cache.keys, &cache.values].map(|all| all.select(1, layer as i64));
+    (keys, values, cache.keys.stride()[0] as usize)
 }
 
 /// The spans of several tokens. Their contexts are copied out of the cache for flash attention.
@@ -120,6 +99,22 @@ struct Prompts {
 }
 
 impl Prompts {
+    /// Each span comes with its first row.
+    fn new(spans: &[(usize, &Span)], device: Device) -> Self {
+        let (mut runs, mut rows, mut blocks, mut places) = (vec![], vec![], vec![], vec![]);
+        for &(first_row, span) in spans {
+            runs.push((span.positions.len(), span.positions.end));
+            rows.extend((first_row as i64..).take(span.positions.len()));
+            for (block, place) in (Span { positions: 0..span.positions.end, ..*span }).slots() {
+                blocks.push(block as i64);
+                places.push(place as i64);
+            }
+        }
+        let [rows, blocks, places] =
+            [rows, blocks, places].map(|list| ferl_tensor::vector(&list, device));
+        Self { calls: flash::calls(&runs, device), rows, blocks, places }
+    }
+
     fn attend(&self, y: &Tensor, qkv: &Tensor, cache: &KvBlocks, layer: usize) {
         let Heads { query, width, .. } = cache.heads;
         let by_head = |x: &Tensor| x.unflatten(1, [-1, width as i64]).narrow(1, 0, query as i64);
@@ -140,42 +135,50 @@ impl Prompts {
 pub struct Plan {
     launches: Launches,
     prompts: Option<Prompts>,
+    /// The queries point into it.
+    _tables: Tensor,
 }
 
 impl Plan {
     pub fn new(cache: &KvBlocks, spans: &[Span]) -> Option<Self> {
         let (module, device) = (module(cache)?, cache.keys.device());
         let has_flash = flash::is_available(cache.heads, options(&cache.keys));
-        let (mut lists, mut runs, mut rows, mut context) =
-            (Lists::default(), vec![], vec![], vec![]);
-        for span in spans {
-            let Span { positions, blocks } = span;
-            if has_flash && positions.len() > 1 {
-                runs.push((positions.len(), positions.end));
-                rows.extend((lists.slots.len() as i64..).take(positions.len()));
-                let all = Span { positions: 0..positions.end, blocks };
-                context.extend(all.slots().map(|(block, place)| (block as i64, place as i64)));
-                lists.store(span);
-            } else {
-                lists.store_and_query(span);
-            }
-        }
-        let prompts = (!runs.is_empty()).then(|| {
-            let (blocks, places): (Vec<_>, Vec<_>) = context.into_iter().unzip();
-            let [rows, blocks, places] =
-                [rows, blocks, places].map(|list| ferl_tensor::vector(&list, device));
-            Prompts { calls: flash::calls(&runs, device), rows, blocks, places }
-        });
-        let (rows, queries) = (lists.slots.len(), lists.queries.len());
-        let lists = ferl_tensor::vector(&lists.joined(), device);
-        Some(Self { launches: Launches { module, lists, rows, queries }, prompts })
+        let first_rows = starts(spans.iter().map(|span| span.positions.len()));
+        let (prompts, others): (Vec<_>, Vec<_>) =
+            first_rows.zip(spans).partition(|(_, span)| has_flash && span.positions.len() > 1);
+
+        let blocks = others.iter().flat_map(|(_, span)| span.blocks).map(|&block| i64::from(block));
+        let tables = ferl_tensor::vector(&Vec::from_iter(blocks), device);
+        let addresses =
+            starts(others.iter().map(|(_, span)| span.blocks.len())).map(address(&tables));
+        let mut queries: Vec<_> = others.iter().zip(addresses).flat_map(queries_of).collect();
+        let attending = queries.len();
+        queries.extend(prompts.iter().flat_map(|prompt| queries_of((prompt, 0))));
+        let queries = ferl_tensor::vector(queries.as_flattened(), device);
+        Some(Self {
+            launches: Launches { module, queries, attending },
+            prompts: (!prompts.is_empty()).then(|| Prompts::new(&prompts, device)),
+            _tables: tables,
+        })
     }
 
-    pub fn attend(&self, qkv: &Tensor, cache: &KvBlocks, layer: usize) -> Tensor {
-        let y = self.launches.attend(qkv, cache, layer);
-        self.prompts.iter().for_each(|prompts| prompts.attend(&y, qkv, cache, layer));
+    pub fn attend(&self, qkv: Qkv, cache: &KvBlocks, layer: usize) -> Tensor {
+        let qkv = self.launches.store(qkv, cache, layer);
+        let y = self.launches.attend(&qkv, cache, layer);
+        self.prompts.iter().for_each(|prompts| prompts.attend(&y, &qkv, cache, layer));
         y
     }
+}
+
+/// Where each of several runs starts, if they lie end to end.
+fn starts(lens: impl Iterator<Item = usize>) -> impl Iterator<Item = usize> {
+    lens.scan(0, |next, len| Some(std::mem::replace(next, *next + len)))
+}
+
+/// For a span with its first row, and the address of its table.
+fn queries_of((&(first_row, span), table): (&(usize, &Span), i64)) -> Vec<Query> {
+    let rows = (first_row..).zip(span.positions.clone());
+    rows.map(|(row, position)| query(row, span, position, table)).collect()
 }
 
 /// Attention for a fixed number of rows, whose launches a graph can record: from pass to pass
@@ -183,29 +186,26 @@ impl Plan {
 pub struct Decoding(Launches);
 
 impl Decoding {
-    /// With room for spans that have `blocks` in all.
-    pub fn new(cache: &KvBlocks, rows: usize, blocks: usize) -> Option<Self> {
+    /// The i64 values that describe one row.
+    pub const WORDS: usize = size_of::<Query>() / size_of::<i64>();
+
+    /// Before each pass, the caller copies into `description` what
+    /// [`BlockTables::describe`](super::BlockTables::describe) returns.
+    pub fn new(cache: &KvBlocks, description: Tensor) -> Option<Self> {
         let module = module(cache)?;
-        let lists =
-            ferl_tensor::zeros([(4 * rows + blocks) as i64], (Kind::Int, cache.keys.device()));
-        Some(Self(Launches { module, lists, rows, queries: rows }))
+        assert!(description.is_contiguous() && description.numel().is_multiple_of(Self::WORDS));
+        assert_eq!(options(&description), (Kind::Int64, cache.keys.device()));
+        let attending = description.numel() / Self::WORDS;
+        Some(Self(Launches { module, queries: description, attending }))
     }
 
-    pub fn has_room_for(&self, blocks: usize) -> bool {
-        4 * self.0.rows + blocks <= self.0.lists.numel()
-    }
-
-    pub fn set(&self, spans: &[Span]) {
-        let mut lists = Lists::default();
-        spans.iter().for_each(|span| lists.store_and_query(span));
-        assert!(lists.slots.len() <= self.0.rows);
-        lists.pad(self.0.rows);
-        let lists = ferl_tensor::vector(&lists.joined(), self.0.lists.device());
-        self.0.lists.narrow(0, 0, lists.size()[0]).copy_(&lists);
-    }
-
-    /// As [`paged_attention`](crate::paged_attention) on the spans that were last set.
-    pub fn attend(&self, qkv: &Tensor, cache: &mut KvBlocks, layer: usize) -> Tensor {
-        self.0.attend(qkv, cache, layer)
+    /// As [`PagedPass::attend`](crate::PagedPass::attend) on the spans that were last described.
+    pub fn attend<'a>(
+        &self,
+        qkv: impl Into<Qkv<'a>>,
+        cache: &mut KvBlocks,
+        layer: usize,
+    ) -> Tensor {
+        self.0.attend(&self.0.store(qkv.into(), cache, layer), cache, layer)
     }
 }

@@ -35,8 +35,7 @@ HELPER FourBf16 narrow(const float* x) {
 }
 
 KERNEL attend_to_split(float* parts, float* log_totals, const Bf16* keys, const Bf16* values,
-                       Offset block_stride, const Bf16* qkv, const Query* queries,
-                       const int* tables, float scale) {
+                       Offset block_stride, const Bf16* qkv, const Query* queries, float scale) {
     const Query query = queries[blockIdx.x];
     const int line = threadIdx.x / 4, quarter = threadIdx.x % 4, split = blockIdx.z;
     if (split * WARP >= query.length) return;
@@ -54,8 +53,7 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Bf16* keys, const 
     // Features 64 * strip + 16 * quarter on.
     Eight output[STRIPS][2] = {};
     for (int start = split * WARP; start < query.length; start += gridDim.z * WARP) {
-        const Offset tile =
-            tables[query.table + start / WARP] * block_stride + key_value_head * WIDTH * WARP;
+        const Offset tile = query.table[start / WARP] * block_stride + key_value_head * WIDTH * WARP;
         // Places past this one were never written, and may hold NaN.
         const int last = query.length - 1 - start;
 

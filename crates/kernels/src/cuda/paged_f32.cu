@@ -20,8 +20,7 @@ HELPER float own_score(Eight parts) {
 }
 
 KERNEL attend_to_split(float* parts, float* log_totals, const Element* keys, const Element* values,
-                       Offset block_stride, const Element* qkv, const Query* queries,
-                       const int* tables, float scale) {
+                       Offset block_stride, const Element* qkv, const Query* queries, float scale) {
     const Query query = queries[blockIdx.x];
     const int lane = threadIdx.x, first_head = blockIdx.y * HEADS, split = blockIdx.z;
     if (split * WARP >= query.length) return;
@@ -38,8 +37,7 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Element* keys, con
     UNROLLED for (int h = 0; h < HEADS; h++) top[h] = MINUS_INFINITY;
 
     for (int start = split * WARP; start < query.length; start += gridDim.z * WARP) {
-        const Offset tile =
-            tables[query.table + start / WARP] * block_stride + key_value_head * WIDTH * WARP;
+        const Offset tile = query.table[start / WARP] * block_stride + key_value_head * WIDTH * WARP;
         // Places past this one were never written, and may hold NaN.
         const int last = query.length - 1 - start;
 

@@ -1,4 +1,5 @@
-//! cuBLAS products of bf16 whose f32 sums are never rounded to bf16: logits and weights' gradients.
+//! cuBLAS products that do more than torch's plain one: they keep their f32 sums of bf16 unrounded,
+//! for logits and weights' gradients, or they scale or add as they store.
 
 use tch::{Kind, Tensor};
 
@@ -13,6 +14,20 @@ pub fn matmul_into(product: &Tensor, a: &Tensor, b: &Tensor) -> Option<()> {
     is_wide(product, a).map(|()| drop(a.mm_dtype_out(product, b, Kind::Float)))
 }
 
-pub fn add_matmul(sum: &Tensor, a: &Tensor, b: &Tensor) -> Option<()> {
+pub fn add_matmul(sum: &mut Tensor, a: &Tensor, b: &Tensor) -> Option<()> {
+    if sum.kind() == a.kind() {
+        return has_epilogue(a).then(|| drop(sum.addmm_(a, b)));
+    }
     is_wide(sum, a).map(|()| drop(sum.addmm_dtype_out(sum, a, b, Kind::Float)))
+}
+
+/// Whether a product of `a` may scale or add in its own launch.
+pub fn has_epilogue(a: &Tensor) -> bool {
+    Gpu::trusting(Kernel::Epilogue, a.device()).is_some()
+}
+
+/// `scale * a b`. Only the batched product takes a scale in tch. Its addend is never read.
+pub fn scaled_matmul(a: &Tensor, b: &Tensor, scale: f64) -> Tensor {
+    let unread = ferl_tensor::empty([1], (a.kind(), a.device()));
+    unread.baddbmm(&a.unsqueeze(0), &b.unsqueeze(0), 0.0, scale).squeeze_dim(0)
 }

@@ -1,10 +1,16 @@
-//! Launches of the kernels that work row by row: norm, RoPE and SwiGLU.
+//! Launches of the kernels that work row by row: norm and SwiGLU.
 
 use tch::{Kind, Tensor};
 
 use super::Kernel;
-use super::launch::{Module, WARP, options, rows_and_width, threads_for};
-use crate::Rotation;
+use super::launch::{Argument, Module, options, rows_and_width, threads_for};
+
+/// `None` is a null pointer.
+impl Argument for Option<&Tensor> {
+    fn bits(&self) -> u64 {
+        self.map_or(0, Tensor::bits)
+    }
+}
 
 /// The blocks and their threads that give each eight values of a row one thread.
 fn across(width: usize) -> (usize, usize) {
@@ -12,24 +18,34 @@ fn across(width: usize) -> (usize, usize) {
     (width.div_ceil(8 * threads), threads)
 }
 
-pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f64) -> Option<Tensor> {
+/// The block that shares one row of a norm.
+fn norm_threads(width: usize) -> usize {
+    threads_for(width / 8, 256)
+}
+
+/// `addend` is first added to `x` in place.
+pub fn rms_norm(x: &Tensor, addend: Option<&Tensor>, weight: &Tensor, eps: f64) -> Option<Tensor> {
     let (rows, width) = rows_and_width(x);
-    let module = Module::on_eights(Kernel::Norm, &[x, weight], width)?;
-    assert_eq!(weight.numel(), width);
-    let y = x.empty_like();
-    module.launch("rms_norm", [rows, 1, 1], WARP, &[&y, x, weight, &width, &(eps as f32)]);
+    let module = Module::on_eights(Kernel::Norm, &[x, addend.unwrap_or(x), weight], width)?;
+    assert_eq!((addend.unwrap_or(x).size(), weight.numel()), (x.size(), width));
+    let (y, eps) = (x.empty_like(), eps as f32);
+    let threads = norm_threads(width);
+    module.launch("rms_norm", [rows, 1, 1], threads, &[&y, x, &addend, weight, &width, &eps]);
     Some(y)
 }
 
+/// `d_sum` is added to the gradient of `x`.
 pub fn rms_norm_backward(
     d_y: &Tensor,
+    d_sum: Option<&Tensor>,
     x: &Tensor,
     weight: &Tensor,
     eps: f64,
 ) -> Option<(Tensor, Tensor)> {
     let (rows, width) = rows_and_width(x);
-    let module = Module::on_eights(Kernel::Norm, &[d_y, x, weight], width)?;
+    let module = Module::on_eights(Kernel::Norm, &[d_y, d_sum.unwrap_or(x), x, weight], width)?;
     assert_eq!((d_y.size(), weight.numel()), (x.size(), width));
+    assert_eq!(d_sum.unwrap_or(x).size(), x.size());
     let (wide, part_count) = ((Kind::Float, x.device()), rows.div_ceil(16).min(1024));
     let (d_x, scales) = (x.empty_like(), ferl_tensor::empty([rows as i64], wide));
     let parts = ferl_tensor::empty([part_count as i64, width as i64], wide);
@@ -37,22 +53,12 @@ pub fn rms_norm_backward(
     module.launch(
         "input_gradient",
         [rows, 1, 1],
-        WARP,
-        &[&d_x, &scales, d_y, x, weight, &width, &eps],
+        norm_threads(width),
+        &[&d_x, &scales, d_y, &d_sum, x, weight, &width, &eps],
     );
     let grid = [part_count, blocks, 1];
     module.launch("weight_gradient", grid, threads, &[&parts, &scales, d_y, x, &rows, &width]);
     Some((d_x, parts.sum_dim_intlist(0, false, None)))
-}
-
-pub fn rotate(x: &Tensor, heads: usize, Rotation { cos, sin }: &Rotation) -> Option<()> {
-    let ((rows, width), (angles, half)) = (rows_and_width(x), rows_and_width(cos));
-    Module::on_eights(Kernel::Rope, &[cos, sin], half)?;
-    let module = Module::on_eights(Kernel::Rope, &[x], width)?;
-    assert!(angles == rows && heads * 2 * half <= width && cos.kind() == Kind::Float);
-    let threads = threads_for(heads * half / 8, 256);
-    module.launch("rotate", [rows, 1, 1], threads, &[x, cos, sin, &width, &heads, &half]);
-    Some(())
 }
 
 pub fn swiglu(gate_up: &Tensor) -> Option<Tensor> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use ferl_kernels::cuda::{Decoding, Gpu, Graph, Kernel};
+use ferl_kernels::cuda::{BlockTables, Decoding, Gpu, Graph, Kernel};
 use ferl_kernels::{BLOCK_TOKENS, KvBlocks, PagedPass, Products, Span};
 use ferl_model::{Group, Input, Model, Uploaded};
 use ferl_protocol::SamplerLimits;
@@ -20,6 +20,7 @@ pub struct Cache {
     /// By their rows. They hold the pool's address, so they go with it.
     recorded: BTreeMap<usize, Recorded>,
     blocks: KvBlocks,
+    tables: BlockTables,
     pub block_count: usize,
     pub gpu: Option<Rc<Gpu>>,
     /// Like the keys and values, any copies of weights in it are good until the next update.
@@ -30,7 +31,7 @@ pub struct Cache {
 struct Recorded {
     graph: Graph,
     input: Uploaded,
-    attention: Decoding,
+    description: Tensor,
     hidden: Tensor,
 }
 
@@ -53,7 +54,8 @@ impl Cache {
             KvBlocks::new(block_count, architecture.layers, model.heads(), model.options());
         let products =
             if limits.repacks { Products::Repacked(Default::default()) } else { Products::Plain };
-        Self { recorded: BTreeMap::new(), blocks, block_count, gpu, products }
+        let tables = BlockTables::new(model.options().1);
+        Self { recorded: BTreeMap::new(), blocks, tables, block_count, gpu, products }
     }
 
     pub fn release(mut self) {
@@ -70,8 +72,8 @@ impl Cache {
     pub fn forward(&mut self, model: &Model, input: &Input, spans: &[Span]) -> Tensor {
         self.replay(model, input, spans).unwrap_or_else(|| {
             let attention = PagedPass::new(&self.blocks, spans);
-            let attend = |layer, qkv: &Tensor| attention.attend(qkv, &mut self.blocks, layer);
-            model.forward(&model.upload(input), attend)
+            let input = model.upload(input);
+            model.forward(&input, |layer, qkv| attention.attend(qkv, &mut self.blocks, layer))
         })
     }
 
@@ -90,21 +92,23 @@ impl Cache {
             positions: padded(&input.positions),
             outputs: padded(&input.outputs),
         };
-        let blocks: usize = spans.iter().map(|span| span.blocks.len()).sum();
-        if !self.recorded.get(&rows).is_some_and(|pass| pass.attention.has_room_for(blocks)) {
-            // Sequences grow, and an entry takes four bytes.
-            let attention = Decoding::new(&self.blocks, rows, 8 * blocks)?;
-            attention.set(spans);
+        // Spans carry no id, so each pass's sequences count as new.
+        let device = model.options().1;
+        self.tables.describe(&[], &[], 0);
+        let words = self.tables.describe(spans, &Vec::from_iter(0..spans.len() as u64), rows);
+        if !self.recorded.contains_key(&rows) {
+            let description = ferl_tensor::vector(&words, device);
+            let attention = Decoding::new(&self.blocks, description.shallow_clone())?;
             let (input, mut hidden) = (model.upload(&input), Tensor::new());
             let graph = gpu.capture(|| {
                 hidden = model
                     .forward(&input, |layer, qkv| attention.attend(qkv, &mut self.blocks, layer));
             });
-            self.recorded.insert(rows, Recorded { graph, input, attention, hidden });
+            self.recorded.insert(rows, Recorded { graph, input, description, hidden });
         }
         let pass = self.recorded.get_mut(&rows)?;
         pass.input.overwrite(&input);
-        pass.attention.set(spans);
+        pass.description.copy_(&ferl_tensor::vector(&words, device));
         pass.graph.replay();
         Some(pass.hidden.narrow(0, 0, spans.len() as i64))
     }

@@ -6,10 +6,11 @@ use ferl_base::{Purpose, Stream};
 use tch::{Device, Kind, Tensor};
 
 use crate::cuda::paged::MOST_SPLITS;
-use crate::cuda::{Decoding, Gpu, Kernel};
+use crate::cuda::tables::LEAST_WIDTH;
+use crate::cuda::{BlockTables, Decoding, Gpu, Kernel};
 use crate::{
-    AdamwStep, BLOCK_TOKENS, Draw, Heads, KvBlocks, PackedPass, PagedPass, Rotation, Segment, Span,
-    TokenGradient,
+    AdamwStep, BLOCK_TOKENS, Draw, HeadNorms, Heads, KvBlocks, PackedPass, PagedPass, Qkv, Rotary,
+    Rotation, Segment, Span, TokenGradient,
 };
 
 /// Odd, and long enough for the largest block.
@@ -35,6 +36,7 @@ impl Case {
             Kernel::LogProbs => self.wide().log_probs(),
             Kernel::Sample => self.wide().sample(),
             Kernel::Adamw => self.wide().adamw(),
+            Kernel::Epilogue => self.epilogues(),
             Kernel::WideProduct => self.products(),
             Kernel::FlashAttention => self.packed_attention(),
             Kernel::PagedAttention => self.paged_attention(),
@@ -60,21 +62,40 @@ impl Case {
     }
 
     fn norm(self) -> Vec<Tensor> {
-        let results = [self.heads.width, 1096].map(|width| {
-            let [x, d_y] = [1, 2].map(|seed| self.noise(seed, &[37, width]));
-            let weight = self.noise(3, &[width]);
+        let results = [(37, self.heads.width), (3, 2120)].map(|(rows, width)| {
+            let [x, d_y, addend] = [1, 2, 4].map(|seed| self.noise(seed, &[rows, width]));
+            let (weight, mut sum) = (self.noise(3, &[width]), x.copy());
             let (d_x, d_weight) = crate::rms_norm_backward(&d_y, &x, &weight, 0.1);
-            [crate::rms_norm(&x, &weight, 0.1), d_x, d_weight]
+            let of_sum = crate::add_rms_norm(&mut sum, &addend, &weight, 0.1);
+            let (d_sum, _) = crate::add_rms_norm_backward(&d_y, &addend, &x, &weight, 0.1);
+            [crate::rms_norm(&x, &weight, 0.1), d_x, d_weight, of_sum, sum, d_sum]
         });
         results.into_iter().flatten().collect()
     }
 
+    /// Angles for `rows` tokens, and the weights of two head norms.
+    fn rotary_operands(self, rows: usize) -> (Rotation, [Tensor; 2]) {
+        let angles = self.wide().noise(2, &[rows, self.heads.width / 2]);
+        let weights = [6, 7].map(|seed| self.noise(seed, &[self.heads.width]));
+        (Rotation { cos: angles.cos(), sin: angles.sin() }, weights)
+    }
+
+    fn rotary(self, (rotation, weights): &(Rotation, [Tensor; 2]), has_norms: bool) -> Rotary<'_> {
+        let norms = has_norms.then(|| HeadNorms { weights: weights.each_ref(), eps: 0.3 });
+        Rotary { heads: self.heads, rotation, norms }
+    }
+
     fn rope(self) -> Vec<Tensor> {
-        let mut qkv = self.noise(1, &[5, self.heads.qkv_width()]);
-        let angles = self.wide().noise(2, &[5, self.heads.width / 2]);
-        let rotation = Rotation { cos: angles.cos(), sin: angles.sin() };
-        crate::rotate(&mut qkv, self.heads.query + self.heads.key_value, &rotation);
-        vec![qkv]
+        let operands = self.rotary_operands(19);
+        let results = [false, true].map(|has_norms| {
+            let [values, mut d_qkv] =
+                [1, 3].map(|seed| self.noise(seed, &[19, self.heads.qkv_width()]));
+            let rotary = self.rotary(&operands, has_norms);
+            let rotated = Qkv { values, rotary: Some(rotary) }.rotate();
+            let d_weights = rotary.backward(&mut d_qkv, &rotated);
+            [rotated.qkv, d_qkv].into_iter().chain(d_weights)
+        });
+        results.into_iter().flatten().collect()
     }
 
     fn swiglu(self) -> Vec<Tensor> {
@@ -152,6 +173,15 @@ impl Case {
         [squares, weight, gradient].into_iter().chain(moments).collect()
     }
 
+    /// In the layouts of a projection with a bias, and of an adapter's two products.
+    fn epilogues(self) -> Vec<Tensor> {
+        let (x, weight) = (self.noise(1, &[37, 72]), self.noise(2, &[136, 72]));
+        let sum = self.noise(3, &[37, 160]) * 8.0;
+        crate::add_matmul(&mut sum.narrow(1, 16, 136), &x, &weight.tr());
+        let biased = crate::project_with_bias(&x, &weight, &(self.noise(4, &[136]) * 8.0));
+        vec![biased, crate::project_scaled(&x, &weight, 0.75), sum]
+    }
+
     /// In the layouts of the head, and of a weight's gradient.
     fn products(self) -> Vec<Tensor> {
         let (x, weight) = (self.noise(1, &[37, 72]), self.noise(2, &[131, 72]));
@@ -190,7 +220,9 @@ impl Case {
     fn attend(self, cache: &mut KvBlocks, positions: [Range<usize>; 3]) -> Tensor {
         let (seed, rows) = (positions[0].start as u64, positions.iter().map(Range::len).sum());
         let (qkv, spans) = (self.noise(seed, &[rows, self.heads.qkv_width()]), spans(positions));
-        PagedPass::new(cache, &spans).attend(&qkv, cache, 1)
+        let operands = self.rotary_operands(rows);
+        let rotary = Some(self.rotary(&operands, seed % 2 == 0));
+        PagedPass::new(cache, &spans).attend(Qkv { values: qkv, rotary }, cache, 1)
     }
 
     fn paged_attention(self) -> Vec<Tensor> {
@@ -206,32 +238,44 @@ impl Case {
         results
     }
 
-    /// Records a product, a norm and padded attention, and replays them on other values.
+    /// Records a product, a norm and padded attention, and replays them on other values. The first
+    /// sequence enters a new block. In the last pass, one so long that the tables move joins it.
     fn graph(self) -> Vec<Tensor> {
         let (mut cache, width) = (self.cache(), self.heads.qkv_width());
-        drop(self.attend(&mut cache, [0..33, 32..34, 0..2]));
-        let (weight, norm_weight) = (self.noise(1, &[width, 64]), self.noise(2, &[width]));
-        let project =
-            |x: &Tensor| crate::rms_norm(&crate::matmul(x, &weight.tr()), &norm_weight, 0.1) / 2.0;
-        let passes =
-            [[33..34, 34..35, 2..3], [34..35, 35..36, 3..4], [35..36, 36..37, 4..5]].map(spans);
+        drop(self.attend(&mut cache, [0..63, 32..34, 0..2]));
+        let (weight, bias) = (self.noise(1, &[width, 64]), self.noise(2, &[width]));
+        let project = |x: &Tensor| {
+            crate::rms_norm(&crate::project_with_bias(x, &weight, &bias), &bias, 0.1) / 2.0
+        };
+        let long = [vec![7; LEAST_WIDTH], vec![2]].concat();
+        let end = LEAST_WIDTH * BLOCK_TOKENS + 1;
+        let mut passes: [[Span; 3]; 3] =
+            [[63..64, 34..35, 2..3], [64..65, 35..36, 3..4], [65..66, 36..37, 4..5]].map(spans);
+        // Block 3 holds NaN, so the table must take the block that replaces it.
+        passes[0][0].blocks = &[7, 0, 3];
+        passes[2][1] = Span { positions: end - 1..end, blocks: &long };
         let inputs = [3, 4, 5].map(|seed| self.noise(seed, &[4, 64]));
         let steps = passes.iter().zip(&inputs);
 
+        let mut tables = BlockTables::new(self.device);
+        let mut describe = |spans: &[Span]| {
+            ferl_tensor::vector(&tables.describe(spans, &[0, 1, 2], 4), self.device)
+        };
+        let mut description = describe(&passes[0]);
         let gpu = Gpu::trusting(Kernel::Graph, self.device);
-        let Some((gpu, decoding)) = gpu.zip(Decoding::new(&cache, 4, 9)) else {
+        let Some((gpu, decoding)) = gpu.zip(Decoding::new(&cache, description.shallow_clone()))
+        else {
             let directly = |(spans, x): (&[Span; 3], &Tensor)| {
                 PagedPass::new(&cache, spans).attend(&project(&x.narrow(0, 0, 3)), &mut cache, 1)
             };
             return steps.map(directly).collect();
         };
         let (mut x, mut y) = (inputs[0].copy(), None);
-        decoding.set(&passes[0]);
         let graph = gpu.capture(|| y = Some(decoding.attend(&project(&x), &mut cache, 1)));
         let y = y.expect("the work has run").narrow(0, 0, 3);
         let replayed = |(spans, input): (&[Span; 3], &Tensor)| {
             x.copy_(input);
-            decoding.set(spans);
+            description.copy_(&describe(spans));
             graph.replay();
             y.copy()
         };

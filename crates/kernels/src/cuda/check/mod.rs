@@ -93,7 +93,9 @@ impl Gpu {
             (Kernel::FlashAttention | Kernel::PagedAttention | Kernel::Graph, Kind::BFloat16) => {
                 3e-2
             }
-            (Kernel::Norm | Kernel::Rope | Kernel::Swiglu, Kind::BFloat16) => 1e-2,
+            (Kernel::Norm | Kernel::Rope | Kernel::Swiglu | Kernel::Epilogue, Kind::BFloat16) => {
+                1e-2
+            }
             _ => 1e-4,
         };
         let errors = caught(|| Vec::from_iter(case.run(kernel).iter().zip(&expected).map(error)))?;

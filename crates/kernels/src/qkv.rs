@@ -1,0 +1,141 @@
+//! What queries and keys go through before attention: an optional norm of each head, then RoPE.
+//!
+//! A GPU does both in one launch, which in decoding also stores the keys and values in the cache.
+//! The twin, which the CPU runs too, is the norm and the rotation one after the other.
+
+use tch::Tensor;
+
+use crate::rope::{Rotation, rotate};
+use crate::work::streaming;
+use crate::{Heads, cuda, rms_norm, rms_norm_backward};
+
+/// One layer's rotary embedding, for the tokens of one pass.
+#[derive(Clone, Copy)]
+pub struct Rotary<'a> {
+    pub heads: Heads,
+    pub rotation: &'a Rotation,
+    pub norms: Option<HeadNorms<'a>>,
+}
+
+/// RMS norms of each query head and each key head.
+#[derive(Clone, Copy)]
+pub struct HeadNorms<'a> {
+    /// The queries' and the keys', each [d].
+    pub weights: [&'a Tensor; 2],
+    pub eps: f64,
+}
+
+/// A layer's projections, with what is still to be done to them.
+pub struct Qkv<'a> {
+    /// [T, (H + 2G) d]. `rotary` is applied in place.
+    pub values: Tensor,
+    pub rotary: Option<Rotary<'a>>,
+}
+
+/// Projections that attention can read as they are.
+pub struct Rotated {
+    pub qkv: Tensor,
+    /// The queries [T, H d] and the keys [T, G d] before their norms, if they have any.
+    norm_inputs: Vec<Tensor>,
+}
+
+impl From<&Tensor> for Qkv<'_> {
+    fn from(rotated: &Tensor) -> Self {
+        Self { values: rotated.shallow_clone(), rotary: None }
+    }
+}
+
+impl Qkv<'_> {
+    pub fn rotate(self) -> Rotated {
+        let Self { values: mut qkv, rotary } = self;
+        let norm_inputs = rotary.map_or_else(Vec::new, |rotary| rotary.forward(&mut qkv));
+        Rotated { qkv, norm_inputs }
+    }
+}
+
+impl Rotary<'_> {
+    /// Returns the norms' inputs.
+    fn forward(self, qkv: &mut Tensor) -> Vec<Tensor> {
+        if let Some(fused) = cuda::rope::Fused::new(qkv, self) {
+            let _span = streaming("RoPE");
+            return fused.forward(qkv);
+        }
+        let normalise = |(mut columns, weight, eps): (Tensor, &Tensor, f64)| {
+            let input = columns.copy();
+            columns.copy_(&rms_norm(&self.by_head(&input), weight, eps).view_as(&input));
+            input
+        };
+        let inputs = self.normalised_columns(qkv).into_iter().map(normalise).collect();
+        rotate(qkv, self.heads.query + self.heads.key_value, self.rotation);
+        inputs
+    }
+
+    /// Turns the gradient of `saved.qkv` into that of the projections, in place. Returns the f32
+    /// gradients of the norms' weights.
+    pub fn backward(self, d_qkv: &mut Tensor, saved: &Rotated) -> Vec<Tensor> {
+        if let Some(fused) = cuda::rope::Fused::new(d_qkv, self) {
+            let _span = streaming("RoPE");
+            return fused.backward(d_qkv, &saved.norm_inputs);
+        }
+        rotate(d_qkv, self.heads.query + self.heads.key_value, &self.rotation.transposed());
+        let norms = self.normalised_columns(d_qkv).into_iter().zip(&saved.norm_inputs);
+        let d_weights = norms.map(|((mut d_columns, weight, eps), input)| {
+            let (d_input, d_weight) =
+                rms_norm_backward(&self.by_head(&d_columns), &self.by_head(input), weight, eps);
+            d_columns.copy_(&d_input.view_as(input));
+            d_weight
+        });
+        d_weights.collect()
+    }
+
+    /// For each norm: its columns of `qkv`, its weight and its epsilon.
+    fn normalised_columns(&self, qkv: &Tensor) -> Vec<(Tensor, &Tensor, f64)> {
+        let Some(HeadNorms { weights, eps }) = self.norms else { return Vec::new() };
+        let (queries, keys) =
+            (self.heads.query_width() as i64, self.heads.key_value_width() as i64);
+        vec![
+            (qkv.narrow(1, 0, queries), weights[0], eps),
+            (qkv.narrow(1, queries, keys), weights[1], eps),
+        ]
+    }
+
+    /// [T, heads * d] as [T * heads, d].
+    fn by_head(self, x: &Tensor) -> Tensor {
+        x.contiguous().view([-1, self.heads.width as i64])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{assert_close, noise};
+
+    #[test]
+    fn the_twin_agrees_with_autograd() {
+        let heads = Heads { query: 4, key_value: 2, width: 6 };
+        let inputs = [noise(1, &[5, heads.qkv_width()]), noise(2, &[6]), noise(3, &[6])];
+        let (mut d_qkv, angles) = (noise(4, &[5, heads.qkv_width()]), noise(5, &[5, 3]));
+
+        let leaves = inputs.each_ref().map(|input| input.copy().set_requires_grad(true));
+        let parts = leaves[0].view([5, 8, 6]).split_with_sizes([4, 2, 2], 1);
+        let both_halves = angles.repeat([1, 2]).unsqueeze(1);
+        let [q, k] = [0, 1].map(|part| {
+            let x = parts[part].rms_norm([6], Some(&leaves[1 + part]), 0.1);
+            let turned = Tensor::cat(&[-x.narrow(2, 3, 3), x.narrow(2, 0, 3)], 2);
+            x * both_halves.cos() + turned * both_halves.sin()
+        });
+        let expected = Tensor::cat(&[&q, &k, &parts[2]], 1).flatten(1, 2);
+        let d_expected =
+            Tensor::run_backward(&[(&expected * &d_qkv).sum(None)], &leaves, false, false);
+
+        let rotation = Rotation { cos: angles.cos(), sin: angles.sin() };
+        let norms = Some(HeadNorms { weights: [&inputs[1], &inputs[2]], eps: 0.1 });
+        let rotary = Rotary { heads, rotation: &rotation, norms };
+        let rotated = Qkv { values: inputs[0].copy(), rotary: Some(rotary) }.rotate();
+        assert_close(&rotated.qkv, &expected, 1e-6);
+        let d_weights = rotary.backward(&mut d_qkv, &rotated);
+        for (actual, expected) in [&d_qkv, &d_weights[0], &d_weights[1]].iter().zip(&d_expected) {
+            assert_close(actual, expected, 1e-5);
+        }
+    }
+}
