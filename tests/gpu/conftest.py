@@ -1,7 +1,6 @@
 import pytest
 
-import ferl._gpu
-from support.emulator import EmulatedGpu, Toolchain, operators
+from support.emulator import EmulatedGpu, Toolchain
 
 
 @pytest.fixture(scope="session")
@@ -16,11 +15,9 @@ def verdicts(tmp_path_factory):
 
 
 @pytest.fixture
-def gpu(toolchain, verdicts, device, monkeypatch):
+def gpu(toolchain, verdicts, device):
     """While `gpu.is_used`, a worker on the CPU takes the GPU's path."""
     if device != "cpu":
         pytest.skip("the emulator works on the host's memory")
-    gpu = EmulatedGpu(toolchain, verdicts)
-    monkeypatch.setattr(ferl._gpu, "open_gpu", lambda _: gpu if gpu.is_used else None)
-    with operators.registered(gpu.counts):
+    with EmulatedGpu(toolchain, verdicts).installed() as gpu:
         yield gpu

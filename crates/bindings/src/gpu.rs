@@ -5,7 +5,7 @@ use std::path::Path;
 
 use ferl_base::{Error, Result};
 use ferl_kernels::Heads;
-use ferl_kernels::cuda::{Function, Gpu, Properties, Torch};
+use ferl_kernels::cuda::{Driver, Gpu, PeakMemory, Properties, Torch};
 use pyo3::prelude::*;
 use serde_json::{Value, json};
 use tch::{Device, Kind};
@@ -55,16 +55,23 @@ impl PyGpu {
 
 impl Torch for PyGpu {
     fn properties(&self) -> Result<Properties> {
-        let (identity, multiprocessors, cache_folder) =
+        let (identity, multiprocessors, total_memory, cache_folder) =
             attached(|py| self.0.bind(py).call_method0("properties")?.extract())?;
-        Ok(Properties { identity, multiprocessors, cache_folder })
+        Ok(Properties { identity, multiprocessors, total_memory, cache_folder })
     }
 
-    fn function(&self, source: &str, name: &str) -> Result<Function> {
-        let (handle, launch, current_stream) =
-            attached(|py| self.0.bind(py).call_method1("function", (source, name))?.extract())?;
-        // SAFETY: `Driver.function` returns these three, and never unloads a module or a library.
-        Ok(unsafe { Function::from_addresses(handle, launch, current_stream) })
+    fn driver(&self) -> Result<Driver> {
+        let find = |name: &str| {
+            attached(|py| {
+                self.0.bind(py).call_method0("driver")?.call_method1("symbol", (name,))?.extract()
+            })
+        };
+        // SAFETY: `Driver.symbol` looks the name up, and never unloads a library.
+        unsafe { Driver::from_symbols(find) }
+    }
+
+    fn function(&self, source: &str, name: &str) -> Result<usize> {
+        attached(|py| self.0.bind(py).call_method1("function", (source, name))?.extract())
     }
 
     fn capture(&self, work: &mut dyn FnMut()) -> Result<Box<dyn Fn() -> Result<()>>> {
@@ -79,6 +86,12 @@ impl Torch for PyGpu {
 
     fn free_memory(&self) -> Result<u64> {
         attached(|py| self.0.bind(py).call_method0("free_memory")?.extract())
+    }
+
+    fn take_peak_memory(&self) -> Result<PeakMemory> {
+        let (allocated, reserved) =
+            attached(|py| self.0.bind(py).call_method0("take_peak_memory")?.extract())?;
+        Ok(PeakMemory { allocated, reserved })
     }
 
     fn empty_cache(&self) -> Result<()> {

@@ -38,22 +38,27 @@ class Gpu:
     def driver(self) -> Driver:
         return _driver(self._index)
 
-    def properties(self) -> tuple[str, int, Path]:
-        """What a self-check's verdict depends on, the multiprocessors, and where verdicts go."""
+    def properties(self) -> tuple[str, int, int, Path]:
+        """The fields of Rust's `Properties`."""
         gpu = torch.cuda.get_device_properties(self._index)
         identity = (
             f"{gpu.name} (sm_{gpu.major}{gpu.minor}), driver {self.driver().version()}, "
             f"torch {torch.__version__}"
         )
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        return identity, gpu.multi_processor_count, Path(cache, "ferl", "gpu")
+        return identity, gpu.multi_processor_count, gpu.total_memory, Path(cache, "ferl", "gpu")
 
-    def function(self, source: str, name: str) -> tuple[int, int, int]:
+    def function(self, source: str, name: str) -> int:
         return self.driver().function(source, name)
 
     def free_memory(self) -> int:
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         return torch.cuda.mem_get_info()[0] + cached
+
+    def take_peak_memory(self) -> tuple[int, int]:
+        peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        torch.cuda.reset_peak_memory_stats()
+        return peaks
 
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""Loads compiled kernels into the calling thread's CUDA context."""
+"""Finds the CUDA driver's functions, and loads kernels into the calling thread's context."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ class Driver:
         self._call("cuDriverGetVersion", ctypes.byref(version))
         return version.value
 
-    def function(self, source: str, name: str) -> tuple[int, int, int]:
-        """The addresses of a kernel, of what launches it and of what finds torch's stream."""
+    def function(self, source: str, name: str) -> int:
+        """A kernel's handle."""
         if source not in self._modules:
             module = ctypes.c_void_p()
             self._call("cuModuleLoadData", ctypes.byref(module), self._compile_image(source))
@@ -37,8 +37,11 @@ class Driver:
         self._call(
             "cuModuleGetFunction", ctypes.byref(kernel), self._modules[source], name.encode()
         )
-        stream = self._torch_cuda.aoti_torch_get_current_cuda_stream
-        return _address(kernel), _address(self._cuda.cuLaunchKernel), _address(stream)
+        return _address(kernel)
+
+    def symbol(self, name: str) -> int:
+        """The address of one of the driver's functions, or of torch's C interface."""
+        return _address((self._cuda if name.startswith("cu") else self._torch_cuda)[name])
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := self._cuda[name](*arguments):

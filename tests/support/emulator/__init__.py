@@ -1,7 +1,8 @@
 """A GPU on the host, so that ferl's CUDA code runs on CPU tensors.
 
-Only what NVIDIA and torch supply is replaced: the driver (driver.cpp), graph capture (graph.py) and
-the CUDA-only operators (operators.py). The kernels' source is compiled as C++, unchanged.
+Only what NVIDIA and torch supply is replaced: the driver (driver.cpp), graph capture (graph.py),
+the allocator (allocator.cpp) and the CUDA-only operators (operators.py). The kernels' source is
+compiled as C++, unchanged.
 """
 
 import contextlib
@@ -13,16 +14,21 @@ import re
 import subprocess
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from ferl._gpu import Gpu
 from ferl._gpu.driver import Driver
 
+from . import operators
 from .graph import Graph
+from .log import Call, Log, Operators
+from .memory import Memory
 
 HERE = Path(__file__).parent
-CUDA_HEADERS = Path(torch.__file__).parent.with_name("nvidia") / "cu13" / "include"
+TORCH = Path(torch.__file__).parent
+CUDA_HEADERS = TORCH.with_name("nvidia") / "cu13" / "include"
 
 
 class Toolchain:
@@ -32,6 +38,8 @@ class Toolchain:
         self._folder = folder
         source = (HERE / "driver.cpp").read_text()
         self.driver = self._build(source, "-O2", "-U_FORTIFY_SOURCE", f"-I{CUDA_HEADERS}", "-ldl")
+        source, libraries = (HERE / "allocator.cpp").read_text(), TORCH / "lib"
+        self.memory = Memory(self._build(source, f"-I{TORCH}/include", f"-L{libraries}", "-lc10"))
 
     @functools.cache  # noqa: B019
     def module(self, source: str) -> Path:
@@ -61,11 +69,23 @@ class EmulatedGpu(Gpu):
     def __init__(self, toolchain: Toolchain, cache: Path):
         self._toolchain, self.cache = toolchain, cache
         self.is_used = True
-        self.free = 1 << 34
+        # The card's bytes, and how many of them it reports free. See also `holding`.
+        self.total = self.free = 1 << 34
+        self.memory = toolchain.memory
         # Changes a kernel's source before it is compiled.
         self.edit = lambda source: source
         self.sources: set[str] = set()
         self.counts: Counter[str] = Counter()
+        # The launches and operators of each graph that was captured.
+        self.graphs: list[list[Call]] = []
+        self._log = Log(toolchain.driver)
+
+    @contextlib.contextmanager
+    def installed(self):
+        """While `is_used`, a worker on the CPU takes the GPU's path."""
+        opener = mock.patch("ferl._gpu.open_gpu", lambda _: self if self.is_used else None)
+        with opener, operators.registered(self.counts, self.memory), self.memory.installed():
+            yield self
 
     def driver(self) -> Driver:
         return Driver(self._compile, self._toolchain.driver, self._toolchain.driver)
@@ -75,10 +95,33 @@ class EmulatedGpu(Gpu):
         return bytes(self._toolchain.module(self.edit(source)))
 
     def properties(self):
-        return f"emulator {self.driver().version()}", 1, self.cache
+        return f"emulator {self.driver().version()}", 1, self.total, self.cache
 
     def free_memory(self) -> int:
-        return self.free
+        return max(0, min(self.free, self.memory.state.capacity - self.memory.state.reserved))
+
+    def take_peak_memory(self) -> tuple[int, int]:
+        return self.memory.take_peaks()
+
+    @contextlib.contextmanager
+    def holding(self, capacity: int):
+        """Counts tensors from now on, and fails the allocation that would pass `capacity` bytes.
+
+        It gives the allocator's state, in which a test may change `capacity` at any time.
+        """
+        self.memory.forget_tensors()
+        self.memory.state.capacity = capacity
+        try:
+            yield self.memory.state
+        finally:
+            self.memory.forget_tensors()
+
+    @contextlib.contextmanager
+    def logging(self, *, operators: bool = False):
+        """Gives the list of calls so far. Logging torch's operators is slow."""
+        mode = Operators(self._log) if operators else contextlib.nullcontext()
+        with self._log.into([]) as calls, mode:
+            yield calls
 
     def empty_cache(self) -> None:
         self.counts["empty_cache"] += 1
@@ -105,4 +148,6 @@ class EmulatedGpu(Gpu):
         return contextlib.nullcontext()
 
     def recording(self) -> Graph:
-        return Graph(self._toolchain.driver, self.counts)
+        graph = Graph(self._toolchain.driver, self.counts, self._log, self.memory)
+        self.graphs.append(graph.nodes)
+        return graph

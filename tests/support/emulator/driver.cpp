@@ -18,6 +18,8 @@
 Dim3 threadIdx, blockIdx, blockDim, gridDim;
 // If a test sets this, it says whether a launch runs out of memory.
 bool (*is_out_of_memory)(const char* kernel, unsigned blocks);
+// If a test sets this, it hears of each launch, upload, download and wait, with its blocks or bytes.
+void (*on_call)(const char* kind, const char* name, size_t size);
 
 namespace {
 
@@ -145,7 +147,10 @@ void emulate_product(float& even, float& odd, const unsigned* a, const unsigned*
 // These must match their declarations in NVIDIA's cuda.h.
 
 CUresult cuDriverGetVersion(int* version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
-CUresult cuGetErrorString(CUresult, const char** text) { return *text = dlerror(), CUDA_SUCCESS; }
+CUresult cuGetErrorString(CUresult, const char** text) {
+    const char* loading = dlerror();
+    return *text = loading ? loading : "the emulator refused it", CUDA_SUCCESS;
+}
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     *module = (CUmodule)dlopen((const char*)image, RTLD_NOW);
@@ -171,10 +176,13 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
     launch.values.resize(launch.function->parameter_count);
     for (size_t i = 0; i < launch.values.size(); i++)
         memcpy(&launch.values[i], parameters[i], launch.function->parameter_sizes[i]);
+    if (on_call) on_call("launch", launch.function->name, x);
     if (!recording) return run(launch);
     recording->push_back(launch);
     return CUDA_SUCCESS;
 }
+
+#include "streams.h"
 
 extern "C" {
 

@@ -12,15 +12,20 @@ import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .memory import Memory
+
 aten = torch.ops.aten
 
 
 @contextlib.contextmanager
-def registered(counts: Counter):
+def registered(counts: Counter, memory: Memory):
     def counted(name, kernel):
         def call(*args, **kwargs):
             counts[name] += 1
-            return kernel(*args, **kwargs)
+            with memory.exempt():
+                results = kernel(*args, **kwargs)
+            # Only the results would take a GPU's memory.
+            return results if "out" in kwargs else tuple(result.clone() for result in results)
 
         return call
 

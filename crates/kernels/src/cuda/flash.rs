@@ -8,7 +8,7 @@ use std::ops::Range;
 use tch::{Device, Kind, Tensor};
 
 use super::dispatcher::{self, Value};
-use super::gpu::fail;
+use super::driver::fail;
 use super::launch::options;
 use super::{Gpu, Kernel};
 use crate::{Heads, Segment};

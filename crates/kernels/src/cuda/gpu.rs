@@ -3,25 +3,33 @@
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
+use std::ptr::null_mut;
 use std::rc::Rc;
 use std::sync::OnceLock;
 
-use ferl_base::Result;
+use ferl_base::{Error, Result};
 use tch::Device;
 
+use super::Kernel;
+use super::driver::{Driver, Handle, fail};
 use super::launch::Variant;
-use super::{Function, Kernel};
 use crate::work;
+
+/// The flag of a stream that does not wait for the default stream, on which torch computes.
+const NON_BLOCKING: u32 = 1;
 
 /// The parts of torch, NVRTC and the driver that tch lacks, for one GPU and the calling thread.
 pub trait Torch {
     fn properties(&self) -> Result<Properties>;
-    /// Compiles and loads `source` if it is new, and finds one of its kernels.
-    fn function(&self, source: &str, name: &str) -> Result<Function>;
+    fn driver(&self) -> Result<Driver>;
+    /// Compiles and loads `source` if it is new, and gives the `CUfunction` of one of its kernels.
+    fn function(&self, source: &str, name: &str) -> Result<usize>;
     /// Runs `work` once as usual, and once more to record it. Returns what replays the record.
     fn capture(&self, work: &mut dyn FnMut()) -> Result<Box<dyn Fn() -> Result<()>>>;
     /// The bytes that new tensors could take, those that torch has cached included.
     fn free_memory(&self) -> Result<u64>;
+    /// The peaks since the last call.
+    fn take_peak_memory(&self) -> Result<PeakMemory>;
     /// Gives what torch has cached back to the driver.
     fn empty_cache(&self) -> Result<()>;
     fn warn(&self, text: &str);
@@ -31,8 +39,19 @@ pub struct Properties {
     /// The model of GPU and the versions of its software: all that a verdict depends on.
     pub identity: String,
     pub multiprocessors: usize,
+    /// The GPU's memory, in bytes.
+    pub total_memory: u64,
     /// Where verdicts are kept.
     pub cache_folder: PathBuf,
+}
+
+/// The most bytes that torch held at once.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct PeakMemory {
+    /// In tensors.
+    pub allocated: u64,
+    /// Taken from the driver: tensors, the gaps between them, and what torch has cached.
+    pub reserved: u64,
 }
 
 /// `None` for a device that is no GPU.
@@ -48,9 +67,19 @@ pub fn provide_torch(opener: Opener) {
 pub struct Gpu {
     pub(super) device: Device,
     pub(super) torch: Box<dyn Torch>,
-    pub(super) properties: Properties,
+    pub(super) driver: Driver,
+    /// For copies that run beside kernels.
+    pub(super) background_stream: Handle,
+    pub properties: Properties,
     pub(super) barred: RefCell<BTreeSet<Kernel>>,
-    pub(super) functions: RefCell<HashMap<(Variant, &'static str), Function>>,
+    pub(super) functions: RefCell<HashMap<(Variant, &'static str), Handle>>,
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        // SAFETY: the driver keeps the stream until its copies have ended.
+        unsafe { (self.driver.destroy_stream)(self.background_stream) };
+    }
 }
 
 thread_local! {
@@ -74,8 +103,34 @@ impl Gpu {
     }
 
     pub fn new(device: Device, torch: Box<dyn Torch>) -> Result<Rc<Self>> {
+        let (properties, driver) = (torch.properties()?, torch.driver()?);
         let (barred, functions) = Default::default();
-        Ok(Rc::new(Self { device, properties: torch.properties()?, torch, barred, functions }))
+        let mut background_stream = null_mut();
+        // SAFETY: the driver writes one handle.
+        let status = unsafe { (driver.create_stream)(&mut background_stream, NON_BLOCKING) };
+        if status != 0 {
+            return Err(Error::internal("GPU", format!("no stream was made: CUDA error {status}")));
+        }
+        Ok(Rc::new(Self {
+            device,
+            torch,
+            driver,
+            background_stream,
+            properties,
+            barred,
+            functions,
+        }))
+    }
+
+    /// torch's current stream.
+    pub(super) fn compute_stream(&self) -> Handle {
+        let index = if let Device::Cuda(index) = self.device { index as i32 } else { 0 };
+        let mut stream = null_mut();
+        // SAFETY: torch writes one handle.
+        if unsafe { (self.driver.current_stream)(index, &mut stream) } != 0 {
+            fail("torch has no current stream".into());
+        }
+        stream
     }
 
     pub fn enter(self: &Rc<Self>) -> Entered {
@@ -97,6 +152,10 @@ impl Gpu {
 
     pub fn free_memory(&self) -> u64 {
         or_unwind(self.torch.free_memory())
+    }
+
+    pub fn take_peak_memory(&self) -> PeakMemory {
+        or_unwind(self.torch.take_peak_memory())
     }
 
     /// Without this, a small tensor that torch places in a large cached block pins all of it.
@@ -132,11 +191,6 @@ impl Graph {
         let _span = work::multiplying("graph replay", self.operations as usize / 2);
         or_unwind((self.replay)());
     }
-}
-
-/// Fails as libtorch's operators do, so that one handler serves both.
-pub(super) fn fail(cause: String) -> ! {
-    std::panic::resume_unwind(Box::new(cause))
 }
 
 pub(super) fn or_unwind<T>(result: Result<T>) -> T {

@@ -1,60 +1,16 @@
 //! Starts our kernels on torch's current stream.
 
-use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::rc::Rc;
 
 use tch::{Device, Kind, Tensor};
 
-use super::gpu::{fail, or_unwind};
+use super::driver::Handle;
+use super::gpu::or_unwind;
 use super::{Gpu, Kernel};
 use crate::Heads;
 
 pub const WARP: usize = 32;
-
-type Handle = *mut c_void;
-type Pointers = *mut *mut c_void;
-/// `cuLaunchKernel`: function, grid, block, shared bytes, stream, arguments and extras.
-type Launch = unsafe extern "C" fn(
-    Handle,
-    u32,
-    u32,
-    u32,
-    u32,
-    u32,
-    u32,
-    u32,
-    Handle,
-    Pointers,
-    Pointers,
-) -> i32;
-/// `aoti_torch_get_current_cuda_stream`.
-type CurrentStream = unsafe extern "C" fn(i32, *mut Handle) -> i32;
-
-/// A loaded kernel, and the functions that launch it.
-#[derive(Clone, Copy)]
-pub struct Function {
-    handle: Handle,
-    launch: Launch,
-    current_stream: CurrentStream,
-}
-
-impl Function {
-    /// # Safety
-    ///
-    /// These are the addresses of a `CUfunction`, of `cuLaunchKernel` and of
-    /// `aoti_torch_get_current_cuda_stream`, and they stay valid while their GPU is open.
-    pub unsafe fn from_addresses(handle: usize, launch: usize, current_stream: usize) -> Self {
-        // SAFETY: the caller vouches for the types.
-        unsafe {
-            Self {
-                handle: handle as Handle,
-                launch: std::mem::transmute::<usize, Launch>(launch),
-                current_stream: std::mem::transmute::<usize, CurrentStream>(current_stream),
-            }
-        }
-    }
-}
 
 /// The driver reads as many of the low bytes as the kernel's parameter has.
 pub trait Argument {
@@ -146,30 +102,22 @@ impl Module {
         if grid.contains(&0) {
             return;
         }
-        let Function { handle, launch, current_stream } = self.function(name);
+        let (function, driver) = (self.function(name), &self.gpu.driver);
         let mut values: Vec<u64> = arguments.iter().map(|argument| argument.bits()).collect();
         let mut pointers: Vec<Handle> =
             values.iter_mut().map(|value| std::ptr::from_mut(value).cast()).collect();
-        let index = if let Device::Cuda(index) = self.gpu.device { index as i32 } else { 0 };
         let ([x, y, z], threads) = (grid.map(|blocks| blocks as u32), threads as u32);
-        let (mut stream, arguments) = (null_mut(), pointers.as_mut_ptr());
+        let (stream, arguments) = (self.gpu.compute_stream(), pointers.as_mut_ptr());
         // SAFETY: the driver copies the arguments before it returns. torch reuses a freed tensor's
         // memory only for later work on the same stream, so the kernel may outlast its tensors.
         let status = unsafe {
-            match current_stream(index, &mut stream) {
-                0 => launch(handle, x, y, z, threads, 1, 1, 0, stream, arguments, null_mut()),
-                failure => failure,
-            }
+            (driver.launch)(function, x, y, z, threads, 1, 1, 0, stream, arguments, null_mut())
         };
-        match status {
-            0 => {}
-            2 => fail(format!("CUDA is out of memory for the kernel `{name}`")),
-            _ => fail(format!("the kernel `{name}` did not start: CUDA error {status}")),
-        }
+        driver.check(status, format_args!("the kernel `{name}`"));
     }
 
-    fn function(&self, name: &'static str) -> Function {
-        let compile = || or_unwind(self.gpu.torch.function(&self.variant.source(), name));
+    fn function(&self, name: &'static str) -> Handle {
+        let compile = || or_unwind(self.gpu.torch.function(&self.variant.source(), name)) as Handle;
         *self.gpu.functions.borrow_mut().entry((self.variant, name)).or_insert_with(compile)
     }
 }

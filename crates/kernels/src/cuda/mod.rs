@@ -8,6 +8,7 @@
 
 mod check;
 mod dispatcher;
+mod driver;
 pub(crate) mod flash;
 mod gpu;
 mod kernel;
@@ -18,11 +19,13 @@ pub(crate) mod products;
 pub(crate) mod rope;
 pub(crate) mod rows;
 mod tables;
+mod transfer;
 pub(crate) mod update;
 
 pub use check::Verdicts;
-pub use gpu::{Entered, Gpu, Graph, Properties, Torch, provide_torch};
+pub use driver::Driver;
+pub use gpu::{Entered, Gpu, Graph, PeakMemory, Properties, Torch, provide_torch};
 pub use kernel::Kernel;
-pub use launch::Function;
 pub use paged::Decoding;
 pub use tables::BlockTables;
+pub use transfer::{Lane, Pinned, Transfer};
