@@ -4,6 +4,7 @@
 
 mod learning;
 mod loading;
+mod memory;
 mod sampling;
 mod transport;
 
@@ -13,6 +14,7 @@ use ferl_base::{Error, Result};
 pub use ferl_model::{Collectives, Digest, Digests, Group, Layout, Pending, Place};
 pub use learning::{Classifier, Optimiser, Score, Scores, Sequence, Update, Updated};
 pub use loading::{Device, Load, PassLimits, Precision, Role, SamplerLimits, Saved, WorkerSpec};
+pub use memory::{Offload, Parking, PeakMemory, PhaseBytes};
 pub use sampling::{
     Alternatives, Completion, Drawn, Finish, Generate, Report, Sampler, SamplingParams,
     StreamingSampler, Token,

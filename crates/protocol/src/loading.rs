@@ -5,6 +5,8 @@ use ferl_base::Stream;
 use ferl_model::{Digests, Lora, Model, ModelFolder, Output, Peers, Place};
 use serde::{Deserialize, Serialize};
 
+use crate::memory::{Offload, PhaseBytes};
+
 /// Names one of a worker's models.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Role {
@@ -64,6 +66,8 @@ pub struct WorkerSpec {
     pub precision: Precision,
     pub threads: usize,
     pub sampler: SamplerLimits,
+    /// The most that the plan expects tensors to take on a GPU.
+    pub predicted: Option<PhaseBytes>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -136,8 +140,7 @@ pub struct Load {
     /// A folder that `Save` wrote, whose weights and optimiser state replace the initial ones.
     pub resume: Option<PathBuf>,
     pub limits: PassLimits,
-    /// On a GPU, keep on the host a trained model's moments, or a frozen model's weights.
-    pub offload: bool,
+    pub offload: Offload,
 }
 
 impl Load {

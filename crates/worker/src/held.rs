@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use ferl_base::{Purpose, Result, Stream};
 use ferl_kernels::cuda::Gpu;
 use ferl_model::{Adapter, Model, ModelFolder, Output, Peers, Placement};
-use ferl_protocol::{Load, PassLimits, Precision, Saved};
+use ferl_protocol::{Load, Offload, PassLimits, Precision, Saved};
 use tch::{Device, Kind, Tensor};
 
 use crate::learner::Adamw;
@@ -48,7 +48,7 @@ impl Held {
         }
         let gpu = Gpu::current(placement.device);
         gpu.iter().try_for_each(|gpu| gpu.verify(placement.kind, model.heads()))?;
-        let offloads = load.offload && gpu.is_some();
+        let offloads = load.offload != Offload::NONE && gpu.is_some();
         let visits =
             (offloads && !load.trained && load.shares_with.is_none()).then_some(placement.device);
         let home = if visits.is_some() {

@@ -2,7 +2,7 @@
 
 use ferl_kernels::{BLOCK_TOKENS, Copies};
 use ferl_model::{Architecture, Model, Peers};
-use ferl_protocol::{Layout, Load, Place, Precision, SamplerLimits};
+use ferl_protocol::{Layout, Load, Offload, Place, Precision, SamplerLimits};
 use tch::Kind;
 
 use crate::logits::Logits;
@@ -37,14 +37,18 @@ impl Footprint {
         };
         let master = if self.precision == Precision::Float32 { 0 } else { 4 };
         let shard = if load.trained { trainable.div_ceil(self.layout.data as u64) } else { 0 };
-        let is_offloaded = load.offload && self.is_gpu;
+        let is_offloaded = load.offload != Offload::NONE && self.is_gpu;
         let moments = if is_offloaded { 0 } else { 2 * 4 };
         own * self.precision.bytes() + shard * (master + 4 + moments)
     }
 
     /// What of that is on the device while another model learns or samples.
     pub fn between_uses(self, load: &Load) -> u64 {
-        if load.offload && self.is_gpu && !load.trained && load.shares_with.is_none() {
+        if load.offload != Offload::NONE
+            && self.is_gpu
+            && !load.trained
+            && load.shares_with.is_none()
+        {
             return 0;
         }
         self.resident(load)

@@ -15,8 +15,8 @@ use ferl_algo::MiniBatch;
 use ferl_base::{Purpose, Stream};
 use ferl_model::{Lora, ModelFolder, Output};
 use ferl_protocol::{
-    Device, Layout, Load, Optimiser, PassLimits, Place, Precision, Role, SamplerLimits, Sequence,
-    Update, Worker, WorkerSpec,
+    Device, Layout, Load, Offload, Optimiser, PassLimits, Place, Precision, Role, SamplerLimits,
+    Sequence, Update, Worker, WorkerSpec,
 };
 use ferl_worker::LocalWorker;
 use serde_json::json;
@@ -106,7 +106,7 @@ fn actor(model: &TempDir) -> Load {
         trained: true,
         shares_with: None,
         resume: None,
-        offload: false,
+        offload: Offload::NONE,
         // Small enough that replicas have several packs, and not the same number.
         limits: PassLimits { preferred_tokens: 30, max_tokens: 60, ..PassLimits::NONE },
     }
@@ -118,6 +118,7 @@ fn with_lora(load: Load) -> Load {
 
 fn spec(layout: Layout, precision: Precision) -> WorkerSpec {
     WorkerSpec {
+        predicted: None,
         place: Place { layout, rank: 0 },
         device: Device::Cpu,
         precision,

@@ -189,7 +189,14 @@ pub(crate) fn fit(
             format!("only {} is free now, so the system may end this run", Bytes(free)),
         );
     }
-    Ok(WorkerSpec { place: Place { layout, rank: 0 }, device, precision, threads, sampler })
+    Ok(WorkerSpec {
+        place: Place { layout, rank: 0 },
+        device,
+        precision,
+        threads,
+        sampler,
+        predicted: None,
+    })
 }
 
 /// A batch's responses are all held at once, in the host's memory whatever the device.

@@ -9,7 +9,7 @@ use ferl_cluster::Needed;
 use ferl_config::{ModelSettings, Modules};
 use ferl_data::Tokenizer;
 use ferl_model::{Adapter, Base, Lora, ModelFolder, Output};
-use ferl_protocol::{Load, PassLimits, Role, Worker, WorkerSpec};
+use ferl_protocol::{Load, Offload, PassLimits, Role, Worker, WorkerSpec};
 use ferl_worker::{LocalWorker, weights_folder};
 use serde_json::{Map, Value, json};
 
@@ -96,7 +96,7 @@ impl Models {
                 trained,
                 shares_with: None,
                 resume: None,
-                offload: false,
+                offload: Offload::NONE,
                 limits: PassLimits::NONE,
             },
         };
@@ -112,7 +112,7 @@ impl Models {
         let load = Load {
             role: Role::Reference,
             trained: false,
-            offload,
+            offload: Offload::weights(offload),
             shares_with: actor.load.lora.is_some().then_some(Role::Actor),
             lora: actor.load.lora.clone().filter(|_| keeps_adapter),
             ..actor.load.clone()

@@ -31,7 +31,7 @@ fn actor(size: &str) -> Load {
         trained: true,
         shares_with: None,
         resume: None,
-        offload: false,
+        offload: Offload::NONE,
         limits: PassLimits::NONE,
     }
 }
@@ -89,7 +89,7 @@ fn a_trained_weight_takes_two_bytes_and_its_share_of_sixteen() {
         is_gpu: true,
     };
     assert_eq!(footprint.resident(&actor), weights * (2 + 16 / 8));
-    let offloaded = Load { offload: true, ..actor };
+    let offloaded = Load { offload: Offload::optimiser(true), ..actor };
     assert_eq!(footprint.between_uses(&offloaded), weights * (2 + 8 / 8));
     assert_eq!(footprint.between_uses(&Load { trained: false, ..offloaded }), 0);
 }

@@ -8,7 +8,7 @@ use ferl_base::{Error, Problems, Result};
 use ferl_config::{ModelSettings, Settings};
 use ferl_data::{PromptSet, Routing, Row, SINGLE_TURN, Scan, Tokenizer};
 use ferl_model::Output;
-use ferl_protocol::{Role, WorkerSpec};
+use ferl_protocol::{Offload, Role, WorkerSpec};
 use ferl_reward::{Launcher, Overlong, RewardFunction, Scorer};
 use ferl_rollout::Judge;
 use serde_json::{Map, json};
@@ -127,7 +127,7 @@ impl Planner<'_> {
             by_tokens: actor.use_dynamic_bsz,
             ..planned.hints
         };
-        planned.load.offload = actor.fsdp_config.optimizer_offload;
+        planned.load.offload = Offload::optimiser(actor.fsdp_config.optimizer_offload);
         let needs = algorithm.map(Algorithm::needs);
         if needs.is_some_and(|needs| needs.reference) {
             models.add_reference(
@@ -145,7 +145,7 @@ impl Planner<'_> {
                 *host,
             ))
         {
-            planned.load.offload = critic.fsdp.optimizer_offload;
+            planned.load.offload = Offload::optimiser(critic.fsdp.optimizer_offload);
             planned.hints = PassHints {
                 sequences: critic.ppo_micro_batch_size_per_gpu,
                 tokens: critic.ppo_max_token_len_per_gpu,
