@@ -46,7 +46,8 @@ def test_a_dry_run_plans_a_job_that_this_machine_could_not_hold(train, model, tm
     sizes |= {"num_attention_heads": 40, "num_key_value_heads": 8, "head_dim": 128}
     (large / "config.json").write_text(json.dumps(config | sizes | {"vocab_size": 152064}))
 
-    plan = train("--dry-run", f"model.path={large}", *CLUSTER_JOB).err
+    as_given = "trainer.sizes_as_given=true"
+    plan = train("--dry-run", f"model.path={large}", *CLUSTER_JOB, as_given).err
     assert "it would not run here" in plan
     as_asked = plan.partition("as asked")[2]
     assert "16 workers (2 data-parallel x 8 tensor-parallel) on 2 nodes" in as_asked

@@ -11,11 +11,22 @@ from support.data import question, write_rows
 from support.runs import KL_LOSS, LORA, PPO, SPIN, Run, read_tensors
 
 
-def layout(data: int, tensor: int = 1) -> list[str]:
-    return [
-        f"trainer.n_workers_per_node={data * tensor}",
-        f"rollout.tensor_model_parallel_size={tensor}",
-    ]
+def assert_layout(run: Run, data: int, tensor: int) -> None:
+    split = f"({data} data-parallel x {tensor} tensor-parallel)"
+    assert split in run.err if data * tensor > 1 else "data-parallel" not in run.err
+
+
+@pytest.fixture
+def train_in(cluster, train):
+    """Trains in a layout, and checks that it is the one that ran."""
+
+    def run(data: int, tensor: int, *arguments: str, name: str = "run") -> Run:
+        workers = f"trainer.n_workers_per_node={data * tensor}"
+        run = train(*arguments, workers, f"rollout.tensor_model_parallel_size={tensor}", name=name)
+        assert_layout(run, data, tensor)
+        return run
+
+    return run
 
 
 # With no clipping, AdamW's first moments are a fixed sum of the raw gradients.
@@ -90,10 +101,10 @@ def critic(tmp_path_factory):
 
 @pytest.mark.parametrize(("data", "tensor"), [(2, 1), (3, 1), (1, 2), (2, 2)])
 @pytest.mark.parametrize("method", METHODS)
-def test_the_update_of_a_single_process(cluster, train, model, critic, method, data, tensor):
+def test_the_update_of_a_single_process(train_in, train, model, critic, method, data, tensor):
     common = [*METHODS[method], *UNCLIPPED, *TWO_STEPS, *WARM_UP, f"critic.model.path={critic}"]
     alone = train(*common, name="alone")
-    run = train(*common, *layout(data, tensor))
+    run = train_in(data, tensor, *common)
 
     assert_same_tokens(run, alone, 1)
     assert_same_metrics(run, alone, 1)
@@ -104,25 +115,25 @@ def test_the_update_of_a_single_process(cluster, train, model, critic, method, d
     assert share == pytest.approx(1 / (data * tensor), rel=0.03)
 
 
-def test_spin_with_fewer_rows_than_workers(cluster, train, model):
+def test_spin_with_fewer_rows_than_workers(train_in, train, model):
     common = [*SPIN, *UNCLIPPED, "data.train_batch_size=1", "actor.ppo_mini_batch_size=1"]
-    assert_same_update(train(*common, *layout(3)), train(*common, name="alone"), model)
+    assert_same_update(train_in(3, 1, *common), train(*common, name="alone"), model)
 
 
 @pytest.mark.oldest_ray
-def test_a_checkpoint_of_two_workers_resumes_in_other_layouts(cluster, train):
+def test_a_checkpoint_of_two_workers_resumes_in_other_layouts(train_in):
     common = [*PPO, *UNCLIPPED, *TWO_STEPS]
-    whole = train(*common, *layout(2), name="whole")
+    whole = train_in(2, 1, *common, name="whole")
     resume = resume_first_step(whole)
     for data, tensor in [(1, 1), (3, 1), (1, 2)]:
-        resumed = train(*common, *resume, *layout(data, tensor), name=f"{data}x{tensor}")
+        resumed = train_in(data, tensor, *common, *resume, name=f"{data}x{tensor}")
         assert list(resumed.metrics) == [2]
         assert_same_tokens(resumed, whole, 2)
         for role in ["actor", "critic"]:
             assert_same_update(resumed, whole, whole.model(1, role), role)
 
 
-def test_an_adapter_with_its_reference_and_recomputation(cluster, train, models):
+def test_an_adapter_with_its_reference_and_recomputation(train_in, train, models):
     # A has a gradient, and the KL term too, only once the first step has moved B.
     common = [
         f"model.path={models['qwen3']}",
@@ -138,15 +149,15 @@ def test_an_adapter_with_its_reference_and_recomputation(cluster, train, models)
         "trainer.test_freq=2",
     ]
     alone = train(*common, name="alone")
-    run = train(*common, *resume_first_step(alone), *layout(2, 2))
+    run = train_in(2, 2, *common, *resume_first_step(alone))
     assert_same_tokens(run, alone, 2)
     assert_same_metrics(run, alone, 2)
     assert_same_update(run, alone, alone.adapter(1))
 
 
-def test_bfloat16_keeps_its_master_weights_in_f32(cluster, train, model):
+def test_bfloat16_keeps_its_master_weights_in_f32(train_in, model):
     # Far less than bf16 can add to a weight.
-    run = train("rollout.dtype=bfloat16", "actor.optim.lr=1e-6", *layout(2, 2))
+    run = train_in(2, 2, "rollout.dtype=bfloat16", "actor.optim.lr=1e-6")
     change = flat(read_tensors(run.model())) - flat(read_tensors(model))
     assert change.abs().median() == pytest.approx(1e-6, rel=0.1)
     assert run.metrics[1]["training/rollout_probs_diff_max"] < 0.02
@@ -162,7 +173,7 @@ AGENTS = {
 
 
 @pytest.mark.parametrize("agent", AGENTS)
-def test_episodes_of_several_turns(cluster, train, tmp_path, agent):
+def test_episodes_of_several_turns(train_in, train, tmp_path, agent):
     model = callers.write_model(tmp_path / "adder", "qwen2", SUMS)
     common = [*EPISODES, *AGENTS[agent], "actor.optim.clip_grad=1e9", f"model.path={model}"]
     if agent != "tools":
@@ -170,7 +181,7 @@ def test_episodes_of_several_turns(cluster, train, tmp_path, agent):
         file = write_rows(tmp_path / "own.jsonl", [{"question": question(i)} for i in range(4)])
         common += [f"data.train_files={file}", "data.val_files=[]"]
     alone = train(*common, name="alone")
-    run = train(*common, *layout(2, 2))
+    run = train_in(2, 2, *common)
 
     callers.assert_grpo_step(run, model)
     assert_same_tokens(run, alone, 1)
@@ -199,4 +210,5 @@ def test_supervised_training(cluster, cli, models, tmp_path):
         return Run(output.out, output.err, tmp_path / name)
 
     run = sft("run", "trainer.n_workers_per_node=4", "engine.tensor_model_parallel_size=2")
+    assert_layout(run, 2, 2)
     assert_same_update(run, sft("alone"), models["llama"])

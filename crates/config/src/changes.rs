@@ -38,6 +38,7 @@ const RESOURCES: &[&str] = &[
     "trainer.rollout_data_dir",
     "trainer.save_freq",
     "trainer.save_last",
+    "trainer.sizes_as_given",
     "trainer.test_freq",
     "trainer.val_before_train",
     "trainer.val_only",

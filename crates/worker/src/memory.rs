@@ -1,8 +1,9 @@
 //! What a worker's tensors take, from a model's config alone.
 
+use ferl_kernels::cuda::Gpu;
 use ferl_kernels::{BLOCK_TOKENS, Copies};
 use ferl_model::{Architecture, Model, Peers};
-use ferl_protocol::{Layout, Load, Offload, Place, Precision, SamplerLimits};
+use ferl_protocol::{Layout, Load, Place, Precision, SamplerLimits};
 use tch::Kind;
 
 use crate::logits::Logits;
@@ -15,43 +16,97 @@ pub struct Footprint {
     pub is_gpu: bool,
 }
 
+/// One worker's share of one model. Sizes are in bytes, and 0 for a part that the model lacks.
+#[derive(Debug, Clone, Copy)]
+pub struct ModelSizes {
+    /// In the compute dtype, without those that it shares with another model.
+    pub weights: u64,
+    /// This replica's shard of the f32 master weights.
+    pub masters: u64,
+    /// Its shard of the f32 gradient.
+    pub gradients: u64,
+    /// Its shard of AdamW's two moments.
+    pub moments: u64,
+    /// Its f32 shard of the largest bucket.
+    pub largest_bucket: u64,
+    /// The f32 gradient that each backward pass makes, before it is sharded.
+    pub whole_gradient: u64,
+    /// The most of that gradient that exists at once, on its way to other replicas.
+    pub in_transit: u64,
+    /// Activations of a forward pass.
+    pub forward_per_token: u64,
+    /// Activations of a forward and backward pass.
+    pub training_per_token: u64,
+    /// The same with recomputation.
+    pub recomputing_per_token: u64,
+    pub kv_block: u64,
+    pub kv_per_token: u64,
+    /// The weights that a forward pass reads, shared ones included.
+    pub read_per_pass: u64,
+    /// What a forward pass sends to the other workers of its replica.
+    pub all_reduced_per_token: u64,
+    /// Of a forward pass's products with weights.
+    pub flops_per_token: u64,
+    /// Of a forward pass's attention, for each token and each key that it attends to.
+    pub flops_per_key: u64,
+    pub layers: usize,
+    /// The longest sequence that the model is meant for, in tokens.
+    pub max_positions: usize,
+}
+
+impl ModelSizes {
+    /// Its weights, gradients and optimiser state.
+    pub fn resident(&self) -> u64 {
+        self.weights + self.masters + self.gradients + self.moments
+    }
+}
+
 impl Footprint {
     /// For the worker that holds the loaded `model`.
     pub(crate) fn of(model: &Model) -> Self {
         let (kind, device) = model.options();
         let precision = if kind == Kind::Float { Precision::Float32 } else { Precision::Bfloat16 };
-        Self { precision, layout: model.peers().place.layout, is_gpu: device.is_cuda() }
+        let is_gpu = device.is_cuda() || Gpu::current(device).is_some();
+        Self { precision, layout: model.peers().place.layout, is_gpu }
     }
 
     fn share(self, load: &Load) -> Model {
         load.model_among(Peers::unconnected(Place { layout: self.layout, rank: 0 }))
     }
 
-    /// A model's weights and, if it is trained, a shard of its masters, gradients and two moments.
-    pub fn resident(self, load: &Load) -> u64 {
-        let (all, trainable) = self.share(load).weight_counts();
+    /// All that a plan reads of a model.
+    pub fn sizes(self, load: &Load) -> ModelSizes {
+        let (architecture, mut share) = (&load.folder.architecture, self.share(load));
+        let (all, trainable) = share.weight_counts();
         let own = match (load.shares_with, &load.lora) {
             (None, _) => all,
             (Some(_), Some(_)) => trainable,
             (Some(_), None) => 0,
         };
-        let master = if self.precision == Precision::Float32 { 0 } else { 4 };
-        let shard = if load.trained { trainable.div_ceil(self.layout.data as u64) } else { 0 };
-        let is_offloaded = load.offload != Offload::NONE && self.is_gpu;
-        let moments = if is_offloaded { 0 } else { 2 * 4 };
-        own * self.precision.bytes() + shard * (master + 4 + moments)
-    }
-
-    /// What of that is on the device while another model learns or samples.
-    pub fn between_uses(self, load: &Load) -> u64 {
-        if load.offload != Offload::NONE
-            && self.is_gpu
-            && !load.trained
-            && load.shares_with.is_none()
-        {
-            return 0;
+        let buckets = if load.trained { share.trainable_by_stage() } else { Vec::new() };
+        let f32_shard = |weights: u64| 4 * weights.div_ceil(self.layout.data as u64);
+        let trained: u64 = buckets.iter().sum();
+        let query_width = architecture.heads_of_each(self.layout.tensor).query_width();
+        ModelSizes {
+            weights: own * self.precision.bytes(),
+            masters: if self.precision == Precision::Float32 { 0 } else { f32_shard(trained) },
+            gradients: f32_shard(trained),
+            moments: 2 * f32_shard(trained),
+            largest_bucket: f32_shard(buckets.iter().copied().max().unwrap_or(0)),
+            whole_gradient: 4 * trained,
+            in_transit: self.in_transit(&buckets),
+            forward_per_token: self.forward_per_token(architecture),
+            training_per_token: self.training_per_token(architecture, false),
+            recomputing_per_token: self.training_per_token(architecture, true),
+            kv_block: self.kv_block(architecture),
+            kv_per_token: self.kv_block(architecture) / BLOCK_TOKENS as u64,
+            read_per_pass: all * self.precision.bytes(),
+            all_reduced_per_token: self.all_reduced_per_token(architecture),
+            flops_per_token: 2 * all,
+            flops_per_key: (4 * architecture.layers * query_width) as u64,
+            layers: architecture.layers,
+            max_positions: architecture.max_positions,
         }
-        self.resident(load)
     }
 
     /// The copy of a model's weights that some CPUs sample faster from, if it is wide enough for one.
@@ -60,21 +115,29 @@ impl Footprint {
             .then(|| self.share(load).weight_counts().0 * self.precision.bytes())
     }
 
-    /// The sampler's largest pass, doubled for the products' scratch and the allocator's gaps.
+    /// The sampler's largest pass, doubled for the products' scratch and the allocator's gaps. On a
+    /// GPU the graphs of decoding keep the memory of one more pass beside it.
     pub fn sampler_pass(self, architecture: &Architecture, limits: SamplerLimits) -> u64 {
-        let tokens = limits.max_prefill_tokens.saturating_add(limits.max_sequences);
+        let rows = limits.max_sequences.saturating_mul(1 + usize::from(self.is_gpu));
+        let tokens = limits.max_prefill_tokens.saturating_add(rows);
         (tokens as u64).saturating_mul(2 * self.forward_per_token(architecture))
     }
 
     /// Gradients on their way to other replicas: those of the embedding, the head and two blocks,
     /// and a buffer for receiving the largest.
-    pub fn in_transit(self, load: &Load) -> u64 {
-        match self.share(load).trainable_by_stage()[..] {
-            [embedding, block, .., head] if load.trained && self.layout.data > 1 => {
+    fn in_transit(self, buckets: &[u64]) -> u64 {
+        match *buckets {
+            [embedding, block, .., head] if self.layout.data > 1 => {
                 4 * (embedding + head + 2 * block + embedding.max(block).max(head))
             }
             _ => 0,
         }
+    }
+
+    /// A layer has two all-reduces, and in a ring of N each worker sends 2 (N - 1) / N of a tensor.
+    fn all_reduced_per_token(self, architecture: &Architecture) -> u64 {
+        let (values, workers) = (2 * architecture.layers * architecture.hidden, self.layout.tensor);
+        (2 * values * (workers - 1) / workers) as u64 * self.precision.bytes()
     }
 
     /// Activations for each token of a forward pass, in which only one block's exist at a time.

@@ -41,8 +41,8 @@ pub const TABLES: Tables = Tables {
         ("actor.policy_loss.rollout_correction", "algorithm.rollout_correction"),
         ("critic.model.fsdp_config", "critic.fsdp"),
         (
-            "{actor,critic}.megatron.optimizer_offload",
-            "{actor.fsdp_config,critic.fsdp}.optimizer_offload",
+            "{actor,critic}.megatron.{optimizer,param}_offload",
+            "{actor.fsdp_config,critic.fsdp}.{optimizer,param}_offload",
         ),
         ("ref.megatron.param_offload", "ref.fsdp_config.param_offload"),
         ("custom_reward_function", "reward.custom_reward_function"),

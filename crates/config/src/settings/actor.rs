@@ -52,6 +52,8 @@ settings! {
     pub struct OptimiserPlaceSettings {
         /// Hint: on a GPU, keep AdamW's two moments in the host's memory.
         optimizer_offload: bool,
+        /// Hint: on a GPU, keep the model's weights in the host's memory while it is not in use.
+        param_offload: bool,
     }
 
     pub struct ReferenceSettings {

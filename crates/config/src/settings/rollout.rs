@@ -24,9 +24,11 @@ settings! {
         max_num_seqs: Option<usize>,
         /// Hint: the most prompt tokens in one forward pass of the sampler.
         max_num_batched_tokens: Option<usize>,
-        /// Hint: the share of the device's memory that sampling may use.
+        /// Hint: the most of the device's memory that the KV cache may take. On a GPU it binds only with
+        /// `trainer.sizes_as_given`.
         gpu_memory_utilization: Option<f64> => PositiveFraction,
-        /// Hint: devices that share one copy of the model.
+        /// Hint: devices that share one copy of the model. On GPUs it binds only with
+        /// `trainer.sizes_as_given`.
         tensor_model_parallel_size: Option<usize>,
         val_kwargs: ValidationSampling,
         agent: AgentSettings,

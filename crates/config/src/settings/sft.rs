@@ -65,7 +65,8 @@ settings! {
     pub struct SftEngineSettings {
         /// Hint: the precision of the passes. Unset, it is bf16 on a GPU and f32 on a CPU.
         dtype: Option<Dtype>,
-        /// Hint: workers that share one copy of the model.
+        /// Hint: workers that share one copy of the model. On GPUs it binds only with
+        /// `trainer.sizes_as_given`.
         tensor_model_parallel_size: Option<usize>,
         /// Hint: on a GPU, keep AdamW's two moments in the host's memory.
         optimizer_offload: bool,
@@ -112,6 +113,9 @@ settings! {
         n_gpus_per_node: Option<usize>,
         /// Workers on each machine. Unset, there is one for each GPU, or one on a CPU: see [clusters](clusters.md).
         n_workers_per_node: Option<usize>,
+        /// On GPUs, use `engine.tensor_model_parallel_size` as given, as CPU workers always do.
+        /// Otherwise [the plan](memory.md) chooses.
+        sizes_as_given: bool,
         /// How many times lost workers are replaced.
         max_restarts: usize = 3,
         deadlines: Deadlines,

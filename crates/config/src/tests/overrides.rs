@@ -113,7 +113,7 @@ fn old_names_work_and_are_noted() {
     let Resolved::<Settings> { settings, inert, renamed, .. } = resolved(&sources(
         "actor.optim.clip_grad=3 actor_rollout_ref.actor.grad_clip=2 +trainer.remove_previous_ckpt_in_save=True \
          +custom_reward_function.reward_kwargs.a=1 +reward.custom_reward_function.reward_kwargs.b.c=2 \
-         actor_rollout_ref.rollout.mode=sync critic.model.fsdp_config.param_offload=true trainer.default_hdfs_dir=null",
+         actor_rollout_ref.rollout.mode=sync critic.model.fsdp_config.offload_policy=true trainer.default_hdfs_dir=null",
     ));
     assert_eq!(settings.actor.optim.clip_grad, 2.0);
     assert_eq!(
@@ -125,7 +125,7 @@ fn old_names_work_and_are_noted() {
         json!({"a": 1, "b": {"c": 2}})
     );
     assert_eq!(renamed[0].to_string(), "actor.grad_clip is read as actor.optim.clip_grad");
-    assert_eq!(inert, ["rollout.mode", "critic.model.fsdp_config.param_offload"]);
+    assert_eq!(inert, ["rollout.mode", "critic.model.fsdp_config.offload_policy"]);
 
     let off =
         super::settings("trainer.max_actor_ckpt_to_keep=3 trainer.remove_previous_ckpt=false");

@@ -8,21 +8,36 @@ use ferl_worker::machine;
 
 use crate::{Host, Summary};
 
+/// The share of a device's memory that a plan may use. The rest is for the allocator's gaps.
+const USABLE: f64 = 0.9;
+/// The driver and Ray's own processes, which may be on any node.
+const CLUSTER_BYTES: u64 = 1_500_000_000;
+/// The host memory of a GPU worker's process: Python, torch and CUDA's libraries.
+const GPU_PROCESS_BYTES: u64 = 2_000_000_000;
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct HardwareHints {
     pub dtype: Option<Dtype>,
     pub threads: Option<usize>,
+    pub sizes_as_given: bool,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Hardware {
     pub device: Device,
+    /// Also true for a GPU that is emulated on [`Device::Cpu`].
+    pub is_gpu: bool,
     pub precision: Precision,
     pub threads: usize,
-    /// All that the device has, not what is free, so that a rerun makes the same choices.
+    /// A worker's GPU, or its share of the host. It is all that there is, not what is free, so that
+    /// a rerun makes the same choices.
     pub memory: u64,
+    /// All the memory of a node, which its workers share.
+    pub host_memory: u64,
+    pub shape: Shape,
     pub layout: Layout,
-    /// The workers that share `memory`.
-    pub sharers: usize,
+    /// Whether the user's tensor split and cap on the KV pool bind the plan.
+    pub sizes_as_given: bool,
     /// Whether every worker multiplies faster from a packed copy of the weights.
     pub has_fast_products: bool,
 }
@@ -34,12 +49,21 @@ pub(crate) fn precision(dtype: Dtype) -> Precision {
     }
 }
 
+impl HardwareHints {
+    fn dtype_on(&self, device: Device) -> Dtype {
+        self.dtype.unwrap_or(if device == Device::Cpu { Dtype::Float32 } else { Dtype::Bfloat16 })
+    }
+}
+
 impl Hardware {
     /// For one worker in this process, on the best device present.
     pub fn choose(hints: &HardwareHints, host: &dyn Host, summary: &mut Summary) -> Result<Self> {
         let device = choose_device(ferl_config::Device::Auto)?;
         let shape = Shape { nodes: 1, workers_per_node: 1, on_gpus: device != Device::Cpu };
-        Ok(Self::new(hints, &this_machine(device, host)?, device, shape, Layout::SINGLE, summary))
+        let machine = this_machine(device, host)?;
+        let hardware = Self::new(hints, &machine, device, shape, Layout::SINGLE);
+        hardware.describe(hints, &machine, summary);
+        Ok(hardware)
     }
 
     /// `machine` is the least that any of the workers' nodes has.
@@ -49,48 +73,67 @@ impl Hardware {
         device: Device,
         shape: Shape,
         layout: Layout,
-        summary: &mut Summary,
     ) -> Self {
-        let usual = if device == Device::Cpu { Dtype::Float32 } else { Dtype::Bfloat16 };
-        let dtype = hints.dtype.unwrap_or(usual);
+        let (dtype, is_gpu) = (hints.dtype_on(device), machine.gpu.is_some());
         // OpenMP's threads spin, so no worker gets more than its share of the cores.
         let share = |threads: usize| (threads / shape.workers_per_node).max(1);
-        let threads = (hints.threads)
-            .map_or(share(machine.threads), |threads| threads.clamp(1, share(machine.cores)));
-        let (memory, sharers) = match &machine.gpu {
-            None => {
-                let tuning = &machine.instruction_set;
-                let each = if shape.workers() > 1 { " for each worker" } else { "" };
-                let threads = count(threads, "thread");
-                summary.add("device", format!("cpu, {threads}{each}, {dtype} ({tuning})"));
-                if let Some(advice) = dtype_advice(hints.dtype, machine.has_bf16) {
-                    summary.add("device", advice);
-                }
-                (machine.memory, shape.workers_per_node)
+        let host_share =
+            machine.memory.saturating_sub(cluster_bytes(shape)) / shape.workers_per_node as u64;
+        Self {
+            device,
+            is_gpu,
+            precision: precision(dtype),
+            threads: (hints.threads)
+                .map_or(share(machine.threads), |threads| threads.clamp(1, share(machine.cores))),
+            memory: machine.gpu.as_ref().map_or(host_share, |gpu| gpu.memory),
+            host_memory: machine.memory,
+            shape,
+            layout,
+            sizes_as_given: hints.sizes_as_given || !is_gpu,
+            has_fast_products: machine.has_fast_products && dtype == Dtype::Float32,
+        }
+    }
+
+    pub(super) fn usable_memory(&self) -> u64 {
+        (self.memory as f64 * USABLE) as u64
+    }
+
+    /// The bytes of host memory that each GPU worker may pin.
+    pub(super) fn room_to_park(&self) -> u64 {
+        let usable = (self.host_memory as f64 * USABLE) as u64;
+        let workers = self.shape.workers_per_node as u64;
+        (usable.saturating_sub(cluster_bytes(self.shape)) / workers)
+            .saturating_sub(GPU_PROCESS_BYTES)
+    }
+
+    pub fn describe(&self, hints: &HardwareHints, machine: &Machine, summary: &mut Summary) {
+        let (dtype, is_alone) = (hints.dtype_on(self.device), self.shape.workers() == 1);
+        if let Some(gpu) = &machine.gpu {
+            let name = if is_alone { self.device.to_string() } else { "cuda".into() };
+            summary.add("device", format!("{name} ({}, {}), {dtype}", gpu.name, Bytes(gpu.memory)));
+            summary.add(
+                "device",
+                "ferl has not yet been run on a GPU; its kernels check themselves, and `ferl gpu-check` tests the rest",
+            );
+        } else {
+            let (threads, tuning) = (count(self.threads, "thread"), &machine.instruction_set);
+            let each = if is_alone { "" } else { " for each worker" };
+            summary.add("device", format!("cpu, {threads}{each}, {dtype} ({tuning})"));
+            if let Some(advice) = dtype_advice(hints.dtype, machine.has_bf16) {
+                summary.add("device", advice);
             }
-            Some(gpu) => {
-                let name = if shape.workers() > 1 { "cuda".into() } else { device.to_string() };
-                summary.add(
-                    "device",
-                    format!("{name} ({}, {}), {dtype}", gpu.name, Bytes(gpu.memory)),
-                );
-                summary.add(
-                    "device",
-                    "ferl has not yet been run on a GPU; its kernels check themselves, and `ferl gpu-check` tests the rest",
-                );
-                (gpu.memory, 1)
-            }
-        };
-        if let Some(asked) = hints.threads.filter(|&asked| asked != threads) {
-            let cores = count(threads, "core");
+        }
+        if let Some(asked) = hints.threads.filter(|&asked| asked != self.threads) {
+            let cores = count(self.threads, "core");
             summary
                 .add("adapted", format!("trainer.num_threads={asked}: a worker may use {cores}"));
         }
-        let has_fast_products =
-            machine.has_fast_products && (device, dtype) == (Device::Cpu, Dtype::Float32);
-        let precision = precision(dtype);
-        Self { device, precision, threads, memory, layout, sharers, has_fast_products }
     }
+}
+
+/// The bytes of a node's memory that are not its workers'.
+pub(super) fn cluster_bytes(shape: Shape) -> u64 {
+    if shape.workers() > 1 { CLUSTER_BYTES } else { 0 }
 }
 
 /// For a CPU, whose dtype is f32 unless the user has `asked` for one.

@@ -7,6 +7,8 @@ mod memory;
 mod models;
 mod placement;
 mod sizes;
+mod split;
+mod workload;
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -17,9 +19,10 @@ use ferl_config::{Command, Resolved};
 pub(crate) use self::data::{Cursor, Epochs, Rows, SavedEpochs};
 pub(crate) use self::hardware::{Hardware, HardwareHints, precision};
 pub(crate) use self::locate::Located;
-pub(crate) use self::memory::{SamplingLoad, Workload, fit};
-pub(crate) use self::models::{Models, PassHints};
+pub(crate) use self::memory::fit;
+pub(crate) use self::models::{Models, OffloadHints, PassHints};
 pub(crate) use self::placement::{Placer, Venue, WorkerSettings};
+pub(crate) use self::workload::{SamplingLoad, Workload};
 use crate::Summary;
 
 impl Summary {

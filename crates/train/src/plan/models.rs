@@ -9,7 +9,7 @@ use ferl_cluster::Needed;
 use ferl_config::{ModelSettings, Modules};
 use ferl_data::Tokenizer;
 use ferl_model::{Adapter, Base, Lora, ModelFolder, Output};
-use ferl_protocol::{Load, Offload, PassLimits, Role, Worker, WorkerSpec};
+use ferl_protocol::{Load, Offload, Parking, PassLimits, Role, Worker, WorkerSpec};
 use ferl_worker::{LocalWorker, weights_folder};
 use serde_json::{Map, Value, json};
 
@@ -26,10 +26,27 @@ pub(crate) struct PassHints {
     pub recompute: Option<bool>,
 }
 
+/// verl's `param_offload` and `optimizer_offload`.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct OffloadHints {
+    pub params: bool,
+    pub optimiser: bool,
+}
+
+impl OffloadHints {
+    /// The least that a plan parks, if the host has room. FSDP's parameters are the f32 masters.
+    pub(super) fn asked(self) -> Offload {
+        let params = if self.params { Parking::WhenIdle } else { Parking::Never };
+        let moments = if self.optimiser { Parking::Streamed } else { Parking::Never };
+        Offload { weights: params, masters: params, moments }
+    }
+}
+
 pub(crate) struct Planned {
-    /// Its limits are set by [`super::fit`].
+    /// Its limits and its offloading are set by [`super::fit`].
     pub load: Load,
     pub hints: PassHints,
+    pub offload: OffloadHints,
     pub tokenizer_folder: PathBuf,
     /// The section of its settings, as in `critic.model`.
     pub(super) key: &'static str,
@@ -83,6 +100,7 @@ impl Models {
                 recompute: settings.enable_gradient_checkpointing,
                 ..PassHints::default()
             },
+            offload: OffloadHints::default(),
             key,
             load: Load {
                 role,
@@ -112,7 +130,6 @@ impl Models {
         let load = Load {
             role: Role::Reference,
             trained: false,
-            offload: Offload::weights(offload),
             shares_with: actor.load.lora.is_some().then_some(Role::Actor),
             lora: actor.load.lora.clone().filter(|_| keeps_adapter),
             ..actor.load.clone()
@@ -120,6 +137,7 @@ impl Models {
         self.planned.push(Planned {
             load,
             hints: PassHints::default(),
+            offload: OffloadHints { params: offload, optimiser: false },
             tokenizer_folder: actor.tokenizer_folder.clone(),
             trained_on: None,
             notes: Vec::new(),

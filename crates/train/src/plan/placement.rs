@@ -1,19 +1,22 @@
 //! Where a run's workers go: into this process, a private cluster, or a cluster that it joins.
 
-use ferl_base::{Error, Problems, Result, count};
+use ferl_base::{Bytes, Error, Problems, Result, count};
 use ferl_cluster::{Gpu, Machine, Shape};
 use ferl_config::{Deadlines, RayInitSettings, Settings, SftSettings};
 use ferl_protocol::{Device, Layout, WorkerSpec};
 use ferl_worker::machine;
 
 use super::hardware::{choose_device, this_machine};
-use super::sizes::Sizes;
+use super::memory::predict_layouts;
+use super::sizes::{Sizes, layouts};
+use super::split::Splits;
 use super::{Hardware, HardwareHints, Models, Workload, fit};
 use crate::supervisor::Supervisor;
 use crate::{Host, Summary};
 
-/// For the dry run of a GPU job on a machine that has none.
+/// The nodes in the dry run of a GPU job on a machine that has no GPU.
 const ASSUMED_GPU_BYTES: u64 = 80_000_000_000;
+const ASSUMED_HOST_BYTES: u64 = 1_000_000_000_000;
 
 /// What the settings of RL and of SFT both say about workers.
 #[derive(Clone)]
@@ -40,7 +43,11 @@ macro_rules! worker_settings {
                         tensor: engine.tensor_model_parallel_size,
                         tensor_key: concat!(stringify!($engine), ".tensor_model_parallel_size"),
                     },
-                    hints: HardwareHints { dtype: engine.dtype, threads: trainer.num_threads },
+                    hints: HardwareHints {
+                        dtype: engine.dtype,
+                        threads: trainer.num_threads,
+                        sizes_as_given: trainer.sizes_as_given,
+                    },
                     max_restarts: trainer.max_restarts,
                     deadlines: trainer.deadlines.clone(),
                     ray: settings.ray_kwargs.ray_init.clone(),
@@ -113,7 +120,7 @@ impl Placer<'_> {
     fn rehearse(&mut self, summary: &mut Summary) -> Result<WorkerSpec> {
         let (sizes, gpus) = (&self.supervisor.settings.sizes, machine::cuda_devices());
         let asked = sizes.asked(gpus);
-        if asked.workers() == 1 || asked == sizes.here(gpus, true) {
+        if asked == sizes.here(gpus, true) {
             return self.here(summary);
         }
         let mut theirs = Summary::default();
@@ -162,18 +169,16 @@ impl Placer<'_> {
         self.fit(shape, &machine, device, &format!("of the Ray cluster at {address}"), summary)
     }
 
-    /// On nodes like this machine, with GPUs if the job wants them.
+    /// On nodes like this machine, or on assumed ones if it lacks the GPUs that the job wants.
     fn as_asked(&mut self, site: &str, summary: &mut Summary) -> Result<WorkerSpec> {
         let gpus = machine::cuda_devices();
         let shape = self.supervisor.settings.sizes.asked(gpus);
-        let (device, gpu) = match (shape.on_gpus, gpus) {
-            (false, _) => (Device::Cpu, None),
-            (true, 0) => {
-                (Device::Cuda(0), Some(Gpu { name: "assumed".into(), memory: ASSUMED_GPU_BYTES }))
-            }
-            (true, _) => (Device::Cuda(0), Some(self.supervisor.host.gpu(0)?)),
+        let (device, machine) = match (shape.on_gpus, gpus) {
+            (false, _) => (Device::Cpu, Machine::here(None)?),
+            (true, 0) => (Device::Cuda(0), assumed_node(summary)?),
+            (true, _) => (Device::Cuda(0), Machine::here(Some(self.supervisor.host.gpu(0)?))?),
         };
-        self.fit(shape, &Machine::here(gpu)?, device, site, summary)
+        self.fit(shape, &machine, device, site, summary)
     }
 
     fn fit(
@@ -187,17 +192,41 @@ impl Placer<'_> {
         let WorkerSettings { sizes, hints, .. } = &self.supervisor.settings;
         let planned = &self.models.planned;
         let splits_over = |n| planned.iter().all(|it| it.load.folder.architecture.splits_over(n));
-        let layout = sizes.layout(shape, splits_over);
+        let layouts = layouts(shape, splits_over);
+        let mut hardware = Hardware::new(hints, machine, device, shape, sizes.nearest(&layouts));
+        let splits = (!hardware.sizes_as_given && layouts.len() > 1)
+            .then(|| predict_layouts(&hardware, layouts, self.models, self.workload).map(Splits))
+            .transpose()?;
+        hardware.layout = splits.as_ref().map_or(hardware.layout, Splits::best);
+
+        self.describe_workers(&hardware, site, summary);
+        hardware.describe(hints, machine, summary);
+        match splits {
+            Some(splits) => splits.describe(sizes, summary),
+            None => sizes.describe_lowered_split(shape, hardware.layout, summary),
+        }
+        sizes.describe_adapted(shape, summary);
+        fit(&hardware, self.models, self.workload, summary)
+    }
+
+    fn describe_workers(&self, hardware: &Hardware, site: &str, summary: &mut Summary) {
+        let Hardware { shape, layout: Layout { data, tensor }, .. } = *hardware;
         if shape.workers() > 1 || matches!(self.supervisor.venue, Venue::Joined(_)) {
-            let Layout { data, tensor } = layout;
             let (workers, nodes) = (count(shape.workers(), "worker"), count(shape.nodes, "node"));
             let split = format!("{data} data-parallel x {tensor} tensor-parallel");
             summary.add("workers", format!("{workers} ({split}) on {nodes} {site}"));
         }
-        let hardware = Hardware::new(hints, machine, device, shape, layout, summary);
-        sizes.describe_adapted(shape, layout, summary);
-        fit(&hardware, self.models, self.workload, summary)
     }
+}
+
+fn assumed_node(summary: &mut Summary) -> Result<Machine> {
+    let (gpu, host) = (Bytes(ASSUMED_GPU_BYTES), Bytes(ASSUMED_HOST_BYTES));
+    let line = format!(
+        "no GPU is here, so this assumes nodes with GPUs of {gpu} and {host} of host memory"
+    );
+    summary.add("device", line);
+    let gpu = Gpu { name: "assumed".into(), memory: ASSUMED_GPU_BYTES };
+    Ok(Machine { memory: ASSUMED_HOST_BYTES, ..Machine::here(Some(gpu))? })
 }
 
 fn require_tokens(host: &dyn Host) -> Result<()> {

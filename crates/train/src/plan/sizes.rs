@@ -7,6 +7,9 @@ use ferl_protocol::Layout;
 
 use crate::Summary;
 
+/// No model has more key-value heads to share out.
+const MOST_SPLIT: usize = 1024;
+
 /// What the settings ask for.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Sizes {
@@ -55,16 +58,13 @@ impl Sizes {
         Shape { nodes: 1, workers_per_node, on_gpus }
     }
 
-    /// The largest split up to the one asked for that stays on a node and that the models allow.
-    pub fn layout(&self, shape: Shape, splits_over: impl Fn(usize) -> bool) -> Layout {
-        let suits =
-            |&size: &usize| shape.workers_per_node.is_multiple_of(size) && splits_over(size);
-        let most = self.tensor.unwrap_or(1).min(shape.workers_per_node);
-        let tensor = (1..=most).rev().find(suits).unwrap_or(1);
-        Layout { data: shape.workers() / tensor, tensor }
+    /// Of `layouts`, that with the largest split up to the one asked for.
+    pub fn nearest(&self, layouts: &[Layout]) -> Layout {
+        let asked = self.tensor.unwrap_or(1);
+        *layouts.iter().rfind(|layout| layout.tensor <= asked).unwrap_or(&layouts[0])
     }
 
-    pub fn describe_adapted(&self, shape: Shape, layout: Layout, summary: &mut Summary) {
+    pub fn describe_adapted(&self, shape: Shape, summary: &mut Summary) {
         let mut adapt = |key: &str, asked: Option<usize>, given: usize, reason: String| {
             if let Some(asked) = asked.filter(|&asked| asked > given) {
                 summary.add("adapted", format!("{key}={asked}: {reason}"));
@@ -80,13 +80,25 @@ impl Sizes {
         adapt("trainer.n_gpus_per_node", self.gpus_per_node, gpus, uses.clone());
         let each = format!("{uses}, with one worker on each");
         adapt("trainer.n_workers_per_node", self.workers_per_node, shape.workers_per_node, each);
-        let split = format!(
-            "it is {}, since it must divide the key-value heads and the {} of a node",
-            layout.tensor,
-            count(shape.workers_per_node, "worker"),
-        );
-        adapt(self.tensor_key, self.tensor, layout.tensor, split);
     }
+
+    pub fn describe_lowered_split(&self, shape: Shape, layout: Layout, summary: &mut Summary) {
+        if let Some(asked) = self.tensor.filter(|&asked| asked > layout.tensor) {
+            let (key, workers) = (self.tensor_key, count(shape.workers_per_node, "worker"));
+            let line = format!(
+                "{key}={asked}: it is {}, since it must divide the key-value heads and the {workers} of a node",
+                layout.tensor,
+            );
+            summary.add("adapted", line);
+        }
+    }
+}
+
+/// The layouts whose split stays on a node and suits the models, from no split upwards.
+pub(super) fn layouts(shape: Shape, splits_over: impl Fn(usize) -> bool) -> Vec<Layout> {
+    let suits = |&size: &usize| shape.workers_per_node.is_multiple_of(size) && splits_over(size);
+    let splits = [1].into_iter().chain((2..=shape.workers_per_node.min(MOST_SPLIT)).filter(suits));
+    splits.map(|tensor| Layout { data: shape.workers() / tensor, tensor }).collect()
 }
 
 #[cfg(test)]
@@ -130,7 +142,8 @@ mod tests {
         let split = |asked, workers_per_node, heads: usize| {
             let shape = Shape { nodes: 2, workers_per_node, on_gpus: true };
             let sizes = Sizes { tensor: Some(asked), ..Sizes::default() };
-            let Layout { data, tensor } = sizes.layout(shape, |size| heads.is_multiple_of(size));
+            let Layout { data, tensor } =
+                sizes.nearest(&layouts(shape, |size| heads.is_multiple_of(size)));
             (data, tensor)
         };
         assert_eq!(split(4, 8, 8), (4, 4));

@@ -9,7 +9,7 @@ use ferl_base::{Error, Problems, Result, count};
 use ferl_config::{Period, Resolved, SftSettings, resolve_partly};
 use ferl_data::{ExampleSet, Scan, Tokenizer};
 use ferl_model::Output;
-use ferl_protocol::{Offload, Role};
+use ferl_protocol::Role;
 use serde_json::json;
 
 use self::trainer::Trainer;
@@ -145,7 +145,7 @@ fn plan_model(
     let settings @ SftSettings { data, model, trainer, .. } = &resolved.settings;
     models.seed = trainer.seed;
     let planned = models.add(Role::Actor, "model", model, Output::Tokens, true, host)?;
-    planned.load.offload = Offload::optimiser(settings.engine.optimizer_offload);
+    planned.offload.optimiser = settings.engine.optimizer_offload;
     planned.hints = PassHints {
         sequences: data.micro_batch_size_per_gpu,
         tokens: data.max_token_len_per_gpu,

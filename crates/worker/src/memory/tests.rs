@@ -1,6 +1,6 @@
 use ferl_base::{Bytes, Purpose, Stream};
 use ferl_model::{ModelFolder, Output};
-use ferl_protocol::{PassLimits, Role};
+use ferl_protocol::{Offload, PassLimits, Role};
 use serde_json::json;
 
 use super::*;
@@ -66,9 +66,9 @@ fn the_manuals_table_is_what_the_plan_calculates() {
         let footprint = Footprint { precision: Precision::Bfloat16, layout, is_gpu: true };
         let architecture = &actor.folder.architecture;
         let sizes = [
-            footprint.resident(&actor),
-            footprint.resident(&Load { trained: false, ..actor.clone() }),
-            footprint.in_transit(&actor),
+            footprint.sizes(&actor).resident(),
+            footprint.sizes(&Load { trained: false, ..actor.clone() }).resident(),
+            footprint.sizes(&actor).in_transit,
             footprint.training_per_token(architecture, true) * 16_384,
             footprint.kv_block(architecture) * kv_blocks(100_000) as u64,
         ];
@@ -88,8 +88,11 @@ fn a_trained_weight_takes_two_bytes_and_its_share_of_sixteen() {
         layout: Layout { data: 8, tensor: 1 },
         is_gpu: true,
     };
-    assert_eq!(footprint.resident(&actor), weights * (2 + 16 / 8));
-    let offloaded = Load { offload: Offload::optimiser(true), ..actor };
-    assert_eq!(footprint.between_uses(&offloaded), weights * (2 + 8 / 8));
-    assert_eq!(footprint.between_uses(&Load { trained: false, ..offloaded }), 0);
+    let sizes = footprint.sizes(&actor);
+    assert_eq!(sizes.resident(), weights * (2 + 16 / 8));
+    assert_eq!(
+        [sizes.masters, sizes.gradients, sizes.moments],
+        [weights / 2, weights / 2, weights]
+    );
+    assert_eq!(footprint.sizes(&Load { trained: false, ..actor }).resident(), weights * 2);
 }

@@ -8,13 +8,13 @@ use ferl_base::{Error, Problems, Result};
 use ferl_config::{ModelSettings, Settings};
 use ferl_data::{PromptSet, Routing, Row, SINGLE_TURN, Scan, Tokenizer};
 use ferl_model::Output;
-use ferl_protocol::{Offload, Role, WorkerSpec};
+use ferl_protocol::{Role, WorkerSpec};
 use ferl_reward::{Launcher, Overlong, RewardFunction, Scorer};
 use ferl_rollout::Judge;
 use serde_json::{Map, json};
 
 use super::Purpose;
-use crate::plan::{self, Models, PassHints, Placer, Rows, SamplingLoad, Workload};
+use crate::plan::{self, Models, OffloadHints, PassHints, Placer, Rows, SamplingLoad, Workload};
 use crate::run::{Checkpoint, ResumeSettings, find_resume};
 use crate::supervisor::Supervisor;
 use crate::{Host, Reporter, Summary};
@@ -127,7 +127,10 @@ impl Planner<'_> {
             by_tokens: actor.use_dynamic_bsz,
             ..planned.hints
         };
-        planned.load.offload = Offload::optimiser(actor.fsdp_config.optimizer_offload);
+        planned.offload = OffloadHints {
+            params: actor.fsdp_config.param_offload,
+            optimiser: actor.fsdp_config.optimizer_offload,
+        };
         let needs = algorithm.map(Algorithm::needs);
         if needs.is_some_and(|needs| needs.reference) {
             models.add_reference(
@@ -145,7 +148,10 @@ impl Planner<'_> {
                 *host,
             ))
         {
-            planned.load.offload = Offload::optimiser(critic.fsdp.optimizer_offload);
+            planned.offload = OffloadHints {
+                params: critic.fsdp.param_offload,
+                optimiser: critic.fsdp.optimizer_offload,
+            };
             planned.hints = PassHints {
                 sequences: critic.ppo_micro_batch_size_per_gpu,
                 tokens: critic.ppo_max_token_len_per_gpu,
@@ -259,7 +265,7 @@ impl Planner<'_> {
         validation: Option<&PromptSet>,
         summary: &mut Summary,
     ) -> Option<WorkerSpec> {
-        let Settings { data, rollout, .. } = self.settings;
+        let Settings { data, rollout, actor, .. } = self.settings;
         self.models.has(Role::Actor).then_some(())?;
         let summaries = || prompts.into_iter().chain(validation).map(PromptSet::summary);
         let has_agents =
@@ -280,6 +286,8 @@ impl Planner<'_> {
             group_tokens: longest_prompt + rollout.n * data.max_response_length,
             least_group_tokens: shortest.min(longest_prompt) + rollout.n * least_response,
             groups: data.train_batch_size,
+            optimiser_steps: (data.train_batch_size.div_ceil(actor.ppo_mini_batch_size.max(1)))
+                .saturating_mul(actor.ppo_epochs),
             sampling: Some(SamplingLoad {
                 longest_prompt,
                 response_tokens: data.max_response_length,

@@ -1,0 +1,68 @@
+//! The plan for CPU workers. Their heap keeps what one phase has freed, so all parts add up.
+
+use ferl_base::{Bytes, Result};
+use ferl_protocol::Offload;
+use ferl_worker::machine;
+
+use super::limits::Limits;
+use super::refusal;
+use super::sizing::Sizing;
+use crate::Summary;
+use crate::plan::hardware::{Hardware, cluster_bytes};
+
+/// Python, torch and the tokenizer.
+const RUNTIME_BYTES: u64 = 700_000_000;
+
+pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
+    let logits = sizing.logits(sizing.sampled_at_once());
+    let fixed = sizing.weights_and_optimiser() + sizing.in_transit() + logits + RUNTIME_BYTES;
+    let limits = limits(sizing, sizing.hardware.usable_memory().saturating_sub(fixed) / 2);
+    sizing.describe_adapted(&limits, summary);
+
+    let per_token = limits.passes.iter().map(|passes| passes.per_token).max().unwrap_or(0);
+    let longest = sizing.workload.longest as u64 * per_token;
+    refusal::check_device(sizing, fixed + longest + sizing.pool_bytes(sizing.least_blocks()))?;
+
+    let estimate = fixed + limits.activations() + sizing.pool_bytes(limits.sampler.kv_blocks);
+    summary.add("memory", format!("{}: {}", sizing.estimate(estimate), sizing.parts(&limits)));
+    if limits.sampler.repacks {
+        let line = "sampling keeps a packed copy of the weights in place of the activations";
+        summary.add("memory", line);
+    }
+    warn_if_busy(sizing.hardware, estimate, summary);
+    Ok(limits)
+}
+
+/// The activations and the KV pool each get `budget` bytes.
+fn limits(sizing: &Sizing, budget: u64) -> Limits {
+    let mut limits = Limits {
+        passes: sizing.models.iter().map(|model| sizing.passes(model, budget)).collect(),
+        offloads: vec![Offload::NONE; sizing.models.len()],
+        sampler: sizing.sampler(budget),
+        predicted: None,
+    };
+    limits.sampler.repacks = repacks(sizing, &limits);
+    limits
+}
+
+/// Whether to sample from a packed copy of the weights. With the sampler's largest pass, it must fit
+/// in the room of the activations, which nothing else uses then.
+fn repacks(sizing: &Sizing, limits: &Limits) -> bool {
+    let pass = sizing.sampler_pass(limits.sampler);
+    let copy = sizing.hardware.footprint().repacked(&sizing.actor().planned.load);
+    sizing.workload.sampling.is_some()
+        && sizing.hardware.has_fast_products
+        && copy.is_some_and(|copy| pass.saturating_add(copy) <= limits.activations())
+}
+
+fn warn_if_busy(hardware: &Hardware, estimate: u64, summary: &mut Summary) {
+    // Workers on other nodes have other memory.
+    let is_all_here = hardware.shape.nodes == 1;
+    let needed = estimate * hardware.shape.workers_per_node as u64 + cluster_bytes(hardware.shape);
+    if let Some(free) =
+        machine::available_memory().filter(|&free| is_all_here && free + RUNTIME_BYTES < needed)
+    {
+        let line = format!("only {} is free now, so the system may end this run", Bytes(free));
+        summary.add("memory", line);
+    }
+}

@@ -1,0 +1,68 @@
+//! What the summary says of memory on any device.
+
+use ferl_base::{Bytes, count};
+use ferl_protocol::PassLimits;
+
+use super::limits::{Limits, Passes};
+use super::sizing::{Share, Sizing};
+use crate::Summary;
+
+impl Sizing<'_> {
+    /// Says where the limits are not those that the user asked for, or that a batch could use.
+    pub(super) fn describe_adapted(&self, limits: &Limits, summary: &mut Summary) {
+        for (model, &passes) in self.models.iter().zip(&limits.passes) {
+            if model.planned.load.trained {
+                self.describe_passes(model, passes, summary);
+            }
+        }
+        if limits.sampler.kv_blocks < self.wanted_blocks() {
+            let sequences = count(limits.sampler.kv_blocks / self.least_blocks(), "sequence");
+            summary.add("adapted", format!("the KV cache holds {sequences} of full length; more run at once while they are shorter"));
+        }
+    }
+
+    fn describe_passes(
+        &self,
+        Share { planned, .. }: &Share,
+        passes: Passes,
+        summary: &mut Summary,
+    ) {
+        let (key, role, limits) = (planned.key, planned.load.role.name(), passes.limits);
+        let mut adapt = |line: String| summary.add("adapted", line);
+        if (planned.hints.recompute, limits.recompute) == (Some(false), Some(true)) {
+            adapt(format!(
+                "{key}.enable_gradient_checkpointing=false: the longest sequence fits only with it"
+            ));
+        }
+        let fitting = (limits.bytes / passes.per_token) as usize;
+        if let Some(asked) = limits.asked_tokens.filter(|&asked| asked > fitting) {
+            adapt(format!("{asked} tokens in a pass of the {role}: memory allows {fitting}"));
+        }
+        if self.workload.outgrows(limits) {
+            adapt(format!(
+                "a micro-batch of the {role} may be larger than asked, so that a prompt of {} tokens or more is not computed for each sample",
+                PassLimits::LONG_PREFIX
+            ));
+        }
+    }
+
+    /// The parts of a worker's memory, as the summary lists them.
+    pub(super) fn parts(&self, limits: &Limits) -> String {
+        let in_transit = match self.in_transit() {
+            0 => String::new(),
+            bytes => format!(", gradients in transit {}", Bytes(bytes)),
+        };
+        format!(
+            "weights and optimiser {}, activations {}, KV cache {}{in_transit}",
+            Bytes(self.weights_and_optimiser()),
+            Bytes(limits.activations()),
+            Bytes(self.pool_bytes(limits.sampler.kv_blocks)),
+        )
+    }
+
+    /// How the summary begins its line on memory.
+    pub(super) fn estimate(&self, bytes: u64) -> String {
+        let each = if self.hardware.layout.workers() > 1 { " for each worker" } else { "" };
+        format!("up to about {} of {}{each}", Bytes(bytes), Bytes(self.hardware.memory))
+    }
+}

@@ -1,0 +1,99 @@
+//! The plan for GPU workers, and what the summary says of it.
+
+use ferl_base::{Bytes, Result, count};
+use ferl_protocol::{Offload, Parking, Role};
+
+use super::limits::Limits;
+use super::phases::Phases;
+use super::refusal;
+use super::search::best_parking;
+use super::sizing::{Share, Sizing};
+use crate::Summary;
+
+pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
+    let phases = best_parking(sizing);
+    refusal::check_device(sizing, phases.least())?;
+    refusal::check_host(sizing, phases.parked())?;
+    let limits = phases.limits();
+    sizing.describe_adapted(&limits, summary);
+    describe_hints(sizing, &limits, summary);
+    describe_peaks(&phases, &limits, summary);
+    describe_pool(sizing, limits.sampler.kv_blocks, summary);
+    describe_parked(&phases, summary);
+    Ok(limits)
+}
+
+fn describe_hints(sizing: &Sizing, limits: &Limits, summary: &mut Summary) {
+    let mut adapt = |line: String| summary.add("adapted", line);
+    let pool = sizing.pool_bytes(limits.sampler.kv_blocks);
+    if !sizing.hardware.sizes_as_given && sizing.asked_pool_bytes().is_some_and(|cap| cap < pool) {
+        adapt("rollout.gpu_memory_utilization: the KV cache takes more, since it is freed before training; trainer.sizes_as_given=true keeps the cap".into());
+    }
+    if sizing.actor().planned.offload.params {
+        adapt(
+            "the actor's param_offload: the weights that the sampler computes with stay on the GPU"
+                .into(),
+        );
+    }
+    for (model, &offload) in sizing.models.iter().zip(&limits.offloads) {
+        if model.unmet_hints(offload) > 0 {
+            adapt(format!("the {}'s offload keys: the host has no room for it all", name(model)));
+        }
+    }
+}
+
+fn describe_peaks(phases: &Phases, limits: &Limits, summary: &mut Summary) {
+    let (sizing, peaks) = (phases.sizing, limits.predicted.unwrap_or_default());
+    let occurring = peaks.named().into_iter().filter(|&(_, bytes)| bytes > 0);
+    let each = occurring.map(|(name, it)| format!("{name} {}", Bytes(phases.with_context(it))));
+    let estimate = sizing.estimate(phases.in_use(peaks));
+    summary.add("memory", format!("{estimate}: {}", Vec::from_iter(each).join(", ")));
+    summary.add("memory", format!("not all at once: {}", sizing.parts(limits)));
+}
+
+fn describe_pool(sizing: &Sizing, blocks: usize, summary: &mut Summary) {
+    if blocks == 0 {
+        return;
+    }
+    let (sizes, replicas) = (&sizing.actor().sizes, sizing.hardware.layout.data);
+    let tokens = sizing.pool_bytes(blocks) / sizes.kv_per_token * replicas as u64;
+    let replicas = count(replicas, "replica");
+    let is_enough = blocks >= sizing.wanted_blocks();
+    let enough = if is_enough { ", which is all that a batch can fill" } else { "" };
+    summary.add("memory", format!("{tokens} tokens of KV cache over {replicas}{enough}"));
+}
+
+fn describe_parked(phases: &Phases, summary: &mut Summary) {
+    let hardware = phases.sizing.hardware;
+    if phases.parked() == 0 {
+        return;
+    }
+    let on_node = Bytes(phases.parked() * hardware.shape.workers_per_node as u64);
+    let host = Bytes(hardware.host_memory);
+    summary.add("offload", format!("{on_node} of a node's {host} of host memory is pinned"));
+    for (model, &offload) in phases.sizing.models.iter().zip(&phases.offloads) {
+        if offload != Offload::NONE {
+            summary.add("offload", format!("the {} parks {}", name(model), parked_parts(offload)));
+        }
+    }
+}
+
+/// As in `weights when idle, moments while sampling`.
+fn parked_parts(Offload { weights, masters, moments }: Offload) -> String {
+    let parts = [("weights", weights), ("master weights", masters), ("moments", moments)];
+    let parked = parts.into_iter().filter_map(|(part, parking)| match parking {
+        Parking::Never => None,
+        Parking::WhileSampling => Some(format!("{part} while sampling")),
+        Parking::WhenIdle => Some(format!("{part} when idle")),
+        Parking::Streamed => Some(format!("{part} between optimiser steps")),
+    });
+    Vec::from_iter(parked).join(", ")
+}
+
+fn name(model: &Share) -> &'static str {
+    match model.planned.load.role {
+        Role::Reference => "reference",
+        Role::RewardModel => "reward model",
+        role => role.name(),
+    }
+}

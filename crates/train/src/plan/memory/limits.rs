@@ -1,0 +1,129 @@
+//! The limits of passes and of the sampler that follow from a number of free bytes.
+
+use ferl_protocol::{Offload, PassLimits, PhaseBytes, SamplerLimits};
+use ferl_worker::memory::kv_blocks;
+
+use super::sizing::{Share, Sizing};
+use crate::plan::SamplingLoad;
+
+/// What a plan tells the workers. The lists have an entry for each model.
+pub(super) struct Limits {
+    pub passes: Vec<Passes>,
+    pub offloads: Vec<Offload>,
+    pub sampler: SamplerLimits,
+    pub predicted: Option<PhaseBytes>,
+}
+
+impl Limits {
+    /// The bytes of activations in the largest pass of any model.
+    pub fn activations(&self) -> u64 {
+        self.passes.iter().map(|passes| passes.activations()).max().unwrap_or(0)
+    }
+}
+
+/// How one model's sequences are cut into passes.
+#[derive(Clone, Copy)]
+pub(super) struct Passes {
+    pub limits: PassLimits,
+    /// The bytes of activations for each token: of an update, if the model is trained.
+    pub per_token: u64,
+    /// The tokens of the largest pass, if memory were no limit.
+    wanted_tokens: usize,
+}
+
+impl Passes {
+    /// The tokens of the largest pass, at `per_token` bytes each.
+    pub fn tokens(self, per_token: u64) -> usize {
+        self.wanted_tokens.min((self.limits.bytes / per_token) as usize)
+    }
+
+    pub fn activations(self) -> u64 {
+        self.tokens(self.per_token) as u64 * self.per_token
+    }
+}
+
+impl Sizing<'_> {
+    /// For activations of at most `budget` bytes, or else those of the longest sequence.
+    pub(super) fn passes(&self, Share { planned, sizes }: &Share, budget: u64) -> Passes {
+        let (hints, longest) = (planned.hints, self.workload.longest as u64);
+        let must_recompute = planned.load.trained && longest * sizes.training_per_token > budget;
+        let recompute = must_recompute.then_some(true).or(hints.recompute);
+        let per_token = match (planned.load.trained, recompute) {
+            (false, _) => sizes.forward_per_token,
+            (true, Some(true)) => sizes.recomputing_per_token,
+            (true, _) => sizes.training_per_token,
+        };
+        let limits = PassLimits {
+            // Passes of this size already multiply at full speed.
+            preferred_tokens: if self.hardware.is_gpu { 16_384 } else { 2048 },
+            bytes: budget.max(longest * per_token),
+            asked_tokens: hints.tokens,
+            asked_sequences: hints.sequences.filter(|_| hints.by_tokens != Some(true)),
+            recompute,
+            ..PassLimits::NONE
+        };
+        Passes { limits, per_token, wanted_tokens: self.wanted_tokens(limits) }
+    }
+
+    /// Whole groups up to the preferred size, or one larger group, within the user's bound.
+    fn wanted_tokens(&self, limits: PassLimits) -> usize {
+        let workload = self.workload;
+        let fitting = limits.preferred_tokens / workload.least_group_tokens.max(1);
+        let groups = fitting.min(workload.groups.div_ceil(self.hardware.layout.data));
+        (limits.preferred_tokens.min(workload.group_tokens * groups))
+            .max(workload.group_tokens)
+            .min(limits.tokens_with_prefix(workload.longest_prompt()))
+    }
+
+    /// The most responses that one replica samples at once.
+    pub(super) fn sampled_at_once(&self) -> usize {
+        let usual = if self.hardware.is_gpu { 1024 } else { 256 };
+        let sampling = self.workload.sampling.as_ref();
+        sampling.map_or(0, |sampling| sampling.max_sequences.unwrap_or(usual).max(1))
+    }
+
+    /// The KV blocks of the longest sequence, and one more.
+    pub(super) fn least_blocks(&self) -> usize {
+        self.workload.sampling.as_ref().map_or(0, |_| kv_blocks(self.workload.longest) + 1)
+    }
+
+    /// The KV blocks that one replica's share of a batch can fill.
+    pub(super) fn blocks_of(&self, sampling: &SamplingLoad, batch: (usize, usize)) -> usize {
+        let (prompts, samples) = (batch.0.div_ceil(self.hardware.layout.data), batch.1);
+        let with_blocks = if sampling.keeps_turns { usize::MAX } else { self.sampled_at_once() };
+        // A response also has the block that it starts in, and one in hand.
+        prompts.min(with_blocks) * kv_blocks(sampling.longest_prompt)
+            + (prompts * samples).min(with_blocks) * (kv_blocks(sampling.response_tokens) + 1)
+    }
+
+    /// The KV blocks that the largest batch can fill.
+    pub(super) fn wanted_blocks(&self) -> usize {
+        let Some(sampling) = &self.workload.sampling else { return 0 };
+        sampling.batches.iter().map(|&batch| self.blocks_of(sampling, batch)).max().unwrap_or(0)
+    }
+
+    /// The bytes to which `rollout.gpu_memory_utilization` would hold the KV pool.
+    pub(super) fn asked_pool_bytes(&self) -> Option<u64> {
+        let share = self.workload.sampling.as_ref()?.memory_share?;
+        Some((share * self.hardware.memory as f64) as u64)
+    }
+
+    /// With a KV pool of at most `budget` bytes, or else that of the longest sequence.
+    pub(super) fn sampler(&self, budget: u64) -> SamplerLimits {
+        let cap = self.asked_pool_bytes().filter(|_| self.hardware.sizes_as_given);
+        let fitting = budget.min(cap.unwrap_or(u64::MAX)) / self.actor().sizes.kv_block;
+        let usual_prefill = if self.hardware.is_gpu { 8192 } else { 2048 };
+        let sampling = self.workload.sampling.as_ref();
+        let prefill = sampling.map_or(1, |it| it.max_prefill_tokens.unwrap_or(usual_prefill));
+        SamplerLimits {
+            max_sequences: self.sampled_at_once().max(1),
+            max_prefill_tokens: prefill.max(1),
+            kv_blocks: self.wanted_blocks().min(fitting as usize).max(self.least_blocks()),
+            repacks: false,
+        }
+    }
+
+    pub(super) fn pool_bytes(&self, blocks: usize) -> u64 {
+        blocks as u64 * self.actor().sizes.kv_block
+    }
+}

@@ -1,0 +1,45 @@
+//! Shares out each worker's memory among weights, the KV pool and activations.
+
+mod cpu;
+mod describe;
+mod gpu;
+mod limits;
+mod phases;
+mod refusal;
+mod search;
+mod sizing;
+mod step_time;
+
+use ferl_base::Result;
+use ferl_protocol::{Place, WorkerSpec};
+
+pub(super) use self::search::{Prediction, predict_layouts};
+use self::sizing::Sizing;
+use super::{Hardware, Models, Workload};
+use crate::Summary;
+
+/// Sets each model's pass limits and offloading and the sampler's limits, or says why the run
+/// cannot fit. The spec is that of rank 0.
+pub(crate) fn fit(
+    hardware: &Hardware,
+    models: &mut Models,
+    workload: &Workload,
+    summary: &mut Summary,
+) -> Result<WorkerSpec> {
+    let sizing = Sizing::new(hardware, models, workload)?;
+    let (longest, meant) = (workload.longest, sizing.actor().sizes.max_positions);
+    if longest > meant {
+        summary.add(
+            "length",
+            format!("sequences may reach {longest} tokens, and the model is meant for {meant}"),
+        );
+    }
+    let plan = if hardware.is_gpu { gpu::plan } else { cpu::plan };
+    let limits::Limits { passes, offloads, sampler, predicted } = plan(&sizing, summary)?;
+    for ((planned, passes), offload) in models.planned.iter_mut().zip(passes).zip(offloads) {
+        (planned.load.limits, planned.load.offload) = (passes.limits, offload);
+    }
+    let Hardware { device, precision, threads, layout, .. } = *hardware;
+    let place = Place { layout, rank: 0 };
+    Ok(WorkerSpec { place, device, precision, threads, sampler, predicted })
+}

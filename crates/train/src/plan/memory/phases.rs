@@ -1,0 +1,153 @@
+//! What is on a GPU in each phase of a step, given what is parked on the host.
+
+use ferl_protocol::{Device, Offload, Parking, PhaseBytes, SamplerLimits};
+use ferl_worker::memory::ModelSizes;
+
+use super::limits::{Limits, Passes};
+use super::sizing::Sizing;
+
+/// The CUDA context and its libraries.
+const CONTEXT_BYTES: u64 = 700_000_000;
+
+/// The numbers are indices of models.
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Sampling,
+    Scoring(usize),
+    Updating(usize),
+}
+
+/// A run's memory under one choice of what to park.
+pub(super) struct Phases<'a> {
+    pub sizing: &'a Sizing<'a>,
+    /// For each model.
+    pub offloads: Vec<Offload>,
+}
+
+impl Phases<'_> {
+    /// Each phase gets all that is free in it.
+    pub fn limits(&self) -> Limits {
+        let Self { sizing, offloads } = self;
+        let passes =
+            Vec::from_iter(
+                sizing.models.iter().enumerate().map(|(index, model)| {
+                    sizing.passes(model, self.free(self.largest_phase(index)))
+                }),
+            );
+        let sampler = sizing.sampler(self.free(Phase::Sampling));
+        let predicted = Some(self.peaks(&passes, sampler));
+        Limits { passes, offloads: offloads.clone(), sampler, predicted }
+    }
+
+    /// The GPU memory that takes the longest sequence through every phase, alone and recomputed.
+    pub fn least(&self) -> u64 {
+        let models = self.sizing.models.iter();
+        let passes = Vec::from_iter(models.map(|model| self.sizing.passes(model, 0)));
+        self.in_use(self.peaks(&passes, self.sizing.sampler(0)))
+    }
+
+    /// The bytes of pinned host memory that each worker keeps.
+    pub fn parked(&self) -> u64 {
+        let models = self.sizing.models.iter().zip(&self.offloads);
+        let parts = models.flat_map(|(model, &offload)| parts(&model.sizes, offload));
+        parts.filter(|&(_, parking)| parking != Parking::Never).map(|(bytes, _)| bytes).sum()
+    }
+
+    /// The most that a GPU has in use in any phase.
+    pub fn in_use(&self, peaks: PhaseBytes) -> u64 {
+        self.with_context(peaks.sampling.max(peaks.scoring).max(peaks.updating))
+    }
+
+    /// What a GPU has in use when its tensors take `bytes`. An emulated one has no context.
+    pub fn with_context(&self, bytes: u64) -> u64 {
+        let is_emulated = self.sizing.hardware.device == Device::Cpu;
+        bytes.saturating_add(if is_emulated { 0 } else { CONTEXT_BYTES })
+    }
+
+    fn peaks(&self, passes: &[Passes], sampler: SamplerLimits) -> PhaseBytes {
+        let mut peaks = PhaseBytes::default();
+        if self.sizing.workload.sampling.is_some() {
+            let pool = self.sizing.pool_bytes(sampler.kv_blocks);
+            peaks.sampling = self.fixed(Phase::Sampling).saturating_add(pool);
+        }
+        for (index, (model, passes)) in self.sizing.models.iter().zip(passes).enumerate() {
+            // A sequence is never split, whatever size of pass the user asked for.
+            let activations = |per_token| {
+                passes.tokens(per_token).max(self.sizing.workload.longest) as u64 * per_token
+            };
+            let scoring = activations(model.sizes.forward_per_token);
+            peaks.scoring = peaks.scoring.max(self.fixed(Phase::Scoring(index)) + scoring);
+            if model.planned.load.trained {
+                let work = activations(passes.per_token).max(self.streamed(index));
+                peaks.updating = peaks.updating.max(self.fixed(Phase::Updating(index)) + work);
+            }
+        }
+        peaks
+    }
+
+    /// The phase in which a model's activations have the least room.
+    fn largest_phase(&self, index: usize) -> Phase {
+        match self.sizing.models[index].planned.load.trained {
+            true => Phase::Updating(index),
+            false => Phase::Scoring(index),
+        }
+    }
+
+    /// The bytes left for the KV pool, or for the learner's activations.
+    fn free(&self, phase: Phase) -> u64 {
+        self.sizing.hardware.usable_memory().saturating_sub(self.with_context(self.fixed(phase)))
+    }
+
+    /// The bytes of all other tensors.
+    fn fixed(&self, phase: Phase) -> u64 {
+        let sizing = self.sizing;
+        let resident: u64 = (0..sizing.models.len()).map(|index| self.resident(index, phase)).sum();
+        let own = match phase {
+            Phase::Sampling => (sizing.sampler_pass(sizing.sampler(0)))
+                .saturating_add(sizing.logits(sizing.sampled_at_once())),
+            Phase::Scoring(_) => sizing.logits(0),
+            Phase::Updating(index) => {
+                let sizes = &sizing.models[index].sizes;
+                sizing.logits(0) + sizes.gradients + sizes.in_transit
+            }
+        };
+        own.saturating_add(resident)
+    }
+
+    /// The bytes of one model's weights and optimiser state that are on the GPU.
+    fn resident(&self, index: usize, phase: Phase) -> u64 {
+        let (sizes, offload) = (&self.sizing.models[index].sizes, self.offloads[index]);
+        let has_weights = match offload.weights {
+            Parking::Never => true,
+            Parking::WhileSampling => phase != Phase::Sampling,
+            _ => [Phase::Scoring(index), Phase::Updating(index)].contains(&phase),
+        };
+        // Optimiser state returns with an update, and scoring comes before all updates.
+        let has_state = |parking| match parking {
+            Parking::Never => true,
+            Parking::WhileSampling => matches!(phase, Phase::Updating(_)),
+            Parking::WhenIdle => phase == Phase::Updating(index),
+            Parking::Streamed => false,
+        };
+        sizes.weights * u64::from(has_weights)
+            + sizes.masters * u64::from(has_state(offload.masters))
+            + sizes.moments * u64::from(has_state(offload.moments))
+    }
+
+    /// The bytes of the two buckets of streamed state in an optimiser step, which has no activations.
+    fn streamed(&self, index: usize) -> u64 {
+        let Offload { masters, moments, .. } = self.offloads[index];
+        let vectors =
+            u64::from(masters == Parking::Streamed) + 2 * u64::from(moments == Parking::Streamed);
+        2 * vectors * self.sizing.models[index].sizes.largest_bucket
+    }
+}
+
+/// The bytes of a model's weights, masters and moments, each with when it is parked.
+pub(super) fn parts(sizes: &ModelSizes, offload: Offload) -> [(u64, Parking); 3] {
+    [
+        (sizes.weights, offload.weights),
+        (sizes.masters, offload.masters),
+        (sizes.moments, offload.moments),
+    ]
+}

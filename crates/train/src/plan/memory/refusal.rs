@@ -1,0 +1,72 @@
+//! The errors for a run that does not fit. A summary has the word `needs` only where it quotes one.
+
+use ferl_base::{Bytes, Error, Result, count};
+
+use super::sizing::Sizing;
+use crate::plan::Hardware;
+
+/// `least` is what a worker's device must hold to get through the longest sequence.
+pub(super) fn check_device(sizing: &Sizing, least: u64) -> Result<()> {
+    if least <= sizing.hardware.memory {
+        return Ok(());
+    }
+    let (weights, longest) = (sizing.weights_and_optimiser(), sizing.workload.longest);
+    let (lack, more_memory) = lack(sizing.hardware, Bytes(least));
+    let cause = format!(
+        "{lack}: weights and optimiser take {}, and a sequence may have {longest} tokens",
+        Bytes(weights)
+    );
+    let remedy = if weights < least / 2 {
+        "lower the length limits (data.max_prompt_length and data.max_response_length, or data.max_length)"
+    } else {
+        fewer_weights(sizing)
+    };
+    Err(Error::new("model.path", cause, format!("{more_memory}{remedy}")))
+}
+
+/// `parked` is the least that each worker must keep on the host for the rest to fit on its GPU.
+pub(super) fn check_host(sizing: &Sizing, parked: u64) -> Result<()> {
+    let hardware = sizing.hardware;
+    if parked <= hardware.room_to_park() {
+        return Ok(());
+    }
+    let workers = hardware.shape.workers_per_node;
+    let cause = format!(
+        "each node needs {} of host memory for what does not fit on its {}, and can spare {} of its {}",
+        Bytes(parked * workers as u64),
+        count(workers, "GPU"),
+        Bytes(hardware.room_to_park() * workers as u64),
+        Bytes(hardware.host_memory),
+    );
+    let remedy = format!("use more nodes or more host memory, or {}", fewer_weights(sizing));
+    Err(Error::new("model.path", cause, remedy))
+}
+
+/// What is missing, and the start of a remedy that gives each worker more memory.
+fn lack(hardware: &Hardware, least: Bytes) -> (String, &'static str) {
+    let (device, memory) = (hardware.device, Bytes(hardware.memory));
+    let each = format!("each worker needs at least {least} of memory, and has {memory}");
+    match hardware.shape.workers_per_node {
+        _ if hardware.shape.workers() == 1 => {
+            (format!("this run needs at least {least} of memory, and {device} has {memory}"), "")
+        }
+        sharers @ 2.. if !hardware.is_gpu => (
+            format!("{each}, since {sharers} share a host's {}", Bytes(hardware.host_memory)),
+            "lower trainer.n_workers_per_node, or ",
+        ),
+        _ if hardware.sizes_as_given => (
+            each,
+            "use more workers or a larger rollout.tensor_model_parallel_size (engine.tensor_model_parallel_size in sft), or ",
+        ),
+        _ => (each, "use more or larger GPUs, or "),
+    }
+}
+
+fn fewer_weights(sizing: &Sizing) -> &'static str {
+    let mut loads = sizing.models.iter().map(|model| &model.planned.load);
+    if loads.any(|load| load.trained && load.lora.is_none()) {
+        "train a LoRA adapter instead (model.lora_rank=16), or choose a smaller model"
+    } else {
+        "choose a smaller model, or compute in bfloat16 (rollout.dtype, or engine.dtype in sft)"
+    }
+}

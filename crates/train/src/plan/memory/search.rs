@@ -1,0 +1,119 @@
+//! Tries every choice of what to park, in every layout, and keeps the fastest that fits.
+
+use std::fmt;
+
+use ferl_base::Result;
+use ferl_protocol::{Layout, Offload, Parking, Role};
+
+use super::phases::{Phases, parts};
+use super::sizing::{Share, Sizing};
+use super::step_time::step_seconds;
+use crate::plan::{Hardware, Models, Workload};
+
+/// What a plan costs. Plans are compared by these fields, in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::plan) struct Prediction {
+    /// The bytes that a GPU lacks for the longest sequence.
+    gpu_shortfall: u64,
+    /// The bytes that the host lacks for what a worker parks.
+    host_shortfall: u64,
+    /// The bytes that the longest sequence takes of the margin for the allocator's gaps.
+    margin_taken: u64,
+    /// The parts of models that are parked less than the user asked.
+    unmet_hints: usize,
+    step_nanoseconds: u64,
+}
+
+impl Prediction {
+    fn of(phases: &Phases) -> Self {
+        let (sizing, least) = (phases.sizing, phases.least());
+        let models = sizing.models.iter().zip(&phases.offloads);
+        Self {
+            gpu_shortfall: least.saturating_sub(sizing.hardware.memory),
+            host_shortfall: phases.parked().saturating_sub(sizing.hardware.room_to_park()),
+            margin_taken: least.saturating_sub(sizing.hardware.usable_memory()),
+            unmet_hints: models.map(|(model, &offload)| model.unmet_hints(offload)).sum(),
+            step_nanoseconds: (step_seconds(sizing, &phases.limits()) * 1e9) as u64,
+        }
+    }
+}
+
+impl fmt::Display for Prediction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.gpu_shortfall.max(self.host_shortfall), self.margin_taken) {
+            (1.., _) => f.write_str("no room"),
+            (0, 1..) => f.write_str("a tight fit"),
+            (0, 0) => write!(f, "{:.1} s", self.step_nanoseconds as f64 / 1e9),
+        }
+    }
+}
+
+/// The best plan's cost in each of `layouts`, on GPUs.
+pub(in crate::plan) fn predict_layouts(
+    hardware: &Hardware,
+    layouts: Vec<Layout>,
+    models: &Models,
+    workload: &Workload,
+) -> Result<Vec<(Layout, Prediction)>> {
+    let predict = |layout| {
+        let hardware = Hardware { layout, ..*hardware };
+        let sizing = Sizing::new(&hardware, models, workload)?;
+        Ok((layout, Prediction::of(&best_parking(&sizing))))
+    };
+    layouts.into_iter().map(predict).collect()
+}
+
+/// If none fits, the nearest miss.
+pub(super) fn best_parking<'a>(sizing: &'a Sizing<'a>) -> Phases<'a> {
+    let mut choices = vec![Vec::new()];
+    for model in &sizing.models {
+        let extend = |chosen: Vec<Offload>| {
+            model.offloads().into_iter().map(move |offload| [&chosen[..], &[offload]].concat())
+        };
+        choices = choices.into_iter().flat_map(extend).collect();
+    }
+    let plans = choices.into_iter().map(|offloads| Phases { sizing, offloads });
+    plans.min_by_key(Prediction::of).expect("parking nothing is a choice")
+}
+
+impl Share<'_> {
+    /// For its weights, masters and moments, the most that a worker can park them.
+    fn most_parking(&self) -> [Parking; 3] {
+        let load = &self.planned.load;
+        // The sampler computes with the actor's weights.
+        let weights_stay = load.role == Role::Actor || load.shares_with.is_some();
+        let most = Offload {
+            weights: if weights_stay { Parking::Never } else { Parking::WhenIdle },
+            masters: Parking::Streamed,
+            moments: Parking::Streamed,
+        };
+        parts(&self.sizes, most).map(|(bytes, most)| if bytes == 0 { Parking::Never } else { most })
+    }
+
+    /// Every choice for this model, those that park less first.
+    fn offloads(&self) -> Vec<Offload> {
+        use Parking::{Never, Streamed, WhenIdle, WhileSampling};
+        let [weights, masters, moments] = self.most_parking().map(|most| {
+            [Never, WhileSampling, WhenIdle, Streamed].into_iter().filter(move |&it| it <= most)
+        });
+        let mut offloads = Vec::new();
+        for weights in weights {
+            for masters in masters.clone() {
+                offloads.extend(moments.clone().map(|moments| Offload {
+                    weights,
+                    masters,
+                    moments,
+                }));
+            }
+        }
+        offloads
+    }
+
+    /// How many of its parts `offload` parks less than the user asked and a worker could.
+    pub(super) fn unmet_hints(&self, offload: Offload) -> usize {
+        let [asked, given] =
+            [self.planned.offload.asked(), offload].map(|it| parts(&self.sizes, it));
+        let parts = asked.into_iter().zip(given).zip(self.most_parking());
+        parts.filter(|&(((_, asked), (_, given)), most)| given < asked.min(most)).count()
+    }
+}

@@ -1,0 +1,63 @@
+//! All that a memory plan is a function of: the hardware, the workload and the models' sizes.
+
+use ferl_base::Result;
+use ferl_protocol::SamplerLimits;
+use ferl_worker::memory::{Footprint, ModelSizes};
+
+use crate::plan::models::Planned;
+use crate::plan::{Hardware, Models, Workload};
+
+pub(super) struct Sizing<'a> {
+    pub hardware: &'a Hardware,
+    pub workload: &'a Workload,
+    /// The actor is first.
+    pub models: Vec<Share<'a>>,
+}
+
+/// One worker's share of a model.
+pub(super) struct Share<'a> {
+    pub planned: &'a Planned,
+    pub sizes: ModelSizes,
+}
+
+impl<'a> Sizing<'a> {
+    pub fn new(hardware: &'a Hardware, models: &'a Models, workload: &'a Workload) -> Result<Self> {
+        workload.check_responses()?;
+        let share = |planned: &'a Planned| Share {
+            planned,
+            sizes: hardware.footprint().sizes(&planned.load),
+        };
+        Ok(Self { hardware, workload, models: models.planned.iter().map(share).collect() })
+    }
+
+    pub fn actor(&self) -> &Share<'a> {
+        &self.models[0]
+    }
+
+    /// The bytes of all weights, gradients and optimiser state, wherever they are kept.
+    pub fn weights_and_optimiser(&self) -> u64 {
+        self.models.iter().map(|model| model.sizes.resident()).sum()
+    }
+
+    /// The most bytes of gradients on their way to other replicas.
+    pub fn in_transit(&self) -> u64 {
+        self.models.iter().map(|model| model.sizes.in_transit).max().unwrap_or(0)
+    }
+
+    /// The bytes of logits, while `sampled` sequences are sampled at once.
+    pub fn logits(&self, sampled: usize) -> u64 {
+        self.hardware.footprint().logits(&self.actor().planned.load.folder.architecture, sampled)
+    }
+
+    /// The bytes of activations in the sampler's largest pass.
+    pub fn sampler_pass(&self, limits: SamplerLimits) -> u64 {
+        let architecture = &self.actor().planned.load.folder.architecture;
+        self.hardware.footprint().sampler_pass(architecture, limits)
+    }
+}
+
+impl Hardware {
+    pub(super) fn footprint(&self) -> Footprint {
+        Footprint { precision: self.precision, layout: self.layout, is_gpu: self.is_gpu }
+    }
+}

@@ -1,0 +1,112 @@
+//! The predicted time of a step on GPUs, by which plans are compared.
+//!
+//! Every response runs to its limit. The rates are assumed, for H100s with NVLink, and none has been
+//! measured. Only their ratios matter to a choice. The manual's page on memory states the model.
+
+use ferl_protocol::{Offload, Parking};
+use ferl_worker::memory::ModelSizes;
+
+use super::limits::{Limits, Passes};
+use super::sizing::{Share, Sizing};
+
+/// 40% of the bf16 peak.
+const FLOPS_PER_S: f64 = 400e12;
+/// 70% of the GPU memory's bandwidth.
+const MEMORY_BYTES_PER_S: f64 = 2.3e12;
+/// Between the GPUs of a node.
+const NVLINK_BYTES_PER_S: f64 = 200e9;
+/// Between nodes, for each GPU.
+const NETWORK_BYTES_PER_S: f64 = 25e9;
+/// Between a GPU and pinned host memory.
+const PCIE_BYTES_PER_S: f64 = 25e9;
+/// The host's time to launch a layer's kernels and its two all-reduces, with no graph to replay.
+const LAYER_LAUNCH_S: f64 = 250e-6;
+/// What each doubling of the split adds to a step: products narrow, and workers wait for each other.
+const SPLIT_SLOWDOWN: f64 = 0.05;
+
+pub(super) fn step_seconds(sizing: &Sizing, limits: &Limits) -> f64 {
+    let models = sizing.models.iter().zip(&limits.passes).zip(&limits.offloads);
+    let learning = models.map(|((model, &passes), &offload)| {
+        scoring(sizing, model) + updating(sizing, model, passes) + copying(sizing, model, offload)
+    });
+    let slowdown = 1.0 + SPLIT_SLOWDOWN * (sizing.hardware.layout.tensor as f64).log2();
+    slowdown * (sampling(sizing, limits.sampler.kv_blocks) + learning.sum::<f64>())
+}
+
+/// A smaller pool runs fewer responses at once, so the weights are read in more passes.
+fn sampling(sizing: &Sizing, kv_blocks: usize) -> f64 {
+    let Some(sampling) = &sizing.workload.sampling else { return 0.0 };
+    let Some(&batch @ (prompts, samples)) = sampling.batches.first() else { return 0.0 };
+    let (sizes, layout) = (&sizing.actor().sizes, sizing.hardware.layout);
+    let prompts = prompts.div_ceil(layout.data) as f64;
+    let responses = (prompts * samples as f64).max(1.0);
+    let pool_share = (kv_blocks as f64 / sizing.blocks_of(sampling, batch) as f64).min(1.0);
+    let rows = responses.min(sizing.sampled_at_once() as f64) * pool_share;
+
+    let (prompt, response) = (sampling.longest_prompt as f64, sampling.response_tokens as f64);
+    let keys_and_values = (prompt + response / 2.0) * sizes.kv_per_token as f64;
+    let on_gpu = (sizes.read_per_pass as f64 + rows * keys_and_values) / MEMORY_BYTES_PER_S
+        + rows * forward(sizes, 0.0);
+    let on_host = if layout.tensor > 1 { sizes.layers as f64 * LAYER_LAUNCH_S } else { 0.0 };
+    let prefill = prompts * prompt * forward(sizes, prompt / 2.0);
+    prefill + responses * response / rows * on_gpu.max(on_host)
+}
+
+/// One forward pass over a replica's share of the batch.
+fn scoring(sizing: &Sizing, model: &Share) -> f64 {
+    replica_tokens(sizing) * forward(&model.sizes, sizing.workload.longest as f64 / 2.0)
+}
+
+/// Each pass reduce-scatters the whole gradient beside its arithmetic.
+fn updating(sizing: &Sizing, model: &Share, passes: Passes) -> f64 {
+    if !model.planned.load.trained {
+        return 0.0;
+    }
+    let (sizes, limits) = (&model.sizes, passes.limits);
+    let asked =
+        limits.asked_sequences.unwrap_or(usize::MAX).saturating_mul(sizing.workload.longest);
+    let count = replica_tokens(sizing) / passes.tokens(passes.per_token).min(asked).max(1) as f64;
+    // A backward pass is two forward passes' work.
+    let forwards = if limits.recompute == Some(true) { 4.0 } else { 3.0 };
+    let memory = forwards * (sizes.read_per_pass + sizes.whole_gradient) as f64;
+    let on_gpu = forwards * scoring(sizing, model) + count * memory / MEMORY_BYTES_PER_S;
+    on_gpu.max(count * reduce_scatter(sizing, sizes.whole_gradient))
+}
+
+/// Copies to and from the host, counted as if no other work hid them.
+fn copying(sizing: &Sizing, Share { planned, sizes }: &Share, offload: Offload) -> f64 {
+    let of_weights = match offload.weights {
+        Parking::Never => 0.0,
+        _ if !planned.load.trained => 1.0,
+        Parking::WhileSampling => 2.0,
+        _ => 3.0,
+    };
+    let of_state = |parking| match parking {
+        Parking::Never => 0.0,
+        Parking::Streamed => 2.0 * sizing.workload.optimiser_steps as f64,
+        _ => 2.0,
+    };
+    let bytes = sizes.weights as f64 * of_weights
+        + sizes.masters as f64 * of_state(offload.masters)
+        + sizes.moments as f64 * of_state(offload.moments);
+    bytes / PCIE_BYTES_PER_S
+}
+
+/// The seconds for one token that attends to `context` others, with a split's all-reduces.
+fn forward(sizes: &ModelSizes, context: f64) -> f64 {
+    (sizes.flops_per_token as f64 + context * sizes.flops_per_key as f64) / FLOPS_PER_S
+        + sizes.all_reduced_per_token as f64 / NVLINK_BYTES_PER_S
+}
+
+fn reduce_scatter(sizing: &Sizing, bytes: u64) -> f64 {
+    let (shape, layout) = (sizing.hardware.shape, sizing.hardware.layout);
+    let replicas_on_node = (shape.workers_per_node / layout.tensor) as f64;
+    let between_nodes = (replicas_on_node * NETWORK_BYTES_PER_S).min(NVLINK_BYTES_PER_S);
+    let rate = if shape.nodes > 1 { between_nodes } else { NVLINK_BYTES_PER_S };
+    bytes as f64 * (1.0 - 1.0 / layout.data as f64) / rate
+}
+
+fn replica_tokens(sizing: &Sizing) -> f64 {
+    let groups = sizing.workload.groups.div_ceil(sizing.hardware.layout.data);
+    groups as f64 * sizing.workload.group_tokens as f64
+}

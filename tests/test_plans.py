@@ -1,0 +1,161 @@
+"""Dry runs of jobs for GPUs, from configs alone. They assume nodes of 80 GB GPUs and 1 TB."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+
+from support.data import make_rows, write_rows
+from support.runs import KL_LOSS, PPO
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it would plan for this GPU")
+
+FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+# The family, the published sizes in the order of FIELDS, the vocabulary and billions of weights.
+CONFIGS = {
+    "Qwen2.5-7B": ("qwen2", [3584, 18944, 28, 28, 4], 152064, 7.62),
+    "Qwen2.5-32B": ("qwen2", [5120, 27648, 64, 40, 8], 152064, 32.76),
+    "Qwen2.5-72B": ("qwen2", [8192, 29568, 80, 64, 8], 152064, 72.71),
+    "Qwen3-8B": ("qwen3", [4096, 12288, 36, 32, 8], 151936, 8.19),
+    "Qwen3-32B": ("qwen3", [5120, 25600, 64, 64, 8], 151936, 32.76),
+    "Llama-3.1-8B": ("llama", [4096, 14336, 32, 32, 8], 128256, 8.03),
+}
+# The sizes of verl's GRPO examples.
+JOB = [
+    "trainer.device=auto",
+    "trainer.n_gpus_per_node=8",
+    "data.train_batch_size=1024",
+    "data.max_prompt_length=512",
+    "data.max_response_length=1024",
+    "actor.ppo_mini_batch_size=256",
+    "rollout.n=5",
+    *KL_LOSS,
+]
+SPLIT_OF_2 = "rollout.tensor_model_parallel_size=2"
+AS_GIVEN = "trainer.sizes_as_given=true"
+VERL_HINTS = [
+    SPLIT_OF_2,
+    "rollout.gpu_memory_utilization=0.4",
+    "model.enable_gradient_checkpointing=true",
+    "actor.ppo_micro_batch_size_per_gpu=32",
+    "ref.fsdp_config.param_offload=true",
+    *(
+        f"{section}.{part}_offload=true"
+        for section in ["actor.fsdp_config", "critic.model.fsdp_config"]
+        for part in ["param", "optimizer"]
+    ),
+]
+with_and_without_hints = pytest.mark.parametrize("hints", [[], VERL_HINTS], ids=["plain", "hints"])
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("plans") / "train.parquet", make_rows(1024))
+
+
+@pytest.fixture
+def plan(train, models, rows, tmp_path, monkeypatch):
+    """Gives the lines under `as asked`, or for a job that is refused, all that is printed."""
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+
+    def run(name: str, *keys: str, status: int = 0) -> str:
+        (family, sizes, vocabulary, _), folder = CONFIGS[name], tmp_path / name
+        weights = shutil.ignore_patterns("*.safetensors")
+        shutil.copytree(models[family], folder, ignore=weights, dirs_exist_ok=True)
+        config = json.loads((folder / "config.json").read_text())
+        config.pop("layer_types", None)
+        config |= dict(zip(FIELDS.split(), sizes, strict=True))
+        config |= {"head_dim": 128, "vocab_size": vocabulary, "tie_word_embeddings": False}
+        (folder / "config.json").write_text(json.dumps(config))
+        paths = [f"model.path={folder}", f"critic.model.path={folder}", f"data.train_files={rows}"]
+        err = train("--dry-run", *paths, *JOB, *keys, status=status).err
+        lines = err if status else err.partition("as asked")[2]
+        assert ("needs" in lines) == (status != 0)
+        return lines
+
+    return run
+
+
+def gigabytes(plan: str, before: str) -> float:
+    return float(re.search(rf"{before} ([\d.]+) GB", plan)[1])
+
+
+def split(plan: str) -> int:
+    return int(re.search(r"x (\d+) tensor-parallel", plan)[1])
+
+
+def kv_tokens(plan: str) -> int:
+    return int(re.search(r"(\d+) tokens of KV cache", plan)[1])
+
+
+@with_and_without_hints
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("Qwen2.5-7B", [*PPO, "rollout.n=1"]),
+        ("Qwen2.5-32B", ["trainer.nnodes=2", SPLIT_OF_2]),
+        ("Qwen3-32B", ["trainer.nnodes=2", SPLIT_OF_2]),
+        ("Qwen3-8B", ["data.max_response_length=32768"]),
+        ("Llama-3.1-8B", ["data.max_response_length=32768"]),
+    ],
+)
+def test_ordinary_jobs_fit_with_a_margin(plan, name, keys, hints):
+    found = plan(name, *keys, *hints)
+    assert "assumes nodes with GPUs of 80.0 GB and 1.0 TB of host memory" in found
+    peaks = [gigabytes(found, phase) for phase in ["sampling", "scoring", "updating"]]
+    assert gigabytes(found, "up to about") == max(peaks) <= 72
+    # Whatever is parked, an update has the actor's bf16 weights and a shard of its f32 gradient.
+    workers = int(re.search(r"(\d+) workers", found)[1])
+    assert peaks[2] > CONFIGS[name][3] * (2 / split(found) + 4 / workers)
+
+
+@with_and_without_hints
+@pytest.mark.parametrize("name", ["Qwen3-8B", "Llama-3.1-8B"])
+def test_an_8b_model_on_8_gpus_gets_a_large_kv_cache(plan, name, hints):
+    found = plan(name, *hints)
+    assert kv_tokens(found) >= 2_400_000 and split(found) == 1
+    assert "the reference parks weights" in found
+    _, (_, _, layers, _, heads), _, billions = CONFIGS[name]
+    pool = kv_tokens(found) / 8 * (2 * layers * heads * 128 * 2) / 1e9
+    assert pool + 2 * billions < gigabytes(found, "sampling") <= 72
+    for adapted in [f"{SPLIT_OF_2}: the plan chose 1", "gpu_memory_utilization", "param_offload"]:
+        assert (adapted in found) == bool(hints)
+    asked = "the actor parks master weights when idle, moments between optimiser steps"
+    assert (asked in found) == bool(hints)
+
+
+def test_nothing_is_parked_unless_it_pays(plan):
+    found = plan("Qwen3-8B", "rollout.n=1", "data.max_response_length=64")
+    assert "all that a batch can fill" in found and "parks" not in found
+
+
+def test_the_split_is_raised_beyond_the_smallest_that_fits(plan):
+    found = plan("Qwen2.5-32B", "trainer.nnodes=2", SPLIT_OF_2, "data.max_response_length=8192")
+    times = {int(size): float(time) for time, size in re.findall(r"([\d.]+) s at (\d+)", found)}
+    assert "no room at 1" in found and 2 in times
+    assert split(found) == min(times, key=times.get) > 2
+
+
+def test_sizes_as_given_bind_the_plan(plan):
+    found = plan("Qwen3-8B", SPLIT_OF_2, "rollout.gpu_memory_utilization=0.4", AS_GIVEN)
+    assert split(found) == 2 and gigabytes(found, "KV cache") == 32
+    assert "chosen by" not in found and "gpu_memory_utilization" not in found
+
+
+def test_a_job_that_does_not_fit_says_what_it_needs(plan):
+    found = plan("Qwen2.5-32B", "trainer.nnodes=2", AS_GIVEN, status=1)
+    assert "needs at least" in found
+    found = plan("Qwen2.5-72B", *PPO, status=1)
+    assert re.search(r"each node needs [\d.]+ TB of host memory", found)
+
+
+def test_offload_keys_give_way_to_the_hosts_memory(plan):
+    found = plan("Qwen2.5-32B", *PPO, *VERL_HINTS, "trainer.nnodes=1")
+    assert "the host has no room" in found
+
+
+def test_a_job_for_one_gpu_is_planned_too(plan):
+    found = plan("Qwen2.5-7B", "trainer.n_gpus_per_node=1", "model.lora_rank=16")
+    assert kv_tokens(found) > 500_000 and "over 1 replica" in found
