@@ -5,11 +5,19 @@ use std::fs;
 use std::mem::MaybeUninit;
 use std::path::Path;
 
+use ferl_base::Result;
+use ferl_kernels::cuda::Gpu;
 use ferl_protocol::{Device, Precision};
 use tch::Kind;
 
 pub fn cuda_devices() -> usize {
     tch::Cuda::device_count().max(0) as usize
+}
+
+/// The name and the bytes of the GPU that this process emulates for a worker on the CPU, if any.
+pub fn emulated_gpu() -> Result<Option<(String, u64)>> {
+    let gpu = Gpu::open(tch::Device::Cpu)?;
+    Ok(gpu.map(|gpu| (gpu.properties.identity.clone(), gpu.properties.total_memory)))
 }
 
 /// The cores that affinity and cgroup limits leave to this process.

@@ -1,7 +1,7 @@
 //! The device, precision and threads of each worker.
 
 use ferl_base::{Bytes, Error, Result, count};
-use ferl_cluster::{Machine, Shape};
+use ferl_cluster::{Gpu, Machine, Shape};
 use ferl_config::Dtype;
 use ferl_protocol::{Device, Layout, Precision};
 use ferl_worker::machine;
@@ -60,7 +60,7 @@ impl Hardware {
     pub fn choose(hints: &HardwareHints, host: &dyn Host, summary: &mut Summary) -> Result<Self> {
         let device = choose_device(ferl_config::Device::Auto)?;
         let shape = Shape { nodes: 1, workers_per_node: 1, on_gpus: device != Device::Cpu };
-        let machine = this_machine(device, host)?;
+        let machine = this_machine(device, shape, host)?;
         let hardware = Self::new(hints, &machine, device, shape, Layout::SINGLE);
         hardware.describe(hints, &machine, summary);
         Ok(hardware)
@@ -149,9 +149,11 @@ fn dtype_advice(asked: Option<Dtype>, has_bf16: bool) -> Option<&'static str> {
     }
 }
 
-pub(super) fn this_machine(device: Device, host: &dyn Host) -> Result<Machine> {
+pub(super) fn this_machine(device: Device, shape: Shape, host: &dyn Host) -> Result<Machine> {
     Machine::here(match device {
-        Device::Cpu => None,
+        // Only a worker in this process shares its emulator.
+        Device::Cpu if shape.workers() > 1 => None,
+        Device::Cpu => machine::emulated_gpu()?.map(|(name, memory)| Gpu { name, memory }),
         Device::Cuda(index) => Some(host.gpu(index)?),
     })
 }

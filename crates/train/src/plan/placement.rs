@@ -158,7 +158,7 @@ impl Placer<'_> {
             summary.add("workers", line);
         }
         let site = "in a private Ray cluster, which ends with the run";
-        self.fit(shape, &this_machine(device, *host)?, device, site, summary)
+        self.fit(shape, &this_machine(device, shape, *host)?, device, site, summary)
     }
 
     fn on_cluster(&mut self, address: &str, summary: &mut Summary) -> Result<WorkerSpec> {
