@@ -9,11 +9,14 @@
 #   make demo           train a small model on word problems; METHOD=ppo, dapo, spin or lora, and
 #                       ARGS for ferl train, are optional
 #   make bench          time ferl and TRL side by side; see ARGS=--help
-#   make gpu-check      try ferl on this machine's GPU, and write gpu-check.txt
+#   make gpu-check      try ferl on this machine's GPU, and write gpu-check.txt and gpu-check.json
+#   make rehearse-gpu-check PYTHON=python3.12  run that check from the wheel on the emulator, offline
+#                       and with only our GPU machine's packages; WHEEL=FILE saves building one
 #   make test-install   install the wheel and the last commit in new environments (slow)
 #   make pins           resolve requirements/*.in again (needs uv)
 
 PYTHON ?= python3
+REHEARSAL ?= .venv-gpu-machine
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
@@ -28,7 +31,7 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 need = @$(1) >/dev/null 2>&1 || { echo "error: $(2)" >&2; exit 1; }
 python_from = $(1) -c 'import sys; sys.exit(sys.version_info < (3, $(2)))'
 
-.PHONY: setup wheel test test-slow test-ray test-ray-oldest lint demo bench gpu-check test-install pins tools
+.PHONY: setup wheel test test-slow test-ray test-ray-oldest lint demo bench gpu-check rehearse-gpu-check test-install pins tools
 .NOTPARALLEL:
 
 setup: $(BIN)/ferl
@@ -69,6 +72,13 @@ bench: setup .venv-bench/installed
 
 gpu-check: setup .venv/test.installed
 	$(BIN)/ferl gpu-check $(ARGS)
+
+OFFLINE := unshare --map-root-user --net
+rehearse-gpu-check: $(if $(WHEEL),,wheel) $(REHEARSAL)/installed
+	$(call need,$(OFFLINE) true,It takes unshare and user namespaces to cut off the network.)
+	rm -rf $(REHEARSAL)/ferl
+	$(OFFLINE) $(REHEARSAL)/bin/python -m pip install --no-deps --no-index --target $(REHEARSAL)/ferl $(or $(WHEEL),dist/ferl-*.whl)
+	PYTHONPATH=$(REHEARSAL)/ferl:tests $(OFFLINE) $(REHEARSAL)/bin/python -m support.rehearsal --report $(REHEARSAL)/gpu-check.txt $(ARGS)
 
 test-install: wheel .venv/test.installed
 	$(BIN)/pytest -m install tests/test_install.py
@@ -111,4 +121,12 @@ $(BIN)/ferl: $(SOURCES) .venv/run.installed | tools
 	$(BIN)/python -m venv .venv-oldest-ray
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" > "$$(.venv-oldest-ray/bin/python $(SITE_PACKAGES))/shared.pth"
 	.venv-oldest-ray/bin/python -m pip --disable-pip-version-check install --requirement $<
+	@touch $@
+
+# NVIDIA's gigabytes of libraries and headers suit any Python, so they are those of .venv.
+$(REHEARSAL)/installed: requirements/gpu-machine.txt | .venv/run.installed
+	$(call need,$(PYTHON) -c 'import sys; sys.exit(sys.version_info.minor != 12)',It needs Python 3.12. Name one: make rehearse-gpu-check PYTHON=python3.12)
+	$(PYTHON) -m venv $(REHEARSAL)
+	$(REHEARSAL)/bin/python -m pip --disable-pip-version-check install --no-deps --requirement $<
+	ln -sfn "$$($(BIN)/python -c 'import nvidia; print(*nvidia.__path__)')" "$$($(REHEARSAL)/bin/python $(SITE_PACKAGES))/nvidia"
 	@touch $@

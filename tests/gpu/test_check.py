@@ -1,64 +1,161 @@
 """`ferl gpu-check`, on the emulator and at a tiny size."""
 
 import dataclasses
+import importlib
+import json
+import re
 
 import pytest
 import torch
 
 from ferl._gpu import check
-from ferl._gpu.check import stages
-from ferl._gpu.check.workload import FULL_SIZE, Workload
+from ferl._gpu.check import profile
+from ferl._gpu.check.process import NATIVE_STACK, STOPPING, StageProcess
+from ferl._gpu.check.sizes import FULL_SIZE
+from ferl._gpu.check.stages import STAGES
+from support import rehearsal
+from support.rehearsal import TINY
 
-SMALL = Workload(50, 32, 64, 2, 2, 1, prompts=4, prompt_tokens=5, samples=8, response_tokens=4)
-TINY = dataclasses.replace(
-    FULL_SIZE,
-    device="cpu",
-    kernel_shapes=[(True, (2, 1, 16))],
-    small=SMALL,
-    learning_steps=20,
-    large=SMALL,
-)
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 
 
-def run_here(stage, folder, _seconds):
-    return getattr(stages, stage)(TINY, folder)
+def run_here(name: str, folder, size=TINY) -> dict:
+    stage = getattr(importlib.import_module(f"{check.__name__}.{STAGES[name].module}"), name)
+    return {result.name: result for result in stage(size, folder)}
 
 
-def test_every_stage_passes_and_is_reported(gpu, tmp_path, capfd):
-    report = tmp_path / "report.txt"
-    assert check.write_report(report, "An emulator", run_here), report.read_text()
-    text = report.read_text()
-    assert text.count("  passed in") == 5 and text.endswith("All checks passed.\n")
-    assert "paged attention" in text and "times as fast" in text
-    assert "times as fast" in capfd.readouterr().out
+def failures(results: dict) -> list[str]:
+    return [f"{name}: {result.text}" for name, result in results.items() if not result.passed]
+
+
+@pytest.mark.parametrize(
+    ("name", "last"),
+    [
+        ("kernels", "bf16, 2 and 1 heads of 16"),
+        ("limits", "matrix peak"),
+        ("families", "Qwen3, actor's worst tensor"),
+        ("methods", "resume, actor's AdamW step"),
+        ("learning", "mean score"),
+        ("step", "gradient norm"),
+        ("baseline", "step"),
+        ("learner", "gradient norm"),
+        ("profile", "update, kernel"),
+    ],
+)
+def test_each_stage_passes(gpu, tmp_path, name, last):
+    results = run_here(name, tmp_path)
+    assert not failures(results) and list(results)[-1] == last and results[last].figures
 
 
 def test_a_wrong_kernel_fails_its_stage(gpu, tmp_path):
     gpu.edit = lambda source: source.replace("/ width + eps", "/ width")
-    outcome = stages.kernels(TINY, tmp_path)
-    assert not outcome.passed and any("RMS norm" in x and "FAILED" in x for x in outcome.lines)
+    assert any("RMS norm" in failure for failure in failures(run_here("kernels", tmp_path)))
 
 
 def test_a_fault_that_the_self_check_misses_fails_against_transformers(gpu, tmp_path):
     gpu.cache = tmp_path / "verdicts"
-    gpu.edit = lambda source: source.replace("(1 - open)", "(width == 64 ? -9 : 1 - open)")
-    assert stages.kernels(TINY, tmp_path).passed and not stages.parity(TINY, tmp_path).passed
+    gpu.edit = lambda source: source.replace("(1 - open)", "(width == 64 ? 0 : 1 - open)")
+    size = dataclasses.replace(TINY, families=TINY.families[:1])
+    assert not failures(run_here("kernels", tmp_path))
+    results = run_here("families", tmp_path, size)
+    assert [result.passed for result in results.values()] == [True, False, False]
+
+
+def test_the_other_stages_report_after_a_hang_a_crash_and_an_illegal_address(
+    gpu, toolchain, cli, tmp_path, monkeypatch
+):
+    ends_within, seen_while_hanging = StageProcess.ends_within, {}
+
+    def with_the_deadline_once_it_hangs(process, seconds):
+        """However slow the machine is."""
+        if process.name == "kernels" and not seen_while_hanging:
+            while rehearsal.HANGING not in process._log.read_text():
+                assert not ends_within(process, 0.1)
+            seen_while_hanging.update(json.loads((tmp_path / "r.json").read_text()))
+            return ends_within(process, 0.1)
+        is_dumping = seconds == STOPPING[NATIVE_STACK]
+        return ends_within(process, 300 if is_dumping else seconds)
+
+    monkeypatch.setattr(StageProcess, "ends_within", with_the_deadline_once_it_hangs)
+    names = ["learner", "step", "learning", "limits", "kernels"]
+    faults = {"kernels": "hang", "learning": "crash", "step": "illegal address"}
+    with rehearsal.emulated(toolchain.folder, **faults):
+        output = cli("gpu-check", *names, "--report", tmp_path / "r.txt", status=1)
+
+    text, report = (tmp_path / "r.txt").read_text(), json.loads((tmp_path / "r.json").read_text())
+    assert output.out == text and report["passed"] is False
+    assert re.search(
+        r"\nFAILED kernels: it did not end within \d+ s"
+        r"\nFAILED learning: .* signal 6 \(Aborted\)"
+        r"\nFAILED step: .* signal 11 \(Segmentation fault\)\n$",
+        text,
+    )
+    hung = "\n".join(report["stages"]["kernels"]["log"])
+    assert re.search(r'basics.py", line \d+ in kernels', hung) and "ferl_kernels::cuda" in hung
+    assert "in learning" in text and "in step" in text and "sequences of 48 tokens" in text
+    assert [stage["status"] for stage in report["stages"].values()].count("passed") == 2
+    assert report["stages"]["limits"]["results"][0]["figures"]["bytes_per_second"] > 0
+    statuses = [stage["status"] for stage in seen_while_hanging["stages"].values()]
+    assert statuses == ["running", *["waiting"] * 4]
+
+
+def test_a_waiting_stage_ends_with_its_parent_and_leaves_no_files(gpu, toolchain, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    with rehearsal.emulated(toolchain.folder):
+        child = StageProcess("limits", scratch)._child
+    assert child.communicate(timeout=300)[0] == b"" and not scratch.exists()
+
+
+def test_each_stage_keeps_its_share_though_all_before_it_hang():
+    names, left = list(STAGES), check.SECONDS
+    for turn, name in enumerate(names):
+        assert check.time_for(names[turn:], left) >= STAGES[name].seconds - 1e-6
+        left -= check.time_for(names[turn:], left)
+    assert left == pytest.approx(0) and check.SECONDS <= 8 * 60 - 30
+
+
+def test_the_help_and_the_error_for_an_unknown_stage_list_the_stages(cli, tmp_path):
+    listed = ", ".join(STAGES)
+    assert listed in " ".join(cli("gpu-check", "--help").out.split())
+    error = " ".join(cli("gpu-check", "limits", "speed", status=1).err.split())
+    assert "there is no stage `speed`" in error and listed in error
+
+
+def test_a_profile_of_cuda_gives_the_idle_share_the_waits_and_the_top_kernels(tmp_path):
+    slices = [
+        ("kernel", "before", -50, 20),
+        ("kernel", "gemm", -10, 30),
+        ("cuda_runtime", "cudaLaunchKernel", 5, 5),
+        ("kernel", "gemm", 40, 30),
+        ("gpu_memcpy", "Memcpy DtoH", 60, 20),
+        ("cuda_driver", "cuEventSynchronize", 45, 35),
+    ]
+    events = [{"ph": "X", "cat": c, "name": n, "ts": t, "dur": d} for c, n, t, d in slices]
+    trace = {"baseTimeNanoseconds": 7_000_000, "traceEvents": [{"ph": "M"}, *events]}
+    (tmp_path / "trace.json").write_text(json.dumps(trace))
+    phase, events = (
+        profile.Event(7000, 7100, "gen", ""),
+        profile.read_trace(tmp_path / "trace.json"),
+    )
+    whole, *parts = profile.summarise("sampling", phase, events, "cuda")
+    assert whole.figures["idle_share"] == pytest.approx(0.4)
+    assert [" ".join(part.text.split()) for part in parts] == [
+        "35.0% in 1 calls of cuEventSynchronize",
+        "50.0% in 2 calls of gemm",
+        "20.0% in 1 calls of Memcpy DtoH",
+    ]
 
 
 def test_the_count_of_operations_is_about_six_for_each_weight_and_token():
-    tokens, weights = 64 * (256 + 8 * 512), 1.54e9
-    assert FULL_SIZE.large.update_operations() == pytest.approx(6 * tokens * weights, rel=0.04)
+    tokens, weights = 64 * (256 + 8 * 256), 1.54e9
+    assert FULL_SIZE.step.update_operations() == pytest.approx(6 * tokens * weights, rel=0.04)
 
 
 @without_gpu
-def test_a_stage_that_crashes_or_is_late_fails_with_its_output(tmp_path):
-    crashed = check.run_in_process("kernels", tmp_path, 300)
-    assert not crashed.passed and crashed.lines[-1] == "its process ended with status 1"
-    assert any("NVIDIA" in line or "CUDA" in line for line in crashed.lines)
-    assert check.run_in_process("kernels", tmp_path, 0).lines == [
-        "it did not end in the 0 s that were left"
-    ]
+def test_a_stage_at_its_full_size_reports_an_error_of_cuda(tmp_path):
+    results = []
+    assert StageProcess("kernels", tmp_path).run(300, results.append).cause is None
+    assert not results[-1].passed and re.search("NVIDIA|CUDA", results[-1].text)
 
 
 @without_gpu

@@ -1,13 +1,12 @@
 """What only a real GPU shows: torch's allocator, its bf16 operators, copies to the host, NCCL."""
 
 import contextlib
-import dataclasses
-import json
 
 import pytest
 import torch
 
-from ferl._gpu.check.workload import FULL_SIZE
+from ferl._gpu.check.shape import Shape
+from ferl._gpu.check.workload import Workload
 from support import oracle, tiny
 from support.runs import KL_LOSS, LORA, PPO, SPIN, Run, gradient_error, tokens
 
@@ -15,9 +14,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="this mach
 
 BF16 = ["trainer.device=cuda", "rollout.dtype=bfloat16"]
 # Its activations take gigabytes, and all else much less.
-WIDE = dataclasses.replace(
-    FULL_SIZE.small, feed_forward=4096, layers=4, prompts=16, response_tokens=128
-)
+WIDE = Workload(Shape("Qwen2", 1000, 256, 4096, 4, (4, 2, 64)), (70,) * 16, 8, 128)
 
 
 @contextlib.contextmanager
@@ -41,10 +38,8 @@ def test_running_out_of_memory_leads_to_the_same_update(
     def step(name: str) -> Run:
         folder = tmp_path / name
         WIDE.write_model(folder, "cpu")
-        rollouts = f"trainer.rollout_data_dir={json.dumps(str(folder / 'run' / 'rollouts'))}"
-        WIDE.train(
-            folder, "cuda", 1, len, f"rollout.dtype={dtype}", "trainer.save_last=true", rollouts
-        )
+        kept = {"trainer.save_last": True, "trainer.rollout_data_dir": str(folder / "run/rollouts")}
+        WIDE.train(folder, "cuda", 1, kept | {"rollout.dtype": dtype}, len)
         return Run(*capfd.readouterr(), folder / "run")
 
     roomy = step("roomy")

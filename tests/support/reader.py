@@ -34,6 +34,7 @@ COMMANDS_NOT_RUN = {
     ".venv/bin/python ": "it is a benchmark or a build",
     "python3 -m verl.": "it is verl's",
     "ferl gpu-check": "it needs a GPU; tests/gpu runs it on an emulator",
+    "PYTHONPATH=ferl-site ": "it needs a GPU; `make rehearse-gpu-check` runs it on an emulator",
     "ray ": "it needs several machines; tests/cluster makes two",
     "RAY_ADDRESS=HEAD": "it needs several machines; tests/cluster makes two",
 }

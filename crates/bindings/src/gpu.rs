@@ -1,14 +1,11 @@
 //! A GPU's missing parts, on top of `ferl._gpu`.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::path::Path;
 
-use ferl_base::{Error, Result};
-use ferl_kernels::Heads;
-use ferl_kernels::cuda::{Driver, Gpu, PeakMemory, Properties, Torch};
+use ferl_base::Result;
+use ferl_kernels::cuda::{Driver, PeakMemory, Properties, Torch};
 use pyo3::prelude::*;
-use serde_json::{Value, json};
-use tch::{Device, Kind};
+use tch::Device;
 
 use crate::errors::attached;
 
@@ -19,22 +16,6 @@ pub fn open(device: Device) -> Result<Option<Box<dyn Torch>>> {
         Ok((!gpu.is_none()).then(|| gpu.unbind()))
     })?;
     Ok(gpu.map(|gpu| Box::new(PyGpu(gpu)) as _))
-}
-
-/// `ferl gpu-check`, which is in Python because its oracle is transformers.
-pub fn check(report: &Path) -> Result<bool> {
-    attached(|py| py.import("ferl._gpu.check")?.call_method1("check_gpu", (report,))?.extract())
-}
-
-/// Each kernel's name with its verdict, from a self-check that ignores the cache.
-pub fn check_kernels(index: Option<usize>, is_bf16: bool, heads: Heads) -> Result<Value> {
-    let gpu = Gpu::open(index.map_or(Device::Cpu, Device::Cuda))?;
-    let gpu = gpu.ok_or_else(|| Error::internal("gpu-check", "the device is no GPU"))?;
-    let verdicts = gpu.check(if is_bf16 { Kind::BFloat16 } else { Kind::Float }, heads)?;
-    let named = verdicts.into_iter().map(|(kernel, verdict)| {
-        (kernel.name(), verdict.map_or_else(Value::from, |error| json!(error)))
-    });
-    Ok(named.collect())
 }
 
 struct PyGpu(Py<PyAny>);

@@ -5,6 +5,7 @@
 
 mod errors;
 mod gpu;
+mod gpu_check;
 mod host;
 mod plugins;
 mod session;
@@ -20,25 +21,14 @@ mod _native {
 
     use crate::errors::detached;
     #[pymodule_export]
+    use crate::gpu_check::{check_kernels, print_stack_on};
+    #[pymodule_export]
     use crate::session::Session;
 
     #[pymodule_init]
     fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
         ferl_kernels::cuda::provide_torch(crate::gpu::open);
         Ok(())
-    }
-
-    /// The self-check's verdicts for H, G and d, as a JSON object.
-    #[pyfunction]
-    fn check_kernels(
-        py: Python<'_>,
-        gpu: Option<usize>,
-        is_bf16: bool,
-        heads: [usize; 3],
-    ) -> PyResult<String> {
-        let [query, key_value, width] = heads;
-        let heads = ferl_kernels::Heads { query, key_value, width };
-        detached(py, || Ok(crate::gpu::check_kernels(gpu, is_bf16, heads)?.to_string()))
     }
 
     #[pyfunction]

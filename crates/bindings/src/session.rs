@@ -60,7 +60,7 @@ impl Session {
                 host: &self.host,
                 terminal: &self.terminal,
                 plugins: &|sources| registry.bind(sources),
-                check_gpu: &crate::gpu::check,
+                check_gpu: &crate::gpu_check::run,
                 chart_library: &|| self.host.chart_library(),
             };
             ferl_cli::run(arguments, &context)

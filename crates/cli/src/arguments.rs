@@ -69,10 +69,18 @@ pub enum Command {
 
     /// Try ferl on this machine's first GPU, and write a report
     ///
-    /// It checks each kernel, compares a step with transformers, learns a small task and measures
-    /// the speed, in at most eight minutes. It needs transformers, and no network.
+    /// It checks each kernel, compares steps with transformers, and measures speed and memory, in
+    /// at most eight minutes. It needs transformers, and no network.
+    #[command(after_help = "Examples:
+  ferl gpu-check
+  ferl gpu-check decode profile --report speed.txt")]
     GpuCheck {
-        /// Where the report goes
+        /// Run only these: kernels, limits, families, methods, learning, step,
+        /// baseline, learner, profile
+        #[arg(value_name = "STAGE")]
+        stages: Vec<String>,
+
+        /// Where the report goes. Its JSON goes beside it, with the ending .json
         #[arg(long, value_name = "FILE", default_value = "gpu-check.txt")]
         report: PathBuf,
     },

@@ -22,8 +22,8 @@ pub struct Context<'a> {
     pub terminal: &'a Terminal,
     /// The registered estimators and losses, bound to a run's settings.
     pub plugins: &'a dyn Fn(&Sources) -> Plugins,
-    /// Writes the report of `ferl gpu-check`, and says whether every check passed.
-    pub check_gpu: &'a dyn Fn(&Path) -> Result<bool>,
+    /// Writes the report of these stages of `ferl gpu-check`, and says whether all passed.
+    pub check_gpu: &'a dyn Fn(&Path, &[String]) -> Result<bool>,
     /// The text of plotly.js, for `ferl report`.
     pub chart_library: &'a dyn Fn() -> Result<String>,
 }
@@ -64,8 +64,9 @@ impl Context<'_> {
             Command::Export(export) => self.export(&export),
             Command::Serve(options) => serve(options, host, terminal).map(|()| Status::Success),
             Command::Data(Data::Gsm8k(gsm8k)) => self.gsm8k(gsm8k),
-            Command::GpuCheck { report } => {
-                Ok(if (self.check_gpu)(&report)? { Status::Success } else { Status::Failure })
+            Command::GpuCheck { stages, report } => {
+                let passed = (self.check_gpu)(&report, &stages)?;
+                Ok(if passed { Status::Success } else { Status::Failure })
             }
             Command::Completions { shell } => {
                 terminal.print(&completions::script(shell));

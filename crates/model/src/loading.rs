@@ -171,6 +171,16 @@ impl Model {
         self.check_tie(&sources.base)
     }
 
+    /// In place of [`Self::load`], for timing: frozen random weights, made on the device.
+    pub fn randomise(&mut self, Placement { kind, device }: Placement) {
+        let deviation = (self.architecture().hidden as f64).sqrt().recip();
+        for param in self.params() {
+            let mut value = ferl_tensor::empty(param.shape.own(), (kind, device));
+            // A norm's weights are near 1.
+            param.value = value.normal_(if value.dim() == 1 { 1.0 } else { 0.0 }, deviation);
+        }
+    }
+
     /// Reads this worker's shards of what [`Self::save_state`] wrote.
     pub fn load_state<const N: usize>(
         &self,

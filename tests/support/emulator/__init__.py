@@ -35,7 +35,7 @@ class Toolchain:
     """Builds the driver, and each module once."""
 
     def __init__(self, folder: Path):
-        self._folder = folder
+        self.folder = folder
         source = (HERE / "driver.cpp").read_text()
         self.driver = self._build(source, "-O2", "-U_FORTIFY_SOURCE", f"-I{CUDA_HEADERS}", "-ldl")
         source, libraries = (HERE / "allocator.cpp").read_text(), TORCH / "lib"
@@ -52,7 +52,9 @@ class Toolchain:
         return self._build(whole, *flags, "-x", "none", self.driver)
 
     def _build(self, source: str, *flags) -> Path:
-        library = self._folder / f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.so"
+        library = self.folder / f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.so"
+        if library.exists():  # Another process built it.
+            return library
         command = [os.environ.get("CXX", "c++"), "-std=c++17", "-shared", "-fPIC", "-o", library]
         result = subprocess.run(
             [*command, f"-I{HERE}", "-x", "c++", "-", *flags],

@@ -1,13 +1,9 @@
-"""Runs one stage on the first GPU, and writes its outcome to a file in the scratch folder."""
+"""Runs one stage on the first GPU."""
 
-import dataclasses
-import json
 import sys
 from pathlib import Path
 
-from . import stages
-from .workload import FULL_SIZE
+from .process import serve
+from .sizes import FULL_SIZE
 
-stage, result = sys.argv[1], Path(sys.argv[2])
-outcome = getattr(stages, stage)(FULL_SIZE, result.parent)
-result.write_text(json.dumps(dataclasses.asdict(outcome)))
+serve(sys.argv[1], Path(sys.argv[2]), FULL_SIZE)

@@ -1,151 +1,120 @@
-"""Random models, and prompts of random words. Word `tN` is token N."""
+"""A random model with a batch of random prompts, and ferl's runs on them."""
 
 import json
 import random
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from ..._api import train
+from .shape import Shape
+
+Metrics = dict[str, float]
+
+
+def any_score(response: str) -> float:
+    """It differs within every group, so no sequence is skipped."""
+    return zlib.crc32(response.encode()) / 2**32
+
+
+def words(ids: Iterable[int]) -> str:
+    return " ".join(f"t{token}" for token in ids)
+
+
+def run_settings(folder: Path, device: str, steps: int) -> dict[str, Any]:
+    """What RL and SFT share. The model is in `folder`, and the run goes into `folder`/run."""
+    return {
+        "model.path": str(folder),
+        "trainer.device": device,
+        "trainer.n_gpus_per_node": 1,
+        "trainer.logger": [],
+        "trainer.total_epochs": steps,
+        "trainer.save_last": False,
+        "trainer.default_local_dir": str(folder / "run"),
+    }
+
+
+def read_metrics(folder: Path) -> list[Metrics]:
+    """Those of each step of the run in `folder`."""
+    steps: dict[int, Metrics] = {}
+    for line in map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines()):
+        steps.setdefault(line["step"], {}).update(line["data"])
+    return list(steps.values())
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A Qwen2 model, and the batch of one step."""
-
-    vocabulary: int
-    hidden: int
-    feed_forward: int
-    layers: int
-    query_heads: int
-    key_value_heads: int
-    prompts: int
-    prompt_tokens: int
+    shape: Shape
+    # The length of each prompt of a step.
+    prompt_tokens: tuple[int, ...]
     samples: int
     response_tokens: int
+    # If set, responses end by chance, after this many tokens on average.
+    mean_response_tokens: int | None = None
 
-    def write_model(self, folder: Path, device: str) -> None:
-        config = AutoConfig.for_model(
-            "qwen2",
-            vocab_size=self.vocabulary,
-            hidden_size=self.hidden,
-            intermediate_size=self.feed_forward,
-            num_hidden_layers=self.layers,
-            num_attention_heads=self.query_heads,
-            num_key_value_heads=self.key_value_heads,
-            tie_word_embeddings=True,
-            eos_token_id=0,
-            # The usual 0.02 would leave a small model's attention uniform, and so untested.
-            initializer_range=self.hidden**-0.5,
-        )
-        torch.manual_seed(0)
-        with torch.device(device):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
-        model.save_pretrained(folder)
-        words = {f"t{token}": token for token in range(self.vocabulary)}
-        tokenizer = Tokenizer(models.WordLevel(words, unk_token="t0"))
-        tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        tokenizer.save(str(folder / "tokenizer.json"))
-        settings = {"eos_token": "t0", "chat_template": "{{ messages[0]['content'] }}"}
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    @property
+    def _stop_tokens(self) -> int:
+        mean = self.mean_response_tokens
+        return self.shape.vocabulary // mean if mean else 1
+
+    def __str__(self) -> str:
+        prompts = f"{len(self.prompt_tokens)} prompts of up to {max(self.prompt_tokens)} tokens"
+        model = f"{self.shape.layers} layers of width {self.shape.hidden}"
+        return f"{prompts} x {self.samples} samples x up to {self.response_tokens} tokens, {model}"
+
+    def write_model(self, folder: Path, device: str) -> Path:
+        return self.shape.write(folder, device, self._stop_tokens)
 
     def prompt_ids(self) -> list[list[int]]:
-        choose = random.Random(0).choices
-        return [
-            choose(range(1, self.vocabulary), k=self.prompt_tokens) for _ in range(self.prompts)
-        ]
+        choose, ids = random.Random(0).choices, range(self._stop_tokens, self.shape.vocabulary)
+        return [choose(ids, k=length) for length in self.prompt_tokens]
 
     def train(
-        self, folder: Path, device: str, steps: int, reward: Callable[[str], float], *overrides: str
-    ) -> list[dict[str, float]]:
-        """GRPO in bf16 on the model in `folder`, with its run inside it. Returns steps' metrics."""
-        rows: list[dict[str, Any]] = [
-            {"prompt": " ".join(f"t{token}" for token in ids), "reward_model": {"ground_truth": ""}}
+        self,
+        folder: Path,
+        device: str,
+        steps: int,
+        keys: Mapping[str, Any] = {},
+        reward: Callable[[str], float] = any_score,
+    ) -> list[Metrics]:
+        """GRPO in bf16, unless `keys` say otherwise, on the model that was written to `folder`."""
+        rows = [
+            {"prompt": words(ids), "reward_model": {"ground_truth": ""}}
             for ids in self.prompt_ids()
         ]
-        settings = {
-            "model.path": str(folder),
-            "data.train_batch_size": self.prompts,
-            "data.max_prompt_length": self.prompt_tokens,
+        settings = run_settings(folder, device, steps) | {
+            "data.train_batch_size": len(rows),
+            "data.max_prompt_length": max(self.prompt_tokens),
             "data.max_response_length": self.response_tokens,
             "data.seed": 0,
             "rollout.n": self.samples,
-            "rollout.ignore_eos": True,
+            "rollout.ignore_eos": self.mean_response_tokens is None,
             "rollout.dtype": "bfloat16",
             "algorithm.adv_estimator": "grpo",
-            "trainer.device": device,
-            "trainer.n_gpus_per_node": 1,
-            "trainer.logger": ["console"],
-            "trainer.total_epochs": steps,
             "trainer.val_before_train": False,
-            "trainer.save_last": False,
-            "trainer.default_local_dir": str(folder / "run"),
         }
+        # ferl plans for a card that it has to itself.
+        torch.cuda.empty_cache()
         train(
-            settings,
-            *overrides,
+            {**settings, **keys},
             train_data=rows,
             reward=lambda solution_str, **_: reward(solution_str),
         )
-        lines = (folder / "run" / "metrics.jsonl").read_text().splitlines()
-        return [json.loads(line)["data"] for line in lines]
+        return read_metrics(folder)
 
     def update_operations(self) -> int:
         """Floating-point operations of one forward and backward pass, each prompt counted once."""
-        prompt, response = self.prompt_tokens, self.response_tokens - 1
-        key_value_width = self.hidden // self.query_heads * self.key_value_heads
-        weights = self.hidden * (2 * self.hidden + 2 * key_value_width + 3 * self.feed_forward)
-        pairs = prompt * (prompt + 1) // 2
-        pairs += self.samples * response * (2 * prompt + response + 1) // 2
-        # A prompt needs almost nothing of the last layer.
-        rows = (self.layers - 1) * prompt + self.layers * self.samples * response
-        head = self.samples * self.response_tokens * self.vocabulary * self.hidden
-        return 6 * self.prompts * (rows * weights + self.layers * pairs * 2 * self.hidden + head)
-
-
-@dataclass(frozen=True)
-class Size:
-    device: str
-    # Whether in bf16, and H, G and d.
-    kernel_shapes: list[tuple[bool, tuple[int, int, int]]]
-    small: Workload
-    learning_steps: int
-    large: Workload
-    # What `large` needs of the GPU.
-    least_memory: int
-
-
-FULL_SIZE = Size(
-    device="cuda",
-    # Qwen2.5-1.5B, Qwen2.5-0.5B, Qwen2.5-7B, Llama-3-8B, and SmolLM2-135M in f32.
-    kernel_shapes=[
-        (True, (12, 2, 128)),
-        (True, (14, 2, 64)),
-        (True, (28, 4, 128)),
-        (True, (32, 8, 128)),
-        (False, (9, 3, 64)),
-    ],
-    small=Workload(
-        1000, 256, 512, 2, 4, 2, prompts=8, prompt_tokens=70, samples=8, response_tokens=16
-    ),
-    learning_steps=40,
-    # Qwen2.5-1.5B's shape.
-    large=Workload(
-        151_936,
-        1536,
-        8960,
-        28,
-        12,
-        2,
-        prompts=64,
-        prompt_tokens=256,
-        samples=8,
-        response_tokens=512,
-    ),
-    least_memory=39 * 10**9,
-)
+        shape, response, total = self.shape, self.response_tokens - 1, 0
+        query, _, width = shape.heads
+        for prompt in self.prompt_tokens:
+            # A prompt needs almost nothing of the last layer.
+            rows = (shape.layers - 1) * prompt + shape.layers * self.samples * response
+            pairs = prompt * (prompt + 1) // 2
+            pairs += self.samples * response * (2 * prompt + response + 1) // 2
+            total += rows * shape.layer_parameters + shape.layers * pairs * 2 * query * width
+            total += self.samples * self.response_tokens * shape.head_parameters
+        return 6 * total

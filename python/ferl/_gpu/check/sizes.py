@@ -1,0 +1,91 @@
+"""How large each stage's work is. The tests rehearse the same stages with smaller values."""
+
+from dataclasses import dataclass
+
+import torch
+
+from .shape import Shape
+from .workload import Workload
+
+
+@dataclass(frozen=True)
+class Size:
+    device: str
+    # Whether in bf16, and H, G and d.
+    kernel_shapes: list[tuple[bool, tuple[int, int, int]]]
+    # Of the copy and of the square matrices that measure the card's limits.
+    copy_bytes: int
+    matrix_side: int
+    # Compared with transformers: on long contexts, and for each method.
+    families: list[Workload]
+    methods: Workload
+    # Its longest sequence and one KV block more leave no block for each sample of that prompt.
+    preempted: Workload
+    learning: Workload
+    learning_steps: int
+    # Decoding is timed for each number of rows with each context, over `passes` passes.
+    decoder: Shape
+    rows: tuple[int, ...]
+    contexts: tuple[int, ...]
+    passes: int
+    step: Workload
+    profiled: Workload
+    learner: Shape
+    learner_tokens: int
+    # It gets as many layers as fill the card.
+    filling: Workload
+    # What `step`, `profiled` and `learner` need of the GPU.
+    least_memory: int
+    # Stands for the GPU's own.
+    given_memory: int | None = None
+
+    @property
+    def gpu(self) -> int | None:
+        return 0 if self.device == "cuda" else None
+
+    def memory(self) -> int:
+        return self.given_memory or int(torch.cuda.get_device_properties(0).total_memory)
+
+
+QWEN_2_5_1_5B = Shape("Qwen2", 151_936, 1536, 8960, 28, (12, 2, 128))
+QWEN_3_0_6B = Shape("Qwen3", 151_936, 1024, 3072, 28, (16, 8, 128))
+LLAMA_3_8B = Shape("Llama", 128_256, 4096, 14_336, 32, (32, 8, 128), is_tied=False)
+# The heads of Llama-3-8B, Qwen2.5-7B and Qwen3-0.6B. A checkpoint takes 12 bytes a parameter, so
+# the rest is small, but for one real vocabulary.
+FAMILIES = [
+    Shape("Llama", 8000, 1024, 2048, 2, (32, 8, 128), is_tied=False),
+    Shape("Qwen2", 8000, 896, 2048, 2, (28, 4, 128)),
+    Shape("Qwen3", 151_936, 512, 2048, 2, (16, 8, 128)),
+]
+SMALL = Shape("Qwen3", 4000, 512, 1024, 2, (16, 8, 128))
+
+FULL_SIZE = Size(
+    device="cuda",
+    # Qwen2.5-1.5B, Qwen2.5-0.5B, Qwen2.5-7B, Llama-3-8B, and SmolLM2-135M in f32.
+    kernel_shapes=[
+        (True, (12, 2, 128)),
+        (True, (14, 2, 64)),
+        (True, (28, 4, 128)),
+        (True, (32, 8, 128)),
+        (False, (9, 3, 64)),
+    ],
+    copy_bytes=2**30,
+    matrix_side=8192,
+    families=[Workload(shape, (8000, 3001, 517, 33, 2), 4, 160, 64) for shape in FAMILIES],
+    methods=Workload(SMALL, (1000, 300, 65, 7), 4, 96, 48),
+    preempted=Workload(SMALL, (2000, 900, 31), 8, 96, 96),
+    learning=Workload(Shape("Qwen2", 1000, 256, 512, 2, (4, 2, 64)), (70,) * 8, 8, 16),
+    learning_steps=40,
+    decoder=LLAMA_3_8B,
+    rows=(1, 16, 128, 512),
+    contexts=(1000, 4000, 16_000),
+    # Each sequence begins one new KV block in that many.
+    passes=32,
+    step=Workload(QWEN_2_5_1_5B, (256,) * 64, 8, 256),
+    profiled=Workload(QWEN_2_5_1_5B, (256,) * 64, 8, 96),
+    learner=QWEN_3_0_6B,
+    learner_tokens=16_384,
+    # The plan must allow for 1,024 responses of 4,096 tokens, but the step is short.
+    filling=Workload(QWEN_2_5_1_5B, (64,) * 128, 8, 4096, 32),
+    least_memory=39 * 10**9,
+)
