@@ -8,6 +8,7 @@ use crate::layout::{Group, Pending};
 use crate::param::Placement;
 use crate::peers::{Peers, wait};
 use crate::shape::{Shape, narrow, overlap};
+use crate::storage::Storage;
 
 /// Parameters and shards start at multiples of this, as vector instructions and cuBLAS prefer.
 const ALIGNMENT: usize = 64;
@@ -22,7 +23,7 @@ pub struct Bucket {
     shard: Range<usize>,
     /// The shard's f32 weights. When the model computes in f32, they are a view of `values`.
     pub master: Tensor,
-    /// The shard's f32 gradient, from all replicas.
+    /// The shard's f32 gradient, from all replicas. Undefined until an update begins.
     pub gradient: Tensor,
     reduction: Reduction,
 }
@@ -60,7 +61,7 @@ impl Bucket {
                 Kind::Float => narrow(&values, 0, &shard),
                 _ => zeros(shard_len, Kind::Float),
             },
-            gradient: zeros(shard_len, Kind::Float),
+            gradient: Tensor::new(),
             values,
             shard,
             reduction: Reduction::None,
@@ -83,6 +84,18 @@ impl Bucket {
         self.views(&self.values)
     }
 
+    /// The whole vector, of which `values` are the parameters' views.
+    pub(crate) fn storage(&self, values: &[Tensor]) -> Storage {
+        let mut storage = Storage::of(&self.values);
+        for ((_, start), value) in self.members.iter().zip(values) {
+            storage.add_view(*start, value);
+        }
+        if self.values.kind() == Kind::Float {
+            storage.add_view(self.shard.start, &self.master);
+        }
+        storage
+    }
+
     /// For each parameter, which of its values are in a tensor like the shard, and a view of them.
     pub(crate) fn pieces<'a>(
         &'a self,
@@ -98,7 +111,6 @@ impl Bucket {
 
     /// Each parameter's tensor, from every replica's tensor like the shard, which may be offloaded.
     pub(crate) fn gather(&self, shard: &Tensor) -> Vec<Tensor> {
-        let shard = &shard.to_device(self.values.device());
         self.views(&self.peers.gather(Group::Data, shard).view(-1))
     }
 
@@ -110,6 +122,13 @@ impl Bucket {
             self.peers.gather_into(Group::Data, &self.values, &own);
         } else if kind != Kind::Float {
             self.values.copy_(&self.master);
+        }
+    }
+
+    pub(crate) fn allocate_gradient(&mut self) {
+        if !self.gradient.defined() {
+            let options = (Kind::Float, self.values.device());
+            self.gradient = ferl_tensor::untouched_zeros(self.shard.len(), options);
         }
     }
 

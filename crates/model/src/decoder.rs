@@ -173,11 +173,6 @@ impl Model {
         [&mut self.embedding.weight].into_iter().chain(blocks).chain(head)
     }
 
-    /// The weights of a frozen model, which may be replaced by copies elsewhere.
-    pub fn frozen_values(&mut self) -> impl Iterator<Item = &mut Tensor> {
-        self.params().filter(|param| !param.is_trained).map(|param| &mut param.value)
-    }
-
     /// In the order of [`Self::params`].
     pub(crate) fn stages(&self) -> impl Iterator<Item = Stage> + use<> {
         let blocks = (0..self.blocks.len()).map(Stage::Block);

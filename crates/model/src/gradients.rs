@@ -19,8 +19,14 @@ impl Model {
 
     /// The two ends stay open for the whole update, since a tied embedding is at both.
     pub fn begin_gradients(&mut self) {
+        self.buckets().for_each(Bucket::allocate_gradient);
         self.open(Stage::Embedding);
         self.open(Stage::Head);
+    }
+
+    /// Gives back the gradients' memory until the next [`Self::begin_gradients`].
+    pub fn free_gradients(&mut self) {
+        self.buckets().for_each(|bucket| bucket.gradient = Tensor::new());
     }
 
     pub(crate) fn open(&mut self, stage: Stage) {

@@ -22,6 +22,7 @@ mod peers;
 mod rope;
 mod saving;
 mod shape;
+mod storage;
 mod tensor_file;
 mod tensor_writer;
 
@@ -36,5 +37,6 @@ pub use lora::{Adapter, Lora};
 pub use param::Placement;
 pub use peers::{CollectiveFailed, Peers};
 pub use saving::Digests;
+pub use storage::{Storage, Weights};
 pub use tensor_file::fingerprint;
 pub use tensor_writer::Digest;

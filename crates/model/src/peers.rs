@@ -68,11 +68,12 @@ impl Peers {
         wait(or_unwind(self.link().0.all_gather(group, &all.view(-1), &own.view(-1))));
     }
 
-    /// Every member's `own`, along a new first dimension.
+    /// Every member's `own`, along a new first dimension. It may be parked on the host.
     pub(crate) fn gather(&self, group: Group, own: &Tensor) -> Tensor {
         if self.size(group) == 1 {
             return own.unsqueeze(0);
         }
+        let own = own.to_device(self.link().1);
         let shape = [vec![self.size(group) as i64], own.size()].concat();
         let all = ferl_tensor::empty(shape, (own.kind(), own.device()));
         self.gather_into(group, &all, &own.contiguous());

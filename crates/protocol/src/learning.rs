@@ -67,6 +67,8 @@ pub struct Update {
     pub objective: Objective,
     pub temperature: f32,
     pub optimiser: Optimiser,
+    /// Whether sampling comes before this model's next update, so that what it parks may leave.
+    pub is_last: bool,
 }
 
 /// AdamW, after clipping by the global norm.

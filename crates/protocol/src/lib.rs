@@ -85,6 +85,8 @@ requests! {
     Update, fn update(update: Box<Update>) -> Updated;
     /// The seconds that the multiplications since the last call would take at the devices' peak.
     Work, fn work() -> f64;
+    /// Each phase's peak since the last call, on the fullest GPU. `None` on a CPU.
+    TakePeakMemory, fn take_peak_memory() -> Option<PeakMemory>;
     /// Each worker with a process of its own writes a trace into this folder from now on.
     Profile, fn profile(folder: PathBuf) -> ();
 }

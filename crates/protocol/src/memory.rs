@@ -33,16 +33,6 @@ pub struct Offload {
 impl Offload {
     pub const NONE: Self =
         Self { weights: Parking::Never, masters: Parking::Never, moments: Parking::Never };
-
-    /// What verl's `optimizer_offload` asks for.
-    pub fn optimiser(is_asked: bool) -> Self {
-        Self { moments: if is_asked { Parking::Streamed } else { Parking::Never }, ..Self::NONE }
-    }
-
-    /// What verl's `param_offload` asks for.
-    pub fn weights(is_asked: bool) -> Self {
-        Self { weights: if is_asked { Parking::WhenIdle } else { Parking::Never }, ..Self::NONE }
-    }
 }
 
 /// A number of bytes on one GPU for each phase of a step.

@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use ferl_base::{Error, Result};
 use ferl_protocol::{
-    Completion, Progress, Reply, Request, Score, Scores, Transport, Update, Updated, Worker,
-    WorkerSpec,
+    Completion, PeakMemory, Progress, Reply, Request, Score, Scores, Transport, Update, Updated,
+    Worker, WorkerSpec,
 };
 
 use crate::balance::balance;
@@ -138,6 +138,16 @@ impl Team {
             });
         seconds.sum()
     }
+
+    /// A replica's first worker, which replies for it, holds the largest share of every tensor.
+    fn take_peak_memory(&mut self) -> Result<Option<PeakMemory>> {
+        let replies = self.ask(vec![Request::TakePeakMemory {}; self.replicas.count()])?;
+        let peaks = replies.into_iter().map(|reply| match reply {
+            Reply::TakePeakMemory(peaks) => Ok(peaks),
+            _ => Err(mismatch()),
+        });
+        Ok(peaks.collect::<Result<Vec<_>>>()?.into_iter().flatten().reduce(PeakMemory::max))
+    }
 }
 
 impl Worker for Team {
@@ -172,6 +182,7 @@ impl Worker for Team {
             Request::Score { score } => Reply::Score(self.score(&score)?),
             Request::Update { update } => Reply::Update(self.update(*update)?),
             Request::Work {} => Reply::Work(self.work()?),
+            Request::TakePeakMemory {} => Reply::TakePeakMemory(self.take_peak_memory()?),
         })
     }
 }

@@ -66,11 +66,13 @@ impl Learner {
         batch.is_empty()
     }
 
+    /// See [`Update::is_last`].
     pub fn update(
         &self,
         worker: &mut dyn Worker,
         batch: MiniBatch,
         sequence: impl Fn(ResponseId) -> Sequence,
+        is_last: bool,
         run: &Run,
     ) -> Result<Updated> {
         let Self { role, temperature, optimiser } = *self;
@@ -81,6 +83,7 @@ impl Learner {
             objective: batch.objective,
             temperature,
             optimiser,
+            is_last,
         }))?;
         run.skipped.record(role, updated.gradient_norm)?;
         if !updated.gradient_norm.is_finite() {

@@ -1,10 +1,11 @@
-//! `trainer.profile` and `perf/mfu`.
+//! `trainer.profile`, `perf/mfu` and the peaks of a GPU's memory.
 
 use std::path::absolute;
 use std::time::Instant;
 
 use ferl_base::trace::{self, Trace};
 use ferl_base::{IoContext, Result};
+use ferl_protocol::PeakMemory;
 
 use crate::drive::{Halt, Method};
 use crate::metrics::Record;
@@ -54,5 +55,18 @@ pub(crate) fn measured_step(
     let seconds = start.elapsed().as_secs_f64();
     drop(phase);
     metrics.set("perf/mfu", method.state().0.work()? / seconds);
+    metrics.extend(method.state().0.take_peak_memory()?.into_iter().flat_map(memory_figures));
     Ok(metrics)
+}
+
+/// In GiB, for each phase that has occurred since the last step.
+fn memory_figures(PeakMemory { planned, allocated, reserved }: PeakMemory) -> Metrics {
+    let mut figures = Metrics::new();
+    for (name, peaks) in [("planned", planned), ("allocated", allocated), ("reserved", reserved)] {
+        for ((phase, bytes), (_, measured)) in peaks.named().into_iter().zip(allocated.named()) {
+            let gib = (measured > 0).then_some(bytes as f64 / f64::from(1 << 30));
+            figures.set(format!("perf/{name}_{phase}_gb"), gib);
+        }
+    }
+    figures
 }

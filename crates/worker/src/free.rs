@@ -6,7 +6,7 @@ use ferl_model::{Group, Model};
 use crate::memory::Footprint;
 
 /// The rest is for gaps between torch's blocks, gradients in transit, and graphs.
-const USABLE: f64 = 0.85;
+const USABLE: f64 = 0.9;
 
 /// The fewest bytes that any worker of the replica has, so that they all decide alike. `None` on a CPU.
 pub fn beside_logits(model: &Model) -> Option<u64> {

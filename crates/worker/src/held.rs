@@ -2,32 +2,31 @@
 
 use std::path::{Path, PathBuf};
 
-use ferl_base::{Purpose, Result, Stream};
+use ferl_base::{Error, Purpose, Result, Stream};
 use ferl_kernels::cuda::Gpu;
 use ferl_model::{Adapter, Model, ModelFolder, Output, Peers, Placement};
-use ferl_protocol::{Load, Offload, PassLimits, Precision, Saved};
-use tch::{Device, Kind, Tensor};
+use ferl_protocol::{
+    Load, Offload, Parking, PassLimits, Precision, Role, Saved, Score, Scores, Update, Updated,
+};
+use tch::{Device, Kind};
 
-use crate::learner::Adamw;
+use crate::learner::{self, Adamw};
+use crate::logits::Logits;
 use crate::machine;
+use crate::offload::Offloaded;
 
 pub struct Held {
     pub model: Model,
     /// `None` for a frozen model.
-    pub optimiser: Option<Adamw>,
-    pub limits: PassLimits,
+    optimiser: Option<Adamw>,
+    limits: PassLimits,
+    pub offloaded: Offloaded,
     base_model: String,
-    /// For a frozen model whose weights stay on the host: the device that they visit.
-    visits: Option<Device>,
 }
 
 /// Where the weights are in one role's folder of a checkpoint.
 pub fn weights_folder(role_folder: &Path, has_adapter: bool) -> PathBuf {
     role_folder.join(if has_adapter { "lora_adapter" } else { "huggingface" })
-}
-
-pub fn copy_to(tensor: &Tensor, device: Device) -> Tensor {
-    tensor.to_device_(device, tensor.kind(), false, true)
 }
 
 impl Held {
@@ -48,30 +47,45 @@ impl Held {
         }
         let gpu = Gpu::current(placement.device);
         gpu.iter().try_for_each(|gpu| gpu.verify(placement.kind, model.heads()))?;
-        let offloads = load.offload != Offload::NONE && gpu.is_some();
-        let visits =
-            (offloads && !load.trained && load.shares_with.is_none()).then_some(placement.device);
-        let home = if visits.is_some() {
-            Placement { device: Device::Cpu, ..placement }
-        } else {
-            placement
-        };
-        model.load(load.adapter.as_deref(), home, load.trained, load.random)?;
-        let mut optimiser = load.trained.then(|| Adamw::new(&mut model, offloads));
+        let offload = if gpu.is_some() { offload_on_gpu(&load) } else { Offload::NONE };
+        model.load(load.adapter.as_deref(), placement, load.trained, load.random)?;
+        let mut optimiser =
+            load.trained.then(|| Adamw::new(&mut model, offload.moments != Parking::Never));
+        let moments = optimiser.as_ref().map_or(&[][..], |optimiser| &optimiser.moments);
+        let offloaded = Offloaded::new(offload, &mut model, moments);
         if let (Some(optimiser), Some(folder)) = (&mut optimiser, &load.resume) {
             optimiser.restore(&model, folder)?;
         }
-        Ok(Self { model, optimiser, limits: load.limits, base_model: load.base_model, visits })
+        Ok(Self { model, optimiser, limits: load.limits, offloaded, base_model: load.base_model })
     }
 
-    /// Does `work` with the weights on the worker's device.
-    pub fn on_device<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
-        let Some(device) = self.visits else { return work(self) };
-        let swap = |value: &mut Tensor| std::mem::replace(value, copy_to(value, device));
-        let at_home: Vec<Tensor> = self.model.frozen_values().map(swap).collect();
-        let result = work(self);
-        self.model.frozen_values().zip(at_home).for_each(|(value, at_home)| *value = at_home);
-        result
+    pub fn score(&mut self, logits: &mut Logits, request: &Score) -> Vec<Scores> {
+        learner::score(&self.model, &mut self.offloaded, logits, &mut self.limits, request)
+    }
+
+    pub fn update(&mut self, logits: &mut Logits, update: &Update) -> Result<Updated> {
+        let Self { model, optimiser, limits, offloaded, .. } = self;
+        let optimiser = optimiser
+            .as_mut()
+            .ok_or_else(|| Error::internal("worker", "a frozen model cannot be updated"))?;
+        let (tally, gradient_norm) = learner::accumulate(model, offloaded, logits, limits, update)?;
+        optimiser.step(model, offloaded, update.optimiser, gradient_norm);
+        // A CPU would have to page the gradients in again.
+        if Gpu::current(model.options().1).is_some() {
+            model.free_gradients();
+        }
+        if update.is_last {
+            offloaded.start_downloads();
+        }
+        let (optimiser_bytes, peak_bytes) = (optimiser.bytes(), machine::peak_memory());
+        Ok(Updated { tally, gradient_norm, optimiser_bytes, peak_bytes })
+    }
+
+    /// Takes the weights that `source` trains. Those that have a home on the host go straight there.
+    pub fn copy_trained(&mut self, source: &mut Self) {
+        self.offloaded.park(Parking::WhileSampling);
+        source.offloaded.before_reading();
+        self.model.copy_trained(&mut source.model);
     }
 
     /// The optimiser steps that the weights have taken.
@@ -80,6 +94,7 @@ impl Held {
     }
 
     pub fn save(&mut self, folder: &Path) -> Result<Saved> {
+        self.offloaded.before_reading();
         let weights = weights_folder(folder, self.model.has_adapter());
         // Both before any error, since the other workers go on to the second.
         let model = self.model.save(&weights, Kind::Float, &self.base_model);
@@ -88,6 +103,12 @@ impl Held {
         digests.extend(moments.transpose()?.unwrap_or_default());
         Ok(Saved { weights, digests })
     }
+}
+
+/// The sampler's graphs hold the addresses of the actor's weights, which other models may share.
+fn offload_on_gpu(load: &Load) -> Offload {
+    let stays = load.role == Role::Actor || load.shares_with.is_some();
+    Offload { weights: if stays { Parking::Never } else { load.offload.weights }, ..load.offload }
 }
 
 /// Writes a plain Hugging Face model, with `adapter` merged into it in f32.

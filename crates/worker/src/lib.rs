@@ -8,6 +8,8 @@ mod logits;
 pub mod machine;
 pub mod memory;
 mod meter;
+mod offload;
+mod phase;
 mod sampler;
 
 pub use held::{export, weights_folder};

@@ -5,13 +5,16 @@ use std::rc::Rc;
 use ferl_base::{Error, Result, is_out_of_memory, panic_text, trace};
 use ferl_kernels::cuda::Gpu;
 use ferl_model::{CollectiveFailed, Collectives, Group, Peers, Placement};
-use ferl_protocol::{Failure, Load, Reply, Request, Role, Update, Updated, Worker, WorkerSpec};
+use ferl_protocol::{
+    Failure, Load, Reply, Request, Role, Score, Scores, Update, Updated, Worker, WorkerSpec,
+};
 
 use crate::held::Held;
 use crate::logits::Logits;
+use crate::machine;
 use crate::meter::Meter;
+use crate::phase::{Phase, Phases};
 use crate::sampler::{Padding, Sampler};
-use crate::{learner, machine};
 
 /// A worker that computes on the calling thread.
 pub struct LocalWorker {
@@ -23,6 +26,8 @@ pub struct LocalWorker {
     meter: Meter,
     /// `None` on a CPU. A failure to open it is the reply to every request.
     gpu: Result<Option<Rc<Gpu>>>,
+    /// `None` on a CPU.
+    phases: Option<Phases>,
     /// Why it left a pass in which the other workers of its replica may still wait.
     out_of_step: Option<Error>,
 }
@@ -53,6 +58,8 @@ impl LocalWorker {
 
     fn among(peers: Peers, spec: &WorkerSpec) -> Self {
         machine::prepare_process(spec.threads);
+        let gpu = Gpu::open(machine::device(spec.device));
+        let planned = spec.predicted.unwrap_or_default();
         Self {
             peers,
             placement: Placement {
@@ -63,7 +70,8 @@ impl LocalWorker {
             sampler: Sampler::new(spec.sampler),
             logits: Logits::default(),
             meter: Meter::new(),
-            gpu: Gpu::open(machine::device(spec.device)),
+            phases: gpu.clone().ok().flatten().map(|gpu| Phases::new(gpu, planned)),
+            gpu,
             out_of_step: None,
         }
     }
@@ -78,7 +86,7 @@ impl LocalWorker {
             Request::Load { load } => Reply::Load(self.load(*load)?),
             Request::Save { role, folder } => {
                 self.sampler.release_cache_if_idle();
-                Reply::Save(self.models.get(role)?.on_device(|held| held.save(&folder))?)
+                Reply::Save(self.models.get(role)?.save(&folder)?)
             }
             Request::Copy { from, to } => Reply::Copy(self.copy(from, to)?),
             Request::Submit { requests } => Reply::Submit(
@@ -94,6 +102,7 @@ impl LocalWorker {
             }
             Request::TakeDrawn {} => Reply::TakeDrawn(self.sampler.take_drawn()),
             Request::Advance {} => {
+                self.enter_sampling();
                 let actor = self.models.get(Role::Actor)?;
                 Reply::Advance(self.sampler.advance(
                     &actor.model,
@@ -102,6 +111,7 @@ impl LocalWorker {
                 )?)
             }
             Request::Sample {} => {
+                self.enter_sampling();
                 let actor = self.models.get(Role::Actor)?;
                 Reply::Sample(self.sampler.burst(
                     &actor.model,
@@ -109,22 +119,52 @@ impl LocalWorker {
                     actor.version(),
                 )?)
             }
-            Request::Score { score } => {
-                self.sampler.release_cache_if_idle();
-                Reply::Score(self.models.get(score.role)?.on_device(|held| {
-                    learner::score(&held.model, &mut self.logits, &mut held.limits, &score)
-                }))
-            }
+            Request::Score { score } => Reply::Score(self.score(&score)?),
             Request::Update { update } => Reply::Update(self.update(&update)?),
             Request::Work {} => {
                 // It times the device's own product, not that of a GPU that is emulated on it.
                 drop(_entered);
-                Reply::Work(self.meter.take_work(self.placement))
+                let mut measure = || self.meter.take_work(self.placement);
+                Reply::Work(match &mut self.phases {
+                    Some(phases) => phases.unmeasured(measure),
+                    None => measure(),
+                })
+            }
+            Request::TakePeakMemory {} => {
+                Reply::TakePeakMemory(self.phases.as_mut().map(Phases::take_peaks))
             }
             Request::Profile { folder } => {
                 Reply::Profile(self.meter.profile(&folder, self.peers.place.rank)?)
             }
         })
+    }
+
+    /// Parks what `phase` does not use.
+    fn enter(&mut self, phase: Phase) {
+        if let Some(phases) = &mut self.phases {
+            phases.enter(
+                phase,
+                self.models.0.iter_mut().map(|(&role, held)| (role, &mut held.offloaded)),
+            );
+        }
+    }
+
+    /// The driver also polls a sampler that has nothing to do.
+    fn enter_sampling(&mut self) {
+        if !self.sampler.is_idle() {
+            self.enter(Phase::Sampling);
+        }
+    }
+
+    /// While responses are running, the model's weights come to lie beside the KV pool.
+    fn score(&mut self, score: &Score) -> Result<Vec<Scores>> {
+        self.sampler.release_cache_if_idle();
+        self.enter(if self.sampler.is_idle() {
+            Phase::Scoring(score.role)
+        } else {
+            Phase::Sampling
+        });
+        Ok(self.models.get(score.role)?.score(&mut self.logits, score))
     }
 
     fn load(&mut self, load: Load) -> Result<()> {
@@ -146,8 +186,7 @@ impl LocalWorker {
     fn copy(&mut self, from: Role, to: Role) -> Result<()> {
         self.sampler.release_cache_if_idle();
         let mut target = self.models.0.remove(&to).ok_or_else(|| Models::missing(to))?;
-        let copied =
-            self.models.get(from).map(|source| target.model.copy_trained(&mut source.model));
+        let copied = self.models.get(from).map(|source| target.copy_trained(source));
         self.models.0.insert(to, target);
         copied
     }
@@ -160,14 +199,8 @@ impl LocalWorker {
             ));
         }
         self.sampler.release_cache_if_idle();
-        let Held { model, optimiser, limits, .. } = self.models.get(update.role)?;
-        let optimiser = optimiser
-            .as_mut()
-            .ok_or_else(|| Error::internal("worker", "a frozen model cannot be updated"))?;
-        let (tally, gradient_norm) = learner::accumulate(model, &mut self.logits, limits, update)?;
-        optimiser.step(model, update.optimiser, gradient_norm);
-        let (optimiser_bytes, peak_bytes) = (optimiser.bytes(model), machine::peak_memory());
-        Ok(Updated { tally, gradient_norm, optimiser_bytes, peak_bytes })
+        self.enter(Phase::Updating(update.role));
+        self.models.get(update.role)?.update(&mut self.logits, update)
     }
 
     /// libtorch's errors arrive as panics. They become errors that keep their text.

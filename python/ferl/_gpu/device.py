@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from .allocator import avoid_fragmentation
 from .driver import Driver
 from .nvrtc import compile_cubin
 
@@ -31,6 +32,7 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self._index = index
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        avoid_fragmentation()
         torch.cuda.set_device(index)
         # The driver's calls need a current context, and the first real call makes one.
         torch.cuda.synchronize()

@@ -177,6 +177,7 @@ fn update(load: &Load, sequences: Vec<Sequence>) -> Box<Update> {
         rows: sequences.into_iter().zip(targets).collect(),
         objective: serde_json::from_value(objective).unwrap(),
         temperature: 0.7,
+        is_last: false,
         optimiser: Optimiser {
             learning_rate: 1e-3,
             betas: (0.9, 0.99),

@@ -48,8 +48,8 @@ impl Updater<'_> {
                 continue;
             }
             let (mini_batch, mut tally) = self.separate(role, mini_batch)?;
-            let updated =
-                learner.update(self.worker, mini_batch, |id| self.batch.sequence(id), self.run)?;
+            let (sequence, is_last) = (|id| self.batch.sequence(id), number + 1 == count);
+            let updated = learner.update(self.worker, mini_batch, sequence, is_last, self.run)?;
             memory = memory_figures(role, &updated);
             tally.merge(updated.tally);
             let mut figures = tally.finish();

@@ -56,6 +56,7 @@ impl Method for Trainer {
                 self.worker.as_mut(),
                 batch,
                 |id| sequences[id.group].clone(),
+                false,
                 run,
             )?;
             metrics.extend(updated.tally.finish());

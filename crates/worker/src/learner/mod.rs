@@ -13,19 +13,23 @@ use ferl_base::Result;
 use ferl_kernels::{PackedPass, Products, TokenGradient};
 use ferl_model::{Group, Model};
 use ferl_protocol::{PassLimits, Role, Score, Scores, Sequence, Update};
+use tch::Tensor;
 
 use self::head::{HeadPass, rows_of};
 pub use self::optimiser::Adamw;
 use self::pack::{Pack, packs};
 use crate::logits::Logits;
+use crate::offload::Offloaded;
 
 /// `limits` are lowered for good if a pass runs out of memory.
 pub fn score(
     model: &Model,
+    offloaded: &mut Offloaded,
     logits: &mut Logits,
     limits: &mut PassLimits,
     request: &Score,
 ) -> Vec<Scores> {
+    offloaded.allocate_weights();
     // A reward must not depend on the texts that are scored beside it.
     let _chosen = (request.role != Role::RewardModel).then(|| Products::Bulk.choose());
     let trimmed = model.ignored_pad().map(|pad| {
@@ -36,7 +40,8 @@ pub fn score(
     while scores.len() < sequences.len() {
         let fitting = room::for_scoring(model, *limits);
         for pack in packs(&sequences[scores.len()..], fitting) {
-            match room::attempt(|| score_pack(model, logits, &pack, request.temperature)) {
+            match room::attempt(|| score_pack(model, offloaded, logits, &pack, request.temperature))
+            {
                 Ok(of_pack) => scores.extend(of_pack),
                 Err(shortage) => {
                     shortage.relieve(model, &pack, limits, false);
@@ -54,9 +59,20 @@ fn without_trailing(pad: u32, text: &Sequence) -> Sequence {
     Sequence { prompt: text.prompt[..=last].into(), ..text.clone() }
 }
 
-fn score_pack(model: &Model, logits: &mut Logits, pack: &Pack, temperature: f32) -> Vec<Scores> {
+fn score_pack(
+    model: &Model,
+    offloaded: &mut Offloaded,
+    logits: &mut Logits,
+    pack: &Pack,
+    temperature: f32,
+) -> Vec<Scores> {
     let attention = PackedPass::new(model.heads(), &pack.segments, model.options());
-    let hidden = model.forward(&model.upload(&pack.input), |_, qkv| attention.attend(qkv).0);
+    let input = model.upload(&pack.input);
+    offloaded.before_layer(0);
+    let hidden = model.forward(&input, |layer, qkv| {
+        offloaded.before_layer(layer + 1);
+        attention.attend(qkv).0
+    });
     let all = HeadPass::forward(model, logits, hidden, &pack.targets, temperature).scores;
     let scores = pack.responses.iter().map(|rows| {
         let part = |values: &[f32]| values.get(rows.clone()).unwrap_or_default().to_vec();
@@ -75,14 +91,16 @@ fn score_pack(model: &Model, logits: &mut Logits, pack: &Pack, temperature: f32)
 /// A replica that runs out of memory lowers its `limits` for good, and then all start again.
 pub fn accumulate(
     model: &mut Model,
+    offloaded: &mut Offloaded,
     logits: &mut Logits,
     limits: &mut PassLimits,
     update: &Update,
 ) -> Result<(Tally, f64)> {
     let _chosen = Products::Bulk.choose();
+    offloaded.before_update();
     model.begin_gradients();
     loop {
-        match try_to_accumulate(model, logits, limits, update)? {
+        match try_to_accumulate(model, offloaded, logits, limits, update)? {
             Some(tally) => return Ok((tally, model.finish_gradients())),
             None => model.discard_gradients(),
         }
@@ -92,6 +110,7 @@ pub fn accumulate(
 /// `None` if any replica ran out of memory.
 fn try_to_accumulate(
     model: &mut Model,
+    offloaded: &mut Offloaded,
     logits: &mut Logits,
     limits: &mut PassLimits,
     update: &Update,
@@ -107,9 +126,14 @@ fn try_to_accumulate(
         }
         let targets =
             targets.split_off(..pack.responses.len()).expect("a target for each response");
-        match room::attempt(|| {
-            learn_pack(model, logits, &pack, recompute, targets, update, &mut tally)
-        }) {
+        let learn = || -> Result<()> {
+            let (hidden, tape) = model.forward_with_tape(&pack.input, &pack.segments, recompute);
+            let d_hidden = learn_head(model, logits, &pack, &hidden, targets, update, &mut tally)?;
+            offloaded.start_optimiser_upload();
+            model.backward(tape, &d_hidden);
+            Ok(())
+        };
+        match room::attempt(learn) {
             Ok(learned) => learned?,
             Err(shortage) => {
                 shortage.relieve(model, &pack, limits, !recompute);
@@ -142,23 +166,23 @@ fn agree(model: &Model, own: Next) -> Next {
     [Next::Finish, Next::Pass, Next::Restart][needs.into_iter().fold(0.0, f64::max) as usize]
 }
 
-fn learn_pack(
+/// Evaluates the loss on the final `hidden` states [outputs, D], and returns their gradient.
+fn learn_head(
     model: &mut Model,
     logits: &mut Logits,
     pack: &Pack,
-    recompute: bool,
+    hidden: &Tensor,
     mut targets: &[&Target],
     Update { objective, temperature, .. }: &Update,
     tally: &mut Tally,
-) -> Result<()> {
-    let (hidden, tape) = model.forward_with_tape(&pack.input, &pack.segments, recompute);
+) -> Result<Tensor> {
     let d_hidden = hidden.empty_like();
     for responses in runs(&pack.responses, Logits::rows_at_once(model)) {
         let rows = responses[0].start..responses[responses.len() - 1].end;
         let head = HeadPass::forward(
             model,
             logits,
-            rows_of(&hidden, &rows),
+            rows_of(hidden, &rows),
             &pack.targets[rows.clone()],
             *temperature,
         );
@@ -169,8 +193,7 @@ fn learn_pack(
         let gradients = by_token(&evaluation.gradients);
         head.backward(model, logits, &gradients, &rows_of(&d_hidden, &rows));
     }
-    model.backward(tape, &d_hidden);
-    Ok(())
+    Ok(d_hidden)
 }
 
 /// Whole responses, since a loss may look at all of one, in runs that fit one chunk of logits.

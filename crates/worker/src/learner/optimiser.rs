@@ -8,7 +8,7 @@ use ferl_protocol::Optimiser;
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
-use crate::held::copy_to;
+use crate::offload::Offloaded;
 
 const MOMENTS_FILE: &str = "optimizer.safetensors";
 const STATE_FILE: &str = "optimizer.json";
@@ -17,9 +17,7 @@ const MOMENT_SUFFIXES: [&str; 2] = [".exp_avg", ".exp_avg_sq"];
 
 /// AdamW's state for this worker's shard of each of a model's buckets.
 pub struct Adamw {
-    moments: Vec<[Tensor; 2]>,
-    /// Whether the moments stay on the host, and visit the device one bucket at a time.
-    is_offloaded: bool,
+    pub moments: Vec<[Tensor; 2]>,
     state: State,
 }
 
@@ -29,29 +27,39 @@ struct State {
 }
 
 impl Adamw {
-    pub fn new(model: &mut Model, is_offloaded: bool) -> Self {
-        let options = (Kind::Float, if is_offloaded { Device::Cpu } else { model.options().1 });
-        let moments = (model.buckets())
-            .map(|bucket| {
-                [(); 2].map(|()| ferl_tensor::untouched_zeros(bucket.master.numel(), options))
-            })
-            .collect();
-        Self { moments, is_offloaded, state: State::default() }
+    /// Moments that `will_be_parked` take no memory until then: each is a view of a single zero.
+    pub fn new(model: &mut Model, will_be_parked: bool) -> Self {
+        let zeros = |master: &Tensor| match will_be_parked {
+            true => {
+                ferl_tensor::zeros([1], (Kind::Float, Device::Cpu)).expand(master.size(), false)
+            }
+            false => ferl_tensor::untouched_zeros(master.numel(), (Kind::Float, master.device())),
+        };
+        let moments = model.buckets().map(|bucket| [(); 2].map(|()| zeros(&bucket.master)));
+        Self { moments: moments.collect(), state: State::default() }
     }
 
     pub fn steps(&self) -> u64 {
         self.state.steps
     }
 
-    /// The size of the master weights, gradients and moments that this worker holds.
-    pub fn bytes(&self, model: &mut Model) -> u64 {
-        let shards = model.buckets().flat_map(|bucket| [&bucket.master, &bucket.gradient]);
-        shards.chain(self.moments.as_flattened()).map(|shard| 4 * shard.numel() as u64).sum()
+    /// The size of the master weights, gradients and moments that this worker holds in an update.
+    pub fn bytes(&self) -> u64 {
+        self.moments.iter().map(|[mean, _]| 4 * 4 * mean.numel() as u64).sum()
     }
 
     /// Clips gradients of this `norm`, steps and clears them. If it is not finite, only clears.
-    pub fn step(&mut self, model: &mut Model, settings: Optimiser, norm: f64) {
-        self.state.steps += u64::from(norm.is_finite());
+    pub fn step(
+        &mut self,
+        model: &mut Model,
+        offloaded: &mut Offloaded,
+        settings: Optimiser,
+        norm: f64,
+    ) {
+        if !norm.is_finite() {
+            return model.discard_gradients();
+        }
+        self.state.steps += 1;
         let step = AdamwStep {
             learning_rate: settings.learning_rate,
             betas: settings.betas,
@@ -60,21 +68,10 @@ impl Adamw {
             number: self.state.steps,
             gradient_scale: (settings.max_gradient_norm / (norm + 1e-6)).min(1.0),
         };
-        for (bucket, moments) in model.buckets().zip(&mut self.moments) {
-            if !norm.is_finite() {
-                let _ = bucket.gradient.zero_();
-                continue;
-            }
-            if self.is_offloaded {
-                let mut visiting =
-                    moments.each_ref().map(|moment| copy_to(moment, bucket.master.device()));
-                adamw(&mut bucket.master, &mut bucket.gradient, &mut visiting, &step);
-                moments.iter_mut().zip(&visiting).for_each(|(moment, new)| moment.copy_(new));
-            } else {
-                adamw(&mut bucket.master, &mut bucket.gradient, moments, &step);
-            }
+        offloaded.step_each(model.buckets().zip(&mut self.moments), |(bucket, moments)| {
+            adamw(&mut bucket.master, &mut bucket.gradient, moments, &step);
             bucket.refresh();
-        }
+        });
     }
 
     pub fn save(&self, model: &Model, folder: &Path) -> Result<Digests> {
