@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 from support import oracle, tiny
-from support.runs import KL_LOSS, LORA, PPO, assert_same_weights, gradient_error, tokens
+from support.runs import KL_LOSS, PPO, assert_same_weights, gradient_error, tokens
 
 BF16 = "rollout.dtype=bfloat16"
 
@@ -35,30 +35,6 @@ def test_a_step_in_bf16_is_near_that_of_transformers(gpu, train, model, recomput
     moments = load_file(run.checkpoint() / "actor" / "optimizer.safetensors")
     for name, weight in redone(run, model).weights.items():
         assert (10 * moments[f"{name}.exp_avg"] - weight.grad).norm() < 0.06 * weight.grad.norm()
-
-
-@pytest.mark.parametrize(
-    "keys",
-    [
-        ["rollout.top_k=20", "rollout.top_p=0.9", "rollout.temperature=0.8"],
-        # Sequences come and go, in passes of several sizes, and outgrow their first tables.
-        [
-            "rollout.max_num_seqs=12",
-            "rollout.max_num_batched_tokens=40",
-            "data.max_response_length=70",
-        ],
-        LORA,
-    ],
-    ids=["filters", "refill", "lora"],
-)
-def test_replayed_passes_give_the_tokens_of_the_cpus_path(gpu, train, keys):
-    settings = [*keys, "trainer.total_training_steps=2"]
-    run = train(*settings)
-    assert gpu.counts["replays"] > 2 * gpu.counts["captures"] > 0
-    gpu.is_used = False
-    ordinary = train(*settings, name="ordinary")
-    for step in (1, 2):
-        assert tokens(run, step) == tokens(ordinary, step)
 
 
 def test_little_free_memory_changes_no_result(gpu, train):

@@ -41,6 +41,6 @@ pub use norm::{add_rms_norm, add_rms_norm_backward, rms_norm, rms_norm_backward}
 pub use products::{Chosen, Copies, Products};
 pub use qkv::{HeadNorms, Qkv, Rotary, Rotated};
 pub use rope::Rotation;
-pub use sample::{Draw, Sampled, sample};
+pub use sample::{Draw, Sampled, mask_padding, sample};
 pub use swiglu::{swiglu, swiglu_backward};
 pub use work::{operations, peak};

@@ -1,5 +1,8 @@
-use tch::Tensor;
+mod padding;
 
+use tch::{Device, Kind, Tensor};
+
+pub use self::padding::mask_padding;
 use crate::cuda;
 use crate::log_probs::column;
 use crate::route::Route;
@@ -18,12 +21,38 @@ pub struct Draw {
 }
 
 impl Draw {
+    /// A row of the f64 `draws` [T, 4] that [`sample`] takes. All zeros is a greedy draw.
+    pub fn row(&self) -> [f64; 4] {
+        let top_k = self.top_k.map_or(0, |k| k.max(1));
+        [self.temperature.into(), top_k as f64, self.top_p.into(), self.uniform]
+    }
+
+    pub(crate) fn tensor(draws: &[Self], device: Device) -> Tensor {
+        ferl_tensor::vector(&Vec::from_iter(draws.iter().flat_map(Self::row)), device).view([-1, 4])
+    }
+
+    fn read(draws: &Tensor) -> Vec<Self> {
+        let values = Vec::<f64>::try_from(draws.view(-1)).expect("f64 values");
+        let draw = |&[temperature, top_k, top_p, uniform]: &[f64; 4]| Self {
+            temperature: temperature as f32,
+            top_k: (top_k > 0.0).then_some(top_k as usize),
+            top_p: top_p as f32,
+            uniform,
+        };
+        values.as_chunks().0.iter().map(draw).collect()
+    }
+
+    /// The temperature of the distribution whose log-probs are reported.
+    pub fn reported_temperature(&self) -> f32 {
+        if self.is_greedy() { 1.0 } else { self.temperature }
+    }
+
     fn is_greedy(&self) -> bool {
         self.temperature == 0.0
     }
 
     fn scale(&self) -> f32 {
-        if self.is_greedy() { 1.0 } else { 1.0 / self.temperature }
+        1.0 / self.reported_temperature()
     }
 }
 
@@ -36,15 +65,49 @@ pub struct Sampled {
     pub entropy: f32,
 }
 
-/// One token for each row of the f32 `logits` [T, V].
-pub fn sample(logits: &Tensor, draws: &[Draw]) -> Vec<Sampled> {
-    let _span = streaming("sample");
-    match Route::of(logits) {
-        Route::Cpu(isa) => tuned::sample(isa, logits, draws),
-        Route::Plain => {
-            cuda::logits::sample(logits, draws).unwrap_or_else(|| plain::sample(logits, draws))
-        }
+impl Sampled {
+    /// From a row of the f32 [T, 3] that [`sample`] returns.
+    pub fn of_row([token, log_prob, entropy]: [f32; 3]) -> Self {
+        Self { token: token as u32, log_prob, entropy }
     }
+
+    fn row(&self) -> [f32; 3] {
+        [self.token as f32, self.log_prob, self.entropy]
+    }
+
+    pub(crate) fn read(sampled: &Tensor) -> Vec<Self> {
+        let values = Vec::<f32>::try_from(sampled.view(-1)).expect("f32 values");
+        values.as_chunks().0.iter().copied().map(Self::of_row).collect()
+    }
+}
+
+/// Tokens pass through f32, which counts exactly up to this.
+const LARGEST_VOCABULARY: i64 = 1 << 24;
+
+/// One token for each row of the f32 `logits` [T, V], as [rows](Sampled::of_row) [T, 3] on the same
+/// device. `draws` [T, 4] has [a row](Draw::row) for each. A GPU's kernel never waits for the host.
+///
+/// The i64 `padding_ids` [P] are never drawn, and are left [masked](mask_padding) in `logits`. A
+/// token is in the vocabulary even if the logits are not finite.
+pub fn sample(logits: &mut Tensor, draws: &Tensor, padding_ids: Option<&Tensor>) -> Tensor {
+    let _span = streaming("sample");
+    assert!(logits.size()[1] <= LARGEST_VOCABULARY);
+    if draws.numel() == 0 {
+        return ferl_tensor::empty([0, 3], (Kind::Float, logits.device()));
+    }
+    cuda::logits::sample(logits, draws, padding_ids).unwrap_or_else(|| {
+        let draws = Draw::read(draws);
+        let draw = |logits: &Tensor| match Route::of(logits) {
+            Route::Cpu(isa) => tuned::sample(isa, logits, &draws),
+            Route::Plain => plain::sample(logits, &draws),
+        };
+        let sampled = match padding_ids {
+            Some(ids) => padding::draw_without(ids, logits, &draws, draw),
+            None => draw(logits),
+        };
+        let values = Vec::from_iter(sampled.iter().flat_map(Sampled::row));
+        ferl_tensor::vector(&values, logits.device()).view([-1, 3])
+    })
 }
 
 mod plain {
@@ -203,6 +266,10 @@ mod tests {
     use crate::cpu::Isa;
     use crate::testing::{noise, seeded};
 
+    pub fn drawn(logits: &Tensor, draws: &[Draw], padding_ids: Option<&Tensor>) -> Vec<Sampled> {
+        Sampled::read(&sample(&mut logits.copy(), &Draw::tensor(draws, Device::Cpu), padding_ids))
+    }
+
     proptest! {
         #![proptest_config(seeded(64))]
 
@@ -240,7 +307,7 @@ mod tests {
                 })
                 .collect();
             let mut counts = [0; 5];
-            sample(&logits, &draws).iter().for_each(|s| counts[s.token as usize] += 1);
+            drawn(&logits, &draws, None).iter().for_each(|s| counts[s.token as usize] += 1);
             counts
         };
         assert_eq!(counts(None, 1.0), [70, 280, 35, 210, 105]);
@@ -253,6 +320,6 @@ mod tests {
     fn a_nan_logit_shows_in_the_log_prob() {
         let draw = Draw { temperature: 1.0, top_k: Some(1), top_p: 0.5, uniform: 0.5 };
         let logits = Tensor::from_slice(&[1.0, f32::NAN, 0.0]).unsqueeze(0);
-        assert!(sample(&logits, &[draw])[0].log_prob.is_nan());
+        assert!(drawn(&logits, &[draw], None)[0].log_prob.is_nan());
     }
 }

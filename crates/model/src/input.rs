@@ -9,40 +9,25 @@ pub struct Input {
     pub outputs: Vec<u32>,
 }
 
-impl Input {
-    fn lens(&self) -> [i64; 3] {
-        self.lists().map(|list| list.len() as i64)
-    }
-
-    fn lists(&self) -> [&[u32]; 3] {
-        [&self.tokens, &self.positions, &self.outputs]
-    }
-
-    fn joined(&self, device: Device) -> Tensor {
-        let values = self.lists().into_iter().flatten().map(|&value| i64::from(value));
-        ferl_tensor::vector(&Vec::from_iter(values), device)
-    }
-}
-
-/// An [`Input`] on a model's device.
-pub struct Uploaded {
-    joined: Tensor,
-    lens: [i64; 3],
-}
+/// An [`Input`] on a model's device: tokens, positions and outputs, as vectors of i64.
+pub struct Uploaded([Tensor; 3]);
 
 impl Uploaded {
     pub(crate) fn new(input: &Input, device: Device) -> Self {
-        Self { joined: input.joined(device), lens: input.lens() }
+        let lists = [&input.tokens, &input.positions, &input.outputs];
+        let values = Vec::from_iter(lists.into_iter().flatten().map(|&value| i64::from(value)));
+        let lens = lists.map(|list| list.len() as i64);
+        let parts = ferl_tensor::vector(&values, device).split_with_sizes(lens, 0);
+        Self(parts.try_into().expect("three parts"))
     }
 
-    /// Puts an input of the same sizes at the same address, where a recorded pass will find it.
-    pub fn overwrite(&mut self, input: &Input) {
-        assert_eq!(input.lens(), self.lens);
-        self.joined.copy_(&input.joined(self.joined.device()));
+    /// For a caller whose tokens are on the device already.
+    pub fn of_parts(tokens: Tensor, positions: &Tensor, outputs: &Tensor) -> Self {
+        Self([tokens, positions.shallow_clone(), outputs.shallow_clone()])
     }
 
     /// Tokens, positions and outputs.
     pub(crate) fn parts(&self) -> [Tensor; 3] {
-        self.joined.split_with_sizes(self.lens, 0).try_into().expect("three parts")
+        self.0.each_ref().map(Tensor::shallow_clone)
     }
 }

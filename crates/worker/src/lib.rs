@@ -11,6 +11,7 @@ mod meter;
 mod offload;
 mod phase;
 mod sampler;
+mod shortage;
 
 pub use held::{export, weights_folder};
 pub use local::LocalWorker;

@@ -1,3 +1,4 @@
+use ferl_kernels::cuda::Gpu;
 use ferl_model::Model;
 use tch::{Kind, Tensor};
 
@@ -14,16 +15,22 @@ impl Logits {
     }
 
     pub fn rows_at_once(model: &Model) -> usize {
-        Self::rows_on(model.options().1.is_cuda(), model.output_width())
+        Self::rows_on(Gpu::current(model.options().1).is_some(), model.output_width())
+    }
+
+    /// The buffer, grown to hold `rows` if it did not. Up to that size, calls reuse its address.
+    pub fn reserve(&mut self, model: &Model, rows: usize) -> &Tensor {
+        let len = rows * model.own_outputs().len();
+        self.0.take_if(|buffer| buffer.numel() < len);
+        let options = (Kind::Float, model.options().1);
+        self.0.get_or_insert_with(|| ferl_tensor::empty([len as i64], options))
     }
 
     /// This worker's f32 logits [T, own outputs] of `hidden` [T, D], valid until the next call.
     pub fn of(&mut self, model: &Model, hidden: &Tensor) -> Tensor {
         let (rows, width) = (hidden.size()[0], model.own_outputs().len() as i64);
-        let buffer = self.0.take().filter(|buffer| buffer.size()[0] >= rows * width);
-        let buffer = buffer
-            .unwrap_or_else(|| ferl_tensor::empty([rows * width], (Kind::Float, hidden.device())));
-        let mut logits = self.0.insert(buffer).narrow(0, 0, rows * width).view([rows, width]);
+        let buffer = self.reserve(model, rows as usize);
+        let mut logits = buffer.narrow(0, 0, rows * width).view([rows, width]);
         model.head(hidden, &mut logits);
         logits
     }

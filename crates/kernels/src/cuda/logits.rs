@@ -4,10 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::Kernel;
 use super::launch::{Argument, Module, WARP, options, rows_and_width, threads_for};
-use crate::{Draw, Sampled, TokenGradient, TokenStats};
-
-/// Tokens pass through f32, which counts exactly up to this.
-const LARGEST_VOCABULARY: usize = 1 << 24;
+use crate::{TokenGradient, TokenStats};
 
 struct Rows {
     module: Module,
@@ -20,7 +17,7 @@ impl Rows {
         let module = Module::on(kernel, &[logits])?;
         let (rows, vocabulary) = rows_and_width(logits);
         assert_eq!((logits.kind(), rows), (Kind::Float, count));
-        (vocabulary <= LARGEST_VOCABULARY).then_some(Self { module, count, vocabulary })
+        Some(Self { module, count, vocabulary })
     }
 
     fn launch(&self, name: &'static str, arguments: &[&dyn Argument]) {
@@ -73,17 +70,12 @@ pub fn gradient(
     Some(())
 }
 
-pub fn sample(logits: &Tensor, draws: &[Draw]) -> Option<Vec<Sampled>> {
-    let rows = Rows::of(Kernel::Sample, logits, draws.len())?;
-    let numbers = draws.iter().flat_map(|draw| {
-        [draw.temperature.into(), draw.top_k.unwrap_or(0) as f64, draw.top_p.into(), draw.uniform]
-    });
-    let draws = ferl_tensor::vector(&Vec::from_iter(numbers), logits.device());
-    let sampled = ferl_tensor::empty([3 * rows.count as i64], options(logits));
-    rows.launch("sample", &[&sampled, logits, &draws, &rows.vocabulary]);
-    Some(download(&sampled, |[token, log_prob, entropy]| Sampled {
-        token: token as u32,
-        log_prob,
-        entropy,
-    }))
+pub fn sample(logits: &Tensor, draws: &Tensor, padding_ids: Option<&Tensor>) -> Option<Tensor> {
+    let rows = Rows::of(Kernel::Sample, logits, rows_and_width(draws).0)?;
+    assert!(draws.is_contiguous() && options(draws) == (Kind::Double, logits.device()));
+    assert!(padding_ids.is_none_or(|ids| options(ids) == (Kind::Int64, logits.device())));
+    let (ids, id_count) = padding_ids.map_or((0, 0), |ids| (ids.bits() as usize, ids.numel()));
+    let sampled = ferl_tensor::empty([rows.count as i64, 3], options(logits));
+    rows.launch("sample", &[&sampled, logits, draws, &rows.vocabulary, &ids, &id_count]);
+    Some(sampled)
 }

@@ -84,15 +84,56 @@ HELPER int first_likeliest(const Row& row) {
     return int(-block_max(-float(first)));
 }
 
-KERNEL LARGE_BLOCK sample(Sampled* sampled, const float* logits, const Draw* draws,
-                          int vocabulary) {
+// A logit with no probability. It is finite, since an entropy multiplies it by that probability.
+constexpr float NEVER = -1e20f;
+
+// The softmax over the padding ids alone.
+struct Padding { float top, log_total, entropy; };
+
+// Reads the padding ids' logits, and then masks them for the whole block.
+HELPER Padding mask_padding(float* logits, const Offset* ids, int count, float scale) {
+    float top = MINUS_INFINITY, total = 0, weighted = 0;
+    for (int i = threadIdx.x; i < count; i += blockDim.x) top = fmaxf(top, logits[ids[i]]);
+    top = block_max(top);
+    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+        const float exponent = (logits[ids[i]] - top) * scale, weight = expf(exponent);
+        total += weight;
+        weighted += weight * exponent;
+        logits[ids[i]] = NEVER;
+    }
+    // The barriers in these sums also show each thread what the others have masked.
+    total = block_sum(total);
+    return {top, logf(total), logf(total) - block_sum(weighted) / total};
+}
+
+HELPER float log_sigmoid(float x) {
+    return -fmaxf(-x, 0.0f) - logf(1.0f + expf(-fmaxf(x, -x)));
+}
+
+// The whole distribution first chooses between real tokens and padding, and then one of those.
+HELPER Sampled with_padding(Sampled sampled, const Softmax& real, const Padding& padding) {
+    const float odds =
+        (real.row.top - padding.top) * real.row.scale + real.log_total - padding.log_total;
+    const float log_real = log_sigmoid(odds), log_padding = log_sigmoid(-odds);
+    const float entropy = expf(log_real) * (real.entropy - log_real) +
+                          expf(log_padding) * (padding.entropy - log_padding);
+    return {sampled.token, sampled.log_prob + log_real, entropy};
+}
+
+// The padding ids differ from each other. They are never drawn, but count in log-prob and entropy.
+KERNEL LARGE_BLOCK sample(Sampled* sampled, float* logits, const Draw* draws, int vocabulary,
+                          const Offset* padding_ids, int padding_count) {
     const Draw draw = draws[blockIdx.x];
     const bool is_greedy = draw.temperature == 0;
     const float scale = is_greedy ? 1.0f : 1.0f / float(draw.temperature);
+    float* own_logits = logits + Offset(blockIdx.x) * vocabulary;
+    const Padding padding =
+        padding_count > 0 ? mask_padding(own_logits, padding_ids, padding_count, scale) : Padding{};
     const Softmax all = softmax(logits, vocabulary, scale);
     const Row& row = all.row;
     const int token =
         is_greedy ? first_likeliest(row) : token_at(all, floor_of(row, draw), draw.uniform);
-    if (threadIdx.x == 0)
-        sampled[blockIdx.x] = {float(token), log_weight(row, token) - all.log_total, all.entropy};
+    if (threadIdx.x > 0) return;
+    const Sampled real = {float(token), log_weight(row, token) - all.log_total, all.entropy};
+    sampled[blockIdx.x] = padding_count > 0 ? with_padding(real, all, padding) : real;
 }

@@ -1,8 +1,8 @@
 //! Fits passes into the memory that was planned and is free, and makes them smaller when one runs out.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::resume_unwind;
 
-use ferl_base::{count, is_out_of_memory, panic_text};
+use ferl_base::count;
 use ferl_kernels::cuda::Gpu;
 use ferl_model::{Group, Model};
 use ferl_protocol::{PassLimits, Sequence};
@@ -10,6 +10,8 @@ use ferl_protocol::{PassLimits, Sequence};
 use super::pack::{Pack, groups, packs, rows_of_group};
 use crate::free;
 use crate::memory::Footprint;
+use crate::shortage::Shortage;
+pub use crate::shortage::attempt;
 
 pub fn for_scoring(model: &Model, limits: PassLimits) -> PassLimits {
     let per_token = Footprint::of(model).forward_per_token(model.architecture());
@@ -53,16 +55,6 @@ fn usable_bytes(model: &Model, limits: PassLimits) -> u64 {
 
 fn within(limits: PassLimits, tokens: u64) -> PassLimits {
     PassLimits { max_tokens: limits.max_tokens.min(tokens as usize), ..limits }
-}
-
-/// What libtorch said of an allocation that failed.
-pub struct Shortage(String);
-
-pub fn attempt<T>(pass: impl FnOnce() -> T) -> Result<T, Shortage> {
-    catch_unwind(AssertUnwindSafe(pass)).map_err(|panic| match panic_text(&*panic) {
-        text if is_out_of_memory(&text) => Shortage(text),
-        _ => resume_unwind(panic),
-    })
 }
 
 impl Shortage {

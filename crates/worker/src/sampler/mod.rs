@@ -1,47 +1,62 @@
-//! Sampling: each pass runs the tokens that the scheduler plans through the model and its cache.
+//! Sampling: the scheduler plans a pass, the model runner launches it, and its tokens are recorded.
 
-mod alternatives;
 mod blocks;
-mod cache;
+mod budget;
 mod draw;
-mod padding;
+mod graphs;
+mod inputs;
+mod output;
+mod runner;
 mod scheduler;
+mod staging;
 
 use ferl_base::{Error, Result};
-use ferl_kernels::{BLOCK_TOKENS, Draw, Span};
-use ferl_model::{Input, Model};
+use ferl_kernels::BLOCK_TOKENS;
+use ferl_model::{Group, Model};
 use ferl_protocol::{Completion, Drawn, Generate, Progress, SamplerLimits};
 
-use self::alternatives::likeliest;
-use self::cache::Cache;
-pub use self::padding::Padding;
-use self::scheduler::Scheduler;
+use self::budget::Budget;
+pub use self::draw::Padding;
+use self::output::Output;
+use self::runner::ModelRunner;
+use self::scheduler::{PassId, Scheduler};
 use crate::logits::Logits;
+use crate::shortage::{Shortage, attempt};
 
 /// The most passes between two looks at the driver's requests.
 const BURST_PASSES: usize = 8;
 
 pub struct Sampler {
+    /// As planned.
     limits: SamplerLimits,
+    budget: Budget,
     scheduler: Scheduler,
     /// The actor's.
     pub padding: Padding,
     /// Made by the first pass, and given back when the learner needs the memory.
-    cache: Option<Cache>,
-    /// Those of the longest sequence that was submitted, and one more.
-    least_blocks: usize,
+    runner: Option<ModelRunner>,
+    /// On a GPU, the pass that runs while the host prepares the next.
+    in_flight: Option<Pass>,
     /// The tokens of all passes so far.
     computed: usize,
+}
+
+/// A pass that was launched.
+struct Pass {
+    id: PassId,
+    output: Output,
+    weight_version: u64,
 }
 
 impl Sampler {
     pub fn new(limits: SamplerLimits) -> Self {
         Self {
             limits,
+            budget: Budget::new(limits),
             scheduler: Scheduler::new(limits),
             padding: Padding::default(),
-            cache: None,
-            least_blocks: 0,
+            runner: None,
+            in_flight: None,
             computed: 0,
         }
     }
@@ -53,18 +68,9 @@ impl Sampler {
                 format!("a prompt of {} tokens does not suit the KV pool", request.prompt.len());
             return Err(Error::internal("sampler", cause));
         }
-        self.least_blocks = self.least_blocks.max(longest.div_ceil(BLOCK_TOKENS) + 1);
-        if let Some(cache) =
-            self.cache.as_ref().filter(|cache| cache.block_count < self.least_blocks)
-        {
-            return Err(Error::new(
-                "sampler",
-                format!(
-                    "a sequence may reach {longest} tokens, and the GPU's free memory held a KV cache of only {}",
-                    cache.block_count * BLOCK_TOKENS
-                ),
-                "stop whatever else uses this GPU, or lower data.max_response_length",
-            ));
+        self.budget.allow_for(longest);
+        if self.runner.as_ref().is_some_and(|it| it.block_count < self.budget.least_blocks()) {
+            self.release_cache();
         }
         self.scheduler.submit(request);
         Ok(())
@@ -82,15 +88,22 @@ impl Sampler {
         Drawn { tokens: self.scheduler.take_reported(), has_more: !self.is_idle() }
     }
 
+    /// A pass whose tokens nobody awaits may still be in flight.
     pub fn is_idle(&self) -> bool {
         self.scheduler.is_idle()
     }
 
     pub fn release_cache_if_idle(&mut self) {
         if self.is_idle() {
-            self.scheduler.forget_kept();
-            self.cache.take().into_iter().for_each(Cache::release);
+            self.release_cache();
         }
+    }
+
+    /// Running sequences are computed again in the next pool, and go on with the same tokens.
+    fn release_cache(&mut self) {
+        self.scheduler.restart(self.budget.limits);
+        self.in_flight = None;
+        self.runner.take().into_iter().for_each(ModelRunner::release);
     }
 
     /// Several passes. Their number depends on no clock, so a replica's workers all run the same.
@@ -110,6 +123,7 @@ impl Sampler {
         Ok(Progress { completions, tokens: self.scheduler.take_reported() })
     }
 
+    /// One pass, or a step back if it runs out of memory. An error ends every request.
     pub fn advance(
         &mut self,
         model: &Model,
@@ -120,50 +134,59 @@ impl Sampler {
             return Ok(Vec::new());
         }
         let _phase = ferl_base::trace::phase("sampler's pass");
-        let cache = self.cache.get_or_insert_with(|| {
-            let cache = Cache::new(model, self.limits, self.least_blocks);
-            self.scheduler.use_blocks(cache.block_count);
-            cache
+        let outcome = self.start(model).and_then(|()| {
+            attempt(|| self.step(model, logits, weight_version))
+                .unwrap_or_else(|shortage| self.recover(model, logits, shortage).map(|()| vec![]))
         });
-        for (from, to) in self.scheduler.plan() {
-            cache.copy_block(from, to);
-        }
+        outcome.inspect_err(|_| {
+            (self.budget, self.scheduler) = (Budget::new(self.limits), Scheduler::new(self.limits));
+            self.release_cache();
+        })
+    }
 
-        let (mut input, mut spans, mut draws) = (Input::default(), Vec::new(), Vec::<Draw>::new());
-        let mut alternatives = Vec::new();
-        for sequence in self.scheduler.running() {
-            input.tokens.extend(&sequence.tokens[sequence.planned.clone()]);
-            input.positions.extend(sequence.planned.clone().map(|position| position as u32));
-            draws.extend(sequence.draws());
-            alternatives.resize(draws.len(), sequence.alternatives());
-            input.outputs.resize(draws.len(), input.tokens.len() as u32 - 1);
-            spans.push(Span { positions: sequence.planned.clone(), blocks: &sequence.blocks });
+    /// A GPU is given its next pass before the last is read. A CPU has ended the pass by then.
+    fn step(
+        &mut self,
+        model: &Model,
+        logits: &mut Logits,
+        weight_version: u64,
+    ) -> Result<Vec<Completion>> {
+        let runner = self.runner.as_mut().expect("the sampler has started");
+        let batch = self.scheduler.schedule();
+        self.computed += batch.token_count();
+        let output = runner.execute(model, logits, &batch);
+        let mut pass =
+            output.map(|output| Pass { id: self.scheduler.launch(), output, weight_version });
+        if runner.is_asynchronous() {
+            pass = std::mem::replace(&mut self.in_flight, pass);
         }
-        self.computed += input.tokens.len();
-        let _chosen = cache.products.choose();
-        let hidden = cache.forward(model, &input, &spans);
+        let Some(Pass { id, output, weight_version }) = pass else { return Ok(Vec::new()) };
+        self.scheduler.record(id, runner.wait_for(output), weight_version)
+    }
 
-        let rows = Logits::rows_at_once(model);
-        let chunks = hidden.split(rows as i64, 0).into_iter();
-        let mut drawn = Vec::with_capacity(draws.len());
-        let drawable = model.output_width() - self.padding.count();
-        for (hidden, draws) in chunks.zip(draws.chunks(rows)) {
-            let mut logits = logits.whole(model, &hidden);
-            let sampled = self.padding.draw(model.peers(), &mut logits, draws);
-            for (row, sampled) in sampled.into_iter().enumerate() {
-                let count = alternatives[drawn.len()].min(drawable);
-                drawn.push((sampled, likeliest(&logits, row, count, &draws[row], &sampled)));
+    /// Makes the KV pool if there is none, as large as every worker of the replica can.
+    fn start(&mut self, model: &Model) -> Result<()> {
+        while self.runner.is_none() {
+            let blocks = self.budget.pool_blocks(model);
+            let made = attempt(|| ModelRunner::new(model, &self.budget, blocks, &self.padding));
+            let failures = model.peers().total(Group::Tensor, f64::from(made.is_err()));
+            if failures == 0.0 {
+                self.scheduler.use_blocks(blocks);
+                self.runner = made.ok();
+            } else {
+                let shortage = made.err().unwrap_or(Shortage("another worker ran out".into()));
+                self.budget.shrink_pool(model, blocks, &shortage)?;
             }
         }
-        if drawn.iter().any(|(drawn, _)| !drawn.log_prob.is_finite()) {
-            self.scheduler = Scheduler::new(self.limits);
-            self.release_cache_if_idle();
-            return Err(Error::new(
-                "sampler",
-                "the model's logits are not finite",
-                "if training has diverged, resume an earlier checkpoint with a lower actor.optim.lr; otherwise the weights are damaged",
-            ));
-        }
-        Ok(self.scheduler.record(drawn, weight_version))
+        Ok(())
+    }
+
+    /// Lowers the budget after a pass has run out of memory, and frees all that sampling holds.
+    fn recover(&mut self, model: &Model, logits: &mut Logits, shortage: Shortage) -> Result<()> {
+        let runner = self.runner.as_ref().expect("the sampler has started");
+        self.budget.shrink_pass(model, runner.block_count, runner.prefilling, &shortage)?;
+        *logits = Logits::default();
+        self.release_cache();
+        Ok(())
     }
 }

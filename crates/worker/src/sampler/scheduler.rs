@@ -1,79 +1,41 @@
 //! Continuous batching: which tokens the next pass computes. It sees no tensors.
+//!
+//! A pass is [scheduled](Scheduler::schedule), [launched](Scheduler::launch) and later
+//! [recorded](Scheduler::record). The next may be scheduled before that, as in vLLM's asynchronous
+//! scheduling: each token in flight has a placeholder, and is assumed not to be a stop token.
 
 mod kept;
+mod sequence;
 mod waiting;
 
 use std::collections::HashSet;
-use std::ops::Range;
-use std::sync::Arc;
 
-use ferl_base::Stream;
-use ferl_kernels::{BLOCK_TOKENS, Draw, Sampled};
-use ferl_protocol::{
-    Alternatives, Completion, Finish, Generate, Report, SamplerLimits, SamplingParams, Token,
-};
+use ferl_base::{Error, Result};
+use ferl_kernels::{BLOCK_TOKENS, Sampled};
+use ferl_protocol::{Alternatives, Completion, Generate, SamplerLimits, Token};
 
-use self::kept::{Kept, Name};
+use self::kept::Kept;
+use self::sequence::Placeholder;
+pub use self::sequence::Sequence;
 use self::waiting::Waiting;
 use super::blocks::BlockTable;
 
-/// Tokens with their blocks. It stands for a whole group until the prompt is computed, and then
-/// forks into one for each sample.
-#[derive(Clone)]
-pub struct Sequence {
-    request: u64,
-    params: Arc<SamplingParams>,
-    report: Report,
-    keep: bool,
-    continues: Option<Name>,
-    computed: usize,
-    samples: Vec<(usize, Stream)>,
-    pub tokens: Vec<u32>,
-    log_probs: Vec<f32>,
-    entropies: Vec<f32>,
-    pub blocks: Vec<u32>,
-    /// The positions that the planned pass computes. All before them are in the cache.
-    pub planned: Range<usize>,
+/// The work of one pass.
+pub struct Batch<'a> {
+    /// The (from, to) blocks to copy first, for samples about to write into a block that they share.
+    pub copies: Vec<(u32, u32)>,
+    pub sequences: Vec<&'a Sequence>,
 }
 
-impl Sequence {
-    /// How to draw each sample's next token, or nothing while the prompt is not all computed.
-    pub fn draws(&self) -> impl Iterator<Item = Draw> {
-        let SamplingParams { temperature, top_k, top_p, .. } = *self.params;
-        let samples = if self.planned.end == self.tokens.len() { &self.samples[..] } else { &[] };
-        let position = self.log_probs.len() as u64;
-        samples.iter().map(move |(_, stream)| Draw {
-            temperature,
-            top_k,
-            top_p,
-            uniform: stream.uniform(position),
-        })
-    }
-
-    /// How many of the likeliest tokens to report with each draw.
-    pub fn alternatives(&self) -> usize {
-        match self.report {
-            Report::Completions => 0,
-            Report::Tokens { alternatives } => alternatives,
-        }
-    }
-
-    /// `None` while it stands for several samples.
-    fn name(&self) -> Option<Name> {
-        match self.samples[..] {
-            [(sample, _)] => Some((self.request, sample)),
-            _ => None,
-        }
-    }
-
-    fn finish(&self) -> Option<Finish> {
-        if self.tokens.last().is_some_and(|token| self.params.stop_tokens.contains(token)) {
-            Some(Finish::StopToken)
-        } else {
-            (self.log_probs.len() >= self.params.max_tokens).then_some(Finish::Length)
-        }
+impl Batch<'_> {
+    pub fn token_count(&self) -> usize {
+        self.sequences.iter().map(|sequence| sequence.planned.len()).sum()
     }
 }
+
+/// The number of a pass that was launched.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct PassId(u64);
 
 pub struct Scheduler {
     limits: SamplerLimits,
@@ -85,6 +47,8 @@ pub struct Scheduler {
     kept: Kept,
     /// Tokens that their requests asked for, until they are taken.
     reported: Vec<Token>,
+    /// The last number that was given to a pass or a sequence.
+    last_id: u64,
 }
 
 impl Scheduler {
@@ -96,6 +60,7 @@ impl Scheduler {
             running: Vec::new(),
             kept: Kept::default(),
             reported: Vec::new(),
+            last_id: 0,
         }
     }
 
@@ -108,28 +73,28 @@ impl Scheduler {
         self.waiting.first().is_none() && self.running.is_empty()
     }
 
-    pub fn running(&self) -> &[Sequence] {
-        &self.running
+    pub fn submit(&mut self, request: Generate) {
+        self.enqueue(Sequence::new(request));
     }
 
-    pub fn submit(&mut self, request: Generate) {
-        let params = Arc::new(request.params);
-        let samples: Vec<_> = request.streams.into_iter().enumerate().collect();
-        for samples in samples.chunks(self.limits.max_sequences) {
-            self.waiting.push_back(Sequence {
-                request: request.id,
-                params: params.clone(),
-                report: request.report,
-                keep: request.keep,
-                continues: request.continues,
-                computed: 0,
-                samples: samples.to_vec(),
-                tokens: request.prompt.to_vec(),
-                log_probs: Vec::new(),
-                entropies: Vec::new(),
-                blocks: Vec::new(),
-                planned: 0..0,
-            });
+    /// A group of more samples than a pass takes waits as several.
+    fn enqueue(&mut self, mut sequence: Sequence) {
+        for samples in std::mem::take(&mut sequence.samples).chunks(self.limits.max_sequences) {
+            self.waiting.push_back(Sequence { samples: samples.to_vec(), ..sequence.clone() });
+            sequence.computed = 0;
+        }
+    }
+
+    /// For when the cache's content is lost. Every sequence waits, and goes on under `limits`.
+    pub fn restart(&mut self, limits: SamplerLimits) {
+        self.limits = limits;
+        self.kept.forget(&mut self.table, ..);
+        while !self.running.is_empty() {
+            self.preempt_youngest();
+        }
+        let mut waiting = std::mem::take(&mut self.waiting);
+        while let Some(first) = waiting.first() {
+            self.enqueue(waiting.remove(first));
         }
     }
 
@@ -157,11 +122,6 @@ impl Scheduler {
         self.retain_running(|sequence| sequence.request != request || has_others(sequence));
     }
 
-    /// For when the cache's content is lost, or the weights change.
-    pub fn forget_kept(&mut self) {
-        self.kept.forget(&mut self.table, ..);
-    }
-
     fn retain_running(&mut self, keeps: impl Fn(&mut Sequence) -> bool) {
         for sequence in self.running.extract_if(.., |sequence| !keeps(sequence)) {
             self.table.release(&sequence.blocks);
@@ -186,22 +146,28 @@ impl Scheduler {
         std::mem::take(&mut self.reported)
     }
 
-    /// Sets `planned` and `blocks` of every running sequence. Returns the (from, to) blocks to
-    /// copy first, for samples that are about to write into a block that they share.
-    pub fn plan(&mut self) -> Vec<(u32, u32)> {
+    /// Sets `planned` and `blocks` of every running sequence. At most one pass is in flight, and the
+    /// batch is empty only if one is, or if nothing is left to do.
+    pub fn schedule(&mut self) -> Batch<'_> {
         let mut copies = Vec::new();
         let mut prefill_left = self.limits.max_prefill_tokens;
         let mut index = 0;
-        let mut has_evicted = false;
-        while index < self.running.len() || (!has_evicted && prefill_left > 0 && self.admit()) {
+        let mut has_preempted = false;
+        while index < self.running.len() || (!has_preempted && prefill_left > 0 && self.admit()) {
             if self.plan_sequence(index, &mut prefill_left, &mut copies) {
                 index += 1;
             } else if !self.kept.evict(&mut self.table, None) {
-                self.evict_youngest();
-                has_evicted = true;
+                self.preempt_youngest();
+                has_preempted = true;
             }
         }
-        copies
+        let sequences = self.running.iter().filter(|sequence| !sequence.planned.is_empty());
+        Batch { copies, sequences: sequences.collect() }
+    }
+
+    fn new_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
     }
 
     /// Starts a waiting sequence if there is room for it and its samples' first tokens.
@@ -235,7 +201,8 @@ impl Scheduler {
         if let Some(name) = next.continues {
             self.kept.forget(&mut self.table, name..=name);
         }
-        self.running.push(Sequence { blocks, planned: computed..computed, ..next });
+        let id = self.new_id();
+        self.running.push(Sequence { id, blocks, planned: computed..computed, ..next });
         true
     }
 
@@ -280,7 +247,11 @@ impl Scheduler {
     ) -> bool {
         let sequence = &mut self.running[index];
         let start = sequence.planned.end;
-        let end = sequence.tokens.len().min(start + (*prefill_left).max(1));
+        if sequence.awaits_last_token() {
+            sequence.planned = start..start;
+            return true;
+        }
+        let end = sequence.length().min(start + (*prefill_left).max(1));
         let begun = sequence.blocks.get(start / BLOCK_TOKENS).copied();
         let shared = begun.filter(|&block| self.table.is_shared(block));
         let missing = end.div_ceil(BLOCK_TOKENS) - sequence.blocks.len();
@@ -306,75 +277,86 @@ impl Scheduler {
         true
     }
 
-    fn evict_youngest(&mut self) {
+    /// A token that it has in flight is drawn again later, with the same random number.
+    fn preempt_youngest(&mut self) {
+        drop(ferl_base::trace::kernel("preemption", 0.0));
         let mut youngest = self.running.pop().expect("a running sequence");
         self.table.release(&std::mem::take(&mut youngest.blocks));
+        youngest.placeholders.clear();
         self.waiting.push_front(youngest);
     }
 
-    /// Takes the tokens drawn for the planned pass, in the order of the sequences' `draws`.
-    pub fn record(
-        &mut self,
-        drawn: Vec<(Sampled, Alternatives)>,
-        weight_version: u64,
-    ) -> Vec<Completion> {
-        let mut drawn = drawn.into_iter();
-        let mut completions = Vec::new();
+    /// Notes that the scheduled batch has been started: each sample that it draws for becomes a
+    /// sequence of its own, with a placeholder. Draws are numbered in the batch's order.
+    pub fn launch(&mut self) -> PassId {
+        let (pass, mut draws) = (PassId(self.new_id()), 0..);
         for sequence in std::mem::take(&mut self.running) {
-            if sequence.planned.end < sequence.tokens.len() {
+            if sequence.draw_count() == 0 {
                 self.running.push(sequence);
                 continue;
             }
-            for (mut sequence, (drawn, alternatives)) in
-                self.fork(sequence).into_iter().zip(&mut drawn)
-            {
-                sequence.tokens.push(drawn.token);
-                sequence.log_probs.push(drawn.log_prob);
-                sequence.entropies.push(drawn.entropy);
-                let finish = sequence.finish();
-                if sequence.report != Report::Completions {
-                    self.reported.push(Token {
-                        request: sequence.request,
-                        sample: sequence.samples[0].0,
-                        id: drawn.token,
-                        log_prob: drawn.log_prob,
-                        entropy: drawn.entropy,
-                        alternatives,
-                        finish,
-                    });
-                }
-                let Some(finish) = finish else {
-                    self.running.push(sequence);
-                    continue;
-                };
-                self.retire(&mut sequence);
-                completions.push(Completion {
-                    request: sequence.request,
-                    sample: sequence.samples[0].0,
-                    tokens: sequence
-                        .tokens
-                        .split_off(sequence.tokens.len() - sequence.log_probs.len()),
-                    log_probs: sequence.log_probs,
-                    entropies: sequence.entropies,
-                    finish,
-                    weight_version,
-                    computed: sequence.computed,
-                });
+            for (mut sequence, draw) in self.fork(sequence).into_iter().zip(&mut draws) {
+                sequence.placeholders.push_back(Placeholder { pass, draw });
+                self.running.push(sequence);
             }
         }
-        completions
+        pass
     }
 
     /// One sequence for each sample, all on the same blocks.
     fn fork(&mut self, mut sequence: Sequence) -> Vec<Sequence> {
         let others = sequence.samples.split_off(1);
+        if !others.is_empty() {
+            sequence.id = self.new_id();
+        }
         let mut forks = vec![sequence];
         for sample in others {
             self.table.share(&forks[0].blocks);
-            forks.push(Sequence { samples: vec![sample], computed: 0, ..forks[0].clone() });
+            let id = self.new_id();
+            forks.push(Sequence { id, samples: vec![sample], computed: 0, ..forks[0].clone() });
         }
         forks
     }
+
+    /// Takes the draws of the oldest pass in flight. Those of sequences that have stopped, been
+    /// aborted or been preempted since its launch are discarded. After an error, the scheduler is
+    /// of no further use.
+    pub fn record(
+        &mut self,
+        pass: PassId,
+        mut drawn: Vec<(Sampled, Alternatives)>,
+        weight_version: u64,
+    ) -> Result<Vec<Completion>> {
+        let mut completions = Vec::new();
+        for mut sequence in std::mem::take(&mut self.running) {
+            let Some(draw) = sequence.take_placeholder(pass) else {
+                self.running.push(sequence);
+                continue;
+            };
+            let (sampled, alternatives) = std::mem::take(&mut drawn[draw]);
+            if !sampled.log_prob.is_finite() {
+                return Err(not_finite());
+            }
+            let finish = sequence.append(sampled);
+            self.reported.extend(sequence.report(sampled, alternatives, finish));
+            match finish {
+                Some(finish) => {
+                    self.retire(&mut sequence);
+                    completions.push(sequence.into_completion(finish, weight_version));
+                }
+                None => self.running.push(sequence),
+            }
+        }
+        Ok(completions)
+    }
+}
+
+fn not_finite() -> Error {
+    Error::new(
+        "sampler",
+        "the model's logits are not finite",
+        "if training has diverged, resume an earlier checkpoint with a lower actor.optim.lr; otherwise the weights are damaged",
+    )
 }
 
 #[cfg(test)]

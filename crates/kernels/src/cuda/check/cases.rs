@@ -10,7 +10,7 @@ use crate::cuda::tables::LEAST_WIDTH;
 use crate::cuda::{BlockTables, Decoding, Gpu, Kernel};
 use crate::{
     AdamwStep, BLOCK_TOKENS, Draw, HeadNorms, Heads, KvBlocks, PackedPass, PagedPass, Qkv, Rotary,
-    Rotation, Segment, Span, TokenGradient,
+    Rotation, Sampled, Segment, Span, TokenGradient,
 };
 
 /// Odd, and long enough for the largest block.
@@ -147,7 +147,13 @@ impl Case {
         });
         // Few tokens are likely, so no draw lies within rounding of the next token.
         let [a, b, c] = [1, 2, 3].map(|seed| self.noise(seed, &[draws.len(), VOCABULARY]));
-        let sampled = crate::sample(&((a + b + c) * 4.0), &draws);
+        let (mut logits, draws) = ((a + b + c) * 4.0, Draw::tensor(&draws, self.device));
+        let mut sampled = Sampled::read(&crate::sample(&mut logits, &draws, None));
+        // Padding ids, of which there are more than a block has threads.
+        let ids = Vec::from_iter((0..VOCABULARY as i64).step_by(7));
+        let ids = ferl_tensor::vector(&ids, self.device);
+        let [mut logits, draws] = [logits, draws].map(|all| all.narrow(0, 0, 4));
+        sampled.extend(Sampled::read(&crate::sample(&mut logits, &draws, Some(&ids))));
         vec![
             // Small numbers, so that a neighbouring token is a large error.
             self.column(&sampled, |sampled| (sampled.token % 101) as f32),

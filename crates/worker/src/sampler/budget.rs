@@ -1,0 +1,116 @@
+//! How much memory sampling takes: what was planned and is free, and less after it has run out.
+
+use ferl_base::{Bytes, Error, Result, count};
+use ferl_kernels::BLOCK_TOKENS;
+use ferl_kernels::cuda::Gpu;
+use ferl_model::{Group, Model};
+use ferl_protocol::SamplerLimits;
+
+use crate::free;
+use crate::memory::Footprint;
+use crate::shortage::Shortage;
+
+pub struct Budget {
+    /// What a shortage lowers stays low for later pools.
+    pub limits: SamplerLimits,
+    pub allows_graphs: bool,
+    /// The tokens that the longest submitted sequence may reach.
+    longest: usize,
+}
+
+impl Budget {
+    pub fn new(limits: SamplerLimits) -> Self {
+        Self { limits, allows_graphs: true, longest: 0 }
+    }
+
+    pub fn allow_for(&mut self, sequence_tokens: usize) {
+        self.longest = self.longest.max(sequence_tokens);
+    }
+
+    /// The KV blocks that the longest submitted sequence needs, plus one.
+    pub fn least_blocks(&self) -> usize {
+        self.longest.div_ceil(BLOCK_TOKENS) + 1
+    }
+
+    /// The size of a new pool, which is the same on all workers of a replica.
+    pub fn pool_blocks(&self, model: &Model) -> usize {
+        Gpu::current(model.options().1).inspect(|gpu| gpu.empty_cache());
+        let fitting = free::beside_logits(model).map_or(u64::MAX, |bytes| {
+            let (footprint, architecture) = (Footprint::of(model), model.architecture());
+            let pass = footprint.sampler_pass(architecture, self.limits);
+            bytes.saturating_sub(pass) / footprint.kv_block(architecture)
+        });
+        self.limits.kv_blocks.min(fitting as usize).max(self.least_blocks())
+    }
+
+    /// For when a pool of `blocks` could not be made.
+    pub fn shrink_pool(&mut self, model: &Model, blocks: usize, shortage: &Shortage) -> Result<()> {
+        let change = self.smaller_pool(blocks).ok_or_else(|| self.too_long(model, shortage))?;
+        warn(model, &change);
+        Ok(())
+    }
+
+    /// For when a pass ran out of memory beside a pool of `blocks`, while it computed `prefilling`
+    /// tokens of prompts. What costs the least speed is given up first.
+    pub fn shrink_pass(
+        &mut self,
+        model: &Model,
+        blocks: usize,
+        prefilling: usize,
+        shortage: &Shortage,
+    ) -> Result<()> {
+        if model.peers().size(Group::Tensor) > 1 {
+            // The other workers wait inside the pass, in a collective that cannot be recalled.
+            std::panic::resume_unwind(Box::new(format!(
+                "a sampling pass beside a KV pool of {} does not fit, and workers that split a model cannot repeat one: {}",
+                count(blocks * BLOCK_TOKENS, "token"),
+                shortage.0
+            )));
+        }
+        let pool = self.smaller_pool(blocks);
+        let is_large = 2 * prefilling > self.limits.max_prefill_tokens;
+        let prefill = (prefilling > 1 && (is_large || pool.is_none())).then(|| {
+            self.limits.max_prefill_tokens = prefilling / 2;
+            format!("prefills of at most {}", count(prefilling / 2, "token"))
+        });
+        let change = pool.into_iter().chain(prefill).reduce(|a, b| format!("{a} and {b}"));
+        let change = change.or_else(|| self.smaller_batch());
+        warn(model, &change.ok_or_else(|| self.too_long(model, shortage))?);
+        Ok(())
+    }
+
+    fn smaller_pool(&mut self, blocks: usize) -> Option<String> {
+        (blocks > self.least_blocks()).then(|| {
+            self.limits.kv_blocks = (blocks * 3 / 4).max(self.least_blocks());
+            format!("a KV pool of {}", count(self.limits.kv_blocks * BLOCK_TOKENS, "token"))
+        })
+    }
+
+    fn smaller_batch(&mut self) -> Option<String> {
+        if self.limits.max_sequences > 1 {
+            self.limits.max_sequences /= 2;
+            return Some(format!("at most {}", count(self.limits.max_sequences, "sequence")));
+        }
+        std::mem::take(&mut self.allows_graphs).then(|| "no CUDA graphs".into())
+    }
+
+    fn too_long(&self, model: &Model, shortage: &Shortage) -> Error {
+        let block = Footprint::of(model).kv_block(model.architecture());
+        Error::new(
+            "sampler",
+            format!(
+                "one sequence of up to {}, whose KV cache takes {}, does not fit: {}",
+                count(self.longest, "token"),
+                Bytes(self.least_blocks() as u64 * block),
+                shortage.0
+            ),
+            "stop whatever else uses this device's memory, or lower data.max_response_length",
+        )
+    }
+}
+
+fn warn(model: &Model, change: &str) {
+    if let Some(gpu) = Gpu::current(model.options().1) {
+        gpu.warn(&format!("sampling ran out of memory, so it goes on with {change}"));
+    }
+}

@@ -1,0 +1,113 @@
+//! Decoding as CUDA graphs, from the last pass's tokens through the head to the next tokens.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use ferl_kernels::KvBlocks;
+use ferl_kernels::cuda::{Decoding, Gpu, Graph, Kernel};
+use ferl_model::{Group, Model};
+use tch::Tensor;
+
+use super::draw::{Padding, draw};
+use super::inputs::Description;
+use super::staging::Staging;
+use crate::logits::Logits;
+
+/// Larger passes are padded to a multiple of this many rows.
+const ROW_STEP: usize = 128;
+
+/// Few sizes, since each is captured anew for every pool. Small passes take as long as reading the
+/// weights does, so their padding is free.
+pub fn padded_rows(rows: usize) -> usize {
+    if rows <= ROW_STEP { rows.next_power_of_two().max(8) } else { rows.next_multiple_of(ROW_STEP) }
+}
+
+/// What every pass reads and writes. Its addresses are in the graphs, so it outlives them.
+pub struct State {
+    pub kv_blocks: KvBlocks,
+    /// f32 [rows, 3]: what the last pass drew, from row 0 on.
+    pub sampled: Tensor,
+    pub padding: Padding,
+}
+
+pub struct Graphs {
+    gpu: Rc<Gpu>,
+    /// The most rows of a graph, whose logits are one chunk.
+    pub max_rows: usize,
+    /// By their rows. None is dropped before the others: torch may free cuBLAS's workspace, which
+    /// they all use, with any one of them.
+    captured: BTreeMap<usize, Captured>,
+}
+
+struct Captured {
+    graph: Graph,
+    description: Tensor,
+    /// A view of the worker's buffer, which it keeps alive.
+    logits: Tensor,
+}
+
+impl Graphs {
+    /// `None` if a pass cannot be captured: a plain twin waits for the host, and tensor
+    /// parallelism's collectives are not recorded.
+    pub fn new(gpu: &Rc<Gpu>, model: &Model, max_sequences: usize) -> Option<Self> {
+        let max_rows = Logits::rows_at_once(model) / ROW_STEP * ROW_STEP;
+        let is_trusted = gpu.trusts(Kernel::Graph) && gpu.trusts(Kernel::Sample);
+        (is_trusted && model.peers().size(Group::Tensor) == 1).then(|| Self {
+            gpu: gpu.clone(),
+            max_rows: max_rows.min(padded_rows(max_sequences)),
+            captured: BTreeMap::new(),
+        })
+    }
+
+    /// Uploads a pass of `rows`, and launches it. Its draws replace the first of `state.sampled`.
+    /// Returns its logits [rows, V], valid until the next pass.
+    pub fn replay(
+        &mut self,
+        (model, logits): (&Model, &mut Logits),
+        state: &mut State,
+        (description, rows): (&Description, usize),
+        staging: &mut Staging,
+    ) -> &Tensor {
+        let words = description.words();
+        let captured = self.captured.entry(rows).or_insert_with(|| {
+            // Made once, and on this stream rather than the capture's.
+            let _ = logits.reserve(model, self.max_rows);
+            Captured::new(&self.gpu, model, logits, state, description)
+        });
+        staging.upload(&captured.description, &words);
+        captured.graph.replay();
+        &captured.logits
+    }
+}
+
+impl Captured {
+    fn new(
+        gpu: &Gpu,
+        model: &Model,
+        logits: &mut Logits,
+        state: &mut State,
+        first: &Description,
+    ) -> Self {
+        let State { kv_blocks, sampled, padding } = state;
+        let description = ferl_tensor::vector(&first.words(), sampled.device());
+        let inputs = first.views(&description);
+        let attention = Decoding::new(kv_blocks, inputs.attention.shallow_clone());
+        let attention = attention.expect("the runner has found the kernel");
+        // A capture begins with a real run. That stores the same keys and values as the replay
+        // will, but draws over the tokens that the replay must be fed.
+        let fed = sampled.copy();
+        let mut own_logits = Tensor::new();
+        // While it captures, torch cannot free the memory that it has cached.
+        gpu.empty_cache();
+        let graph = gpu.capture(|| {
+            let input = inputs.for_model(sampled);
+            let hidden =
+                model.forward(&input, |layer, qkv| attention.attend(qkv, kv_blocks, layer));
+            own_logits = logits.of(model, &hidden);
+            let drawn = draw(model.peers(), &own_logits, &inputs.draws, padding);
+            sampled.narrow(0, 0, drawn.size()[0]).copy_(&drawn);
+        });
+        sampled.copy_(&fed);
+        Self { graph, description, logits: own_logits }
+    }
+}

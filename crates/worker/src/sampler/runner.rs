@@ -1,0 +1,248 @@
+//! The model runner: it holds the KV pool, and launches each scheduled batch without waiting for it.
+
+use std::rc::Rc;
+
+use ferl_kernels::cuda::{BlockTables, Decoding, Gpu};
+use ferl_kernels::{KvBlocks, PagedPass, Products, Sampled, Span};
+use ferl_model::Model;
+use ferl_protocol::Alternatives;
+use tch::{Kind, Tensor};
+
+use super::budget::Budget;
+use super::draw::{Padding, alternatives, draw};
+use super::graphs::{Graphs, State, padded_rows};
+use super::inputs::Description;
+use super::output::{Output, Row, Values};
+use super::scheduler::{Batch, Sequence};
+use super::staging::Staging;
+use crate::logits::Logits;
+use crate::machine;
+use crate::memory::Footprint;
+
+/// A larger pool takes the place of the last update's activations, rather than adding to them. A
+/// step that fills it is long, so paging those in again costs it little.
+const LARGE_POOL_BYTES: u64 = 1 << 30;
+
+pub struct ModelRunner {
+    pub block_count: usize,
+    /// The prompt tokens whose layers are being launched, to which a shortage is put down.
+    pub prefilling: usize,
+    graphs: Option<Graphs>,
+    state: State,
+    /// The row of `state.sampled` that holds each draw of the last pass.
+    rows_of_draws: Vec<usize>,
+    /// `None` without the GPU's attention kernel.
+    tables: Option<BlockTables>,
+    gpu: Option<Rc<Gpu>>,
+    /// Left by a pass that has been read.
+    spare_staging: Vec<Staging>,
+    /// Like the keys and values, any copies of weights in it are good until the next update.
+    products: Products,
+}
+
+/// Some of a batch's sequences, which go through the model together.
+#[derive(Default)]
+struct Part<'a> {
+    sequences: Vec<&'a Sequence>,
+    rows: Vec<Row>,
+}
+
+impl<'a> Part<'a> {
+    fn spans(&self) -> Vec<Span<'a>> {
+        self.sequences.iter().map(|sequence| sequence.span()).collect()
+    }
+
+    fn alternatives(&self) -> Vec<usize> {
+        self.rows.iter().map(|row| row.alternatives).collect()
+    }
+
+    fn describe_attention(&self, tables: &mut BlockTables, rows: usize) -> Vec<i64> {
+        let ids = Vec::from_iter(self.sequences.iter().map(|sequence| sequence.id));
+        tables.describe(&self.spans(), &ids, rows)
+    }
+}
+
+impl ModelRunner {
+    pub fn new(model: &Model, budget: &Budget, block_count: usize, padding: &Padding) -> Self {
+        let (architecture, device, limits) =
+            (model.architecture(), model.options().1, budget.limits);
+        if block_count as u64 * Footprint::of(model).kv_block(architecture) > LARGE_POOL_BYTES {
+            machine::return_freed_memory();
+        }
+        let kv_blocks =
+            KvBlocks::new(block_count, architecture.layers, model.heads(), model.options());
+        let decoding = Decoding::new(&kv_blocks, ferl_tensor::empty([0], (Kind::Int64, device)));
+        let gpu = Gpu::current(device);
+        let graphs = (gpu.as_ref().filter(|_| decoding.is_some() && budget.allows_graphs))
+            .and_then(|gpu| Graphs::new(gpu, model, limits.max_sequences));
+        let rows = padded_rows(limits.max_sequences) as i64;
+        let sampled = ferl_tensor::zeros([rows, 3], (Kind::Float, device));
+        let products =
+            if limits.repacks { Products::Repacked(Default::default()) } else { Products::Plain };
+        Self {
+            block_count,
+            prefilling: 0,
+            graphs,
+            state: State { kv_blocks, sampled, padding: padding.clone() },
+            rows_of_draws: Vec::new(),
+            tables: decoding.map(|_| BlockTables::new(device)),
+            gpu,
+            spare_staging: Vec::new(),
+            products,
+        }
+    }
+
+    pub fn release(mut self) {
+        let Some(gpu) = self.gpu.take() else { return };
+        // Reading a value waits for the stream. torch does not know that a replay uses the graphs'
+        // memory there, since it was allocated on the stream of the capture.
+        let _ = self.state.sampled.double_value(&[0, 0]);
+        drop(self);
+        gpu.empty_cache();
+    }
+
+    /// Whether a pass may still be running when [`Self::execute`] returns.
+    pub fn is_asynchronous(&self) -> bool {
+        self.gpu.is_some()
+    }
+
+    /// Launches a batch, unless it is empty. Its tokens in flight are those of the last call.
+    pub fn execute(&mut self, model: &Model, logits: &mut Logits, batch: &Batch) -> Option<Output> {
+        if batch.sequences.is_empty() {
+            return None;
+        }
+        let _chosen = self.products.choose();
+        batch.copies.iter().for_each(|&(from, to)| self.state.kv_blocks.copy_block(from, to));
+        let (replayed, eager) = self.divide(model, batch);
+        let mut staging = (self.gpu.as_ref())
+            .map(|gpu| self.spare_staging.pop().unwrap_or_else(|| Staging::new(gpu)));
+
+        // Prompts go first: a replayed row may share a block that one of them fills.
+        let (chunks, later_alternatives) = self.run_eagerly(model, logits, &eager);
+        let mut vectors = (staging.as_mut())
+            .map_or_else(Vec::new, |staging| self.replay(model, logits, &replayed, staging));
+        // Only now, since both parts were fed from these rows.
+        let mut filled = replayed.rows.len() as i64;
+        for chunk in chunks {
+            self.state.sampled.narrow(0, filled, chunk.size()[0]).copy_(&chunk);
+            filled += chunk.size()[0];
+        }
+        vectors.insert(0, self.state.sampled.narrow(0, 0, filled).view(-1));
+        vectors.extend(later_alternatives);
+        Some(self.output(replayed.rows.into_iter().chain(eager.rows).collect(), vectors, staging))
+    }
+
+    /// Waits for a pass, and gives its draws in the order of its batch.
+    pub fn wait_for(&mut self, mut output: Output) -> Vec<(Sampled, Alternatives)> {
+        let drawn = output.read();
+        if let Values::Downloading(staging) = output.values {
+            self.spare_staging.push(staging);
+        }
+        drawn
+    }
+
+    /// The sequences that a graph takes, and the rest.
+    fn divide<'a>(&self, model: &Model, batch: &Batch<'a>) -> (Part<'a>, Part<'a>) {
+        let max_rows = self.graphs.as_ref().map_or(0, |graphs| graphs.max_rows);
+        let drawable = model.output_width() - self.state.padding.count();
+        let (mut replayed, mut eager, mut draws) = (Part::default(), Part::default(), 0..);
+        for &sequence in &batch.sequences {
+            let is_replayed = sequence.is_decoding() && replayed.rows.len() < max_rows;
+            let part = if is_replayed { &mut replayed } else { &mut eager };
+            part.sequences.push(sequence);
+            part.rows.extend(sequence.draws().zip(&mut draws).map(|(settings, draw)| Row {
+                draw,
+                alternatives: sequence.alternatives().min(drawable),
+                temperature: settings.reported_temperature(),
+            }));
+        }
+        (replayed, eager)
+    }
+
+    /// Leaves the part's draws in the first rows of `state.sampled`, and returns its alternatives.
+    fn replay(
+        &mut self,
+        model: &Model,
+        logits: &mut Logits,
+        part: &Part,
+        staging: &mut Staging,
+    ) -> Vec<Tensor> {
+        let (Some(graphs), Some(tables), count @ 1..) =
+            (&mut self.graphs, &mut self.tables, part.rows.len())
+        else {
+            return Vec::new();
+        };
+        let rows = padded_rows(count);
+        let attention = part.describe_attention(tables, rows);
+        let description =
+            Description::new(&part.sequences, &self.rows_of_draws, rows - count, attention);
+        let logits = graphs.replay((model, logits), &mut self.state, (&description, rows), staging);
+        alternatives(logits, &self.state.sampled, &part.alternatives(), &self.state.padding)
+    }
+
+    /// Launches the part operator by operator. Returns its sampled rows, a chunk of logits at a
+    /// time, and its alternatives.
+    fn run_eagerly(
+        &mut self,
+        model: &Model,
+        logits: &mut Logits,
+        part: &Part,
+    ) -> (Vec<Tensor>, Vec<Tensor>) {
+        let (mut sampled, mut vectors) = (Vec::new(), Vec::new());
+        if part.sequences.is_empty() {
+            return (sampled, vectors);
+        }
+        let (hidden, draws) = self.forward(model, part);
+        let (rows, padding) = (Logits::rows_at_once(model), &self.state.padding);
+        let chunks = hidden.split(rows as i64, 0).into_iter().zip(draws.split(rows as i64, 0));
+        for ((hidden, draws), counts) in chunks.zip(part.alternatives().chunks(rows)) {
+            let logits = logits.whole(model, &hidden);
+            let drawn = draw(model.peers(), &logits, &draws, padding);
+            vectors.extend(alternatives(&logits, &drawn, counts, padding));
+            sampled.push(drawn);
+        }
+        (sampled, vectors)
+    }
+
+    /// The final hidden state [N, D] and the settings [N, 4] of each of the part's draws.
+    fn forward(&mut self, model: &Model, part: &Part) -> (Tensor, Tensor) {
+        let spans = part.spans();
+        self.prefilling = spans.iter().map(|it| it.positions.len()).filter(|&len| len > 1).sum();
+        // The tables on the device serve the graphs if there are any, and else a pass of no prompt.
+        let tables = self.tables.as_mut().filter(|_| self.graphs.is_none() && self.prefilling == 0);
+        let queries = tables.map(|tables| part.describe_attention(tables, spans.len()));
+        let is_described = queries.is_some();
+        let State { kv_blocks, sampled, .. } = &mut self.state;
+        let inputs =
+            Description::new(&part.sequences, &self.rows_of_draws, 0, queries.unwrap_or_default())
+                .upload(sampled.device());
+        let input = inputs.for_model(&sampled.narrow(0, 0, self.rows_of_draws.len() as i64));
+        let hidden = match Decoding::new(kv_blocks, inputs.attention).filter(|_| is_described) {
+            Some(pass) => model.forward(&input, |layer, qkv| pass.attend(qkv, kv_blocks, layer)),
+            None => {
+                let pass = PagedPass::new(kv_blocks, &spans);
+                model.forward(&input, |layer, qkv| pass.attend(qkv, kv_blocks, layer))
+            }
+        };
+        self.prefilling = 0;
+        (hidden, inputs.draws)
+    }
+
+    /// Starts the one download of the `vectors`, and notes where the next pass finds each draw.
+    fn output(&mut self, rows: Vec<Row>, vectors: Vec<Tensor>, staging: Option<Staging>) -> Output {
+        self.rows_of_draws.resize(rows.len(), 0);
+        rows.iter().enumerate().for_each(|(index, row)| self.rows_of_draws[row.draw] = index);
+        let values = match &vectors[..] {
+            [sampled] => sampled.shallow_clone(),
+            _ => Tensor::cat(&vectors, 0),
+        };
+        let values = match staging {
+            Some(mut staging) => {
+                staging.download(&values);
+                Values::Downloading(staging)
+            }
+            None => Values::OnHost(values),
+        };
+        Output { rows, values }
+    }
+}

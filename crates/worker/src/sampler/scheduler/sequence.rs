@@ -1,0 +1,177 @@
+//! One response as it grows, or a group of them while their prompt is computed.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use ferl_base::Stream;
+use ferl_kernels::{Draw, Sampled, Span};
+use ferl_protocol::{Alternatives, Completion, Finish, Generate, Report, SamplingParams, Token};
+
+use super::PassId;
+use super::kept::Name;
+
+/// A token that a pass in flight draws, and that the host has not read.
+#[derive(Clone, Copy)]
+pub(super) struct Placeholder {
+    pub pass: PassId,
+    /// Its index among the draws of that pass.
+    pub draw: usize,
+}
+
+/// Tokens with their blocks. It stands for a whole group until the prompt is computed, and then
+/// forks into one for each sample.
+#[derive(Clone)]
+pub struct Sequence {
+    /// New at each admission and fork, so that under one id only the last block ever changes.
+    pub id: u64,
+    pub(super) request: u64,
+    pub(super) params: Arc<SamplingParams>,
+    pub(super) report: Report,
+    pub(super) keep: bool,
+    pub(super) continues: Option<Name>,
+    /// The tokens that have gone through the model for it.
+    pub(super) computed: usize,
+    pub(super) samples: Vec<(usize, Stream)>,
+    pub(super) tokens: Vec<u32>,
+    /// The tokens that follow `tokens`, oldest first.
+    pub(super) placeholders: VecDeque<Placeholder>,
+    pub(super) log_probs: Vec<f32>,
+    pub(super) entropies: Vec<f32>,
+    pub(super) blocks: Vec<u32>,
+    /// The positions that the last scheduled pass computes. All before them are in the cache.
+    pub planned: Range<usize>,
+}
+
+impl Sequence {
+    pub(super) fn new(request: Generate) -> Self {
+        Self {
+            id: 0,
+            request: request.id,
+            params: Arc::new(request.params),
+            report: request.report,
+            keep: request.keep,
+            continues: request.continues,
+            computed: 0,
+            samples: request.streams.into_iter().enumerate().collect(),
+            tokens: request.prompt.to_vec(),
+            placeholders: VecDeque::new(),
+            log_probs: Vec::new(),
+            entropies: Vec::new(),
+            blocks: Vec::new(),
+            planned: 0..0,
+        }
+    }
+
+    pub fn span(&self) -> Span<'_> {
+        Span { positions: self.planned.clone(), blocks: &self.blocks }
+    }
+
+    /// The tokens at the planned positions, or none if that is [a token in flight](Self::fed_draw).
+    pub fn known_tokens(&self) -> &[u32] {
+        self.tokens.get(self.planned.clone()).unwrap_or_default()
+    }
+
+    /// Which draw of the pass in flight is the one planned token, if the host does not know it yet.
+    pub fn fed_draw(&self) -> Option<usize> {
+        self.placeholders.front().map(|placeholder| placeholder.draw)
+    }
+
+    /// One for each sample, or none while the prompt is not all computed.
+    pub fn draw_count(&self) -> usize {
+        if self.planned.end == self.length() && !self.planned.is_empty() {
+            self.samples.len()
+        } else {
+            0
+        }
+    }
+
+    /// How to draw each sample's next token.
+    pub fn draws(&self) -> impl Iterator<Item = Draw> {
+        let SamplingParams { temperature, top_k, top_p, .. } = *self.params;
+        let position = (self.log_probs.len() + self.placeholders.len()) as u64;
+        self.samples[..self.draw_count()].iter().map(move |(_, stream)| Draw {
+            temperature,
+            top_k,
+            top_p,
+            uniform: stream.uniform(position),
+        })
+    }
+
+    /// Whether the pass computes one token of it, and draws one.
+    pub fn is_decoding(&self) -> bool {
+        self.planned.len() == 1 && self.draw_count() == 1
+    }
+
+    /// How many of the likeliest tokens to report with each draw.
+    pub fn alternatives(&self) -> usize {
+        match self.report {
+            Report::Completions => 0,
+            Report::Tokens { alternatives } => alternatives,
+        }
+    }
+
+    /// With the tokens in flight.
+    pub(super) fn length(&self) -> usize {
+        self.tokens.len() + self.placeholders.len()
+    }
+
+    /// `None` while it stands for several samples.
+    pub(super) fn name(&self) -> Option<Name> {
+        match self.samples[..] {
+            [(sample, _)] => Some((self.request, sample)),
+            _ => None,
+        }
+    }
+
+    /// Whether the token in flight is the last that `max_tokens` allows.
+    pub(super) fn awaits_last_token(&self) -> bool {
+        !self.placeholders.is_empty() && self.log_probs.len() + 1 >= self.params.max_tokens
+    }
+
+    /// The index of its draw in `pass`, if it awaits one.
+    pub(super) fn take_placeholder(&mut self, pass: PassId) -> Option<usize> {
+        self.placeholders.front().filter(|placeholder| placeholder.pass == pass)?;
+        self.placeholders.pop_front().map(|placeholder| placeholder.draw)
+    }
+
+    /// Adds a drawn token, and says whether it is the last.
+    pub(super) fn append(&mut self, sampled: Sampled) -> Option<Finish> {
+        let position = self.tokens.len();
+        self.tokens.push(sampled.token);
+        self.log_probs.push(sampled.log_prob);
+        self.entropies.push(sampled.entropy);
+        if !self.params.stop_tokens.contains(&sampled.token) {
+            return (self.log_probs.len() >= self.params.max_tokens).then_some(Finish::Length);
+        }
+        // A pass in flight may have been fed the stop token. Its work on it does not count.
+        self.computed -= self.planned.end - position;
+        self.planned = position..position;
+        Some(Finish::StopToken)
+    }
+
+    /// The token as its request hears of it, if it asked to.
+    pub(super) fn report(
+        &self,
+        Sampled { token: id, log_prob, entropy }: Sampled,
+        alternatives: Alternatives,
+        finish: Option<Finish>,
+    ) -> Option<Token> {
+        let (request, sample) = (self.request, self.samples[0].0);
+        let token = Token { request, sample, id, log_prob, entropy, alternatives, finish };
+        (self.report != Report::Completions).then_some(token)
+    }
+
+    pub(super) fn into_completion(mut self, finish: Finish, weight_version: u64) -> Completion {
+        Completion {
+            request: self.request,
+            sample: self.samples[0].0,
+            tokens: self.tokens.split_off(self.tokens.len() - self.log_probs.len()),
+            log_probs: self.log_probs,
+            entropies: self.entropies,
+            finish,
+            weight_version,
+            computed: self.computed,
+        }
+    }
+}
