@@ -58,7 +58,8 @@ pub(in crate::plan) fn predict_layouts(
     let predict = |layout| {
         let hardware = Hardware { layout, ..*hardware };
         let sizing = Sizing::new(&hardware, models, workload)?;
-        Ok((layout, Prediction::of(&best_parking(&sizing))))
+        // Offload keys bind within a layout, and are no reason for a slower one.
+        Ok((layout, Prediction { unmet_hints: 0, ..Prediction::of(&best_parking(&sizing)) }))
     };
     layouts.into_iter().map(predict).collect()
 }
