@@ -160,6 +160,8 @@ fn requests_wait_while_the_pools_are_full_except_for_a_later_turn() {
     assert_eq!(dealt(&mut dispatcher), [vec![3], vec![1, 2, 4]]);
 
     dispatcher.cancel_sample(2, 0);
+    // The bursts that were sent before requests 2 and 3 were placed.
+    [0, 0, 1].into_iter().for_each(|replica| dispatcher.hear(replica, finished(&[])));
     dispatcher.hear(0, finished(&[(3, 0), (3, 1)]));
     dispatcher.hear(1, finished(&[(1, 1), (2, 1)]));
     assert_eq!(Vec::from_iter(dispatcher.replicas.iter().map(|replica| replica.blocks)), [0, 10]);
