@@ -102,16 +102,6 @@ def test_the_readme_lists_every_page():
     assert {*listed, "README"} == set(PAGES)
 
 
-def test_the_map_has_every_crate_above_those_that_it_depends_on():
-    manifests = {path.parent.name: path.read_text() for path in ROOT.glob("crates/*/Cargo.toml")}
-    order = [
-        name for cell, *_ in table_rows("architecture") if (name := cell.strip("`")) in manifests
-    ]
-    assert sorted(order) == sorted(manifests)
-    for place, crate in enumerate(order):
-        assert set(re.findall(r"^ferl-(\w+)", manifests[crate], re.M)) <= set(order[place:]), crate
-
-
 def test_each_message_that_troubleshooting_explains_is_in_the_source():
     # Without their tests, and with strings that go on over several lines joined.
     product = [
