@@ -7,7 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use chrono::{Local, SecondsFormat};
-use ferl_base::{Error, IoContext, Problem, Result, count};
+use ferl_base::{Error, IoContext, Problem, Problems, Result, count};
 use ferl_cluster::{Cause, Cluster, Crew, Fault, Machine, Shape, Site, Waiting};
 use ferl_config::{RewardSettings, scrub};
 use ferl_protocol::{Worker, WorkerSpec};
@@ -15,9 +15,9 @@ use ferl_reward::{Launcher, Sources};
 use ferl_team::Team;
 use serde_json::json;
 
-use crate::plan::{Models, Venue, WorkerSettings};
+use crate::plan::{Models, Placer, Venue, WorkerSettings, Workload};
 use crate::run::{ERROR, Lock, Loggers, append_line, latest_checkpoint, write_atomically};
-use crate::{Ending, Host, Job, Metrics, Outcome, Progress, Reporter};
+use crate::{Ending, Host, Job, Metrics, Outcome, Progress, Reporter, Summary};
 
 const FAULTS: &str = "faults.jsonl";
 const WORKERS: &str = "workers.json";
@@ -26,8 +26,8 @@ const WORKERS: &str = "workers.json";
 pub(crate) struct Supervisor<'a> {
     pub host: &'a dyn Host,
     pub reporter: &'a dyn Reporter,
-    pub settings: WorkerSettings,
-    pub venue: Venue,
+    settings: WorkerSettings,
+    venue: Venue,
     /// `None` until a run has begun.
     pub loggers: RefCell<Option<Loggers>>,
     /// The one version of the plug-ins' files that every attempt uses.
@@ -188,8 +188,23 @@ impl<'a> Supervisor<'a> {
         self.reporter.progress(progress);
     }
 
+    /// Fits `models` to the workers, and returns rank 0's spec.
+    pub fn place(
+        &self,
+        models: &mut Models,
+        workload: &Workload,
+        is_dry_run: bool,
+        problems: &mut Problems,
+        summary: &mut Summary,
+    ) -> Option<WorkerSpec> {
+        let Self { host, settings, venue, .. } = self;
+        let join = &|address: &str| self.join(address);
+        let mut placer = Placer { host: *host, settings, venue, join, models, workload };
+        placer.place(is_dry_run, problems, summary)
+    }
+
     /// Starts the workers on a running cluster. Returns the least that any of them has.
-    pub fn join(&self, address: &str) -> Result<(Shape, Machine)> {
+    fn join(&self, address: &str) -> Result<(Shape, Machine)> {
         let cluster = self.connect(Site::Joined(address))?;
         let shape = match self.shape.get() {
             Some(shape) => cluster.await_nodes(shape).map(|()| shape)?,

@@ -9,7 +9,6 @@ use ferl_worker::machine;
 use super::hardware::{choose_device, this_machine};
 use super::sizes::Sizes;
 use super::{Hardware, HardwareHints, Models, Workload, fit};
-use crate::supervisor::Supervisor;
 use crate::{Host, Summary};
 
 /// For the dry run of a GPU job on a machine that has none.
@@ -83,7 +82,11 @@ impl WorkerSettings {
 
 /// Fits a run to its workers.
 pub(crate) struct Placer<'a> {
-    pub supervisor: &'a Supervisor<'a>,
+    pub host: &'a dyn Host,
+    pub settings: &'a WorkerSettings,
+    pub venue: &'a Venue,
+    /// Starts the workers on the cluster at an address. Returns the least that any of them has.
+    pub join: &'a dyn Fn(&str) -> Result<(Shape, Machine)>,
     pub models: &'a mut Models,
     pub workload: &'a Workload,
 }
@@ -96,7 +99,7 @@ impl Placer<'_> {
         problems: &mut Problems,
         summary: &mut Summary,
     ) -> Option<WorkerSpec> {
-        let spec = match &self.supervisor.venue {
+        let spec = match self.venue {
             Venue::Joined(address) if is_dry_run => {
                 let site = format!("of the Ray cluster at {address}, which was not contacted");
                 self.as_asked(&site, summary)
@@ -111,7 +114,7 @@ impl Placer<'_> {
 
     /// A dry run also plans the job that was asked for, if this machine would run a smaller one.
     fn rehearse(&mut self, summary: &mut Summary) -> Result<WorkerSpec> {
-        let (sizes, gpus) = (&self.supervisor.settings.sizes, machine::cuda_devices());
+        let (sizes, gpus) = (&self.settings.sizes, machine::cuda_devices());
         let asked = sizes.asked(gpus);
         if asked.workers() == 1 || asked == sizes.here(gpus, true) {
             return self.here(summary);
@@ -130,7 +133,7 @@ impl Placer<'_> {
     }
 
     fn here(&mut self, summary: &mut Summary) -> Result<WorkerSpec> {
-        let Supervisor { host, settings, venue, .. } = self.supervisor;
+        let Self { host, settings, venue, .. } = *self;
         let device = choose_device(settings.sizes.device)?;
         let shape = match venue {
             Venue::Private(shape) => *shape,
@@ -142,21 +145,21 @@ impl Placer<'_> {
             summary.add("adapted", line);
         }
         if shape.workers() > 1 {
-            require_ray(*host)?;
-            require_tokens(*host)?;
-        } else if let Some(address) = settings.address(*host)? {
+            require_ray(host)?;
+            require_tokens(host)?;
+        } else if let Some(address) = settings.address(host)? {
             let line = format!(
                 "1 in this process; trainer.nnodes or trainer.n_gpus_per_node puts more on the Ray cluster at {address}"
             );
             summary.add("workers", line);
         }
         let site = "in a private Ray cluster, which ends with the run";
-        self.fit(shape, &this_machine(device, *host)?, device, site, summary)
+        self.fit(shape, &this_machine(device, host)?, device, site, summary)
     }
 
     fn on_cluster(&mut self, address: &str, summary: &mut Summary) -> Result<WorkerSpec> {
-        require_ray(self.supervisor.host)?;
-        let (shape, machine) = self.supervisor.join(address)?;
+        require_ray(self.host)?;
+        let (shape, machine) = (self.join)(address)?;
         // Ray shows each worker only its own GPU.
         let device = if shape.on_gpus { Device::Cuda(0) } else { Device::Cpu };
         self.fit(shape, &machine, device, &format!("of the Ray cluster at {address}"), summary)
@@ -165,13 +168,13 @@ impl Placer<'_> {
     /// On nodes like this machine, with GPUs if the job wants them.
     fn as_asked(&mut self, site: &str, summary: &mut Summary) -> Result<WorkerSpec> {
         let gpus = machine::cuda_devices();
-        let shape = self.supervisor.settings.sizes.asked(gpus);
+        let shape = self.settings.sizes.asked(gpus);
         let (device, gpu) = match (shape.on_gpus, gpus) {
             (false, _) => (Device::Cpu, None),
             (true, 0) => {
                 (Device::Cuda(0), Some(Gpu { name: "assumed".into(), memory: ASSUMED_GPU_BYTES }))
             }
-            (true, _) => (Device::Cuda(0), Some(self.supervisor.host.gpu(0)?)),
+            (true, _) => (Device::Cuda(0), Some(self.host.gpu(0)?)),
         };
         self.fit(shape, &Machine::here(gpu)?, device, site, summary)
     }
@@ -184,11 +187,11 @@ impl Placer<'_> {
         site: &str,
         summary: &mut Summary,
     ) -> Result<WorkerSpec> {
-        let WorkerSettings { sizes, hints, .. } = &self.supervisor.settings;
+        let WorkerSettings { sizes, hints, .. } = self.settings;
         let planned = &self.models.planned;
         let splits_over = |n| planned.iter().all(|it| it.load.folder.architecture.splits_over(n));
         let layout = sizes.layout(shape, splits_over);
-        if shape.workers() > 1 || matches!(self.supervisor.venue, Venue::Joined(_)) {
+        if shape.workers() > 1 || matches!(self.venue, Venue::Joined(_)) {
             let Layout { data, tensor } = layout;
             let (workers, nodes) = (count(shape.workers(), "worker"), count(shape.nodes, "node"));
             let split = format!("{data} data-parallel x {tensor} tensor-parallel");

@@ -14,7 +14,7 @@ use serde_json::json;
 
 use self::trainer::Trainer;
 use crate::drive::drive;
-use crate::plan::{self, Cursor, Epochs, Models, PassHints, Placer, Rows, Workload};
+use crate::plan::{self, Cursor, Epochs, Models, PassHints, Rows, Workload};
 use crate::run::{
     Checkpoint, Inputs, ResumeSettings, Run, RunPlan, Schedule, TRAINING_DATA, VALIDATION_DATA,
     announce, find_resume, is_folder_named,
@@ -90,11 +90,9 @@ fn attempt(
         Some(resume.as_ref().map_or(epochs, |checkpoint| checkpoint.resume_epochs(epochs)))
     });
     let workload = Workload::unsampled(data.max_length, data.train_batch_size);
-    let spec = models.has(Role::Actor).then(|| {
-        let mut placer = Placer { supervisor, models: &mut models, workload: &workload };
-        placer.place(job.dry_run, &mut problems, &mut summary)
-    });
-    let spec = spec.flatten();
+    let spec = (models.has(Role::Actor))
+        .then(|| supervisor.place(&mut models, &workload, job.dry_run, &mut problems, &mut summary))
+        .flatten();
     problems.finish()?;
     let (Some(tokenizer), Some(examples), Some(epochs), Some(spec)) =
         (tokenizer, examples, epochs, spec)

@@ -14,7 +14,7 @@ use ferl_rollout::Judge;
 use serde_json::{Map, json};
 
 use super::Purpose;
-use crate::plan::{self, Models, PassHints, Placer, Rows, SamplingLoad, Workload};
+use crate::plan::{self, Models, PassHints, Rows, SamplingLoad, Workload};
 use crate::run::{Checkpoint, ResumeSettings, find_resume};
 use crate::supervisor::Supervisor;
 use crate::{Host, Reporter, Summary};
@@ -290,7 +290,6 @@ impl Planner<'_> {
                 keeps_turns: has_agents,
             }),
         };
-        let mut placer = Placer { supervisor, models: &mut self.models, workload: &workload };
-        placer.place(self.is_dry_run, &mut self.problems, summary)
+        supervisor.place(&mut self.models, &workload, self.is_dry_run, &mut self.problems, summary)
     }
 }
