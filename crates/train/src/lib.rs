@@ -3,6 +3,7 @@
 //! A command first makes a plan, which checks everything and reads no weights. It then hands a
 //! method, RL or SFT, to the one loop in `drive`.
 
+mod cursor;
 mod drive;
 mod host;
 mod job;

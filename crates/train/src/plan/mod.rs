@@ -14,7 +14,7 @@ use std::path::Path;
 use ferl_base::{Error, IoContext, Result, count};
 use ferl_config::{Command, Resolved};
 
-pub(crate) use self::data::{Cursor, Epochs, Rows, SavedEpochs};
+pub(crate) use self::data::{Epochs, Rows};
 pub(crate) use self::hardware::{Hardware, HardwareHints, precision};
 pub(crate) use self::locate::Located;
 pub(crate) use self::memory::{SamplingLoad, Workload, fit};

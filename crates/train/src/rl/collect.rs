@@ -10,9 +10,10 @@ use ferl_protocol::{SamplingParams, Worker};
 use ferl_reward::FailureKind;
 use ferl_rollout::{Cause, Collected, Collector, Demand, Draw, Dropped, Filter, Group, Sampling};
 
+use crate::cursor::Cursor;
 use crate::drive::Halt;
 use crate::metrics::{Record, mean};
-use crate::plan::{Cursor, Epochs};
+use crate::plan::Epochs;
 use crate::run::Run;
 use crate::{Metrics, Reporter};
 

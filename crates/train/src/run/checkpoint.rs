@@ -17,8 +17,9 @@ use super::files::{numbered, partial, sync_folder, write_atomically};
 use super::history::{Stored, restore};
 use super::inputs::Checksums;
 use super::origins::Fingerprints;
+use crate::cursor::SavedEpochs;
 use crate::Metrics;
-use crate::plan::{Epochs, SavedEpochs};
+use crate::plan::Epochs;
 
 const FORMAT: u64 = 1;
 pub(super) const MANIFEST: &str = "checkpoint.json";

@@ -13,7 +13,8 @@ use serde_json::Value;
 
 use super::checkpoint::{Checkpoint, step_folder};
 use super::{Inputs, Origin, history, origins, ownership};
-use crate::plan::{Cursor, Epochs, Models};
+use crate::cursor::Cursor;
+use crate::plan::{Epochs, Models};
 use crate::supervisor::Supervisor;
 use crate::{Ending, Metrics, Outcome, Reporter, RunInfo, Summary};
 

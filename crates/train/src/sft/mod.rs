@@ -13,8 +13,9 @@ use ferl_protocol::Role;
 use serde_json::json;
 
 use self::trainer::Trainer;
+use crate::cursor::Cursor;
 use crate::drive::drive;
-use crate::plan::{self, Cursor, Epochs, Models, PassHints, Rows, Workload};
+use crate::plan::{self, Epochs, Models, PassHints, Rows, Workload};
 use crate::run::{
     Checkpoint, Inputs, ResumeSettings, Run, RunPlan, Schedule, TRAINING_DATA, VALIDATION_DATA,
     announce, find_resume, is_folder_named,

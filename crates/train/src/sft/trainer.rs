@@ -9,11 +9,12 @@ use ferl_data::{Example, ExampleSet};
 use ferl_protocol::{Role, Score, Sequence, Worker};
 use serde_json::{Value, json};
 
+use crate::cursor::Cursor;
 use crate::Metrics;
 use crate::drive::{Halt, Method};
 use crate::learn::Learner;
 use crate::metrics::{Record, mean};
-use crate::plan::{Cursor, Epochs};
+use crate::plan::Epochs;
 use crate::run::Run;
 
 pub(super) struct Trainer {

@@ -2,26 +2,8 @@
 
 use ferl_base::{Error, Result, count};
 use ferl_data::Order;
-use serde::{Deserialize, Serialize};
 
-/// How far a run has drawn.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Cursor {
-    /// In the whole run.
-    pub draws: u64,
-    pub epoch: usize,
-    pub position: usize,
-}
-
-/// What a checkpoint says of the epochs, besides the cursor.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct SavedEpochs {
-    /// A checksum of the rows and of their shuffling, which together give a position its meaning.
-    order: u32,
-    /// The rows that count towards `trainer.total_epochs`: one batch for each step. The cursor is
-    /// ahead of this where dynamic sampling has dropped groups, or an epoch was cut short.
-    trained: Cursor,
-}
+use crate::cursor::{Cursor, SavedEpochs};
 
 /// A dataset as an endless series of draws. As in verl, each epoch drops its last partial batch.
 #[derive(Clone, Copy)]
@@ -105,13 +87,6 @@ impl Epochs {
             .map(|draw| self.after(cursor, draw))
             .map(|at| self.order.index(at.epoch, at.position))
             .collect()
-    }
-}
-
-impl Cursor {
-    /// The start of an epoch of which nothing has been drawn.
-    pub fn at_new_epoch(self) -> Self {
-        Self { epoch: self.epoch + usize::from(self.position > 0), position: 0, ..self }
     }
 }
 

@@ -9,7 +9,7 @@ use ferl_config::CustomClass;
 use ferl_data::{MemoryRows, Row, RowSource, open_files};
 use serde_json::Value;
 
-pub(crate) use self::epochs::{Cursor, Epochs, SavedEpochs};
+pub(crate) use self::epochs::Epochs;
 use crate::Host;
 
 /// A dataset as the user gave it.

@@ -20,7 +20,8 @@ use self::checks::{Planner, reference_moves};
 use self::describe::{describe_inherited, describe_prompts, describe_training};
 use super::collect::TrainingData;
 use super::{Setup, State, Training};
-use crate::plan::{Cursor, Epochs, Models};
+use crate::cursor::Cursor;
+use crate::plan::{Epochs, Models};
 use crate::run::{
     Checkpoint, Inputs, REWARD_FUNCTION, RunPlan, Schedule, TRAINING_DATA, VALIDATION_DATA,
     is_folder_named,
