@@ -3,7 +3,7 @@
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-/// About one for each pixel of a chart. It is even, so that points merge in pairs.
+/// About one point for each pixel of a chart. It is even, so that points merge in pairs.
 const MAX_POINTS: usize = 512;
 
 /// Neighbouring values merge into their mean and range, so a single spike still shows.
@@ -21,7 +21,7 @@ pub struct Curve {
 struct Point {
     last_step: u64,
     values: usize,
-    /// How many of them are finite. The other fields are of those alone.
+    /// How many of the values are finite. `sum`, `low` and `high` cover only those.
     finite: usize,
     sum: f64,
     low: f64,

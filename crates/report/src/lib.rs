@@ -4,29 +4,29 @@
 //! is bounded, however long the run was. The scripts in `page/` draw that in the browser.
 
 mod curves;
-mod history;
 mod lines;
 mod page;
 mod run;
 mod samples;
 mod settings;
 mod text;
+mod timeline;
 
 use std::path::PathBuf;
 
 use ferl_base::{Error, Problems, Result};
 use serde::Serialize;
 
-use run::Run;
+use run::RunReport;
 
-/// For the sampled groups of all runs together.
+/// The page's budget in bytes for the sampled groups of all runs together.
 const SAMPLE_BYTES: usize = 8_000_000;
 
 /// All that the page shows. Its JSON is what the page's scripts read.
 #[derive(Serialize)]
 pub struct Report {
     version: &'static str,
-    runs: Vec<Run>,
+    runs: Vec<RunReport>,
 }
 
 impl Report {
@@ -39,7 +39,7 @@ impl Report {
             }
         }
         let runs = (folders.iter().zip(run::names(&folders)))
-            .map(|(folder, name)| Run::read(folder, name, SAMPLE_BYTES / folders.len()))
+            .map(|(folder, name)| RunReport::read(folder, name, SAMPLE_BYTES / folders.len()))
             .filter_map(|run| problems.check(run))
             .collect();
         problems.finish().map(|()| Self { version: env!("CARGO_PKG_VERSION"), runs })
@@ -56,7 +56,7 @@ impl Report {
     }
 }
 
-/// For an error that costs the page only a part.
+/// Describes an error that costs the page only a part, for its list of gaps.
 fn gap(error: &Error) -> String {
     let causes = error.problems().iter().map(|it| format!("{}: {}", it.subject, it.cause));
     Vec::from_iter(causes).join("; ")

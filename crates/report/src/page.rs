@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use sha2::{Digest, Sha256};
 
-/// They share one scope, in this order.
+/// The page's scripts, which share one scope, in this order.
 const SCRIPT: &str = concat!(
     include_str!("../page/basics.js"),
     include_str!("../page/chart.js"),

@@ -4,32 +4,32 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
-use ferl_train::METRICS;
+use ferl_runs::{METRICS, SETTINGS};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::gap;
-use crate::history::History;
 use crate::samples::Samples;
-use crate::settings::{self, SETTINGS};
+use crate::settings;
+use crate::timeline::Timeline;
 
 #[derive(Serialize)]
-pub struct Run {
+pub struct RunReport {
     pub name: String,
     settings: Map<String, Value>,
     #[serde(flatten)]
-    history: History,
+    timeline: Timeline,
     training: Option<Samples>,
     validation: Option<Samples>,
-    /// What was missing, damaged or too much.
+    /// What the page leaves out, because it was missing, damaged or too large.
     pub gaps: Vec<String>,
 }
 
-impl Run {
+impl RunReport {
     pub fn read(folder: &Path, name: String, sample_bytes: usize) -> Result<Self> {
         let mut gaps = Vec::new();
         let tree = settings::read(folder, &mut gaps);
-        let history = History::read(folder, &tree, &mut gaps)?;
+        let timeline = Timeline::read(folder, &tree, &mut gaps)?;
         let [training, validation] = ["rollout_data_dir", "validation_data_dir"].map(|key| {
             let records = settings::locate(&tree, key, folder)?;
             // A run makes the folder with its first file, and the curves are worth having without.
@@ -38,7 +38,7 @@ impl Run {
                 None
             })
         });
-        Ok(Self { name, settings: settings::flatten(&tree), history, training, validation, gaps })
+        Ok(Self { name, settings: settings::flatten(&tree), timeline, training, validation, gaps })
     }
 }
 

@@ -1,11 +1,11 @@
 //! Some of the groups in a folder of `STEP.jsonl` files, within a budget of bytes.
 
 use std::collections::VecDeque;
-use std::fs;
 use std::ops::ControlFlow;
 use std::path::Path;
 
 use ferl_base::{IoContext, Result};
+use ferl_runs::{record_file, recorded_steps};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -24,34 +24,34 @@ const UNSHOWN: &[&str] = &["step", "prompt_ids", "log_probs", "further_sequences
 #[serde(rename_all = "camelCase")]
 pub struct Samples {
     recorded_steps: usize,
-    steps: Vec<Step>,
+    steps: Vec<ShownStep>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Step {
+struct ShownStep {
     step: u64,
-    /// The first of the file. Training draws them at random, and validation in a fixed order.
-    groups: Vec<Group>,
+    /// The file's first groups. Training draws them at random, and validation in a fixed order.
+    groups: Vec<ShownGroup>,
     has_more: bool,
 }
 
 #[derive(Serialize)]
-struct Group {
+struct ShownGroup {
     id: String,
     source: Option<String>,
     truth: Option<String>,
     prompt: Vec<Piece>,
-    /// Of all its responses, shown or not.
+    /// The scores of all its responses, shown or not.
     scores: Vec<Option<f64>>,
-    responses: Vec<Response>,
+    responses: Vec<ShownResponse>,
 }
 
 #[derive(Serialize)]
-struct Response {
+struct ShownResponse {
     text: Vec<Piece>,
     tokens: Option<usize>,
-    /// How many of those are trained on.
+    /// How many of its tokens are trained on.
     learned: Option<usize>,
     error: Option<String>,
     fields: Vec<(String, String)>,
@@ -80,15 +80,15 @@ struct Turn {
 }
 
 impl Samples {
-    /// It exceeds `budget` by at most one group. `None` if no step has been recorded.
+    /// Exceeds `budget`, in bytes, by at most one group. `None` if no step has been recorded.
     pub fn read(folder: &Path, budget: usize, gaps: &mut Vec<String>) -> Result<Option<Self>> {
-        let recorded = recorded_steps(folder)?;
+        let recorded = recorded_steps(folder).at(folder, "list the recorded responses")?;
         let chosen = spread(recorded.len(), MAX_STEPS);
         let (mut steps, mut left) = (Vec::new(), budget);
         for &index in &chosen {
-            let path = folder.join(format!("{}.jsonl", recorded[index]));
+            let path = record_file(folder, recorded[index]);
             let share = left.min(budget / chosen.len());
-            let step = Step::read(&path, recorded[index], share, gaps)?;
+            let step = ShownStep::read(&path, recorded[index], share, gaps)?;
             left = left.saturating_sub(size(&step));
             steps.push(step);
             if left == 0 {
@@ -101,23 +101,23 @@ impl Samples {
     }
 }
 
-impl Step {
+impl ShownStep {
     /// Reads no further than the groups that it keeps, of which there is at least one.
     fn read(path: &Path, step: u64, budget: usize, gaps: &mut Vec<String>) -> Result<Self> {
-        let (mut groups, mut used, mut has_more) = (Vec::<Group>::new(), 0, false);
+        let (mut groups, mut used, mut has_more) = (Vec::<ShownGroup>::new(), 0, false);
         lines::read(path, gaps, |record: Record| {
             match groups.last_mut() {
                 Some(group) if group.id == record.uid => group.add(record),
                 last => {
                     if let Some(bytes) = last.map(|group| size(group)) {
                         used += bytes;
-                        // The next is likely to be as large.
+                        // The next group is likely to be as large.
                         has_more = used + bytes > budget;
                     }
                     if has_more {
                         return ControlFlow::Break(());
                     }
-                    groups.push(Group::new(record));
+                    groups.push(ShownGroup::new(record));
                 }
             }
             ControlFlow::Continue(())
@@ -126,7 +126,7 @@ impl Step {
     }
 }
 
-impl Group {
+impl ShownGroup {
     fn new(first: Record) -> Self {
         let mut group = Self {
             id: first.uid.clone(),
@@ -148,7 +148,7 @@ impl Group {
     }
 }
 
-impl From<Record> for Response {
+impl From<Record> for ShownResponse {
     fn from(mut record: Record) -> Self {
         // In a single turn's record, a field of this name is the reward's.
         let turns = (record.fields.get("turns")).and_then(|it| Vec::<Turn>::deserialize(it).ok());
@@ -176,24 +176,12 @@ fn is_empty_list(value: &Value) -> bool {
     value.as_array().is_some_and(Vec::is_empty)
 }
 
-/// As the page will hold it.
+/// The bytes that `part` takes in the page.
 fn size(part: &impl Serialize) -> usize {
     serde_json::to_string(part).map_or(0, |json| crate::page::inert(&json).len())
 }
 
-fn recorded_steps(folder: &Path) -> Result<Vec<u64>> {
-    let mut steps = Vec::new();
-    for entry in fs::read_dir(folder).at(folder, "list the recorded responses")? {
-        let name = entry.at(folder, "list the recorded responses")?.file_name();
-        steps.extend(
-            name.to_str().and_then(|name| name.strip_suffix(".jsonl")?.parse::<u64>().ok()),
-        );
-    }
-    steps.sort_unstable();
-    Ok(steps)
-}
-
-/// At most `most` places below `len`: the last, the first, and then others at even distances, from
+/// At most `most` indices below `len`: the last, the first, and then others at even distances, from
 /// coarse to fine. So they are spread over the run wherever the budget ends.
 fn spread(len: usize, most: usize) -> Vec<usize> {
     let last = match len.min(most) {
@@ -232,7 +220,7 @@ mod tests {
         };
         for step in 1..=5 {
             let lines = String::from_iter((0..8).map(record));
-            fs::write(folder.path().join(format!("{step}.jsonl")), lines).unwrap();
+            std::fs::write(record_file(folder.path(), step), lines).unwrap();
         }
         // A group takes a little over 12,000 bytes once it is escaped.
         let kept = |budget| {

@@ -5,14 +5,13 @@ use std::path::{Component, Path, PathBuf};
 
 use ferl_base::IoContext;
 use ferl_config::read_saved;
+use ferl_runs::SETTINGS;
 use serde_json::{Map, Value};
 
 use crate::gap;
 use crate::text::abridge;
 
-pub const SETTINGS: &str = "settings.yaml";
-
-/// They come without secrets, since a page is made to be passed on. Null if there are none,
+/// The settings without their secrets, since a page is made to be passed on. Null if unreadable,
 /// since the curves are still worth showing.
 pub fn read(folder: &Path, gaps: &mut Vec<String>) -> Value {
     let path = folder.join(SETTINGS);

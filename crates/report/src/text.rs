@@ -6,7 +6,7 @@ use serde_json::Value;
 
 /// The characters that are kept of each end of a prompt or a response.
 const END: usize = 5000;
-/// The same for a setting or a reward's field.
+/// The characters that are kept of each end of a setting or a reward's field.
 const SHORT_END: usize = 200;
 
 /// A gap is no part of the text, so a model cannot write something that looks like one.
@@ -16,7 +16,7 @@ pub enum Piece {
     Own(String),
     /// In an episode: what tools, users and the template put between the model's turns.
     Other(String),
-    /// This many characters.
+    /// This many characters are left out.
     Gap(usize),
 }
 
@@ -46,11 +46,11 @@ fn keep_ends(parts: &[(&str, bool)], end: usize) -> Vec<Piece> {
 /// A string as it is, and any other value as JSON. A reward's error or field may quote a secret.
 pub fn abridge(value: &Value) -> String {
     let text = scrub(&value.as_str().map_or_else(|| value.to_string(), str::to_owned));
-    let spell = |piece| match piece {
+    let render = |piece| match piece {
         Piece::Own(text) | Piece::Other(text) => text,
         Piece::Gap(characters) => format!(" [{characters} characters left out] "),
     };
-    keep_ends(&[(&text, true)], SHORT_END).into_iter().map(spell).collect()
+    keep_ends(&[(&text, true)], SHORT_END).into_iter().map(render).collect()
 }
 
 #[cfg(test)]

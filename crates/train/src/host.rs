@@ -7,7 +7,7 @@ use ferl_config::CustomClass;
 use ferl_data::RowSource;
 use serde_json::Value;
 
-use crate::{Ending, Gpu, Metrics};
+use crate::{Ending, Gpu, Metrics, RunInfo, ValidationSample};
 
 pub trait Host {
     /// The interpreter for plug-in processes.
@@ -17,15 +17,15 @@ pub trait Host {
     /// which is the same for every kind of download from one repository.
     fn download(&self, repository: &str, files: Download) -> Result<PathBuf>;
 
-    /// Whether the user has asked the run to stop. It is called between passes, so it is cheap.
+    /// Whether the user has asked the run to stop. It is called between forward passes, so it is cheap.
     fn is_interrupted(&self) -> bool;
 
     fn gpu(&self, index: usize) -> Result<Gpu>;
 
-    /// It imports nothing.
+    /// What is known of Ray without importing it.
     fn ray(&self) -> Result<Ray>;
 
-    /// Any of `trainer.logger` but `console`. An error costs the run a warning.
+    /// Starts any of `trainer.logger` but `console`. An error costs the run a warning.
     fn logger(&self, name: &str, run: &RunInfo) -> Result<Box<dyn Logger>>;
 
     /// The rows of `data.custom_cls`. `settings` is the whole `data` section.
@@ -53,33 +53,14 @@ pub struct Ray {
     pub is_installed: bool,
     /// The installed version, if it is too old to keep other users out of a private cluster.
     pub version_without_tokens: Option<String>,
-    /// Of the cluster that this program is connected to, or that `RAY_ADDRESS` names.
+    /// The address of the cluster that this program is connected to, or that `RAY_ADDRESS` names.
     pub address: Option<String>,
-}
-
-#[derive(Debug, Clone)]
-pub struct RunInfo {
-    pub project: String,
-    pub experiment: String,
-    pub folder: PathBuf,
-    /// Without their secrets.
-    pub settings: Value,
-    /// Whether this goes on from a checkpoint in `folder`.
-    pub is_resumed: bool,
 }
 
 /// After an error, a logger is called again at a later step.
 pub trait Logger {
     fn log(&mut self, step: u64, metrics: &Metrics) -> Result<()>;
     fn log_samples(&mut self, step: u64, samples: &[ValidationSample]) -> Result<()>;
-    /// `None` if the run has failed.
+    /// `ending` is `None` if the run has failed.
     fn finish(&mut self, ending: Option<Ending>) -> Result<()>;
-}
-
-/// One of `trainer.log_val_generations`.
-#[derive(Debug, Clone)]
-pub struct ValidationSample {
-    pub input: String,
-    pub output: String,
-    pub score: Option<f64>,
 }

@@ -7,19 +7,18 @@ use ferl_algo::Plugins;
 use ferl_config::Sources;
 use ferl_data::Row;
 use ferl_reward::RewardFunction;
-
-use crate::{Metrics, ValidationSample};
+use ferl_runs::Metrics;
 
 #[derive(Clone, Default)]
 pub struct Job {
     pub sources: Sources,
     /// Check everything, show the plan and stop.
     pub dry_run: bool,
-    /// In place of `data.train_files`.
+    /// Rows to use in place of `data.train_files`.
     pub train_rows: Option<Vec<Row>>,
-    /// In place of `data.val_files`.
+    /// Rows to use in place of `data.val_files`.
     pub val_rows: Option<Vec<Row>>,
-    /// In place of `reward.custom_reward_function.path`.
+    /// A function to use in place of `reward.custom_reward_function.path`.
     pub reward: Option<Arc<dyn RewardFunction>>,
     /// Tells `reward` from the function that an earlier start of the run had.
     pub reward_checksum: Option<u32>,
@@ -35,8 +34,15 @@ pub struct Outcome {
     pub folder: Option<PathBuf>,
     /// The newest `global_step_N` that the run wrote or resumed from.
     pub checkpoint: Option<PathBuf>,
-    /// Of the last step, or of the evaluation.
+    /// The metrics of the last step, or of the evaluation.
     pub metrics: Metrics,
+}
+
+impl Outcome {
+    /// The outcome of a command that took no step.
+    pub(crate) fn empty(ending: Ending) -> Self {
+        Self { ending, step: 0, folder: None, checkpoint: None, metrics: Metrics::new() }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -61,9 +67,9 @@ pub struct Summary {
 pub struct Progress {
     /// Steps that are complete, those before a resume included.
     pub step: u64,
-    /// 0 for an evaluation.
+    /// The steps of the whole run, or 0 for an evaluation.
     pub total_steps: u64,
-    /// As in "sampling".
+    /// What the run is doing, such as "sampling".
     pub phase: &'static str,
     /// How much of the phase is done, and of how much.
     pub part: Option<(usize, usize)>,
@@ -75,8 +81,26 @@ pub trait Reporter {
     fn progress(&self, progress: Progress);
     /// Called only if `trainer.logger` has `console`. Step 0 is the validation before training.
     fn step(&self, step: u64, metrics: &Metrics);
-    /// Likewise.
+    /// Called only if `trainer.logger` has `console`.
     fn samples(&self, step: u64, samples: &[ValidationSample]);
     fn note(&self, text: &str);
     fn warn(&self, text: &str);
+}
+
+impl ferl_runs::Console for &dyn Reporter {
+    fn note(&self, text: &str) {
+        Reporter::note(*self, text);
+    }
+
+    fn warn(&self, text: &str) {
+        Reporter::warn(*self, text);
+    }
+}
+
+/// One of `trainer.log_val_generations`.
+#[derive(Debug, Clone)]
+pub struct ValidationSample {
+    pub input: String,
+    pub output: String,
+    pub score: Option<f64>,
 }

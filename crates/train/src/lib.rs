@@ -1,14 +1,16 @@
-//! The training loop, validation, checkpoints and metrics.
+//! The plan and the training loop, for RL and SFT.
 //!
 //! A command first makes a plan, which checks everything and reads no weights. It then hands a
-//! method, RL or SFT, to the one loop in `drive`.
+//! `Trainer`, RL or SFT, to the one loop in `trainer`.
 
-mod cursor;
-mod drive;
+mod checkpoint;
 mod host;
 mod job;
-mod learn;
+mod loggers;
 mod metrics;
+mod model_commands;
+mod optimiser_step;
+mod origins;
 mod plan;
 mod profile;
 mod rl;
@@ -16,16 +18,13 @@ mod run;
 mod serving;
 mod sft;
 mod supervisor;
-mod tools;
-mod watch;
+mod trainer;
 
 pub use ferl_cluster::Gpu;
-pub use host::{Download, Host, Logger, Ray, RunInfo, ValidationSample};
-pub use job::{Ending, Job, Outcome, Progress, Reporter, Summary};
-pub use metrics::Metrics;
+pub use ferl_runs::{Metrics, RunInfo};
+pub use host::{Download, Host, Logger, Ray};
+pub use job::{Ending, Job, Outcome, Progress, Reporter, Summary, ValidationSample};
+pub use model_commands::{export, log_probs};
 pub use rl::{evaluate, train};
-pub use run::{METRICS, MetricsLine};
 pub use serving::{Served, load_to_serve};
 pub use sft::sft;
-pub use tools::{export, log_probs};
-pub use watch::{Warning, Watch};

@@ -1,13 +1,13 @@
+//! Means, ranges and timings for a step's metrics.
+
 use std::collections::BTreeMap;
 use std::time::Instant;
 
 use ferl_base::trace;
+use ferl_runs::Metrics;
 
-/// A step's figures, under verl's names.
-pub type Metrics = BTreeMap<String, f64>;
-
-pub(crate) fn is_validation(name: &str) -> bool {
-    name.starts_with("val")
+pub(crate) fn gib(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 30)
 }
 
 pub(crate) fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
@@ -16,7 +16,7 @@ pub(crate) fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     (count > 0.0).then(|| sum / count)
 }
 
-/// The mean of each figure over the parts that have it.
+/// The mean of each metric over the parts that have it.
 pub(crate) fn means(parts: impl IntoIterator<Item = Metrics>) -> Metrics {
     let mut values: BTreeMap<String, Vec<f64>> = BTreeMap::new();
     for (name, value) in parts.into_iter().flatten() {
@@ -25,8 +25,8 @@ pub(crate) fn means(parts: impl IntoIterator<Item = Metrics>) -> Metrics {
     values.into_iter().filter_map(|(name, values)| Some((name, mean(values)?))).collect()
 }
 
-pub(crate) trait Record {
-    /// A figure that is `None` is left out.
+pub(crate) trait MetricsExt {
+    /// A metric that is `None` is left out.
     fn set(&mut self, name: impl Into<String>, value: impl Into<Option<f64>>);
     /// Sets `NAME/mean`, `NAME/max` and `NAME/min`.
     fn set_range(&mut self, name: &str, values: &[f64]);
@@ -34,7 +34,7 @@ pub(crate) trait Record {
     fn time<T>(&mut self, name: &'static str, phase: impl FnOnce() -> T) -> T;
 }
 
-impl Record for Metrics {
+impl MetricsExt for Metrics {
     fn set(&mut self, name: impl Into<String>, value: impl Into<Option<f64>>) {
         self.extend(value.into().map(|value| (name.into(), value)));
     }

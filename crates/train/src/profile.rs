@@ -1,15 +1,12 @@
-//! `trainer.profile` and `perf/mfu`.
+//! `trainer.profile`.
 
-use std::path::absolute;
-use std::time::Instant;
+use std::path::{Path, absolute};
 
-use ferl_base::trace::{self, Trace};
+use ferl_base::trace::Trace;
 use ferl_base::{IoContext, Result};
+use ferl_protocol::Worker;
 
-use crate::drive::{Halt, Method};
-use crate::metrics::Record;
-use crate::run::Run;
-use crate::{Metrics, Reporter};
+use crate::Reporter;
 
 /// The traces of one start of a run, in `profile/K` of its folder.
 pub(crate) struct Profile<'a> {
@@ -18,41 +15,26 @@ pub(crate) struct Profile<'a> {
 }
 
 impl<'a> Profile<'a> {
-    /// `None` unless the run asks for one.
-    pub fn start(method: &mut dyn Method, run: &Run<'a>) -> Result<Option<Self>> {
-        let Some(run_folder) = run.profiled_folder() else { return Ok(None) };
-        let (worker, reporter) = (method.state().0, run.reporter);
+    pub fn start(
+        run_folder: &Path,
+        worker: &mut dyn Worker,
+        reporter: &'a dyn Reporter,
+    ) -> Result<Self> {
         let mut folders = (1..).map(|number| run_folder.join(format!("profile/{number}")));
         let folder = folders.find(|folder| !folder.exists()).expect("an unused number");
         let trace = Trace::start(&folder.join("driver.json"), "driver")?;
         worker.profile(absolute(&folder).at(&folder, "find the folder")?)?;
         reporter
             .note(&format!("The profile goes to {}. Perfetto opens its files.", folder.display()));
-        Ok(Some(Self { trace: Some(trace), reporter }))
+        Ok(Self { trace: Some(trace), reporter })
     }
 }
 
 impl Drop for Profile<'_> {
-    /// A run is worth more than its profile.
+    /// A profile that cannot be written costs a warning, and not the run.
     fn drop(&mut self) {
         if let Some(Err(error)) = self.trace.take().map(Trace::finish) {
             self.reporter.warn(&error.to_string());
         }
     }
-}
-
-/// Takes a step, and adds to its figures the share of the peak that its multiplications reached.
-pub(crate) fn measured_step(
-    method: &mut dyn Method,
-    step: u64,
-    run: &mut Run,
-) -> Result<Metrics, Halt> {
-    // Leaves out the work of any validation since the last step.
-    method.state().0.work().map_err(Halt::Stopped)?;
-    let (start, phase) = (Instant::now(), trace::phase("step"));
-    let mut metrics = method.step(step, run)?;
-    let seconds = start.elapsed().as_secs_f64();
-    drop(phase);
-    metrics.set("perf/mfu", method.state().0.work()? / seconds);
-    Ok(metrics)
 }

@@ -9,11 +9,11 @@ use ferl_protocol::{Role, Worker};
 use crate::plan::{self, Hardware, HardwareHints, Models, SamplingLoad, Workload};
 use crate::{Host, Reporter, Summary};
 
-/// Many models allow a longer context than a small machine has memory for.
+/// Caps the default context, in tokens. Many models allow more than a small machine has memory for.
 const USUAL_CONTEXT: usize = 16_384;
 const MAX_SEQUENCES: usize = 256;
 
-/// An actor in its worker.
+/// A loaded model, with what a server must know of it.
 pub struct Served {
     pub worker: Box<dyn Worker>,
     pub tokenizer: Tokenizer,

@@ -12,15 +12,13 @@ use ferl_cluster::{Cause, Cluster, Crew, Fault, Machine, Shape, Site, Waiting};
 use ferl_config::{RewardSettings, scrub};
 use ferl_protocol::{Worker, WorkerSpec};
 use ferl_reward::{Launcher, Sources};
+use ferl_runs::{ERROR, FAULTS, Lock, WORKERS, append_line, latest_checkpoint, write_atomically};
 use ferl_team::Team;
 use serde_json::json;
 
+use crate::loggers::Loggers;
 use crate::plan::{Models, Placer, Venue, WorkerSettings, Workload};
-use crate::run::{ERROR, Lock, Loggers, append_line, latest_checkpoint, write_atomically};
-use crate::{Ending, Host, Job, Metrics, Outcome, Progress, Reporter, Summary};
-
-const FAULTS: &str = "faults.jsonl";
-const WORKERS: &str = "workers.json";
+use crate::{Ending, Host, Job, Outcome, Progress, Reporter, Summary};
 
 /// What lasts from one attempt at a run to the next.
 pub(crate) struct Supervisor<'a> {
@@ -32,28 +30,28 @@ pub(crate) struct Supervisor<'a> {
     pub loggers: RefCell<Option<Loggers>>,
     /// The one version of the plug-ins' files that every attempt uses.
     pub sources: Sources,
-    /// `None` for an evaluation.
+    /// The run's folder. `None` for an evaluation.
     folder: Option<PathBuf>,
     /// Held from one attempt to the next, and until the loggers have finished.
     lock: OnceCell<Lock>,
     crew: RefCell<Option<Crew>>,
-    /// What the first attempt got. Later ones wait for the same.
+    /// The nodes and workers that the first attempt got. Later attempts wait for as many.
     shape: Cell<Option<Shape>>,
-    moment: Cell<Moment>,
-    losses: RefCell<Vec<(Moment, Cause)>>,
+    position: Cell<Position>,
+    faults: RefCell<Vec<(Position, Cause)>>,
     /// Whether the user gave up waiting for the workers.
     has_given_up: Cell<bool>,
 }
 
-/// What a run is doing.
+/// The step and the phase that a run is in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-struct Moment {
+struct Position {
     /// `None` outside the training steps.
     step: Option<u64>,
     phase: &'static str,
 }
 
-impl Moment {
+impl Position {
     const START: Self = Self { step: None, phase: "starting" };
 }
 
@@ -75,8 +73,8 @@ impl<'a> Supervisor<'a> {
             lock: OnceCell::new(),
             crew: RefCell::default(),
             shape: Cell::default(),
-            moment: Cell::new(Moment::START),
-            losses: RefCell::default(),
+            position: Cell::new(Position::START),
+            faults: RefCell::default(),
             has_given_up: Cell::default(),
         })
     }
@@ -109,7 +107,7 @@ impl<'a> Supervisor<'a> {
         mut attempt: impl FnMut(Job) -> Result<Outcome>,
     ) -> Result<Outcome> {
         if let Some(folder) = self.folder.as_ref().filter(|_| !job.dry_run)
-            && let Some(lock) = Lock::of_used_folder(folder, self.reporter)?
+            && let Some(lock) = Lock::of_used_folder(folder, &self.reporter)?
         {
             self.lock.get_or_init(|| lock);
         }
@@ -122,18 +120,18 @@ impl<'a> Supervisor<'a> {
             let crew = self.crew.take();
             match (outcome, crew.as_ref().and_then(Crew::fault)) {
                 (Err(_), _) if self.has_given_up.get() => return Ok(self.interrupted()),
-                (Err(_), Some(fault)) => self.answer(&fault)?,
+                (Err(_), Some(fault)) => self.handle_fault(&fault)?,
                 (outcome, _) => return outcome,
             }
             self.check_folder()?;
-            self.moment.set(Moment::START);
+            self.position.set(Position::START);
         }
     }
 
     /// Makes the run's folder, unless it was there to be locked at the start.
     pub fn lock_folder(&self) -> Result<()> {
         if let (Some(folder), None) = (&self.folder, self.lock.get()) {
-            let lock = Lock::of_new_folder(folder, self.reporter)?;
+            let lock = Lock::of_new_folder(folder, &self.reporter)?;
             self.lock.get_or_init(|| lock);
         }
         self.check_folder()
@@ -167,7 +165,7 @@ impl<'a> Supervisor<'a> {
     }
 
     pub fn is_restart(&self) -> bool {
-        !self.losses.borrow().is_empty()
+        !self.faults.borrow().is_empty()
     }
 
     /// Whether an earlier attempt has made the folder this run's, whatever `trainer.resume_mode` is.
@@ -180,11 +178,11 @@ impl<'a> Supervisor<'a> {
     }
 
     pub fn begin_step(&self, step: u64) {
-        self.moment.set(Moment { step: Some(step), ..self.moment.get() });
+        self.position.set(Position { step: Some(step), ..self.position.get() });
     }
 
     pub fn show(&self, progress: Progress) {
-        self.moment.set(Moment { phase: progress.phase, ..self.moment.get() });
+        self.position.set(Position { phase: progress.phase, ..self.position.get() });
         self.reporter.progress(progress);
     }
 
@@ -236,11 +234,11 @@ impl<'a> Supervisor<'a> {
             self.list_workers(crew)?;
             crew.assemble(spec, self)
         })?;
-        self.moment.set(Moment { step: None, phase: "loading" });
+        self.position.set(Position { step: None, phase: "loading" });
         models.load_into(Box::new(Team::new(spec, transport)))
     }
 
-    /// Has new reward and tool processes go to each node in turn. `files` hold their code.
+    /// Spreads new reward and tool processes over the nodes, round-robin. `files` hold their code.
     pub fn spread(
         &self,
         launcher: &Launcher,
@@ -279,27 +277,24 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Reports a fault. It is an error unless the run is to go on.
-    fn answer(&self, fault: &Fault) -> Result<()> {
-        let (moment, mut losses) = (self.moment.get(), self.losses.borrow_mut());
-        let (restarts, limit) = (losses.len(), self.settings.max_restarts);
-        let has_recurred = losses.contains(&(moment, fault.cause.clone()));
-        let refusal = if fault.cause.may_repeat() && (has_recurred || moment == Moment::START) {
+    fn handle_fault(&self, fault: &Fault) -> Result<()> {
+        let (position, mut faults) = (self.position.get(), self.faults.borrow_mut());
+        let (restarts, limit) = (faults.len(), self.settings.max_restarts);
+        let has_recurred = faults.contains(&(position, fault.cause.clone()));
+        let refusal = if fault.cause.may_repeat() && (has_recurred || position == Position::START) {
             Some("a restart would only end the same way".into())
         } else if restarts >= limit {
-            let after = if limit > 0 {
-                format!(" after {}", count(restarts, "restart"))
-            } else {
-                String::new()
-            };
+            let after = (limit > 0).then(|| format!(" after {}", count(restarts, "restart")));
+            let after = after.unwrap_or_default();
             Some(format!("the run ends{after}, since trainer.max_restarts={limit}"))
         } else {
             self.host.is_interrupted().then(|| "the run was being stopped".into())
         };
-        losses.push((moment, fault.cause.clone()));
+        faults.push((position, fault.cause.clone()));
 
-        let step = moment.step.map_or(String::new(), |step| format!(" in step {step}"));
-        let problem = fault.problem(&format!("while {}{step}", moment.phase));
-        if let Err(error) = self.record(fault, moment, refusal.is_none()) {
+        let step = position.step.map_or(String::new(), |step| format!(" in step {step}"));
+        let problem = fault.problem(&format!("while {}{step}", position.phase));
+        if let Err(error) = self.record_fault(fault, position, refusal.is_none()) {
             self.reporter.warn(&error.to_string());
         }
         if let Some(refusal) = refusal {
@@ -311,13 +306,13 @@ impl<'a> Supervisor<'a> {
         Ok(())
     }
 
-    fn record(&self, fault: &Fault, moment: Moment, is_restarted: bool) -> Result<()> {
+    fn record_fault(&self, fault: &Fault, position: Position, is_restarted: bool) -> Result<()> {
         let Some(folder) = &self.locate_folder() else {
             return Ok(());
         };
         let mut record = fault.record();
         record["time"] = json!(Local::now().to_rfc3339_opts(SecondsFormat::Millis, false));
-        (record["step"], record["phase"]) = (json!(moment.step), json!(moment.phase));
+        (record["step"], record["phase"]) = (json!(position.step), json!(position.phase));
         record["restarted"] = json!(is_restarted);
         let written =
             fs::create_dir_all(folder).and_then(|()| append_line(&folder.join(FAULTS), &record));
@@ -328,13 +323,8 @@ impl<'a> Supervisor<'a> {
         self.reporter.note("Interrupted while the workers were starting.");
         let own_folder = self.folder.as_deref().filter(|_| self.has_begun());
         let (step, checkpoint) = own_folder.and_then(latest_checkpoint).unzip();
-        Outcome {
-            ending: Ending::Interrupted,
-            step: step.unwrap_or(0),
-            folder: self.folder.clone(),
-            checkpoint,
-            metrics: Metrics::new(),
-        }
+        let (step, folder) = (step.unwrap_or(0), self.folder.clone());
+        Outcome { step, folder, checkpoint, ..Outcome::empty(Ending::Interrupted) }
     }
 }
 

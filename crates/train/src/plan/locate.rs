@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use ferl_base::{Error, IoContext, Result};
 use ferl_model::{Adapter, ModelFolder, Output};
 use ferl_protocol::Role;
+use ferl_runs::latest_in;
 use ferl_worker::weights_folder;
 use serde_json::{Map, Value};
 
 pub(super) use self::trained_on::TrainedOn;
-use crate::run::latest_in;
 use crate::{Download, Host};
 
 pub(crate) struct Located {

@@ -10,11 +10,13 @@ use ferl_config::{ModelSettings, Modules};
 use ferl_data::Tokenizer;
 use ferl_model::{Adapter, Base, Lora, ModelFolder, Output};
 use ferl_protocol::{Load, PassLimits, Role, Worker, WorkerSpec};
+use ferl_runs::Checkpoint;
 use ferl_worker::{LocalWorker, weights_folder};
 use serde_json::{Map, Value, json};
 
 use super::locate::{Located, TrainedOn, folder_of};
-use crate::run::{Checkpoint, Origin};
+use crate::checkpoint::CheckpointExt;
+use crate::origins::Origin;
 use crate::{Download, Host, Reporter, Summary};
 
 /// What the user said about the size of a model's passes.

@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use ferl_algo::{Response, ResponseId};
+use ferl_algo::{Needs, Response, ResponseId};
 use ferl_base::Result;
 use ferl_config::Settings;
 use ferl_protocol::{Role, Score, Sequence, Worker};
 use ferl_reward::Reward;
-use ferl_rollout::{Group, Transcript};
+use ferl_rollout::{Group, Sample, Transcript};
 
 use crate::Metrics;
-use crate::metrics::{Record, mean, means};
+use crate::metrics::{MetricsExt, gib, mean, means};
 
-/// Samples that are left out are not in it, nor groups that have no others. The algorithm sees an
+/// It omits unscored samples, and groups that have no scored one. The algorithm sees an
 /// episode as one response: the model's own tokens, end to end.
 pub(super) struct Batch {
     pub groups: Vec<ferl_algo::Group>,
@@ -26,33 +26,33 @@ pub(super) fn is_trained(transcript: &Transcript, settings: &Settings) -> bool {
     !(settings.trainer.remove_clip && transcript.is_cut_off)
 }
 
+fn response(sample: &Sample, reward: &Reward, settings: &Settings) -> Response {
+    let (places, rollout_log_probs): (Vec<_>, _) = sample.transcript.own_tokens().unzip();
+    let mut response = Response {
+        mask: vec![is_trained(&sample.transcript, settings); places.len()],
+        score: reward.value,
+        early_rewards: sample.conduct.turn_rewards.clone(),
+        places,
+        reward_fields: reward.numbers().map(|(name, value)| (name.to_owned(), value)).collect(),
+        rollout_log_probs,
+        ..Response::default()
+    };
+    if sample.penalty.is_some() {
+        // The penalty is all that the episode earns, in every field that is read.
+        response.early_rewards.clear();
+        for name in &settings.algorithm.gdpo_reward_keys {
+            response.reward_fields.entry(name.clone()).or_default();
+        }
+    }
+    response
+}
+
 impl Batch {
     pub fn new(groups: &[Group], settings: &Settings, sampled_at: f32) -> Self {
         let view = |group: &Group| {
             let (responses, sequences): (Vec<_>, _) = (group.scored())
                 .map(|(sample, reward)| {
-                    let (places, rollout_log_probs): (Vec<_>, _) =
-                        sample.transcript.own_tokens().unzip();
-                    let mut response = Response {
-                        mask: vec![is_trained(&sample.transcript, settings); places.len()],
-                        score: reward.value,
-                        early_rewards: sample.conduct.turn_rewards.clone(),
-                        places,
-                        reward_fields: reward
-                            .numbers()
-                            .map(|(name, value)| (name.to_owned(), value))
-                            .collect(),
-                        rollout_log_probs,
-                        ..Response::default()
-                    };
-                    if sample.penalty.is_some() {
-                        // The penalty is all that the episode earns, in every field that is read.
-                        response.early_rewards.clear();
-                        for name in &settings.algorithm.gdpo_reward_keys {
-                            response.reward_fields.entry(name.clone()).or_default();
-                        }
-                    }
-                    (response, sample.transcript.sequence())
+                    (response(sample, reward, settings), sample.transcript.sequence())
                 })
                 .unzip();
             let greedy_score =
@@ -70,7 +70,7 @@ impl Batch {
         self.sequences[id.group][id.index].clone()
     }
 
-    /// Where a custom loop has changed what the model drew, the actor stands in for the sampler.
+    /// Fills in the actor's log-probs for tokens that a custom loop marked, but that were not sampled.
     pub fn complete_log_probs(&mut self, worker: &mut dyn Worker) -> Result<()> {
         let responses = self.groups.iter_mut().flat_map(|group| &mut group.responses);
         let (lacking, sequences): (Vec<_>, Vec<_>) = (responses
@@ -90,16 +90,31 @@ impl Batch {
         Ok(())
     }
 
+    /// Runs only the forward passes that the algorithm reads, and times them.
+    pub fn score_needed(
+        &mut self,
+        worker: &mut dyn Worker,
+        needs: &Needs,
+        metrics: &mut Metrics,
+    ) -> Result<()> {
+        for (is_needed, name, role) in [
+            (needs.old_log_probs, "old_log_prob", Role::Actor),
+            (needs.reference, "ref", Role::Reference),
+            (needs.critic, "values", Role::Critic),
+        ] {
+            if is_needed {
+                metrics.time(name, || self.score(worker, role))?;
+            }
+        }
+        Ok(())
+    }
+
     /// Gives every response the outputs of one model.
-    pub fn score(&mut self, worker: &mut dyn Worker, role: Role) -> Result<()> {
-        let scores = worker.score(Score {
-            role,
-            sequences: self.sequences.concat(),
-            temperature: self.temperature,
-        })?;
-        for (response, scores) in
-            self.groups.iter_mut().flat_map(|group| &mut group.responses).zip(scores)
-        {
+    fn score(&mut self, worker: &mut dyn Worker, role: Role) -> Result<()> {
+        let (sequences, temperature) = (self.sequences.concat(), self.temperature);
+        let scores = worker.score(Score { role, sequences, temperature })?;
+        let responses = self.groups.iter_mut().flat_map(|group| &mut group.responses);
+        for (response, scores) in responses.zip(scores) {
             match role {
                 Role::Actor => {
                     (response.old_log_probs, response.sum_pi_squared) =
@@ -113,7 +128,7 @@ impl Batch {
     }
 }
 
-/// The figures that come from the samples and the clock alone.
+/// The metrics that come from the samples and the clock alone.
 pub(super) fn describe(
     groups: &[Group],
     settings: &Settings,
@@ -132,10 +147,8 @@ pub(super) fn describe(
         ("response_length", &responses, settings.data.max_response_length),
     ] {
         metrics.set_range(name, lengths);
-        metrics.set(
-            format!("{name}/clip_ratio"),
-            mean(lengths.iter().map(|&length| f64::from(length == limit as f64))),
-        );
+        let is_clipped = lengths.iter().map(|&length| f64::from(length == limit as f64));
+        metrics.set(format!("{name}/clip_ratio"), mean(is_clipped));
     }
     let fields = |(_, reward): (_, &Reward)| {
         reward.numbers().map(|(name, value)| (format!("reward/field/{name}"), value)).collect()
@@ -151,9 +164,6 @@ pub(super) fn describe(
     metrics.set("perf/time_per_step", seconds);
     metrics.set("perf/total_num_tokens", tokens);
     metrics.set("perf/throughput", tokens / seconds);
-    metrics.set(
-        "perf/cpu_memory_used_gb",
-        ferl_worker::machine::peak_memory().map(|bytes| bytes as f64 / f64::from(1 << 30)),
-    );
+    metrics.set("perf/cpu_memory_used_gb", ferl_worker::machine::peak_memory().map(gib));
     metrics
 }

@@ -9,12 +9,11 @@ use ferl_data::PromptSet;
 use ferl_protocol::{SamplingParams, Worker};
 use ferl_reward::FailureKind;
 use ferl_rollout::{Cause, Collected, Collector, Demand, Draw, Dropped, Filter, Group, Sampling};
+use ferl_runs::Cursor;
 
-use crate::cursor::Cursor;
-use crate::drive::Halt;
-use crate::metrics::{Record, mean};
+use crate::metrics::{MetricsExt, mean};
 use crate::plan::Epochs;
-use crate::run::Run;
+use crate::run::{Halt, Run};
 use crate::{Metrics, Reporter};
 
 pub(super) struct TrainingData {
@@ -45,13 +44,13 @@ pub(super) fn training_sampling(
     }
 }
 
-/// The prompts in one of verl's rounds of dynamic sampling.
+/// The number of prompts in one of verl's rounds of dynamic sampling.
 fn round_size(settings: &Settings) -> usize {
     settings.data.gen_batch_size.unwrap_or(settings.data.train_batch_size)
 }
 
 impl TrainingData {
-    /// Changes no state, so a run can be saved whatever becomes of it.
+    /// Collects a step's groups. It changes no state, so the run can be saved even if it fails.
     pub fn collect(
         &self,
         collector: &mut Collector,
@@ -62,11 +61,11 @@ impl TrainingData {
     ) -> Result<Collected, Halt> {
         let (wanted, round) = (settings.data.train_batch_size, round_size(settings));
         let filtering = &settings.algorithm.filter_groups;
-        let draws = |places: std::ops::Range<usize>| {
-            let prompts = self.prompts.get(&self.epochs.rows(self.cursor, places.clone()))?;
-            Ok(places
+        let draws = |offsets: std::ops::Range<usize>| {
+            let prompts = self.prompts.get(&self.epochs.rows(self.cursor, offsets.clone()))?;
+            Ok(offsets
                 .zip(prompts)
-                .map(|(place, prompt)| Draw { number: self.cursor.draws + place as u64, prompt })
+                .map(|(offset, prompt)| Draw { number: self.cursor.draws + offset as u64, prompt })
                 .collect())
         };
         let (oversampling, limit) = match (&self.filter, filtering.max_num_gen_batches) {
@@ -86,17 +85,15 @@ impl TrainingData {
             draws: &draws,
         };
         let collected = collector
-            .collect(worker, sampling, &demand, &|done, of| run.watch("sampling", done, of));
+            .collect(worker, sampling, &demand, &|done, of| run.poll("sampling", done, of));
         collected.map_err(Halt::Stopped)?.ok_or(Halt::Interrupted)
     }
 
     /// Moves past the draws that were used, and reports on them.
     pub fn advance(&mut self, collected: &Collected, settings: &Settings) -> Metrics {
         let mut metrics = Metrics::new();
-        metrics.set(
-            "training/epoch",
-            self.epochs.after(self.cursor, collected.draws() - 1).epoch as f64,
-        );
+        let last_draw = self.epochs.after(self.cursor, collected.draws() - 1);
+        metrics.set("training/epoch", last_draw.epoch as f64);
         self.cursor = self.epochs.after(self.cursor, collected.draws());
         let failures = &collected.failures;
         metrics.set("reward/unscored", failures.total() as f64);
@@ -109,14 +106,11 @@ impl TrainingData {
         metrics.set("reward/constant_groups_ratio", constant_share(&collected.groups));
         metrics.set("reward/timeouts", failures.timeouts() as f64);
         if self.filter.is_some() {
-            metrics.set(
-                "train/num_gen_batches",
-                collected.draws().div_ceil(round_size(settings)) as f64,
-            );
-            metrics
-                .set("train/groups_all_wrong", count_dropped(collected, Dropped::AllWrong) as f64);
-            metrics
-                .set("train/groups_all_right", count_dropped(collected, Dropped::AllRight) as f64);
+            let rounds = collected.draws().div_ceil(round_size(settings));
+            let dropped = |reason| count_dropped(collected, reason) as f64;
+            metrics.set("train/num_gen_batches", rounds as f64);
+            metrics.set("train/groups_all_wrong", dropped(Dropped::AllWrong));
+            metrics.set("train/groups_all_right", dropped(Dropped::AllRight));
         }
         metrics
     }
@@ -141,11 +135,8 @@ pub(super) fn check_shortfall(
         dropped(Dropped::Unscored),
     );
     if kept == 0 || settings.algorithm.filter_groups.on_shortfall == Shortfall::Stop {
-        let data = if dropped(Dropped::AllRight) > dropped(Dropped::AllWrong) {
-            "harder prompts"
-        } else {
-            "easier prompts"
-        };
+        let is_easy = dropped(Dropped::AllRight) > dropped(Dropped::AllWrong);
+        let data = if is_easy { "harder prompts" } else { "easier prompts" };
         let remedy = format!(
             "use {data} or a larger rollout.n, raise algorithm.filter_groups.max_num_gen_batches, \
              or train on any survivors with algorithm.filter_groups.on_shortfall=short_batch"
@@ -170,11 +161,11 @@ fn constant_share(groups: &[Group]) -> Option<f64> {
 /// Shows why responses could not be scored: for each kind of failure the first time, and again
 /// whenever it has become more than twice as common.
 #[derive(Default)]
-pub(super) struct FailureWatch {
+pub(super) struct FailureWarnings {
     reported: BTreeMap<(FailureKind, bool), usize>,
 }
 
-impl FailureWatch {
+impl FailureWarnings {
     pub fn report(&mut self, collected: &Collected, reporter: &dyn Reporter) {
         for Cause { count: total, is_left_out, location, first } in collected.failures.causes() {
             let reported = self.reported.entry((first.kind, *is_left_out)).or_default();

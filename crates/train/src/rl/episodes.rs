@@ -3,23 +3,23 @@
 use ferl_base::count;
 use ferl_rollout::{Conduct, Event};
 
-use crate::metrics::Record;
+use crate::metrics::MetricsExt;
 use crate::{Metrics, Reporter};
 
 const NO_CALLS: &str = "no episode has called a tool so far. A call is read only as \
     <tool_call>{\"name\": ..., \"arguments\": {...}}</tool_call>, before the last turn; \
     if the model writes another form, ask for this one in the prompt or teach it with `ferl sft`";
 
-/// Each kind of trouble is explained the first time, and counted every time.
+/// Each kind of event that may harm training is explained the first time, and counted every time.
 #[derive(Default)]
-pub(super) struct EpisodeWatch {
+pub(super) struct EpisodeWarnings {
     explained: Vec<Event>,
     failed_tools: Vec<String>,
     has_offered_tools: bool,
 }
 
-impl EpisodeWatch {
-    /// The counts, as `PREFIX/NAME`. There are none if every row had a single turn.
+impl EpisodeWarnings {
+    /// Returns the events' counts, as `PREFIX/NAME`. There are none if every row had a single turn.
     pub fn report(
         &mut self,
         conducts: &[Conduct],

@@ -1,4 +1,4 @@
-//! Reinforcement learning. Every algorithm is a choice inside [`Trainer::step`].
+//! Reinforcement learning. Every algorithm is a choice inside [`RlTrainer::step`].
 
 mod batch;
 mod collect;
@@ -20,40 +20,35 @@ use ferl_config::{Resolved, Settings, resolve_partly};
 use ferl_data::PromptSet;
 use ferl_protocol::{Role, Worker};
 use ferl_rollout::Collector;
+use ferl_runs::Cursor;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use self::batch::Batch;
-use self::collect::{FailureWatch, TrainingData};
-use self::episodes::EpisodeWatch;
-use self::plan::{Plan, Purpose, evaluation};
-use crate::cursor::Cursor;
-use crate::drive::{Halt, Method, drive};
-use crate::metrics::Record;
-use crate::run::{Run, announce};
+use self::collect::{FailureWarnings, TrainingData};
+use self::episodes::EpisodeWarnings;
+use self::plan::{Mode, RlPlan, evaluation};
+use crate::metrics::MetricsExt;
+use crate::run::{Halt, Run, TrainerState, announce};
 use crate::supervisor::Supervisor;
+use crate::trainer::{Trainer, run_loop};
 use crate::{Host, Job, Metrics, Outcome, Reporter};
 
 /// `ferl train`.
 pub fn train(job: Job, host: &dyn Host, reporter: &dyn Reporter) -> Result<Outcome> {
-    execute(job, Purpose::Train, host, reporter)
+    execute(job, Mode::Train, host, reporter)
 }
 
 /// `ferl eval`: one validation of a model, with no run folder.
 pub fn evaluate(mut job: Job, host: &dyn Host, reporter: &dyn Reporter) -> Result<Outcome> {
     evaluation::point_at_run(&mut job)?;
-    execute(job, Purpose::Evaluate, host, reporter)
+    execute(job, Mode::Evaluate, host, reporter)
 }
 
-fn execute(
-    job: Job,
-    purpose: Purpose,
-    host: &dyn Host,
-    reporter: &dyn Reporter,
-) -> Result<Outcome> {
+fn execute(job: Job, mode: Mode, host: &dyn Host, reporter: &dyn Reporter) -> Result<Outcome> {
     let mut problems = Problems::default();
     let mut resolved: Resolved<Settings> = resolve_partly(&job.sources, &mut problems);
-    if purpose == Purpose::Evaluate {
+    if mode == Mode::Evaluate {
         problems.check(evaluation::adopt_sampling(&mut resolved));
         problems.check(evaluation::check_varied(&resolved.settings));
     } else if let Err(error) = evaluation::check_varied(&resolved.settings) {
@@ -66,12 +61,12 @@ fn execute(
         return Err(problems.finish().expect_err("a missing model.path is a problem"));
     }
     resolved.warnings.iter().for_each(|warning| reporter.warn(warning));
-    let folder = (purpose == Purpose::Train).then(|| settings.trainer.default_local_dir.clone());
+    let folder = (mode == Mode::Train).then(|| settings.trainer.default_local_dir.clone());
     let supervisor = &Supervisor::new(settings.into(), folder, host, reporter)?;
     supervisor.supervise(job, |job| {
         let is_dry_run = job.dry_run;
-        let Plan { setup, models, spec, launcher, run, summary } =
-            Plan::make(job, resolved.clone(), take(&mut problems), purpose, supervisor)?;
+        let RlPlan { components, models, spec, launcher, run, summary } =
+            RlPlan::make(job, &resolved, take(&mut problems), mode, supervisor)?;
         if let Some(outcome) = announce(run.as_ref(), &summary, &models, is_dry_run, supervisor)? {
             return Ok(outcome);
         }
@@ -82,13 +77,13 @@ fn execute(
         if let Some(folder) = &settings.trainer.validation_data_dir {
             fs::create_dir_all(folder).at(folder, "make the folder")?;
         }
-        supervisor.spread(&launcher, &settings.reward, &plug_in_files(settings))?;
-        drive(&mut Trainer { setup, worker }, run)
+        supervisor.spread(&launcher, &settings.reward, &plugin_files(settings))?;
+        run_loop(&mut RlTrainer { components, worker }, run)
     })
 }
 
-/// What a node must see to run reward and tool processes.
-fn plug_in_files(settings: &Settings) -> Vec<&Path> {
+/// The files that a node must see to run reward and tool processes.
+fn plugin_files(settings: &Settings) -> Vec<&Path> {
     let (agent, multi_turn) = (&settings.rollout.agent, &settings.rollout.multi_turn);
     let environment = agent.environment.as_ref().and_then(|name| name.rsplit_once(':'));
     let files = [
@@ -102,11 +97,11 @@ fn plug_in_files(settings: &Settings) -> Vec<&Path> {
 }
 
 /// All that a run has besides its weights.
-struct Setup {
+struct Components {
     settings: Settings,
     collector: Collector,
-    episodes: EpisodeWatch,
-    failures: FailureWatch,
+    episodes: EpisodeWarnings,
+    failures: FailureWarnings,
     eos_ids: Vec<u32>,
     validation: Option<PromptSet>,
     /// `None` if the run only validates.
@@ -116,7 +111,7 @@ struct Setup {
 struct Training {
     data: TrainingData,
     algorithm: Algorithm,
-    /// The reference follows the actor at every multiple of this step.
+    /// The actor's weights are copied to the reference at every multiple of this step.
     reference_period: Option<usize>,
 }
 
@@ -127,15 +122,15 @@ struct State {
     algorithm: AlgorithmState,
 }
 
-struct Trainer {
-    setup: Setup,
+struct RlTrainer {
+    components: Components,
     worker: Box<dyn Worker>,
 }
 
-impl Method for Trainer {
+impl Trainer for RlTrainer {
     fn step(&mut self, step: u64, run: &mut Run) -> Result<Metrics, Halt> {
-        let Setup { settings, collector, episodes, failures, eos_ids, training, .. } =
-            &mut self.setup;
+        let Components { settings, collector, episodes, failures, eos_ids, training, .. } =
+            &mut self.components;
         let Training { data, algorithm, reference_period } =
             training.as_mut().expect("a run that trains");
         let (worker, needs) = (self.worker.as_mut(), algorithm.needs());
@@ -160,17 +155,8 @@ impl Method for Trainer {
         let mut batch = Batch::new(&collected.groups, settings, sampling.params.temperature);
         batch.complete_log_probs(worker).map_err(Halt::Stopped)?;
 
-        // Run only the passes that the algorithm reads.
         run.show("scoring", None);
-        for (is_needed, name, role) in [
-            (needs.old_log_probs, "old_log_prob", Role::Actor),
-            (needs.reference, "ref", Role::Reference),
-            (needs.critic, "values", Role::Critic),
-        ] {
-            if is_needed {
-                metrics.time(name, || batch.score(worker, role)).map_err(Halt::Stopped)?;
-            }
-        }
+        batch.score_needed(worker, &needs, &mut metrics).map_err(Halt::Stopped)?;
 
         // Estimate advantages. Up to here a failure leaves the last step's state, which is saved.
         let before = algorithm.state();
@@ -186,26 +172,21 @@ impl Method for Trainer {
         metrics.extend(data.advance(&collected, settings));
         let mut updater = update::Updater { worker, algorithm, batch: &batch, settings, step, run };
         if needs.critic {
-            let figures =
-                metrics.time("update_critic", || updater.update(Role::Critic, prepared.critic))?;
-            metrics.extend(figures);
+            updater.update(Role::Critic, prepared.critic, &mut metrics)?;
         }
         if step >= settings.trainer.critic_warmup as u64 {
-            let figures =
-                metrics.time("update_actor", || updater.update(Role::Actor, prepared.actor))?;
-            metrics.extend(figures);
+            updater.update(Role::Actor, prepared.actor, &mut metrics)?;
         }
-
         metrics.extend(batch::describe(&collected.groups, settings, step, start.elapsed()));
         Ok(metrics)
     }
 
     fn validate(&mut self, step: u64, run: &mut Run) -> Result<Metrics, Halt> {
-        validate::validate(&mut self.setup, self.worker.as_mut(), step, run)
+        validate::validate(&mut self.components, self.worker.as_mut(), step, run)
     }
 
-    fn state(&mut self) -> (&mut dyn Worker, Value) {
-        let training = self.setup.training.as_ref();
+    fn state(&mut self) -> TrainerState<'_> {
+        let training = self.components.training.as_ref();
         let state = training.map(|training| State {
             cursor: training.data.cursor,
             algorithm: training.algorithm.state(),

@@ -9,10 +9,10 @@ use ferl_config::{Settings, scrub};
 use ferl_data::{SINGLE_TURN, Tokenizer};
 use ferl_reward::Reward;
 use ferl_rollout::{Group, Sample};
+use ferl_runs::{record_file, write_atomically};
 use serde_json::{Map, Value, json};
 
 use super::batch::is_trained;
-use crate::run::{record_file, write_atomically};
 
 type Line = Map<String, Value>;
 
@@ -158,10 +158,8 @@ fn line(
     if turns.is_some() {
         line.insert("further_sequences".into(), paths.collect());
         line.insert("num_turns".into(), conduct.turns().into());
-        line.insert(
-            "turn_rewards".into(),
-            conduct.turn_rewards.iter().map(|&(_, reward)| reward).collect(),
-        );
+        let turn_rewards = conduct.turn_rewards.iter().map(|&(_, reward)| reward);
+        line.insert("turn_rewards".into(), turn_rewards.collect());
     }
     if let Some(greedy) = &group.greedy {
         line.insert("greedy_score".into(), json!(greedy.reward().map(|reward| reward.value)));
@@ -172,14 +170,14 @@ fn line(
     if let Some(reward) = reward {
         add_reward(&mut line, reward);
     }
-    // This one gives way, since rewards had the name first.
+    // A reward's field named `turns` takes precedence.
     if let Some(turns) = turns {
         line.entry("turns").or_insert(turns);
     }
     line
 }
 
-/// A reward's field never replaces one of ours.
+/// Sets the score, and adds the reward's fields whose names the line does not have yet.
 fn add_reward(line: &mut Line, reward: &Reward) {
     line.insert("score".into(), reward.value.into());
     for (name, value) in &reward.fields {

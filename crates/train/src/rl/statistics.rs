@@ -1,4 +1,4 @@
-//! verl's validation figures: computed for each prompt, then averaged over its data source.
+//! verl's validation numeric_fields: computed for each prompt, then averaged over its data source.
 //! A `mean` is over the responses that have the variable, however they fall among the prompts.
 
 use std::collections::BTreeMap;
@@ -17,24 +17,24 @@ const RESAMPLES: u64 = 1000;
 type Observation<'a> = (f64, Option<&'a Value>);
 
 /// Running sums over the groups of a validation, so that it need not keep their responses.
-pub(super) struct Summary {
-    /// Responses to each prompt.
+pub(super) struct ValidationStats {
+    /// The number of responses to each prompt.
     n: usize,
-    sources: BTreeMap<String, Source>,
+    sources: BTreeMap<String, SourceStats>,
 }
 
 #[derive(Default)]
-struct Source {
-    /// `None` until a response has been given a reward.
+struct SourceStats {
+    /// The lowest reward so far. `None` until a response has been given one.
     floor: Option<Floor>,
     /// The weighted sum and the weights, by variable, statistic, k and suffix.
     totals: BTreeMap<(String, &'static str, usize, &'static str), (f64, f64)>,
     /// Groups with failures, which wait for the source's lowest score: the numbers and votes of
     /// the responses that have a reward, and how many failed.
-    unsettled: Vec<(Vec<Reward>, usize)>,
+    pending: Vec<(Vec<Reward>, usize)>,
 }
 
-impl Summary {
+impl ValidationStats {
     pub fn new(n: usize) -> Self {
         Self { n, sources: BTreeMap::new() }
     }
@@ -46,7 +46,9 @@ impl Summary {
         }
         match group.samples.iter().filter(|sample| sample.penalty.is_some()).count() {
             0 => source.count(group.given_rewards(), self.n),
-            failed => source.unsettled.push((group.given_rewards().map(figures).collect(), failed)),
+            failed => {
+                source.pending.push((group.given_rewards().map(numeric_fields).collect(), failed))
+            }
         }
     }
 
@@ -59,7 +61,7 @@ impl Summary {
         let mut metrics = Metrics::new();
         for (name, mut source) in self.sources {
             let penalty = source.penalty();
-            for (rewards, failed) in std::mem::take(&mut source.unsettled) {
+            for (rewards, failed) in std::mem::take(&mut source.pending) {
                 source.count(rewards.iter().chain(std::iter::repeat_n(&penalty, failed)), self.n);
             }
             let has_accuracy = source.totals.keys().any(|(variable, ..)| variable == "acc");
@@ -76,7 +78,7 @@ impl Summary {
     }
 }
 
-impl Source {
+impl SourceStats {
     /// Where every response failed, no field is known, but none of them was right.
     fn penalty(&self) -> Reward {
         let wrong =
@@ -106,7 +108,7 @@ impl Source {
 }
 
 /// A reward without the fields that no statistic reads, which may hold long texts.
-fn figures(reward: &Reward) -> Reward {
+fn numeric_fields(reward: &Reward) -> Reward {
     let is_read = |(name, value): &(&String, &Value)| {
         *name == VOTE || value.is_number() || value.is_boolean()
     };
@@ -132,15 +134,10 @@ fn statistics(
     let reversed: Vec<f64> = sorted.iter().rev().copied().collect();
     let sizes = (1..).map(|power| 1 << power).take_while(|&k| k < n).chain((n > 1).then_some(n));
     for k in sizes {
-        let votes = observations
-            .iter()
-            .all(|(_, vote)| vote.is_some())
-            .then(|| ("maj", majority(observations, k)));
-        for (name, (average, deviation)) in
-            [("best", extreme(&sorted, k)), ("worst", extreme(&reversed, k))]
-                .into_iter()
-                .chain(votes)
-        {
+        let extremes = [("best", extreme(&sorted, k)), ("worst", extreme(&reversed, k))];
+        let has_votes = observations.iter().all(|(_, vote)| vote.is_some());
+        let votes = has_votes.then(|| ("maj", majority(observations, k)));
+        for (name, (average, deviation)) in extremes.into_iter().chain(votes) {
             statistics.extend([(name, k, "/mean", average), (name, k, "/std", deviation)]);
         }
     }
@@ -155,10 +152,8 @@ fn extreme(ordered: &[f64], k: usize) -> (f64, f64) {
         ordered.iter().enumerate().map(|(i, value)| (within_first(i + 1) - within_first(i), value))
     };
     let average: f64 = weighted().map(|(chance, value)| chance * value).sum();
-    (
-        average,
-        weighted().map(|(chance, value)| chance * (value - average).powi(2)).sum::<f64>().sqrt(),
-    )
+    let variance: f64 = weighted().map(|(chance, value)| chance * (value - average).powi(2)).sum();
+    (average, variance.sqrt())
 }
 
 /// The mean and deviation of the value of the commonest answer among `k` draws with replacement.
@@ -181,16 +176,13 @@ fn majority(observations: &[Observation], k: usize) -> (f64, f64) {
                 (0..k as u64).map(|draw| random.child(resample).below(draw, observations.len()));
             votes.fill(0);
             drawn.clone().for_each(|index| votes[answers[index]] += 1);
-            observations
-                [drawn.rev().max_by_key(|&index| votes[answers[index]]).expect("k is at least 2")]
-            .0
+            let winner = drawn.rev().max_by_key(|&index| votes[answers[index]]);
+            observations[winner.expect("k is at least 2")].0
         })
         .collect();
     let average = mean(winners.iter().copied()).unwrap_or_default();
-    (
-        average,
-        mean(winners.iter().map(|value| (value - average).powi(2))).unwrap_or_default().sqrt(),
-    )
+    let variance = mean(winners.iter().map(|value| (value - average).powi(2)));
+    (average, variance.unwrap_or_default().sqrt())
 }
 
 #[cfg(test)]

@@ -3,12 +3,12 @@
 use ferl_algo::{Algorithm, MiniBatch, Output, Tally, learning_rate};
 use ferl_base::Result;
 use ferl_config::Settings;
-use ferl_protocol::{Role, Score, Updated, Worker};
+use ferl_protocol::{Role, Score, Scores, Updated, Worker};
 
 use super::batch::Batch;
 use crate::Metrics;
-use crate::learn::Learner;
-use crate::metrics::{Record, means};
+use crate::metrics::{MetricsExt, gib, means};
+use crate::optimiser_step::OptimiserStep;
 use crate::run::Run;
 
 pub(super) struct Updater<'a> {
@@ -21,19 +21,28 @@ pub(super) struct Updater<'a> {
 }
 
 impl Updater<'_> {
-    /// Returns the means over the mini-batches.
-    pub fn update(&mut self, role: Role, mini_batches: Vec<MiniBatch>) -> Result<Metrics> {
+    /// Updates a model, and adds the time and the means over its mini-batches to `metrics`.
+    pub fn update(
+        &mut self,
+        role: Role,
+        mini_batches: Vec<MiniBatch>,
+        metrics: &mut Metrics,
+    ) -> Result<()> {
+        let name = if role == Role::Critic { "update_critic" } else { "update_actor" };
+        let means = metrics.time(name, || self.take_steps(role, mini_batches))?;
+        metrics.extend(means);
+        Ok(())
+    }
+
+    fn take_steps(&mut self, role: Role, mini_batches: Vec<MiniBatch>) -> Result<Metrics> {
+        let Settings { actor, critic, trainer, .. } = self.settings;
         let (optim, first_step, phase) = match role {
-            Role::Critic => (&self.settings.critic.optim, 1, "updating the critic"),
-            _ => (
-                &self.settings.actor.optim,
-                self.settings.trainer.critic_warmup.max(1) as u64,
-                "updating",
-            ),
+            Role::Critic => (&critic.optim, 1, "updating the critic"),
+            _ => (&actor.optim, trainer.critic_warmup.max(1) as u64, "updating"),
         };
         let rate =
             |step: u64| learning_rate(optim, step - first_step, self.run.schedule.total_steps);
-        let learner = Learner::new(role, optim, rate(self.step), self.batch.temperature);
+        let optimiser = OptimiserStep::new(role, optim, rate(self.step), self.batch.temperature);
         let (count, mut parts) = (mini_batches.len(), Vec::new());
         let mut memory = Metrics::new();
         if count == 0 {
@@ -44,17 +53,17 @@ impl Updater<'_> {
         }
         for (number, mini_batch) in mini_batches.into_iter().enumerate() {
             self.run.show(phase, Some((number, count)));
-            if learner.skips(&mini_batch, self.run.reporter) {
+            if optimiser.skips(&mini_batch, self.run.reporter) {
                 continue;
             }
-            let (mini_batch, mut tally) = self.separate(role, mini_batch)?;
+            let (mini_batch, mut tally) = self.decouple_rows(role, mini_batch)?;
             let updated =
-                learner.update(self.worker, mini_batch, |id| self.batch.sequence(id), self.run)?;
-            memory = memory_figures(role, &updated);
+                optimiser.take(self.worker, mini_batch, |id| self.batch.sequence(id), self.run)?;
+            memory = memory_metrics(role, &updated);
             tally.merge(updated.tally);
-            let mut figures = tally.finish();
-            figures.set(format!("{}/grad_norm", role.name()), updated.gradient_norm);
-            parts.push(figures);
+            let mut metrics = tally.finish();
+            metrics.set(format!("{}/grad_norm", role.name()), updated.gradient_norm);
+            parts.push(metrics);
         }
         let mut metrics = means(parts);
         metrics.extend(memory);
@@ -65,7 +74,7 @@ impl Updater<'_> {
 
     /// A loss that couples rows is evaluated here on the whole mini-batch, so that the worker can
     /// take the rows in any parts.
-    fn separate(&mut self, role: Role, mini_batch: MiniBatch) -> Result<(MiniBatch, Tally)> {
+    fn decouple_rows(&mut self, role: Role, mini_batch: MiniBatch) -> Result<(MiniBatch, Tally)> {
         if !self.algorithm.needs_whole_batch(&mini_batch) {
             return Ok((mini_batch, Tally::default()));
         }
@@ -73,21 +82,19 @@ impl Updater<'_> {
         let scores =
             self.worker.score(Score { role, sequences, temperature: self.batch.temperature })?;
         let needs_entropy = mini_batch.objective.needs_entropy();
-        let outputs: Vec<_> = scores
-            .into_iter()
-            .map(|scores| Output {
-                values: scores.values,
-                entropy: needs_entropy.then_some(scores.entropy),
-            })
-            .collect();
+        let output = |Scores { values, entropy, .. }| Output {
+            values,
+            entropy: needs_entropy.then_some(entropy),
+        };
+        let outputs = Vec::from_iter(scores.into_iter().map(output));
         self.algorithm.linearise(mini_batch, &outputs)
     }
 }
 
-/// In GiB, for the worker that holds the most.
-fn memory_figures(role: Role, updated: &Updated) -> Metrics {
-    let (mut figures, gib) = (Metrics::new(), |bytes: u64| bytes as f64 / f64::from(1 << 30));
-    figures.set(format!("perf/{}_optimizer_gb", role.name()), gib(updated.optimiser_bytes));
-    figures.set("perf/worker_cpu_memory_used_gb", updated.peak_bytes.map(gib));
-    figures
+/// The memory in GiB of the worker that holds the most.
+fn memory_metrics(role: Role, updated: &Updated) -> Metrics {
+    let mut metrics = Metrics::new();
+    metrics.set(format!("perf/{}_optimizer_gb", role.name()), gib(updated.optimiser_bytes));
+    metrics.set("perf/worker_cpu_memory_used_gb", updated.peak_bytes.map(gib));
+    metrics
 }

@@ -1,45 +1,48 @@
 //! A run under way: its folder, its loggers, and the step that it has reached.
 
-mod checkpoint;
-mod files;
-mod folder;
-mod history;
-mod inputs;
-mod lock;
-mod loggers;
-mod origins;
-mod ownership;
+mod divergence;
 mod plan;
-mod resume;
-mod retention;
-mod superseded;
 
+use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Instant;
 
-use ferl_base::{IoContext, Result};
+use ferl_base::{Error, Result};
+use ferl_data::Tokenizer;
+use ferl_protocol::{Digest, Role, Worker};
+use ferl_runs::{Alerts, Checkpoint, FileDigest, Fingerprints, RunFolder, Schedule, Snapshot};
+use serde_json::Value;
 
-use self::checkpoint::Snapshot;
-pub(crate) use self::checkpoint::{Checkpoint, latest_in};
-pub(crate) use self::files::{append_line, record_file, write_atomically};
-use self::folder::RunFolder;
-pub(crate) use self::folder::{ERROR, SETTINGS};
-pub use self::history::{METRICS, MetricsLine};
-pub(crate) use self::inputs::{Inputs, REWARD_FUNCTION, TRAINING_DATA, VALIDATION_DATA};
-pub(crate) use self::lock::Lock;
-pub(crate) use self::loggers::Loggers;
-pub(crate) use self::origins::Origin;
-pub(crate) use self::ownership::is_folder_named;
-pub(crate) use self::plan::{RunPlan, Schedule, announce};
-pub(crate) use self::resume::{ResumeSettings, find_resume, latest_checkpoint};
-pub(crate) use self::superseded::set_aside;
-use crate::drive::{Halt, Method};
-use crate::learn::SkippedUpdates;
+use self::divergence::SkippedUpdates;
+pub(crate) use self::plan::{RunPlan, announce, resumed_epochs};
+use crate::checkpoint::saved_roles;
+use crate::loggers::Loggers;
+use crate::origins::fingerprints;
+use crate::plan::Epochs;
 use crate::supervisor::Supervisor;
-use crate::{Ending, Metrics, Outcome, Progress, Reporter, ValidationSample, Watch};
+use crate::{Ending, Metrics, Outcome, Progress, Reporter, ValidationSample};
 
 const GOES_ON: &str = "With trainer.resume_mode=auto, the default, the same command goes on.";
+
+/// What a checkpoint takes from a trainer: the worker with the models, and the driver's own state.
+pub(crate) type TrainerState<'a> = (&'a mut dyn Worker, Value);
+
+/// Why a run ends early.
+pub(crate) enum Halt {
+    Interrupted,
+    /// The state is still that of the last completed step, so it is worth saving.
+    Stopped(Error),
+    /// The error came in the middle of an update, so the state is not saved.
+    Failed(Error),
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
 
 pub(crate) struct Run<'a> {
     pub reporter: &'a dyn Reporter,
@@ -52,10 +55,39 @@ pub(crate) struct Run<'a> {
     supervisor: &'a Supervisor<'a>,
     /// `None` for an evaluation, which leaves nothing behind.
     folder: Option<RunFolder>,
+    writer: Option<CheckpointWriter>,
+    is_profiled: bool,
     /// When the run began, or last saved.
     saved_at: Instant,
     metrics: Metrics,
-    watch: Watch,
+    alerts: Alerts,
+}
+
+/// What is the same in all of a run's checkpoints.
+struct CheckpointWriter {
+    roles: Vec<Role>,
+    tokenizer: Arc<Tokenizer>,
+    epochs: Option<Epochs>,
+    origins: Fingerprints,
+}
+
+impl CheckpointWriter {
+    /// Returns the digests of the files that the workers wrote.
+    fn write_models(
+        &self,
+        worker: &mut dyn Worker,
+        folder: &Path,
+    ) -> Result<BTreeMap<PathBuf, FileDigest>> {
+        let mut written = BTreeMap::new();
+        for &role in &self.roles {
+            let saved = worker.save(role, folder.join(role.name()))?;
+            self.tokenizer.save(&saved.weights)?;
+            for (file, Digest { bytes, crc32 }) in saved.digests {
+                written.insert(file, FileDigest { bytes, crc32 });
+            }
+        }
+        Ok(written)
+    }
 }
 
 impl<'a> Run<'a> {
@@ -66,41 +98,29 @@ impl<'a> Run<'a> {
         supervisor: &'a Supervisor<'a>,
         load: impl FnOnce() -> Result<T>,
     ) -> Result<(Self, T)> {
-        let Supervisor { host, reporter, loggers, .. } = supervisor;
-        let (schedule, step) =
-            (plan.schedule, plan.resume.as_ref().map_or(0, |checkpoint| checkpoint.step));
+        let &Supervisor { host, reporter, .. } = supervisor;
         supervisor.lock_folder()?;
         let loaded = load()?;
         // Weights from the hub may have arrived only now.
         plan.check_origins(|_| ())?;
-        let owes_validation = plan.owes_validation()?;
-        let folder = RunFolder::open(plan, *reporter)?;
-        let mut watch = Watch::new(&folder.plan.info.settings);
-        history::read(&folder.plan.info.folder, |_, line| {
-            if let Some((step, metrics)) = line {
-                watch.observe(step, &metrics);
-            }
-        })?;
-        watch.forget_warnings();
-        let start = || Loggers::start(&folder.plan.loggers, &folder.plan.info, *host, *reporter);
-        loggers.borrow_mut().get_or_insert_with(start);
-        Ok((
-            Self {
-                schedule,
-                step,
-                owes_validation,
-                watch,
-                folder: Some(folder),
-                ..Self::evaluation(supervisor)
-            },
-            loaded,
-        ))
+        let RunPlan { spec, epochs, loggers, profile, tokenizer, origins } = plan;
+        let mut run = Self::evaluation(supervisor);
+        (run.schedule, run.is_profiled) = (spec.schedule, profile);
+        run.step = spec.resume.as_ref().map_or(0, |checkpoint| checkpoint.step);
+        run.owes_validation = spec.owes_validation()?;
+        let (roles, origins) =
+            (saved_roles(&spec.saved), fingerprints(&origins, spec.resume.as_ref()));
+        run.writer = Some(CheckpointWriter { roles, tokenizer, epochs, origins });
+        let folder = run.folder.insert(RunFolder::open(spec, &reporter)?);
+        run.alerts = folder.alerts()?;
+        let start = || Loggers::start(&loggers, &folder.spec.info, host, reporter);
+        supervisor.loggers.borrow_mut().get_or_insert_with(start);
+        Ok((run, loaded))
     }
 
     /// The run's folder, if it is to get a profile.
     pub fn profiled_folder(&self) -> Option<&Path> {
-        let plan = &self.folder.as_ref()?.plan;
-        plan.profile.then_some(&plan.info.folder)
+        self.folder.as_ref().filter(|_| self.is_profiled).map(RunFolder::path)
     }
 
     pub fn evaluation(supervisor: &'a Supervisor<'a>) -> Self {
@@ -112,13 +132,15 @@ impl<'a> Run<'a> {
             skipped: SkippedUpdates::default(),
             supervisor,
             folder: None,
+            writer: None,
+            is_profiled: false,
             saved_at: Instant::now(),
             metrics: Metrics::new(),
-            watch: Watch::default(),
+            alerts: Alerts::default(),
         }
     }
 
-    /// Returns its number.
+    /// Returns the number of the step that begins.
     pub fn begin_step(&self) -> u64 {
         self.supervisor.begin_step(self.step + 1);
         self.step + 1
@@ -130,7 +152,7 @@ impl<'a> Run<'a> {
     }
 
     /// Shows progress, and says whether to go on. A wait for rewards must not hide a lost worker.
-    pub fn watch(&self, phase: &'static str, done: usize, of: usize) -> ControlFlow<()> {
+    pub fn poll(&self, phase: &'static str, done: usize, of: usize) -> ControlFlow<()> {
         self.show(phase, Some((done, of)));
         if self.supervisor.host.is_interrupted() || self.check_workers().is_err() {
             return ControlFlow::Break(());
@@ -142,7 +164,7 @@ impl<'a> Run<'a> {
         if self.supervisor.host.is_interrupted() { Err(Halt::Interrupted) } else { Ok(()) }
     }
 
-    /// Once a worker is lost, nothing can be saved.
+    /// Fails if a worker has been lost, after which nothing can be saved.
     pub fn check_workers(&self) -> Result<()> {
         self.supervisor.check_workers()
     }
@@ -152,52 +174,60 @@ impl<'a> Run<'a> {
         self.supervisor.check_folder()
     }
 
-    /// The run's folder, wherever it is by now.
-    fn folder(&mut self) -> Result<Option<&mut RunFolder>> {
-        let Some(folder) = &mut self.folder else { return Ok(None) };
-        match self.supervisor.locate_folder() {
-            Some(path) => folder.follow(path),
-            None => self.supervisor.check_folder()?,
+    /// Finds the run's folder again if it has been moved. Fails if it has been removed.
+    fn follow_folder(&mut self) -> Result<()> {
+        match (&mut self.folder, self.supervisor.locate_folder()) {
+            (Some(folder), Some(path)) => folder.follow(path),
+            (Some(_), None) => self.supervisor.check_folder()?,
+            (None, _) => {}
         }
-        Ok(Some(folder))
+        Ok(())
     }
 
-    /// Takes `step` as complete. If it vouches for the newest checkpoint, older ones may go.
+    /// Takes `step` as complete. If it shows that the newest checkpoint is good, older ones may go.
     pub fn complete(&mut self, step: u64, metrics: &Metrics) -> Result<()> {
         self.step = step;
-        let vouches = self.folder.as_mut().is_some_and(|folder| folder.vouches(step, metrics));
-        if vouches { self.prune() } else { Ok(()) }
+        let confirms =
+            self.folder.as_mut().is_some_and(|folder| folder.confirms_newest(step, metrics));
+        if confirms { self.prune() } else { Ok(()) }
     }
 
-    /// Records the figures of the step just completed.
+    /// Records the metrics of the step just completed.
     pub fn log(&mut self, metrics: Metrics) -> Result<()> {
         if metrics.is_empty() {
             return Ok(());
         }
-        let step = self.step;
-        let written = self.folder().and_then(|folder| {
-            folder
-                .map_or(Ok(()), |folder| history::append(&folder.plan.info.folder, step, &metrics))
-        });
+        let followed = self.follow_folder();
+        let log = |folder: &RunFolder| folder.log(self.step, &metrics);
+        let written = followed.and_then(|()| self.folder.iter().try_for_each(log));
         if let Some(loggers) = &mut *self.supervisor.loggers.borrow_mut()
             && self.schedule.logs(self.step)
-            // A logger would make the old folder again.
+            // If the folder has moved, a logger would make the old one again.
             && self.supervisor.check_folder().is_ok()
         {
             loggers.log(self.step, &metrics, self.reporter);
         }
-        for warning in self.watch.observe(self.step, &metrics) {
-            self.reporter.warn(&warning.to_string());
+        for alert in self.alerts.observe(self.step, &metrics) {
+            self.reporter.warn(&alert.to_string());
         }
         self.metrics = metrics;
         written
+    }
+
+    /// After a validation has failed, leaves it for the resumed run.
+    pub fn defer_validation(&mut self) -> Result<()> {
+        self.check_workers()?;
+        self.owes_validation = true;
+        let step = self.step;
+        self.reporter.note(&format!("Step {step} will be validated when the run is resumed."));
+        Ok(())
     }
 
     /// Records the validation that the checkpoint of this step went without.
     pub fn log_owed_validation(&mut self, metrics: Metrics) -> Result<()> {
         self.log(metrics)?;
         self.owes_validation = false;
-        let resume = self.folder.as_ref().and_then(|folder| folder.plan.resume.as_ref());
+        let resume = self.folder.as_ref().and_then(|folder| folder.spec.resume.as_ref());
         self.metrics.extend(resume.into_iter().flat_map(Checkpoint::metrics));
         Ok(())
     }
@@ -208,39 +238,38 @@ impl<'a> Run<'a> {
         }
     }
 
-    pub fn save(&mut self, method: &mut dyn Method, metrics: &Metrics) -> Result<()> {
-        self.save_as(method, metrics, false)
-    }
-
-    fn save_as(
+    /// Saves the step just completed. The next checkpoint replaces a rolling one.
+    pub fn save(
         &mut self,
-        method: &mut dyn Method,
+        trainer: TrainerState,
         metrics: &Metrics,
         is_rolling: bool,
     ) -> Result<()> {
         self.show("saving", None);
-        let ((worker, state), step, owes_validation) =
-            (method.state(), self.step, self.owes_validation);
-        let snapshot = Snapshot { step, state, metrics, owes_validation, is_rolling };
-        let saved = self.folder()?.map_or(Ok(()), |folder| folder.save(worker, snapshot));
+        self.follow_folder()?;
+        let (Some(folder), Some(writer)) = (&mut self.folder, &self.writer) else { return Ok(()) };
+        let (worker, state) = trainer;
+        let snapshot = Snapshot {
+            step: self.step,
+            state,
+            metrics,
+            owes_validation: self.owes_validation,
+            origins: writer.origins.clone(),
+            epochs: writer.epochs.map(|epochs| epochs.saved(self.step)),
+            template_date: writer.tokenizer.date(),
+        };
+        let saved = folder.save(snapshot, is_rolling, |path| writer.write_models(worker, path));
         self.saved_at = Instant::now();
         saved
     }
 
-    pub fn rolls(&self) -> bool {
-        self.schedule.rolls(self.step, self.saved_at.elapsed())
-    }
-
-    /// Saves the rolling checkpoint.
-    pub fn roll(&mut self, method: &mut dyn Method, metrics: &Metrics) -> Result<()> {
-        self.save_as(method, metrics, true)?;
-        self.prune()
+    pub fn is_rolling_save_due(&self) -> bool {
+        self.schedule.saves_rolling(self.step, self.saved_at.elapsed())
     }
 
     pub fn prune(&mut self) -> Result<()> {
-        self.folder()?.map_or(Ok(()), |folder| {
-            folder.prune().at(&folder.plan.info.folder, "remove an old checkpoint")
-        })
+        self.follow_folder()?;
+        self.folder.iter().try_for_each(RunFolder::prune)
     }
 
     fn checkpoint(&self) -> Option<&(u64, PathBuf)> {
@@ -248,9 +277,9 @@ impl<'a> Run<'a> {
     }
 
     /// Saves the last completed step, unless it is saved or is the start.
-    pub fn save_progress(&mut self, method: &mut dyn Method) -> Result<()> {
+    pub fn save_progress(&mut self, trainer: TrainerState) -> Result<()> {
         if self.step > self.checkpoint().map_or(0, |(step, _)| *step) {
-            self.save(method, &self.metrics.clone())?;
+            self.save(trainer, &self.metrics.clone(), false)?;
         }
         if let Some((step, path)) = self.checkpoint() {
             self.reporter.note(&format!("Step {step} is saved in {}.", path.display()));
@@ -258,8 +287,8 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    /// For a run that ends with steps that could not be saved.
-    pub fn tell_what_is_saved(&self) {
+    /// Names the last checkpoint of a run that ends with steps that could not be saved.
+    pub fn report_last_checkpoint(&self) {
         match self.checkpoint() {
             _ if self.schedule.only_validate => {}
             Some((step, path)) => {
@@ -268,7 +297,7 @@ impl<'a> Run<'a> {
                     "The last{kind} checkpoint is of step {step}, in {}. {GOES_ON}",
                     path.display()
                 ));
-                self.tell_what_is_good();
+                self.suggest_rollback();
             }
             None if self.step > 0 => self.reporter.note("No step has been saved."),
             None => {}
@@ -277,12 +306,11 @@ impl<'a> Run<'a> {
 
     /// The last good checkpoint, if that is not the newest.
     fn earlier_good_checkpoint(&self) -> Option<(u64, PathBuf)> {
-        let good = self.folder.as_ref()?.retention().last_good()?;
-        (good.0 < self.checkpoint()?.0).then_some(good)
+        self.folder.as_ref()?.earlier_good_checkpoint()
     }
 
-    /// For a run that fails, perhaps because of the weights in its newest checkpoint.
-    pub fn tell_what_is_good(&self) {
+    /// Names the last good checkpoint of a failed run, whose newest one may hold diverged weights.
+    pub fn suggest_rollback(&self) {
         if let Some((step, path)) = self.earlier_good_checkpoint() {
             self.reporter.note(&format!(
                 "If the weights have diverged, go back to step {step}, the last that went on to give a \
@@ -305,7 +333,7 @@ impl<'a> Run<'a> {
         Outcome {
             ending,
             step: self.step,
-            folder: self.folder.map(|folder| folder.plan.info.folder),
+            folder: self.folder.map(|folder| folder.spec.info.folder),
             checkpoint: checkpoint.map(|(_, path)| path),
             metrics: self.metrics,
         }

@@ -2,80 +2,76 @@
 
 use std::time::Instant;
 
-use ferl_algo::{MiniBatch, learning_rate};
+use ferl_algo::{MiniBatch, ResponseId, learning_rate};
 use ferl_base::Result;
 use ferl_config::SftSettings;
 use ferl_data::{Example, ExampleSet};
 use ferl_protocol::{Role, Score, Sequence, Worker};
-use serde_json::{Value, json};
+use ferl_runs::Cursor;
+use serde_json::json;
 
-use crate::cursor::Cursor;
 use crate::Metrics;
-use crate::drive::{Halt, Method};
-use crate::learn::Learner;
-use crate::metrics::{Record, mean};
+use crate::metrics::{MetricsExt, mean};
+use crate::optimiser_step::OptimiserStep;
 use crate::plan::Epochs;
-use crate::run::Run;
+use crate::run::{Halt, Run, TrainerState};
+use crate::trainer::Trainer;
 
-pub(super) struct Trainer {
+pub(super) struct SftTrainer {
     pub settings: SftSettings,
     pub worker: Box<dyn Worker>,
+    pub data: SftData,
+}
+
+pub(super) struct SftData {
     pub examples: ExampleSet,
     pub validation: Option<ExampleSet>,
     pub epochs: Epochs,
     pub cursor: Cursor,
 }
 
-/// Each example from its first target to its last, with what comes before as the prompt.
+/// Each example as a sequence whose response spans its first target to its last, and its loss mask.
 fn split(examples: &[Example]) -> (Vec<Sequence>, Vec<Vec<bool>>) {
     let split = examples.iter().filter_map(|Example { ids, mask }| {
         let (first, last) =
             (mask.iter().position(|&target| target)?, mask.iter().rposition(|&target| target)?);
-        Some((
-            Sequence::new(ids[..first].into(), ids[first..=last].into()),
-            mask[first..=last].to_vec(),
-        ))
+        let sequence = Sequence::new(ids[..first].into(), ids[first..=last].into());
+        Some((sequence, mask[first..=last].to_vec()))
     });
     split.unzip()
 }
 
-impl Method for Trainer {
+impl Trainer for SftTrainer {
     fn step(&mut self, step: u64, run: &mut Run) -> Result<Metrics, Halt> {
         let (start, size) = (Instant::now(), self.settings.data.train_batch_size);
         run.show("updating", None);
-        let examples =
-            self.examples.get(&self.epochs.rows(self.cursor, 0..size)).map_err(Halt::Stopped)?;
+        let SftData { examples, epochs, cursor, .. } = &mut self.data;
+        let examples = examples.get(&epochs.rows(*cursor, 0..size)).map_err(Halt::Stopped)?;
         let (sequences, masks) = split(&examples);
         let batch = MiniBatch::supervised(masks);
         let rate = |earlier_steps| {
             learning_rate(&self.settings.optim, earlier_steps, run.schedule.total_steps)
         };
-        let learner = Learner::new(Role::Actor, &self.settings.optim, rate(step - 1), 1.0);
+        let optimiser = OptimiserStep::new(Role::Actor, &self.settings.optim, rate(step - 1), 1.0);
         let mut metrics = Metrics::new();
-        if !learner.skips(&batch, run.reporter) {
-            let updated = learner.update(
-                self.worker.as_mut(),
-                batch,
-                |id| sequences[id.group].clone(),
-                run,
-            )?;
+        if !optimiser.skips(&batch, run.reporter) {
+            let sequence = |id: ResponseId| sequences[id.group].clone();
+            let updated = optimiser.take(self.worker.as_mut(), batch, sequence, run)?;
             metrics.extend(updated.tally.finish());
             metrics.set("train/grad_norm", updated.gradient_norm);
         }
         metrics.set("train/lr", rate(step));
-        metrics.set(
-            "train/global_tokens",
-            examples.iter().map(|example| example.ids.len() as f64).sum::<f64>(),
-        );
-        metrics.set("training/epoch", self.cursor.epoch as f64);
+        let tokens: usize = examples.iter().map(|example| example.ids.len()).sum();
+        metrics.set("train/global_tokens", tokens as f64);
+        metrics.set("training/epoch", cursor.epoch as f64);
         metrics.set("timing_s/step", start.elapsed().as_secs_f64());
-        self.cursor = self.epochs.after(self.cursor, size);
+        *cursor = epochs.after(*cursor, size);
         Ok(metrics)
     }
 
     /// The mean loss over every target of the validation data.
     fn validate(&mut self, _step: u64, run: &mut Run) -> Result<Metrics, Halt> {
-        let Some(examples) = &self.validation else {
+        let Some(examples) = &self.data.validation else {
             return Ok(Metrics::new());
         };
         let mut losses = Vec::new();
@@ -83,24 +79,19 @@ impl Method for Trainer {
             run.show("validating", Some((rows[0], examples.len())));
             run.check_interrupt()?;
             let (sequences, masks) = split(&examples.get(rows).map_err(Halt::Stopped)?);
-            let scores = self
-                .worker
-                .score(Score { role: Role::Actor, sequences, temperature: 1.0 })
-                .map_err(Halt::Stopped)?;
+            let score = Score { role: Role::Actor, sequences, temperature: 1.0 };
+            let scores = self.worker.score(score).map_err(Halt::Stopped)?;
             let tokens =
                 scores.iter().zip(&masks).flat_map(|(scores, mask)| scores.values.iter().zip(mask));
-            losses.extend(
-                tokens
-                    .filter(|(_, is_target)| **is_target)
-                    .map(|(&log_prob, _)| -f64::from(log_prob)),
-            );
+            let targets = tokens.filter(|(_, is_target)| **is_target);
+            losses.extend(targets.map(|(&log_prob, _)| -f64::from(log_prob)));
         }
         let mut metrics = Metrics::new();
         metrics.set("val/loss", mean(losses));
         Ok(metrics)
     }
 
-    fn state(&mut self) -> (&mut dyn Worker, Value) {
-        (self.worker.as_mut(), json!(self.cursor))
+    fn state(&mut self) -> TrainerState<'_> {
+        (self.worker.as_mut(), json!(self.data.cursor))
     }
 }

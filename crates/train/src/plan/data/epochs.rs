@@ -2,8 +2,7 @@
 
 use ferl_base::{Error, Result, count};
 use ferl_data::Order;
-
-use crate::cursor::{Cursor, SavedEpochs};
+use ferl_runs::{Cursor, SavedEpochs};
 
 /// A dataset as an endless series of draws. As in verl, each epoch drops its last partial batch.
 #[derive(Clone, Copy)]

@@ -16,7 +16,7 @@ use serde_json::json;
 use crate::plan::Models;
 use crate::{Reporter, Summary};
 
-/// `None` and the default routing if the settings name nothing to load.
+/// Starts the agents' processes. Returns `None` and the default routing if there is nothing to load.
 pub(super) fn load(
     settings: &Settings,
     models: &Models,
@@ -139,7 +139,6 @@ pub(super) fn describe<'a>(
         *rows.entry(agent.as_str()).or_insert(0) += count;
     }
     let tools = Vec::from_iter(routing.tools.iter().filter_map(tool_name));
-    let has_plugins = !tools.is_empty() || !routing.interactions.is_empty();
     if rows.keys().any(|&agent| agent != SINGLE_TURN) {
         let describe = |(&agent, &rows): (&&str, &usize)| match routing.agents[agent] {
             Reads::Nothing => format!("{agent} for {}, with its own rewards", count(rows, "row")),
@@ -152,7 +151,18 @@ pub(super) fn describe<'a>(
     {
         summary.lines.extend((!names.is_empty()).then_some((topic, names)));
     }
+    warn_of_unused(routing, &rows, tokenizer, reporter);
+}
 
+/// `rows` has the number of rows of each agent.
+fn warn_of_unused(
+    routing: &Routing,
+    rows: &BTreeMap<&str, usize>,
+    tokenizer: &Tokenizer,
+    reporter: &dyn Reporter,
+) {
+    let has_tools = routing.tools.iter().any(|tool| tool_name(tool).is_some());
+    let has_plugins = has_tools || !routing.interactions.is_empty();
     let is_own = |agent: &&str| ![SINGLE_TURN, TOOL_AGENT].contains(agent);
     let own = Vec::from_iter(routing.agents.keys().map(String::as_str).filter(is_own));
     if !own.is_empty() && !rows.is_empty() && !rows.keys().any(is_own) {
@@ -176,7 +186,7 @@ pub(super) fn describe<'a>(
             "tool_agent has no tools and no interaction, so each episode has one turn; \
              set rollout.multi_turn.tool_config_path, function_tool_path or interaction_config_path",
         );
-    } else if !tools.is_empty() && render(&routing.tools) == render(&[]) {
+    } else if has_tools && render(&routing.tools) == render(&[]) {
         reporter.warn(
             "the chat template does not show the tools to the model; \
              describe them in the prompts, or set model.custom_chat_template",

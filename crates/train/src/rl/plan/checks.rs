@@ -5,32 +5,55 @@ use std::sync::Arc;
 
 use ferl_algo::Algorithm;
 use ferl_base::{Error, Problems, Result};
-use ferl_config::{ModelSettings, Settings};
+use ferl_config::{ModelSettings, Resolved, Settings};
 use ferl_data::{PromptSet, Routing, Row, SINGLE_TURN, Scan, Tokenizer};
 use ferl_model::Output;
 use ferl_protocol::{Role, WorkerSpec};
 use ferl_reward::{Launcher, Overlong, RewardFunction, Scorer};
-use ferl_rollout::Judge;
+use ferl_rollout::{Agents, Filter, Judge};
+use ferl_runs::{Checkpoint, ResumeSettings, find_resume};
 use serde_json::{Map, json};
 
-use super::Purpose;
-use crate::plan::{self, Models, PassHints, Rows, SamplingLoad, Workload};
-use crate::run::{Checkpoint, ResumeSettings, find_resume};
+use super::{Mode, agents};
+use crate::checkpoint::CheckpointExt;
+use crate::plan::{self, Epochs, Models, PassHints, Rows, SamplingLoad, Workload};
+use crate::run::resumed_epochs;
 use crate::supervisor::Supervisor;
-use crate::{Host, Reporter, Summary};
+use crate::{Job, Summary};
 
 /// A check that fails records its problem and gives `None`. Those that depend on it are skipped,
 /// and all others still run.
 pub(super) struct Planner<'a> {
     pub settings: &'a Settings,
-    pub host: &'a dyn Host,
-    pub reporter: &'a dyn Reporter,
-    pub trains: bool,
-    pub is_dry_run: bool,
-    /// `None` if making it was a problem.
+    pub supervisor: &'a Supervisor<'a>,
+    mode: Mode,
+    trains: bool,
+    is_dry_run: bool,
     pub launcher: Option<Launcher>,
     pub models: Models,
     pub problems: Problems,
+}
+
+/// What the checks have made. A part is `None` if the run does not need it, or its check failed.
+#[derive(Default)]
+pub(super) struct Checked {
+    pub algorithm: Option<Algorithm>,
+    pub filter: Option<Filter>,
+    pub resume: Option<Checkpoint>,
+    pub tokenizer: Option<Arc<Tokenizer>>,
+    pub judge: Option<Judge>,
+    pub agents: Option<Agents>,
+    pub routing: Option<Routing>,
+    pub prompts: Option<PromptSet>,
+    pub validation: Option<PromptSet>,
+    pub epochs: Option<Epochs>,
+}
+
+impl Checked {
+    pub fn total_steps(&self, Settings { trainer, .. }: &Settings) -> u64 {
+        self.epochs
+            .map_or(0, |it| it.total_steps(trainer.total_epochs, trainer.total_training_steps))
+    }
 }
 
 /// Whether the reference model changes, so that checkpoints must hold it.
@@ -39,7 +62,8 @@ pub(super) fn reference_moves(settings: &Settings, resume: Option<&Checkpoint>) 
         || resume.is_some_and(|checkpoint| checkpoint.role(Role::Reference).is_some())
 }
 
-/// A reward model gives a score and no fields, but for those of the overlong penalty.
+/// Refuses settings that read a reward's fields, since a reward model gives only a score and the
+/// fields of the overlong penalty.
 fn check_reads_no_field(Settings { algorithm, reward, .. }: &Settings) -> Result<()> {
     let overlong = &reward.reward_kwargs.overlong_buffer_cfg;
     let is_lacking = |field: &&str| {
@@ -66,11 +90,65 @@ fn check_reads_no_field(Settings { algorithm, reward, .. }: &Settings) -> Result
     problems.finish()
 }
 
-impl Planner<'_> {
+/// Has checkpoints keep the template's arguments, and a resumed run the date that it began with.
+fn restore_templates(checked: &mut Checked, resolved: &Resolved<Settings>) -> Result<()> {
+    let Some(actor) = checked.tokenizer.as_mut().and_then(Arc::get_mut) else { return Ok(()) };
+    actor.store_arguments(&resolved.shown()["data"]["apply_chat_template_kwargs"]);
+    let Some(checkpoint) = &checked.resume else { return Ok(()) };
+    if let Some(Judge::Model { tokenizer, .. }) = &mut checked.judge {
+        checkpoint.restore_date(tokenizer)?;
+    }
+    checkpoint.restore_date(actor)
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(
+        settings: &'a Settings,
+        mode: Mode,
+        is_dry_run: bool,
+        mut problems: Problems,
+        supervisor: &'a Supervisor<'a>,
+    ) -> Self {
+        let trains = mode == Mode::Train && !settings.trainer.val_only;
+        let mut models = Models::default();
+        models.seed = settings.rollout.seed;
+        let (python, sources) = (supervisor.host.python(), supervisor.sources.clone());
+        let launcher = problems.check(Launcher::with_sources(python, &settings.reward, sources));
+        Self { settings, supervisor, mode, trains, is_dry_run, launcher, models, problems }
+    }
+
+    /// Runs every check but that of the hardware.
+    pub fn check(&mut self, job: Job, resolved: &Resolved<Settings>) -> Checked {
+        let mut checked = Checked::default();
+        if self.trains {
+            checked.algorithm = self.problems.check(Algorithm::new(self.settings, &job.plugins));
+            checked.filter = self.problems.check(Filter::new(self.settings)).flatten();
+        }
+        self.folders();
+        if self.mode == Mode::Train {
+            checked.resume = self.resume();
+        }
+        checked.tokenizer = self.models(checked.algorithm.as_ref(), checked.resume.as_ref());
+        checked.judge = self.judge(job.reward);
+        self.problems.check(restore_templates(&mut checked, resolved));
+        if let Some((tokenizer, launcher)) = checked.tokenizer.as_ref().zip(self.launcher.as_ref())
+        {
+            let loaded = agents::load(self.settings, &self.models, tokenizer, launcher);
+            let (agents, routing) = self.problems.check(loaded).unzip();
+            (checked.agents, checked.routing) = (agents.flatten(), routing);
+        }
+        if self.trains {
+            checked.prompts = self.prompts("train", job.train_rows, &checked);
+        }
+        checked.validation = self.prompts("val", job.val_rows, &checked);
+        checked.epochs = self.epochs(&checked);
+        checked
+    }
+
     /// Checks where the command writes.
-    pub fn folders(&mut self, purpose: Purpose) {
+    fn folders(&mut self) {
         let trainer = &self.settings.trainer;
-        let run = Some(&trainer.default_local_dir).filter(|_| purpose == Purpose::Train);
+        let run = Some(&trainer.default_local_dir).filter(|_| self.mode == Mode::Train);
         let rollouts = trainer.rollout_data_dir.as_ref().filter(|_| self.trains);
         let validation = trainer.validation_data_dir.as_ref();
         for (key, folder) in [
@@ -83,16 +161,13 @@ impl Planner<'_> {
         let spelt_out = |folder: &PathBuf| folder.canonicalize().or_else(|_| absolute(folder)).ok();
         if rollouts.zip(validation).is_some_and(|(one, other)| spelt_out(one) == spelt_out(other)) {
             let cause = "it is also trainer.rollout_data_dir, and both write STEP.jsonl";
-            self.problems.add(Error::new(
-                "trainer.validation_data_dir",
-                cause,
-                "give each its own folder",
-            ));
+            let remedy = "give each its own folder";
+            self.problems.add(Error::new("trainer.validation_data_dir", cause, remedy));
         }
     }
 
     /// Finds the checkpoint to go on from.
-    pub fn resume(&mut self, supervisor: &Supervisor) -> Option<Checkpoint> {
+    fn resume(&mut self) -> Option<Checkpoint> {
         let trainer = &self.settings.trainer;
         let settings = ResumeSettings {
             command: "train",
@@ -100,27 +175,50 @@ impl Planner<'_> {
             mode: trainer.resume_mode,
             from: trainer.resume_from_path.as_deref(),
             read_files: !self.is_dry_run && self.problems.is_empty(),
-            owns_folder: self.trains && supervisor.has_begun(),
+            owns_folder: self.trains && self.supervisor.has_begun(),
         };
-        self.problems.check(find_resume(&settings, supervisor.reporter))?
+        self.problems.check(find_resume(&settings, &self.supervisor.reporter))?
     }
 
     /// Plans each model that the run needs. Returns the actor's tokenizer.
-    pub fn models(
+    fn models(
         &mut self,
         algorithm: Option<&Algorithm>,
         resume: Option<&Checkpoint>,
     ) -> Option<Arc<Tokenizer>> {
-        let Self { settings, host, trains, models, problems, .. } = self;
-        let Settings { model, actor, critic, reward, .. } = settings;
-        let planned = problems.check(models.add(
-            Role::Actor,
-            "model",
-            model,
-            Output::Tokens,
-            *trains,
-            *host,
-        ))?;
+        let settings @ Settings { model, reward, data, .. } = self.settings;
+        self.actor()?;
+        let needs = algorithm.map(Algorithm::needs);
+        if needs.is_some_and(|needs| needs.reference) {
+            let offload = settings.r#ref.fsdp_config.param_offload;
+            self.models.add_reference(reference_moves(settings, resume), offload);
+        }
+        if needs.is_some_and(|needs| needs.critic) {
+            self.critic();
+        }
+        let Self { models, problems, supervisor, .. } = self;
+        if let Some(path) =
+            reward.reward_model.model_path.clone().filter(|_| reward.reward_model.enable)
+        {
+            let (key, model) =
+                ("reward.reward_model", ModelSettings { path, ..Default::default() });
+            let added =
+                models.add(Role::RewardModel, key, &model, Output::Reward, false, supervisor.host);
+            problems.check(added);
+        }
+        if self.trains {
+            problems.check(models.check_outside(&settings.trainer.default_local_dir));
+        }
+        problems.check(resume.map_or(Ok(()), |checkpoint| models.resume(checkpoint)));
+        let template = model.custom_chat_template.as_deref();
+        let tokenizer = models.tokenizer(Role::Actor, template, &data.apply_chat_template_kwargs);
+        problems.check(tokenizer).map(Arc::new)
+    }
+
+    fn actor(&mut self) -> Option<()> {
+        let (Settings { model, actor, .. }, host) = (self.settings, self.supervisor.host);
+        let added = self.models.add(Role::Actor, "model", model, Output::Tokens, self.trains, host);
+        let planned = self.problems.check(added)?;
         planned.hints = PassHints {
             sequences: actor.ppo_micro_batch_size_per_gpu,
             tokens: actor.ppo_max_token_len_per_gpu,
@@ -128,23 +226,13 @@ impl Planner<'_> {
             ..planned.hints
         };
         planned.load.offload = actor.fsdp_config.optimizer_offload;
-        let needs = algorithm.map(Algorithm::needs);
-        if needs.is_some_and(|needs| needs.reference) {
-            models.add_reference(
-                reference_moves(settings, resume),
-                settings.r#ref.fsdp_config.param_offload,
-            );
-        }
-        if needs.is_some_and(|needs| needs.critic)
-            && let Some(planned) = problems.check(models.add(
-                Role::Critic,
-                "critic.model",
-                &critic.model,
-                Output::Value,
-                true,
-                *host,
-            ))
-        {
+        Some(())
+    }
+
+    fn critic(&mut self) {
+        let (critic, key, host) = (&self.settings.critic, "critic.model", self.supervisor.host);
+        let added = self.models.add(Role::Critic, key, &critic.model, Output::Value, true, host);
+        if let Some(planned) = self.problems.check(added) {
             planned.load.offload = critic.fsdp.optimizer_offload;
             planned.hints = PassHints {
                 sequences: critic.ppo_micro_batch_size_per_gpu,
@@ -153,74 +241,35 @@ impl Planner<'_> {
                 ..planned.hints
             };
         }
-        if let Some(path) =
-            reward.reward_model.model_path.clone().filter(|_| reward.reward_model.enable)
-        {
-            let model = ModelSettings { path, ..Default::default() };
-            problems.check(models.add(
-                Role::RewardModel,
-                "reward.reward_model",
-                &model,
-                Output::Reward,
-                false,
-                *host,
-            ));
-        }
-        if *trains {
-            problems.check(models.check_outside(&settings.trainer.default_local_dir));
-        }
-        problems.check(resume.map_or(Ok(()), |checkpoint| models.resume(checkpoint)));
-        let tokenizer = models.tokenizer(
-            Role::Actor,
-            model.custom_chat_template.as_deref(),
-            &settings.data.apply_chat_template_kwargs,
-        );
-        problems.check(tokenizer).map(Arc::new)
     }
 
-    pub fn judge(&mut self, function: Option<Arc<dyn RewardFunction>>) -> Option<Judge> {
+    fn judge(&mut self, function: Option<Arc<dyn RewardFunction>>) -> Option<Judge> {
         let reward = &self.settings.reward;
         if !reward.reward_model.enable {
-            let scorer = self.problems.check(Scorer::start(
-                self.settings,
-                self.launcher.as_ref()?,
-                function,
-            ))?;
-            return Some(Judge::Function {
-                scorer: Box::new(scorer),
-                sees_prompt: reward.score_prompt,
-            });
+            let scorer = Scorer::start(self.settings, self.launcher.as_ref()?, function);
+            let scorer = Box::new(self.problems.check(scorer)?);
+            return Some(Judge::Function { scorer, sees_prompt: reward.score_prompt });
         }
         if function.is_some() || reward.custom_reward_function.path.is_some() {
             let cause = "a reward function is given too, and a run has one source of rewards";
-            self.problems.add(Error::new(
-                "reward.reward_model.enable",
-                cause,
-                "remove one of the two",
-            ));
+            let remedy = "remove one of the two";
+            self.problems.add(Error::new("reward.reward_model.enable", cause, remedy));
         }
         if self.trains {
             self.problems.check(check_reads_no_field(self.settings));
         }
         let overlong = self.problems.check(Overlong::new(reward))?;
-        let tokenizer = self
-            .models
-            .has(Role::RewardModel)
-            .then(|| self.models.tokenizer(Role::RewardModel, None, &Map::new()))?;
-        Some(Judge::Model {
-            tokenizer: Box::new(self.problems.check(tokenizer)?),
-            overlong,
-            waiting: Vec::new(),
-        })
+        self.models.has(Role::RewardModel).then_some(())?;
+        let tokenizer = self.models.tokenizer(Role::RewardModel, None, &Map::new());
+        let tokenizer = Box::new(self.problems.check(tokenizer)?);
+        Some(Judge::Model { tokenizer, overlong, waiting: Vec::new() })
     }
 
-    pub fn prompts(
+    fn prompts(
         &mut self,
         split: &'static str,
         in_memory: Option<Vec<Row>>,
-        tokenizer: Option<&Arc<Tokenizer>>,
-        routing: Option<&Routing>,
-        judge: Option<&Judge>,
+        checked: &Checked,
     ) -> Option<PromptSet> {
         let data = &self.settings.data;
         let (files, max_samples) = match split {
@@ -229,36 +278,31 @@ impl Planner<'_> {
         };
         let rows = Rows { split, files, in_memory, class: &data.custom_cls };
         let is_required = split == "train" || !self.trains;
-        let source = self.problems.check(rows.open(
-            is_required,
-            self.models.actor_tokenizer_folder(),
-            &json!(data),
-            self.host,
-        ))??;
+        let folder = self.models.actor_tokenizer_folder();
+        let source = rows.open(is_required, folder, &json!(data), self.supervisor.host);
+        let source = self.problems.check(source)??;
         let scan = if self.is_dry_run { Scan::All } else { Scan::Head };
-        let prompts = self.problems.check(PromptSet::open(
-            source,
-            data,
-            max_samples,
-            tokenizer?.clone(),
-            routing?.clone(),
-            scan,
-        ))?;
-        if let Some(warning) =
-            judge.and_then(|judge| judge.check_rows(split, prompts.summary(), &mut self.problems))
+        let (tokenizer, routing) = (checked.tokenizer.clone()?, checked.routing.clone()?);
+        let prompts = PromptSet::open(source, data, max_samples, tokenizer, routing, scan);
+        let prompts = self.problems.check(prompts)?;
+        if let Some(judge) = &checked.judge
+            && let Some(warning) = judge.check_rows(split, prompts.summary(), &mut self.problems)
         {
-            self.reporter.warn(&warning);
+            self.supervisor.reporter.warn(&warning);
         }
         Some(prompts)
     }
 
-    pub fn hardware(
-        &mut self,
-        supervisor: &Supervisor,
-        prompts: Option<&PromptSet>,
-        validation: Option<&PromptSet>,
-        summary: &mut Summary,
-    ) -> Option<WorkerSpec> {
+    fn epochs(&mut self, checked: &Checked) -> Option<Epochs> {
+        let (data, prompts) = (&self.settings.data, checked.prompts.as_ref()?);
+        let seed = data.shuffle.then_some(data.seed.unwrap_or(0));
+        let epochs = Epochs::new(prompts.len(), prompts.fingerprint(), data.train_batch_size, seed);
+        Some(resumed_epochs(self.problems.check(epochs)?, checked.resume.as_ref()))
+    }
+
+    /// Fits the models to the workers, and returns rank 0's spec.
+    pub fn hardware(&mut self, checked: &Checked, summary: &mut Summary) -> Option<WorkerSpec> {
+        let (prompts, validation) = (checked.prompts.as_ref(), checked.validation.as_ref());
         let Settings { data, rollout, .. } = self.settings;
         self.models.has(Role::Actor).then_some(())?;
         let summaries = || prompts.into_iter().chain(validation).map(PromptSet::summary);
@@ -290,6 +334,7 @@ impl Planner<'_> {
                 keeps_turns: has_agents,
             }),
         };
-        supervisor.place(&mut self.models, &workload, self.is_dry_run, &mut self.problems, summary)
+        let Self { supervisor, models, problems, .. } = self;
+        supervisor.place(models, &workload, self.is_dry_run, problems, summary)
     }
 }

@@ -3,11 +3,43 @@
 use ferl_algo::Algorithm;
 use ferl_base::count;
 use ferl_config::Settings;
-use ferl_data::{PromptSet, Tokenizer};
+use ferl_data::PromptSet;
+use ferl_rollout::Judge;
 
+use super::agents;
+use super::checks::{Checked, Planner};
 use crate::Summary;
 
-pub(super) fn describe_prompts(prompts: &PromptSet) -> String {
+/// Describes whatever has passed its check.
+pub(super) fn summary(checked: &Checked, planner: &Planner) -> Summary {
+    let Checked { tokenizer, routing, prompts, validation, .. } = checked;
+    let (settings, mut summary) = (planner.settings, Summary::default());
+    planner.models.describe(&mut summary);
+    for (name, value) in tokenizer.iter().flat_map(|tokenizer| tokenizer.template_arguments()) {
+        if !settings.data.apply_chat_template_kwargs.contains_key(name) {
+            summary.add("template", format!("{name}={value}, as the model was trained"));
+        }
+    }
+    for (topic, prompts) in [("data", prompts), ("validation", validation)] {
+        prompts.iter().for_each(|prompts| summary.add(topic, describe_prompts(prompts)));
+    }
+    let sets = || prompts.iter().chain(validation);
+    if let Some((routing, tokenizer)) = routing.as_ref().zip(tokenizer.as_ref()) {
+        agents::describe(routing, sets(), tokenizer, &mut summary, planner.supervisor.reporter);
+        agents::list_unread(settings, routing, sets(), &mut summary);
+    }
+    if let Some(Judge::Function { scorer, .. }) = &checked.judge
+        && routing.as_ref().is_none_or(|routing| agents::needs_judge(routing, sets()))
+    {
+        summary.add("reward", scorer.describe());
+    }
+    if let Some(algorithm) = &checked.algorithm {
+        describe_training(settings, algorithm, checked.total_steps(settings), &mut summary);
+    }
+    summary
+}
+
+fn describe_prompts(prompts: &PromptSet) -> String {
     let summary = prompts.summary();
     if summary.lengths.longest == 0 {
         return format!("{}, whose agents make the prompts", count(summary.rows, "row"));
@@ -29,20 +61,7 @@ pub(super) fn describe_prompts(prompts: &PromptSet) -> String {
     line
 }
 
-/// The template's arguments that come with the model, and not from the settings.
-pub(super) fn describe_inherited(
-    tokenizer: &Tokenizer,
-    settings: &Settings,
-    summary: &mut Summary,
-) {
-    for (name, value) in tokenizer.template_arguments() {
-        if !settings.data.apply_chat_template_kwargs.contains_key(name) {
-            summary.add("template", format!("{name}={value}, as the model was trained"));
-        }
-    }
-}
-
-pub(super) fn describe_training(
+fn describe_training(
     settings: &Settings,
     algorithm: &Algorithm,
     total_steps: u64,
@@ -56,15 +75,9 @@ pub(super) fn describe_training(
     };
     summary
         .add("algorithm", format!("{advantages}{loss} loss, learning rate {:e}", actor.optim.lr));
-    summary.add(
-        "steps",
-        format!(
-            "{total_steps}, each of {} x {} x up to {}",
-            count(data.train_batch_size, "prompt"),
-            count(rollout.n, "sample"),
-            count(data.max_response_length, "token"),
-        ),
-    );
+    let (prompts, samples) = (count(data.train_batch_size, "prompt"), count(rollout.n, "sample"));
+    let tokens = count(data.max_response_length, "token");
+    summary.add("steps", format!("{total_steps}, each of {prompts} x {samples} x up to {tokens}"));
     summary.add_epoch_limit(total_steps, trainer.total_training_steps);
     for note in algorithm.notes() {
         summary.add("no effect", note);

@@ -5,10 +5,10 @@ use std::path::Path;
 use ferl_base::{Error, Problems, Result};
 use ferl_config::{Resolved, Settings, resolve_partly};
 use ferl_protocol::SamplingParams;
+use ferl_runs::{Checkpoint, METRICS, REWARD_FUNCTION, SETTINGS, latest_in};
 use serde_json::{Map, Value};
 
 use crate::Job;
-use crate::run::{Checkpoint, METRICS, REWARD_FUNCTION, SETTINGS, latest_in};
 
 /// Lets a folder stand in place of the settings file. A run, one of its checkpoints and its
 /// `settings.yaml` all mean the trained model, validated as the run would. Any other folder is a model.
@@ -61,23 +61,23 @@ pub(in crate::rl) fn point_at_run(job: &mut Job) -> Result<()> {
     }
 }
 
-/// Reads `rollout.n`, `rollout.temperature` and the like as their twins in `rollout.val_kwargs`,
+/// Reads `rollout.n`, `rollout.temperature` and the like as the same keys of `rollout.val_kwargs`,
 /// unless they are there for training. Then they are listed as having no effect.
 pub(in crate::rl) fn adopt_sampling(resolved: &mut Resolved<Settings>) -> Result<()> {
     let names = ["n", "temperature", "top_p", "top_k"];
-    let twin = |name: &str| format!("rollout.val_kwargs.{name}");
-    let has_twin = |name: &&str| resolved.is_given_by_caller(&twin(name));
+    let val_key = |name: &str| format!("rollout.val_kwargs.{name}");
+    let has_val_key = |name: &&str| resolved.is_given_by_caller(&val_key(name));
     // A file that has training data, or says how to validate, means these keys for training.
     let reads_file = resolved.settings.data.train_files.is_empty()
-        && names.iter().all(|name| has_twin(name) || !resolved.is_given(&twin(name)));
+        && names.iter().all(|name| has_val_key(name) || !resolved.is_given(&val_key(name)));
     let is_asked =
         |key: &str| resolved.is_given_by_caller(key) || (reads_file && resolved.is_given(key));
-    let is_stray = |name: &&str| is_asked(&format!("rollout.{name}")) && !has_twin(name);
+    let is_stray = |name: &&str| is_asked(&format!("rollout.{name}")) && !has_val_key(name);
     let stray = Vec::from_iter(names.into_iter().filter(is_stray));
 
     if resolved.is_given_by_caller("data.train_files") {
         let shapes_sampling = stray.iter().find(|&&name| name != "n");
-        return match shapes_sampling.filter(|_| !names.iter().any(has_twin)) {
+        return match shapes_sampling.filter(|_| !names.iter().any(has_val_key)) {
             Some(name) => Err(Error::new(
                 format!("rollout.{name}"),
                 "beside data.train_files it may be meant for training, or for this evaluation",
@@ -92,7 +92,7 @@ pub(in crate::rl) fn adopt_sampling(resolved: &mut Resolved<Settings>) -> Result
             }
         };
     }
-    let samples = !stray.is_empty() && !has_twin(&"temperature");
+    let samples = !stray.is_empty() && !has_val_key(&"temperature");
     let rollout = &mut resolved.settings.rollout;
     for name in &stray {
         match *name {

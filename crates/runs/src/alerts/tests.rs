@@ -2,21 +2,21 @@ use serde_json::json;
 
 use super::*;
 
-/// The warnings of a run whose figures `names` all follow `curve`.
-fn warnings(settings: Value, names: &[&str], curve: &[f64]) -> Vec<Warning> {
-    let mut watch = Watch::new(&settings);
+/// The alerts of a run whose metrics `names` all follow `curve`.
+fn raised(settings: Value, names: &[&str], curve: &[f64]) -> Vec<Alert> {
+    let mut alerts = Alerts::new(&settings);
     let lines = (1..).zip(curve).flat_map(|(step, &value)| {
-        watch.observe(step, &names.iter().map(|&name| (name.into(), value)).collect())
+        alerts.observe(step, &names.iter().map(|&name| (name.into(), value)).collect())
     });
     lines.collect()
 }
 
 fn steps(settings: Value, name: &str, curve: &[f64]) -> Vec<u64> {
-    warnings(settings, &[name], curve).iter().map(|warning| warning.step).collect()
+    raised(settings, &[name], curve).iter().map(|alert| alert.step).collect()
 }
 
 #[test]
-fn a_trouble_is_reported_at_its_onset_and_again_only_after_a_long_pause() {
+fn an_alert_is_raised_at_its_onset_and_again_only_after_a_long_pause() {
     let (bad, good) = (|steps| vec![0.3; steps], |steps| vec![0.0; steps]);
     let curve = [bad(100), good(20), bad(10), good(60), bad(5)].concat();
     assert_eq!(steps(Value::Null, "reward/unscored_ratio", &curve), [3, 193]);
@@ -26,28 +26,28 @@ fn a_trouble_is_reported_at_its_onset_and_again_only_after_a_long_pause() {
 fn a_large_batch_shows_equal_rewards_sooner() {
     for (batch, step) in [(1024, 1), (32, 2), (4, 8)] {
         let settings = json!({"data": {"train_batch_size": batch}});
-        let found = warnings(settings, &["critic/score/max", "critic/score/min"], &[0.0; 20]);
-        assert_eq!(Vec::from_iter(found.iter().map(|warning| warning.step)), [step]);
+        let found = raised(settings, &["critic/score/max", "critic/score/min"], &[0.0; 20]);
+        assert_eq!(Vec::from_iter(found.iter().map(|alert| alert.step)), [step]);
     }
 }
 
 #[test]
 fn a_batch_of_one_response_may_vary_from_step_to_step() {
     let curve = [0.0, 1.0].repeat(10);
-    assert_eq!(warnings(Value::Null, &["critic/score/max", "critic/score/min"], &curve), []);
+    assert_eq!(raised(Value::Null, &["critic/score/max", "critic/score/min"], &curve), []);
 }
 
 #[test]
-fn constant_groups_are_no_trouble_to_an_estimator_that_compares_them() {
+fn constant_groups_raise_no_alert_with_an_estimator_that_compares_them() {
     for (estimator, expected) in [("grpo", 1), ("gae", 0)] {
         let settings = json!({"algorithm": {"adv_estimator": estimator}});
         let names = ["critic/score/max", "reward/constant_groups_ratio"];
-        assert_eq!(warnings(settings, &names, &[1.0; 9]).len(), expected);
+        assert_eq!(raised(settings, &names, &[1.0; 9]).len(), expected);
     }
 }
 
 #[test]
-fn cut_off_responses_are_no_trouble_while_they_get_fewer_or_if_they_are_meant() {
+fn cut_off_responses_raise_no_alert_while_they_get_fewer_or_if_they_are_meant() {
     const NAME: &str = "response_length/clip_ratio";
     assert_eq!(steps(Value::Null, NAME, &[0.75, 0.8].repeat(9)), [10]);
     assert_eq!(steps(Value::Null, NAME, &[1.0; 9]), [4]);
@@ -72,7 +72,7 @@ fn each_jump_names_its_own_key() {
         ("critic/grad_norm", "critic.optim.lr"),
         ("train/grad_norm", " optim.lr"),
     ] {
-        let found = warnings(Value::Null, &[name], &[0.02, 0.01, 0.03, f64::NAN, 0.02, 0.01, 0.5]);
+        let found = raised(Value::Null, &[name], &[0.02, 0.01, 0.03, f64::NAN, 0.02, 0.01, 0.5]);
         assert!(matches!(&found[..], [one] if one.step == 7 && one.advice.contains(key)), "{name}");
     }
 }
@@ -102,23 +102,23 @@ fn the_gap_of_bf16_or_of_bypass_modes_own_updates_is_no_disagreement() {
 
 #[test]
 fn a_line_of_validation_breaks_no_series() {
-    let mut watch = Watch::default();
+    let mut alerts = Alerts::default();
     let line = |name: &str| Metrics::from([(name.into(), 1.0)]);
-    assert_eq!(watch.observe(1, &line("rollout_corr/k3_kl")), []);
-    assert_eq!(watch.observe(1, &line("val-core/toy/acc/mean@1")), []);
-    assert_eq!(watch.observe(2, &line("rollout_corr/k3_kl")).len(), 1);
+    assert_eq!(alerts.observe(1, &line("rollout_corr/k3_kl")), []);
+    assert_eq!(alerts.observe(1, &line("val-core/toy/acc/mean@1")), []);
+    assert_eq!(alerts.observe(2, &line("rollout_corr/k3_kl")).len(), 1);
 }
 
 /// `demo.json` has the curves of `make demo` with three of its methods.
 #[test]
-fn the_demo_gets_no_warning() {
+fn the_demo_raises_no_alert() {
     let methods: BTreeMap<String, BTreeMap<String, Vec<f64>>> =
         serde_json::from_str(include_str!("demo.json")).unwrap();
     for (method, curves) in methods {
-        let mut watch = Watch::new(&json!({"data": {"train_batch_size": 8}}));
+        let mut alerts = Alerts::new(&json!({"data": {"train_batch_size": 8}}));
         for step in 0..curves["actor/entropy"].len() {
             let metrics = curves.iter().map(|(name, curve)| (name.clone(), curve[step])).collect();
-            assert_eq!(watch.observe(step as u64 + 1, &metrics), [], "{method}");
+            assert_eq!(alerts.observe(step as u64 + 1, &metrics), [], "{method}");
         }
     }
 }

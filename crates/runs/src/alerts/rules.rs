@@ -1,21 +1,21 @@
-//! One function for each trouble. `docs/runs.md` lists the thresholds.
+//! One rule for each kind of alert. `docs/runs.md` lists the thresholds.
 
 use ferl_base::count;
 use serde_json::Value;
 
-use super::history::History;
+use super::window::Window;
 
 pub(super) struct Finding {
     pub finding: String,
     pub advice: String,
 }
 
-/// Given its metric, the history and the settings, says whether the present step shows it.
-type Sign = fn(&str, &History, &Value) -> Option<Finding>;
+/// Given its metric's name, the last steps and the settings, says whether it fires at this step.
+type Rule = fn(&str, &Window, &Value) -> Option<Finding>;
 
-pub(super) const SIGNS: [(&str, Sign); 11] = [
+pub(super) const RULES: [(&str, Rule); 11] = [
     ("critic/score/mean", equal_rewards),
-    ("response_length/clip_ratio", cut_off),
+    ("response_length/clip_ratio", truncated_responses),
     ("actor/entropy", entropy_collapse),
     ("actor/kl_loss", reference_kl_jump),
     ("actor/reward_kl_penalty", reference_kl_jump),
@@ -35,15 +35,15 @@ fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share)
 }
 
-fn equal_rewards(_: &str, history: &History, settings: &Value) -> Option<Finding> {
+fn equal_rewards(_: &str, window: &Window, settings: &Value) -> Option<Finding> {
     // A few groups can all be constant by chance, so a small batch takes more steps to tell.
     const GROUPS: u64 = 64;
     let batch = settings["data"]["train_batch_size"].as_u64().unwrap_or(1).max(1);
     let steps = GROUPS.div_ceil(batch).min(8) as usize;
     let span = format!("for {}", count(steps, "step"));
 
-    let score = history.now("critic/score/max")?;
-    let never_varies = |bound| history.holds(steps, bound, |value| value == score).is_some();
+    let score = window.now("critic/score/max")?;
+    let never_varies = |bound| window.holds(steps, bound, |value| value == score).is_some();
     if never_varies("critic/score/max") && never_varies("critic/score/min") {
         let advice = if score > 0.0 {
             "the prompts are too easy or the reward accepts anything: use harder data.train_files, \
@@ -64,7 +64,7 @@ fn equal_rewards(_: &str, history: &History, settings: &Value) -> Option<Finding
     if !is_dpo && ["gae", "reinforce_plus_plus", "remax"].contains(&estimator) {
         return None;
     }
-    history.holds(steps, "reward/constant_groups_ratio", |share| share == 1.0)?;
+    window.holds(steps, "reward/constant_groups_ratio", |share| share == 1.0)?;
     let advice = if is_greedy(settings) {
         "sampling is greedy, so a group's responses are all the same: set rollout.do_sample=true \
          and rollout.temperature=1"
@@ -83,12 +83,12 @@ fn is_greedy(settings: &Value) -> bool {
     rollout["do_sample"] == false || rollout["temperature"] == 0.0 || rollout["top_k"] == 1
 }
 
-fn cut_off(metric: &str, history: &History, settings: &Value) -> Option<Finding> {
+fn truncated_responses(metric: &str, window: &Window, settings: &Value) -> Option<Finding> {
     // A model may learn to be brief, but not if it never finishes.
     let (steps, share) = [(4, 0.98), (10, 0.5)].into_iter().find_map(|(steps, limit)| {
-        Some((steps, history.holds(steps, metric, |share| share > limit)?))
+        Some((steps, window.holds(steps, metric, |share| share > limit)?))
     })?;
-    let is_falling = history.earlier(metric).any(|earlier| earlier > share + 0.1);
+    let is_falling = window.earlier(metric).any(|earlier| earlier > share + 0.1);
     if is_falling || settings["rollout"]["ignore_eos"] == true {
         return None;
     }
@@ -103,9 +103,9 @@ fn cut_off(metric: &str, history: &History, settings: &Value) -> Option<Finding>
     )
 }
 
-fn entropy_collapse(metric: &str, history: &History, _: &Value) -> Option<Finding> {
-    let peak = history.peak_entropy;
-    let entropy = history.holds(5, metric, |entropy| entropy < (peak / 10.0).min(0.02))?;
+fn entropy_collapse(metric: &str, window: &Window, _: &Value) -> Option<Finding> {
+    let peak = window.peak_entropy;
+    let entropy = window.holds(5, metric, |entropy| entropy < (peak / 10.0).min(0.02))?;
     found(
         format!("entropy has collapsed from {peak:.3} to {entropy:.4}"),
         "the model has stopped exploring. Unless the task is solved, go back to an earlier \
@@ -113,23 +113,23 @@ fn entropy_collapse(metric: &str, history: &History, _: &Value) -> Option<Findin
     )
 }
 
-/// Whether the figure's size is above `floor`, a new high, and ten times what has been usual.
-fn jump(metric: &str, history: &History, floor: f64, subject: &str) -> Option<String> {
-    // A step with nothing to learn has a figure of 0, which says nothing of the usual size.
-    let mut earlier = Vec::from_iter(history.earlier(metric).map(f64::abs).filter(|&x| x > 0.0));
+/// Whether the metric's size is above `floor`, a new high, and ten times what has been usual.
+fn jump(metric: &str, window: &Window, floor: f64, subject: &str) -> Option<String> {
+    // A step with nothing to learn has a metric of 0, which says nothing of the usual size.
+    let mut earlier = Vec::from_iter(window.earlier(metric).map(f64::abs).filter(|&x| x > 0.0));
     earlier.sort_by(f64::total_cmp);
-    let (now, usual) = (history.now(metric)?.abs(), *earlier.get(earlier.len() / 2)?);
+    let (now, usual) = (window.now(metric)?.abs(), *earlier.get(earlier.len() / 2)?);
     let is_jump = earlier.len() >= 5 && now > floor.max(10.0 * usual).max(*earlier.last()?);
     is_jump.then(|| format!("{subject} has jumped from about {usual:.2e} to {now:.2e}"))
 }
 
-fn reference_kl_jump(metric: &str, history: &History, _: &Value) -> Option<Finding> {
+fn reference_kl_jump(metric: &str, window: &Window, _: &Value) -> Option<Finding> {
     let weight = match metric {
         "actor/kl_loss" => "actor.kl_loss_coef",
         _ => "algorithm.kl_ctrl.kl_coef",
     };
     found(
-        jump(metric, history, 0.1, "the KL divergence from the reference")?,
+        jump(metric, window, 0.1, "the KL divergence from the reference")?,
         format!(
             "an update was too large, or the model has found a flaw in the reward: read its \
              responses, and lower actor.optim.lr or raise {weight}"
@@ -137,22 +137,22 @@ fn reference_kl_jump(metric: &str, history: &History, _: &Value) -> Option<Findi
     )
 }
 
-fn update_kl_jump(metric: &str, history: &History, _: &Value) -> Option<Finding> {
+fn update_kl_jump(metric: &str, window: &Window, _: &Value) -> Option<Finding> {
     found(
-        jump(metric, history, 0.05, "the KL divergence within a step's update")?,
+        jump(metric, window, 0.05, "the KL divergence within a step's update")?,
         "the model moves too far on one batch: lower actor.optim.lr or actor.ppo_epochs, or raise \
          actor.ppo_mini_batch_size",
     )
 }
 
-fn gradient_jump(metric: &str, history: &History, _: &Value) -> Option<Finding> {
+fn gradient_jump(metric: &str, window: &Window, _: &Value) -> Option<Finding> {
     let (subject, optim) = match metric {
         "actor/grad_norm" => ("the actor's gradient norm", "actor.optim"),
         "critic/grad_norm" => ("the critic's gradient norm", "critic.optim"),
         _ => ("the gradient norm", "optim"),
     };
     found(
-        jump(metric, history, 0.0, subject)?,
+        jump(metric, window, 0.0, subject)?,
         format!(
             "one odd batch does little harm, since {optim}.clip_grad bounds it. If the norm stays \
              high, training is diverging: go back to an earlier checkpoint and lower {optim}.lr"
@@ -160,10 +160,10 @@ fn gradient_jump(metric: &str, history: &History, _: &Value) -> Option<Finding> 
     )
 }
 
-fn sampler_gap(metric: &str, history: &History, settings: &Value) -> Option<Finding> {
+fn sampler_gap(metric: &str, window: &Window, settings: &Value) -> Option<Finding> {
     // Half the mean square of the gap in a token's log-prob. bf16's gap of 0.01 makes it 5e-5.
     const LIMIT: f64 = 0.01;
-    let divergence = history.holds(2, metric, |divergence| divergence > LIMIT)?;
+    let divergence = window.holds(2, metric, |divergence| divergence > LIMIT)?;
     if gap_includes_updates(settings) {
         return None;
     }
@@ -188,10 +188,10 @@ fn gap_includes_updates(settings: &Value) -> bool {
     bypasses && (is_cut || actor["ppo_epochs"].as_u64() > Some(1))
 }
 
-fn failing_reward(metric: &str, history: &History, _: &Value) -> Option<Finding> {
+fn failing_reward(metric: &str, window: &Window, _: &Value) -> Option<Finding> {
     const STEPS: usize = 3;
-    let share = history.holds(STEPS, metric, |share| share >= 0.1)?;
-    let total = |name| history.last(STEPS, name).map_or(0.0, |counts| counts.iter().sum::<f64>());
+    let share = window.holds(STEPS, metric, |share| share >= 0.1)?;
+    let total = |name| window.last(STEPS, name).map_or(0.0, |counts| counts.iter().sum::<f64>());
     let advice = if 2.0 * total("reward/timeouts") > total("reward/unscored") {
         "most of them timed out: raise reward.timeout_s, or make the function faster"
     } else if 2.0 * total("reward/left_out") > total("reward/unscored") {

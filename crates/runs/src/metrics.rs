@@ -9,16 +9,19 @@ use ferl_base::{IoContext, Result};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::files::append_line;
-use crate::Metrics;
-use crate::metrics::is_validation;
+use crate::files::{METRICS, append_line};
 
-pub const METRICS: &str = "metrics.jsonl";
+/// A step's metrics, under verl's names.
+pub type Metrics = BTreeMap<String, f64>;
 
-/// JSON has no NaN, so null stands for a figure that is not finite.
-pub(super) type Stored = BTreeMap<String, Option<f64>>;
+pub(crate) fn is_validation(name: &str) -> bool {
+    name.starts_with("val")
+}
 
-pub(super) fn restore(stored: Stored) -> Metrics {
+/// JSON has no NaN, so null stands for a metric that is not finite.
+pub(crate) type Stored = BTreeMap<String, Option<f64>>;
+
+pub(crate) fn restore(stored: Stored) -> Metrics {
     stored.into_iter().map(|(name, value)| (name, value.unwrap_or(f64::NAN))).collect()
 }
 
@@ -29,34 +32,35 @@ pub struct MetricsLine {
 }
 
 impl MetricsLine {
-    pub fn figures(self) -> Metrics {
+    pub fn metrics(self) -> Metrics {
         restore(self.data)
     }
 }
 
-pub(super) fn append(run: &Path, step: u64, metrics: &Metrics) -> Result<()> {
+pub(crate) fn append(run: &Path, step: u64, metrics: &Metrics) -> Result<()> {
     let path = run.join(METRICS);
     append_line(&path, &json!({"step": step, "data": metrics})).at(&path, "write the metrics")
 }
 
-/// So that no power cut leaves a checkpoint without the lines before it.
-pub(super) fn sync(run: &Path) -> Result<()> {
+/// Flushes the file to disk, so that no power cut leaves a checkpoint without the lines before it.
+pub(crate) fn sync(run: &Path) -> Result<()> {
     let path = run.join(METRICS);
     let file = File::options().append(true).create(true).open(&path);
     file.and_then(|file| file.sync_all()).at(&path, "write the metrics")
 }
 
-pub(super) fn has_validation(run: &Path, step: u64) -> Result<bool> {
+pub(crate) fn has_validation(run: &Path, step: u64) -> Result<bool> {
     let mut found = false;
     read(run, |_, line| {
-        let figures = line.filter(|(logged, _)| *logged == step).map(|(_, figures)| figures);
-        found |= figures.is_some_and(|figures| figures.keys().any(|name| is_validation(name)));
+        found |= line.is_some_and(|(logged, metrics)| {
+            logged == step && metrics.keys().any(|name| is_validation(name))
+        });
     })?;
     Ok(found)
 }
 
-/// Gives `visit` each line's text, and unless the line is damaged its step and figures.
-pub(super) fn read(run: &Path, mut visit: impl FnMut(&[u8], Option<(u64, Metrics)>)) -> Result<()> {
+/// Gives `visit` each line's text, and unless the line is damaged its step and metrics.
+pub(crate) fn read(run: &Path, mut visit: impl FnMut(&[u8], Option<(u64, Metrics)>)) -> Result<()> {
     let path = run.join(METRICS);
     let file = match File::open(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -65,7 +69,7 @@ pub(super) fn read(run: &Path, mut visit: impl FnMut(&[u8], Option<(u64, Metrics
     for text in BufReader::new(file).split(b'\n') {
         let text = text.at(&path, "read the metrics")?;
         let line = serde_json::from_slice::<MetricsLine>(&text).ok();
-        visit(&text, line.map(|line| (line.step, line.figures())));
+        visit(&text, line.map(|line| (line.step, line.metrics())));
     }
     Ok(())
 }

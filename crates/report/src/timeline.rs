@@ -6,23 +6,21 @@ use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 use ferl_base::{Result, count};
-use ferl_train::{METRICS, Metrics, MetricsLine, Watch};
+use ferl_runs::{Alert, Alerts, FAULTS, METRICS, Metrics, MetricsLine};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::curves::Curve;
 use crate::lines;
 
-const FAULTS: &str = "faults.jsonl";
-
 const MAX_CURVES: usize = 400;
 const MAX_WARNINGS: usize = 100;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct History {
+pub struct Timeline {
     last_step: Option<u64>,
-    /// When that step was logged, in seconds since 1970.
+    /// When the last step was logged, in seconds since 1970.
     logged_at: Option<u64>,
     curves: BTreeMap<String, Curve>,
     warnings: Vec<Warning>,
@@ -31,7 +29,7 @@ pub struct History {
 #[derive(Serialize)]
 struct Warning {
     step: Option<u64>,
-    /// The curve that it is about.
+    /// The metric that raised the alert. `None` for a lost worker.
     metric: Option<&'static str>,
     finding: String,
     advice: String,
@@ -40,7 +38,7 @@ struct Warning {
 #[derive(Deserialize)]
 struct Fault {
     step: Option<u64>,
-    /// Both are absent if the whole cluster was lost.
+    /// `rank` and `host` are absent if the whole cluster was lost.
     rank: Option<u64>,
     host: Option<String>,
     phase: String,
@@ -48,26 +46,26 @@ struct Fault {
     remedy: String,
 }
 
-impl History {
+impl Timeline {
     pub fn read(folder: &Path, settings: &Value, gaps: &mut Vec<String>) -> Result<Self> {
-        let (mut history, mut watch) = (Self::default(), Watch::new(settings));
+        let (mut timeline, mut alerts) = (Self::default(), Alerts::new(settings));
         let path = folder.join(METRICS);
         // A step has a second line if it was validated later.
         let mut pending: Option<(u64, Metrics)> = None;
         lines::read(&path, gaps, |line: MetricsLine| {
             let step = line.step;
             if let Some((step, metrics)) = pending.take_if(|(earlier, _)| *earlier != step) {
-                history.add(step, metrics, &mut watch);
+                timeline.add(step, metrics, &mut alerts);
             }
-            pending.get_or_insert_with(|| (step, Metrics::new())).1.extend(line.figures());
+            pending.get_or_insert_with(|| (step, Metrics::new())).1.extend(line.metrics());
             ControlFlow::Continue(())
         })?;
         match pending {
-            Some((step, metrics)) => history.add(step, metrics, &mut watch),
+            Some((step, metrics)) => timeline.add(step, metrics, &mut alerts),
             None => gaps.push("no step has been logged yet".into()),
         }
         let modified = path.metadata().and_then(|file| file.modified()).ok();
-        history.logged_at =
+        timeline.logged_at =
             modified.and_then(|time| Some(time.duration_since(UNIX_EPOCH).ok()?.as_secs()));
 
         lines::read(&folder.join(FAULTS), gaps, |fault: Fault| {
@@ -77,21 +75,18 @@ impl History {
                 None => "the cluster".into(),
             };
             let finding = format!("{who} was lost while {phase}: {cause}");
-            history.warnings.push(Warning { step, metric: None, finding, advice: remedy });
+            timeline.warnings.push(Warning { step, metric: None, finding, advice: remedy });
             ControlFlow::Continue(())
         })?;
-        history.bound(gaps);
-        Ok(history)
+        timeline.bound(gaps);
+        Ok(timeline)
     }
 
-    fn add(&mut self, step: u64, metrics: Metrics, watch: &mut Watch) {
+    fn add(&mut self, step: u64, metrics: Metrics, alerts: &mut Alerts) {
         self.last_step = self.last_step.max(Some(step));
-        self.warnings.extend(watch.observe(step, &metrics).into_iter().map(|warning| Warning {
-            step: Some(warning.step),
-            metric: Some(warning.metric),
-            finding: warning.finding,
-            advice: warning.advice,
-        }));
+        for Alert { step, metric, finding, advice } in alerts.observe(step, &metrics) {
+            self.warnings.push(Warning { step: Some(step), metric: Some(metric), finding, advice });
+        }
         for (name, value) in metrics {
             self.curves.entry(name).or_default().add(step, value);
         }
@@ -100,13 +95,13 @@ impl History {
     fn bound(&mut self, gaps: &mut Vec<String>) {
         self.warnings.sort_by_key(|warning| warning.step);
         if self.warnings.len() > MAX_WARNINGS {
-            // The first say how the trouble began, and the last how things stand.
+            // The first warnings say how the trouble began, and the last how things stand.
             let middle = MAX_WARNINGS / 2..self.warnings.len() - MAX_WARNINGS / 2;
             let dropped = count(self.warnings.drain(middle).len(), "warning");
             gaps.push(format!("the page leaves out {dropped} from the middle of the run"));
         }
         if self.curves.len() > MAX_CURVES {
-            // Validation has a set of figures for each data source, so it is what grows.
+            // Validation has a set of metrics for each data source, so it is what grows.
             let mut names = Vec::from_iter(self.curves.keys().cloned());
             names.sort_by_key(|name| (name.starts_with("val-aux/"), name.starts_with("val-core/")));
             let dropped = &names[MAX_CURVES..];

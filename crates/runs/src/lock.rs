@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
 
-use crate::Reporter;
+use crate::Console;
 
 const FILE: &str = ".lock";
 const RUN_KEY: &str = "trainer.default_local_dir";
 
-/// The system releases it when the process ends, however that happens.
-pub(crate) struct Lock {
+/// A lock on a folder. The system releases it when the process ends, however that happens.
+pub struct Lock {
     file: File,
     /// The folder itself, which this handle follows through a rename.
     folder: File,
@@ -22,28 +22,28 @@ pub(crate) struct Lock {
 
 impl Lock {
     /// Locks a folder that a run has used before, so that it cannot change while this one plans.
-    pub fn of_used_folder(folder: &Path, reporter: &dyn Reporter) -> Result<Option<Self>> {
+    pub fn of_used_folder(folder: &Path, console: &dyn Console) -> Result<Option<Self>> {
         let path = folder.join(FILE);
         let open = || File::options().write(true).open(&path).at(&path, "lock the run's folder");
-        path.exists().then(|| Self::of_run(open()?, folder, reporter)).transpose()
+        path.exists().then(|| Self::of_run(open()?, folder, console)).transpose()
     }
 
     /// Makes and locks a folder that no run had used when this one began to plan.
-    pub fn of_new_folder(folder: &Path, reporter: &dyn Reporter) -> Result<Self> {
+    pub fn of_new_folder(folder: &Path, console: &dyn Console) -> Result<Self> {
         fs::create_dir_all(folder).at(folder, &format!("make the run's folder ({RUN_KEY})"))?;
         match File::create_new(folder.join(FILE)) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 Err(in_use(folder, RUN_KEY))
             }
-            file => Self::of_run(file.at(folder, "write to the run's folder")?, folder, reporter),
+            file => Self::of_run(file.at(folder, "write to the run's folder")?, folder, console),
         }
     }
 
-    fn of_run(file: File, folder: &Path, reporter: &dyn Reporter) -> Result<Self> {
+    fn of_run(file: File, folder: &Path, console: &dyn Console) -> Result<Self> {
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => return Err(in_use(folder, RUN_KEY)),
-            Err(TryLockError::Error(error)) => reporter.warn(&format!(
+            Err(TryLockError::Error(error)) => console.warn(&format!(
                 "{} cannot be locked ({error}), so make sure that no other run uses it",
                 folder.display()
             )),

@@ -6,27 +6,31 @@ use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
-use ferl_data::Tokenizer;
-use ferl_protocol::{Digest, Digests, Role};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::RunPlan;
-use super::files::{numbered, partial, sync_folder, write_atomically};
-use super::history::{Stored, restore};
-use super::inputs::Checksums;
-use super::origins::Fingerprints;
 use crate::cursor::SavedEpochs;
-use crate::Metrics;
-use crate::plan::Epochs;
+use crate::files::{numbered, partial, sync_folder, write_atomically};
+use crate::inputs::Checksums;
+use crate::metrics::{Metrics, Stored, restore};
 
 const FORMAT: u64 = 1;
-pub(super) const MANIFEST: &str = "checkpoint.json";
-pub(super) const LATEST: &str = "latest_checkpointed_iteration.txt";
+pub(crate) const MANIFEST: &str = "checkpoint.json";
+pub(crate) const LATEST: &str = "latest_checkpointed_iteration.txt";
+
+/// A fingerprint of each set of weights that the run began from, by the model's name.
+pub type Fingerprints = BTreeMap<String, u32>;
+pub(crate) type Digests = BTreeMap<PathBuf, FileDigest>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileDigest {
+    pub bytes: u64,
+    pub crc32: u32,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Checkpoint {
+pub struct Checkpoint {
     #[serde(skip)]
     pub path: PathBuf,
     format: u64,
@@ -35,61 +39,65 @@ pub(crate) struct Checkpoint {
     pub step: u64,
     state: Value,
     pub settings: Value,
-    /// So that a kill between saving and logging loses no line.
+    /// The step's metrics, so that a kill between saving and logging loses no line of them.
     metrics: Stored,
     /// Whether the step's validation was due and did not end.
     #[serde(default)]
-    pub(super) owes_validation: bool,
+    pub(crate) owes_validation: bool,
     #[serde(default)]
-    pub(super) origins: Fingerprints,
+    pub origins: Fingerprints,
     #[serde(default)]
-    pub(super) inputs: Checksums,
+    pub(crate) inputs: Checksums,
     #[serde(default)]
-    pub(super) epochs: Option<SavedEpochs>,
+    pub epochs: Option<SavedEpochs>,
     /// The time that the run's chat templates print.
     #[serde(default)]
-    template_date: Option<String>,
+    pub template_date: Option<String>,
     files: Digests,
 }
 
-/// What the driver puts in a checkpoint.
-pub(super) struct Snapshot<'a> {
+/// What the trainer puts in a checkpoint's manifest. The fields are those of [`Checkpoint`].
+pub struct Snapshot<'a> {
     pub step: u64,
     pub state: Value,
     pub metrics: &'a Metrics,
     pub owes_validation: bool,
-    pub is_rolling: bool,
+    pub origins: Fingerprints,
+    pub epochs: Option<SavedEpochs>,
+    pub template_date: String,
 }
 
 /// Why a checkpoint cannot be used.
-pub(super) enum Unusable {
-    /// An older one may still do.
+pub(crate) enum Unusable {
+    /// An older checkpoint may still be usable.
     Damaged(String),
     TooNew(Error),
 }
 
-pub(super) fn step_folder(run: &Path, step: u64) -> PathBuf {
+pub(crate) fn step_folder(run: &Path, step: u64) -> PathBuf {
     run.join(format!("global_step_{step}"))
 }
 
 /// The steps that have a folder in `run`, newest first.
-pub(super) fn steps_in(run: &Path) -> Vec<u64> {
-    let mut steps = Vec::from_iter(numbered(run, "global_step_", ""));
-    steps.retain(|&step| step_folder(run, step).is_dir());
-    steps.sort_unstable_by(|a, b| b.cmp(a));
+pub(crate) fn steps_in(run: &Path) -> Vec<u64> {
+    let mut steps = numbered(run, "global_step_", "").unwrap_or_default();
     steps.dedup();
-    steps
+    steps.into_iter().rev().filter(|&step| step_folder(run, step).is_dir()).collect()
 }
 
-/// A save stages the new number first, so it counts from the moment that its checkpoint appears.
-pub(super) fn latest_step(run: &Path) -> Option<u64> {
+/// The step in [`LATEST`]. A save stages the new number first, which counts once its folder appears.
+pub(crate) fn latest_step(run: &Path) -> Option<u64> {
     let named_in = |file: &Path| fs::read_to_string(file).ok()?.trim().parse().ok();
     let staged = named_in(&partial(&run.join(LATEST)));
     named_in(&run.join(LATEST)).max(staged.filter(|&step| step_folder(run, step).is_dir()))
 }
 
-/// The checkpoint that a run's folder names as its latest.
-pub(crate) fn latest_in(run: &Path) -> Option<PathBuf> {
+/// The step and path of the checkpoint that a run's folder names as its latest.
+pub fn latest_checkpoint(run: &Path) -> Option<(u64, PathBuf)> {
+    latest_step(run).map(|step| (step, step_folder(run, step)))
+}
+
+pub fn latest_in(run: &Path) -> Option<PathBuf> {
     latest_step(run).map(|step| step_folder(run, step))
 }
 
@@ -103,14 +111,15 @@ impl Checkpoint {
         self.inputs.contains_key(name)
     }
 
-    /// Makes the files in `folder` durable, and lists them in its manifest. Those that a worker
-    /// has `written` are durable already, and are not read again.
-    pub(super) fn seal(
+    /// Makes the files in `folder` durable, and lists them in its manifest. The files that workers
+    /// have `written` are durable already, and are not read again.
+    pub(crate) fn seal(
         folder: &Path,
         written: &Digests,
-        plan: &RunPlan,
-        origins: Fingerprints,
-        Snapshot { step, state, metrics, owes_validation, .. }: Snapshot,
+        command: &str,
+        settings: &Value,
+        inputs: &Checksums,
+        Snapshot { step, state, metrics, owes_validation, origins, epochs, template_date }: Snapshot,
     ) -> Result<()> {
         let mut files = BTreeMap::new();
         add_files(folder, Path::new(""), written, &mut files).at(folder, "write the checkpoint")?;
@@ -125,16 +134,16 @@ impl Checkpoint {
             path: PathBuf::new(),
             format: FORMAT,
             ferl_version: env!("CARGO_PKG_VERSION").into(),
-            command: plan.command.into(),
+            command: command.into(),
             step,
             state,
-            settings: plan.info.settings.clone(),
+            settings: settings.clone(),
             metrics: metrics.iter().map(|(name, &value)| (name.clone(), Some(value))).collect(),
             owes_validation,
             origins,
-            inputs: plan.inputs.checksums.clone(),
-            epochs: plan.epochs.map(|epochs| epochs.saved(step)),
-            template_date: Some(plan.tokenizer.date()),
+            inputs: inputs.clone(),
+            epochs,
+            template_date: Some(template_date),
             files,
         };
         write_atomically(&folder.join(MANIFEST), |file| {
@@ -143,7 +152,7 @@ impl Checkpoint {
     }
 
     /// Reads the manifest and checks each file's size, and with `read_files` its checksum too.
-    pub(super) fn open(path: &Path, read_files: bool) -> Result<Self, Unusable> {
+    pub(crate) fn open(path: &Path, read_files: bool) -> Result<Self, Unusable> {
         let damaged = |file: &Path, cause: &dyn std::fmt::Display| {
             Unusable::Damaged(format!("{}: {cause}", file.display()))
         };
@@ -164,50 +173,28 @@ impl Checkpoint {
             if bytes != expected.bytes {
                 return Err(damaged(name, &format!("it has {bytes} bytes of {}", expected.bytes)));
             }
-            if read_files
-                && File::open(&file)
-                    .and_then(|file| digest(&file))
-                    .map_err(|error| damaged(name, &error))?
-                    != *expected
-            {
+            let read = || digest(&File::open(&file)?);
+            if read_files && read().map_err(|error| damaged(name, &error))? != *expected {
                 return Err(damaged(name, &"its checksum is wrong"));
             }
         }
         Ok(Self { path: path.to_owned(), ..checkpoint })
     }
 
+    /// The trainer's own state, such as its position in the data.
     pub fn state<T: DeserializeOwned>(&self) -> Result<T> {
-        serde_json::from_value(self.state.clone()).map_err(|error| {
-            Error::new(
-                self.path.join(MANIFEST).display(),
-                error.to_string(),
-                "resume from an earlier checkpoint",
-            )
-        })
-    }
-
-    /// `epochs`, counting the rows that were trained on up to this checkpoint.
-    pub fn resume_epochs(&self, mut epochs: Epochs) -> Epochs {
-        let batch = self.settings["data"]["train_batch_size"].as_u64().unwrap_or(0);
-        epochs.resume(self.step, self.epochs, batch as usize);
-        epochs
-    }
-
-    /// Keeps the prompts of a resumed run as they were, on any later day.
-    pub fn restore_date(&self, tokenizer: &mut Tokenizer) -> Result<()> {
-        self.template_date.as_ref().map_or(Ok(()), |date| tokenizer.set_date(date))
+        let (file, remedy) = (self.path.join(MANIFEST), "resume from an earlier checkpoint");
+        T::deserialize(&self.state)
+            .map_err(|error| Error::new(file.display(), error.to_string(), remedy))
     }
 
     pub fn metrics(&self) -> Metrics {
         restore(self.metrics.clone())
     }
 
-    /// The role's folder, if the checkpoint has one.
-    pub fn role(&self, role: Role) -> Option<PathBuf> {
-        self.files
-            .keys()
-            .any(|file| file.starts_with(role.name()))
-            .then(|| self.path.join(role.name()))
+    /// The folder of the model `name`, such as `actor`, if the checkpoint has one.
+    pub fn model(&self, name: &str) -> Option<PathBuf> {
+        self.files.keys().any(|file| file.starts_with(name)).then(|| self.path.join(name))
     }
 }
 
@@ -228,14 +215,14 @@ fn add_files(root: &Path, folder: &Path, written: &Digests, files: &mut Digests)
     Ok(())
 }
 
-fn digest(file: &File) -> io::Result<Digest> {
+fn digest(file: &File) -> io::Result<FileDigest> {
     let (mut reader, mut hasher, mut bytes) =
         (BufReader::with_capacity(1 << 20, file), crc32fast::Hasher::new(), 0);
     loop {
         let chunk = reader.fill_buf()?;
         let len = chunk.len();
         if len == 0 {
-            return Ok(Digest { bytes, crc32: hasher.finalize() });
+            return Ok(FileDigest { bytes, crc32: hasher.finalize() });
         }
         hasher.update(chunk);
         bytes += len as u64;

@@ -1,35 +1,25 @@
 //! Whether the checkpoint in a folder belongs to this run, and what has changed since it was saved.
 
 use ferl_base::{Error, Result};
-use ferl_config::{ChangeKind, Command, Resolved, ResumeMode, changes};
-use serde_json::{Value, json};
+use ferl_config::{ChangeKind, ResumeMode, changes};
 
-use super::{Checkpoint, RunPlan};
+use crate::Console;
+use crate::checkpoint::Checkpoint;
+use crate::inputs::VALIDATION_DATA;
+use crate::spec::RunSpec;
 
 /// One way in which a run differs from the checkpoint that it would go on from.
-pub(super) struct Difference {
+pub struct Difference {
     pub text: String,
     /// Whether it makes this another run, and not the same one for longer or on other resources.
     is_essential: bool,
 }
 
-/// Whether the user chose the run's folder, by its path or by the experiment's name. A file that
-/// only spells out the default, as saved settings do, chooses nothing.
-pub(crate) fn is_folder_named<T: Command>(resolved: &Resolved<T>) -> bool {
-    let trainer = |settings: &T| json!(settings)["trainer"].take();
-    let (ours, usual) = (trainer(&resolved.settings), trainer(&T::default()));
-    let text = |name: &Value| name.as_str().unwrap_or_default().to_owned();
-    let (project, experiment) = (text(&ours["project_name"]), text(&usual["experiment_name"]));
-    let keys = ["trainer.default_local_dir", "trainer.experiment_name"];
-    keys.iter().any(|key| resolved.is_given_by_caller(key))
-        || ours["default_local_dir"] != format!("checkpoints/{project}/{experiment}")
-}
-
-impl RunPlan {
-    pub(super) fn differences(&self, checkpoint: &Checkpoint) -> Vec<Difference> {
+impl RunSpec {
+    pub fn differences(&self, checkpoint: &Checkpoint) -> Vec<Difference> {
         // Another validation of the same weights is what `trainer.val_only` is for.
         let is_revalidation = |name: &str| {
-            let names = ["data.val_", "rollout.val_kwargs", super::inputs::VALIDATION_DATA];
+            let names = ["data.val_", "rollout.val_kwargs", VALIDATION_DATA];
             self.schedule.only_validate && names.iter().any(|start| name.starts_with(start))
         };
         let mut settings = changes(&checkpoint.settings, &self.info.settings);
@@ -46,8 +36,8 @@ impl RunPlan {
         settings.chain(inputs).collect()
     }
 
-    /// Every run that names no folder gets the same one, so there a checkpoint may be another run's.
-    pub(super) fn check_ownership(&self) -> Result<()> {
+    /// Refuses another run's checkpoint in the default folder, which all runs that name none share.
+    pub fn check_ownership(&self) -> Result<()> {
         let is_unchosen = !self.is_folder_named && self.resume_mode == ResumeMode::Auto;
         let Some(checkpoint) = self.resume.as_ref().filter(|_| is_unchosen) else {
             return Ok(());
@@ -68,9 +58,29 @@ impl RunPlan {
             ),
         ))
     }
+
+    /// The checkpoint, if it is of the last step. That is an error unless it is the result of this
+    /// very command, since a script would take it for one.
+    pub fn finished(&self, console: &dyn Console) -> Result<Option<&Checkpoint>> {
+        let total = self.schedule.total_steps;
+        let is_last = |saved: &&Checkpoint| saved.step >= total && !self.schedule.only_validate;
+        let Some(checkpoint) = self.resume.as_ref().filter(is_last) else { return Ok(None) };
+        let (path, holds) =
+            (checkpoint.path.display(), format!("holds step {} of {total}", checkpoint.step));
+        let ways = "To go on, raise trainer.total_training_steps or trainer.total_epochs.\n\
+             To start afresh, choose another trainer.default_local_dir, or set trainer.resume_mode=disable.";
+        let changes = list(&self.differences(checkpoint));
+        if !changes.is_empty() {
+            let cause =
+                format!("it {holds}, so there is nothing to train with these changes:{changes}");
+            return Err(Error::new(path, cause, ways));
+        }
+        console.note(&format!("This run has already finished: {path} {holds}.\n{ways}"));
+        Ok(Some(checkpoint))
+    }
 }
 
-/// Each on a line of its own.
-pub(super) fn list(differences: &[Difference]) -> String {
+/// The text of each difference, on an indented line of its own.
+fn list(differences: &[Difference]) -> String {
     differences.iter().flat_map(|difference| ["\n  ", &difference.text]).collect()
 }

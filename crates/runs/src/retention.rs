@@ -6,49 +6,56 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use ferl_protocol::Role;
-
-use super::checkpoint::{MANIFEST, step_folder, steps_in};
-use crate::Metrics;
+use crate::checkpoint::{MANIFEST, step_folder, steps_in};
+use crate::metrics::Metrics;
 
 const ROLLING: &str = "rolling.txt";
 
 /// Marks the one checkpoint that a run keeps by the clock when `trainer.save_freq` is off.
-pub(super) fn mark_rolling(checkpoint: &Path) -> io::Result<()> {
+pub(crate) fn mark_rolling(checkpoint: &Path) -> io::Result<()> {
     let text = "A later checkpoint will replace this one. To keep it, delete this file.\n";
     fs::write(checkpoint.join(ROLLING), text)
 }
 
-/// Whether a step's figures show that the weights it began from were sound. A gradient of 0 shows
+/// Whether a step's metrics show that the weights it began from were sound. A gradient of 0 shows
 /// nothing: a ruined model earns equal rewards, and such responses get no backward pass.
-pub(super) fn is_finite_step(metrics: &Metrics) -> bool {
+pub(crate) fn is_finite_step(metrics: &Metrics) -> bool {
     let norms = ["actor/grad_norm", "critic/grad_norm", "train/grad_norm"];
     let mut norms = norms.into_iter().filter_map(|name| metrics.get(name)).peekable();
     norms.peek().is_some() && norms.all(|&norm| norm.is_finite() && norm > 0.0)
 }
 
+/// One of the models that a run's checkpoints hold.
+pub struct SavedModel {
+    /// Its folder in a checkpoint, such as `actor`.
+    pub name: &'static str,
+    /// How many checkpoints keep it. `None` is all.
+    pub keep: Option<usize>,
+    /// Whether a checkpoint cannot be resumed without it.
+    pub is_trained: bool,
+}
+
 /// The checkpoints in a run's folder.
-pub(super) struct Retention<'a> {
+pub(crate) struct Retention<'a> {
     pub folder: &'a Path,
-    /// The models that are saved, each with how many of its checkpoints to keep.
-    pub keep: &'a [(Role, Option<usize>)],
+    pub models: &'a [SavedModel],
     /// The last step for which [`is_finite_step`] held, or 0.
     pub last_finite_step: u64,
 }
 
 impl Retention<'_> {
-    /// Newest first.
+    /// The step and path of each checkpoint, newest first.
     fn checkpoints(&self) -> Vec<(u64, PathBuf)> {
         let all = steps_in(self.folder).into_iter();
         let all = all.map(|step| (step, step_folder(self.folder, step)));
         all.filter(|(_, path)| path.join(MANIFEST).exists()).collect()
     }
 
-    /// Those that have not lost a trained model to pruning.
+    /// The checkpoints that have not lost a trained model to pruning.
     fn resumable(&self) -> impl DoubleEndedIterator<Item = (u64, PathBuf)> {
         self.checkpoints().into_iter().filter(|(_, path)| {
-            let mut trained = self.keep.iter().filter(|(role, _)| *role != Role::Reference);
-            trained.all(|(role, _)| path.join(role.name()).exists())
+            let mut trained = self.models.iter().filter(|model| model.is_trained);
+            trained.all(|model| path.join(model.name).exists())
         })
     }
 
@@ -63,19 +70,19 @@ impl Retention<'_> {
         let (mut expired, mut newer) = (Vec::new(), 0);
         for (step, path) in self.checkpoints() {
             let is_replaced = newer > 0 && path.join(ROLLING).exists();
-            let is_surplus = |(_, keep): &&(Role, Option<usize>)| {
-                is_replaced || keep.is_some_and(|keep| newer >= keep.max(1))
+            let is_surplus = |model: &&SavedModel| {
+                is_replaced || model.keep.is_some_and(|keep| newer >= keep.max(1))
             };
-            let surplus = Vec::from_iter(self.keep.iter().filter(is_surplus));
+            let surplus = Vec::from_iter(self.models.iter().filter(is_surplus));
             newer += usize::from(!is_replaced);
             if spared.as_ref().is_some_and(|(spared, _)| *spared == step) {
                 continue;
             }
-            if surplus.len() == self.keep.len() {
+            if surplus.len() == self.models.len() {
                 expired.push(path);
             } else if !path.is_symlink() {
                 // What lies behind a link is outside the run's folder, so only the link can go.
-                let models = surplus.iter().map(|(role, _)| path.join(role.name()));
+                let models = surplus.iter().map(|model| path.join(model.name));
                 expired.extend(models.filter(|model| model.exists()));
             }
         }
@@ -90,16 +97,17 @@ mod tests {
     /// What expires among checkpoints of these steps, of which the negative ones are rolling.
     fn expired(steps: &[i64], keep: [Option<usize>; 2], last_finite_step: u64) -> Vec<String> {
         let folder = tempfile::tempdir().unwrap();
-        let keep = [(Role::Actor, keep[0]), (Role::Critic, keep[1])];
+        let model = |name, keep| SavedModel { name, keep, is_trained: true };
+        let models = &[model("actor", keep[0]), model("critic", keep[1])];
         for step in steps {
             let path = step_folder(folder.path(), step.unsigned_abs());
-            keep.iter().for_each(|(role, _)| fs::create_dir_all(path.join(role.name())).unwrap());
+            models.iter().for_each(|model| fs::create_dir_all(path.join(model.name)).unwrap());
             fs::write(path.join(MANIFEST), "").unwrap();
             if *step < 0 {
                 mark_rolling(&path).unwrap();
             }
         }
-        let expired = Retention { folder: folder.path(), keep: &keep, last_finite_step }.expired();
+        let expired = Retention { folder: folder.path(), models, last_finite_step }.expired();
         let short = |path: &PathBuf| path.to_str().unwrap().rsplit('_').next().unwrap().to_owned();
         expired.iter().map(short).collect()
     }
@@ -122,7 +130,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_real_gradient_vouches_for_the_weights() {
+    fn only_a_real_gradient_shows_that_the_weights_are_good() {
         let holds = |actor: f64, critic: f64| {
             let norms = [("actor/grad_norm".into(), actor), ("critic/grad_norm".into(), critic)];
             is_finite_step(&norms.into())

@@ -1,15 +1,15 @@
 //! Which checkpoint a run goes on from. Nothing here writes.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use ferl_base::{Error, Result};
 use ferl_config::ResumeMode;
 
-use super::checkpoint::{Checkpoint, MANIFEST, Unusable, latest_step, step_folder, steps_in};
-use crate::Reporter;
+use crate::Console;
+use crate::checkpoint::{Checkpoint, MANIFEST, Unusable, latest_step, step_folder, steps_in};
 
-pub(crate) struct ResumeSettings<'a> {
+pub struct ResumeSettings<'a> {
     pub command: &'static str,
     pub folder: &'a Path,
     pub mode: ResumeMode,
@@ -23,18 +23,15 @@ pub(crate) struct ResumeSettings<'a> {
 const START_AFRESH: &str =
     "choose another trainer.default_local_dir, or start afresh with trainer.resume_mode=disable";
 
-pub(crate) fn find_resume(
-    settings: &ResumeSettings,
-    reporter: &dyn Reporter,
-) -> Result<Option<Checkpoint>> {
+pub fn find_resume(settings: &ResumeSettings, console: &dyn Console) -> Result<Option<Checkpoint>> {
     let ResumeSettings { command, folder, mode, from, read_files, owns_folder } = *settings;
     let steps = steps_in(folder);
     let mode = if owns_folder && !steps.is_empty() { ResumeMode::Auto } else { mode };
-    steps.iter().try_for_each(|&step| refuse_verls(&step_folder(folder, step)))?;
+    steps.iter().try_for_each(|&step| refuse_verl_checkpoint(&step_folder(folder, step)))?;
     let checkpoint = match (mode, from) {
-        (ResumeMode::Auto, _) => newest_usable(folder, &steps, read_files, reporter)?,
+        (ResumeMode::Auto, _) => newest_usable(folder, &steps, read_files, console)?,
         (ResumeMode::ResumePath, Some(path)) => {
-            refuse_verls(path)?;
+            refuse_verl_checkpoint(path)?;
             Some(Checkpoint::open(path, read_files).map_err(|unusable| match unusable {
                 Unusable::TooNew(error) => error,
                 Unusable::Damaged(cause) => Error::new(
@@ -59,17 +56,12 @@ pub(crate) fn find_resume(
     }
 }
 
-/// The step and path that `folder` names as its latest.
-pub(crate) fn latest_checkpoint(folder: &Path) -> Option<(u64, PathBuf)> {
-    latest_step(folder).map(|step| (step, step_folder(folder, step)))
-}
-
-/// As in verl, the `latest` file decides, so editing it rolls a run back.
+/// As in verl, `latest_checkpointed_iteration.txt` decides, so editing it rolls a run back.
 fn newest_usable(
     folder: &Path,
     steps: &[u64],
     read_files: bool,
-    reporter: &dyn Reporter,
+    console: &dyn Console,
 ) -> Result<Option<Checkpoint>> {
     let latest = latest_step(folder);
     let mut damage = Vec::new();
@@ -81,7 +73,7 @@ fn newest_usable(
         match Checkpoint::open(&path, read_files) {
             Ok(checkpoint) => {
                 for damage in damage {
-                    reporter.warn(&format!("{damage}; going on from step {step} instead"));
+                    console.warn(&format!("{damage}; going on from step {step} instead"));
                 }
                 return Ok(Some(checkpoint));
             }
@@ -91,26 +83,18 @@ fn newest_usable(
             }
         }
     }
-    match damage.first() {
-        Some(damage) => Err(Error::new(
-            folder.display(),
-            format!("no checkpoint can be resumed: {damage}"),
-            START_AFRESH,
-        )),
-        None => Ok(None),
-    }
+    let Some(damage) = damage.first() else { return Ok(None) };
+    let cause = format!("no checkpoint can be resumed: {damage}");
+    Err(Error::new(folder.display(), cause, START_AFRESH))
 }
 
-fn refuse_verls(checkpoint: &Path) -> Result<()> {
-    let names = [checkpoint.to_owned(), checkpoint.join("actor")]
-        .into_iter()
-        .flat_map(fs::read_dir)
-        .flatten()
-        .flatten();
+fn refuse_verl_checkpoint(checkpoint: &Path) -> Result<()> {
+    let folders = [checkpoint.to_owned(), checkpoint.join("actor")];
+    let mut entries = folders.iter().flat_map(fs::read_dir).flatten().flatten();
     let is_verls =
         |name: &str| name.ends_with(".pt") || name == "fsdp_config.json" || name == "dist_ckpt";
     if checkpoint.join(MANIFEST).exists()
-        || !names.into_iter().any(|entry| is_verls(&entry.file_name().to_string_lossy()))
+        || !entries.any(|entry| is_verls(&entry.file_name().to_string_lossy()))
     {
         return Ok(());
     }

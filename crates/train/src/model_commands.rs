@@ -22,11 +22,8 @@ pub fn export(
     host: &dyn Host,
 ) -> Result<()> {
     if fs::read_dir(output).is_ok_and(|mut entries| entries.next().is_some()) || output.is_file() {
-        return Err(Error::new(
-            output.display(),
-            "this already exists",
-            "give --output a new or empty folder",
-        ));
+        let remedy = "give --output a new or empty folder";
+        return Err(Error::new(output.display(), "this already exists", remedy));
     }
     let located = Located::find(source, "the source", &Default::default(), base_model, host)?;
     if base_model.is_some() && located.adapter.is_none() {
@@ -40,13 +37,8 @@ pub fn export(
     fs::create_dir_all(parent).at(parent, "make the folder")?;
     let scratch = tempfile::tempdir_in(parent).at(parent, "make a folder")?;
     let partial = scratch.path().join("model");
-    ferl_worker::export(
-        &located.folder,
-        located.output(),
-        located.adapter.as_ref(),
-        plan::precision(dtype),
-        &partial,
-    )?;
+    let (adapter, precision) = (located.adapter.as_ref(), plan::precision(dtype));
+    ferl_worker::export(&located.folder, located.output(), adapter, precision, &partial)?;
     tokenizer.save(&partial)?;
     fs::rename(&partial, output).at(output, "publish the model")
 }
@@ -64,39 +56,7 @@ pub fn log_probs(
     let mut models = Models::default();
     models.add(Role::Actor, "model", &settings, Output::Tokens, false, host)?;
     let vocabulary = models.actor().folder.architecture.vocabulary;
-
-    let mut problems = Problems::default();
-    let mut require = |holds: bool, subject: &str, cause: &str, remedy: String| {
-        if !holds {
-            problems.add(Error::new(subject, cause, remedy));
-        }
-    };
-    let all = || prompts.iter().chain(&responses);
-    require(
-        prompts.len() == responses.len(),
-        "response_ids",
-        "there are not as many as prompts",
-        "give one response for each prompt".into(),
-    );
-    require(
-        all().all(|ids| !ids.is_empty()),
-        "ids",
-        "a prompt or a response is empty",
-        "give each at least one token".into(),
-    );
-    require(
-        all().flatten().all(|&id| (id as usize) < vocabulary),
-        "ids",
-        "one is beyond the vocabulary",
-        format!("use ids below {vocabulary}"),
-    );
-    require(
-        temperature > 0.0,
-        "temperature",
-        "it is not positive",
-        "use 1 for the model's own distribution".into(),
-    );
-    problems.finish()?;
+    check_sequences(&prompts, &responses, vocabulary, temperature)?;
 
     let longest = |part: &[Vec<u32>]| part.iter().map(Vec::len).max().unwrap_or(1);
     let workload = Workload::unsampled(longest(&prompts) + longest(&responses), prompts.len());
@@ -110,4 +70,29 @@ pub fn log_probs(
     let scores =
         worker.score(Score { role: Role::Actor, sequences, temperature: temperature as f32 })?;
     Ok(scores.into_iter().map(|scores| scores.values).collect())
+}
+
+fn check_sequences(
+    prompts: &[Vec<u32>],
+    responses: &[Vec<u32>],
+    vocabulary: usize,
+    temperature: f64,
+) -> Result<()> {
+    let (mut problems, all) = (Problems::default(), || prompts.iter().chain(responses));
+    let mut refuse =
+        |subject, cause, remedy: &str| problems.add(Error::new(subject, cause, remedy));
+    if prompts.len() != responses.len() {
+        let remedy = "give one response for each prompt";
+        refuse("response_ids", "there are not as many as prompts", remedy);
+    }
+    if all().any(Vec::is_empty) {
+        refuse("ids", "a prompt or a response is empty", "give each at least one token");
+    }
+    if all().flatten().any(|&id| id as usize >= vocabulary) {
+        refuse("ids", "one is beyond the vocabulary", &format!("use ids below {vocabulary}"));
+    }
+    if temperature <= 0.0 || temperature.is_nan() {
+        refuse("temperature", "it is not positive", "use 1 for the model's own distribution");
+    }
+    problems.finish()
 }

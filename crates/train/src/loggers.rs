@@ -9,15 +9,16 @@ use crate::{Ending, Host, Logger, Metrics, Reporter, RunInfo, ValidationSample};
 
 /// A call that takes this long to fail has waited for a service that is down.
 const SLOW_FAILURE: Duration = Duration::from_secs(10);
-/// Such a logger rests this many times as long as its call took, so that it cannot halt the run.
-const REST: u32 = 10;
+/// After a slow failure, a logger backs off for this many times as long as its call took,
+/// so that it cannot halt the run.
+const BACKOFF: u32 = 10;
 
-/// They outlast a restart. The console shows a step that is taken again, and the others skip it.
+/// A run's loggers, which outlast a restart. Only the console shows a repeated step.
 pub(crate) struct Loggers {
     has_console: bool,
     others: Vec<Retried>,
     last_step: Option<u64>,
-    /// `None` unless the run has ended without an error.
+    /// How the run ended. `None` unless it has ended without an error.
     ending: Option<Ending>,
 }
 
@@ -26,11 +27,11 @@ struct Retried {
     logger: Box<dyn Logger>,
     /// Whether its last call failed. One warning is enough until it works again.
     is_failing: bool,
-    rests_until: Instant,
+    retry_at: Instant,
 }
 
 impl Loggers {
-    pub(super) fn start(
+    pub fn start(
         names: &[String],
         run: &RunInfo,
         host: &dyn Host,
@@ -40,7 +41,7 @@ impl Loggers {
         for name in names.iter().filter(|name| *name != "console") {
             match host.logger(name, run) {
                 Ok(logger) => {
-                    others.push(Retried { logger, is_failing: false, rests_until: Instant::now() })
+                    others.push(Retried { logger, is_failing: false, retry_at: Instant::now() })
                 }
                 Err(error) => reporter.warn(&format!(
                     "{error}\n  The run goes on without this logger; metrics.jsonl has every step."
@@ -51,7 +52,7 @@ impl Loggers {
         Self { has_console, others, last_step: None, ending: None }
     }
 
-    pub(super) fn log(&mut self, step: u64, metrics: &Metrics, reporter: &dyn Reporter) {
+    pub fn log(&mut self, step: u64, metrics: &Metrics, reporter: &dyn Reporter) {
         if self.has_console {
             reporter.step(step, metrics);
         }
@@ -59,7 +60,7 @@ impl Loggers {
         self.last_step = self.last_step.max(Some(step));
     }
 
-    pub(super) fn log_samples(
+    pub fn log_samples(
         &mut self,
         step: u64,
         samples: &[ValidationSample],
@@ -99,7 +100,7 @@ impl Loggers {
         if self.last_step >= Some(step) {
             return;
         }
-        for other in self.others.iter_mut().filter(|other| other.rests_until <= Instant::now()) {
+        for other in self.others.iter_mut().filter(|other| other.retry_at <= Instant::now()) {
             let start = Instant::now();
             let Err(error) = call(other.logger.as_mut()) else {
                 other.is_failing = false;
@@ -107,9 +108,9 @@ impl Loggers {
             };
             let mut when = "at the next step".to_owned();
             if start.elapsed() >= SLOW_FAILURE {
-                let rest = start.elapsed() * REST;
-                other.rests_until = Instant::now() + rest;
-                when = format!("in {} s", rest.as_secs());
+                let backoff = start.elapsed() * BACKOFF;
+                other.retry_at = Instant::now() + backoff;
+                when = format!("in {} s", backoff.as_secs());
             }
             if !std::mem::replace(&mut other.is_failing, true) {
                 reporter.warn(&format!("{error}\n  This logger is tried again {when}."));

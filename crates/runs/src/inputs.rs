@@ -6,24 +6,23 @@ use std::path::{Path, PathBuf, absolute};
 
 use ferl_base::{IoContext, Result};
 use ferl_config::scrub;
-use ferl_reward::{Source, SourceKind, Sources};
 
-use super::files::{partial, publish};
+use crate::files::{partial, publish};
 
 /// Where a run keeps the code that its latest start used.
-pub(super) const CODE: &str = "plugin_copies";
+pub(crate) const CODE: &str = "plugin_copies";
 
-pub(crate) const REWARD_FUNCTION: &str = "the reward function";
-pub(crate) const TRAINING_DATA: &str = "the training data";
-pub(crate) const VALIDATION_DATA: &str = "the validation data";
+pub const REWARD_FUNCTION: &str = "the reward function";
+pub const TRAINING_DATA: &str = "the training data";
+pub const VALIDATION_DATA: &str = "the validation data";
 
-/// By the name that a user knows the input under, as in `the training data` or `reward.py`.
-pub(super) type Checksums = BTreeMap<String, u32>;
+/// Each input's CRC-32, by the name that a user knows, as in `the training data` or `reward.py`.
+pub(crate) type Checksums = BTreeMap<String, u32>;
 
 #[derive(Default)]
-pub(crate) struct Inputs {
-    pub(super) checksums: Checksums,
-    /// By absolute path, without any key that is written into it.
+pub struct Inputs {
+    pub(crate) checksums: Checksums,
+    /// Each plug-in's source by its absolute path, with any API key in it scrubbed.
     code: BTreeMap<PathBuf, Vec<u8>>,
     /// The names of the YAML and JSON files of tools, interactions and agents.
     configs: Vec<String>,
@@ -34,34 +33,33 @@ impl Inputs {
         self.checksums.extend(checksum.map(|checksum| (name.to_owned(), checksum)));
     }
 
-    pub fn add_plugins(&mut self, sources: &Sources) {
-        for (file, Source { kind, bytes }) in sources.files() {
-            let name = file.display().to_string();
-            self.add(&name, Some(crc32fast::hash(&bytes)));
-            match kind {
-                SourceKind::Code => {
-                    let code = scrub(&String::from_utf8_lossy(&bytes)).into_bytes();
-                    self.code.insert(absolute(&file).unwrap_or(file), code);
-                }
-                SourceKind::Config => self.configs.push(name),
-            }
-        }
+    /// Adds a plug-in's source file, of which the run keeps a copy.
+    pub fn add_code(&mut self, file: PathBuf, bytes: &[u8]) {
+        self.add(&file.display().to_string(), Some(crc32fast::hash(bytes)));
+        let code = scrub(&String::from_utf8_lossy(bytes)).into_bytes();
+        self.code.insert(absolute(&file).unwrap_or(file), code);
     }
 
-    /// Such a file is not copied, and a change to it may be no more than a new key.
-    pub(super) fn may_hold_secrets(&self, name: &str) -> bool {
+    /// Adds a plug-in's YAML or JSON file.
+    pub fn add_config(&mut self, file: &Path, bytes: &[u8]) {
+        self.add(&file.display().to_string(), Some(crc32fast::hash(bytes)));
+        self.configs.push(file.display().to_string());
+    }
+
+    /// A config file may hold API keys. So it is not copied, and a change to it may be harmless.
+    pub(crate) fn may_hold_secrets(&self, name: &str) -> bool {
         self.configs.iter().any(|config| config == name)
     }
 
-    /// The names of the inputs that differ from `saved`. One that only one side has goes with a
-    /// setting that differs, or with an input that does.
-    pub(super) fn changed<'a>(&'a self, saved: &'a Checksums) -> impl Iterator<Item = &'a String> {
+    /// The names of the inputs that differ from `saved`. An input that only one side has is not
+    /// listed, since some setting or other input then differs too.
+    pub(crate) fn changed<'a>(&'a self, saved: &'a Checksums) -> impl Iterator<Item = &'a String> {
         let differs =
             |(name, now): &(&String, &u32)| saved.get(*name).is_some_and(|old| old != *now);
         self.checksums.iter().filter(differs).map(|(name, _)| name)
     }
 
-    /// Each file's content, and its place in `folder`, where the files lie as they do to each other.
+    /// Each source file's path under `folder` and its content. The files keep their relative paths.
     fn copies<'a>(&'a self, folder: &'a Path) -> impl Iterator<Item = (PathBuf, &'a [u8])> {
         let first = self.code.keys().next().into_iter();
         let mut above = first.flat_map(|file| file.ancestors().skip(1));
@@ -72,13 +70,13 @@ impl Inputs {
     }
 
     /// Whether `run` already holds a copy of this version of the code.
-    pub(super) fn is_code_saved(&self, run: &Path) -> bool {
+    pub(crate) fn is_code_saved(&self, run: &Path) -> bool {
         let is_same = |(copy, content): (PathBuf, _)| fs::read(copy).is_ok_and(|it| it == content);
         self.copies(&run.join(CODE)).all(is_same)
     }
 
-    /// Call it once any other version has been set aside.
-    pub(super) fn save_code(&self, run: &Path) -> Result<()> {
+    /// Copies the plug-ins into `run`. Any other version there must have been set aside.
+    pub(crate) fn save_code(&self, run: &Path) -> Result<()> {
         if self.is_code_saved(run) {
             return Ok(());
         }
