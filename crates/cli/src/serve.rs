@@ -1,7 +1,7 @@
 //! `ferl serve`: joins a loaded model to the server.
 
 use ferl_base::{Error, Result};
-use ferl_serve::{Access, Model, Server};
+use ferl_serve::{Access, ServedModel, Server};
 use ferl_train::{Host, Reporter};
 
 use crate::Terminal;
@@ -24,7 +24,7 @@ pub fn serve(options: Serve, host: &dyn Host, terminal: &Terminal) -> Result<()>
     let context = options.max_model_len.map(|tokens| tokens as usize);
     let dtype = options.dtype.map(Into::into);
     let mut served = ferl_train::load_to_serve(&options.model, context, dtype, host, terminal)?;
-    let model = Model {
+    let model = ServedModel {
         name: options.served_model_name.unwrap_or(options.model),
         tokenizer: served.tokenizer.into(),
         stop_tokens: served.eos_ids,

@@ -7,12 +7,12 @@ use ferl_data::Tokenizer;
 use ferl_protocol::{Finish, Token};
 use ferl_rollout::hermes::{self, Part, ToolCall};
 
-use crate::spelling::{is_special, spell};
-use crate::text::Text;
+use crate::detokenizer::Detokenizer;
+use crate::token_bytes::{is_special, token_bytes};
 
-/// How a request wants its responses read.
+/// How a request wants its tokens turned into a response.
 #[derive(Clone)]
-pub struct Reading {
+pub struct OutputOptions {
     pub stops: Arc<[String]>,
     /// Whether to report log-probs, and with how many alternatives.
     pub log_probs: Option<usize>,
@@ -25,99 +25,97 @@ pub struct Reading {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
+pub enum FinishReason {
     Stop,
     Length,
     ToolCalls,
 }
 
-pub struct Candidate {
+pub struct TokenLogProb {
     pub bytes: Vec<u8>,
     pub log_prob: f32,
 }
 
-pub struct Position {
+/// The log-probs at one position of a response.
+pub struct LogProbs {
     /// The character of the response in which the token begins.
     pub offset: usize,
-    pub drawn: Candidate,
-    pub alternatives: Vec<Candidate>,
+    pub sampled: TokenLogProb,
+    pub alternatives: Vec<TokenLogProb>,
 }
 
 /// An addition to a response. A whole response is the sum of its deltas.
 #[derive(Default)]
 pub struct Delta {
     pub content: String,
-    /// Each with its number in the response.
+    /// Each tool call with its index in the response.
     pub calls: Vec<(usize, ToolCall)>,
-    pub positions: Vec<Position>,
-    pub ending: Option<Ending>,
+    pub log_probs: Vec<LogProbs>,
+    pub finish_reason: Option<FinishReason>,
 }
 
 impl Delta {
     pub fn is_empty(&self) -> bool {
         self.content.is_empty()
             && self.calls.is_empty()
-            && self.positions.is_empty()
-            && self.ending.is_none()
+            && self.log_probs.is_empty()
+            && self.finish_reason.is_none()
     }
 
     pub fn append(&mut self, next: Self) {
         self.content += &next.content;
         self.calls.extend(next.calls);
-        self.positions.extend(next.positions);
-        self.ending = next.ending;
+        self.log_probs.extend(next.log_probs);
+        self.finish_reason = next.finish_reason;
     }
 }
 
 pub struct Choice {
-    reading: Reading,
+    options: OutputOptions,
     is_first: bool,
-    text: Text,
-    /// They wait for their text, or they would give away a stop string.
-    positions: Vec<Position>,
+    text: Detokenizer,
+    /// Held back until their text is released, since they would give away a stop string.
+    log_probs: Vec<LogProbs>,
     parser: hermes::Parser,
     calls: usize,
-    /// White space, which is content unless it only sets off a call.
+    /// Trailing white space, which is content unless a tool call follows it.
     gap: String,
 }
 
 impl Choice {
-    pub fn new(reading: &Reading) -> Self {
+    pub fn new(options: &OutputOptions) -> Self {
         Self {
-            is_first: reading.is_message,
-            text: Text::new(reading.stops.clone()),
-            positions: Vec::new(),
-            parser: hermes::Parser::new(reading.in_reasoning),
+            is_first: options.is_message,
+            text: Detokenizer::new(options.stops.clone()),
+            log_probs: Vec::new(),
+            parser: hermes::Parser::new(options.in_reasoning),
             calls: 0,
             gap: String::new(),
-            reading: reading.clone(),
+            options: options.clone(),
         }
     }
 
-    /// No token may follow a delta that has an ending.
+    /// No token may follow a delta that has a finish reason.
     pub fn push(&mut self, token: &Token, tokenizer: &Tokenizer) -> Result<Delta> {
         let bytes = match token.finish {
             Some(Finish::StopToken) => Vec::new(),
             _ => self.read(token, tokenizer)?,
         };
         let text = self.text.push(&bytes, token.finish.is_some());
-        let ending = match token.finish {
-            _ if self.text.has_stopped() => Some(Ending::Stop),
-            Some(Finish::StopToken) => Some(Ending::Stop),
-            Some(Finish::Length) => Some(Ending::Length),
+        let finish_reason = match token.finish {
+            _ if self.text.has_stopped() => Some(FinishReason::Stop),
+            Some(Finish::StopToken) => Some(FinishReason::Stop),
+            Some(Finish::Length) => Some(FinishReason::Length),
             None => None,
         };
-        let shown = if ending.is_some() && !self.text.has_stopped() {
-            self.positions.len()
+        let shown = if finish_reason.is_some() && !self.text.has_stopped() {
+            self.log_probs.len()
         } else {
-            (self.positions).partition_point(|position| position.offset < self.text.released())
+            (self.log_probs).partition_point(|entry| entry.offset < self.text.released())
         };
-        let mut delta = Delta {
-            positions: self.positions.drain(..shown).collect(),
-            ending,
-            ..Delta::default()
-        };
-        if self.reading.max_calls == 0 {
+        let log_probs = self.log_probs.drain(..shown).collect();
+        let mut delta = Delta { log_probs, finish_reason, ..Delta::default() };
+        if self.options.max_calls == 0 {
             delta.content = text;
         } else {
             self.find_calls(&text, &mut delta);
@@ -129,17 +127,17 @@ impl Choice {
     fn read(&mut self, token: &Token, tokenizer: &Tokenizer) -> Result<Vec<u8>> {
         let is_first = std::mem::take(&mut self.is_first);
         let candidate = |&(id, log_prob): &(u32, f32)| {
-            spell(tokenizer, id, is_first).map(|bytes| Candidate { bytes, log_prob })
+            token_bytes(tokenizer, id, is_first).map(|bytes| TokenLogProb { bytes, log_prob })
         };
-        let drawn = candidate(&(token.id, token.log_prob))?;
+        let sampled = candidate(&(token.id, token.log_prob))?;
         // Some vocabularies mark the tags of calls and reasoning as special.
-        let is_tag = hermes::TAGS.iter().any(|tag| tag.as_bytes() == drawn.bytes);
-        let is_text = (is_tag && self.reading.max_calls > 0) || !is_special(tokenizer, token.id)?;
-        let bytes = if is_text { drawn.bytes.clone() } else { Vec::new() };
-        if self.reading.log_probs.is_some() {
-            self.positions.push(Position {
+        let is_tag = hermes::TAGS.iter().any(|tag| tag.as_bytes() == sampled.bytes);
+        let is_text = (is_tag && self.options.max_calls > 0) || !is_special(tokenizer, token.id)?;
+        let bytes = if is_text { sampled.bytes.clone() } else { Vec::new() };
+        if self.options.log_probs.is_some() {
+            self.log_probs.push(LogProbs {
                 offset: self.text.position_of(&bytes),
-                drawn,
+                sampled,
                 alternatives: token.alternatives.iter().map(candidate).collect::<Result<_>>()?,
             });
         }
@@ -147,7 +145,7 @@ impl Choice {
     }
 
     fn find_calls(&mut self, text: &str, delta: &mut Delta) {
-        for part in self.parser.push(text, delta.ending.is_some()) {
+        for part in self.parser.push(text, delta.finish_reason.is_some()) {
             match part {
                 Part::Text(text) | Part::Malformed { text, .. } => {
                     let (words, gap) = text.split_at(text.trim_end().len());
@@ -160,16 +158,16 @@ impl Choice {
                     self.gap.clear();
                     delta.calls.push((self.calls, call));
                     self.calls += 1;
-                    if self.calls == self.reading.max_calls {
-                        delta.ending = Some(Ending::ToolCalls);
+                    if self.calls == self.options.max_calls {
+                        delta.finish_reason = Some(FinishReason::ToolCalls);
                         return;
                     }
                 }
             }
         }
-        match (delta.ending, self.calls) {
+        match (delta.finish_reason, self.calls) {
             (Some(_), 0) => delta.content += &self.gap,
-            (Some(Ending::Stop), _) => delta.ending = Some(Ending::ToolCalls),
+            (Some(FinishReason::Stop), _) => delta.finish_reason = Some(FinishReason::ToolCalls),
             _ => {}
         }
     }

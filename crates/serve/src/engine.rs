@@ -1,18 +1,20 @@
-//! The link between the connections and the thread that owns the sampler. Only tokens cross it.
+//! The channel between the connections and the thread that owns the sampler. Only tokens cross it.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use ferl_base::{Error, Purpose, Result, Stream};
 use ferl_protocol::{Generate, Report, StreamingSampler, Token};
+use ferl_rollout::History;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use crate::answer::Generation;
 use crate::choice::Delta;
-use crate::openai::Order;
+use crate::generation::{Backend, TokenStream};
+use crate::openai::CompletionRequest;
 
 /// How long an idle engine goes without asking whether it should stop.
 const IDLE_WAIT: Duration = Duration::from_millis(50);
@@ -23,70 +25,72 @@ enum Command {
     End(Vec<u64>),
 }
 
-pub fn link() -> (Handle, Engine) {
+pub fn channel() -> (Arc<dyn Backend>, Engine) {
     let (sender, commands) = mpsc::channel();
-    (Handle(sender), Engine(commands))
+    (Arc::new(EngineClient(sender)), Engine(commands))
 }
 
-#[derive(Clone)]
-pub struct Handle(mpsc::Sender<Command>);
+struct EngineClient(mpsc::Sender<Command>);
 
-impl Handle {
-    /// The sampler's ids for the order's prompts count up from `first_id`.
-    pub fn start(&self, order: &Order, first_id: u64) -> Box<dyn Generation> {
-        let random = Stream::new(order.seed, Purpose::Sampling);
+impl Backend for EngineClient {
+    fn history(&self) -> Option<&Mutex<History>> {
+        None
+    }
+
+    fn submit(&self, request: &CompletionRequest, first_id: u64) -> Box<dyn TokenStream> {
+        let random = Stream::new(request.seed, Purpose::Sampling);
         let mut streams = (0..).map(|choice| random.child(choice));
-        let requests = (first_id..).zip(&order.prompts).map(|(id, prompt)| Generate {
+        let requests = (first_id..).zip(&request.prompts).map(|(id, prompt)| Generate {
             id,
             prompt: prompt.ids.clone(),
             params: prompt.params.clone(),
-            streams: streams.by_ref().take(order.samples).collect(),
-            report: Report::Tokens { alternatives: order.reading.log_probs.unwrap_or(0) },
+            streams: streams.by_ref().take(request.samples).collect(),
+            report: Report::Tokens { alternatives: request.options.log_probs.unwrap_or(0) },
             keep: false,
             continues: None,
         });
         let (sender, tokens) = unbounded_channel();
-        let requests_made = Requests {
+        let submitted = Submitted {
             commands: self.0.clone(),
-            ids: first_id..first_id + order.prompts.len() as u64,
-            samples: order.samples,
+            ids: first_id..first_id + request.prompts.len() as u64,
+            samples: request.samples,
             tokens,
         };
-        requests_made.send(Command::Start(requests.collect(), sender));
-        Box::new(requests_made)
+        submitted.send(Command::Start(requests.collect(), sender));
+        Box::new(submitted)
     }
 }
 
-/// Requests in the sampler. Dropping it aborts whatever is left of them.
-struct Requests {
+/// One request in the sampler for each prompt. Dropping it aborts whatever is left of them.
+struct Submitted {
     commands: mpsc::Sender<Command>,
     ids: Range<u64>,
     samples: usize,
     tokens: UnboundedReceiver<Token>,
 }
 
-impl Requests {
+impl Submitted {
     fn send(&self, command: Command) {
         // If the engine has stopped, `poll_next` says so.
         let _ = self.commands.send(command);
     }
 }
 
-impl Generation for Requests {
+impl TokenStream for Submitted {
     fn poll_next(&mut self, context: &mut Context) -> Poll<Option<(usize, Option<Token>)>> {
         let choice =
             |token: &Token| (token.request - self.ids.start) as usize * self.samples + token.sample;
         self.tokens.poll_recv(context).map(|token| token.map(|token| (choice(&token), Some(token))))
     }
 
-    fn used(&mut self, _: usize, token: Token, delta: &Delta) {
-        if delta.ending.is_some() && token.finish.is_none() {
+    fn record(&mut self, _: usize, token: Token, delta: &Delta) {
+        if delta.finish_reason.is_some() && token.finish.is_none() {
             self.send(Command::AbortSample { request: token.request, sample: token.sample });
         }
     }
 }
 
-impl Drop for Requests {
+impl Drop for Submitted {
     fn drop(&mut self) {
         self.send(Command::End(self.ids.clone().collect()));
     }
@@ -114,7 +118,7 @@ impl Engine {
                 received => received.ok(),
             };
             for command in first.into_iter().chain(self.0.try_iter()) {
-                obey(command, sampler, &mut readers)?;
+                apply(command, sampler, &mut readers)?;
             }
             sampler.poll()?;
             let drawn = sampler.drawn()?;
@@ -130,7 +134,7 @@ impl Engine {
     }
 }
 
-fn obey(
+fn apply(
     command: Command,
     sampler: &mut (impl StreamingSampler + ?Sized),
     readers: &mut Readers,

@@ -13,34 +13,33 @@ use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use crate::answer::Generation;
-use crate::choice::{Delta, Ending};
-use crate::openai::{Order, random};
-use crate::routes::Backend;
-use crate::server::Listening;
-use crate::{Access, Model, Server};
+use crate::choice::{Delta, FinishReason};
+use crate::generation::{Backend, TokenStream};
+use crate::openai::{CompletionRequest, random};
+use crate::routes::FindBackend;
+use crate::server::HttpThread;
+use crate::{Access, ServedModel, Server};
 
 /// A server on loopback. An episode's address cannot be guessed, so it needs no key.
 pub struct AgentGateway {
     address: SocketAddr,
-    lines: Lines,
-    _listening: Listening,
+    episodes: Episodes,
+    _http: HttpThread,
 }
 
-/// The way to each open episode, by the first part of its path.
-#[derive(Clone, Default)]
-pub struct Lines(Arc<Mutex<HashMap<String, Line>>>);
+/// The open episodes, by the first segment of their paths.
+type Episodes = Arc<Mutex<HashMap<String, Episode>>>;
 
 #[derive(Clone)]
-pub struct Line {
+struct Episode {
     history: Arc<Mutex<History>>,
     calls: UnboundedSender<Call>,
 }
 
-struct OpenDoor {
+struct EpisodeUrl {
     key: String,
     base_url: String,
-    lines: Lines,
+    episodes: Episodes,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -48,95 +47,90 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl AgentGateway {
-    pub fn start(model: Model) -> Result<Self> {
-        let (server, lines) = (Server::bind("127.0.0.1", 0)?, Lines::default());
+    pub fn start(model: ServedModel) -> Result<Self> {
+        let (server, episodes) = (Server::bind("127.0.0.1", 0)?, Episodes::default());
         let access = Access { api_key: None, max_requests: Semaphore::MAX_PERMITS };
-        let routes = server.routes(model, access, Backend::Episodes(lines.clone()));
-        Ok(Self { address: server.address(), lines, _listening: server.listen(routes)? })
+        let open = episodes.clone();
+        let find: FindBackend = Box::new(move |path| {
+            let path = path.strip_prefix('/')?;
+            let (key, rest) = path.split_at(path.find('/')?);
+            Some((Arc::new(lock(&open).get(key)?.clone()), rest))
+        });
+        Ok(Self { address: server.address(), episodes, _http: server.listen(model, access, find)? })
     }
 }
 
 impl Gateway for AgentGateway {
     fn open(&self, history: Arc<Mutex<History>>, calls: UnboundedSender<Call>) -> Box<dyn Door> {
         let key = format!("{:016x}{:016x}", random(), random());
-        lock(&self.lines.0).insert(key.clone(), Line { history, calls });
+        lock(&self.episodes).insert(key.clone(), Episode { history, calls });
         let base_url = format!("http://{}/{key}/v1", self.address);
-        Box::new(OpenDoor { key, base_url, lines: self.lines.clone() })
+        Box::new(EpisodeUrl { key, base_url, episodes: self.episodes.clone() })
     }
 }
 
-impl Door for OpenDoor {
+impl Door for EpisodeUrl {
     fn base_url(&self) -> &str {
         &self.base_url
     }
 }
 
-impl Drop for OpenDoor {
+impl Drop for EpisodeUrl {
     fn drop(&mut self) {
-        lock(&self.lines.0).remove(&self.key);
+        lock(&self.episodes).remove(&self.key);
     }
 }
 
-impl Lines {
-    /// The episode that a path leads to, and the rest of the path.
-    pub fn find<'a>(&self, path: &'a str) -> Option<(Line, &'a str)> {
-        let path = path.strip_prefix('/')?;
-        let (key, rest) = path.split_at(path.find('/')?);
-        Some((lock(&self.0).get(key)?.clone(), rest))
-    }
-}
-
-impl Line {
-    pub fn history(&self) -> MutexGuard<'_, History> {
-        lock(&self.history)
+impl Backend for Episode {
+    fn history(&self) -> Option<&Mutex<History>> {
+        Some(&self.history)
     }
 
-    /// The ids of the order's choices count up from `first_id`.
-    pub fn start(self, order: &Order, first_id: u64) -> Box<dyn Generation> {
+    fn submit(&self, request: &CompletionRequest, first_id: u64) -> Box<dyn TokenStream> {
         let (sender, tokens) = unbounded_channel();
-        for choice in 0..order.choices() {
-            let prompt = &order.prompts[choice / order.samples];
+        for choice in 0..request.choices() {
+            let prompt = &request.prompts[choice / request.samples];
             // A failed send means that the client has left, or that the episode has ended.
-            let tell = {
+            let send = {
                 let sender = sender.clone();
                 move |token| drop(sender.send((choice, token)))
             };
             let hear = Box::new({
-                let tell = tell.clone();
-                move |token| tell(Some(token))
+                let send = send.clone();
+                move |token| send(Some(token))
             });
             let _ = self.calls.send(Call::Begin {
                 id: first_id + choice as u64,
                 prompt: prompt.ids.clone(),
                 max_tokens: prompt.params.max_tokens,
-                listener: Listener { alternatives: order.reading.log_probs.unwrap_or(0), hear },
-                decline: Box::new(move || tell(None)),
+                listener: Listener { alternatives: request.options.log_probs.unwrap_or(0), hear },
+                decline: Box::new(move || send(None)),
             });
         }
         Box::new(Recording {
-            line: self,
+            episode: self.clone(),
             first_id,
-            question: order.question.clone(),
-            is_streamed: order.streams,
+            question: request.question.clone(),
+            is_streamed: request.streams,
             tokens,
-            choices: (0..order.choices()).map(|_| Some(Said::default())).collect(),
+            choices: (0..request.choices()).map(|_| Some(Output::default())).collect(),
         })
     }
 }
 
 /// One request of an episode.
 struct Recording {
-    line: Line,
+    episode: Episode,
     first_id: u64,
     question: Option<Question>,
     is_streamed: bool,
     tokens: UnboundedReceiver<(usize, Option<Token>)>,
-    /// One that has ended is `None`.
-    choices: Vec<Option<Said>>,
+    /// What each choice holds so far. One that has ended is `None`.
+    choices: Vec<Option<Output>>,
 }
 
 #[derive(Default)]
-struct Said {
+struct Output {
     tokens: Vec<Token>,
     content: String,
     calls: Vec<Value>,
@@ -144,34 +138,34 @@ struct Said {
 
 impl Recording {
     fn end(&self, choice: usize, heard: Vec<Token>) {
-        let _ = self.line.calls.send(Call::End { id: self.first_id + choice as u64, heard });
+        let _ = self.episode.calls.send(Call::End { id: self.first_id + choice as u64, heard });
     }
 }
 
-impl Generation for Recording {
+impl TokenStream for Recording {
     fn poll_next(&mut self, context: &mut Context) -> Poll<Option<(usize, Option<Token>)>> {
         self.tokens.poll_recv(context)
     }
 
-    fn used(&mut self, choice: usize, token: Token, delta: &Delta) {
-        let said = self.choices[choice].as_mut().expect("a choice that has not ended");
+    fn record(&mut self, choice: usize, token: Token, delta: &Delta) {
+        let output = self.choices[choice].as_mut().expect("a choice that has not ended");
         // The agent is not shown a stop string, so its next prompt cannot go on from these tokens.
-        let has_hidden_text =
-            delta.ending == Some(Ending::Stop) && token.finish != Some(Finish::StopToken);
-        said.tokens.push(token);
-        said.content += &delta.content;
-        said.calls.extend(delta.calls.iter().map(
+        let has_hidden_text = delta.finish_reason == Some(FinishReason::Stop)
+            && token.finish != Some(Finish::StopToken);
+        output.tokens.push(token);
+        output.content += &delta.content;
+        output.calls.extend(delta.calls.iter().map(
             |(_, call)| json!({"function": {"name": call.name, "arguments": call.arguments}}),
         ));
-        let Some(Said { tokens, content, calls }) =
-            self.choices[choice].take_if(|_| delta.ending.is_some())
+        let Some(Output { tokens, content, calls }) =
+            self.choices[choice].take_if(|_| delta.finish_reason.is_some())
         else {
             return;
         };
         if let Some(question) = self.question.clone().filter(|_| !has_hidden_text) {
             let reply = json!({"role": "assistant", "content": content, "tool_calls": calls});
             let ids = Vec::from_iter(tokens.iter().map(|token| token.id));
-            self.line.history().note(question, &ids, reply);
+            lock(&self.episode.history).note(question, &ids, reply);
         }
         self.end(choice, tokens);
     }
@@ -180,9 +174,9 @@ impl Generation for Recording {
 impl Drop for Recording {
     /// A client that leaves has read a part of a stream, but nothing of a whole reply.
     fn drop(&mut self) {
-        for (choice, said) in take(&mut self.choices).into_iter().enumerate() {
-            if let Some(said) = said {
-                self.end(choice, if self.is_streamed { said.tokens } else { Vec::new() });
+        for (choice, output) in take(&mut self.choices).into_iter().enumerate() {
+            if let Some(output) = output {
+                self.end(choice, if self.is_streamed { output.tokens } else { Vec::new() });
             }
         }
     }

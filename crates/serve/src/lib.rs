@@ -1,21 +1,38 @@
 //! OpenAI's HTTP API on a sampler. It never sees a tensor.
 //!
 //! The calling thread drives the sampler and deals only in tokens (`engine`). A second thread does
-//! all that concerns connections (`server`, `routes`, `origin`), JSON (`openai`) and text (`choice`).
-//! In training, episodes take the engine's place (`gateway`).
+//! all that concerns connections (`server`, `routes`, `access`), JSON (`openai`, `response`) and
+//! text (`choice`). In training, episodes are the backend in place of the engine (`gateway`).
 
-mod answer;
+mod access;
 mod choice;
+mod detokenizer;
 mod engine;
 mod gateway;
+mod generation;
 mod openai;
-mod origin;
+mod response;
 mod routes;
 mod server;
-mod spelling;
 #[cfg(test)]
 mod tests;
-mod text;
+mod token_bytes;
 
+use std::sync::Arc;
+
+pub use access::Access;
+use ferl_data::Tokenizer;
 pub use gateway::AgentGateway;
-pub use server::{Access, Model, Server};
+pub use server::Server;
+
+/// What the server needs to know of the sampler's model.
+pub struct ServedModel {
+    /// The name that clients ask for.
+    pub name: String,
+    pub tokenizer: Arc<Tokenizer>,
+    pub stop_tokens: Vec<u32>,
+    /// The number of embeddings.
+    pub vocabulary: usize,
+    /// The most tokens in a prompt and a response together.
+    pub context: usize,
+}

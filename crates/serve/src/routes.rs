@@ -1,4 +1,4 @@
-//! From an HTTP request to its response: the key, the limits and the paths.
+//! From an HTTP request to its response: the paths and the limits.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -10,21 +10,20 @@ use futures_util::stream::{self, Stream, StreamExt};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited, StreamBody};
 use hyper::body::{self, Frame, Incoming};
-use hyper::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
+use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, StatusCode};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
-use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use crate::answer::Answer;
-use crate::engine::Handle;
-use crate::gateway::{Line, Lines};
-use crate::openai::{ApiError, Endpoint, Order, Reply, model_card, now};
-use crate::origin::OriginPolicy;
-use crate::{Access, Model};
+use crate::ServedModel;
+use crate::access::AccessPolicy;
+use crate::generation::{Backend, Generation};
+use crate::openai::{ApiError, CompletionRequest, Endpoint, model_card, now};
+use crate::response::ResponseBuilder;
 
 const MAX_BODY: Bytes = Bytes(8_000_000);
 /// Larger requests take turns, which always leaves a thread to encode the small ones.
@@ -36,40 +35,36 @@ const DISCARD_TIME: Duration = Duration::from_secs(5);
 type Body = UnsyncBoxBody<body::Bytes, Infallible>;
 type Response = hyper::Response<Body>;
 
-/// What draws the tokens.
-pub enum Backend {
-    Engine(Handle),
-    Episodes(Lines),
-}
-
-/// The same for one request.
-enum Source {
-    Engine(Handle),
-    Episode(Line),
-}
+/// Gives the backend that a path leads to, and the rest of the path.
+pub type FindBackend = Box<dyn Fn(&str) -> Option<(Arc<dyn Backend>, &str)> + Send + Sync>;
 
 pub struct Routes {
-    model: Arc<Model>,
-    access: Access,
-    origins: OriginPolicy,
-    backend: Backend,
-    /// One for each request that may be open.
-    places: Arc<Semaphore>,
-    /// One for each large request that may be parsed and encoded at once.
-    large_places: Arc<Semaphore>,
+    model: Arc<ServedModel>,
+    access: AccessPolicy,
+    find_backend: FindBackend,
+    max_requests: usize,
+    /// One permit for each request that may be open.
+    permits: Arc<Semaphore>,
+    /// One permit for each large request that may be parsed and encoded at once.
+    large_permits: Arc<Semaphore>,
     next_id: AtomicU64,
     started: u64,
 }
 
 impl Routes {
-    pub fn new(model: Model, access: Access, origins: OriginPolicy, backend: Backend) -> Self {
+    pub fn new(
+        model: ServedModel,
+        access: AccessPolicy,
+        max_requests: usize,
+        find_backend: FindBackend,
+    ) -> Self {
         Self {
             model: Arc::new(model),
-            places: Arc::new(Semaphore::new(access.max_requests)),
-            large_places: Arc::new(Semaphore::new(LARGE_REQUESTS)),
             access,
-            origins,
-            backend,
+            find_backend,
+            max_requests,
+            permits: Arc::new(Semaphore::new(max_requests)),
+            large_permits: Arc::new(Semaphore::new(LARGE_REQUESTS)),
             next_id: AtomicU64::new(0),
             started: now(),
         }
@@ -89,8 +84,10 @@ impl Routes {
     }
 
     async fn route(&self, head: &Parts, body: &mut Incoming) -> Result<Response, ApiError> {
-        self.check_access(head)?;
-        let (source, path) = self.source(head.uri.path())?;
+        self.access.check(head)?;
+        let message = "no episode has this address; use the base URL that the agent was given, before it returns";
+        let (backend, path) = (self.find_backend)(head.uri.path())
+            .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, message))?;
         let allow = |method: Method| {
             let message = || format!("{path} takes {method}, not {}", head.method);
             (head.method == method)
@@ -110,7 +107,7 @@ impl Routes {
                 allow(Method::GET)?;
                 // Clients escape the slashes in a name.
                 let name = percent_decode_str(name).decode_utf8_lossy();
-                if name != self.model.name && matches!(source, Source::Engine(_)) {
+                if name != self.model.name && backend.history().is_none() {
                     return Err(ApiError::unknown_model(&name, &self.model));
                 }
                 return Ok(json_response(StatusCode::OK, &card()));
@@ -123,78 +120,44 @@ impl Routes {
             }
         };
         allow(Method::POST)?;
-        self.complete(source, endpoint, body).await
-    }
-
-    fn source<'a>(&self, path: &'a str) -> Result<(Source, &'a str), ApiError> {
-        match &self.backend {
-            Backend::Engine(handle) => Ok((Source::Engine(handle.clone()), path)),
-            Backend::Episodes(lines) => {
-                let message = "no episode has this address; use the base URL that the agent was given, before it returns";
-                let (line, path) = lines
-                    .find(path)
-                    .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, message))?;
-                Ok((Source::Episode(line), path))
-            }
-        }
-    }
-
-    fn check_access(&self, head: &Parts) -> Result<(), ApiError> {
-        let Some(key) = &self.access.api_key else {
-            return self.origins.check(head);
-        };
-        let given = (head.headers.get(AUTHORIZATION))
-            .and_then(|value| value.to_str().ok()?.split_once(' '))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        if given.is_some_and(|(_, given)| given.as_bytes().ct_eq(key.as_bytes()).into()) {
-            return Ok(());
-        }
-        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
-        Err(ApiError::new(StatusCode::UNAUTHORIZED, message).coded("invalid_api_key"))
+        self.complete(backend, endpoint, body).await
     }
 
     async fn complete(
         &self,
-        source: Source,
+        backend: Arc<dyn Backend>,
         endpoint: Endpoint,
         body: &mut Incoming,
     ) -> Result<Response, ApiError> {
-        let place = self.places.clone().try_acquire_owned().map_err(|_| {
-            let open = count(self.access.max_requests, "request");
+        let permit = self.permits.clone().try_acquire_owned().map_err(|_| {
+            let open = count(self.max_requests, "request");
             let message =
                 format!("the server is full, with {open}; retry, or raise --max-requests");
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).coded("rate_limit_exceeded")
         })?;
         let (body, model) = (read(body).await?, self.model.clone());
-        let large_place = match body.len() as u64 > SMALL_BODY.0 {
-            true => Some(self.large_places.clone().acquire_owned().await),
+        let large_permit = match body.len() as u64 > SMALL_BODY.0 {
+            true => Some(self.large_permits.clone().acquire_owned().await),
             false => None,
         };
-        // Encoding a long prompt would hold up every stream. It keeps its places even if its
+        // Encoding a long prompt would hold up every stream. It keeps its permits even if its
         // client leaves.
-        let reading = move || {
-            let _large_place = large_place;
-            let line = match &source {
-                Source::Engine(_) => None,
-                Source::Episode(line) => Some(line),
-            };
-            (Order::read(endpoint, &body, &model, line), source, place)
+        let parse = move || {
+            let _large_permit = large_permit;
+            let request = CompletionRequest::read(endpoint, &body, &model, backend.history())?;
+            Ok((request, backend, permit))
         };
-        let (order, source, place) =
-            (tokio::task::spawn_blocking(reading).await).map_err(ApiError::internal)?;
-        let order = order?;
+        let (request, backend, permit) =
+            spawn_blocking(parse).await.map_err(ApiError::internal)??;
 
-        let first_id = self.next_id.fetch_add(order.choices() as u64, Ordering::Relaxed);
-        let generation = match source {
-            Source::Engine(handle) => handle.start(&order, first_id),
-            Source::Episode(line) => line.start(&order, first_id),
-        };
-        let answer = Answer::new(&order, generation, self.model.clone(), place);
-        let reply = Reply::new(&order, &self.model);
-        Ok(if order.streams {
-            event_response(reply.chunks(answer))
+        let first_id = self.next_id.fetch_add(request.choices() as u64, Ordering::Relaxed);
+        let tokens = backend.submit(&request, first_id);
+        let generation = Generation::new(&request, tokens, self.model.clone(), permit);
+        let reply = ResponseBuilder::new(&request, &self.model);
+        Ok(if request.streams {
+            event_response(reply.chunks(generation))
         } else {
-            json_response(StatusCode::OK, &reply.whole(answer).await?)
+            json_response(StatusCode::OK, &reply.whole(generation).await?)
         })
     }
 }

@@ -9,7 +9,6 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use ferl_base::{Error, Result};
-use ferl_data::Tokenizer;
 use ferl_protocol::StreamingSampler;
 use futures_util::future::{Either, select};
 use hyper::server::conn::http1;
@@ -19,41 +18,22 @@ use hyper_util::server::graceful::GracefulShutdown;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use crate::engine;
-use crate::origin::OriginPolicy;
-use crate::routes::{Backend, LARGE_REQUESTS, Routes};
+use crate::access::{Access, AccessPolicy};
+use crate::routes::{FindBackend, LARGE_REQUESTS, Routes};
+use crate::{ServedModel, engine};
 
-/// How long clients have to read their last replies.
-const FAREWELL: Duration = Duration::from_secs(2);
+/// How long clients have to read their last responses, once the server stops.
+const SHUTDOWN_TIME: Duration = Duration::from_secs(2);
 /// The pause after a failed `accept`, as when there are no file descriptors left.
 const RETRY: Duration = Duration::from_millis(100);
 /// How many prompts are encoded at once. Each takes many times its size in memory.
 const ENCODERS: usize = LARGE_REQUESTS + 1;
 
-/// What the server needs to know of the sampler's model.
-pub struct Model {
-    /// What clients call it.
-    pub name: String,
-    pub tokenizer: Arc<Tokenizer>,
-    pub stop_tokens: Vec<u32>,
-    /// The number of embeddings.
-    pub vocabulary: usize,
-    /// The most tokens in a prompt and a response together.
-    pub context: usize,
-}
-
-pub struct Access {
-    /// The bearer token that every request must carry.
-    pub api_key: Option<String>,
-    /// The most requests that may be running or waiting.
-    pub max_requests: usize,
-}
-
 /// A bound socket. Clients that connect before [`run`](Self::run) wait for it.
 pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
-    /// As the user gave it.
+    /// The host's name as the user gave it.
     host: String,
 }
 
@@ -82,26 +62,29 @@ impl Server {
         self.address
     }
 
-    /// Serves until `should_stop`, which is asked between passes, or until the sampler fails.
+    /// Serves until `should_stop`, which is asked between forward passes, or until the sampler fails.
     /// Requests that are still open then get an error.
     pub fn run(
         self,
-        model: Model,
+        model: ServedModel,
         access: Access,
         sampler: &mut (impl StreamingSampler + ?Sized),
         should_stop: impl Fn() -> bool,
     ) -> Result<()> {
-        let (handle, engine) = engine::link();
-        let routes = self.routes(model, access, Backend::Engine(handle));
-        let _listening = self.listen(routes)?;
+        let (client, engine) = engine::channel();
+        let _http =
+            self.listen(model, access, Box::new(move |path| Some((client.clone(), path))))?;
         engine.run(sampler, should_stop)
     }
 
-    pub(crate) fn routes(&self, model: Model, access: Access, backend: Backend) -> Routes {
-        Routes::new(model, access, OriginPolicy::new(&self.host, self.address.ip()), backend)
-    }
-
-    pub(crate) fn listen(self, routes: Routes) -> Result<Listening> {
+    pub(crate) fn listen(
+        self,
+        model: ServedModel,
+        access: Access,
+        find: FindBackend,
+    ) -> Result<HttpThread> {
+        let policy = AccessPolicy::new(access.api_key, &self.host, self.address.ip());
+        let routes = Routes::new(model, policy, access.max_requests, find);
         let failed = |error| {
             let remedy = "raise the limits on open files and threads (ulimit -n, ulimit -u)";
             Error::new("server", format!("cannot start: {error}"), remedy)
@@ -119,14 +102,14 @@ impl Server {
             .name("ferl-http".into())
             .spawn(move || runtime.block_on(accept(listener, routes.into(), stopped)))
             .map_err(failed)?;
-        Ok(Listening(Some((running, thread))))
+        Ok(HttpThread(Some((running, thread))))
     }
 }
 
 /// The thread that serves connections, until this is dropped.
-pub(crate) struct Listening(Option<(oneshot::Sender<Infallible>, JoinHandle<()>)>);
+pub(crate) struct HttpThread(Option<(oneshot::Sender<Infallible>, JoinHandle<()>)>);
 
-impl Drop for Listening {
+impl Drop for HttpThread {
     fn drop(&mut self) {
         if let Some((running, thread)) = self.0.take() {
             drop(running);
@@ -154,7 +137,7 @@ async fn accept(
             let routes = routes.clone();
             async move { Ok::<_, Infallible>(routes.respond(request).await) }
         });
-        // When a client disconnects, hyper drops its response, and with it its `Generation`.
+        // When a client disconnects, hyper drops its response, and with it its `TokenStream`.
         // The timer lets hyper close connections that send no request.
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
@@ -162,5 +145,5 @@ async fn accept(
         tokio::spawn(connections.watch(connection));
     }
     drop(listener);
-    let _ = timeout(FAREWELL, connections.shutdown()).await;
+    let _ = timeout(SHUTDOWN_TIME, connections.shutdown()).await;
 }

@@ -1,4 +1,4 @@
-//! The server on a scripted sampler, for what a client cannot see: what the sampler is told.
+//! The server on a scripted sampler, for what a client cannot see: the calls to the sampler.
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -13,10 +13,10 @@ use ferl_data::Tokenizer;
 use ferl_protocol::{Completion, Drawn, Finish, Generate, Sampler, StreamingSampler, Token};
 use serde_json::{Map, Value, json};
 
-use crate::{Access, Model, Server};
+use crate::{Access, ServedModel, Server};
 
 /// Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// Ids below it are bytes.
 const WORD: u32 = 256;
 const END: u32 = 257;
@@ -46,32 +46,32 @@ fn tokenizer() -> Tokenizer {
 }
 
 #[derive(Debug, PartialEq)]
-enum Told {
+enum SamplerCall {
     Generate(u64),
     Abort(Vec<u64>),
     AbortSample(u64, usize),
 }
 
-/// Draws what the test sends it, and tells the test what it is told.
-struct Script {
-    told: Sender<Told>,
+/// Samples the tokens that the test sends it, and reports each call to the test.
+struct ScriptedSampler {
+    calls: Sender<SamplerCall>,
     to_draw: Receiver<Result<Vec<Token>>>,
 }
 
-impl Script {
-    fn tell(&self, told: Told) -> Result<()> {
-        self.told.send(told).unwrap();
+impl ScriptedSampler {
+    fn record(&self, call: SamplerCall) -> Result<()> {
+        self.calls.send(call).unwrap();
         Ok(())
     }
 }
 
-impl Sampler for Script {
+impl Sampler for ScriptedSampler {
     fn generate(&mut self, requests: Vec<Generate>) -> Result<()> {
-        self.tell(Told::Generate(requests[0].id))
+        self.record(SamplerCall::Generate(requests[0].id))
     }
 
     fn abort(&mut self, requests: Vec<u64>) -> Result<()> {
-        self.tell(Told::Abort(requests))
+        self.record(SamplerCall::Abort(requests))
     }
 
     fn poll(&mut self) -> Result<Vec<Completion>> {
@@ -79,19 +79,19 @@ impl Sampler for Script {
     }
 }
 
-impl StreamingSampler for Script {
+impl StreamingSampler for ScriptedSampler {
     fn drawn(&mut self) -> Result<Drawn> {
         Ok(Drawn { tokens: self.to_draw.try_recv().unwrap_or(Ok(Vec::new()))?, has_more: false })
     }
 
     fn abort_sample(&mut self, request: u64, sample: usize) -> Result<()> {
-        self.tell(Told::AbortSample(request, sample))
+        self.record(SamplerCall::AbortSample(request, sample))
     }
 }
 
 struct Running {
     address: SocketAddr,
-    told: Receiver<Told>,
+    calls: Receiver<SamplerCall>,
     to_draw: Sender<Result<Vec<Token>>>,
     stop: Arc<AtomicBool>,
     thread: thread::JoinHandle<Result<()>>,
@@ -101,7 +101,7 @@ impl Running {
     /// With room for one request.
     fn start() -> Self {
         let server = Server::bind("127.0.0.1", 0).unwrap();
-        let model = Model {
+        let model = ServedModel {
             name: "m".into(),
             tokenizer: tokenizer().into(),
             stop_tokens: vec![END],
@@ -109,12 +109,12 @@ impl Running {
             context: 1000,
         };
         let access = Access { api_key: None, max_requests: 1 };
-        let (told, to_draw) = (channel(), channel());
-        let mut script = Script { told: told.0, to_draw: to_draw.1 };
+        let (calls, to_draw) = (channel(), channel());
+        let mut script = ScriptedSampler { calls: calls.0, to_draw: to_draw.1 };
         let stop = Arc::new(AtomicBool::new(false));
         Self {
             address: server.address(),
-            told: told.1,
+            calls: calls.1,
             to_draw: to_draw.0,
             stop: stop.clone(),
             thread: thread::spawn(move || {
@@ -131,7 +131,7 @@ impl Running {
     fn post_with(&self, headers: &str, path: &str, mut body: Value) -> TcpStream {
         body["model"] = json!("m");
         let (mut socket, body) = (TcpStream::connect(self.address).unwrap(), body.to_string());
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         let head = format!("POST {path} HTTP/1.1\r\n{headers}connection: close\r\ncontent-length");
         write!(socket, "{head}: {}\r\n\r\n{body}", body.len()).unwrap();
         socket
@@ -143,8 +143,8 @@ impl Running {
     }
 
     #[track_caller]
-    fn expect(&self, told: Told) {
-        assert_eq!(self.told.recv_timeout(PATIENCE), Ok(told));
+    fn expect(&self, call: SamplerCall) {
+        assert_eq!(self.calls.recv_timeout(TIMEOUT), Ok(call));
     }
 
     fn draw(&self, request: u64, sample: usize, ids: impl IntoIterator<Item = u32>) {
@@ -182,14 +182,14 @@ fn body(socket: TcpStream) -> Value {
 }
 
 #[test]
-fn a_client_that_leaves_has_its_request_aborted_and_frees_its_place() {
+fn a_client_that_leaves_has_its_request_aborted_and_frees_its_permit() {
     let server = Running::start();
     for (id, streams) in (0..).zip([false, true, false]) {
         let client = server.chat(json!({"stream": streams}));
-        server.expect(Told::Generate(id));
+        server.expect(SamplerCall::Generate(id));
         assert!(response(server.chat(json!({}))).starts_with("HTTP/1.1 429"));
         drop(client);
-        server.expect(Told::Abort(vec![id]));
+        server.expect(SamplerCall::Abort(vec![id]));
     }
     server.stop().unwrap();
 }
@@ -198,9 +198,9 @@ fn a_client_that_leaves_has_its_request_aborted_and_frees_its_place() {
 fn a_stop_string_aborts_its_own_sample_and_later_tokens_do_not_count() {
     let server = Running::start();
     let client = server.chat(json!({"n": 2, "stop": "✓!"}));
-    server.expect(Told::Generate(0));
+    server.expect(SamplerCall::Generate(0));
     server.draw(0, 1, bytes("a✓!late"));
-    server.expect(Told::AbortSample(0, 1));
+    server.expect(SamplerCall::AbortSample(0, 1));
     server.draw(0, 0, [bytes("b✓"), vec![END]].concat());
     let reply = body(client);
     let contents = [0, 1].map(|index| &reply["choices"][index]["message"]["content"]);
@@ -214,13 +214,13 @@ fn only_a_message_loses_the_space_before_its_first_word() {
     let server = Running::start();
     let ids = [WORD, WORD, 32, 33, END];
     let client = server.chat(json!({}));
-    server.expect(Told::Generate(0));
+    server.expect(SamplerCall::Generate(0));
     server.draw(0, 0, ids);
     assert_eq!(body(client)["choices"][0]["message"]["content"], "word word !");
-    server.expect(Told::Abort(vec![0]));
+    server.expect(SamplerCall::Abort(vec![0]));
 
     let client = server.post("/v1/completions", json!({"prompt": "a"}));
-    server.expect(Told::Generate(1));
+    server.expect(SamplerCall::Generate(1));
     server.draw(1, 0, ids);
     assert_eq!(body(client)["choices"][0]["text"], " word word !");
     server.stop().unwrap();
@@ -230,7 +230,7 @@ fn only_a_message_loses_the_space_before_its_first_word() {
 fn a_tag_that_is_a_special_token_opens_a_call() {
     let server = Running::start();
     let client = server.chat(json!({"tools": [{"function": {"name": "f"}}]}));
-    server.expect(Told::Generate(0));
+    server.expect(SamplerCall::Generate(0));
     let rest = bytes("{\"name\": \"f\", \"arguments\": {}}</tool_call>\n");
     server.draw(0, 0, [vec![TAG], rest, vec![END]].concat());
     let choice = &body(client)["choices"][0];
@@ -254,15 +254,15 @@ fn a_draft_in_reasoning_is_content_and_a_closing_tag_in_a_string_is_an_argument(
             "parallel_tool_calls": false,
         });
         let client = server.post("/v1/chat/completions", request);
-        server.expect(Told::Generate(id));
+        server.expect(SamplerCall::Generate(id));
         let thought = format!("{opening}{}</think>", call("draft"));
         server.draw(id, 0, bytes(&format!("{thought}\n{}", call("real"))));
         let message = &body(client)["choices"][0]["message"];
         assert_eq!(message["content"], thought);
         let function = json!({"name": "real", "arguments": r#"{"text":"</tool_call>"}"#});
         assert_eq!(message["tool_calls"][0]["function"], function);
-        server.expect(Told::AbortSample(id, 0));
-        server.expect(Told::Abort(vec![id]));
+        server.expect(SamplerCall::AbortSample(id, 0));
+        server.expect(SamplerCall::Abort(vec![id]));
     }
     server.stop().unwrap();
 }
@@ -315,7 +315,7 @@ fn stopping_ends_an_open_request_with_an_error() {
     for (streams, status) in [(false, "HTTP/1.1 503"), (true, "HTTP/1.1 200")] {
         let server = Running::start();
         let client = server.chat(json!({"stream": streams}));
-        server.expect(Told::Generate(0));
+        server.expect(SamplerCall::Generate(0));
         server.stop().unwrap();
         let response = response(client);
         assert!(response.starts_with(status), "{response}");
@@ -327,7 +327,7 @@ fn stopping_ends_an_open_request_with_an_error() {
 fn a_failure_of_the_sampler_stops_the_server() {
     let server = Running::start();
     let client = server.chat(json!({}));
-    server.expect(Told::Generate(0));
+    server.expect(SamplerCall::Generate(0));
     let failure = Error::internal("sampler", "broken");
     server.to_draw.send(Err(failure.clone())).unwrap();
     assert_eq!(body(client)["error"]["type"], "server_error");

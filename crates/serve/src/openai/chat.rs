@@ -89,14 +89,14 @@ fn variables(request: &mut Fields) -> Result<Map<String, Value>, ApiError> {
     }
 }
 
-/// The error's own subject is a path on the server, and its remedy a setting of training.
+/// Keeps only the error's cause: its subject is a path on the server, and its remedy is for training.
 pub fn template_error(error: Error) -> ApiError {
     let cause = &error.problems()[0].cause;
     let remedy = "change the messages, or send a prompt of your own to /v1/completions";
     ApiError::invalid("messages", format!("{cause}; {remedy}"))
 }
 
-/// Those that the model is shown, as they were sent.
+/// The tools that the model is shown, as they were sent.
 fn tools(request: &mut Fields) -> Result<Vec<Value>, ApiError> {
     let tools: Vec<Value> = request.take("tools")?.unwrap_or_default();
     for tool in request.each("tools", tools.clone())? {
@@ -121,7 +121,7 @@ fn function_of(mut outer: Fields) -> Result<(Fields, Fields), ApiError> {
     Ok((outer, function))
 }
 
-/// In the form that chat templates expect. Other fields, such as `name`, are theirs to read.
+/// A message in the form that chat templates expect. Other fields, such as `name`, pass through.
 fn message(mut fields: Fields) -> Result<Value, ApiError> {
     let role: String = fields.require("role")?;
     let role = match role.as_str() {

@@ -3,7 +3,7 @@ use std::fmt::Display;
 use hyper::StatusCode;
 use serde_json::{Value, json};
 
-use crate::Model;
+use crate::ServedModel;
 
 /// Why a request gets no answer. Its message gives the cause, and then the remedy.
 #[derive(Debug)]
@@ -32,7 +32,7 @@ impl ApiError {
             .coded("unsupported_parameter")
     }
 
-    pub fn unknown_model(name: &str, model: &Model) -> Self {
+    pub fn unknown_model(name: &str, model: &ServedModel) -> Self {
         let message = format!("`{name}` is not served here; ask for `{}`", model.name);
         Self {
             status: StatusCode::NOT_FOUND,

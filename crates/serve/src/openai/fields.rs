@@ -10,7 +10,7 @@ use super::ApiError;
 
 /// The fields that have not been taken yet. One that is null counts as absent.
 pub struct Fields {
-    /// As in `messages[2].`, or empty for the request itself.
+    /// The object's path, as in `messages[2].`, or empty for the request itself.
     prefix: String,
     left: Map<String, Value>,
 }
@@ -37,7 +37,7 @@ impl Fields {
         Ok(Self { prefix: self.path(name) + ".", ..Self::new(object) })
     }
 
-    /// The same for each item of a list.
+    /// The fields of each item of a list, which was taken from here as `name`.
     pub fn each(&self, name: &str, items: Vec<Value>) -> Result<Vec<Self>, ApiError> {
         (items.into_iter().enumerate())
             .map(|(index, item)| self.inner(&format!("{name}[{index}]"), item))
@@ -73,7 +73,7 @@ impl Fields {
         }
     }
 
-    /// For a field of which only the value that changes nothing is supported.
+    /// Takes a field of which only the `neutral` value, which changes nothing, is supported.
     pub fn allow_only(&mut self, name: &str, neutral: Value) -> Result<(), ApiError> {
         let is_same_number =
             |value: &Value| value.is_number() && value.as_f64() == neutral.as_f64();

@@ -5,12 +5,12 @@ use ferl_data::Tokenizer;
 
 use super::ApiError;
 
-/// More than ordinary text has, so that a prompt which fits is encoded only once.
+/// More bytes per token than ordinary text has, so that a prompt which fits is encoded only once.
 const BYTES_PER_TOKEN: usize = 8;
 /// Cutting a text changes how its last word is split, by fewer tokens than this.
 const TOKENS_AT_A_CUT: usize = 256;
 
-/// `needs` completes "this needs ...".
+/// The error for a request that does not fit the context. `needs` completes "this needs ...".
 pub fn exceeded(field: &str, context: usize, needs: &str) -> ApiError {
     let message = format!(
         "the maximum context length is {context} tokens, and this needs {needs}; \

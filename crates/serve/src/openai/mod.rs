@@ -1,11 +1,10 @@
-//! The JSON of OpenAI's requests, replies and errors.
+//! The JSON of OpenAI's requests and errors.
 
 mod chat;
 mod error;
 mod fields;
 mod length;
-mod order;
-mod reply;
+mod request;
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::UNIX_EPOCH;
@@ -13,9 +12,8 @@ use std::time::UNIX_EPOCH;
 use serde_json::{Value, json};
 
 pub use self::error::ApiError;
-pub use self::order::Order;
-pub use self::reply::Reply;
-use crate::Model;
+pub use self::request::CompletionRequest;
+use crate::ServedModel;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Endpoint {
@@ -23,7 +21,7 @@ pub enum Endpoint {
     Completions,
 }
 
-pub fn model_card(model: &Model, created: u64) -> Value {
+pub fn model_card(model: &ServedModel, created: u64) -> Value {
     json!({
         "id": model.name,
         "object": "model",
@@ -33,12 +31,12 @@ pub fn model_card(model: &Model, created: u64) -> Value {
     })
 }
 
-/// In seconds since 1970.
+/// The time in seconds since 1970.
 pub fn now() -> u64 {
     UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }
 
-/// Different at every call and in every process.
+/// A number that differs at every call and in every process.
 pub fn random() -> u64 {
     RandomState::new().hash_one(())
 }

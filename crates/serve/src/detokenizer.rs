@@ -3,29 +3,28 @@
 use std::sync::Arc;
 
 /// Releases only whole characters, and nothing that may yet turn out to begin a stop string.
-pub struct Text {
+pub struct Detokenizer {
     stops: Arc<[String]>,
-    /// The start of a character.
+    /// The first bytes of a character that is not complete yet.
     undecoded: Vec<u8>,
-    /// The start of a stop string.
+    /// Text that may be the start of a stop string.
     held: String,
-    /// In characters.
+    /// The number of characters that have been released.
     released: usize,
     has_stopped: bool,
 }
 
-impl Text {
+impl Detokenizer {
     /// No stop string is empty.
     pub fn new(stops: Arc<[String]>) -> Self {
         Self { stops, undecoded: Vec::new(), held: String::new(), released: 0, has_stopped: false }
     }
 
-    /// The number of characters that have been released.
     pub fn released(&self) -> usize {
         self.released
     }
 
-    /// The number of the character in which `bytes` would begin.
+    /// The index of the character in which `bytes` would begin.
     pub fn position_of(&self, bytes: &[u8]) -> usize {
         let breaks_off = !self.undecoded.is_empty() && !matches!(bytes, [] | [0x80..=0xBF, ..]);
         self.released + self.held.chars().count() + usize::from(breaks_off)
@@ -61,7 +60,7 @@ impl Text {
             .map_or(0, <[u8]>::len)
     }
 
-    /// The start of the one that is complete first, so that token boundaries do not matter.
+    /// Where the stop string that ends first begins, so that token boundaries do not matter.
     fn first_stop(&self) -> Option<usize> {
         let found = (self.stops.iter())
             .filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
@@ -82,7 +81,7 @@ mod tests {
     #[track_caller]
     fn check(bytes: &[u8], stops: &[&str], expected: &str, stops_early: bool) {
         for size in 1..=bytes.len() {
-            let mut text = Text::new(stops.iter().map(|&stop| stop.to_owned()).collect());
+            let mut text = Detokenizer::new(stops.iter().map(|&stop| stop.to_owned()).collect());
             let mut pieces = bytes.chunks(size).peekable();
             let mut released = String::new();
             while let Some(piece) = pieces.next().filter(|_| !text.has_stopped()) {
@@ -111,7 +110,7 @@ mod tests {
     #[test]
     fn what_only_began_like_a_stop_string_is_released() {
         check(b"EN END ENDI", &["ENDING"], "EN END ENDI", false);
-        let mut text = Text::new(["END".to_owned()].into());
+        let mut text = Detokenizer::new(["END".to_owned()].into());
         assert_eq!(text.push(b"a EN", false), "a ");
         assert_eq!(text.push(b"T", false), "ENT");
     }

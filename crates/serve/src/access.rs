@@ -1,28 +1,50 @@
-//! Keeps web pages away from a server that has no key.
+//! Checks the API key, and keeps web pages away from a server that has none.
 //!
 //! A browser lets any page send a form or plain text to any address. It also lets a page read the
 //! replies, if the page's own name is made to resolve to this machine (DNS rebinding).
 
 use std::net::IpAddr;
 
-use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, ORIGIN};
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderValue, ORIGIN};
 use hyper::http::request::Parts;
 use hyper::{Method, StatusCode, Uri};
+use subtle::ConstantTimeEq;
 
 use crate::openai::ApiError;
 
-pub struct OriginPolicy {
+pub struct Access {
+    /// The bearer token that every request must carry.
+    pub api_key: Option<String>,
+    /// The most requests that may be running or waiting.
+    pub max_requests: usize,
+}
+
+pub struct AccessPolicy {
+    api_key: Option<String>,
     /// The name that the server was told to listen on, unless other machines can reach it, which
     /// they may do under any name.
     loopback_name: Option<String>,
 }
 
-impl OriginPolicy {
-    pub fn new(name: &str, address: IpAddr) -> Self {
-        Self { loopback_name: address.to_canonical().is_loopback().then(|| name.to_owned()) }
+impl AccessPolicy {
+    pub fn new(api_key: Option<String>, name: &str, address: IpAddr) -> Self {
+        let loopback_name = address.to_canonical().is_loopback().then(|| name.to_owned());
+        Self { api_key, loopback_name }
     }
 
     pub fn check(&self, head: &Parts) -> Result<(), ApiError> {
+        let Some(key) = &self.api_key else { return self.check_origin(head) };
+        let given = (head.headers.get(AUTHORIZATION))
+            .and_then(|value| value.to_str().ok()?.split_once(' '))
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        if given.is_some_and(|(_, given)| given.as_bytes().ct_eq(key.as_bytes()).into()) {
+            return Ok(());
+        }
+        let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
+        Err(ApiError::new(StatusCode::UNAUTHORIZED, message).coded("invalid_api_key"))
+    }
+
+    fn check_origin(&self, head: &Parts) -> Result<(), ApiError> {
         let headers = &head.headers;
         if let Some(own_name) = &self.loopback_name {
             for header in [HOST, ORIGIN] {
@@ -38,8 +60,8 @@ impl OriginPolicy {
             }
         }
         // Only browsers send these. `curl -d` calls its JSON a form, and is let in.
-        let signs = ["origin", "referer", "sec-fetch-site"];
-        let is_from_page = signs.into_iter().any(|header| headers.contains_key(header));
+        let browser_headers = ["origin", "referer", "sec-fetch-site"];
+        let is_from_page = browser_headers.into_iter().any(|header| headers.contains_key(header));
         if is_from_page
             && head.method == Method::POST
             && !headers.get(CONTENT_TYPE).is_some_and(is_json)

@@ -1,58 +1,58 @@
-//! An answer as one JSON object, or as a stream of them.
+//! A generation as one JSON object, or as a stream of them.
 
 use ferl_rollout::hermes::ToolCall;
 use futures_util::stream::{self, Stream, StreamExt};
 use serde_json::{Map, Value, json};
 
-use super::{ApiError, Endpoint, Order, now, random};
-use crate::Model;
-use crate::answer::Answer;
-use crate::choice::{Candidate, Delta, Ending, Position};
+use crate::ServedModel;
+use crate::choice::{Delta, FinishReason, LogProbs, TokenLogProb};
+use crate::generation::Generation;
+use crate::openai::{ApiError, CompletionRequest, Endpoint, now, random};
 
-pub struct Reply {
+pub struct ResponseBuilder {
     endpoint: Endpoint,
     /// The fields that every chunk repeats.
     envelope: Value,
     choices: usize,
     prompt_tokens: usize,
     has_log_probs: bool,
-    streams_usage: bool,
+    includes_usage: bool,
 }
 
-impl Reply {
-    pub fn new(order: &Order, model: &Model) -> Self {
-        let (prefix, object) = match (order.endpoint, order.streams) {
+impl ResponseBuilder {
+    pub fn new(request: &CompletionRequest, model: &ServedModel) -> Self {
+        let (prefix, object) = match (request.endpoint, request.streams) {
             (Endpoint::Chat, false) => ("chatcmpl", "chat.completion"),
             (Endpoint::Chat, true) => ("chatcmpl", "chat.completion.chunk"),
             (Endpoint::Completions, _) => ("cmpl", "text_completion"),
         };
         Self {
-            endpoint: order.endpoint,
+            endpoint: request.endpoint,
             envelope: json!({
                 "id": format!("{prefix}-{:016x}", random()),
                 "object": object,
                 "created": now(),
                 "model": model.name,
             }),
-            choices: order.choices(),
-            prompt_tokens: order.prompts.iter().map(|prompt| prompt.ids.len()).sum(),
-            has_log_probs: order.reading.log_probs.is_some(),
-            streams_usage: order.streams_usage,
+            choices: request.choices(),
+            prompt_tokens: request.prompts.iter().map(|prompt| prompt.ids.len()).sum(),
+            has_log_probs: request.options.log_probs.is_some(),
+            includes_usage: request.includes_usage,
         }
     }
 
-    pub async fn whole(self, mut answer: Answer) -> Result<Value, ApiError> {
+    pub async fn whole(self, mut generation: Generation) -> Result<Value, ApiError> {
         let mut sums: Vec<_> = (0..self.choices).map(|_| Delta::default()).collect();
-        while let Some((index, delta)) = answer.next().await? {
+        while let Some((index, delta)) = generation.next().await? {
             sums[index].append(delta);
         }
         let choices = (sums.iter().enumerate())
             .map(|(index, sum)| self.choice(index, sum, "message", whole_message));
-        Ok(self.wrap(choices.collect(), Some(&answer)))
+        Ok(self.wrap(choices.collect(), Some(&generation)))
     }
 
-    /// An error is the last chunk.
-    pub fn chunks(self, answer: Answer) -> impl Stream<Item = Value> + Send + 'static {
+    /// The chunks of a streamed response. After an error, that is the last chunk.
+    pub fn chunks(self, generation: Generation) -> impl Stream<Item = Value> + Send + 'static {
         let roles: Vec<_> = (0..self.choices)
             .filter(|_| self.endpoint == Endpoint::Chat)
             .map(|index| {
@@ -62,15 +62,15 @@ impl Reply {
                 self.wrap(vec![choice], None)
             })
             .collect();
-        let rest = stream::unfold(Some((self, answer)), |state| async {
-            let (reply, mut answer) = state?;
-            match answer.next().await {
+        let rest = stream::unfold(Some((self, generation)), |state| async {
+            let (reply, mut generation) = state?;
+            match generation.next().await {
                 Ok(Some((index, delta))) => {
                     let choice = reply.choice(index, &delta, "delta", message_delta);
-                    Some((reply.wrap(vec![choice], None), Some((reply, answer))))
+                    Some((reply.wrap(vec![choice], None), Some((reply, generation))))
                 }
-                Ok(None) if reply.streams_usage => {
-                    Some((reply.wrap(Vec::new(), Some(&answer)), None))
+                Ok(None) if reply.includes_usage => {
+                    Some((reply.wrap(Vec::new(), Some(&generation)), None))
                 }
                 Ok(None) => None,
                 Err(error) => Some((error.body(), None)),
@@ -79,13 +79,13 @@ impl Reply {
         stream::iter(roles).chain(rest)
     }
 
-    fn wrap(&self, choices: Vec<Value>, finished: Option<&Answer>) -> Value {
+    fn wrap(&self, choices: Vec<Value>, finished: Option<&Generation>) -> Value {
         let mut reply = self.envelope.clone();
         reply["choices"] = choices.into();
-        reply["usage"] = json!(finished.map(|answer| json!({
+        reply["usage"] = json!(finished.map(|generation| json!({
             "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": answer.completion_tokens(),
-            "total_tokens": self.prompt_tokens + answer.completion_tokens(),
+            "completion_tokens": generation.completion_tokens,
+            "total_tokens": self.prompt_tokens + generation.completion_tokens,
         })));
         reply
     }
@@ -98,15 +98,15 @@ impl Reply {
         key: &str,
         message: fn(&Delta) -> Value,
     ) -> Value {
-        let positions = self.has_log_probs.then_some(&delta.positions[..]);
+        let entries = self.has_log_probs.then_some(&delta.log_probs[..]);
         let (key, content, log_probs) = match self.endpoint {
-            Endpoint::Chat => (key, message(delta), positions.map(chat_log_probs)),
-            Endpoint::Completions => ("text", json!(delta.content), positions.map(text_log_probs)),
+            Endpoint::Chat => (key, message(delta), entries.map(chat_log_probs)),
+            Endpoint::Completions => ("text", json!(delta.content), entries.map(text_log_probs)),
         };
-        let reason = delta.ending.map(|ending| match ending {
-            Ending::Stop => "stop",
-            Ending::Length => "length",
-            Ending::ToolCalls => "tool_calls",
+        let reason = delta.finish_reason.map(|finish_reason| match finish_reason {
+            FinishReason::Stop => "stop",
+            FinishReason::Length => "length",
+            FinishReason::ToolCalls => "tool_calls",
         });
         json!({"index": index, key: content, "logprobs": log_probs, "finish_reason": reason})
     }
@@ -146,32 +146,32 @@ fn tool_call(call: &ToolCall) -> Value {
     })
 }
 
-fn chat_log_probs(positions: &[Position]) -> Value {
-    let describe = |candidate: &Candidate| json!({"token": name(candidate), "logprob": candidate.log_prob, "bytes": candidate.bytes});
-    let entry = |position: &Position| {
-        let mut entry = describe(&position.drawn);
-        entry["top_logprobs"] = position.alternatives.iter().map(describe).collect();
+fn chat_log_probs(entries: &[LogProbs]) -> Value {
+    let describe = |candidate: &TokenLogProb| json!({"token": name(candidate), "logprob": candidate.log_prob, "bytes": candidate.bytes});
+    let entry = |at: &LogProbs| {
+        let mut entry = describe(&at.sampled);
+        entry["top_logprobs"] = at.alternatives.iter().map(describe).collect();
         entry
     };
-    json!({"content": Value::from_iter(positions.iter().map(entry)), "refusal": null})
+    json!({"content": Value::from_iter(entries.iter().map(entry)), "refusal": null})
 }
 
-/// The older form, in columns, where the alternatives always include the drawn token.
-fn text_log_probs(positions: &[Position]) -> Value {
-    let column = |cell: fn(&Position) -> Value| Value::from_iter(positions.iter().map(cell));
+/// The form of `/v1/completions`, in columns, where the alternatives include the sampled token.
+fn text_log_probs(entries: &[LogProbs]) -> Value {
+    let column = |cell: fn(&LogProbs) -> Value| Value::from_iter(entries.iter().map(cell));
     json!({
-        "tokens": column(|position| name(&position.drawn).into()),
-        "token_logprobs": column(|position| position.drawn.log_prob.into()),
-        "top_logprobs": column(|position| {
-            let all = position.alternatives.iter().chain([&position.drawn]);
+        "tokens": column(|at| name(&at.sampled).into()),
+        "token_logprobs": column(|at| at.sampled.log_prob.into()),
+        "top_logprobs": column(|at| {
+            let all = at.alternatives.iter().chain([&at.sampled]);
             Map::from_iter(all.map(|candidate| (name(candidate), candidate.log_prob.into()))).into()
         }),
-        "text_offset": column(|position| position.offset.into()),
+        "text_offset": column(|at| at.offset.into()),
     })
 }
 
 /// A part of a character is written as OpenAI does, so that different tokens keep different names.
-fn name(Candidate { bytes, .. }: &Candidate) -> String {
+fn name(TokenLogProb { bytes, .. }: &TokenLogProb) -> String {
     String::from_utf8(bytes.clone()).unwrap_or_else(|_| {
         let escaped: Vec<_> = bytes.iter().map(|byte| format!("\\x{byte:02x}")).collect();
         format!("bytes:{}", escaped.concat())

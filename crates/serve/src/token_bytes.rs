@@ -4,7 +4,7 @@ use ferl_base::Result;
 use ferl_data::Tokenizer;
 
 /// `is_first` matters to SentencePiece, which drops the space before a text's first word.
-pub fn spell(tokenizer: &Tokenizer, id: u32, is_first: bool) -> Result<Vec<u8>> {
+pub fn token_bytes(tokenizer: &Tokenizer, id: u32, is_first: bool) -> Result<Vec<u8>> {
     let alone = tokenizer.decode(&[id], false)?;
     if alone.contains(char::REPLACEMENT_CHARACTER) {
         let bytes = tokenizer.piece(id).and_then(|piece| raw_bytes(&piece));

@@ -1,9 +1,9 @@
 //! A request for completions, checked and in tokens.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use ferl_protocol::SamplingParams;
-use ferl_rollout::{Question, hermes};
+use ferl_rollout::{History, Question, hermes};
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -11,15 +11,14 @@ use serde_json::{Value, json};
 use super::chat::{Chat, template_error};
 use super::fields::Fields;
 use super::{ApiError, Endpoint, length, random};
-use crate::Model;
-use crate::choice::Reading;
-use crate::gateway::Line;
+use crate::ServedModel;
+use crate::choice::OutputOptions;
 
 const MAX_CHOICES: usize = 128;
 const MAX_ALTERNATIVES: usize = 20;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 1000;
-/// OpenAI's default for `/v1/completions`.
+/// OpenAI's default `max_tokens` for `/v1/completions`.
 const COMPLETION_TOKENS: usize = 16;
 /// Fields for OpenAI's own accounts and caches.
 const HARMLESS: [&str; 6] = [
@@ -31,16 +30,16 @@ const HARMLESS: [&str; 6] = [
     "user",
 ];
 
-pub struct Order {
+pub struct CompletionRequest {
     pub endpoint: Endpoint,
     pub prompts: Vec<Prompt>,
-    /// For each prompt.
+    /// The number of choices for each prompt.
     pub samples: usize,
     pub seed: u64,
-    pub reading: Reading,
+    pub options: OutputOptions,
     pub streams: bool,
-    pub streams_usage: bool,
-    /// An episode's chat.
+    pub includes_usage: bool,
+    /// In an episode, the chat as its history knows it.
     pub question: Option<Question>,
 }
 
@@ -57,17 +56,17 @@ struct Input {
     max_tokens: Option<usize>,
     default_tokens: usize,
     context: usize,
-    reading: Reading,
+    options: OutputOptions,
     question: Option<Question>,
 }
 
-impl Order {
-    /// An episode answers to any model's name, and keeps to its own budget of tokens.
+impl CompletionRequest {
+    /// An episode, given by its history, answers to any model's name and has its own token budget.
     pub fn read(
         endpoint: Endpoint,
         body: &[u8],
-        model: &Model,
-        episode: Option<&Line>,
+        model: &ServedModel,
+        episode: Option<&Mutex<History>>,
     ) -> Result<Self, ApiError> {
         let mut fields = serde_json::from_slice(body).map(Fields::new).map_err(|error| {
             let message = format!("the request is not a JSON object: {error}");
@@ -86,35 +85,20 @@ impl Order {
         check_choices(input.field, input.prompts.len() * samples)?;
         let params = sampling(&mut fields, model)?;
         let streams = fields.take("stream")?.unwrap_or(false);
-        let order = Self {
+        let request = Self {
             endpoint,
             prompts: (input.prompts.iter())
                 .map(|ids| input.prompt(ids, &params, model))
                 .collect::<Result<_, _>>()?,
             samples,
             seed: (fields.take::<i64>("seed")?).map_or_else(random, i64::cast_unsigned),
-            reading: input.reading,
+            options: input.options,
             question: input.question,
             streams,
-            streams_usage: streams_usage(&mut fields, streams)?,
+            includes_usage: includes_usage(&mut fields, streams)?,
         };
-        for (name, neutral) in [
-            ("best_of", json!(samples)),
-            ("echo", json!(false)),
-            ("frequency_penalty", json!(0)),
-            ("logit_bias", json!({})),
-            ("min_p", json!(0)),
-            ("modalities", json!(["text"])),
-            ("presence_penalty", json!(0)),
-            ("repetition_penalty", json!(1)),
-            ("response_format", json!({"type": "text"})),
-            ("store", json!(false)),
-            ("suffix", json!("")),
-        ] {
-            fields.allow_only(name, neutral)?;
-        }
-        fields.finish(&HARMLESS)?;
-        Ok(order)
+        refuse_unsupported(fields, samples)?;
+        Ok(request)
     }
 
     pub fn choices(&self) -> usize {
@@ -125,12 +109,13 @@ impl Order {
 impl Input {
     fn chat(
         fields: &mut Fields,
-        model: &Model,
+        model: &ServedModel,
         context: usize,
-        episode: Option<&Line>,
+        episode: Option<&Mutex<History>>,
     ) -> Result<Self, ApiError> {
         let (chat, tokenizer) = (Chat::read(fields, context, episode.is_some())?, &model.tokenizer);
-        let question = episode.map(|line| line.history().ask(&chat.messages, &chat.tools));
+        let history = episode.map(|it| it.lock().unwrap_or_else(PoisonError::into_inner));
+        let question = history.map(|mut history| history.ask(&chat.messages, &chat.tools));
         let question = question.transpose().map_err(template_error)?;
         let ids = match &question {
             Some(question) => question.ids.to_vec(),
@@ -153,6 +138,7 @@ impl Input {
         };
         let older = fields.within("max_tokens", 1..=context)?;
         let newer = fields.within("max_completion_tokens", 1..=context)?;
+        let stops = stops(fields)?;
         Ok(Self {
             field: "messages",
             prompts: vec![ids],
@@ -160,17 +146,15 @@ impl Input {
             default_tokens: context,
             context,
             question,
-            reading: Reading {
-                stops: stops(fields)?,
-                log_probs,
-                max_calls,
-                in_reasoning,
-                is_message: true,
-            },
+            options: OutputOptions { stops, log_probs, max_calls, in_reasoning, is_message: true },
         })
     }
 
-    fn completions(fields: &mut Fields, model: &Model, context: usize) -> Result<Self, ApiError> {
+    fn completions(
+        fields: &mut Fields,
+        model: &ServedModel,
+        context: usize,
+    ) -> Result<Self, ApiError> {
         let prompts = match fields.require_value("prompt")? {
             Value::Array(items) if items.first().is_some_and(|first| !first.is_number()) => items,
             one => vec![one],
@@ -193,7 +177,7 @@ impl Input {
             default_tokens: COMPLETION_TOKENS,
             context,
             question: None,
-            reading: Reading {
+            options: OutputOptions {
                 stops: stops(fields)?,
                 log_probs: fields.within("logprobs", 0..=MAX_ALTERNATIVES)?,
                 max_calls: 0,
@@ -208,7 +192,7 @@ impl Input {
         &self,
         ids: &[u32],
         params: &SamplingParams,
-        model: &Model,
+        model: &ServedModel,
     ) -> Result<Prompt, ApiError> {
         let invalid = |message: String| ApiError::invalid(self.field, message);
         let (vocabulary, context) = (model.vocabulary, self.context);
@@ -223,14 +207,29 @@ impl Input {
             let needs = format!("{} for the prompt and {wanted} for the response", ids.len());
             return Err(length::exceeded(self.field, context, &needs));
         }
-        Ok(Prompt {
-            ids: ids.into(),
-            params: SamplingParams {
-                max_tokens: self.max_tokens.unwrap_or(self.default_tokens.min(room)),
-                ..params.clone()
-            },
-        })
+        let max_tokens = self.max_tokens.unwrap_or(self.default_tokens.min(room));
+        Ok(Prompt { ids: ids.into(), params: SamplingParams { max_tokens, ..params.clone() } })
     }
+}
+
+/// Refuses the fields that are left, unless their values change nothing.
+fn refuse_unsupported(mut fields: Fields, samples: usize) -> Result<(), ApiError> {
+    for (name, neutral) in [
+        ("best_of", json!(samples)),
+        ("echo", json!(false)),
+        ("frequency_penalty", json!(0)),
+        ("logit_bias", json!({})),
+        ("min_p", json!(0)),
+        ("modalities", json!(["text"])),
+        ("presence_penalty", json!(0)),
+        ("repetition_penalty", json!(1)),
+        ("response_format", json!({"type": "text"})),
+        ("store", json!(false)),
+        ("suffix", json!("")),
+    ] {
+        fields.allow_only(name, neutral)?;
+    }
+    fields.finish(&HARMLESS)
 }
 
 fn check_choices(field: &str, choices: usize) -> Result<(), ApiError> {
@@ -241,8 +240,8 @@ fn check_choices(field: &str, choices: usize) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// `max_tokens` is set for each prompt.
-fn sampling(fields: &mut Fields, model: &Model) -> Result<SamplingParams, ApiError> {
+/// The parameters that all prompts share. `max_tokens` is set later, for each prompt.
+fn sampling(fields: &mut Fields, model: &ServedModel) -> Result<SamplingParams, ApiError> {
     let temperature = fields.within("temperature", 0.0..=2.0)?.unwrap_or(1.0);
     // As in vLLM, 0 and -1 both keep every token.
     let top_k = fields.within("top_k", -1..=i32::MAX)?;
@@ -275,7 +274,7 @@ fn stops(fields: &mut Fields) -> Result<Arc<[String]>, ApiError> {
     Ok(stops.into())
 }
 
-fn streams_usage(fields: &mut Fields, streams: bool) -> Result<bool, ApiError> {
+fn includes_usage(fields: &mut Fields, streams: bool) -> Result<bool, ApiError> {
     let Some(options) = fields.take::<Value>("stream_options")? else {
         return Ok(false);
     };
@@ -283,8 +282,8 @@ fn streams_usage(fields: &mut Fields, streams: bool) -> Result<bool, ApiError> {
         return Err(fields.invalid("stream_options", "this needs `stream` to be true"));
     }
     let mut options = fields.inner("stream_options", options)?;
-    let streams_usage = options.take("include_usage")?.unwrap_or(false);
+    let includes_usage = options.take("include_usage")?.unwrap_or(false);
     options.allow_only("include_obfuscation", json!(false))?;
     options.finish(&[])?;
-    Ok(streams_usage)
+    Ok(includes_usage)
 }
