@@ -1,7 +1,7 @@
 //! `ferl serve`: joins a loaded model to the server.
 
 use ferl_base::{Error, Result};
-use ferl_serve::{Access, ServedModel, Server};
+use ferl_serve::{Access, Server};
 use ferl_train::{Host, Reporter};
 
 use crate::Terminal;
@@ -23,21 +23,16 @@ pub fn serve(options: Serve, host: &dyn Host, terminal: &Terminal) -> Result<()>
     }
     let context = options.max_model_len.map(|tokens| tokens as usize);
     let dtype = options.dtype.map(Into::into);
-    let mut served = ferl_train::load_to_serve(&options.model, context, dtype, host, terminal)?;
-    let model = ServedModel {
-        name: options.served_model_name.unwrap_or(options.model),
-        tokenizer: served.tokenizer.into(),
-        stop_tokens: served.eos_ids,
-        vocabulary: served.vocabulary,
-        context: served.context,
-    };
+    let (mut worker, mut model) =
+        ferl_train::load_to_serve(&options.model, context, dtype, host, terminal)?;
+    model.name = options.served_model_name.unwrap_or(options.model);
     // Asking also tells the host that from here on a signal is ours to act on.
     if host.is_interrupted() {
         return Ok(());
     }
     terminal.note(&format!("Serving {}. Ctrl-C stops it.", model.name));
     terminal.print(&format!("http://{address}/v1"));
-    server.run(model, access, &mut *served.worker, || host.is_interrupted())
+    server.run(model, access, &mut *worker, || host.is_interrupted())
 }
 
 /// An empty key, as from a shell variable that is not set, must not leave the server open.

@@ -2,14 +2,13 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use ferl_base::{Error, Purpose, Result, Stream};
 use ferl_protocol::{Generate, Report, StreamingSampler, Token};
-use ferl_rollout::History;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::choice::Delta;
@@ -33,10 +32,6 @@ pub fn channel() -> (Arc<dyn Backend>, Engine) {
 struct EngineClient(mpsc::Sender<Command>);
 
 impl Backend for EngineClient {
-    fn history(&self) -> Option<&Mutex<History>> {
-        None
-    }
-
     fn submit(&self, request: &CompletionRequest, first_id: u64) -> Box<dyn TokenStream> {
         let random = Stream::new(request.seed, Purpose::Sampling);
         let mut streams = (0..).map(|choice| random.child(choice));

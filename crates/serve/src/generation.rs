@@ -15,7 +15,10 @@ use crate::openai::{ApiError, CompletionRequest};
 /// What samples the tokens: the engine of `ferl serve`, or an episode in training.
 pub trait Backend: Send + Sync {
     /// An episode's earlier turns. The engine has none.
-    fn history(&self) -> Option<&Mutex<History>>;
+    fn history(&self) -> Option<&Mutex<History>> {
+        None
+    }
+
     /// The ids from `first_id` on, one for each choice, are the request's own.
     fn submit(&self, request: &CompletionRequest, first_id: u64) -> Box<dyn TokenStream>;
 }

@@ -10,18 +10,17 @@ use ferl_runs::{Checkpoint, SavedModel};
 pub(crate) trait CheckpointExt {
     /// The role's folder, if the checkpoint has one.
     fn role(&self, role: Role) -> Option<PathBuf>;
-    /// Gives chat templates the run's first date, so that its prompts stay the same on any later day.
-    fn restore_date(&self, tokenizer: &mut Tokenizer) -> Result<()>;
 }
 
 impl CheckpointExt for Checkpoint {
     fn role(&self, role: Role) -> Option<PathBuf> {
         self.model(role.name())
     }
+}
 
-    fn restore_date(&self, tokenizer: &mut Tokenizer) -> Result<()> {
-        self.template_date.as_ref().map_or(Ok(()), |date| tokenizer.set_date(date))
-    }
+/// Gives chat templates a resumed run's first date, so that its prompts are the same on any day.
+pub(crate) fn restore_date(resume: Option<&Checkpoint>, tokenizer: &mut Tokenizer) -> Result<()> {
+    resume.iter().flat_map(|it| &it.template_date).try_for_each(|date| tokenizer.set_date(date))
 }
 
 pub(crate) fn saved_model(role: Role, keep: Option<usize>) -> SavedModel {

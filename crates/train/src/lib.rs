@@ -26,5 +26,5 @@ pub use host::{Download, Host, Logger, Ray};
 pub use job::{Ending, Job, Outcome, Progress, Reporter, Summary, ValidationSample};
 pub use model_commands::{export, log_probs};
 pub use rl::{evaluate, train};
-pub use serving::{Served, load_to_serve};
+pub use serving::load_to_serve;
 pub use sft::sft;

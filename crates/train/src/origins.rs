@@ -1,7 +1,6 @@
 //! The models that a run began from. A resume still takes the config, the tokenizer, a fixed
 //! reference and LoRA's base from them, so they may move, but must be the same models.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 

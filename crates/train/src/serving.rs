@@ -2,9 +2,9 @@
 
 use ferl_base::{Error, Result};
 use ferl_config::{Dtype, ModelSettings};
-use ferl_data::Tokenizer;
 use ferl_model::Output;
 use ferl_protocol::{Role, Worker};
+use ferl_serve::ServedModel;
 
 use crate::plan::{self, Hardware, HardwareHints, Models, SamplingLoad, Workload};
 use crate::{Host, Reporter, Summary};
@@ -13,17 +13,6 @@ use crate::{Host, Reporter, Summary};
 const USUAL_CONTEXT: usize = 16_384;
 const MAX_SEQUENCES: usize = 256;
 
-/// A loaded model, with what a server must know of it.
-pub struct Served {
-    pub worker: Box<dyn Worker>,
-    pub tokenizer: Tokenizer,
-    pub eos_ids: Vec<u32>,
-    /// The number of embeddings.
-    pub vocabulary: usize,
-    /// The most tokens in a sequence.
-    pub context: usize,
-}
-
 /// `model` is a hub name, or the folder of a model, an adapter, a checkpoint or a run.
 pub fn load_to_serve(
     model: &str,
@@ -31,13 +20,13 @@ pub fn load_to_serve(
     dtype: Option<Dtype>,
     host: &dyn Host,
     reporter: &dyn Reporter,
-) -> Result<Served> {
+) -> Result<(Box<dyn Worker>, ServedModel)> {
     let settings = ModelSettings { path: model.into(), ..Default::default() };
     let mut models = Models::default();
     models.add(Role::Actor, "model", &settings, Output::Tokens, false, host)?;
     let tokenizer = models.tokenizer(Role::Actor, None, &Default::default())?;
     let folder = &models.actor().folder;
-    let eos_ids = models.eos_ids(&tokenizer);
+    let stop_tokens = models.eos_ids(&tokenizer);
     let vocabulary = folder.architecture.vocabulary;
     let context = context.unwrap_or(folder.architecture.max_positions.min(USUAL_CONTEXT));
 
@@ -64,5 +53,7 @@ pub fn load_to_serve(
         Error::new(model, &error.problems()[0].cause, remedy)
     })?;
     reporter.summary(&summary);
-    Ok(Served { worker: models.load(&spec, host)?, tokenizer, eos_ids, vocabulary, context })
+    let (name, tokenizer) = (model.into(), tokenizer.into());
+    let served = ServedModel { name, tokenizer, stop_tokens, vocabulary, context };
+    Ok((models.load(&spec, host)?, served))
 }

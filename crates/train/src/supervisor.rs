@@ -148,13 +148,12 @@ impl<'a> Supervisor<'a> {
     pub fn check_folder(&self) -> Result<()> {
         let (cause, remedy) = match self.locate_folder() {
             found if found == self.folder => return Ok(()),
-            Some(moved) => (
-                format!("it was moved to {} during the run", moved.display()),
-                format!(
-                    "move it back, or go on with trainer.default_local_dir={}",
-                    moved.display()
-                ),
-            ),
+            Some(moved) => {
+                let moved = moved.display();
+                let remedy =
+                    format!("move it back, or go on with trainer.default_local_dir={moved}");
+                (format!("it was moved to {moved} during the run"), remedy)
+            }
             None => (
                 "it was removed, or moved to another disk, during the run".into(),
                 "if there is a copy, go on with trainer.default_local_dir set to that".into(),
@@ -173,6 +172,7 @@ impl<'a> Supervisor<'a> {
         self.loggers.borrow().is_some()
     }
 
+    /// Fails if a worker has been lost, after which nothing can be saved.
     pub fn check_workers(&self) -> Result<()> {
         self.crew.borrow().as_ref().map_or(Ok(()), Crew::check)
     }
@@ -307,9 +307,7 @@ impl<'a> Supervisor<'a> {
     }
 
     fn record_fault(&self, fault: &Fault, position: Position, is_restarted: bool) -> Result<()> {
-        let Some(folder) = &self.locate_folder() else {
-            return Ok(());
-        };
+        let Some(folder) = &self.locate_folder() else { return Ok(()) };
         let mut record = fault.record();
         record["time"] = json!(Local::now().to_rfc3339_opts(SecondsFormat::Millis, false));
         (record["step"], record["phase"]) = (json!(position.step), json!(position.phase));

@@ -21,7 +21,7 @@ pub(crate) trait Trainer {
 pub(crate) fn run_loop(trainer: &mut dyn Trainer, mut run: Run) -> Result<Outcome> {
     let taken = take_steps(trainer, &mut run);
     if taken.is_err() {
-        run.check_workers()?;
+        run.supervisor.check_workers()?;
     }
     let error = match taken {
         Ok(()) => return Ok(run.finish(Ending::Finished)),
@@ -36,7 +36,8 @@ pub(crate) fn run_loop(trainer: &mut dyn Trainer, mut run: Run) -> Result<Outcom
                 Ok(()) => run.suggest_rollback(),
                 Err(unsaved) => {
                     // A lost worker is reported in place of whatever error is returned.
-                    let shown = if run.check_workers().is_ok() { &unsaved } else { &error };
+                    let shown =
+                        if run.supervisor.check_workers().is_ok() { &unsaved } else { &error };
                     run.reporter.warn(&shown.to_string());
                     run.report_last_checkpoint();
                 }
@@ -49,7 +50,7 @@ pub(crate) fn run_loop(trainer: &mut dyn Trainer, mut run: Run) -> Result<Outcom
         }
     };
     // A file that could not be written is only a symptom of a folder that has moved.
-    run.check_folder().and(Err(error))
+    run.supervisor.check_folder().and(Err(error))
 }
 
 fn take_steps(trainer: &mut dyn Trainer, run: &mut Run) -> Result<(), Halt> {
@@ -65,7 +66,7 @@ fn take_steps(trainer: &mut dyn Trainer, run: &mut Run) -> Result<(), Halt> {
     }
     while run.step < schedule.total_steps && !schedule.only_validate {
         run.check_interrupt()?;
-        run.check_folder().map_err(Halt::Stopped)?;
+        run.supervisor.check_folder().map_err(Halt::Stopped)?;
         let step = run.begin_step();
         let mut metrics = step_with_mfu(trainer, step, run)?;
         let pruned = run.complete(step, &metrics);
@@ -81,7 +82,7 @@ fn take_steps(trainer: &mut dyn Trainer, run: &mut Run) -> Result<(), Halt> {
         }
         let saved = save_if_due(trainer, run, &mut metrics, validated.is_ok());
         if saved.is_err() {
-            run.check_workers()?;
+            run.supervisor.check_workers()?;
         }
         let logged = run.log(metrics);
         saved?;
@@ -118,7 +119,7 @@ fn save_if_due(
     let save = || run.save(trainer.state(), &so_far, is_rolling).and_then(|()| run.prune());
     match metrics.time("save_checkpoint", save) {
         // Nobody asked for a rolling checkpoint, so a full disk is no reason to stop.
-        Err(error) if is_rolling && run.check_workers().is_ok() => {
+        Err(error) if is_rolling && run.supervisor.check_workers().is_ok() => {
             run.reporter.warn(&format!("the rolling checkpoint was not renewed: {error}"));
             Ok(())
         }

@@ -111,8 +111,6 @@ struct Components {
 struct Training {
     data: TrainingData,
     algorithm: Algorithm,
-    /// The actor's weights are copied to the reference at every multiple of this step.
-    reference_period: Option<usize>,
 }
 
 /// The driver's part of a checkpoint.
@@ -131,11 +129,11 @@ impl Trainer for RlTrainer {
     fn step(&mut self, step: u64, run: &mut Run) -> Result<Metrics, Halt> {
         let Components { settings, collector, episodes, failures, eos_ids, training, .. } =
             &mut self.components;
-        let Training { data, algorithm, reference_period } =
-            training.as_mut().expect("a run that trains");
+        let Training { data, algorithm } = training.as_mut().expect("a run that trains");
         let (worker, needs) = (self.worker.as_mut(), algorithm.needs());
         let (start, mut metrics) = (Instant::now(), Metrics::new());
 
+        let reference_period = settings.trainer.ref_update_freq.filter(|_| needs.reference);
         if reference_period.is_some_and(|period| step.is_multiple_of(period as u64)) {
             worker.copy(Role::Actor, Role::Reference)?;
         }
@@ -186,11 +184,8 @@ impl Trainer for RlTrainer {
     }
 
     fn state(&mut self) -> TrainerState<'_> {
-        let training = self.components.training.as_ref();
-        let state = training.map(|training| State {
-            cursor: training.data.cursor,
-            algorithm: training.algorithm.state(),
-        });
+        let state = (self.components.training.as_ref())
+            .map(|it| State { cursor: it.data.cursor, algorithm: it.algorithm.state() });
         (self.worker.as_mut(), json!(state))
     }
 }

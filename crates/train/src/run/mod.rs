@@ -16,7 +16,7 @@ use ferl_runs::{Alerts, Checkpoint, FileDigest, Fingerprints, RunFolder, Schedul
 use serde_json::Value;
 
 use self::divergence::SkippedUpdates;
-pub(crate) use self::plan::{RunPlan, announce, resumed_epochs};
+pub(crate) use self::plan::{RunPlan, announce, passed, resumed_epochs};
 use crate::checkpoint::saved_roles;
 use crate::loggers::Loggers;
 use crate::origins::fingerprints;
@@ -52,7 +52,7 @@ pub(crate) struct Run<'a> {
     /// Whether that step's validation is due and has not ended.
     pub owes_validation: bool,
     pub skipped: SkippedUpdates,
-    supervisor: &'a Supervisor<'a>,
+    pub supervisor: &'a Supervisor<'a>,
     /// `None` for an evaluation, which leaves nothing behind.
     folder: Option<RunFolder>,
     writer: Option<CheckpointWriter>,
@@ -154,7 +154,7 @@ impl<'a> Run<'a> {
     /// Shows progress, and says whether to go on. A wait for rewards must not hide a lost worker.
     pub fn poll(&self, phase: &'static str, done: usize, of: usize) -> ControlFlow<()> {
         self.show(phase, Some((done, of)));
-        if self.supervisor.host.is_interrupted() || self.check_workers().is_err() {
+        if self.supervisor.host.is_interrupted() || self.supervisor.check_workers().is_err() {
             return ControlFlow::Break(());
         }
         ControlFlow::Continue(())
@@ -162,16 +162,6 @@ impl<'a> Run<'a> {
 
     pub fn check_interrupt(&self) -> Result<(), Halt> {
         if self.supervisor.host.is_interrupted() { Err(Halt::Interrupted) } else { Ok(()) }
-    }
-
-    /// Fails if a worker has been lost, after which nothing can be saved.
-    pub fn check_workers(&self) -> Result<()> {
-        self.supervisor.check_workers()
-    }
-
-    /// Fails if the run's folder has been moved or removed.
-    pub fn check_folder(&self) -> Result<()> {
-        self.supervisor.check_folder()
     }
 
     /// Finds the run's folder again if it has been moved. Fails if it has been removed.
@@ -216,7 +206,7 @@ impl<'a> Run<'a> {
 
     /// After a validation has failed, leaves it for the resumed run.
     pub fn defer_validation(&mut self) -> Result<()> {
-        self.check_workers()?;
+        self.supervisor.check_workers()?;
         self.owes_validation = true;
         let step = self.step;
         self.reporter.note(&format!("Step {step} will be validated when the run is resumed."));
@@ -292,11 +282,10 @@ impl<'a> Run<'a> {
         match self.checkpoint() {
             _ if self.schedule.only_validate => {}
             Some((step, path)) => {
-                let kind = if self.earlier_good_checkpoint().is_some() { "" } else { " good" };
-                self.reporter.note(&format!(
-                    "The last{kind} checkpoint is of step {step}, in {}. {GOES_ON}",
-                    path.display()
-                ));
+                let earlier = self.folder.as_ref().and_then(RunFolder::earlier_good_checkpoint);
+                let kind = if earlier.is_some() { "" } else { " good" };
+                let last = format!("The last{kind} checkpoint is of step {step}");
+                self.reporter.note(&format!("{last}, in {}. {GOES_ON}", path.display()));
                 self.suggest_rollback();
             }
             None if self.step > 0 => self.reporter.note("No step has been saved."),
@@ -304,14 +293,11 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// The last good checkpoint, if that is not the newest.
-    fn earlier_good_checkpoint(&self) -> Option<(u64, PathBuf)> {
-        self.folder.as_ref()?.earlier_good_checkpoint()
-    }
-
     /// Names the last good checkpoint of a failed run, whose newest one may hold diverged weights.
     pub fn suggest_rollback(&self) {
-        if let Some((step, path)) = self.earlier_good_checkpoint() {
+        if let Some((step, path)) =
+            self.folder.as_ref().and_then(RunFolder::earlier_good_checkpoint)
+        {
             self.reporter.note(&format!(
                 "If the weights have diverged, go back to step {step}, the last that went on to give a \
                  finite step: trainer.resume_mode=resume_path trainer.resume_from_path={}",

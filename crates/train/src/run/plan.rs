@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferl_base::{Bytes, Error, Result};
+use ferl_base::{Bytes, Error, Problem, Result};
 use ferl_config::ResumeMode;
 use ferl_data::Tokenizer;
 use ferl_runs::{Checkpoint, Cursor, RunSpec, Schedule};
@@ -22,6 +22,11 @@ pub(crate) struct RunPlan {
     pub profile: bool,
     pub tokenizer: Arc<Tokenizer>,
     pub origins: Vec<Origin>,
+}
+
+/// The result of a check, which must be there once no problem has been found.
+pub(crate) fn passed<T>(result: Option<T>) -> Result<T> {
+    result.ok_or_else(|| Error::internal("plan", "a check failed without a problem"))
 }
 
 /// `epochs`, counting the rows that were trained on up to the checkpoint.
@@ -60,12 +65,12 @@ impl RunPlan {
 
     /// Refuses a checkpoint of other models. One that the user has named goes to `warn` instead.
     pub(super) fn check_origins(&self, warn: impl FnOnce(Error)) -> Result<()> {
-        match self.spec.resume.as_ref().map(|checkpoint| origins::check(&self.origins, checkpoint))
-        {
-            Some(Err(error)) if self.spec.resume_mode == ResumeMode::ResumePath => warn(error),
-            Some(Err(error)) => return Err(error),
-            _ => {}
+        let Some(checkpoint) = &self.spec.resume else { return Ok(()) };
+        let checked = origins::check(&self.origins, checkpoint);
+        if self.spec.resume_mode != ResumeMode::ResumePath {
+            return checked;
         }
+        checked.unwrap_or_else(warn);
         Ok(())
     }
 
@@ -94,12 +99,12 @@ pub(crate) fn announce(
 ) -> Result<Option<Outcome>> {
     let reporter = supervisor.reporter;
     if supervisor.is_restart() {
-        reporter.note(&match run.and_then(|run| run.spec.resume.as_ref()) {
-            Some(Checkpoint { step, path, .. }) => {
-                format!("Going on after step {step}, from {}.", path.display())
-            }
-            None => "There is no checkpoint, so this goes back to the start.".into(),
-        });
+        let resume = run.and_then(|run| run.spec.resume.as_ref());
+        let note = resume
+            .map(|it| format!("Going on after step {}, from {}.", it.step, it.path.display()));
+        reporter.note(
+            note.as_deref().unwrap_or("There is no checkpoint, so this goes back to the start."),
+        );
         return Ok(None);
     }
     if let Some(run) = run {
@@ -116,16 +121,11 @@ pub(crate) fn announce(
                 metrics: checkpoint.metrics(),
             }));
         }
-        run.check_origins(|error| {
-            for problem in error.problems() {
-                reporter.warn(&format!("{}: {}", problem.subject, problem.cause));
-            }
-        })?;
+        let warn = |it: &Problem| reporter.warn(&format!("{}: {}", it.subject, it.cause));
+        run.check_origins(|error| error.problems().iter().for_each(warn))?;
     }
     reporter.summary(summary);
-    if let Some(run) = run {
-        run.warn_of_a_full_disk(models, reporter);
-    }
+    run.inspect(|run| run.warn_of_a_full_disk(models, reporter));
     Ok(is_dry_run.then(|| {
         models.warn_of_bad_files(reporter);
         Outcome::empty(Ending::DryRun)

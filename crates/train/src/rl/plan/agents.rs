@@ -9,7 +9,7 @@ use ferl_config::{PromptFormat, Settings};
 use ferl_data::{PromptSet, Reads, Routing, SINGLE_TURN, TOOL_AGENT, Tokenizer, tool_name};
 use ferl_reward::Launcher;
 use ferl_rollout::{Agents, Gateway};
-use ferl_serve::{AgentGateway, Model};
+use ferl_serve::{AgentGateway, ServedModel};
 use ferl_worker::machine;
 use serde_json::json;
 
@@ -24,7 +24,47 @@ pub(super) fn load(
     launcher: &Launcher,
 ) -> Result<(Option<Agents>, Routing)> {
     let (agent, multi_turn) = (&settings.rollout.agent, &settings.rollout.multi_turn);
-    let setup = Setup {
+    let setup = host_setup(settings, models, tokenizer);
+    let default_agent = agent.default_agent_loop.clone();
+    let mut routing = Routing { default_agent, ..Routing::default() };
+    // An agent function calls a port on the driver's loopback address.
+    let may_call_back = agent.function.is_some() || agent.agent_loop_config_path.is_some();
+    let files =
+        [&setup.tool_config_path, &setup.function_tool_path, &setup.interaction_config_path];
+    if files.into_iter().all(Option::is_none) && agent.environment.is_none() && !may_call_back {
+        return check_default(&routing).map(|()| (None, routing));
+    }
+
+    let limits = Limits {
+        processes: agent.num_workers.unwrap_or(8).min(machine::cores()),
+        call_timeout_s: multi_turn.tool_timeout_s,
+        episode_timeout_s: agent.timeout_s,
+    };
+    let launcher = if may_call_back { launcher.staying_here() } else { launcher.clone() };
+    let hosts = Hosts::start(&launcher, setup, limits)?;
+    let catalogue = hosts.catalogue();
+    routing.tools = catalogue.tools.clone().into();
+    routing.interactions = catalogue.interactions.clone();
+    routing.agents.extend(catalogue.agents.iter().map(|(name, kind)| {
+        (name.clone(), if matches!(kind, Kind::Loop) { Reads::Prompt } else { Reads::Nothing })
+    }));
+    check_default(&routing)?;
+    let has = |wanted: fn(&Kind) -> bool| catalogue.agents.iter().any(|(_, kind)| wanted(kind));
+    let has_plugins = !routing.tools.is_empty() || !routing.interactions.is_empty();
+    if has_plugins || has(|kind| !matches!(kind, Kind::Loop)) {
+        check_template(settings, tokenizer, &routing)?;
+    }
+
+    let model = served_model(settings, models, tokenizer.clone());
+    let vocabulary = model.vocabulary;
+    let gateway = has(|kind| matches!(kind, Kind::Function)).then(|| AgentGateway::start(model));
+    let gateway = gateway.transpose()?.map(|gateway| Box::new(gateway) as Box<dyn Gateway>);
+    Ok((Some(Agents::new(hosts, gateway, settings, tokenizer.clone(), vocabulary)), routing))
+}
+
+fn host_setup(settings: &Settings, models: &Models, tokenizer: &Tokenizer) -> Setup {
+    let (agent, multi_turn) = (&settings.rollout.agent, &settings.rollout.multi_turn);
+    Setup {
         tool_config_path: multi_turn.tool_config_path.clone(),
         function_tool_path: multi_turn.function_tool_path.clone(),
         interaction_config_path: multi_turn.interaction_config_path.clone(),
@@ -36,59 +76,14 @@ pub(super) fn load(
         template_arguments: tokenizer.template_arguments().clone(),
         template_date: Some(tokenizer.date()),
         settings: json!(settings),
-    };
-    let mut routing =
-        Routing { default_agent: agent.default_agent_loop.clone(), ..Routing::default() };
-    let files = [
-        &setup.tool_config_path,
-        &setup.function_tool_path,
-        &setup.interaction_config_path,
-        &setup.agent_loop_config_path,
-    ];
-    if files.into_iter().all(Option::is_none)
-        && agent.environment.is_none()
-        && agent.function.is_none()
-    {
-        return check_default(&routing).map(|()| (None, routing));
     }
+}
 
-    let limits = Limits {
-        processes: agent.num_workers.unwrap_or(8).min(machine::cores()),
-        call_timeout_s: multi_turn.tool_timeout_s,
-        episode_timeout_s: agent.timeout_s,
-    };
-    // An agent function calls a port on the driver's loopback address.
-    let may_call_back = agent.function.is_some() || agent.agent_loop_config_path.is_some();
-    let launcher = if may_call_back { launcher.staying_here() } else { launcher.clone() };
-    let hosts = Hosts::start(&launcher, setup, limits)?;
-    let catalogue = hosts.catalogue();
-    routing.tools = catalogue.tools.clone().into();
-    routing.interactions = catalogue.interactions.clone();
-    routing.agents.extend(catalogue.agents.iter().map(|(name, kind)| {
-        (name.clone(), if matches!(kind, Kind::Loop) { Reads::Prompt } else { Reads::Nothing })
-    }));
-    check_default(&routing)?;
-    let has = |wanted: fn(&Kind) -> bool| catalogue.agents.iter().any(|(_, kind)| wanted(kind));
-    if has(|kind| !matches!(kind, Kind::Loop))
-        || !routing.tools.is_empty()
-        || !routing.interactions.is_empty()
-    {
-        check_template(settings, tokenizer, &routing)?;
-    }
-
+fn served_model(settings: &Settings, models: &Models, tokenizer: Arc<Tokenizer>) -> ServedModel {
+    let (name, stop_tokens) = (settings.model.path.clone(), models.eos_ids(&tokenizer));
     let vocabulary = models.actor().folder.architecture.vocabulary;
-    let serve = || {
-        AgentGateway::start(Model {
-            name: settings.model.path.clone(),
-            tokenizer: tokenizer.clone(),
-            stop_tokens: models.eos_ids(tokenizer),
-            vocabulary,
-            context: settings.data.max_prompt_length + settings.data.max_response_length,
-        })
-    };
-    let gateway = has(|kind| matches!(kind, Kind::Function)).then(serve).transpose()?;
-    let gateway = gateway.map(|gateway| Box::new(gateway) as Box<dyn Gateway>);
-    Ok((Some(Agents::new(hosts, gateway, settings, tokenizer.clone(), vocabulary)), routing))
+    let context = settings.data.max_prompt_length + settings.data.max_response_length;
+    ServedModel { name, tokenizer, stop_tokens, vocabulary, context }
 }
 
 fn check_default(routing: &Routing) -> Result<()> {

@@ -15,7 +15,7 @@ use ferl_runs::{Checkpoint, ResumeSettings, find_resume};
 use serde_json::{Map, json};
 
 use super::{Mode, agents};
-use crate::checkpoint::CheckpointExt;
+use crate::checkpoint::{CheckpointExt, restore_date};
 use crate::plan::{self, Epochs, Models, PassHints, Rows, SamplingLoad, Workload};
 use crate::run::resumed_epochs;
 use crate::supervisor::Supervisor;
@@ -94,11 +94,10 @@ fn check_reads_no_field(Settings { algorithm, reward, .. }: &Settings) -> Result
 fn restore_templates(checked: &mut Checked, resolved: &Resolved<Settings>) -> Result<()> {
     let Some(actor) = checked.tokenizer.as_mut().and_then(Arc::get_mut) else { return Ok(()) };
     actor.store_arguments(&resolved.shown()["data"]["apply_chat_template_kwargs"]);
-    let Some(checkpoint) = &checked.resume else { return Ok(()) };
     if let Some(Judge::Model { tokenizer, .. }) = &mut checked.judge {
-        checkpoint.restore_date(tokenizer)?;
+        restore_date(checked.resume.as_ref(), tokenizer)?;
     }
-    checkpoint.restore_date(actor)
+    restore_date(checked.resume.as_ref(), actor)
 }
 
 impl<'a> Planner<'a> {

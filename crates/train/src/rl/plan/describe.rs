@@ -44,12 +44,9 @@ fn describe_prompts(prompts: &PromptSet) -> String {
     if summary.lengths.longest == 0 {
         return format!("{}, whose agents make the prompts", count(summary.rows, "row"));
     }
-    let mut line = format!(
-        "{} of {:.0} tokens on average, at most {}",
-        count(summary.rows, "prompt"),
-        summary.lengths.mean(),
-        summary.lengths.longest
-    );
+    let (rows, lengths) = (count(summary.rows, "prompt"), &summary.lengths);
+    let mut line =
+        format!("{rows} of {:.0} tokens on average, at most {}", lengths.mean(), lengths.longest);
     if summary.checked < summary.rows {
         line += &format!(" (in the first {})", summary.checked);
     }

@@ -5,7 +5,7 @@ mod checks;
 mod describe;
 pub(super) mod evaluation;
 
-use ferl_base::{Error, Problems, Result};
+use ferl_base::{Problems, Result};
 use ferl_config::{Resolved, ResumeMode, Settings};
 use ferl_data::PromptSet;
 use ferl_protocol::{Role, WorkerSpec};
@@ -21,7 +21,7 @@ use super::collect::TrainingData;
 use super::{Components, State, Training};
 use crate::checkpoint::saved_model;
 use crate::plan::Models;
-use crate::run::RunPlan;
+use crate::run::{RunPlan, passed};
 use crate::supervisor::Supervisor;
 use crate::{Job, Summary};
 
@@ -68,16 +68,15 @@ impl RlPlan {
         }
         summary.add_settings(resolved, is_dry_run);
         let mut components = components(settings, checked, &models, &spec)?;
-        if let Some((training, run)) = components.training.as_mut().zip(run.as_ref()) {
-            restore(training, run)?;
+        if let Some((training, run)) = components.training.as_mut().zip(run.as_ref())
+            && let Some(checkpoint) = &run.spec.resume
+        {
+            let state: State = checkpoint.state()?;
+            training.data.cursor = run.resumed_cursor(state.cursor);
+            training.algorithm.restore(state.algorithm);
         }
         Ok(Self { components, models, spec, launcher, run, summary })
     }
-}
-
-/// The result of a check, which must be there once no problem has been found.
-fn passed<T>(result: Option<T>) -> Result<T> {
-    result.ok_or_else(|| Error::internal("plan", "a check failed without a problem"))
 }
 
 fn components(
@@ -87,15 +86,14 @@ fn components(
     spec: &WorkerSpec,
 ) -> Result<Components> {
     let Checked { algorithm, filter, prompts, epochs, validation, .. } = checked;
-    let training =
-        algorithm.zip(prompts).zip(epochs).map(|((algorithm, prompts), epochs)| Training {
-            data: TrainingData { prompts, epochs, cursor: Cursor::default(), filter },
-            reference_period: settings
-                .trainer
-                .ref_update_freq
-                .filter(|_| algorithm.needs().reference),
-            algorithm,
-        });
+    let cursor = Cursor::default();
+    let data = prompts.zip(epochs).map(|(prompts, epochs)| TrainingData {
+        prompts,
+        epochs,
+        cursor,
+        filter,
+    });
+    let training = data.zip(algorithm).map(|(data, algorithm)| Training { data, algorithm });
     let (tokenizer, judge) = passed(checked.tokenizer.zip(checked.judge))?;
     let eos_ids = models.eos_ids(&tokenizer);
     let collector = Collector {
@@ -109,16 +107,6 @@ fn components(
     };
     let (settings, (episodes, failures)) = (settings.clone(), Default::default());
     Ok(Components { settings, collector, episodes, failures, eos_ids, validation, training })
-}
-
-/// Takes the position in the data and the algorithm's state from the checkpoint, if there is one.
-fn restore(training: &mut Training, run: &RunPlan) -> Result<()> {
-    if let Some(checkpoint) = &run.spec.resume {
-        let state: State = checkpoint.state()?;
-        training.data.cursor = run.resumed_cursor(state.cursor);
-        training.algorithm.restore(state.algorithm);
-    }
-    Ok(())
 }
 
 fn inputs(checked: &Checked, reward_checksum: Option<u32>, plugins: &Sources) -> Inputs {
