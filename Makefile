@@ -9,6 +9,8 @@
 #   make demo           train a small model on word problems; METHOD=ppo, dapo, spin or lora, and
 #                       ARGS for ferl train, are optional
 #   make bench          time ferl and TRL side by side; see ARGS=--help
+#   make compare REF=COMMIT  compare this build with that commit's, or with WHEEL=FILE, bit for bit
+#                       and in speed; see ARGS=--help
 #   make gpu-check      try ferl on this machine's GPU, and write gpu-check.txt
 #   make test-install   install the wheel and the last commit in new environments (slow)
 #   make pins           resolve requirements/*.in again (needs uv)
@@ -17,7 +19,8 @@ PYTHON ?= python3
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
-CARGO := $(BIN)/python build_backend/ferl_build.py cargo
+WITH_LIBTORCH := $(BIN)/python build_backend/ferl_build.py
+CARGO := $(WITH_LIBTORCH) cargo
 CARGO_FLAGS := --release --workspace --locked
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find .cargo crates -type f) $(wildcard build_backend/*.py)
 # Two tests at a time. Each run has a thread for every core, and idle threads must not spin.
@@ -28,7 +31,7 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 need = @$(1) >/dev/null 2>&1 || { echo "error: $(2)" >&2; exit 1; }
 python_from = $(1) -c 'import sys; sys.exit(sys.version_info < (3, $(2)))'
 
-.PHONY: setup wheel test test-slow test-ray test-ray-oldest lint demo bench gpu-check test-install pins tools
+.PHONY: setup wheel test test-slow test-ray test-ray-oldest lint demo bench compare gpu-check test-install pins tools
 .NOTPARALLEL:
 
 setup: $(BIN)/ferl
@@ -66,6 +69,10 @@ demo: setup
 
 bench: setup .venv-bench/installed
 	.venv-bench/bin/python benchmarks/compare.py --ferl $(BIN)/ferl $(ARGS)
+
+compare: setup .venv/test.installed
+	$(call need,test -n "$(REF)$(WHEEL)$(filter --help,$(ARGS))",Name the other build: make compare REF=COMMIT or WHEEL=FILE)
+	$(WITH_LIBTORCH) $(BIN)/python tests/compare_builds.py $(or $(WHEEL),$(REF)) $(ARGS)
 
 gpu-check: setup .venv/test.installed
 	$(BIN)/ferl gpu-check $(ARGS)

@@ -1,0 +1,1 @@
+"""The parts of `make compare`, which tests/compare_builds.py puts together."""
