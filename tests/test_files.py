@@ -5,7 +5,6 @@ import json
 import pytest
 
 from ferl._host.agents.files import read_entries
-from ferl._host.loading import RefusalError
 from support import callers, tiny
 from support.data import make_row, write_rows
 
@@ -133,32 +132,16 @@ def test_two_columns_of_csv_serve_a_built_in_scorer_and_sft(train, cli, model, t
 
 def test_a_plugin_file_has_verls_types(tmp_path):
     file = tmp_path / "tools.yaml"
-    text = "tools:\n- &a {since: 2024-02-29, rate: 1e-3, flag: no}\n- {<<: *a, flag: on}\n---"
+    text = (
+        "tools:\n- &a {since: 2024-02-29, rate: 1e-3, flag: no, 1: .inf}\n- {<<: *a, flag: on}\n---"
+    )
     file.write_text(text, encoding="utf-8-sig", newline="\r\n")
-    first = {"since": "2024-02-29", "rate": 0.001, "flag": False}
+    first = {"since": "2024-02-29", "rate": 0.001, "flag": False, 1: float("inf")}
     assert read_entries(str(file), "tools", "") == [first, first | {"flag": True}]
 
 
 @pytest.mark.parametrize("text", ["\u201cA\u201d or \u201cB\u201d", "R\u00e9ponse:\u00a042"])
-def test_prose_in_a_plugin_file_is_no_slip(tmp_path, text):
+def test_prose_in_a_plugin_file_is_kept(tmp_path, text):
     file = tmp_path / "tools.yaml"
     file.write_text(f"tools:\n- description: {text}\n", encoding="utf-8")
     assert read_entries(str(file), "tools", "") == [{"description": text}]
-
-
-@pytest.mark.parametrize(
-    ("entry", "cause"),
-    [
-        ("{a: 1, a: 2}", "'a' is given twice"),
-        ("{a:1}", "'a' needs a space"),
-        ("a\u00a0: 1", "no-break"),
-        ("a: \u201cb\u201d", "curly quotes"),
-    ],
-)
-def test_a_slip_in_a_plugin_file_is_named(tmp_path, entry, cause):
-    file = tmp_path / "tools.yaml"
-    file.write_text(f"tools:\n- {entry}\n", encoding="utf-8")
-    with pytest.raises(RefusalError) as refusal:
-        read_entries(str(file), "tools", "")
-    assert "line 2" in refusal.value.problem["cause"]
-    assert cause in refusal.value.problem["cause"]

@@ -10,7 +10,7 @@ from support.callers import EPISODES, PLUGINS, SUMS, assert_grpo_step
 from support.data import question, read_lines, write_rows
 from support.runs import assert_same_weights
 
-# Each host takes seconds to import transformers or openai. crates/agent tests several.
+# Each host takes seconds to import transformers or openai. crates/rollout tests several.
 ONE_HOST = "rollout.agent.num_workers=1"
 
 

@@ -1,4 +1,4 @@
-"""What a run makes of plug-ins that share a process. crates/agent and crates/reward test more."""
+"""What a run makes of plug-ins that share a process. Rust tests in reward and rollout go on."""
 
 import asyncio
 from types import SimpleNamespace

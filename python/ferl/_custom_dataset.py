@@ -107,7 +107,7 @@ def _load_class(path: str, name: str | None) -> Any:
     try:
         module = load_module(path)
     except RefusalError as refusal:
-        raise problem(**refusal.reply()["refused"]) from None
+        raise problem(**refusal.problem) from None
     if callable(found := getattr(module, name or "", None)):
         return found
     classes = inspect.getmembers(module, inspect.isclass)

@@ -41,7 +41,7 @@ COMMANDS_NOT_RUN = {
 BLOCKS_NOT_RUN = {
     "#SBATCH": "it needs Slurm",
     "kind: RayJob": "it needs Kubernetes",
-    "- mcp: ": "it names the reader's own servers; crates/agent tests both transports",
+    "- mcp: ": "it names the reader's own servers; crates/rollout tests both transports",
 }
 
 SETTINGS = """\

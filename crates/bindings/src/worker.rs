@@ -4,10 +4,13 @@ use std::io;
 use std::net::{IpAddr, TcpListener};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use ferl_base::{Error, Result};
 use ferl_cluster::{Gpu, Torch};
+use ferl_plugins::{Launcher, PluginFiles};
 use ferl_protocol::{Collectives, Device, Group, Pending, WorkerSpec};
+use ferl_reward::builtin_scorers;
 use pyo3::prelude::*;
 use tch::{Kind, Tensor};
 
@@ -20,7 +23,10 @@ const GROUPS: [Group; 2] = [Group::Data, Group::Tensor];
 pub fn serve(token: String, python: PathBuf, torch: Py<PyAny>) -> Result<()> {
     let socket = io::stdin().as_fd().try_clone_to_owned();
     let listener = TcpListener::from(socket.map_err(|error| Error::internal("worker", error))?);
-    ferl_cluster::serve(listener, token, python, &PyTorch(torch))
+    let new_launcher = Arc::new(move |reward: &_| {
+        Ok(Launcher::new(&python, builtin_scorers(reward)?, PluginFiles::default()))
+    });
+    ferl_cluster::serve(listener, token, new_launcher, &PyTorch(torch))
 }
 
 struct PyTorch(Py<PyAny>);

@@ -11,8 +11,8 @@ use std::{fmt, fs};
 
 use ferl_base::{Error, IoContext, Problems, Result};
 use ferl_config::RewardSettings;
+use ferl_plugins::Launcher;
 use ferl_protocol::{Answer, Failure, Place, Request, Transport, WorkerSpec};
-use ferl_reward::Launcher;
 use serde_json::{Value, json};
 
 use crate::launch::{GLANCE, check_interrupt, out_of_turn};

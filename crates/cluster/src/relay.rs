@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
 use ferl_base::Result;
 use ferl_config::RewardSettings;
-use ferl_reward::{Ended, Launcher, Nodes, Process, Replies, Requests, Sources};
+use ferl_plugins::{Ended, Launcher, Nodes, PluginFiles, Process};
 use serde::{Deserialize, Serialize};
 
 use crate::spawn;
@@ -26,7 +26,7 @@ enum ToProcess {
 #[derive(Serialize, Deserialize)]
 enum ToDriver {
     Line(String),
-    /// For the driver's [`Sources`], so that every node runs one version of a plug-in.
+    /// For the driver's [`PluginFiles`], so that every node runs one version of a plug-in.
     Question(String),
     Ended(String),
 }
@@ -45,7 +45,7 @@ impl Relays {
         Self { workers, token: token.into(), reward: reward.clone(), turn: AtomicUsize::new(0) }
     }
 
-    fn open(&self, worker: SocketAddr, module: &str, sources: Sources) -> io::Result<Process> {
+    fn open(&self, worker: SocketAddr, module: &str, files: PluginFiles) -> io::Result<Process> {
         let reward = Box::new(self.reward.clone());
         let opening = Opening::Process { module: module.into(), reward };
         let stream = wire::dial(worker, &self.token, &opening)?;
@@ -58,14 +58,14 @@ impl Relays {
                 ToDriver::Line(line) => return Ok(line),
                 ToDriver::Question(question) => {
                     // If the connection has failed, the next read says so.
-                    let _ = writer.send(&ToProcess::Answer(sources.answer(&question)));
+                    let _ = writer.send(&ToProcess::Answer(files.answer(&question)));
                 }
                 ToDriver::Ended(how) => return Err(Ended(format!("{how}, on {}", worker.ip()))),
             }
         };
         Ok(Process {
-            requests: Requests::new(move |line| input.send(line)),
-            replies: Replies::new(receive),
+            send: Box::new(move |line: &str| input.send(line)),
+            receive: Box::new(receive),
             guard: Box::new(CloseOnDrop(stream)),
         })
     }
@@ -74,9 +74,9 @@ impl Relays {
 impl Nodes for Relays {
     /// The driver's turn is the last, since it already has the process that proved the imports. It
     /// also stands in for a worker that cannot be reached, whose loss the monitor reports.
-    fn launch(&self, module: &str, sources: &Sources) -> Option<Process> {
+    fn launch(&self, module: &str, files: &PluginFiles) -> Option<Process> {
         let turn = self.turn.fetch_add(1, Ordering::Relaxed) % (self.workers.len() + 1);
-        self.open(*self.workers.get(turn)?, module, sources.clone()).ok()
+        self.open(*self.workers.get(turn)?, module, files.clone()).ok()
     }
 }
 
@@ -133,10 +133,10 @@ pub fn relay(stream: TcpStream, launcher: Result<Launcher>, module: &str) -> Res
         sent.ok().and_then(|()| answered.recv().ok()).unwrap_or_default()
     };
     let process = launcher.and_then(|launcher| {
-        launcher.sources().defer_to(ask_driver);
+        launcher.plugin_files().defer_to(ask_driver);
         Ok((launcher.launch(module)?, launcher))
     });
-    let (Process { mut requests, mut replies, guard: _guard }, _launcher) = match process {
+    let (Process { mut send, mut receive, guard: _guard }, _launcher) = match process {
         Ok(process) => process,
         Err(error) => {
             let how = format!("could not start ({})", error.problems()[0].cause);
@@ -147,8 +147,7 @@ pub fn relay(stream: TcpStream, launcher: Result<Launcher>, module: &str) -> Res
     let output = writer.clone();
     spawn("relay-replies", move || {
         loop {
-            let said =
-                replies.receive().map_or_else(|Ended(how)| ToDriver::Ended(how), ToDriver::Line);
+            let said = receive().map_or_else(|Ended(how)| ToDriver::Ended(how), ToDriver::Line);
             if output.send(&said).is_err() || matches!(said, ToDriver::Ended(_)) {
                 return;
             }
@@ -157,7 +156,7 @@ pub fn relay(stream: TcpStream, launcher: Result<Launcher>, module: &str) -> Res
     // A stuck process blocks that thread, while this one still notices the connection close.
     let (lines, queue) = mpsc::channel::<Option<String>>();
     spawn("relay-requests", move || {
-        let _ = queue.iter().map_while(|line| line).try_for_each(|line| requests.send(&line));
+        let _ = queue.iter().map_while(|line| line).try_for_each(|line| send(&line));
     })?;
     let mut input = BufReader::new(&writer.stream);
     while let Ok(message) = wire::read(&mut input) {
@@ -174,45 +173,53 @@ pub fn relay(stream: TcpStream, launcher: Result<Launcher>, module: &str) -> Res
 mod tests {
     use std::net::TcpListener;
     use std::path::Path;
-    use std::time::Duration;
     use std::{env, fs, process, thread};
 
-    use ferl_config::Settings;
-    use ferl_reward::{Sample, Scorer};
+    use serde_json::{Value, json};
 
     use super::*;
 
+    fn launcher() -> Launcher {
+        let python = Path::new(env!("CARGO_MANIFEST_DIR")).join("../reward/tests/python");
+        Launcher::new(&python, Arc::new(|_, _| unreachable!()), PluginFiles::default())
+    }
+
+    /// Starts a reward host for `file`, and returns its score for one sample.
+    fn score(launcher: &Launcher, file: &Path) -> Value {
+        let mut host = launcher.launch("ferl._host").unwrap();
+        let mut exchange = |request: Value| {
+            (host.send)(&request.to_string()).unwrap();
+            serde_json::from_str::<Value>(&(host.receive)().unwrap()).unwrap()
+        };
+        let target = json!({"path": file, "name": "compute_score"});
+        exchange(json!({"target": target, "batch": false, "kwargs": {}}));
+        let sample =
+            json!({"data_source": "", "solution_str": "", "ground_truth": "", "extra_info": {}});
+        let mut reply = exchange(json!({"id": 0, "samples": [sample], "timeout_s": 120}));
+        reply["finished"]["outcome"][0]["Ok"]["value"].take()
+    }
+
     #[test]
     fn a_process_on_another_node_runs_the_drivers_version_of_a_file() {
-        let python = Path::new(env!("CARGO_MANIFEST_DIR")).join("../reward/tests/python");
         let file = env::temp_dir().join(format!("ferl_relayed_{}.py", process::id()));
-        let mut settings = Settings::default();
-        settings.reward.custom_reward_function.path = Some(file.clone());
-        let launcher = Launcher::new(&python, &settings.reward).unwrap();
+        let driver = launcher();
         fs::write(&file, "def compute_score(**_): return 1").unwrap();
-        drop(Scorer::start(&settings, &launcher, None).unwrap());
+        score(&driver, &file);
         fs::write(&file, "def compute_score(**_): return 2").unwrap();
 
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let nodes = Relays::new(vec![listener.local_addr().unwrap()], "token", &settings.reward);
-        launcher.spread_over(Box::new(nodes));
+        let nodes = Relays::new(vec![listener.local_addr().unwrap()], "token", &Default::default());
+        driver.spread_over(Box::new(nodes));
         let worker = thread::spawn(move || {
             let stream = listener.accept().unwrap().0;
-            let Ok(Opening::Process { module, reward }) = wire::admit(&stream, "token") else {
+            let Ok(Opening::Process { module, .. }) = wire::admit(&stream, "token") else {
                 panic!("no process was asked for");
             };
-            relay(stream, Launcher::new(&python, &reward), &module).unwrap();
+            relay(stream, Ok(launcher()), &module).unwrap();
         });
-        let mut scorer = Scorer::start(&settings, &launcher, None).unwrap();
-        let (data_source, solution, ground_truth, extra_info) = Default::default();
-        scorer.submit(
-            0,
-            Sample { data_source, solution, ground_truth, extra_info, response_tokens: 1 },
-        );
-        let scored = scorer.wait(Duration::from_secs(120)).unwrap();
+        let value = score(&driver, &file);
         fs::remove_file(file).unwrap();
-        assert_eq!(scored[0].1.as_ref().unwrap().value, 1.0);
-        drop(scorer);
+        assert_eq!(value, 1.0);
         worker.join().unwrap();
     }
 }

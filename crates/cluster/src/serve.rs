@@ -2,14 +2,15 @@
 
 use std::fs;
 use std::net::{IpAddr, TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
 use ferl_base::{Error, Result};
+use ferl_config::RewardSettings;
+use ferl_plugins::Launcher;
 use ferl_protocol::{Collectives, Device, Failure, WorkerSpec};
-use ferl_reward::Launcher;
 use ferl_worker::LocalWorker;
 
 use crate::line::{LONGEST_BEAT, Line, Watched};
@@ -17,6 +18,9 @@ use crate::relay::relay;
 use crate::vitals::Activity;
 use crate::wire::{self, Opening, Order, Said};
 use crate::{Gpu, Machine, spawn};
+
+/// Makes the launcher of plug-in hosts on this node, for the reward settings that the driver sends.
+type NewLauncher = Arc<dyn Fn(&RewardSettings) -> Result<Launcher> + Send + Sync>;
 
 /// The parts of torch that only Python has.
 pub trait Torch {
@@ -33,11 +37,11 @@ pub trait Torch {
 pub fn serve(
     listener: TcpListener,
     token: String,
-    python: PathBuf,
+    new_launcher: NewLauncher,
     torch: &dyn Torch,
 ) -> Result<()> {
     let (control, opened) = mpsc::channel();
-    spawn("worker-door", move || answer_door(&listener, &token, &python, &control))?;
+    spawn("worker-door", move || answer_door(&listener, &token, &new_launcher, &control))?;
     let (stream, deadline) = opened.recv().map_err(|error| Error::internal("worker", error))?;
     let (line, inbox) = Line::open(stream, deadline)?;
 
@@ -57,18 +61,19 @@ pub fn serve(
 fn answer_door(
     listener: &TcpListener,
     token: &str,
-    python: &Path,
+    new_launcher: &NewLauncher,
     control: &Sender<(TcpStream, Duration)>,
 ) {
     for stream in listener.incoming().flatten() {
-        let (token, python, control) = (token.to_owned(), python.to_owned(), control.clone());
+        let (token, new_launcher, control) =
+            (token.to_owned(), new_launcher.clone(), control.clone());
         // On any failure the connection closes, which the caller sees.
         let _ = spawn("worker-caller", move || match wire::admit(&stream, &token) {
             Ok(Opening::Control { heartbeat_deadline }) => {
                 drop(control.send((stream, heartbeat_deadline)));
             }
             Ok(Opening::Process { module, reward }) => {
-                drop(relay(stream, Launcher::new(&python, &reward), &module));
+                drop(relay(stream, new_launcher(&reward), &module));
             }
             Err(_) => {}
         });

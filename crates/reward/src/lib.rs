@@ -1,24 +1,18 @@
-//! Scores responses: the built-in scorers, and the pool that runs users' reward functions.
+//! Scores responses, with the built-in scorers or with a user's reward function.
 //!
 //! [`Scorer`] is the way in. It works in the background, so sampling goes on meanwhile.
 
-#[macro_use]
 mod builtin;
-mod launcher;
 mod overlong;
-mod pool;
 mod protocol;
+mod route;
 mod sample;
 mod scorer;
-mod sql;
 
-pub use builtin::call_builtin;
-pub use launcher::{
-    Ended, KillOnDrop, Launcher, Nodes, Process, Replies, Requests, Source, SourceKind, Sources,
-};
+pub use builtin::{builtin_scorers, call_builtin};
 pub use overlong::Overlong;
-pub use pool::RewardFunction;
-pub use sample::{Failure, FailureKind, Outcome, Reward, Sample};
+pub use route::RewardFunction;
+pub use sample::{Outcome, Reward, RewardInput};
 pub use scorer::Scorer;
 
 #[cfg(test)]

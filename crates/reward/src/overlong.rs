@@ -3,7 +3,7 @@
 use ferl_base::{Error, Result};
 use ferl_config::RewardSettings;
 
-use crate::Reward;
+use crate::sample::Reward;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Overlong {

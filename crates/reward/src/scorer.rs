@@ -1,23 +1,19 @@
 use std::collections::{BTreeMap, HashMap};
 use std::mem;
-use std::num::NonZero;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::thread;
 use std::time::{Duration, Instant};
 
-use ferl_base::{Error, Result, count};
-use ferl_config::{RewardManager, RewardSettings, Settings};
+use ferl_base::{Error, Result};
+use ferl_config::{RewardManager, Settings};
+use ferl_plugins::{JobResult, Launcher, seconds};
 use serde_json::{Map, Value, json};
 
-use crate::builtin::{Builtins, Rule};
+use crate::builtin::Rule;
 use crate::overlong::Overlong;
-use crate::pool::{self, Capacity, Finished, Pool, RewardFunction};
-use crate::protocol::{Function, Job, Scored, Setup, Target};
-use crate::{Launcher, Outcome, Sample};
-
-/// How many calls of an async function one process has under way.
-const ASYNC_CALLS: usize = 64;
+use crate::protocol::{Job, RewardProtocol};
+use crate::route::{RewardFunction, Route};
+use crate::sample::{Outcome, RewardInput};
 
 /// Scores samples in the background. Once it has started, only [`Scorer::wait`] blocks.
 ///
@@ -26,25 +22,17 @@ pub struct Scorer {
     route: Route,
     description: String,
     timeout_s: f64,
-    overlong: Option<Overlong>,
     extra_info_defaults: Map<String, Value>,
     /// What the `batch` manager keeps for the next flush, by id.
-    held: BTreeMap<u64, Sample>,
-    /// The id and response length of each sample, by its job's ticket.
-    pending: HashMap<u64, Vec<(u64, usize)>>,
-    next_ticket: u64,
-    finished: Receiver<Result<Scored>>,
-}
-
-enum Route {
-    /// The user's function scores every source.
-    Custom { pool: Pool, batch: bool, takes_ground_truth: bool },
-    /// `math_verify` starts its processes only if a source needs them.
-    Builtin { builtins: Arc<Builtins>, threads: Pool, math_verify: Pool },
+    held: BTreeMap<u64, RewardInput>,
+    /// The ids of each unfinished job's samples, by the job's id.
+    pending: HashMap<u64, Vec<u64>>,
+    next_job: u64,
+    finished: Receiver<JobResult<RewardProtocol>>,
 }
 
 impl Scorer {
-    /// Proves that the user's function, if there is one, imports and takes the right arguments.
+    /// Checks that the user's function, if there is one, imports and takes the right arguments.
     ///
     /// `function` takes the place of `reward.custom_reward_function.path`.
     pub fn start(
@@ -63,11 +51,10 @@ impl Scorer {
             route,
             description,
             timeout_s: reward.timeout_s,
-            overlong,
             extra_info_defaults: extra_info_defaults(settings),
             held: BTreeMap::new(),
             pending: HashMap::new(),
-            next_ticket: 0,
+            next_job: 0,
             finished,
         })
     }
@@ -89,7 +76,7 @@ impl Scorer {
         })?;
         builtins.check(rule)?;
         if rule.needs_math_verify() {
-            math_verify.prove().map_err(|error| {
+            math_verify.wait_ready().map_err(|error| {
                 let problem = &error.problems()[0];
                 let cause = format!("its scorer needs Math-Verify: {}", problem.cause);
                 Error::new(format!("data source {data_source:?}"), cause, &problem.remedy)
@@ -98,7 +85,7 @@ impl Scorer {
         Ok(())
     }
 
-    /// Whether no row can be scored without a ground truth.
+    /// Whether every row must have a ground truth.
     pub fn needs_ground_truth(&self) -> bool {
         matches!(self.route, Route::Builtin { .. })
     }
@@ -114,7 +101,7 @@ impl Scorer {
     }
 
     /// `id` must differ from that of every sample still pending.
-    pub fn submit(&mut self, id: u64, mut sample: Sample) {
+    pub fn submit(&mut self, id: u64, mut sample: RewardInput) {
         if let Route::Custom { batch, .. } = self.route {
             for (key, value) in &self.extra_info_defaults {
                 sample.extra_info.entry(key).or_insert_with(|| value.clone());
@@ -135,33 +122,27 @@ impl Scorer {
         }
     }
 
-    /// All the outcomes that are ready, after waiting up to `timeout` for the first.
+    /// The outcomes that are ready, without [`Overlong`]'s penalty. Waits up to `timeout` for one.
     ///
     /// An error means that nothing more can be scored, as when a replacement process cannot start.
     pub fn wait(&mut self, timeout: Duration) -> Result<Vec<(u64, Outcome)>> {
         let start = Instant::now();
         let mut ready = Vec::new();
         loop {
-            let patience = if ready.is_empty() && !self.pending.is_empty() {
+            let timeout_left = if ready.is_empty() && !self.pending.is_empty() {
                 timeout.saturating_sub(start.elapsed())
             } else {
                 Duration::ZERO
             };
-            let Scored { ticket, outcomes } = match self.finished.recv_timeout(patience) {
+            let (job, outcomes) = match self.finished.recv_timeout(timeout_left) {
                 Ok(scored) => scored?,
                 Err(RecvTimeoutError::Timeout) => return Ok(ready),
                 Err(RecvTimeoutError::Disconnected) => {
-                    return Err(Error::internal("reward", "the pool's supervisor has ended"));
+                    return Err(Error::internal("reward", "the job queue has ended"));
                 }
             };
             // A cancelled job has no entry.
-            let samples = self.pending.remove(&ticket).unwrap_or_default();
-            for ((id, response_tokens), mut outcome) in samples.into_iter().zip(outcomes) {
-                if let (Some(overlong), Ok(reward)) = (&self.overlong, &mut outcome) {
-                    overlong.apply(reward, response_tokens);
-                }
-                ready.push((id, outcome));
-            }
+            ready.extend(self.pending.remove(&job).into_iter().flatten().zip(outcomes));
         }
     }
 
@@ -170,7 +151,7 @@ impl Scorer {
         self.held.clear();
         self.pending.clear();
         match &self.route {
-            Route::Custom { pool, .. } => pool.clear(),
+            Route::Custom { queue, .. } => queue.clear(),
             Route::Builtin { threads, math_verify, .. } => {
                 threads.clear();
                 math_verify.clear();
@@ -178,15 +159,13 @@ impl Scorer {
         }
     }
 
-    fn dispatch(&mut self, entries: Vec<(u64, Sample)>) {
-        let ticket = self.next_ticket;
-        self.next_ticket += 1;
-        let lengths = entries.iter().map(|(id, sample)| (*id, sample.response_tokens));
-        self.pending.insert(ticket, lengths.collect());
-
-        let samples: Vec<Sample> = entries.into_iter().map(|(_, sample)| sample).collect();
-        let (pool, extra_s) = match &self.route {
-            Route::Custom { pool, .. } => (pool, 0.0),
+    fn dispatch(&mut self, entries: Vec<(u64, RewardInput)>) {
+        let id = self.next_job;
+        self.next_job += 1;
+        let (ids, samples): (Vec<_>, Vec<_>) = entries.into_iter().unzip();
+        self.pending.insert(id, ids);
+        let (queue, extra_s) = match &self.route {
+            Route::Custom { queue, .. } => (queue, 0.0),
             Route::Builtin { builtins, threads, math_verify } => {
                 match Rule::of(&samples[0].data_source) {
                     Ok(rule) if rule.needs_math_verify() => (math_verify, 0.0),
@@ -195,71 +174,9 @@ impl Scorer {
                 }
             }
         };
-        pool.submit(Job { ticket, samples, timeout_s: self.timeout_s + extra_s });
+        let timeout_s = self.timeout_s + extra_s;
+        queue.submit(id, seconds(timeout_s), Arc::new(Job { id, samples, timeout_s }));
     }
-}
-
-impl Route {
-    /// The route, and its description.
-    fn start(
-        settings: &RewardSettings,
-        launcher: &Launcher,
-        function: Option<Arc<dyn RewardFunction>>,
-        finished: Finished,
-    ) -> Result<(Self, String)> {
-        let custom = &settings.custom_reward_function;
-        let batch = settings.reward_manager.name == RewardManager::Batch;
-        let serial = batch || settings.reward_manager.name == RewardManager::RateLimited;
-        let mut setup = Setup { target: None, batch, kwargs: custom.reward_kwargs.clone() };
-        let builtins = launcher.builtins();
-        let workers = settings.num_workers.unwrap_or_else(default_workers).max(1);
-        let limit = format!("{} s a call", settings.timeout_s);
-
-        if let Some(function) = function {
-            let described = pool::set_up(&*function, &setup)?;
-            // Threads would gain a sync function nothing under the GIL, and it may not be safe in them.
-            let threads = if described.is_async && !serial { ASYNC_CALLS } else { 1 };
-            let launch = pool::function_threads(function, described.clone());
-            let pool = Pool::new(launch, Capacity::one_call_each(threads), finished)?;
-            let description = format!("{}, in this process, {limit}", described.name);
-            let takes_ground_truth = described.takes_ground_truth;
-            return Ok((Self::Custom { pool, batch, takes_ground_truth }, description));
-        }
-
-        if let Some(path) = &custom.path {
-            let path = path.to_string_lossy().into_owned();
-            setup.target = Some(Target { path: path.clone(), name: custom.name.clone() });
-            let capacity = if serial {
-                Capacity::one_call_each(1)
-            } else {
-                Capacity { workers, async_calls: ASYNC_CALLS }
-            };
-            let pool = Pool::new(pool::hosts(launcher, setup), capacity, finished)?;
-            let Function { is_async, takes_ground_truth, .. } = pool.prove()?;
-            let kind = if is_async { "async " } else { "" };
-            let workers = count(capacity.workers, "worker");
-            let description = format!("{kind}{} from {path}, {workers}, {limit}", custom.name);
-            return Ok((Self::Custom { pool, batch, takes_ground_truth }, description));
-        }
-
-        let capacity = Capacity::one_call_each(workers);
-        let threads =
-            Pool::new(pool::builtin_threads(builtins.clone()), capacity, finished.clone())?;
-        let target =
-            Target { path: "pkg://ferl._host.equivalence".into(), name: "compute_score".into() };
-        let setup = Setup { target: Some(target), ..Setup::default() };
-        let math_verify = Pool::new(pool::hosts(launcher, setup), capacity, finished)?;
-        Ok((
-            Self::Builtin { builtins, threads, math_verify },
-            "built-in scorers, by data source".into(),
-        ))
-    }
-}
-
-/// At least two, so that one slow sample does not hold up the rest.
-fn default_workers() -> usize {
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    (cores / 2).clamp(2, 8)
 }
 
 /// What verl's managers add to `extra_info` after a single turn.

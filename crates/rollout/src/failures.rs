@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use ferl_reward::{Failure, FailureKind, Reward};
+use ferl_plugins::{Failure, FailureKind};
+use ferl_reward::Reward;
 use serde_json::{Map, Value};
 
 /// The field whose value is a response's answer, by which validation takes majority votes.
@@ -26,7 +27,7 @@ impl Floor {
         }
     }
 
-    /// Its vote is null, for no answer.
+    /// The floor as a reward. Its vote is null, which stands for no answer.
     pub fn reward(&self) -> Reward {
         let numbers = self.fields.iter().map(|(name, &value)| (name.clone(), value.into()));
         let vote = self.has_votes.then(|| (VOTE.to_owned(), Value::Null));
@@ -53,7 +54,7 @@ pub struct Failures {
 pub struct Cause {
     pub count: usize,
     pub is_left_out: bool,
-    /// The file and row of the first one's prompt.
+    /// The file and row of the first such response's prompt.
     pub location: String,
     pub first: Failure,
 }

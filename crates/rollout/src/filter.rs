@@ -5,18 +5,18 @@ use ferl_base::{Error, Result};
 use ferl_config::Settings;
 use ferl_reward::Reward;
 
-use crate::Group;
+use crate::group::EpisodeGroup;
 
 const KEY: &str = "algorithm.filter_groups.metric";
 
 pub struct Filter {
-    /// `None` for the score itself.
+    /// The reward's field that is compared, or `None` for the score itself.
     field: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Dropped {
-    /// The same value above 0 throughout.
+    /// Every response has the same value, above 0.
     AllRight,
     AllWrong,
     /// Every response is left out.
@@ -40,7 +40,7 @@ impl Filter {
     }
 
     /// `None` keeps the group. As in verl, a group of one is kept.
-    pub(crate) fn judge(&self, group: &Group) -> Result<Option<Dropped>> {
+    pub(crate) fn drop_reason(&self, group: &EpisodeGroup) -> Result<Option<Dropped>> {
         let values = group
             .scored()
             .map(|(sample, reward)| match self.value(reward, group) {
@@ -57,7 +57,7 @@ impl Filter {
         })
     }
 
-    fn value(&self, reward: &Reward, group: &Group) -> Result<f64> {
+    fn value(&self, reward: &Reward, group: &EpisodeGroup) -> Result<f64> {
         let Some(field) = &self.field else {
             return Ok(reward.value);
         };
@@ -73,7 +73,7 @@ impl Filter {
                 KEY,
                 format!(
                     "the reward for {} has no number called `{field}`",
-                    group.draw.prompt.location
+                    group.input.prompt.location
                 ),
                 format!("return that field, or set the key to one of: {}", names.join(", ")),
             )

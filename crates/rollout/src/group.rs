@@ -1,35 +1,38 @@
 use ferl_data::Prompt;
-use ferl_reward::{FailureKind, Outcome, Reward};
+use ferl_plugins::FailureKind;
+use ferl_reward::{Outcome, Reward};
 
-use crate::{Conduct, Floor, Transcript};
+use crate::episode::{EpisodeStats, Trajectory};
+use crate::failures::Floor;
 
-pub struct Draw {
-    /// Counts the prompts drawn before it in the run. It keys the random streams.
-    pub number: u64,
+/// A prompt, and its position in the run's order of prompts.
+pub struct IndexedPrompt {
+    /// How many prompts the run has taken before this one. It keys the random streams.
+    pub index: u64,
     pub prompt: Prompt,
 }
 
-/// The responses to one drawn prompt.
-pub struct Group {
-    pub draw: Draw,
+/// The responses to one prompt.
+pub struct EpisodeGroup {
+    pub input: IndexedPrompt,
     pub samples: Vec<Sample>,
-    /// Present if the estimator wants it as a baseline.
+    /// The greedy response, if the estimator wants one as a baseline.
     pub greedy: Option<Sample>,
 }
 
 pub struct Sample {
-    pub transcript: Transcript,
-    pub conduct: Conduct,
-    /// Without special tokens. It is for scorers and people, and is never encoded for training.
+    pub trajectory: Trajectory,
+    pub stats: EpisodeStats,
+    /// The response without special tokens, for scorers and people. It is never encoded again.
     pub text: String,
-    /// What the reward function or the agent made of it.
+    /// The reward from the reward source or the agent, or why there is none.
     pub outcome: Outcome,
-    /// What it scores if its outcome is a failure that counts against it.
+    /// The reward that stands in if the outcome is a failure that counts against the response.
     pub penalty: Option<Reward>,
 }
 
 impl Sample {
-    /// `None` if it is left out.
+    /// The reward that is trained on. `None` if the sample is left out of training.
     pub fn reward(&self) -> Option<&Reward> {
         self.outcome.as_ref().ok().or(self.penalty.as_ref())
     }
@@ -37,12 +40,12 @@ impl Sample {
     /// An episode that failed before the model wrote anything has no response to blame.
     fn is_to_blame(&self) -> bool {
         self.outcome.as_ref().is_err_and(|failure| failure.kind != FailureKind::Skipped)
-            && self.transcript.own_tokens().next().is_some()
+            && self.trajectory.sampled_tokens().next().is_some()
     }
 }
 
-impl Group {
-    /// The samples that have a reward. Without a baseline that was asked for, none is of use.
+impl EpisodeGroup {
+    /// The samples that have a reward. There are none if the greedy baseline has no reward.
     pub fn scored(&self) -> impl Iterator<Item = (&Sample, &Reward)> {
         let lacks_baseline = self.greedy.as_ref().is_some_and(|greedy| greedy.reward().is_none());
         let samples = if lacks_baseline { &[][..] } else { &self.samples };
@@ -73,8 +76,8 @@ impl Group {
 
 /// Gives each penalty a 0 for the numeric fields that only other groups have, as when its whole
 /// group failed. The mean of such a field would otherwise leave that group out.
-pub(crate) fn complete_penalties(groups: &mut [Group]) {
-    let all = Floor::from_iter(groups.iter().flat_map(Group::given_rewards)).reward();
+pub(crate) fn complete_penalties(groups: &mut [EpisodeGroup]) {
+    let all = Floor::from_iter(groups.iter().flat_map(EpisodeGroup::given_rewards)).reward();
     let samples = groups.iter_mut().flat_map(|group| &mut group.samples);
     for penalty in samples.filter_map(|sample| sample.penalty.as_mut()) {
         for (name, _) in all.numbers() {

@@ -3,19 +3,21 @@
 mod agents;
 mod collect;
 mod episode;
+mod executor;
 mod failures;
 mod filter;
 mod group;
 pub mod hermes;
-mod judge;
-mod running;
+mod hosts;
+mod reward_source;
 #[cfg(test)]
 mod tests;
 
-pub use agents::{Agents, Call, Door, Gateway};
-pub use collect::{Collected, Collector, Demand, Sampling, Watcher};
-pub use episode::{Conduct, Event, History, Listener, Path, Question, Transcript};
+pub use agents::{Agents, Endpoint, Gateway, GatewayEvent};
+pub use collect::{BatchSpec, Collected, Collector, Progress, Sampling};
+pub use episode::{ChatPrompt, Counter, EpisodeStats, History, Listener, TokenPath, Trajectory};
 pub use failures::{Cause, Failures, Floor, VOTE};
 pub use filter::{Dropped, Filter};
-pub use group::{Draw, Group, Sample};
-pub use judge::Judge;
+pub use group::{EpisodeGroup, IndexedPrompt, Sample};
+pub use hosts::{AgentHosts, AgentKind, AgentSetup, Catalogue, HostLimits};
+pub use reward_source::RewardSource;

@@ -8,13 +8,17 @@ use std::sync::Arc;
 use ferl_base::{Purpose, Result, Stream};
 use ferl_config::{OnFailure, Settings};
 use ferl_data::{Prompt, SINGLE_TURN, Tokenizer};
+use ferl_plugins::Launcher;
 use ferl_protocol::{
     Classifier, Completion, Drawn, Finish, Generate, Sampler, SamplingParams, StreamingSampler,
 };
-use ferl_reward::{Launcher, RewardFunction, Scorer};
+use ferl_reward::{RewardFunction, Scorer};
 use serde_json::{Map, Value, json};
 
-use crate::{Collected, Collector, Demand, Draw, Dropped, Filter, Group, Judge, Sampling};
+use crate::{
+    BatchSpec, Collected, Collector, Dropped, EpisodeGroup, Filter, IndexedPrompt, RewardSource,
+    Sampling,
+};
 
 const MARKER: u32 = 0;
 const RIGHT: u32 = 1;
@@ -57,7 +61,7 @@ impl RewardFunction for Brittle {
             true => json!({"Ok": {"value": sample["ground_truth"], "fields": {"acc": true}}}),
             false => json!({"Err": {"kind": "exception", "detail": "not 7"}}),
         };
-        Ok(json!({"scored": {"ticket": request["ticket"], "outcomes": [outcome]}}).to_string())
+        Ok(json!({"finished": {"id": request["id"], "outcome": [outcome]}}).to_string())
     }
 }
 
@@ -108,7 +112,7 @@ impl StreamingSampler for Script {
 
 impl Classifier for Script {
     fn classify(&mut self, _: Vec<Arc<[u32]>>) -> Result<Vec<f32>> {
-        unreachable!("the judge is a function")
+        unreachable!("the reward source is a function")
     }
 }
 
@@ -120,7 +124,7 @@ fn tokenizer() -> Tokenizer {
     Tokenizer::load(folder.path(), None, &Map::new()).unwrap()
 }
 
-fn draw(number: usize, row: Row) -> Draw {
+fn indexed_prompt(number: usize, row: Row) -> IndexedPrompt {
     let ids = match row {
         Row::Mixed | Row::Unscorable => vec![RIGHT, WRONG],
         Row::Right => vec![RIGHT; 2],
@@ -134,7 +138,7 @@ fn draw(number: usize, row: Row) -> Draw {
         agent: SINGLE_TURN.into(),
         ..Prompt::default()
     };
-    Draw { number: number as u64, prompt }
+    IndexedPrompt { index: number as u64, prompt }
 }
 
 #[derive(Default)]
@@ -143,9 +147,9 @@ struct Case {
     filters: bool,
     oversamples: bool,
     greedy_baseline: bool,
-    /// The passes after which the watcher stops the collection.
-    patience: Option<usize>,
-    at_once: Option<usize>,
+    /// The passes after which the progress stops the collection.
+    stop_after: Option<usize>,
+    max_in_flight: Option<usize>,
     /// What [`Brittle`] gives to a right answer, if it takes the built-in scorer's place.
     brittle_score: Option<f64>,
     on_failure: OnFailure,
@@ -161,11 +165,12 @@ impl Case {
         settings.algorithm.filter_groups.enable = self.filters;
         settings.algorithm.filter_groups.metric = "acc".into();
         let filter = Filter::new(&settings)?;
-        let launcher = Launcher::new(Path::new("unused"), &settings.reward)?;
+        let launcher =
+            Launcher::new(Path::new("unused"), Arc::new(|_, _| unreachable!()), Default::default());
         let function = self.brittle_score.map(|_| Arc::new(Brittle) as Arc<dyn RewardFunction>);
         let mut collector = Collector {
             tokenizer: Arc::new(tokenizer()),
-            judge: Judge::Function {
+            reward_source: RewardSource::Function {
                 scorer: Box::new(Scorer::start(&settings, &launcher, function)?),
                 sees_prompt: false,
             },
@@ -187,23 +192,24 @@ impl Case {
             random: Stream::new(0, Purpose::Sampling),
             greedy_baseline: self.greedy_baseline,
         };
-        let demand = Demand {
+        let batch = BatchSpec {
             groups,
             filter: filter.as_ref(),
             oversampling: if self.oversamples { 3.0 } else { 1.0 },
-            limit: rows.len(),
-            at_once: self.at_once.unwrap_or(usize::MAX),
-            draws: &|places: Range<usize>| {
-                let mut draws = Vec::from_iter(places.map(|place| draw(place, rows[place])));
+            max_prompts: rows.len(),
+            max_in_flight: self.max_in_flight.unwrap_or(usize::MAX),
+            prompts: &|places: Range<usize>| {
+                let mut inputs =
+                    Vec::from_iter(places.map(|place| indexed_prompt(place, rows[place])));
                 if let Some(score) = self.brittle_score {
-                    draws.iter_mut().for_each(|draw| draw.prompt.ground_truth = score.into());
+                    inputs.iter_mut().for_each(|input| input.prompt.ground_truth = score.into());
                 }
-                Ok(draws)
+                Ok(inputs)
             },
         };
         let passes = Cell::new(0);
-        let collected = collector.collect(&mut self.script, &sampling, &demand, &|_, _| {
-            if Some(passes.replace(passes.get() + 1)) == self.patience {
+        let collected = collector.collect(&mut self.script, &sampling, &batch, &|_, _| {
+            if Some(passes.replace(passes.get() + 1)) == self.stop_after {
                 ControlFlow::Break(())
             } else {
                 ControlFlow::Continue(())
@@ -219,11 +225,11 @@ impl Case {
 }
 
 fn numbers(collected: &Collected) -> Vec<u64> {
-    collected.groups.iter().map(|group| group.draw.number).collect()
+    collected.groups.iter().map(|group| group.input.index).collect()
 }
 
 #[test]
-fn groups_and_samples_come_in_draw_order_whatever_finishes_first() {
+fn groups_and_samples_come_in_prompt_order_whatever_finishes_first() {
     let collected = Case::default().complete(3, &[Row::Mixed; 3]);
     assert_eq!(numbers(&collected), [0, 1, 2]);
     for group in &collected.groups {
@@ -232,20 +238,20 @@ fn groups_and_samples_come_in_draw_order_whatever_finishes_first() {
 }
 
 #[test]
-fn spare_draws_that_finish_early_are_neither_taken_nor_used_up() {
+fn spare_prompts_that_finish_early_are_neither_taken_nor_used_up() {
     let mut rows = [Row::Mixed; 9];
     rows[1] = Row::Wrong;
     let mut case = Case { oversamples: true, ..Case::filtered() };
     let collected = case.complete(2, &rows);
     assert!(case.script.requests.len() >= 6);
-    assert_eq!((numbers(&collected), collected.draws()), (vec![0, 2], 3));
+    assert_eq!((numbers(&collected), collected.prompts_used()), (vec![0, 2], 3));
 }
 
 #[test]
 fn a_dropped_group_is_replaced_while_an_earlier_one_runs() {
     let mut case = Case::filtered();
     case.script.holds_first_until = 4;
-    case.patience = Some(100_000_000);
+    case.stop_after = Some(100_000_000);
     let collected = case.complete(2, &[Row::Mixed, Row::Right, Row::Wrong, Row::Mixed, Row::Mixed]);
     assert_eq!(numbers(&collected), [0, 3]);
     assert_eq!(collected.dropped, [Dropped::AllRight, Dropped::AllWrong]);
@@ -256,7 +262,7 @@ fn a_dropped_group_is_replaced_while_an_earlier_one_runs() {
 fn the_limit_ends_a_collection_that_cannot_be_filled() {
     let collected = Case::filtered()
         .complete(4, &[Row::Wrong, Row::Mixed, Row::Unscorable, Row::Right, Row::Wrong]);
-    assert_eq!((numbers(&collected), collected.draws()), (vec![1], 5));
+    assert_eq!((numbers(&collected), collected.prompts_used()), (vec![1], 5));
     assert_eq!(collected.dropped[1], Dropped::Unscored);
 }
 
@@ -273,7 +279,7 @@ fn failures_are_counted_up_to_the_threshold_and_stop_the_run_beyond_it() {
 }
 
 fn scores(collected: &Collected) -> Vec<Vec<f64>> {
-    let of_group = |group: &Group| group.scored().map(|(_, reward)| reward.value).collect();
+    let of_group = |group: &EpisodeGroup| group.scored().map(|(_, reward)| reward.value).collect();
     collected.groups.iter().map(of_group).collect()
 }
 
@@ -304,7 +310,7 @@ fn dynamic_sampling_takes_a_failed_response_for_a_wrong_one() {
 #[test]
 fn the_samplers_work_grows_in_proportion_to_the_rows() {
     let [few, many] = [500, 5000].map(|rows| {
-        let mut case = Case { at_once: Some(16), ..Case::default() };
+        let mut case = Case { max_in_flight: Some(16), ..Case::default() };
         let collected = case.complete(rows, &vec![Row::Mixed; rows]);
         assert!(numbers(&collected).into_iter().eq(0..rows as u64));
         assert_eq!(case.script.most_running, 16);
@@ -315,7 +321,7 @@ fn the_samplers_work_grows_in_proportion_to_the_rows() {
 
 #[test]
 fn groups_do_not_pile_up_behind_a_slow_one() {
-    let mut case = Case { at_once: Some(4), patience: Some(20_000), ..Case::default() };
+    let mut case = Case { max_in_flight: Some(4), stop_after: Some(20_000), ..Case::default() };
     case.script.holds_first_until = usize::MAX;
     assert!(case.collect(1000, &[Row::Mixed; 1000]).unwrap().is_none());
     assert!(case.script.requests.len() <= 4 * 9, "{}", case.script.requests.len());
@@ -335,7 +341,7 @@ fn the_greedy_response_is_kept_apart_from_the_samples() {
 
 #[test]
 fn a_stopped_collection_aborts_its_requests() {
-    let mut case = Case { patience: Some(2), ..Case::default() };
+    let mut case = Case { stop_after: Some(2), ..Case::default() };
     assert!(case.collect(3, &[Row::Mixed; 3]).unwrap().is_none());
     assert_eq!(case.script.requests.len(), 3);
 }

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 
 use ferl_base::Result;
 use ferl_protocol::{Finish, Token};
-use ferl_rollout::{Call, Door, Gateway, History, Listener, Question};
+use ferl_rollout::{ChatPrompt, Endpoint, Gateway, GatewayEvent, History, Listener};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -33,7 +33,7 @@ type Episodes = Arc<Mutex<HashMap<String, Episode>>>;
 #[derive(Clone)]
 struct Episode {
     history: Arc<Mutex<History>>,
-    calls: UnboundedSender<Call>,
+    calls: UnboundedSender<GatewayEvent>,
 }
 
 struct EpisodeUrl {
@@ -61,7 +61,11 @@ impl AgentGateway {
 }
 
 impl Gateway for AgentGateway {
-    fn open(&self, history: Arc<Mutex<History>>, calls: UnboundedSender<Call>) -> Box<dyn Door> {
+    fn open(
+        &self,
+        history: Arc<Mutex<History>>,
+        calls: UnboundedSender<GatewayEvent>,
+    ) -> Box<dyn Endpoint> {
         let key = format!("{:016x}{:016x}", random(), random());
         lock(&self.episodes).insert(key.clone(), Episode { history, calls });
         let base_url = format!("http://{}/{key}/v1", self.address);
@@ -69,7 +73,7 @@ impl Gateway for AgentGateway {
     }
 }
 
-impl Door for EpisodeUrl {
+impl Endpoint for EpisodeUrl {
     fn base_url(&self) -> &str {
         &self.base_url
     }
@@ -95,22 +99,23 @@ impl Backend for Episode {
                 let sender = sender.clone();
                 move |token| drop(sender.send((choice, token)))
             };
-            let hear = Box::new({
+            let on_token = Box::new({
                 let send = send.clone();
                 move |token| send(Some(token))
             });
-            let _ = self.calls.send(Call::Begin {
+            let alternatives = request.options.log_probs.unwrap_or(0);
+            let _ = self.calls.send(GatewayEvent::Begin {
                 id: first_id + choice as u64,
                 prompt: prompt.ids.clone(),
                 max_tokens: prompt.params.max_tokens,
-                listener: Listener { alternatives: request.options.log_probs.unwrap_or(0), hear },
+                listener: Listener { alternatives, on_token },
                 decline: Box::new(move || send(None)),
             });
         }
         Box::new(Recording {
             episode: self.clone(),
             first_id,
-            question: request.question.clone(),
+            chat_prompt: request.chat_prompt.clone(),
             is_streamed: request.streams,
             tokens,
             choices: (0..request.choices()).map(|_| Some(Output::default())).collect(),
@@ -122,7 +127,7 @@ impl Backend for Episode {
 struct Recording {
     episode: Episode,
     first_id: u64,
-    question: Option<Question>,
+    chat_prompt: Option<ChatPrompt>,
     is_streamed: bool,
     tokens: UnboundedReceiver<(usize, Option<Token>)>,
     /// What each choice holds so far. One that has ended is `None`.
@@ -137,8 +142,9 @@ struct Output {
 }
 
 impl Recording {
-    fn end(&self, choice: usize, heard: Vec<Token>) {
-        let _ = self.episode.calls.send(Call::End { id: self.first_id + choice as u64, heard });
+    fn end(&self, choice: usize, used_tokens: Vec<Token>) {
+        let id = self.first_id + choice as u64;
+        let _ = self.episode.calls.send(GatewayEvent::End { id, used_tokens });
     }
 }
 
@@ -162,10 +168,10 @@ impl TokenStream for Recording {
         else {
             return;
         };
-        if let Some(question) = self.question.clone().filter(|_| !has_hidden_text) {
+        if let Some(chat_prompt) = self.chat_prompt.clone().filter(|_| !has_hidden_text) {
             let reply = json!({"role": "assistant", "content": content, "tool_calls": calls});
             let ids = Vec::from_iter(tokens.iter().map(|token| token.id));
-            lock(&self.episode.history).note(question, &ids, reply);
+            lock(&self.episode.history).record_reply(chat_prompt, &ids, reply);
         }
         self.end(choice, tokens);
     }

@@ -10,8 +10,8 @@ use chrono::{Local, SecondsFormat};
 use ferl_base::{Error, IoContext, Problem, Problems, Result, count};
 use ferl_cluster::{Cause, Cluster, Crew, Fault, Machine, Shape, Site, Waiting};
 use ferl_config::{RewardSettings, scrub};
+use ferl_plugins::{Launcher, PluginFiles};
 use ferl_protocol::{Worker, WorkerSpec};
-use ferl_reward::{Launcher, Sources};
 use ferl_runs::{ERROR, FAULTS, Lock, WORKERS, append_line, latest_checkpoint, write_atomically};
 use ferl_team::Team;
 use serde_json::json;
@@ -29,7 +29,7 @@ pub(crate) struct Supervisor<'a> {
     /// `None` until a run has begun.
     pub loggers: RefCell<Option<Loggers>>,
     /// The one version of the plug-ins' files that every attempt uses.
-    pub sources: Sources,
+    pub sources: PluginFiles,
     /// The run's folder. `None` for an evaluation.
     folder: Option<PathBuf>,
     /// Held from one attempt to the next, and until the loggers have finished.
@@ -68,7 +68,7 @@ impl<'a> Supervisor<'a> {
             venue: settings.venue(host)?,
             settings,
             loggers: RefCell::default(),
-            sources: Sources::default(),
+            sources: PluginFiles::default(),
             folder,
             lock: OnceCell::new(),
             crew: RefCell::default(),

@@ -1,6 +1,7 @@
 """Serves one reward function over the socket on standard input, one JSON message a line.
 
-The messages are defined in `crates/reward/src/protocol.rs`.
+Its requests are defined in `crates/reward/src/protocol.rs`, and every kind of host's replies in
+`crates/plugins/src/protocol.rs`.
 """
 
 import asyncio

@@ -11,7 +11,7 @@ from .results import UnscorableError, encode, plain
 _ERRORS = {"no_scorer": NotImplementedError, "invalid": ValueError, "unscorable": UnscorableError}
 
 
-def _ask_driver(name: str, arguments: str) -> str:
+def ask_driver(name: str, arguments: str) -> str:
     """One connection for each call, so that threads and child processes share nothing."""
     address = os.environ.get("FERL_BUILTINS_SOCKET")
     if address is None:
@@ -23,7 +23,7 @@ def _ask_driver(name: str, arguments: str) -> str:
             return reply.read()
 
 
-_backend: Callable[[str, str], str] = _ask_driver
+_backend: Callable[[str, str], str] = ask_driver
 
 
 def use_builtins(call_builtin: Callable[[str, str], str]) -> None:

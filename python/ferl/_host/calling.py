@@ -157,7 +157,7 @@ class Caller:
 
 
 def _scored(request: dict[str, Any], outcomes: list[results.Outcome]) -> dict[str, Any]:
-    return {"scored": {"ticket": request["ticket"], "outcomes": outcomes}}
+    return {"finished": {"id": request["id"], "outcome": outcomes}}
 
 
 def _failed(request: dict[str, Any], failure: results.Outcome) -> dict[str, Any]:

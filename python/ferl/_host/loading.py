@@ -27,7 +27,7 @@ class RefusalError(Exception):
         self.problem = {"subject": subject, "cause": cause, "remedy": remedy}
 
     def reply(self) -> dict[str, Any]:
-        return {"refused": self.problem}
+        return {"refused": [self.problem]}
 
 
 def provide_verl() -> None:
@@ -139,4 +139,4 @@ def _remedy(error: BaseException) -> str:
         if package == "math_verify":
             return "install Math-Verify: pip install 'ferl[math]' (or: pip install math-verify)"
         return f"correct the name, or install the package that provides it for {sys.executable}"
-    return "mend that line; it runs when the plug-in is loaded"
+    return "fix that line; it runs when the plug-in is loaded"

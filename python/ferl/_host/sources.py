@@ -1,6 +1,6 @@
 """Reads the user's modules and plug-in files as they were when the run started.
 
-The driver keeps the first version that any host offers it: `crates/reward/src/launcher/sources.rs`.
+The driver keeps the first version that any host offers it: `crates/plugins/src/launcher/files.rs`.
 Installed packages are not kept, and nor are modules that are made while the run goes on, such as a
 response that a grader writes to a file and imports.
 """
@@ -19,7 +19,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 
-from .builtin import _ask_driver
+from .builtin import ask_driver
 from .results import encode
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -168,8 +168,8 @@ def _absolute(path: str) -> str:
     return os.path.normpath(path)
 
 
-def _ask(question: dict[str, Any]) -> Any:
-    return json.loads(_ask_driver("sources", encode(question)))
+def _ask(query: dict[str, Any]) -> Any:
+    return json.loads(ask_driver("sources", encode(query)))
 
 
 def _is_installed(path: str) -> bool:

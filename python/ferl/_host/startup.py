@@ -3,14 +3,14 @@
 import faulthandler
 import os
 
-from . import keeper, sources
+from . import reaper, sources
 from .channel import Channel
 from .isolation import children, folders, forks, randomness, streams
 from .loading import provide_verl
 
 
 def become_host() -> Channel:
-    keeper.fork_host()
+    reaper.fork_host()
     channel = Channel()
     # A host that crashes must not take its last words with it.
     faulthandler.enable()

@@ -1,6 +1,10 @@
 //! The functions behind `verl.utils.reward_score` in the plug-in host.
 
+use std::sync::Arc;
+
+use ferl_base::{Error, Result};
 use ferl_config::RewardSettings;
+use ferl_plugins::BuiltinScorers;
 use serde_json::{Value, from_str as parse, json};
 
 use super::answer::{Truth, clean, find};
@@ -10,10 +14,14 @@ use super::{Builtins, Verdict, gsm8k, math, math_dapo, truth};
 ///
 /// This is what `ferl._host.use_builtins` takes. The SQL scorer has its default settings here.
 pub fn call_builtin(name: &str, arguments: &str) -> String {
-    match Builtins::new(&RewardSettings::default()) {
-        Ok(builtins) => builtins.call(name, arguments),
-        Err(error) => json!(Verdict::Invalid(error.to_string())).to_string(),
-    }
+    let invalid = |error: Error| json!(Verdict::Invalid(error.to_string())).to_string();
+    builtin_scorers(&RewardSettings::default()).map_or_else(invalid, |call| call(name, arguments))
+}
+
+/// The same functions with a run's settings, for a launcher to serve to its hosts.
+pub fn builtin_scorers(settings: &RewardSettings) -> Result<BuiltinScorers> {
+    let builtins = Builtins::new(settings)?;
+    Ok(Arc::new(move |name, arguments| builtins.call(name, arguments)))
 }
 
 impl Builtins {
@@ -37,7 +45,7 @@ impl Builtins {
             }
             "gsm8k.compute_score" => {
                 let (solution, truth, method): (String, Value, _) = parse(arguments)?;
-                return Ok(against(&truth, |truth| gsm8k::judge(&solution, truth, method).into()));
+                return Ok(against(&truth, |truth| gsm8k::grade(&solution, truth, method).into()));
             }
             "math_reward.compute_score" => {
                 let (solution, truth): (String, Value) = parse(arguments)?;

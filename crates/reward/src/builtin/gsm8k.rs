@@ -14,10 +14,10 @@ pub enum Method {
 }
 
 /// Whether the answer is right. `None` if the response gives none.
-pub fn judge(solution: &str, truth: &Truth, method: Method) -> Option<bool> {
+pub fn grade(solution: &str, truth: &Truth, method: Method) -> Option<bool> {
     Some(match method {
         Method::Strict => {
-            truth.judge_statement(&marked(solution, truth.is_number())?) == Some(true)
+            truth.grade_statement(&marked(solution, truth.is_number())?) == Some(true)
         }
         Method::Flexible => truth.accepts(last_number(&clean(solution))?),
     })

@@ -17,7 +17,7 @@ pub fn score(solution: &str, truth: &Truth, box_only: bool, pause: Option<i64>) 
     let searched = pause.map_or(solution, |pause| box_window(tail(solution, ENDING), pause));
     let (acc, pred) = match (labelled(solution).filter(|_| !box_only), boxed_answer(searched)) {
         (Some(line), _) => {
-            (truth.judge_statement(&line) == Some(true), Some(spelling(line.answer())))
+            (truth.grade_statement(&line) == Some(true), Some(spelling(line.answer())))
         }
         (None, Some(content)) => {
             let answer = clean(&content);

@@ -12,18 +12,20 @@ mod math_dapo;
 mod numina;
 mod search;
 mod simple_rl;
+pub mod sql;
 pub mod truth;
 
-pub use calls::call_builtin;
+pub use calls::{builtin_scorers, call_builtin};
 use ferl_base::Result;
 use ferl_config::RewardSettings;
+use ferl_plugins::{Failure, FailureKind};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use self::answer::Truth;
 use self::answer::find::Statement;
-use crate::sql::SqlReward;
-use crate::{Failure, FailureKind, Outcome, Reward, Sample};
+use self::sql::SqlReward;
+use crate::sample::{Outcome, Reward, RewardInput};
 
 /// The scorer that a `data_source` chooses.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,7 +43,7 @@ impl Rule {
     pub const EXAMPLES: &str =
         "openai/gsm8k, lighteval/MATH, math_dapo, or another in docs/rewards.md";
 
-    /// The error says why there is none.
+    /// The error says why the data source has no built-in scorer.
     pub fn of(data_source: &str) -> Result<Self, String> {
         let missing = |why| {
             Err(format!("there is no built-in scorer for the data source {data_source:?}{why}"))
@@ -106,7 +108,7 @@ enum Verdict {
 impl Verdict {
     /// Leaves to Math-Verify only what needs algebra, since it rounds numbers before it compares them.
     fn symbolic(statement: &Statement, truth: &Truth, right: Value, wrong: Value) -> Self {
-        match truth.judge_statement(statement) {
+        match truth.grade_statement(statement) {
             Some(is_right) => Self::Value(if is_right { right } else { wrong }),
             None => {
                 let answer = answer::formula(statement.part.as_ref().unwrap_or(&statement.whole));
@@ -136,7 +138,7 @@ impl Builtins {
     }
 
     /// Scores a sample whose rule does not need Math-Verify.
-    pub fn outcome(&self, sample: &Sample) -> Outcome {
+    pub fn outcome(&self, sample: &RewardInput) -> Outcome {
         let fields = match self.score(&sample.data_source, &sample.solution, &sample.ground_truth) {
             Verdict::Value(Value::Object(fields)) => fields,
             Verdict::Value(number) => Map::from_iter([("acc".into(), number)]),
@@ -161,7 +163,7 @@ impl Builtins {
         let truth = || Truth::read(stored);
         Ok(Verdict::Value(match rule {
             Rule::Gsm8k => {
-                let verdict = gsm8k::judge(solution, &truth()?, gsm8k::Method::Strict);
+                let verdict = gsm8k::grade(solution, &truth()?, gsm8k::Method::Strict);
                 f64::from(verdict == Some(true)).into()
             }
             Rule::Math => f64::from(math::is_right(solution, &truth()?)).into(),

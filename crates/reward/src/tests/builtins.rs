@@ -80,11 +80,12 @@ fn the_overlong_penalty_is_verls_and_leaves_the_fields_alone() {
 
         let scores = numbers(&case["inputs"]["score"]);
         let lengths = numbers(&case["inputs"]["response_length"]);
-        let samples = scores.iter().zip(lengths).map(|(score, length)| Sample {
-            response_tokens: length as usize,
-            ..sample("mine", &score.to_string(), "")
-        });
-        let outcomes = score(&mut plugin.start(), samples);
+        let samples = scores.iter().map(|score| sample("mine", &score.to_string(), ""));
+        let mut outcomes = score(&mut plugin.start(), samples);
+        let overlong = crate::Overlong::new(&plugin.settings.reward).unwrap().unwrap();
+        for (outcome, length) in outcomes.iter_mut().zip(lengths) {
+            overlong.apply(outcome.as_mut().unwrap(), length as usize);
+        }
         let expected = numbers(&case["expected"]["reward"]);
         for ((outcome, expected), score) in outcomes.into_iter().zip(expected).zip(scores) {
             let reward = outcome.unwrap();

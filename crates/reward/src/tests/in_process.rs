@@ -84,7 +84,7 @@ impl RewardFunction for Meeting {
         }
         self.barrier.wait();
         let outcomes = json!([{"Ok": {"value": 1, "fields": {}}}]);
-        Ok(json!({"scored": {"ticket": request["ticket"], "outcomes": outcomes}}).to_string())
+        Ok(json!({"finished": {"id": request["id"], "outcome": outcomes}}).to_string())
     }
 }
 

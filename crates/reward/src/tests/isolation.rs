@@ -42,9 +42,9 @@ def in_new_python():
     for (name, text) in helpers {
         plugin.write(name, text);
     }
-    let launcher = Launcher::new(&test_file("python"), &plugin.settings.reward).unwrap();
+    let launcher = launcher(&test_file("python"), &plugin.settings).unwrap();
     let mut scorer = Scorer::start(&plugin.settings, &launcher, None).unwrap();
-    let kept = launcher.sources().files();
+    let kept = launcher.plugin_files().snapshot();
     assert_eq!(kept.len(), 5, "{:?}", kept.keys());
     assert_eq!(kept[&plugin.folder.path().join("later.py")].bytes, b"N = 1");
 

@@ -17,10 +17,11 @@ use std::time::Duration;
 
 use ferl_base::Result;
 use ferl_config::Settings;
+use ferl_plugins::{FailureKind, Launcher};
 use serde_json::{Map, Value};
 use tempfile::TempDir;
 
-use crate::{FailureKind, Launcher, Outcome, RewardFunction, Sample, Scorer};
+use crate::{Outcome, RewardFunction, RewardInput, Scorer, builtin_scorers};
 
 /// Far more than anything here takes. It only turns a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -38,16 +39,19 @@ fn start_with(
     python: &Path,
     function: Option<Arc<dyn RewardFunction>>,
 ) -> Result<Scorer> {
-    Scorer::start(settings, &Launcher::new(python, &settings.reward)?, function)
+    Scorer::start(settings, &launcher(python, settings)?, function)
 }
 
-fn sample(data_source: &str, solution: &str, ground_truth: impl Into<Value>) -> Sample {
-    Sample {
+fn launcher(python: &Path, settings: &Settings) -> Result<Launcher> {
+    Ok(Launcher::new(python, builtin_scorers(&settings.reward)?, Default::default()))
+}
+
+fn sample(data_source: &str, solution: &str, ground_truth: impl Into<Value>) -> RewardInput {
+    RewardInput {
         data_source: data_source.into(),
         solution: solution.into(),
         ground_truth: ground_truth.into(),
         extra_info: Map::new(),
-        response_tokens: 1,
     }
 }
 
@@ -64,7 +68,7 @@ fn collect(scorer: &mut Scorer, count: usize) -> Vec<Outcome> {
     outcomes.into_values().collect()
 }
 
-fn score(scorer: &mut Scorer, samples: impl IntoIterator<Item = Sample>) -> Vec<Outcome> {
+fn score(scorer: &mut Scorer, samples: impl IntoIterator<Item = RewardInput>) -> Vec<Outcome> {
     let count = (0..).zip(samples).map(|(id, sample)| scorer.submit(id, sample)).count();
     scorer.flush();
     collect(scorer, count)

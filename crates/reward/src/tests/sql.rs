@@ -13,7 +13,7 @@ struct Shop {
 
 impl Shop {
     fn new() -> Self {
-        crate::sql::install_allocator().unwrap();
+        crate::builtin::sql::install_allocator().unwrap();
         let folder = tempfile::tempdir().unwrap();
         fs::create_dir(folder.path().join("shop")).unwrap();
         let tables = "CREATE TABLE item (name TEXT, price INTEGER); INSERT INTO item VALUES
@@ -27,7 +27,7 @@ impl Shop {
         Self { folder, settings }
     }
 
-    fn score(&self, samples: impl IntoIterator<Item = Sample>) -> Vec<Outcome> {
+    fn score(&self, samples: impl IntoIterator<Item = RewardInput>) -> Vec<Outcome> {
         let mut scorer = start(&self.settings).unwrap();
         scorer.check_source("synsql", "row 1").unwrap();
         score(&mut scorer, samples)
@@ -47,7 +47,7 @@ fn reply(sql: &str) -> String {
     format!("<think> why </think>\n<answer>\n```sql\n{sql}\n```\n</answer>")
 }
 
-fn asking(gold: &str, solution: &str) -> Sample {
+fn asking(gold: &str, solution: &str) -> RewardInput {
     sample("synsql_train", solution, json!({"db_id": "shop\n", "sql": gold}))
 }
 

@@ -32,15 +32,15 @@ fn forms() -> impl Iterator<Item = (&'static str, &'static str)> {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Judged {
+enum Grade {
     Right,
     Wrong,
     ByMathVerify,
     Unscorable,
 }
-use Judged::*;
+use Grade::*;
 
-fn judge(source: &str, response: &str, truth: &Value) -> Judged {
+fn grade(source: &str, response: &str, truth: &Value) -> Grade {
     let builtins = Builtins::new(&Settings::default().reward).unwrap();
     let reply =
         builtins.call("default_compute_score", &json!([source, response, truth]).to_string());
@@ -56,9 +56,9 @@ fn judge(source: &str, response: &str, truth: &Value) -> Judged {
 
 /// Reports all the cases that fail.
 #[track_caller]
-fn check<'a>(cases: impl IntoIterator<Item = (&'a str, String, Value, Judged)>) {
+fn check<'a>(cases: impl IntoIterator<Item = (&'a str, String, Value, Grade)>) {
     let wrong = cases.into_iter().filter_map(|(source, response, truth, expected)| {
-        let found = judge(source, &response, &truth);
+        let found = grade(source, &response, &truth);
         (found != expected).then(|| format!("{source}: {response:?} against {truth} is {found:?}"))
     });
     let wrong = Vec::from_iter(wrong);
@@ -66,12 +66,12 @@ fn check<'a>(cases: impl IntoIterator<Item = (&'a str, String, Value, Judged)>) 
 }
 
 #[track_caller]
-fn check_responses(source: &str, expected: Judged, cases: &[(&str, &str)]) {
+fn check_responses(source: &str, expected: Grade, cases: &[(&str, &str)]) {
     check(cases.iter().map(|&(response, truth)| (source, response.into(), truth.into(), expected)));
 }
 
 #[track_caller]
-fn check_maths(expected: Judged, cases: &[(&str, &str)]) {
+fn check_maths(expected: Grade, cases: &[(&str, &str)]) {
     check(cases.iter().flat_map(|&(answer, truth)| {
         MATHS_FORMS
             .map(|(source, form)| (source, form.replace('@', answer), truth.into(), expected))
@@ -264,7 +264,7 @@ fn the_maths_scorers_agree_on_what_states_something_else() {
     for (answer, truth) in needs_algebra {
         for (source, form) in MATHS_FORMS {
             let response = form.replace('@', answer);
-            assert_ne!(judge(source, &response, &truth.into()), Right, "{source}: {response}");
+            assert_ne!(grade(source, &response, &truth.into()), Right, "{source}: {response}");
         }
     }
 }
@@ -275,9 +275,9 @@ fn an_answer_may_be_followed_by_words_that_do_not_change_it() {
         ["72.", "72 eggs (9 * 8).", "$72 a day", "72, as 9 * 8 = 72", "**72** in all", "72</s>"];
     let wrong = ["72 or 73", "72 eggs or maybe 73", "72-73", "72, 73", "72 to 80", "72k", "72.5"];
     for (source, label) in [(GSM8K, "####"), (DAPO, "**Answer:**"), (NUMINA, "The answer is")] {
-        let judged = |answer| judge(source, &format!("{label} {answer}\nDone."), &json!("72"));
-        right.into_iter().for_each(|answer| assert_eq!(judged(answer), Right, "{label} {answer}"));
-        wrong.into_iter().for_each(|answer| assert_ne!(judged(answer), Right, "{label} {answer}"));
+        let graded = |answer| grade(source, &format!("{label} {answer}\nDone."), &json!("72"));
+        right.into_iter().for_each(|answer| assert_eq!(graded(answer), Right, "{label} {answer}"));
+        wrong.into_iter().for_each(|answer| assert_ne!(graded(answer), Right, "{label} {answer}"));
     }
 }
 
@@ -377,9 +377,9 @@ proptest! {
     ) {
         let [truth, changed] = [number, number + change].map(|n| shape.replace('#', &n.to_string()));
         for (source, form) in forms() {
-            let judged = |answer| judge(source, &form.replace('@', answer), &json!(truth));
-            prop_assert_eq!(judged(&truth), Right, "{} with {} in {}", source, truth, form);
-            prop_assert_eq!(judged(&changed), Wrong, "{} with {} in {}", source, changed, form);
+            let graded = |answer| grade(source, &form.replace('@', answer), &json!(truth));
+            prop_assert_eq!(graded(&truth), Right, "{} with {} in {}", source, truth, form);
+            prop_assert_eq!(graded(&changed), Wrong, "{} with {} in {}", source, changed, form);
         }
     }
 
@@ -388,8 +388,8 @@ proptest! {
         let float = float * 10f64.powi(power);
         for (truth, changed) in [(json!(integer), json!(integer ^ 1)), (json!(float), json!(float * 1.000001))] {
             for (source, form) in forms() {
-                let judged = |answer: &Value| judge(source, &form.replace('@', &answer.to_string()), &truth);
-                prop_assert_eq!((judged(&truth), judged(&changed)), (Right, Wrong), "{} with {}", source, truth);
+                let graded = |answer: &Value| grade(source, &form.replace('@', &answer.to_string()), &truth);
+                prop_assert_eq!((graded(&truth), graded(&changed)), (Right, Wrong), "{} with {}", source, truth);
             }
         }
     }
@@ -397,8 +397,8 @@ proptest! {
     #[test]
     fn even_a_jumble_scores_itself_if_it_can_be_scored(truth in JUMBLE) {
         for (source, form) in forms() {
-            let judged = judge(source, &form.replace('@', &truth), &json!(truth));
-            prop_assert!([Right, Unscorable].contains(&judged), "{} in {}", source, form);
+            let graded = grade(source, &form.replace('@', &truth), &json!(truth));
+            prop_assert!([Right, Unscorable].contains(&graded), "{} in {}", source, form);
         }
     }
 }

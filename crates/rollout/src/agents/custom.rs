@@ -1,20 +1,20 @@
 //! A user's `AgentLoopBase`, which deals in tokens itself.
 
-use ferl_agent::{Answer, Ask, LoopOutput, Remote};
+use ferl_plugins::Failure;
 use ferl_protocol::{Finish, SamplingParams, Token};
-use ferl_reward::Failure;
 use serde_json::{Map, Value, json};
 use tokio::sync::mpsc::unbounded_channel;
 
-use super::{Agents, Verdict, bare_reward, invalid};
-use crate::episode::{Episode, Event, Listener, Path};
+use super::{Agents, Scoring, bare_reward, invalid};
+use crate::episode::{Counter, Episode, Listener, TokenPath};
+use crate::hosts::{GenerateRequest, HostClient, LoopOutput, TokenOutput};
 
-pub(super) async fn play(
+pub(super) async fn run(
     agents: &Agents,
     episode: &Episode<'_>,
     name: &str,
-    remote: &Remote,
-) -> Result<Verdict, Failure> {
+    client: &HostClient,
+) -> Result<Scoring, Failure> {
     let SamplingParams { temperature, top_k, top_p, .. } = episode.params;
     let offered = json!({
         "temperature": temperature,
@@ -23,32 +23,36 @@ pub(super) async fn play(
         "repetition_penalty": 1.0,
         "logprobs": true,
     });
-    let generate = async |ask: Ask| generate(agents, episode, ask).await;
-    let output = remote.run_loop(name, offered, generate).await?;
+    let generate = async |request: GenerateRequest| generate(agents, episode, request).await;
+    let output = client.run_loop(name, offered, generate).await?;
     adopt(agents, episode, &output)?;
     match output.reward_score {
-        Some(score) => bare_reward(score).map(Verdict::Given),
-        None => Ok(Verdict::Open(output.extra_fields)),
+        Some(score) => bare_reward(score).map(Scoring::Given),
+        None => Ok(Scoring::Deferred(output.extra_fields)),
     }
 }
 
-async fn generate(agents: &Agents, episode: &Episode<'_>, ask: Ask) -> Result<Answer, String> {
-    check_ids(agents, "prompt_ids", &ask.prompt_ids)?;
-    let (mut params, stops) = read_params(ask.sampling_params, episode.params.clone())?;
+async fn generate(
+    agents: &Agents,
+    episode: &Episode<'_>,
+    request: GenerateRequest,
+) -> Result<TokenOutput, String> {
+    check_ids(agents, "prompt_ids", &request.prompt_ids)?;
+    let (mut params, stops) = read_params(request.sampling_params, episode.params.clone())?;
     let data = &agents.settings.data;
     let context = data.max_prompt_length + data.max_response_length;
     let limit = agents.settings.rollout.multi_turn.max_turn_length.unwrap_or(usize::MAX);
     params.max_tokens =
-        params.max_tokens.min(limit).min(context.saturating_sub(ask.prompt_ids.len()));
+        params.max_tokens.min(limit).min(context.saturating_sub(request.prompt_ids.len()));
     if params.max_tokens == 0 {
-        return Ok(Answer { token_ids: Vec::new(), log_probs: Vec::new(), is_cut_off: true });
+        return Ok(TokenOutput { token_ids: Vec::new(), log_probs: Vec::new(), is_cut_off: true });
     }
     if !stops.is_empty() {
-        return generate_until(agents, episode, &ask.prompt_ids, params, &stops).await;
+        return generate_until(agents, episode, &request.prompt_ids, params, &stops).await;
     }
-    let completion = episode.sample(ask.prompt_ids.into(), params).await;
+    let completion = episode.sample(request.prompt_ids.into(), params).await;
     let is_cut_off = completion.finish == Finish::Length;
-    Ok(Answer { token_ids: completion.tokens, log_probs: completion.log_probs, is_cut_off })
+    Ok(TokenOutput { token_ids: completion.tokens, log_probs: completion.log_probs, is_cut_off })
 }
 
 /// As in vLLM, the answer ends with the token that completes a stop string.
@@ -58,29 +62,29 @@ async fn generate_until(
     prompt: &[u32],
     params: SamplingParams,
     stops: &[String],
-) -> Result<Answer, String> {
-    let (sender, mut drawn) = unbounded_channel();
-    let hear = Box::new(move |token: Token| drop(sender.send(token)));
-    let turn = episode.begin(prompt.into(), params, Some(Listener { alternatives: 0, hear }));
+) -> Result<TokenOutput, String> {
+    let (sender, mut stream) = unbounded_channel();
+    let on_token = Box::new(move |token: Token| drop(sender.send(token)));
+    let turn = episode.begin(prompt.into(), params, Some(Listener { alternatives: 0, on_token }));
     // A token has at least one byte, and the first that is decoded may lose its space.
     let window = 1 + stops.iter().map(String::len).max().unwrap_or(0);
-    let (mut heard, mut token_ids) = (Vec::new(), Vec::new());
-    while let Some(token) = drawn.recv().await {
+    let (mut used_tokens, mut token_ids) = (Vec::new(), Vec::new());
+    while let Some(token) = stream.recv().await {
         token_ids.push(token.id);
-        heard.push(token);
+        used_tokens.push(token);
         let tail = &token_ids[token_ids.len().saturating_sub(window)..];
         let tail = agents.tokenizer.decode(tail, false).map_err(|error| error.to_string())?;
         if stops.iter().any(|stop| tail.contains(stop)) {
             break;
         }
     }
-    episode.finish_at(turn, &heard);
-    let is_cut_off = heard.last().is_some_and(|last| last.finish == Some(Finish::Length));
-    let log_probs = heard.iter().map(|token| token.log_prob).collect();
-    Ok(Answer { token_ids, log_probs, is_cut_off })
+    episode.finish_at(turn, &used_tokens);
+    let is_cut_off = used_tokens.last().is_some_and(|last| last.finish == Some(Finish::Length));
+    let log_probs = used_tokens.iter().map(|token| token.log_prob).collect();
+    Ok(TokenOutput { token_ids, log_probs, is_cut_off })
 }
 
-/// Also gives the stop strings.
+/// Applies a loop's `sampling_params` to `params`. Also returns its stop strings.
 fn read_params(
     given: Map<String, Value>,
     mut params: SamplingParams,
@@ -149,17 +153,19 @@ fn adopt(agents: &Agents, episode: &Episode, output: &LoopOutput) -> Result<(), 
         return Err(invalid(format!("response_mask has {mask} entries for {ids} response_ids")));
     }
     let length = response_ids.len().min(episode.params.max_tokens);
-    let (response, is_own) = (response_ids[..length].to_vec(), response_mask[..length].to_vec());
-    let mut transcript = episode.transcript();
-    let recalled = transcript.recall(prompt_ids, &response).into_iter().zip(&is_own);
+    let (response, response_mask) =
+        (response_ids[..length].to_vec(), response_mask[..length].to_vec());
+    let mut trajectory = episode.trajectory();
+    let recalled =
+        trajectory.recorded_log_probs(prompt_ids, &response).into_iter().zip(&response_mask);
     let log_probs: Vec<_> =
         recalled.map(|(found, &own)| if own { found.unwrap_or(f32::NAN) } else { 0.0 }).collect();
     let unsampled = log_probs.iter().filter(|value| value.is_nan()).count();
     let prompt = prompt_ids.as_slice().into();
-    transcript.replace(Path { prompt, response, is_own, log_probs, last_turn: 0 });
-    transcript.is_cut_off |= length < response_ids.len();
-    drop(transcript);
-    episode.conduct().add(Event::UnsampledToken, unsampled);
-    episode.conduct().reported_turns = Some(output.num_turns);
+    trajectory.replace(TokenPath { prompt, response, response_mask, log_probs, last_turn: 0 });
+    trajectory.is_cut_off |= length < response_ids.len();
+    drop(trajectory);
+    episode.stats().add(Counter::UnsampledToken, unsampled);
+    episode.stats().reported_turns = Some(output.num_turns);
     Ok(())
 }

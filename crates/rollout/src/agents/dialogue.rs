@@ -1,41 +1,41 @@
-//! A conversation in which the model and a loop of ours take turns.
+//! A conversation in which the model and a built-in agent loop take turns.
 
 use std::sync::Arc;
 
 use ferl_data::Speakers;
+use ferl_plugins::Failure;
 use ferl_protocol::{Finish, SamplingParams};
-use ferl_reward::Failure;
 use serde_json::{Value, json};
 
 use super::{Agents, invalid};
-use crate::episode::{Episode, Event, History};
+use crate::episode::{Counter, Episode, History};
 
-pub(super) struct Dialogue<'a, 'desk> {
+pub(super) struct Dialogue<'a, 'queue> {
     agents: &'a Agents,
-    episode: &'a Episode<'desk>,
+    episode: &'a Episode<'queue>,
     history: History,
     tools: Vec<Value>,
-    /// They only grow.
+    /// Messages are only ever appended.
     pub messages: Vec<Value>,
     /// The first prompt as the dataset has encoded it, and perhaps truncated.
     pub first_ids: Option<&'a [u32]>,
 }
 
 pub(super) struct Reply {
-    /// Without special tokens.
+    /// Decoded without special tokens.
     pub text: String,
-    /// With them, since some vocabularies mark the tags of a call as special.
-    pub spelling: String,
+    /// Decoded with special tokens, since some vocabularies mark the tags of a call as special.
+    pub raw_text: String,
     pub prompt: Arc<[u32]>,
-    /// In tokens, with the one that ended it.
+    /// The number of tokens, the stop token included.
     pub length: usize,
 }
 
-impl<'a, 'desk> Dialogue<'a, 'desk> {
+impl<'a, 'queue> Dialogue<'a, 'queue> {
     /// `messages` are the dataset's own.
     pub fn new(
         agents: &'a Agents,
-        episode: &'a Episode<'desk>,
+        episode: &'a Episode<'queue>,
         messages: Vec<Value>,
         tools: Vec<Value>,
     ) -> Self {
@@ -43,34 +43,34 @@ impl<'a, 'desk> Dialogue<'a, 'desk> {
         Self { agents, episode, history, tools, messages, first_ids: None }
     }
 
-    pub fn say(&mut self, role: &str, content: &str) {
+    pub fn add_message(&mut self, role: &str, content: &str) {
         self.messages.push(json!({"role": role, "content": content}));
     }
 
-    /// The model's next message, or `None` if what was said to it has used up the budget.
+    /// The model's next message, or `None` if the prompt has used up the token budget.
     pub async fn reply(&mut self) -> Result<Option<Reply>, Failure> {
-        let mut question = self.history.ask_next(&self.messages, &self.tools).map_err(invalid)?;
+        let mut chat = self.history.encode_next(&self.messages, &self.tools).map_err(invalid)?;
         if let Some(ids) = self.first_ids.take() {
-            question.ids = ids.into();
+            chat.ids = ids.into();
         }
-        let Some(max_tokens) = self.agents.room(self.episode, &question.ids)? else {
+        let Some(max_tokens) = self.agents.token_budget(self.episode, &chat.ids)? else {
             return Ok(None);
         };
         let params = SamplingParams { max_tokens, ..self.episode.params.clone() };
-        let completion = self.episode.sample(question.ids.clone(), params).await;
+        let completion = self.episode.sample(chat.ids.clone(), params).await;
         let stop = usize::from(completion.finish == Finish::StopToken);
-        let words = &completion.tokens[..completion.tokens.len() - stop];
+        let tokens = &completion.tokens[..completion.tokens.len() - stop];
         let decode =
-            |skip_special| self.agents.tokenizer.decode(words, skip_special).map_err(invalid);
+            |skip_special| self.agents.tokenizer.decode(tokens, skip_special).map_err(invalid);
         let reply = Reply {
             text: decode(true)?,
-            spelling: decode(false)?,
-            prompt: question.ids.clone(),
+            raw_text: decode(false)?,
+            prompt: chat.ids.clone(),
             length: completion.tokens.len(),
         };
-        self.say("assistant", &reply.spelling);
-        let message = self.messages.last().expect("just said").clone();
-        self.history.note(question, &completion.tokens, message);
+        self.add_message("assistant", &reply.raw_text);
+        let message = self.messages.last().expect("just added").clone();
+        self.history.record_reply(chat, &completion.tokens, message);
         Ok(Some(reply))
     }
 
@@ -79,12 +79,12 @@ impl<'a, 'desk> Dialogue<'a, 'desk> {
     }
 
     pub fn has_tokens_left(&self) -> bool {
-        self.episode.transcript().length < self.episode.params.max_tokens
+        self.episode.trajectory().length < self.episode.params.max_tokens
     }
 }
 
 impl Drop for Dialogue<'_, '_> {
     fn drop(&mut self) {
-        self.episode.conduct().add(Event::RewrittenHistory, self.history.is_rewritten().into());
+        self.episode.stats().add(Counter::RewrittenHistory, self.history.is_rewritten().into());
     }
 }

@@ -1,20 +1,20 @@
 //! An environment in Gymnasium's style: each of the model's messages is an action.
 
-use ferl_agent::Remote;
 use ferl_data::Prompt;
-use ferl_reward::Failure;
+use ferl_plugins::Failure;
 
 use super::dialogue::Dialogue;
-use super::{Agents, Verdict, bare_reward};
+use super::{Agents, Scoring, bare_reward};
 use crate::episode::Episode;
+use crate::hosts::HostClient;
 
-pub(super) async fn play(
+pub(super) async fn run(
     agents: &Agents,
     episode: &Episode<'_>,
     prompt: &Prompt,
-    remote: &Remote,
-) -> Result<Verdict, Failure> {
-    let observation = remote.reset(&prompt.agent, episode.seed).await?;
+    client: &HostClient,
+) -> Result<Scoring, Failure> {
+    let observation = client.reset(&prompt.agent, episode.seed).await?;
     let mut messages = prompt.messages.clone();
     let shows_observation = !observation.is_empty() || messages.is_empty();
     // Many templates refuse two of the user's messages in a row.
@@ -23,21 +23,21 @@ pub(super) async fn play(
     if shows_observation {
         let question = question.as_ref().and_then(|message| message["content"].as_str());
         let parts = Vec::from_iter(question.into_iter().chain([observation.as_str()]));
-        dialogue.say("user", &parts.join("\n\n"));
+        dialogue.add_message("user", &parts.join("\n\n"));
     }
 
-    let (mut total, mut info, mut own_tokens) = (0.0, Default::default(), 0);
+    let (mut total, mut info, mut sampled_tokens) = (0.0, Default::default(), 0);
     while let Some(action) = dialogue.reply().await? {
-        let turn = remote.step(&action.text).await?;
-        own_tokens += action.length;
-        episode.conduct().turn_rewards.push((own_tokens - 1, turn.reward));
+        let turn = client.step(&action.text).await?;
+        sampled_tokens += action.length;
+        episode.stats().turn_rewards.push((sampled_tokens - 1, turn.reward));
         (total, info) = (total + turn.reward, turn.info);
         if turn.done || dialogue.is_out_of_turns() {
             break;
         }
-        dialogue.say("user", &turn.text);
+        dialogue.add_message("user", &turn.text);
     }
     let mut reward = bare_reward(total)?;
     reward.fields.extend(info);
-    Ok(Verdict::Given(reward))
+    Ok(Scoring::Given(reward))
 }

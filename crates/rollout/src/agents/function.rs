@@ -4,28 +4,32 @@ use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 
-use ferl_agent::Remote;
 use ferl_data::Speakers;
+use ferl_plugins::Failure;
 use ferl_protocol::{SamplingParams, Token};
-use ferl_reward::Failure;
 use futures_util::future::{Either, select};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
-use super::{Agents, Verdict, invalid};
-use crate::episode::{Episode, Event, History, Listener, Turn};
+use super::{Agents, Scoring, invalid};
+use crate::episode::{Counter, Episode, History, Listener, Turn};
+use crate::hosts::HostClient;
 
 /// Serves OpenAI's API to each episode at an address of its own.
 pub trait Gateway {
-    fn open(&self, history: Arc<Mutex<History>>, calls: UnboundedSender<Call>) -> Box<dyn Door>;
+    fn open(
+        &self,
+        history: Arc<Mutex<History>>,
+        events: UnboundedSender<GatewayEvent>,
+    ) -> Box<dyn Endpoint>;
 }
 
-/// Dropping it closes the address.
-pub trait Door {
+/// One episode's address. Dropping it closes the address.
+pub trait Endpoint {
     fn base_url(&self) -> &str;
 }
 
 /// What a gateway tells an episode about one choice of a request. `id` is the gateway's.
-pub enum Call {
+pub enum GatewayEvent {
     Begin {
         id: u64,
         prompt: Arc<[u32]>,
@@ -35,59 +39,59 @@ pub enum Call {
         decline: Box<dyn FnOnce() + Send>,
     },
     /// With the tokens that made up the choice, which a stop string may have ended early.
-    End { id: u64, heard: Vec<Token> },
+    End { id: u64, used_tokens: Vec<Token> },
 }
 
-pub(super) async fn play(
+pub(super) async fn run(
     agents: &Agents,
     episode: &Episode<'_>,
     name: &str,
-    remote: &Remote,
-) -> Result<Verdict, Failure> {
+    client: &HostClient,
+) -> Result<Scoring, Failure> {
     let gateway =
         agents.gateway.as_ref().ok_or_else(|| invalid("there is no server for agents"))?;
     let history = Arc::new(Mutex::new(agents.history(episode, Speakers::Client)));
-    let (sender, mut calls) = unbounded_channel();
-    let door = gateway.open(history.clone(), sender);
-    let mut agent = pin!(remote.run_function(name, door.base_url()));
+    let (sender, mut events) = unbounded_channel();
+    let endpoint = gateway.open(history.clone(), sender);
+    let mut agent = pin!(client.run_function(name, endpoint.base_url()));
     let mut turns = HashMap::new();
-    // Calls come first, and each is sent before its reply, so none is missed when the agent returns.
+    // Events come first, and each is sent before its reply, so none is missed when the agent returns.
     let outcome = loop {
-        match select(pin!(calls.recv()), &mut agent).await {
-            Either::Left((Some(call), _)) => take(call, agents, episode, &mut turns)?,
+        match select(pin!(events.recv()), &mut agent).await {
+            Either::Left((Some(event), _)) => handle(event, agents, episode, &mut turns)?,
             Either::Left((None, _)) => return Err(invalid("the server for agents has ended")),
             Either::Right((outcome, _)) => break outcome,
         }
     };
-    while let Ok(call) = calls.try_recv() {
-        take(call, agents, episode, &mut turns)?;
+    while let Ok(event) = events.try_recv() {
+        handle(event, agents, episode, &mut turns)?;
     }
     let is_rewritten = history.lock().is_ok_and(|history| history.is_rewritten());
-    episode.conduct().add(Event::RewrittenHistory, is_rewritten.into());
-    outcome.map(Verdict::Given)
+    episode.stats().add(Counter::RewrittenHistory, is_rewritten.into());
+    outcome.map(Scoring::Given)
 }
 
-fn take<'desk>(
-    call: Call,
+fn handle<'queue>(
+    event: GatewayEvent,
     agents: &Agents,
-    episode: &Episode<'desk>,
-    turns: &mut HashMap<u64, Turn<'desk>>,
+    episode: &Episode<'queue>,
+    turns: &mut HashMap<u64, Turn<'queue>>,
 ) -> Result<(), Failure> {
-    match call {
-        Call::Begin { id, prompt, max_tokens, listener, decline } => {
-            let room = agents.room(episode, &prompt)?.filter(|_| !agents.is_out_of_turns(episode));
-            let Some(room) = room else {
+    match event {
+        GatewayEvent::Begin { id, prompt, max_tokens, listener, decline } => {
+            let budget = agents.token_budget(episode, &prompt)?;
+            let Some(budget) = budget.filter(|_| !agents.is_out_of_turns(episode)) else {
                 decline();
                 return Ok(());
             };
             // The learner's log-probs are right only for the run's own way of sampling.
-            let params =
-                SamplingParams { max_tokens: max_tokens.min(room), ..episode.params.clone() };
+            let max_tokens = max_tokens.min(budget);
+            let params = SamplingParams { max_tokens, ..episode.params.clone() };
             turns.insert(id, episode.begin(prompt, params, Some(listener)));
         }
-        Call::End { id, heard } => {
+        GatewayEvent::End { id, used_tokens } => {
             if let Some(turn) = turns.remove(&id) {
-                episode.finish_at(turn, &heard);
+                episode.finish_at(turn, &used_tokens);
             }
         }
     }

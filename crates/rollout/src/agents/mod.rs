@@ -8,101 +8,99 @@ mod tools;
 
 use std::sync::Arc;
 
-use ferl_agent::{Hosts, Kind};
 use ferl_config::Settings;
 use ferl_data::{Prompt, SINGLE_TURN, Speakers, TOOL_AGENT, Tokenizer};
-use ferl_reward::{Failure, FailureKind, Reward};
+use ferl_plugins::{Failure, FailureKind};
+use ferl_reward::Reward;
 use serde_json::{Map, Value};
 use tokio::sync::Semaphore;
 
-pub use self::function::{Call, Door, Gateway};
-use crate::episode::{Episode, Event, History};
+pub use self::function::{Endpoint, Gateway, GatewayEvent};
+use crate::episode::{Counter, Episode, History};
+use crate::hosts::{AgentHosts, AgentKind};
 
 /// All that the loops beyond a single turn need.
 pub struct Agents {
-    hosts: Hosts,
+    hosts: Arc<AgentHosts>,
     gateway: Option<Box<dyn Gateway>>,
     settings: Settings,
     tokenizer: Arc<Tokenizer>,
     vocabulary: usize,
-    /// One for each episode that may be under way.
-    places: Semaphore,
+    /// One permit for each episode that may be under way.
+    permits: Semaphore,
 }
 
 /// How an episode is to be scored.
-pub(crate) enum Verdict {
-    /// By the judge, with these fields added to the row's `extra_info`.
-    Open(Map<String, Value>),
+pub(crate) enum Scoring {
+    /// By the reward source, with these fields added to the row's `extra_info`.
+    Deferred(Map<String, Value>),
+    /// The agent has given the reward itself.
     Given(Reward),
 }
 
-pub(crate) async fn play(
+pub(crate) async fn run_episode(
     agents: Option<&Agents>,
     episode: &Episode<'_>,
     prompt: &Prompt,
-) -> Result<Verdict, Failure> {
+) -> Result<Scoring, Failure> {
     let name = prompt.agent.as_str();
     let Some(agents) = agents.filter(|_| name != SINGLE_TURN) else {
         episode.sample_once(&prompt.ids).await;
-        return Ok(Verdict::Open(Map::new()));
+        return Ok(Scoring::Deferred(Map::new()));
     };
-    let _place = agents.places.acquire().await;
-    let remote = agents.hosts.episode(prompt.row.clone()).seeded(episode.own_seed());
+    let _permit = agents.permits.acquire().await;
+    let client = agents.hosts.episode(prompt.row.clone()).seeded(episode.own_seed());
     let known = agents.hosts.catalogue().agents.iter().find(|(known, _)| known == name);
-    let verdict = match known.map(|(_, kind)| kind) {
-        Some(Kind::Loop) => custom::play(agents, episode, name, &remote).await,
-        Some(Kind::Environment) => environment::play(agents, episode, prompt, &remote).await,
-        Some(Kind::Function) => function::play(agents, episode, name, &remote).await,
-        None if name == TOOL_AGENT => tools::play(agents, episode, prompt, &remote).await,
+    let scoring = match known.map(|(_, kind)| kind) {
+        Some(AgentKind::Loop) => custom::run(agents, episode, name, &client).await,
+        Some(AgentKind::Environment) => environment::run(agents, episode, prompt, &client).await,
+        Some(AgentKind::Function) => function::run(agents, episode, name, &client).await,
+        None if name == TOOL_AGENT => tools::run(agents, episode, prompt, &client).await,
         None => Err(invalid(format!("there is no agent `{name}`"))),
     };
-    episode.conduct().add(Event::LostCall, remote.lost_calls());
-    let verdict = verdict?;
-    if episode.transcript().paths.is_empty() {
+    episode.stats().add(Counter::LostCall, client.lost_calls());
+    let scoring = scoring?;
+    if episode.trajectory().paths.is_empty() {
         return Err(invalid(format!("the agent `{name}` gave nothing of the model's to train on")));
     }
-    Ok(verdict)
+    Ok(scoring)
 }
 
 impl Agents {
     /// Only functions need the gateway. `vocabulary` is the number of the model's embeddings.
     pub fn new(
-        hosts: Hosts,
+        hosts: Arc<AgentHosts>,
         gateway: Option<Box<dyn Gateway>>,
         settings: &Settings,
         tokenizer: Arc<Tokenizer>,
         vocabulary: usize,
     ) -> Self {
-        let places =
+        let permits =
             Semaphore::new(settings.rollout.agent.max_episodes.min(Semaphore::MAX_PERMITS));
-        Self { hosts, gateway, settings: settings.clone(), tokenizer, vocabulary, places }
+        Self { hosts, gateway, settings: settings.clone(), tokenizer, vocabulary, permits }
     }
 
     fn history(&self, episode: &Episode, speakers: Speakers) -> History {
         let follows_template = self.settings.rollout.multi_turn.use_inference_chat_template;
-        History::new(
-            self.tokenizer.clone(),
-            speakers,
-            &episode.params.stop_tokens,
-            follows_template,
-        )
+        let stop_tokens = &episode.params.stop_tokens;
+        History::new(self.tokenizer.clone(), speakers, stop_tokens, follows_template)
     }
 
     /// Whether the model has had all the turns that it may have.
     fn is_out_of_turns(&self, episode: &Episode) -> bool {
-        let (limits, replies) = (&self.settings.rollout.multi_turn, episode.conduct().replies);
+        let (limits, replies) = (&self.settings.rollout.multi_turn, episode.stats().replies);
         let has_reached = |limit: Option<usize>, turns| limit.is_some_and(|n| n > 0 && turns >= n);
         has_reached(limits.max_assistant_turns, replies)
             || has_reached(limits.max_user_turns, replies.saturating_sub(1))
     }
 
     /// The most tokens in a response to `prompt`, or `None` if there is to be none.
-    fn room(&self, episode: &Episode, prompt: &[u32]) -> Result<Option<usize>, Failure> {
-        if episode.transcript().paths.is_empty() {
+    fn token_budget(&self, episode: &Episode, prompt: &[u32]) -> Result<Option<usize>, Failure> {
+        if episode.trajectory().paths.is_empty() {
             self.check_first_prompt(prompt)?;
         }
         let limit = self.settings.rollout.multi_turn.max_turn_length.unwrap_or(usize::MAX);
-        Ok(episode.room(prompt).map(|room| room.min(limit)))
+        Ok(episode.token_budget(prompt).map(|token_budget| token_budget.min(limit)))
     }
 
     fn check_first_prompt(&self, prompt: &[u32]) -> Result<(), Failure> {
@@ -117,10 +115,10 @@ impl Agents {
 }
 
 fn invalid(detail: impl ToString) -> Failure {
-    Failure { kind: FailureKind::Invalid, detail: detail.to_string() }
+    Failure::new(FailureKind::Invalid, detail.to_string())
 }
 
-/// As for a reward function that returns a bare number.
+/// A reward with its value as `acc`, as when a reward function returns a bare number.
 fn bare_reward(value: f64) -> Result<Reward, Failure> {
     if !value.is_finite() {
         return Err(invalid(format!("the reward is {value}")));

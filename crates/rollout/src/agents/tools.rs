@@ -1,26 +1,26 @@
 //! verl's `tool_agent`: the model calls tools, and an interaction answers the turns with no call.
 
-use ferl_agent::{Remote, ToolResult};
 use ferl_config::{TruncatedSide, scrub};
 use ferl_data::{Prompt, tool_name};
-use ferl_reward::{Failure, FailureKind};
+use ferl_plugins::{Failure, FailureKind};
 use futures_util::future::join_all;
 use serde_json::{Map, Value, json};
 
 use super::dialogue::Dialogue;
-use super::{Agents, Verdict, invalid};
-use crate::episode::{Episode, Event};
+use super::{Agents, Scoring, invalid};
+use crate::episode::{Counter, Episode};
 use crate::hermes::{self, ToolCall};
+use crate::hosts::{HostClient, ToolResult};
 
-pub(super) async fn play(
+pub(super) async fn run(
     agents: &Agents,
     episode: &Episode<'_>,
     prompt: &Prompt,
-    remote: &Remote,
-) -> Result<Verdict, Failure> {
+    client: &HostClient,
+) -> Result<Scoring, Failure> {
     let options = &agents.settings.rollout.multi_turn;
     let names: Vec<_> = prompt.tools.iter().filter_map(tool_name).collect();
-    episode.conduct().has_tools = !names.is_empty();
+    episode.stats().has_tools = !names.is_empty();
     let mut dialogue =
         Dialogue::new(agents, episode, prompt.messages.clone(), prompt.tools.to_vec());
     dialogue.first_ids = Some(&prompt.ids);
@@ -34,22 +34,23 @@ pub(super) async fn play(
         if !names.is_empty() {
             let in_reasoning =
                 hermes::opens_reasoning(&agents.tokenizer, &reply.prompt).map_err(invalid)?;
-            calls = hermes::calls(&reply.spelling, in_reasoning);
+            calls = hermes::calls(&reply.raw_text, in_reasoning);
         }
         if calls.is_empty() {
             let Some(interaction) = &prompt.interaction else { break };
-            let turn = remote.interact(interaction, &dialogue.messages).await?;
+            let turn = client.interact(interaction, &dialogue.messages).await?;
             turn_scores.push(turn.reward);
             if turn.done {
                 break;
             }
-            dialogue.say("user", &turn.text);
+            dialogue.add_message("user", &turn.text);
             continue;
         }
         let ignored = calls.split_off(calls.len().min(options.max_parallel_calls));
-        episode.conduct().add(Event::IgnoredCall, ignored.len());
+        episode.stats().add(Counter::IgnoredCall, ignored.len());
         let messages = &dialogue.messages;
-        let running = calls.into_iter().map(|call| run(call, &names, messages, episode, remote));
+        let running =
+            calls.into_iter().map(|call| call_tool(call, &names, messages, episode, client));
         for result in join_all(running).await {
             // As in verl, a call that failed has a reward of 0, and its message is shown whole.
             let (text, reward) = result.map_or_else(
@@ -61,43 +62,43 @@ pub(super) async fn play(
                 },
             );
             tool_rewards.extend(reward);
-            dialogue.say("tool", &text);
+            dialogue.add_message("tool", &text);
         }
     }
     fields.insert("tool_rewards".into(), json!(tool_rewards));
     fields.insert("turn_scores".into(), json!(turn_scores));
-    Ok(Verdict::Open(fields))
+    Ok(Scoring::Deferred(fields))
 }
 
-/// The error is a message for the model.
-async fn run(
+/// Runs one tool call. The error is a message for the model.
+async fn call_tool(
     call: Result<ToolCall, String>,
     names: &[&str],
     messages: &[Value],
     episode: &Episode<'_>,
-    remote: &Remote,
+    client: &HostClient,
 ) -> Result<ToolResult, String> {
     /// An exception's text may quote a whole input.
     const LONGEST_CAUSE: usize = 500;
     let refuse = |event, message: String| {
-        episode.conduct().add(event, 1);
+        episode.stats().add(event, 1);
         // An exception may quote a secret, which must reach neither the model nor a rollout file.
         format!("Error: {}", truncate(scrub(&message), LONGEST_CAUSE, TruncatedSide::Middle))
     };
-    episode.conduct().add(Event::ToolCall, 1);
+    episode.stats().add(Counter::ToolCall, 1);
     let ToolCall { name, arguments } = call.map_err(|cause| {
-        refuse(Event::MalformedCall, format!("the tool call is invalid: {cause}"))
+        refuse(Counter::MalformedCall, format!("the tool call is invalid: {cause}"))
     })?;
     if !names.contains(&name.as_str()) {
         let message = format!("there is no tool `{name}`. The tools are: {}", names.join(", "));
-        return Err(refuse(Event::UnknownTool, message));
+        return Err(refuse(Counter::UnknownTool, message));
     }
-    remote.tool(&name, arguments, messages).await.map_err(|failure| {
+    client.tool(&name, arguments, messages).await.map_err(|failure| {
         let is_timeout = failure.kind == FailureKind::Timeout;
-        let event = if is_timeout { Event::ToolTimeout } else { Event::ToolException };
+        let event = if is_timeout { Counter::ToolTimeout } else { Counter::ToolException };
         let cause = failure.detail.lines().next_back().unwrap_or_default();
         let message = refuse(event, format!("`{name}` failed: {cause}"));
-        episode.conduct().tool_failure.get_or_insert((name.clone(), failure));
+        episode.stats().tool_failure.get_or_insert((name.clone(), failure));
         message
     })
 }

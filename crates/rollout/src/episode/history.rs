@@ -1,4 +1,4 @@
-//! Gives a growing conversation its tokens, without ever encoding what the model drew.
+//! Gives a growing conversation its tokens, without ever encoding what the model sampled.
 //!
 //! The exchanges form a tree, and each holds only what it adds to its parent.
 
@@ -9,37 +9,37 @@ use ferl_base::Result;
 use ferl_data::{Conversation, Sequel, Speakers, Tokenizer};
 use serde_json::Value;
 
-/// A conversation that waits for the model's reply.
+/// An encoded conversation that waits for the model's reply.
 #[derive(Clone)]
-pub struct Question {
+pub struct ChatPrompt {
     pub ids: Arc<[u32]>,
     branch: Branch,
 }
 
-impl Question {
-    /// How many of its messages an earlier question had. The next is the reply to that one.
+impl ChatPrompt {
+    /// How many of its messages an earlier prompt had. The next is the reply to that one.
     pub fn repeated_messages(&self) -> usize {
         self.branch.length - self.branch.new_messages.len()
     }
 }
 
-/// Where a question lies in the tree.
+/// Where a prompt lies in the tree.
 #[derive(Clone)]
 struct Branch {
-    /// The exchange that it goes on from.
+    /// The index of the exchange that it continues.
     parent: Option<usize>,
-    /// Those after the parent's question, from the echo of its reply on.
+    /// The messages after the parent's prompt. The first repeats the parent's reply.
     new_messages: Arc<[Value]>,
     /// The number of messages, the parent's included.
     length: usize,
-    /// How many ids are the parent's: all of those, or none if the conversation was encoded anew.
+    /// How many ids come from the parent: all of the parent's, or 0 if they were encoded anew.
     inherited_ids: usize,
     tools: Arc<[Value]>,
 }
 
 struct Exchange {
     branch: Branch,
-    /// The question's ids that are not inherited, and then the reply's.
+    /// The prompt's ids that are not inherited, and then the reply's.
     new_ids: Vec<u32>,
     reply: Value,
 }
@@ -48,7 +48,7 @@ pub struct History {
     tokenizer: Arc<Tokenizer>,
     speakers: Speakers,
     stop_tokens: Vec<u32>,
-    /// Whether to obey a template that rewrites earlier turns, or keep them as they were drawn.
+    /// Whether to obey a template that rewrites earlier turns, or keep them as they were sampled.
     follows_template: bool,
     /// A parent comes before its children.
     exchanges: Vec<Exchange>,
@@ -62,18 +62,12 @@ impl History {
         stop_tokens: &[u32],
         follows_template: bool,
     ) -> Self {
-        Self {
-            tokenizer,
-            speakers,
-            stop_tokens: stop_tokens.to_vec(),
-            follows_template,
-            exchanges: Vec::new(),
-            is_rewritten: false,
-        }
+        let (stop_tokens, exchanges) = (stop_tokens.to_vec(), Vec::new());
+        Self { tokenizer, speakers, stop_tokens, follows_template, exchanges, is_rewritten: false }
     }
 
-    /// If the messages go on from a reply that was noted, so do the ids.
-    pub fn ask(&mut self, messages: &[Value], tools: &[Value]) -> Result<Question> {
+    /// Encodes a conversation. If it continues a recorded reply, it reuses that reply's ids.
+    pub fn encode(&mut self, messages: &[Value], tools: &[Value]) -> Result<ChatPrompt> {
         let mut begins: Vec<bool> = Vec::with_capacity(self.exchanges.len());
         for exchange in &self.exchanges {
             let Branch { parent, tools: offered, .. } = &exchange.branch;
@@ -82,16 +76,25 @@ impl History {
         }
         let earlier = (0..begins.len()).filter(|&index| begins[index]);
         let parent = earlier.max_by_key(|&index| self.exchanges[index].branch.length);
-        self.ask_after(parent, messages, tools)
+        self.encode_after(parent, messages, tools)
     }
 
-    /// For messages that are known to go on from the last reply that was noted, if there is one.
-    pub(crate) fn ask_next(&mut self, messages: &[Value], tools: &[Value]) -> Result<Question> {
-        self.ask_after(self.exchanges.len().checked_sub(1), messages, tools)
+    /// Like [`Self::encode`], for messages that are known to continue the last recorded reply.
+    pub(crate) fn encode_next(
+        &mut self,
+        messages: &[Value],
+        tools: &[Value],
+    ) -> Result<ChatPrompt> {
+        self.encode_after(self.exchanges.len().checked_sub(1), messages, tools)
     }
 
     /// `reply` is the assistant message that stands for `tokens`.
-    pub fn note(&mut self, Question { ids, branch }: Question, tokens: &[u32], reply: Value) {
+    pub fn record_reply(
+        &mut self,
+        ChatPrompt { ids, branch }: ChatPrompt,
+        tokens: &[u32],
+        reply: Value,
+    ) {
         let new_ids = [&ids[branch.inherited_ids..], tokens].concat();
         self.exchanges.push(Exchange { branch, new_ids, reply });
     }
@@ -100,12 +103,12 @@ impl History {
         self.is_rewritten
     }
 
-    fn ask_after(
+    fn encode_after(
         &mut self,
         parent: Option<usize>,
         messages: &[Value],
         tools: &[Value],
-    ) -> Result<Question> {
+    ) -> Result<ChatPrompt> {
         let conversation = Conversation::new(messages, tools, self.speakers);
         let suffix = parent.map_or(Ok(None), |parent| self.suffix(parent, conversation))?;
         let (ids, inherited_ids) = match parent.zip(suffix) {
@@ -126,17 +129,17 @@ impl History {
             inherited_ids,
             tools: earlier.map_or_else(|| tools.into(), |earlier| earlier.tools.clone()),
         };
-        Ok(Question { ids: ids.into(), branch })
+        Ok(ChatPrompt { ids: ids.into(), branch })
     }
 
     /// The ids that follow the parent's reply, or `None` if the messages must be encoded anew.
     fn suffix(&mut self, parent: usize, conversation: Conversation) -> Result<Option<Vec<u32>>> {
         let Exchange { branch, new_ids, .. } = &self.exchanges[parent];
-        // Whichever stop token the model drew stands in for the template's.
+        // Whichever stop token the model sampled stands in for the template's.
         let has_stopped = new_ids.last().is_some_and(|last| self.stop_tokens.contains(last));
-        let drawn_endings = if has_stopped { &self.stop_tokens[..] } else { &[] };
+        let sampled_endings = if has_stopped { &self.stop_tokens[..] } else { &[] };
         let Sequel { ids, rewrites } =
-            self.tokenizer.sequel(conversation, branch.length, drawn_endings)?;
+            self.tokenizer.sequel(conversation, branch.length, sampled_endings)?;
         self.is_rewritten |= rewrites;
         Ok(ids.filter(|_| !(rewrites && self.follows_template)))
     }
@@ -154,7 +157,7 @@ impl History {
 }
 
 impl Exchange {
-    /// Whether `messages` have this exchange's own, and then its reply, in their places.
+    /// Whether `messages` hold this exchange's messages and its reply, at the same positions.
     fn is_repeated_in(&self, messages: &[Value]) -> bool {
         let Branch { new_messages, length, .. } = &self.branch;
         messages.get(*length).is_some_and(|echo| {
@@ -170,7 +173,7 @@ fn content(message: &Value) -> &str {
     message["content"].as_str().unwrap_or_default()
 }
 
-/// Without their ids, which an agent may make up.
+/// A message's tool calls without their ids, which an agent may make up.
 fn calls(message: &Value) -> impl Iterator<Item = &Value> {
     message["tool_calls"].as_array().into_iter().flatten().map(|call| &call["function"])
 }

@@ -1,13 +1,13 @@
 //! One sample while it is collected: any number of turns, within one budget of tokens.
 
-mod conduct;
-mod desk;
 mod history;
+mod requests;
+mod stats;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
-mod transcript;
+mod trajectory;
 
 use std::cell::{RefCell, RefMut};
 use std::collections::HashMap;
@@ -16,16 +16,17 @@ use std::sync::Arc;
 use ferl_base::Stream;
 use ferl_protocol::{Completion, Finish, SamplingParams, Token};
 
-pub use self::conduct::{Conduct, Event};
-pub(crate) use self::desk::Desk;
-pub use self::desk::Listener;
-use self::desk::{Order, Ticket};
-pub use self::history::{History, Question};
-use self::transcript::common_start;
-pub use self::transcript::{Path, Transcript};
+pub use self::history::{ChatPrompt, History};
+pub use self::requests::Listener;
+pub(crate) use self::requests::RequestQueue;
+use self::requests::{RequestHandle, SampleRequest};
+pub use self::stats::{Counter, EpisodeStats};
+use self::trajectory::common_start;
+pub use self::trajectory::{TokenPath, Trajectory};
 
 pub(crate) struct Episode<'a> {
-    desk: &'a Desk,
+    queue: &'a RequestQueue,
+    /// Identifies the group, whose equal requests are merged.
     group: u64,
     /// Its `max_tokens` is the budget of the whole episode.
     pub params: SamplingParams,
@@ -37,13 +38,13 @@ pub(crate) struct Episode<'a> {
 
 #[derive(Default)]
 struct State<'a> {
-    transcript: Transcript,
-    conduct: Conduct,
-    /// The latest turn of each branch. A turn takes the place of those that it extends.
+    trajectory: Trajectory,
+    stats: EpisodeStats,
+    /// The latest turn of each branch. A new turn replaces the turns that its prompt extends.
     kept: Vec<Kept<'a>>,
-    /// How often each prompt has been given.
+    /// How often each prompt has been sampled from, by the prompt's keyed stream.
     repeats: HashMap<Stream, u64>,
-    /// The turns that have begun.
+    /// The number of turns that have begun.
     begun: usize,
 }
 
@@ -65,12 +66,12 @@ impl Kept<'_> {
     }
 }
 
-/// A response that has been ordered.
+/// One of the model's responses, from when it is requested.
 pub(crate) struct Turn<'a> {
     number: usize,
-    ticket: Ticket<'a>,
+    handle: RequestHandle<'a>,
     prompt: Arc<[u32]>,
-    /// The start of the prompt that earlier turns have computed.
+    /// How many of the prompt's first tokens earlier turns have computed.
     known: usize,
     /// The episode's stream, keyed by each token of the prompt in turn.
     key: Stream,
@@ -78,43 +79,49 @@ pub(crate) struct Turn<'a> {
 
 impl<'a> Episode<'a> {
     /// `random` is the group's stream.
-    pub fn new(desk: &'a Desk, params: SamplingParams, random: Stream, sample: usize) -> Self {
+    pub fn new(
+        queue: &'a RequestQueue,
+        params: SamplingParams,
+        random: Stream,
+        sample: usize,
+    ) -> Self {
         let (group, seed) = (random.bits(u64::MAX), random.bits(u64::MAX - 1) >> 32);
         let random = random.child(sample as u64);
-        Self { desk, group, params, random, seed, state: RefCell::default() }
+        Self { queue, group, params, random, seed, state: RefCell::default() }
     }
 
-    /// Unlike `seed`, it differs between the episodes of a group.
+    /// A seed for the plug-ins' global generators. Unlike `seed`, it differs within a group.
     pub fn own_seed(&self) -> u64 {
         self.random.bits(u64::MAX)
     }
 
-    pub fn conduct(&self) -> RefMut<'_, Conduct> {
-        RefMut::map(self.state.borrow_mut(), |state| &mut state.conduct)
+    pub fn stats(&self) -> RefMut<'_, EpisodeStats> {
+        RefMut::map(self.state.borrow_mut(), |state| &mut state.stats)
     }
 
-    pub fn transcript(&self) -> RefMut<'_, Transcript> {
-        RefMut::map(self.state.borrow_mut(), |state| &mut state.transcript)
+    pub fn trajectory(&self) -> RefMut<'_, Trajectory> {
+        RefMut::map(self.state.borrow_mut(), |state| &mut state.trajectory)
     }
 
     /// How many tokens the budget leaves for a response to `prompt`. None cuts the episode off.
-    pub fn room(&self, prompt: &[u32]) -> Option<usize> {
-        let mut transcript = self.transcript();
-        let used = transcript.length + transcript.novel(prompt);
-        let room = self.params.max_tokens.checked_sub(used).filter(|&room| room > 0);
-        transcript.is_cut_off |= room.is_none();
-        room
+    pub fn token_budget(&self, prompt: &[u32]) -> Option<usize> {
+        let mut trajectory = self.trajectory();
+        let used = trajectory.length + trajectory.new_tokens(prompt);
+        let token_budget =
+            self.params.max_tokens.checked_sub(used).filter(|&token_budget| token_budget > 0);
+        trajectory.is_cut_off |= token_budget.is_none();
+        token_budget
     }
 
-    /// Draws the only response of an episode.
+    /// Samples the only response of an episode.
     pub async fn sample_once(&self, prompt: &[u32]) {
-        let order = self.order(prompt.into(), self.params.clone());
-        let (prompt, key) = (order.prompt.clone(), order.stream);
-        self.finish(Turn { number: 0, ticket: self.desk.order(order), prompt, known: 0, key })
+        let request = self.request(prompt.into(), self.params.clone());
+        let (prompt, key) = (request.prompt.clone(), request.stream);
+        self.finish(Turn { number: 0, handle: self.queue.submit(request), prompt, known: 0, key })
             .await;
     }
 
-    /// Draws a response that a later turn may continue.
+    /// Samples a response that a later turn may continue.
     pub async fn sample(&self, prompt: Arc<[u32]>, params: SamplingParams) -> Completion {
         self.finish(self.begin(prompt, params, None)).await
     }
@@ -128,7 +135,7 @@ impl<'a> Episode<'a> {
         let state = &mut *self.state.borrow_mut();
         let reusable = &prompt[..prompt.len() - 1];
         let shared = state.kept.iter().map(|kept| (kept.shares(reusable), &kept.turn));
-        let best = shared.max_by_key(|(known, turn)| (*known, turn.ticket.name));
+        let best = shared.max_by_key(|(known, turn)| (*known, turn.handle.id));
         // Keyed by the prompt, since an agent's calls may arrive in any order.
         let (keyed, key) = match best {
             Some((known, turn)) if known >= turn.prompt.len() => (turn.prompt.len(), turn.key),
@@ -137,39 +144,47 @@ impl<'a> Episode<'a> {
         let key = prompt[keyed..].iter().fold(key, |stream, &id| stream.child(id.into()));
         let repeats = state.repeats.entry(key).or_default();
         *repeats += 1;
-        let ticket = self.desk.order(Order {
+        let handle = self.queue.submit(SampleRequest {
             stream: key.child(*repeats),
             keep: true,
-            continues: best.map(|(_, turn)| turn.ticket.name),
+            continues: best.map(|(_, turn)| turn.handle.id),
             listener,
-            ..self.order(prompt.clone(), params)
+            ..self.request(prompt.clone(), params)
         });
         state.begun += 1;
         let known = best.map_or(0, |(known, _)| known);
-        Turn { number: state.begun - 1, ticket, prompt, known, key }
+        Turn { number: state.begun - 1, handle, prompt, known, key }
     }
 
-    fn order(&self, prompt: Arc<[u32]>, params: SamplingParams) -> Order {
+    fn request(&self, prompt: Arc<[u32]>, params: SamplingParams) -> SampleRequest {
         let (group, stream) = (self.group, self.random);
-        Order { group, prompt, params, stream, keep: false, continues: None, listener: None }
+        SampleRequest {
+            group,
+            prompt,
+            params,
+            stream,
+            keep: false,
+            continues: None,
+            listener: None,
+        }
     }
 
     async fn finish(&self, mut turn: Turn<'a>) -> Completion {
-        let completion = (&mut turn.ticket.completion).await.expect("a turn that was not stopped");
+        let completion = (&mut turn.handle.completion).await.expect("a turn that was not stopped");
         self.count_recomputed(&turn, &completion);
         let Completion { tokens, log_probs, entropies, finish, .. } = &completion;
         self.record(turn, tokens, log_probs, entropies, Some(*finish));
         completion
     }
 
-    /// Ends a turn after the tokens that its listener has used.
-    pub fn finish_at(&self, mut turn: Turn<'a>, heard: &[Token]) {
-        if let Ok(completion) = turn.ticket.completion.try_recv() {
+    /// Ends a streamed turn after `used_tokens`, the tokens that its listener has used.
+    pub fn finish_at(&self, mut turn: Turn<'a>, used_tokens: &[Token]) {
+        if let Ok(completion) = turn.handle.completion.try_recv() {
             self.count_recomputed(&turn, &completion);
         }
-        turn.ticket.stop();
-        if let Some(last) = heard.last() {
-            let columns = heard.iter().map(|token| (token.id, token.log_prob, token.entropy));
+        turn.handle.stop();
+        if let Some(last) = used_tokens.last() {
+            let columns = used_tokens.iter().map(|token| (token.id, token.log_prob, token.entropy));
             let (tokens, log_probs, entropies): (Vec<_>, Vec<_>, Vec<_>) = columns.collect();
             self.record(turn, &tokens, &log_probs, &entropies, last.finish);
         }
@@ -177,7 +192,7 @@ impl<'a> Episode<'a> {
 
     fn count_recomputed(&self, turn: &Turn, completion: &Completion) {
         let new = turn.prompt.len() - turn.known + completion.tokens.len() - 1;
-        self.conduct().add(Event::RecomputedToken, completion.computed.saturating_sub(new));
+        self.stats().add(Counter::RecomputedToken, completion.computed.saturating_sub(new));
     }
 
     fn record(
@@ -188,19 +203,19 @@ impl<'a> Episode<'a> {
         entropies: &[f32],
         finish: Option<Finish>,
     ) {
-        let State { transcript, conduct, kept, .. } = &mut *self.state.borrow_mut();
-        transcript.add(turn.number, &turn.prompt, tokens, log_probs);
-        transcript.entropies.extend(entropies);
-        if transcript.paths.last().is_some_and(|path| path.last_turn == turn.number) {
-            transcript.is_cut_off = finish == Some(Finish::Length);
+        let State { trajectory, stats, kept, .. } = &mut *self.state.borrow_mut();
+        trajectory.add(turn.number, &turn.prompt, tokens, log_probs);
+        trajectory.entropies.extend(entropies);
+        if trajectory.paths.last().is_some_and(|path| path.last_turn == turn.number) {
+            trajectory.is_cut_off = finish == Some(Finish::Length);
         }
-        conduct.replies += 1;
+        stats.replies += 1;
         kept.retain(|earlier| earlier.shares(&turn.prompt) < earlier.len());
         kept.push(Kept { turn, computed: tokens[..tokens.len() - 1].to_vec() });
     }
 
-    pub fn end(self) -> (Transcript, Conduct) {
-        let State { transcript, conduct, .. } = self.state.into_inner();
-        (transcript, conduct)
+    pub fn end(self) -> (Trajectory, EpisodeStats) {
+        let State { trajectory, stats, .. } = self.state.into_inner();
+        (trajectory, stats)
     }
 }

@@ -29,7 +29,7 @@ fn spoken(text: &str) -> Vec<u32> {
     text.bytes().map(u32::from).chain([END]).collect()
 }
 
-fn episode(desk: &Desk) -> Episode<'_> {
+fn episode(queue: &RequestQueue) -> Episode<'_> {
     let params = SamplingParams {
         temperature: 1.0,
         top_k: None,
@@ -37,7 +37,7 @@ fn episode(desk: &Desk) -> Episode<'_> {
         max_tokens: usize::MAX,
         stop_tokens: vec![END],
     };
-    Episode::new(desk, params, Stream::new(0, Purpose::Sampling), 0)
+    Episode::new(queue, params, Stream::new(0, Purpose::Sampling), 0)
 }
 
 /// Calls `see` with each turn's messages, prompt and response. A user speaks after turn 21.
@@ -48,10 +48,10 @@ fn converse(
 ) {
     let mut messages = vec![message("system", "Play."), message("user", "Go.")];
     for turn in 0..turns {
-        let question = history.ask(&messages, &[]).unwrap();
+        let chat = history.encode(&messages, &[]).unwrap();
         let text = format!("Move {turn:04}.");
-        see(&messages, question.ids.clone(), &spoken(&text));
-        history.note(question, &spoken(&text), message("assistant", &text));
+        see(&messages, chat.ids.clone(), &spoken(&text));
+        history.record_reply(chat, &spoken(&text), message("assistant", &text));
         let role = if turn == 21 { "user" } else { "tool" };
         messages.extend([message("assistant", &text), message(role, &format!("Room {turn:04}."))]);
     }
@@ -76,15 +76,15 @@ fn each_prompt_is_the_render_of_the_whole_conversation() {
 }
 
 #[test]
-fn a_question_goes_on_from_the_deepest_reply_that_it_repeats() {
+fn a_prompt_continues_the_deepest_reply_that_it_repeats() {
     let mut history = history("");
     // These ids are no encoding of the replies, so they show which were inherited.
     let mut ask = |texts: &[&str], id: u32| {
         let roles = ["user", "assistant"].into_iter().cycle();
         let messages = Vec::from_iter(roles.zip(texts).map(|(role, text)| message(role, text)));
-        let question = history.ask(&messages, &[]).unwrap();
-        let inherited = Vec::from_iter(question.ids.iter().copied().filter(|&id| id > END));
-        history.note(question, &[id, END], message("assistant", &id.to_string()));
+        let chat = history.encode(&messages, &[]).unwrap();
+        let inherited = Vec::from_iter(chat.ids.iter().copied().filter(|&id| id > END));
+        history.record_reply(chat, &[id, END], message("assistant", &id.to_string()));
         inherited
     };
     assert!(ask(&["a"], 301).is_empty());
@@ -97,11 +97,11 @@ fn a_question_goes_on_from_the_deepest_reply_that_it_repeats() {
 
 #[test]
 fn a_turns_random_stream_depends_on_its_prompt_alone() {
-    let desk = Desk::default();
-    let long = episode(&desk);
+    let queue = RequestQueue::default();
+    let long = episode(&queue);
     converse(&mut history(""), 4, |_, prompt, response| {
         let turn = long.begin(prompt.clone(), long.params.clone(), None);
-        assert_eq!(turn.key, episode(&desk).begin(prompt, long.params.clone(), None).key);
+        assert_eq!(turn.key, episode(&queue).begin(prompt, long.params.clone(), None).key);
         long.record(turn, response, &vec![0.0; response.len()], &[], Some(Finish::StopToken));
     });
 }
@@ -131,18 +131,18 @@ fn work_and_memory_are_linear_in_the_turns() {
     }
 
     let [short, long] = [50, 500].map(|turns| {
-        let (desk, mut history) = (Desk::default(), history(""));
+        let (queue, mut history) = (RequestQueue::default(), history(""));
         // The tokenizer examines its template once, at the first use.
         converse(&mut history, 2, |_, _, _| {});
         measure(|| {
-            let episode = episode(&desk);
+            let episode = episode(&queue);
             converse(&mut history, turns, |_, prompt, response| {
                 let turn = episode.begin(prompt, episode.params.clone(), None);
-                desk.send(&mut Idle).unwrap();
+                queue.flush(&mut Idle).unwrap();
                 let log_probs = vec![0.0; response.len()];
                 episode.record(turn, response, &log_probs, &[], Some(Finish::StopToken));
             });
-            assert_eq!(episode.transcript().paths.len(), 1);
+            assert_eq!(episode.trajectory().paths.len(), 1);
             episode
         })
     });

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ferl_protocol::SamplingParams;
-use ferl_rollout::{History, Question, hermes};
+use ferl_rollout::{ChatPrompt, History, hermes};
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -40,7 +40,7 @@ pub struct CompletionRequest {
     pub streams: bool,
     pub includes_usage: bool,
     /// In an episode, the chat as its history knows it.
-    pub question: Option<Question>,
+    pub chat_prompt: Option<ChatPrompt>,
 }
 
 pub struct Prompt {
@@ -57,7 +57,7 @@ struct Input {
     default_tokens: usize,
     context: usize,
     options: OutputOptions,
-    question: Option<Question>,
+    chat_prompt: Option<ChatPrompt>,
 }
 
 impl CompletionRequest {
@@ -93,7 +93,7 @@ impl CompletionRequest {
             samples,
             seed: (fields.take::<i64>("seed")?).map_or_else(random, i64::cast_unsigned),
             options: input.options,
-            question: input.question,
+            chat_prompt: input.chat_prompt,
             streams,
             includes_usage: includes_usage(&mut fields, streams)?,
         };
@@ -115,10 +115,10 @@ impl Input {
     ) -> Result<Self, ApiError> {
         let (chat, tokenizer) = (Chat::read(fields, context, episode.is_some())?, &model.tokenizer);
         let history = episode.map(|it| it.lock().unwrap_or_else(PoisonError::into_inner));
-        let question = history.map(|mut history| history.ask(&chat.messages, &chat.tools));
-        let question = question.transpose().map_err(template_error)?;
-        let ids = match &question {
-            Some(question) => question.ids.to_vec(),
+        let chat_prompt = history.map(|mut history| history.encode(&chat.messages, &chat.tools));
+        let chat_prompt = chat_prompt.transpose().map_err(template_error)?;
+        let ids = match &chat_prompt {
+            Some(chat_prompt) => chat_prompt.ids.to_vec(),
             None => {
                 let prompt =
                     tokenizer.render_prompt(chat.conversation()).map_err(template_error)?;
@@ -126,7 +126,7 @@ impl Input {
                 length::encode_within(context, "messages", tokenizer, &prompt.text(), encode)?
             }
         };
-        chat.check_shown(tokenizer, question.as_ref().map_or(0, Question::repeated_messages))?;
+        chat.check_shown(tokenizer, chat_prompt.as_ref().map_or(0, ChatPrompt::repeated_messages))?;
         let max_calls = chat.max_calls;
         let in_reasoning = max_calls > 0
             && hermes::opens_reasoning(tokenizer, &ids).map_err(ApiError::internal)?;
@@ -145,7 +145,7 @@ impl Input {
             max_tokens: older.into_iter().chain(newer).min(),
             default_tokens: context,
             context,
-            question,
+            chat_prompt,
             options: OutputOptions { stops, log_probs, max_calls, in_reasoning, is_message: true },
         })
     }
@@ -176,7 +176,7 @@ impl Input {
             max_tokens: fields.within("max_tokens", 1..=context)?,
             default_tokens: COMPLETION_TOKENS,
             context,
-            question: None,
+            chat_prompt: None,
             options: OutputOptions {
                 stops: stops(fields)?,
                 log_probs: fields.within("logprobs", 0..=MAX_ALTERNATIVES)?,

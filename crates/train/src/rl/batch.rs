@@ -7,7 +7,7 @@ use ferl_base::Result;
 use ferl_config::Settings;
 use ferl_protocol::{Role, Score, Sequence, Worker};
 use ferl_reward::Reward;
-use ferl_rollout::{Group, Sample, Transcript};
+use ferl_rollout::{EpisodeGroup, Sample, Trajectory};
 
 use crate::Metrics;
 use crate::metrics::{MetricsExt, gib, mean, means};
@@ -22,16 +22,16 @@ pub(super) struct Batch {
 }
 
 /// Whether an episode's own tokens are trained on.
-pub(super) fn is_trained(transcript: &Transcript, settings: &Settings) -> bool {
-    !(settings.trainer.remove_clip && transcript.is_cut_off)
+pub(super) fn is_trained(trajectory: &Trajectory, settings: &Settings) -> bool {
+    !(settings.trainer.remove_clip && trajectory.is_cut_off)
 }
 
 fn response(sample: &Sample, reward: &Reward, settings: &Settings) -> Response {
-    let (places, rollout_log_probs): (Vec<_>, _) = sample.transcript.own_tokens().unzip();
+    let (places, rollout_log_probs): (Vec<_>, _) = sample.trajectory.sampled_tokens().unzip();
     let mut response = Response {
-        mask: vec![is_trained(&sample.transcript, settings); places.len()],
+        mask: vec![is_trained(&sample.trajectory, settings); places.len()],
         score: reward.value,
-        early_rewards: sample.conduct.turn_rewards.clone(),
+        early_rewards: sample.stats.turn_rewards.clone(),
         places,
         reward_fields: reward.numbers().map(|(name, value)| (name.to_owned(), value)).collect(),
         rollout_log_probs,
@@ -48,11 +48,11 @@ fn response(sample: &Sample, reward: &Reward, settings: &Settings) -> Response {
 }
 
 impl Batch {
-    pub fn new(groups: &[Group], settings: &Settings, sampled_at: f32) -> Self {
-        let view = |group: &Group| {
+    pub fn new(groups: &[EpisodeGroup], settings: &Settings, sampled_at: f32) -> Self {
+        let view = |group: &EpisodeGroup| {
             let (responses, sequences): (Vec<_>, _) = (group.scored())
                 .map(|(sample, reward)| {
-                    (response(sample, reward, settings), sample.transcript.sequence())
+                    (response(sample, reward, settings), sample.trajectory.sequence())
                 })
                 .unzip();
             let greedy_score =
@@ -130,17 +130,17 @@ impl Batch {
 
 /// The metrics that come from the samples and the clock alone.
 pub(super) fn describe(
-    groups: &[Group],
+    groups: &[EpisodeGroup],
     settings: &Settings,
     step: u64,
     elapsed: Duration,
 ) -> Metrics {
     let samples = || groups.iter().flat_map(|group| &group.samples);
-    let transcripts = || samples().map(|sample| &sample.transcript);
-    let prompts: Vec<f64> = transcripts()
-        .filter_map(|transcript| Some(transcript.first_prompt()?.len() as f64))
+    let trajectories = || samples().map(|sample| &sample.trajectory);
+    let prompts: Vec<f64> = trajectories()
+        .filter_map(|trajectory| Some(trajectory.first_prompt()?.len() as f64))
         .collect();
-    let responses: Vec<f64> = transcripts().map(|transcript| transcript.length as f64).collect();
+    let responses: Vec<f64> = trajectories().map(|trajectory| trajectory.length as f64).collect();
     let mut metrics = Metrics::new();
     for (name, lengths, limit) in [
         ("prompt_length", &prompts, settings.data.max_prompt_length),
@@ -153,10 +153,10 @@ pub(super) fn describe(
     let fields = |(_, reward): (_, &Reward)| {
         reward.numbers().map(|(name, value)| (format!("reward/field/{name}"), value)).collect()
     };
-    metrics.extend(means(groups.iter().flat_map(Group::scored).map(fields)));
-    let turns = Vec::from_iter(samples().map(|sample| sample.conduct.turns() as f64));
+    metrics.extend(means(groups.iter().flat_map(EpisodeGroup::scored).map(fields)));
+    let turns = Vec::from_iter(samples().map(|sample| sample.stats.turns() as f64));
     metrics.set_range("num_turns", &turns);
-    let entropies = transcripts().flat_map(|transcript| &transcript.entropies);
+    let entropies = trajectories().flat_map(|trajectory| &trajectory.entropies);
     metrics.set("actor/entropy", mean(entropies.map(|&entropy| entropy.into())));
     let (tokens, seconds) = (prompts.iter().chain(&responses).sum::<f64>(), elapsed.as_secs_f64());
     metrics.set("training/global_step", step as f64);

@@ -6,9 +6,11 @@ use ferl_algo::is_constant;
 use ferl_base::{Error, Purpose, Stream, count};
 use ferl_config::{Settings, Shortfall};
 use ferl_data::PromptSet;
+use ferl_plugins::FailureKind;
 use ferl_protocol::{SamplingParams, Worker};
-use ferl_reward::FailureKind;
-use ferl_rollout::{Cause, Collected, Collector, Demand, Draw, Dropped, Filter, Group, Sampling};
+use ferl_rollout::{
+    BatchSpec, Cause, Collected, Collector, Dropped, EpisodeGroup, Filter, IndexedPrompt, Sampling,
+};
 use ferl_runs::Cursor;
 
 use crate::metrics::{MetricsExt, mean};
@@ -61,12 +63,10 @@ impl TrainingData {
     ) -> Result<Collected, Halt> {
         let (wanted, round) = (settings.data.train_batch_size, round_size(settings));
         let filtering = &settings.algorithm.filter_groups;
-        let draws = |offsets: std::ops::Range<usize>| {
-            let prompts = self.prompts.get(&self.epochs.rows(self.cursor, offsets.clone()))?;
-            Ok(offsets
-                .zip(prompts)
-                .map(|(offset, prompt)| Draw { number: self.cursor.draws + offset as u64, prompt })
-                .collect())
+        let prompts_at = |offsets: std::ops::Range<usize>| {
+            let first = self.cursor.draws + offsets.start as u64;
+            let indexed = (first..).zip(self.prompts.get(&self.epochs.rows(self.cursor, offsets))?);
+            Ok(indexed.map(|(index, prompt)| IndexedPrompt { index, prompt }).collect())
         };
         let (oversampling, limit) = match (&self.filter, filtering.max_num_gen_batches) {
             (None, _) => (1.0, wanted),
@@ -76,37 +76,37 @@ impl TrainingData {
                 rounds.map_or(self.prompts.len().max(100 * wanted), |rounds| rounds * round),
             ),
         };
-        let demand = Demand {
+        let batch = BatchSpec {
             groups: wanted,
             filter: self.filter.as_ref(),
             oversampling,
-            limit,
-            at_once: usize::MAX,
-            draws: &draws,
+            max_prompts: limit,
+            max_in_flight: usize::MAX,
+            prompts: &prompts_at,
         };
-        let collected = collector
-            .collect(worker, sampling, &demand, &|done, of| run.poll("sampling", done, of));
+        let collected =
+            collector.collect(worker, sampling, &batch, &|done, of| run.poll("sampling", done, of));
         collected.map_err(Halt::Stopped)?.ok_or(Halt::Interrupted)
     }
 
     /// Moves past the draws that were used, and reports on them.
     pub fn advance(&mut self, collected: &Collected, settings: &Settings) -> Metrics {
         let mut metrics = Metrics::new();
-        let last_draw = self.epochs.after(self.cursor, collected.draws() - 1);
+        let last_draw = self.epochs.after(self.cursor, collected.prompts_used() - 1);
         metrics.set("training/epoch", last_draw.epoch as f64);
-        self.cursor = self.epochs.after(self.cursor, collected.draws());
+        self.cursor = self.epochs.after(self.cursor, collected.prompts_used());
         let failures = &collected.failures;
         metrics.set("reward/unscored", failures.total() as f64);
         metrics.set("reward/left_out", failures.left_out() as f64);
         let slots = collected.groups.first().map_or(settings.rollout.n, |group| {
             group.samples.len() + usize::from(group.greedy.is_some())
         });
-        let responses = collected.draws() * slots;
+        let responses = collected.prompts_used() * slots;
         metrics.set("reward/unscored_ratio", failures.total() as f64 / responses as f64);
         metrics.set("reward/constant_groups_ratio", constant_share(&collected.groups));
         metrics.set("reward/timeouts", failures.timeouts() as f64);
         if self.filter.is_some() {
-            let rounds = collected.draws().div_ceil(round_size(settings));
+            let rounds = collected.prompts_used().div_ceil(round_size(settings));
             let dropped = |reason| count_dropped(collected, reason) as f64;
             metrics.set("train/num_gen_batches", rounds as f64);
             metrics.set("train/groups_all_wrong", dropped(Dropped::AllWrong));
@@ -129,7 +129,7 @@ pub(super) fn check_shortfall(
     let dropped = |reason| count_dropped(collected, reason);
     let cause = format!(
         "only {kept} of the {wanted} groups that a step needs survived {}: {} were all wrong, {} all right and {} unscored",
-        count(collected.draws(), "draw"),
+        count(collected.prompts_used(), "draw"),
         dropped(Dropped::AllWrong),
         dropped(Dropped::AllRight),
         dropped(Dropped::Unscored),
@@ -152,8 +152,9 @@ fn count_dropped(collected: &Collected, reason: Dropped) -> usize {
 }
 
 /// Of the groups that have rewards to compare, the share in which they are all equal.
-fn constant_share(groups: &[Group]) -> Option<f64> {
-    let rewards = |group: &Group| Vec::from_iter(group.scored().map(|(_, reward)| reward.value));
+fn constant_share(groups: &[EpisodeGroup]) -> Option<f64> {
+    let rewards =
+        |group: &EpisodeGroup| Vec::from_iter(group.scored().map(|(_, reward)| reward.value));
     let compared = groups.iter().map(rewards).filter(|rewards| rewards.len() > 1);
     mean(compared.map(|rewards| is_constant(&rewards).into()))
 }

@@ -144,7 +144,7 @@ impl Trainer for RlTrainer {
             metrics.time("gen", || data.collect(collector, worker, &sampling, settings, run))?;
         failures.report(&collected, run.reporter);
         // First, since a broken tool may be why too few groups survive.
-        metrics.extend(episodes.report(&collected.conducts, "agent", run.reporter));
+        metrics.extend(episodes.report(&collected.episode_stats, "agent", run.reporter));
         collect::check_shortfall(&collected, settings, run)?;
         if let Some(folder) = &settings.trainer.rollout_data_dir {
             records::write(folder, step, &collected.groups, settings, &collector.tokenizer)

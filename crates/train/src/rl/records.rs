@@ -8,7 +8,7 @@ use ferl_base::{IoContext, Result};
 use ferl_config::{Settings, scrub};
 use ferl_data::{SINGLE_TURN, Tokenizer};
 use ferl_reward::Reward;
-use ferl_rollout::{Group, Sample};
+use ferl_rollout::{EpisodeGroup, Sample};
 use ferl_runs::{record_file, write_atomically};
 use serde_json::{Map, Value, json};
 
@@ -19,7 +19,7 @@ type Line = Map<String, Value>;
 pub(super) fn write(
     folder: &Path,
     step: u64,
-    groups: &[Group],
+    groups: &[EpisodeGroup],
     settings: &Settings,
     tokenizer: &Tokenizer,
 ) -> Result<()> {
@@ -55,7 +55,12 @@ impl Spool {
         Ok(Self { file: BufWriter::new(file.at(&path, "write the file")?), path, step })
     }
 
-    pub fn add(&mut self, group: &Group, settings: &Settings, tokenizer: &Tokenizer) -> Result<()> {
+    pub fn add(
+        &mut self,
+        group: &EpisodeGroup,
+        settings: &Settings,
+        tokenizer: &Tokenizer,
+    ) -> Result<()> {
         for sample in &group.samples {
             let texts = Texts::decode(group, sample, tokenizer)?;
             let line =
@@ -96,8 +101,8 @@ struct Texts {
 }
 
 impl Texts {
-    fn decode(group: &Group, sample: &Sample, tokenizer: &Tokenizer) -> Result<Self> {
-        let is_episode = group.draw.prompt.agent != SINGLE_TURN;
+    fn decode(group: &EpisodeGroup, sample: &Sample, tokenizer: &Tokenizer) -> Result<Self> {
+        let is_episode = group.input.prompt.agent != SINGLE_TURN;
         let turns = is_episode.then(|| turns(sample, tokenizer)).transpose()?;
         Ok(Self { input: input(sample, tokenizer)?, turns })
     }
@@ -105,60 +110,60 @@ impl Texts {
 
 /// The first prompt that the model was given.
 pub(super) fn input(sample: &Sample, tokenizer: &Tokenizer) -> Result<String> {
-    tokenizer.decode(sample.transcript.conversation().0, true)
+    tokenizer.decode(sample.trajectory.conversation().0, true)
 }
 
 /// The last sequence's response as text, cut wherever the model begins or ends a turn.
 fn turns(sample: &Sample, tokenizer: &Tokenizer) -> Result<Value> {
-    let Some(path) = sample.transcript.paths.last() else {
+    let Some(path) = sample.trajectory.paths.last() else {
         return Ok(json!([]));
     };
     let mut ids = &path.response[..];
-    let turns = path.is_own.chunk_by(|a, b| a == b).map(|run| {
+    let turns = path.response_mask.chunk_by(|a, b| a == b).map(|run| {
         let turn = ids.split_off(..run.len()).expect("a flag for each id");
         Ok(json!({"own": run[0], "text": tokenizer.decode(turn, true)?}))
     });
     turns.collect()
 }
 
-fn tokens(path: &ferl_rollout::Path, is_trained: bool) -> Value {
+fn tokens(path: &ferl_rollout::TokenPath, is_trained: bool) -> Value {
     json!({
         "prompt_ids": path.prompt,
         "response_ids": path.response,
-        "response_mask": Vec::from_iter(path.is_own.iter().map(|&is_own| u8::from(is_own && is_trained))),
+        "response_mask": Vec::from_iter(path.response_mask.iter().map(|&is_sampled| u8::from(is_sampled && is_trained))),
         "log_probs": path.log_probs,
     })
 }
 
 fn line(
     step: u64,
-    group: &Group,
+    group: &EpisodeGroup,
     sample: &Sample,
     reward: Option<&Reward>,
     Texts { input, turns }: Texts,
     settings: &Settings,
 ) -> Line {
-    let (prompt, Sample { transcript, conduct, .. }) = (&group.draw.prompt, sample);
+    let (prompt, Sample { trajectory, stats, .. }) = (&group.input.prompt, sample);
     let Value::Object(mut line) = json!({
         "input": input,
         "output": sample.text,
         "gts": prompt.ground_truth,
         "score": null,
         "step": step,
-        "uid": format!("prompt-{}", group.draw.number),
+        "uid": format!("prompt-{}", group.input.index),
         "data_source": prompt.data_source,
     }) else {
         unreachable!("it is written as an object");
     };
     let mut paths =
-        transcript.paths.iter().map(|path| tokens(path, is_trained(transcript, settings)));
+        trajectory.paths.iter().map(|path| tokens(path, is_trained(trajectory, settings)));
     if let Some(Value::Object(first)) = paths.next() {
         line.extend(first);
     }
     if turns.is_some() {
         line.insert("further_sequences".into(), paths.collect());
-        line.insert("num_turns".into(), conduct.turns().into());
-        let turn_rewards = conduct.turn_rewards.iter().map(|&(_, reward)| reward);
+        line.insert("num_turns".into(), stats.turns().into());
+        let turn_rewards = stats.turn_rewards.iter().map(|&(_, reward)| reward);
         line.insert("turn_rewards".into(), turn_rewards.collect());
     }
     if let Some(greedy) = &group.greedy {

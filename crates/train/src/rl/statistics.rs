@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use ferl_base::{Purpose, Stream};
 use ferl_reward::Reward;
-use ferl_rollout::{Floor, Group, VOTE};
+use ferl_rollout::{EpisodeGroup, Floor, VOTE};
 use serde_json::Value;
 
 use crate::Metrics;
@@ -39,8 +39,8 @@ impl ValidationStats {
         Self { n, sources: BTreeMap::new() }
     }
 
-    pub fn add(&mut self, group: &Group) {
-        let source = self.sources.entry(group.draw.prompt.data_source.clone()).or_default();
+    pub fn add(&mut self, group: &EpisodeGroup) {
+        let source = self.sources.entry(group.input.prompt.data_source.clone()).or_default();
         for reward in group.given_rewards() {
             source.floor.get_or_insert_default().lower_to(reward);
         }

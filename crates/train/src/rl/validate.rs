@@ -4,7 +4,7 @@ use ferl_base::{Purpose, Result, Stream};
 use ferl_config::Settings;
 use ferl_data::Tokenizer;
 use ferl_protocol::{SamplingParams, Worker};
-use ferl_rollout::{Demand, Draw, Group, Sampling};
+use ferl_rollout::{BatchSpec, EpisodeGroup, IndexedPrompt, Sampling};
 use ferl_runs::{record_file, set_aside};
 
 use super::Components;
@@ -30,24 +30,30 @@ pub(super) fn validate(
         components;
     let Some(prompts) = validation else { return Ok(Metrics::new()) };
     let (sampling, tokenizer) = (sampling(settings, eos_ids), collector.tokenizer.clone());
-    let draws = |rows: std::ops::Range<usize>| {
-        let drawn = prompts.get(&Vec::from_iter(rows.clone()))?;
-        Ok(rows.zip(drawn).map(|(row, prompt)| Draw { number: row as u64, prompt }).collect())
+    let prompts_at = |rows: std::ops::Range<usize>| {
+        let indexed = (rows.start as u64..).zip(prompts.get(&Vec::from_iter(rows))?);
+        Ok(indexed.map(|(index, prompt)| IndexedPrompt { index, prompt }).collect())
     };
     let capacity = collector.capacity.max(settings.rollout.agent.max_episodes);
     let at_once = capacity.saturating_mul(BACKLOG).max(MIN_IN_FLIGHT).div_ceil(sampling.samples);
     let groups = prompts.len();
-    let demand =
-        Demand { groups, filter: None, oversampling: 1.0, limit: groups, at_once, draws: &draws };
+    let batch = BatchSpec {
+        groups,
+        filter: None,
+        oversampling: 1.0,
+        max_prompts: groups,
+        max_in_flight: at_once,
+        prompts: &prompts_at,
+    };
 
     let mut results = Results::new(settings, &tokenizer, groups, step).map_err(Halt::Stopped)?;
     let poll = |done, of| run.poll("validating", done, of);
-    let collected = collector.stream(worker, &sampling, &demand, &poll, &mut |it| results.add(it));
+    let collected = collector.stream(worker, &sampling, &batch, &poll, &mut |it| results.add(it));
     let collected = collected.map_err(Halt::Stopped)?.ok_or(Halt::Interrupted)?;
     failures.report(&collected, run.reporter);
 
     let mut metrics = results.finish(step, run).map_err(Halt::Stopped)?;
-    metrics.extend(episodes.report(&collected.conducts, "val-aux/agent", run.reporter));
+    metrics.extend(episodes.report(&collected.episode_stats, "val-aux/agent", run.reporter));
     if collected.failures.total() > 0 {
         metrics.set("val-aux/unscored", collected.failures.total() as f64);
         metrics.set("val-aux/left_out", collected.failures.left_out() as f64);
@@ -75,7 +81,7 @@ struct Results<'a> {
     stats: ValidationStats,
     spool: Option<Spool>,
     /// The groups for `trainer.log_val_generations`: those of every `stride`-th prompt.
-    shown: Vec<Group>,
+    shown: Vec<EpisodeGroup>,
     stride: u64,
 }
 
@@ -100,11 +106,11 @@ impl<'a> Results<'a> {
         })
     }
 
-    fn add(&mut self, group: Group) -> Result<()> {
+    fn add(&mut self, group: EpisodeGroup) -> Result<()> {
         self.stats.add(&group);
         self.spool.iter_mut().try_for_each(|it| it.add(&group, self.settings, self.tokenizer))?;
         let has_room = self.shown.len() < self.settings.trainer.log_val_generations;
-        if has_room && group.draw.number.is_multiple_of(self.stride) {
+        if has_room && group.input.index.is_multiple_of(self.stride) {
             self.shown.push(group);
         }
         Ok(())
@@ -118,10 +124,10 @@ impl<'a> Results<'a> {
             set_aside(&[], &[record_file(folder, step)], &run.reporter)?;
             spool.publish(|source| stats.penalty(source))?;
         }
-        let show = |Group { draw, samples, .. }: &Group| {
+        let show = |EpisodeGroup { input, samples, .. }: &EpisodeGroup| {
             let sample = &samples[0];
             let score = match sample.penalty {
-                Some(_) => Some(stats.penalty(&draw.prompt.data_source).value),
+                Some(_) => Some(stats.penalty(&input.prompt.data_source).value),
                 None => sample.reward().map(|reward| reward.value),
             };
             let input = records::input(sample, tokenizer)?;

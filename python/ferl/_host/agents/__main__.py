@@ -1,4 +1,4 @@
-"""Serves the driver's calls. The messages are defined in `crates/agent/src/protocol.rs`."""
+"""Serves the driver's requests, which are defined in `crates/rollout/src/hosts/protocol.rs`."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ class Host:
         self._servers: dict[int, Server] = {}
 
     async def serve(self) -> None:
-        """Until the driver has no more requests and the last episode has ended."""
+        """Serves until the driver has no more requests and the last episode has ended."""
         loop = asyncio.get_running_loop()
         closed = asyncio.Event()
 
@@ -46,25 +46,25 @@ class Host:
                 self._episodes[episode] = Episode(self._catalogue, row, seed)
             case {"extend": {"episode": episode, "messages": messages}}:
                 self._episodes[episode].extend(messages)
-            case {"call": {"id": number, "episode": episode, "limit_s": limit_s, "work": work}}:
-                self._start(number, episode, limit_s, work)
+            case {"call": {"id": number, "episode": episode, "limit_s": limit, "method": method}}:
+                self._start(number, episode, limit, method)
             case {"cancel": number} if number in self._calls:
                 self._calls[number].cancel()
-            case {"generated": {"id": number, "ask": ask, "answer": answer}}:
+            case {"generated": {"id": number, "request_id": request_id, "output": output}}:
                 if number in self._servers:
-                    self._servers[number].deliver(ask, answer)
+                    self._servers[number].deliver(request_id, output)
 
-    def _start(self, number: int, episode_id: int, limit_s: float, work: dict[str, Any]) -> None:
+    def _start(self, number: int, episode_id: int, limit_s: float, args: dict[str, Any]) -> None:
         episode = self._episodes[episode_id]
-        method = work.pop("method")
+        method = args.pop("method_name")
         if method == "end":
             del self._episodes[episode_id]
         elif method == "run_loop":
-            work["server"] = self._servers[number] = Server(self._channel, number)
+            args["server"] = self._servers[number] = Server(self._channel, number)
 
         async def run() -> results.Outcome:
             self._channel.send({"begun": number})
-            outcome: results.Outcome = await getattr(episode, method)(**work)
+            outcome: results.Outcome = await getattr(episode, method)(**args)
             return outcome
 
         def reply(outcome: asyncio.Future[results.Outcome]) -> None:

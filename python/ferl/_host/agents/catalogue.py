@@ -35,7 +35,7 @@ class Catalogue:
         self.agents: dict[str, Agent] = {}
 
     async def load(self) -> list[dict[str, str]]:
-        """The problems that it found."""
+        """Loads every plug-in, and returns the problems that it found."""
         setup = self._setup
         for place, entry in self._entries("tool_config_path", "tools", tools.EXAMPLE):
             with self._reporting(place):
@@ -146,7 +146,7 @@ class Catalogue:
         _add(place, self.agents, str(name), Agent(kind, functools.partial(target, **kwargs)))
 
     def _add_registered_loops(self) -> None:
-        """Those that `@register` has named in the modules loaded so far."""
+        """Adds the agent loops that `@register` has named in the modules loaded so far."""
         module = sys.modules.get("verl.experimental.agent_loop.agent_loop")
         for name, entry in dict(getattr(module, "_agent_loop_registry", {})).items():
             if name not in self.agents and name not in _BUILT_IN_LOOPS:

@@ -85,7 +85,7 @@ class Call:
                 children.kill(self.scope)
 
     def cancel(self) -> None:
-        """Its threads may finish their work, as long as they keep to the time limit."""
+        """Stops the call's task. Its threads may finish, as long as they keep to the time limit."""
         self._stop(results.failure("exception", "cancelled"))
 
     def expire(self) -> None:
@@ -103,7 +103,7 @@ class Call:
                 children.kill(self.scope)
 
     def interrupt_threads(self) -> None:
-        """Takes effect at a thread's next line of Python."""
+        """Raises `Overdue` in each of the call's threads, at its next line of Python."""
         with self._threads_lock:
             for thread in tuple(self.threads):
                 arguments = ctypes.c_ulong(thread), ctypes.py_object(Overdue)
@@ -241,7 +241,7 @@ class Clock:
         else:
             # Its thread is deep in C code, and may burn a core for ever.
             self._running.discard(call)
-            self._channel.send("spoilt")
+            self._channel.send("draining")
 
 
 def _one_line(text: str) -> str:

@@ -37,7 +37,7 @@ class AgentData:
 
 
 class Episode:
-    """Each async public method is a variant of `Work` in `crates/agent/src/protocol.rs`."""
+    """Each async public method is a variant of `Method` in `rollout/src/hosts/protocol.rs`."""
 
     def __init__(self, catalogue: Catalogue, row: dict[str, Any], seed: int | None) -> None:
         self.state = EpisodeState(None if seed is None else seed % 2**32)
@@ -53,7 +53,7 @@ class Episode:
         self._thread = Threads(1, "ferl-environment")
 
     def extend(self, messages: Messages) -> None:
-        """The driver sends each message of the conversation once."""
+        """Appends to the conversation. The driver sends each message once."""
         left_of_prompt = max(0, len(self._row.get("raw_prompt") or ()) - len(self._messages))
         since_prompt = messages[left_of_prompt:]
         self._data.assistant_turns += sum(turn["role"] == "assistant" for turn in since_prompt)
@@ -75,8 +75,8 @@ class Episode:
             interaction = _named(self._catalogue.interactions, "interaction", name)
             await call_user(interaction.start_interaction, instance, **kwargs)
             self._interaction = interaction
-        said = self._messages[:messages]
-        match await call_user(self._interaction.generate_response, instance, said, **kwargs):
+        seen = self._messages[:messages]
+        match await call_user(self._interaction.generate_response, instance, seen, **kwargs):
             case (done, str() | None as text, score, info):
                 score = _number(0.0 if score is None else score, "generate_response")
                 self._data.turn_scores.append(score)

@@ -4,6 +4,7 @@ import difflib
 import importlib.util
 import inspect
 import io
+import json
 import os
 import re
 import sys
@@ -14,49 +15,15 @@ from typing import Any
 import yaml
 
 from .. import sources
+from ..builtin import ask_driver
 from ..loading import RefusalError, explain, load_module
 from . import secrets
 
 _REFERENCE = re.compile(r"\$\{([^${}]+)\}")
-# What pasting from a page or a word processor leaves around ASCII text. In prose it is meant.
-_OTHER_SCRIPT = re.compile(r"[^\s\0-~\u200b\ufeff]")
-_ODD_SPACE = re.compile(r"(^|:)([^\S\0-~]|[\u200b\ufeff])|([^\S\0-~]|[\u200b\ufeff])$")
-_CURLY_QUOTES = re.compile(r"[\u201c\u2018\u201e][\0-~]*[\u201d\u2019\u201c]")
 
 
 class _Loader(yaml.SafeLoader):
-    """As verl's OmegaConf: `1e-6` is a number, a date is text, and no key is given twice."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                continue
-            if key.value in seen:
-                raise _slip(key, f"{key.value!r} is given twice")
-            if node.flow_style and not key.style and ":" in key.value and value.value == "":
-                raise _slip(key, f"{key.value.partition(':')[0]!r} needs a space after its colon")
-            seen.add(key.value)
-        return node
-
-    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
-        node = super().compose_scalar_node(anchor)
-        if (
-            not node.style
-            and _ODD_SPACE.search(node.value)
-            and not _OTHER_SCRIPT.search(node.value)
-        ):
-            raise _slip(node, "there is a no-break or invisible space")
-        if not node.style and _CURLY_QUOTES.fullmatch(node.value):
-            raise _slip(node, "there are curly quotes, which YAML takes for text")
-        return node
-
-
-def _slip(node: yaml.Node, cause: str) -> yaml.YAMLError:
-    """It gives the place and not the value, which may be a secret."""
-    mark = node.start_mark
-    return yaml.YAMLError(f"line {mark.line + 1}, column {mark.column + 1}: {cause}")
+    """Has the types of verl's OmegaConf: `1e-6` is a number, and a date is text."""
 
 
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
@@ -79,12 +46,12 @@ def read_text(path: str) -> str:
 def read_entries(path: str, key: str | None, example: str) -> list[dict[str, Any]]:
     """The mappings that a YAML file lists under `key`, or at its top."""
     try:
-        document = _load(read_text(path))
+        document = _load(path, read_text(path))
         document = _resolve(document, document)
     except yaml.YAMLError as error:
         cause = f"this is not YAML: {' '.join(str(error).split())}"
         cause = cause.replace('in "<file>",', "at")
-        raise RefusalError(path, cause, "mend the file; YAML is indented with spaces") from None
+        raise RefusalError(path, cause, "fix the file; YAML is indented with spaces") from None
     except (LookupError, RecursionError) as error:
         cause = f"a reference has no value: {error}"
         remedy = "write ${a.key.of.this.file}, ${oc.env:NAME} or ${oc.env:NAME,default}"
@@ -96,13 +63,15 @@ def read_entries(path: str, key: str | None, example: str) -> list[dict[str, Any
     return entries
 
 
-def _load(text: str) -> Any:
+def _load(path: str, text: str) -> Any:
+    """The driver finds mistakes as in a settings file. PyYAML builds the values, since JSON would
+    lose integer keys and `.inf` on the way back."""
+    if "FERL_BUILTINS_SOCKET" in os.environ:
+        for problem in json.loads(ask_driver("check_yaml", json.dumps([path, text]))):
+            raise RefusalError(**problem)
     # Given a stream, PyYAML quotes no line in its errors. A line may hold a secret.
-    loaded = yaml.load_all(io.StringIO(text), _Loader)
-    documents = [document for document in loaded if document is not None]
-    if len(documents) > 1:
-        raise yaml.YAMLError("`---` begins a second document")
-    return documents[0] if documents else None
+    documents = yaml.load_all(io.StringIO(text), _Loader)
+    return next((document for document in documents if document is not None), None)
 
 
 def _resolve(value: Any, root: Any) -> Any:

@@ -35,26 +35,26 @@ class Server:
         if any(options.get(kind) for kind in ("image_data", "video_data", "audio_data")):
             raise ValueError("ferl's models read only text")
         number, loop = next(self._numbers), asyncio.get_running_loop()
-        ask = {
+        request = {
+            "request_id": number,
             "prompt_ids": _token_ids("prompt_ids", prompt_ids),
             "sampling_params": results.plain(dict(sampling_params)),
         }
         self._waiting[number] = loop.create_future()
         # Outside this task, where a time limit could cut the message short.
-        request = {"id": self._call, "ask": number, "content": ask}
-        loop.call_soon(self._channel.send, {"generate": request})
+        loop.call_soon(self._channel.send, {"callback": {"id": self._call, "request": request}})
         try:
             reply = await self._waiting[number]
         finally:
             del self._waiting[number]
         if "Err" in reply:
             raise ValueError(reply["Err"])
-        answer = reply["Ok"]
+        output = reply["Ok"]
         return importlib.import_module("verl.workers.rollout.replica").TokenOutput(
-            token_ids=answer["token_ids"],
-            log_probs=answer["log_probs"],
+            token_ids=output["token_ids"],
+            log_probs=output["log_probs"],
             stop_reason="completed",
-            extra_fields={"finish_reason": "length" if answer["is_cut_off"] else "stop"},
+            extra_fields={"finish_reason": "length" if output["is_cut_off"] else "stop"},
         )
 
     def deliver(self, number: int, reply: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def parts_of(result: Any) -> list[Any]:
-    """Its content. Structured content is added as text, unless the server has sent text itself."""
+    """A result's parts. Structured content is added as text, unless the server sent text."""
     parts = list(result.content)
     if result.structured_content is not None and all(part.type != "text" for part in parts):
         from mcp.types import TextContent

@@ -15,7 +15,7 @@ def note(value: object, label: str) -> None:
 
 
 def note_server(server: dict[str, Any]) -> None:
-    """Of an MCP server's entry."""
+    """Notes the values in an MCP server's entry that may be secrets."""
     for section in ("env", "headers"):
         for key, value in dict(server.get(section) or {}).items():
             note(value, f"<{section}.{key}>")

@@ -25,10 +25,10 @@ class Tool(NamedTuple):
 
 
 def is_idempotent(plugin: Any) -> bool:
-    """What a function, a class or the `config` of its entry says."""
+    """Reads `idempotent` from the entry's `config`, or else from the function or class."""
     config = getattr(plugin, "config", None)
-    said = config.get("idempotent") if isinstance(config, dict) else None
-    return (getattr(plugin, "idempotent", None) if said is None else said) is True
+    declared = config.get("idempotent") if isinstance(config, dict) else None
+    return (getattr(plugin, "idempotent", None) if declared is None else declared) is True
 
 
 def class_tool(place: str, entry: dict[str, Any]) -> Tool:

@@ -91,7 +91,7 @@ def _adapt_numpy(module: Any) -> None:
 
 
 class _TorchGenerator:
-    """torch's lives in C++, so an episode's state is put into it for the length of each draw."""
+    """torch's generator lives in C++, so an episode's state is swapped into it for each call."""
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch

@@ -16,7 +16,7 @@ class EpisodeState:
     """An episode's own version of what is global in plain Python."""
 
     seed: int | None = None
-    """With none, it draws from the process's generators until its code seeds them."""
+    """With no seed, the episode uses the process's generators until its code seeds them."""
     generators: dict[str, Any] = field(default_factory=dict)
     """The random generators, by library. Each is made at its first use."""
     folder: str | None = None

@@ -34,7 +34,7 @@ impl Truth {
     }
 
     /// Whether a cleaned answer is right. `None` if only algebra could show that it is.
-    pub fn judge(&self, answer: &str) -> Option<bool> {
+    pub fn grade(&self, answer: &str) -> Option<bool> {
         let verdicts = Vec::from_iter(self.0.iter().map(|truth| compare(answer, truth)));
         match verdicts.contains(&Some(true)) {
             true => Some(true),
@@ -43,11 +43,11 @@ impl Truth {
     }
 
     pub fn accepts(&self, answer: &str) -> bool {
-        self.judge(answer) == Some(true)
+        self.grade(answer) == Some(true)
     }
 
-    /// Like [`Self::judge`], for a line that may hold more than its answer.
-    pub fn judge_statement(&self, Statement { whole, part, number }: &Statement) -> Option<bool> {
+    /// Like [`Self::grade`], for a line that may hold more than its answer.
+    pub fn grade_statement(&self, Statement { whole, part, number }: &Statement) -> Option<bool> {
         // Against any other truth, what follows the number may be what makes it wrong.
         let is_that_number = |number: &String| {
             self.0.iter().any(|truth| is_number(truth) && compare(number, truth) == Some(true))
@@ -55,7 +55,7 @@ impl Truth {
         if self.accepts(whole) || number.as_ref().is_some_and(is_that_number) {
             return Some(true);
         }
-        self.judge(part.as_ref().unwrap_or(whole))
+        self.grade(part.as_ref().unwrap_or(whole))
     }
 
     /// The answers, as Math-Verify is to read them.

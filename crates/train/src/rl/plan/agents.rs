@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ferl_agent::{Hosts, Kind, Limits, Setup};
 use ferl_base::{Error, Result, count};
 use ferl_config::{PromptFormat, Settings};
 use ferl_data::{PromptSet, Reads, Routing, SINGLE_TURN, TOOL_AGENT, Tokenizer, tool_name};
-use ferl_reward::Launcher;
-use ferl_rollout::{Agents, Gateway};
+use ferl_plugins::Launcher;
+use ferl_rollout::{AgentHosts, AgentKind, AgentSetup, Agents, Gateway, HostLimits};
 use ferl_serve::{AgentGateway, ServedModel};
 use ferl_worker::machine;
 use serde_json::json;
@@ -35,36 +34,38 @@ pub(super) fn load(
         return check_default(&routing).map(|()| (None, routing));
     }
 
-    let limits = Limits {
+    let limits = HostLimits {
         processes: agent.num_workers.unwrap_or(8).min(machine::cores()),
         call_timeout_s: multi_turn.tool_timeout_s,
         episode_timeout_s: agent.timeout_s,
     };
-    let launcher = if may_call_back { launcher.staying_here() } else { launcher.clone() };
-    let hosts = Hosts::start(&launcher, setup, limits)?;
+    let launcher = if may_call_back { launcher.local_only() } else { launcher.clone() };
+    let hosts = AgentHosts::start(&launcher, setup, limits)?;
     let catalogue = hosts.catalogue();
     routing.tools = catalogue.tools.clone().into();
     routing.interactions = catalogue.interactions.clone();
     routing.agents.extend(catalogue.agents.iter().map(|(name, kind)| {
-        (name.clone(), if matches!(kind, Kind::Loop) { Reads::Prompt } else { Reads::Nothing })
+        (name.clone(), if matches!(kind, AgentKind::Loop) { Reads::Prompt } else { Reads::Nothing })
     }));
     check_default(&routing)?;
-    let has = |wanted: fn(&Kind) -> bool| catalogue.agents.iter().any(|(_, kind)| wanted(kind));
+    let has =
+        |wanted: fn(&AgentKind) -> bool| catalogue.agents.iter().any(|(_, kind)| wanted(kind));
     let has_plugins = !routing.tools.is_empty() || !routing.interactions.is_empty();
-    if has_plugins || has(|kind| !matches!(kind, Kind::Loop)) {
+    if has_plugins || has(|kind| !matches!(kind, AgentKind::Loop)) {
         check_template(settings, tokenizer, &routing)?;
     }
 
     let model = served_model(settings, models, tokenizer.clone());
     let vocabulary = model.vocabulary;
-    let gateway = has(|kind| matches!(kind, Kind::Function)).then(|| AgentGateway::start(model));
+    let gateway =
+        has(|kind| matches!(kind, AgentKind::Function)).then(|| AgentGateway::start(model));
     let gateway = gateway.transpose()?.map(|gateway| Box::new(gateway) as Box<dyn Gateway>);
     Ok((Some(Agents::new(hosts, gateway, settings, tokenizer.clone(), vocabulary)), routing))
 }
 
-fn host_setup(settings: &Settings, models: &Models, tokenizer: &Tokenizer) -> Setup {
+fn host_setup(settings: &Settings, models: &Models, tokenizer: &Tokenizer) -> AgentSetup {
     let (agent, multi_turn) = (&settings.rollout.agent, &settings.rollout.multi_turn);
-    Setup {
+    AgentSetup {
         tool_config_path: multi_turn.tool_config_path.clone(),
         function_tool_path: multi_turn.function_tool_path.clone(),
         interaction_config_path: multi_turn.interaction_config_path.clone(),
@@ -193,8 +194,8 @@ fn agents_of<'a>(sets: impl Iterator<Item = &'a PromptSet>) -> impl Iterator<Ite
     sets.flat_map(|set| set.summary().agents.keys())
 }
 
-/// Whether any row's agent may leave the reward to the judge.
-pub(super) fn needs_judge<'a>(
+/// Whether any row's agent may leave the reward to the reward source.
+pub(super) fn needs_reward_source<'a>(
     routing: &Routing,
     sets: impl Iterator<Item = &'a PromptSet>,
 ) -> bool {
@@ -214,7 +215,7 @@ pub(super) fn list_unread<'a>(
             summary.add("no effect", format!("{key}: {reason}"));
         }
     };
-    if !needs_judge(routing, sets.clone()) {
+    if !needs_reward_source(routing, sets.clone()) {
         let keys = [
             ("reward.custom_reward_function.path", reward.custom_reward_function.path.is_some()),
             ("reward.reward_model.enable", reward.reward_model.enable),

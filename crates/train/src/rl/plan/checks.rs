@@ -8,9 +8,10 @@ use ferl_base::{Error, Problems, Result};
 use ferl_config::{ModelSettings, Resolved, Settings};
 use ferl_data::{PromptSet, Routing, Row, SINGLE_TURN, Scan, Tokenizer};
 use ferl_model::Output;
+use ferl_plugins::Launcher;
 use ferl_protocol::{Role, WorkerSpec};
-use ferl_reward::{Launcher, Overlong, RewardFunction, Scorer};
-use ferl_rollout::{Agents, Filter, Judge};
+use ferl_reward::{Overlong, RewardFunction, Scorer, builtin_scorers};
+use ferl_rollout::{Agents, Filter, RewardSource};
 use ferl_runs::{Checkpoint, ResumeSettings, find_resume};
 use serde_json::{Map, json};
 
@@ -41,7 +42,7 @@ pub(super) struct Checked {
     pub filter: Option<Filter>,
     pub resume: Option<Checkpoint>,
     pub tokenizer: Option<Arc<Tokenizer>>,
-    pub judge: Option<Judge>,
+    pub reward_source: Option<RewardSource>,
     pub agents: Option<Agents>,
     pub routing: Option<Routing>,
     pub prompts: Option<PromptSet>,
@@ -94,7 +95,7 @@ fn check_reads_no_field(Settings { algorithm, reward, .. }: &Settings) -> Result
 fn restore_templates(checked: &mut Checked, resolved: &Resolved<Settings>) -> Result<()> {
     let Some(actor) = checked.tokenizer.as_mut().and_then(Arc::get_mut) else { return Ok(()) };
     actor.store_arguments(&resolved.shown()["data"]["apply_chat_template_kwargs"]);
-    if let Some(Judge::Model { tokenizer, .. }) = &mut checked.judge {
+    if let Some(RewardSource::Model { tokenizer, .. }) = &mut checked.reward_source {
         restore_date(checked.resume.as_ref(), tokenizer)?;
     }
     restore_date(checked.resume.as_ref(), actor)
@@ -112,7 +113,8 @@ impl<'a> Planner<'a> {
         let mut models = Models::default();
         models.seed = settings.rollout.seed;
         let (python, sources) = (supervisor.host.python(), supervisor.sources.clone());
-        let launcher = problems.check(Launcher::with_sources(python, &settings.reward, sources));
+        let scorers = problems.check(builtin_scorers(&settings.reward));
+        let launcher = scorers.map(|scorers| Launcher::new(python, scorers, sources));
         Self { settings, supervisor, mode, trains, is_dry_run, launcher, models, problems }
     }
 
@@ -128,7 +130,7 @@ impl<'a> Planner<'a> {
             checked.resume = self.resume();
         }
         checked.tokenizer = self.models(checked.algorithm.as_ref(), checked.resume.as_ref());
-        checked.judge = self.judge(job.reward);
+        checked.reward_source = self.reward_source(job.reward);
         self.problems.check(restore_templates(&mut checked, resolved));
         if let Some((tokenizer, launcher)) = checked.tokenizer.as_ref().zip(self.launcher.as_ref())
         {
@@ -242,12 +244,12 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn judge(&mut self, function: Option<Arc<dyn RewardFunction>>) -> Option<Judge> {
+    fn reward_source(&mut self, function: Option<Arc<dyn RewardFunction>>) -> Option<RewardSource> {
         let reward = &self.settings.reward;
         if !reward.reward_model.enable {
             let scorer = Scorer::start(self.settings, self.launcher.as_ref()?, function);
             let scorer = Box::new(self.problems.check(scorer)?);
-            return Some(Judge::Function { scorer, sees_prompt: reward.score_prompt });
+            return Some(RewardSource::Function { scorer, sees_prompt: reward.score_prompt });
         }
         if function.is_some() || reward.custom_reward_function.path.is_some() {
             let cause = "a reward function is given too, and a run has one source of rewards";
@@ -257,11 +259,11 @@ impl<'a> Planner<'a> {
         if self.trains {
             self.problems.check(check_reads_no_field(self.settings));
         }
-        let overlong = self.problems.check(Overlong::new(reward))?;
+        self.problems.check(Overlong::new(reward))?;
         self.models.has(Role::RewardModel).then_some(())?;
         let tokenizer = self.models.tokenizer(Role::RewardModel, None, &Map::new());
         let tokenizer = Box::new(self.problems.check(tokenizer)?);
-        Some(Judge::Model { tokenizer, overlong, waiting: Vec::new() })
+        Some(RewardSource::Model { tokenizer, waiting: Vec::new() })
     }
 
     fn prompts(
@@ -284,8 +286,9 @@ impl<'a> Planner<'a> {
         let (tokenizer, routing) = (checked.tokenizer.clone()?, checked.routing.clone()?);
         let prompts = PromptSet::open(source, data, max_samples, tokenizer, routing, scan);
         let prompts = self.problems.check(prompts)?;
-        if let Some(judge) = &checked.judge
-            && let Some(warning) = judge.check_rows(split, prompts.summary(), &mut self.problems)
+        if let Some(reward_source) = &checked.reward_source
+            && let Some(warning) =
+                reward_source.check_rows(split, prompts.summary(), &mut self.problems)
         {
             self.supervisor.reporter.warn(&warning);
         }

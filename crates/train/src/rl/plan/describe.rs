@@ -4,7 +4,7 @@ use ferl_algo::Algorithm;
 use ferl_base::count;
 use ferl_config::Settings;
 use ferl_data::PromptSet;
-use ferl_rollout::Judge;
+use ferl_rollout::RewardSource;
 
 use super::agents;
 use super::checks::{Checked, Planner};
@@ -28,8 +28,8 @@ pub(super) fn summary(checked: &Checked, planner: &Planner) -> Summary {
         agents::describe(routing, sets(), tokenizer, &mut summary, planner.supervisor.reporter);
         agents::list_unread(settings, routing, sets(), &mut summary);
     }
-    if let Some(Judge::Function { scorer, .. }) = &checked.judge
-        && routing.as_ref().is_none_or(|routing| agents::needs_judge(routing, sets()))
+    if let Some(RewardSource::Function { scorer, .. }) = &checked.reward_source
+        && routing.as_ref().is_none_or(|routing| agents::needs_reward_source(routing, sets()))
     {
         summary.add("reward", scorer.describe());
     }

@@ -8,8 +8,9 @@ pub(super) mod evaluation;
 use ferl_base::{Problems, Result};
 use ferl_config::{Resolved, ResumeMode, Settings};
 use ferl_data::PromptSet;
+use ferl_plugins::{FileKind, Launcher, PluginFile, PluginFiles};
 use ferl_protocol::{Role, WorkerSpec};
-use ferl_reward::{Launcher, Overlong, Source, SourceKind, Sources};
+use ferl_reward::Overlong;
 use ferl_rollout::Collector;
 use ferl_runs::{
     Cursor, Inputs, REWARD_FUNCTION, RunSpec, Schedule, TRAINING_DATA, VALIDATION_DATA,
@@ -94,11 +95,11 @@ fn components(
         filter,
     });
     let training = data.zip(algorithm).map(|(data, algorithm)| Training { data, algorithm });
-    let (tokenizer, judge) = passed(checked.tokenizer.zip(checked.judge))?;
+    let (tokenizer, reward_source) = passed(checked.tokenizer.zip(checked.reward_source))?;
     let eos_ids = models.eos_ids(&tokenizer);
     let collector = Collector {
         tokenizer,
-        judge,
+        reward_source,
         agents: checked.agents,
         overlong: Overlong::new(&settings.reward)?,
         max_failure_fraction: settings.reward.max_failure_fraction,
@@ -109,17 +110,17 @@ fn components(
     Ok(Components { settings, collector, episodes, failures, eos_ids, validation, training })
 }
 
-fn inputs(checked: &Checked, reward_checksum: Option<u32>, plugins: &Sources) -> Inputs {
+fn inputs(checked: &Checked, reward_checksum: Option<u32>, plugins: &PluginFiles) -> Inputs {
     let mut inputs = Inputs::default();
     inputs.add(TRAINING_DATA, checked.prompts.as_ref().map(PromptSet::fingerprint));
     inputs.add(VALIDATION_DATA, checked.validation.as_ref().map(PromptSet::fingerprint));
     inputs.add(REWARD_FUNCTION, reward_checksum);
     let tools = checked.routing.as_ref().map(|routing| json!(routing.tools).to_string());
     inputs.add("the list of tools", tools.map(|tools| crc32fast::hash(tools.as_bytes())));
-    for (file, Source { kind, bytes }) in plugins.files() {
+    for (file, PluginFile { kind, bytes }) in plugins.snapshot() {
         match kind {
-            SourceKind::Code => inputs.add_code(file, &bytes),
-            SourceKind::Config => inputs.add_config(&file, &bytes),
+            FileKind::Code => inputs.add_code(file, &bytes),
+            FileKind::Config => inputs.add_config(&file, &bytes),
         }
     }
     inputs

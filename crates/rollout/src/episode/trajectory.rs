@@ -1,0 +1,203 @@
+//! The exact tokens of an episode, and which of them the model sampled.
+
+use std::sync::Arc;
+
+use ferl_protocol::Sequence;
+
+/// A run of turns in which each prompt extends the previous turn's prompt and response.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct TokenPath {
+    pub prompt: Arc<[u32]>,
+    pub response: Vec<u32>,
+    /// For each token of `response`, whether the model sampled it.
+    pub response_mask: Vec<bool>,
+    /// 0 where the mask is false, and NaN where a custom loop masks in a token that was not sampled.
+    pub log_probs: Vec<f32>,
+    /// The number of its last turn. Turns are numbered in the order in which they begin.
+    pub(crate) last_turn: usize,
+}
+
+impl TokenPath {
+    pub(crate) fn tokens(&self) -> impl Iterator<Item = &u32> {
+        self.prompt.iter().chain(&self.response)
+    }
+
+    fn len(&self) -> usize {
+        self.prompt.len() + self.response.len()
+    }
+
+    /// How many tokens `ids` has in common with the start of the path.
+    fn shares(&self, ids: &[u32]) -> usize {
+        common_start(&[&self.prompt, &self.response], ids)
+    }
+
+    /// The positions in the response of the sampled tokens.
+    fn sampled(&self) -> impl Iterator<Item = usize> {
+        (0..self.response.len()).filter(|&position| self.response_mask[position])
+    }
+
+    fn sequence(&self) -> Sequence {
+        let runs = self.response_mask.chunk_by(|a, b| a == b).scan(0, |end, run| {
+            *end += run.len();
+            Some((!run[0]).then_some(*end - run.len()..*end))
+        });
+        let whole = Sequence::new(self.prompt.clone(), self.response.as_slice().into());
+        Sequence { unscored: runs.flatten().collect(), ..whole }
+    }
+}
+
+/// How many tokens `ids` has in common with the start of `pieces`, laid end to end.
+pub(crate) fn common_start(pieces: &[&[u32]], ids: &[u32]) -> usize {
+    // Slices are compared many tokens at a time.
+    const BLOCK: usize = 1024;
+    let mut same = 0;
+    for block in pieces.iter().flat_map(|piece| piece.chunks(BLOCK)) {
+        if !ids[same..].starts_with(block) {
+            return same + block.iter().zip(&ids[same..]).take_while(|(a, b)| a == b).count();
+        }
+        same += block.len();
+    }
+    same
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Trajectory {
+    /// In the order of their last turns, so that the score goes to the episode's last token.
+    /// Empty if the episode failed before the model spoke.
+    pub paths: Vec<TokenPath>,
+    /// The earliest turn and its prompt.
+    opening: Option<(usize, Arc<[u32]>)>,
+    /// For each sampled token, the entropy of its distribution.
+    pub entropies: Vec<f32>,
+    /// The number of tokens after the first prompt. Tokens that paths share count once.
+    pub length: usize,
+    /// Whether a limit on length ended it.
+    pub is_cut_off: bool,
+}
+
+impl Trajectory {
+    /// How many tokens `prompt` would add to `length`.
+    pub(crate) fn new_tokens(&self, prompt: &[u32]) -> usize {
+        let known = self.paths.iter().map(|path| path.shares(prompt)).max();
+        known.map_or(0, |known| prompt.len() - known)
+    }
+
+    /// Joins a turn to the path that its prompt extends, or else begins another. Turns that were
+    /// under way at once may be added in any order.
+    pub(crate) fn add(
+        &mut self,
+        turn: usize,
+        prompt: &Arc<[u32]>,
+        tokens: &[u32],
+        log_probs: &[f32],
+    ) {
+        self.length += self.new_tokens(prompt) + tokens.len();
+        if self.opening.as_ref().is_none_or(|(earliest, _)| turn < *earliest)
+            && let Some((_, later)) = self.opening.replace((turn, prompt.clone()))
+        {
+            self.length = self.length + later.len() - prompt.len();
+        }
+        let is_extended = |path: &TokenPath| path.shares(prompt) == path.len();
+        let index = self.paths.iter().rposition(is_extended).unwrap_or_else(|| {
+            self.paths.push(TokenPath { prompt: prompt.clone(), ..TokenPath::default() });
+            self.paths.len() - 1
+        });
+        let path = &mut self.paths[index];
+        path.response.extend(&prompt[path.len()..]);
+        path.response_mask.resize(path.response.len(), false);
+        path.log_probs.resize(path.response.len(), 0.0);
+        path.response.extend(tokens);
+        path.response_mask.resize(path.response.len(), true);
+        path.log_probs.extend(log_probs);
+        path.last_turn = turn;
+        self.paths.sort_by_key(|path| path.last_turn);
+    }
+
+    /// Replaces all turns by the tokens that a custom loop returned.
+    pub(crate) fn replace(&mut self, path: TokenPath) {
+        (self.opening, self.length) = (Some((0, path.prompt.clone())), path.response.len());
+        self.paths = Vec::from_iter(path.response_mask.contains(&true).then_some(path));
+    }
+
+    pub fn first_prompt(&self) -> Option<&[u32]> {
+        self.opening.as_ref().map(|(_, prompt)| &prompt[..])
+    }
+
+    /// The log-prob of each token of `response` that was sampled after exactly the same prefix.
+    pub(crate) fn recorded_log_probs(&self, prompt: &[u32], response: &[u32]) -> Vec<Option<f32>> {
+        let (whole, mut found) = ([prompt, response].concat(), vec![None; response.len()]);
+        for path in &self.paths {
+            let same = prompt.len()..path.shares(&whole);
+            for position in
+                path.sampled().filter(|position| same.contains(&(path.prompt.len() + position)))
+            {
+                found[path.prompt.len() + position - prompt.len()] = Some(path.log_probs[position]);
+            }
+        }
+        found
+    }
+
+    /// The first prompt, and the conversation after it as the last turn saw it.
+    pub fn conversation(&self) -> (&[u32], Vec<u32>) {
+        let (Some(first), Some(last)) = (self.first_prompt(), self.paths.last()) else {
+            return (&[], Vec::new());
+        };
+        let start = common_start(&[&last.prompt], first);
+        (first, last.tokens().skip(start).copied().collect())
+    }
+
+    /// The learner's input. It yields one output for each sampled token.
+    pub fn sequence(&self) -> Sequence {
+        let further = self.paths[1..].iter().map(TokenPath::sequence).collect();
+        Sequence { further, ..self.paths[0].sequence() }
+    }
+
+    /// The position and log-prob of each sampled token, with the paths' responses laid end to end.
+    pub fn sampled_tokens(&self) -> impl Iterator<Item = (usize, f32)> {
+        let all = self.paths.iter().flat_map(|path| path.response_mask.iter().zip(&path.log_probs));
+        all.enumerate()
+            .filter(|(_, (is_sampled, _))| **is_sampled)
+            .map(|(at, (_, &value))| (at, value))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn turns_that_extend_one_another_are_joined_and_others_branch_off() {
+        let mut trajectory = Trajectory::default();
+        trajectory.add(0, &[1, 2].into(), &[3, 4], &[-0.1, -0.2]);
+        trajectory.add(1, &[1, 2, 3, 9].into(), &[8], &[-0.3]);
+        trajectory.add(2, &[1, 2, 3, 4, 5, 6].into(), &[7], &[-0.4]);
+
+        let Sequence { prompt, response, further, .. } = trajectory.sequence();
+        assert_eq!((&*prompt, &*response), (&[1, 2, 3, 9][..], &[8][..]));
+        let [Sequence { response, unscored, .. }] = &further[..] else { panic!("two paths") };
+        assert_eq!((&**response, unscored.first()), (&[3, 4, 5, 6, 7][..], Some(&(2..4))));
+        assert!(trajectory.sampled_tokens().eq([(0, -0.3), (1, -0.1), (2, -0.2), (5, -0.4)]));
+        assert_eq!(trajectory.conversation(), (&[1, 2][..], vec![3, 4, 5, 6, 7]));
+        assert_eq!(trajectory.length, 7);
+        assert_eq!(
+            trajectory.recorded_log_probs(&[1], &[2, 3, 9, 8, 4]),
+            [None, Some(-0.1), None, Some(-0.3), None]
+        );
+    }
+
+    #[test]
+    fn it_does_not_matter_which_of_simultaneous_turns_ends_first() {
+        let prompts: [&[u32]; 3] = [&[1, 2], &[1, 3, 4, 5, 6], &[1, 2]];
+        let ended = |turns: [usize; 3]| {
+            let mut trajectory = Trajectory::default();
+            for turn in turns {
+                trajectory.add(turn, &prompts[turn].into(), &[7 + turn as u32], &[-0.5]);
+            }
+            trajectory
+        };
+        assert_eq!(ended([0, 1, 2]).length, 7);
+        for turns in [[0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+            assert_eq!(ended(turns), ended([0, 1, 2]));
+        }
+    }
+}
