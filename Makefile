@@ -9,6 +9,8 @@
 #   make demo           train a small model on word problems; METHOD=ppo, dapo, spin or lora, and
 #                       ARGS for ferl train, are optional
 #   make bench          time ferl and TRL side by side; see ARGS=--help
+#   make compare REF=COMMIT  compare this build with that commit's, or with WHEEL=FILE, bit for bit
+#                       and in speed; see ARGS=--help
 #   make gpu-check      try ferl on this machine's GPU, and write gpu-check.txt and gpu-check.json
 #   make rehearse-gpu-check PYTHON=python3.12  run that check from the wheel on the emulator, offline
 #                       and with only our GPU machine's packages; WHEEL=FILE saves building one
@@ -20,7 +22,8 @@ REHEARSAL ?= .venv-gpu-machine
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
-CARGO := $(BIN)/python build_backend/ferl_build.py cargo
+WITH_LIBTORCH := $(BIN)/python build_backend/ferl_build.py
+CARGO := $(WITH_LIBTORCH) cargo
 CARGO_FLAGS := --release --workspace --locked
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find .cargo crates -type f) $(wildcard build_backend/*.py)
 # Two tests at a time. Each run has a thread for every core, and idle threads must not spin.
@@ -31,7 +34,7 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 need = @$(1) >/dev/null 2>&1 || { echo "error: $(2)" >&2; exit 1; }
 python_from = $(1) -c 'import sys; sys.exit(sys.version_info < (3, $(2)))'
 
-.PHONY: setup wheel test test-slow test-ray test-ray-oldest lint demo bench gpu-check rehearse-gpu-check test-install pins tools
+.PHONY: setup wheel test test-slow test-ray test-ray-oldest lint demo bench compare gpu-check rehearse-gpu-check test-install pins tools
 .NOTPARALLEL:
 
 setup: $(BIN)/ferl
@@ -69,6 +72,10 @@ demo: setup
 
 bench: setup .venv-bench/installed
 	.venv-bench/bin/python benchmarks/compare.py --ferl $(BIN)/ferl $(ARGS)
+
+compare: setup .venv/test.installed
+	$(call need,test -n "$(REF)$(WHEEL)$(filter --help,$(ARGS))",Name the other build: make compare REF=COMMIT or WHEEL=FILE)
+	$(WITH_LIBTORCH) $(BIN)/python tests/compare_builds.py $(or $(WHEEL),$(REF)) $(ARGS)
 
 gpu-check: setup .venv/test.installed
 	$(BIN)/ferl gpu-check $(ARGS)

@@ -6,14 +6,16 @@ use ferl_algo::is_constant;
 use ferl_base::{Error, Purpose, Stream, count};
 use ferl_config::{Settings, Shortfall};
 use ferl_data::PromptSet;
+use ferl_plugins::FailureKind;
 use ferl_protocol::{SamplingParams, Worker};
-use ferl_reward::FailureKind;
-use ferl_rollout::{Cause, Collected, Collector, Demand, Draw, Dropped, Filter, Group, Sampling};
+use ferl_rollout::{
+    BatchSpec, Cause, Collected, Collector, Dropped, EpisodeGroup, Filter, IndexedPrompt, Sampling,
+};
+use ferl_runs::Cursor;
 
-use crate::drive::Halt;
-use crate::metrics::{Record, mean};
-use crate::plan::{Cursor, Epochs};
-use crate::run::Run;
+use crate::metrics::{MetricsExt, mean};
+use crate::plan::Epochs;
+use crate::run::{Halt, Run};
 use crate::{Metrics, Reporter};
 
 pub(super) struct TrainingData {
@@ -44,13 +46,13 @@ pub(super) fn training_sampling(
     }
 }
 
-/// The prompts in one of verl's rounds of dynamic sampling.
+/// The number of prompts in one of verl's rounds of dynamic sampling.
 fn round_size(settings: &Settings) -> usize {
     settings.data.gen_batch_size.unwrap_or(settings.data.train_batch_size)
 }
 
 impl TrainingData {
-    /// Changes no state, so a run can be saved whatever becomes of it.
+    /// Collects a step's groups. It changes no state, so the run can be saved even if it fails.
     pub fn collect(
         &self,
         collector: &mut Collector,
@@ -61,12 +63,10 @@ impl TrainingData {
     ) -> Result<Collected, Halt> {
         let (wanted, round) = (settings.data.train_batch_size, round_size(settings));
         let filtering = &settings.algorithm.filter_groups;
-        let draws = |places: std::ops::Range<usize>| {
-            let prompts = self.prompts.get(&self.epochs.rows(self.cursor, places.clone()))?;
-            Ok(places
-                .zip(prompts)
-                .map(|(place, prompt)| Draw { number: self.cursor.draws + place as u64, prompt })
-                .collect())
+        let prompts_at = |offsets: std::ops::Range<usize>| {
+            let first = self.cursor.draws + offsets.start as u64;
+            let indexed = (first..).zip(self.prompts.get(&self.epochs.rows(self.cursor, offsets))?);
+            Ok(indexed.map(|(index, prompt)| IndexedPrompt { index, prompt }).collect())
         };
         let (oversampling, limit) = match (&self.filter, filtering.max_num_gen_batches) {
             (None, _) => (1.0, wanted),
@@ -76,46 +76,41 @@ impl TrainingData {
                 rounds.map_or(self.prompts.len().max(100 * wanted), |rounds| rounds * round),
             ),
         };
-        let demand = Demand {
+        let batch = BatchSpec {
             groups: wanted,
             filter: self.filter.as_ref(),
             oversampling,
-            limit,
-            at_once: usize::MAX,
-            draws: &draws,
+            max_prompts: limit,
+            max_in_flight: usize::MAX,
+            prompts: &prompts_at,
         };
-        let collected = collector
-            .collect(worker, sampling, &demand, &|done, of| run.watch("sampling", done, of));
+        let collected =
+            collector.collect(worker, sampling, &batch, &|done, of| run.poll("sampling", done, of));
         collected.map_err(Halt::Stopped)?.ok_or(Halt::Interrupted)
     }
 
     /// Moves past the draws that were used, and reports on them.
     pub fn advance(&mut self, collected: &Collected, settings: &Settings) -> Metrics {
         let mut metrics = Metrics::new();
-        metrics.set(
-            "training/epoch",
-            self.epochs.after(self.cursor, collected.draws() - 1).epoch as f64,
-        );
-        self.cursor = self.epochs.after(self.cursor, collected.draws());
+        let last_draw = self.epochs.after(self.cursor, collected.prompts_used() - 1);
+        metrics.set("training/epoch", last_draw.epoch as f64);
+        self.cursor = self.epochs.after(self.cursor, collected.prompts_used());
         let failures = &collected.failures;
         metrics.set("reward/unscored", failures.total() as f64);
         metrics.set("reward/left_out", failures.left_out() as f64);
         let slots = collected.groups.first().map_or(settings.rollout.n, |group| {
             group.samples.len() + usize::from(group.greedy.is_some())
         });
-        let responses = collected.draws() * slots;
+        let responses = collected.prompts_used() * slots;
         metrics.set("reward/unscored_ratio", failures.total() as f64 / responses as f64);
         metrics.set("reward/constant_groups_ratio", constant_share(&collected.groups));
         metrics.set("reward/timeouts", failures.timeouts() as f64);
         if self.filter.is_some() {
-            metrics.set(
-                "train/num_gen_batches",
-                collected.draws().div_ceil(round_size(settings)) as f64,
-            );
-            metrics
-                .set("train/groups_all_wrong", count_dropped(collected, Dropped::AllWrong) as f64);
-            metrics
-                .set("train/groups_all_right", count_dropped(collected, Dropped::AllRight) as f64);
+            let rounds = collected.prompts_used().div_ceil(round_size(settings));
+            let dropped = |reason| count_dropped(collected, reason) as f64;
+            metrics.set("train/num_gen_batches", rounds as f64);
+            metrics.set("train/groups_all_wrong", dropped(Dropped::AllWrong));
+            metrics.set("train/groups_all_right", dropped(Dropped::AllRight));
         }
         metrics
     }
@@ -134,17 +129,14 @@ pub(super) fn check_shortfall(
     let dropped = |reason| count_dropped(collected, reason);
     let cause = format!(
         "only {kept} of the {wanted} groups that a step needs survived {}: {} were all wrong, {} all right and {} unscored",
-        count(collected.draws(), "draw"),
+        count(collected.prompts_used(), "draw"),
         dropped(Dropped::AllWrong),
         dropped(Dropped::AllRight),
         dropped(Dropped::Unscored),
     );
     if kept == 0 || settings.algorithm.filter_groups.on_shortfall == Shortfall::Stop {
-        let data = if dropped(Dropped::AllRight) > dropped(Dropped::AllWrong) {
-            "harder prompts"
-        } else {
-            "easier prompts"
-        };
+        let is_easy = dropped(Dropped::AllRight) > dropped(Dropped::AllWrong);
+        let data = if is_easy { "harder prompts" } else { "easier prompts" };
         let remedy = format!(
             "use {data} or a larger rollout.n, raise algorithm.filter_groups.max_num_gen_batches, \
              or train on any survivors with algorithm.filter_groups.on_shortfall=short_batch"
@@ -160,8 +152,9 @@ fn count_dropped(collected: &Collected, reason: Dropped) -> usize {
 }
 
 /// Of the groups that have rewards to compare, the share in which they are all equal.
-fn constant_share(groups: &[Group]) -> Option<f64> {
-    let rewards = |group: &Group| Vec::from_iter(group.scored().map(|(_, reward)| reward.value));
+fn constant_share(groups: &[EpisodeGroup]) -> Option<f64> {
+    let rewards =
+        |group: &EpisodeGroup| Vec::from_iter(group.scored().map(|(_, reward)| reward.value));
     let compared = groups.iter().map(rewards).filter(|rewards| rewards.len() > 1);
     mean(compared.map(|rewards| is_constant(&rewards).into()))
 }
@@ -169,11 +162,11 @@ fn constant_share(groups: &[Group]) -> Option<f64> {
 /// Shows why responses could not be scored: for each kind of failure the first time, and again
 /// whenever it has become more than twice as common.
 #[derive(Default)]
-pub(super) struct FailureWatch {
+pub(super) struct FailureWarnings {
     reported: BTreeMap<(FailureKind, bool), usize>,
 }
 
-impl FailureWatch {
+impl FailureWarnings {
     pub fn report(&mut self, collected: &Collected, reporter: &dyn Reporter) {
         for Cause { count: total, is_left_out, location, first } in collected.failures.causes() {
             let reported = self.reported.entry((first.kind, *is_left_out)).or_default();

@@ -3,20 +3,19 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ferl_agent::{Hosts, Kind, Limits, Setup};
 use ferl_base::{Error, Result, count};
 use ferl_config::{PromptFormat, Settings};
 use ferl_data::{PromptSet, Reads, Routing, SINGLE_TURN, TOOL_AGENT, Tokenizer, tool_name};
-use ferl_reward::Launcher;
-use ferl_rollout::{Agents, Gateway};
-use ferl_serve::{AgentGateway, Model};
+use ferl_plugins::Launcher;
+use ferl_rollout::{AgentHosts, AgentKind, AgentSetup, Agents, Gateway, HostLimits};
+use ferl_serve::{AgentGateway, ServedModel};
 use ferl_worker::machine;
 use serde_json::json;
 
 use crate::plan::Models;
 use crate::{Reporter, Summary};
 
-/// `None` and the default routing if the settings name nothing to load.
+/// Starts the agents' processes. Returns `None` and the default routing if there is nothing to load.
 pub(super) fn load(
     settings: &Settings,
     models: &Models,
@@ -24,7 +23,49 @@ pub(super) fn load(
     launcher: &Launcher,
 ) -> Result<(Option<Agents>, Routing)> {
     let (agent, multi_turn) = (&settings.rollout.agent, &settings.rollout.multi_turn);
-    let setup = Setup {
+    let setup = host_setup(settings, models, tokenizer);
+    let default_agent = agent.default_agent_loop.clone();
+    let mut routing = Routing { default_agent, ..Routing::default() };
+    // An agent function calls a port on the driver's loopback address.
+    let may_call_back = agent.function.is_some() || agent.agent_loop_config_path.is_some();
+    let files =
+        [&setup.tool_config_path, &setup.function_tool_path, &setup.interaction_config_path];
+    if files.into_iter().all(Option::is_none) && agent.environment.is_none() && !may_call_back {
+        return check_default(&routing).map(|()| (None, routing));
+    }
+
+    let limits = HostLimits {
+        processes: agent.num_workers.unwrap_or(8).min(machine::cores()),
+        call_timeout_s: multi_turn.tool_timeout_s,
+        episode_timeout_s: agent.timeout_s,
+    };
+    let launcher = if may_call_back { launcher.local_only() } else { launcher.clone() };
+    let hosts = AgentHosts::start(&launcher, setup, limits)?;
+    let catalogue = hosts.catalogue();
+    routing.tools = catalogue.tools.clone().into();
+    routing.interactions = catalogue.interactions.clone();
+    routing.agents.extend(catalogue.agents.iter().map(|(name, kind)| {
+        (name.clone(), if matches!(kind, AgentKind::Loop) { Reads::Prompt } else { Reads::Nothing })
+    }));
+    check_default(&routing)?;
+    let has =
+        |wanted: fn(&AgentKind) -> bool| catalogue.agents.iter().any(|(_, kind)| wanted(kind));
+    let has_plugins = !routing.tools.is_empty() || !routing.interactions.is_empty();
+    if has_plugins || has(|kind| !matches!(kind, AgentKind::Loop)) {
+        check_template(settings, tokenizer, &routing)?;
+    }
+
+    let model = served_model(settings, models, tokenizer.clone());
+    let vocabulary = model.vocabulary;
+    let gateway =
+        has(|kind| matches!(kind, AgentKind::Function)).then(|| AgentGateway::start(model));
+    let gateway = gateway.transpose()?.map(|gateway| Box::new(gateway) as Box<dyn Gateway>);
+    Ok((Some(Agents::new(hosts, gateway, settings, tokenizer.clone(), vocabulary)), routing))
+}
+
+fn host_setup(settings: &Settings, models: &Models, tokenizer: &Tokenizer) -> AgentSetup {
+    let (agent, multi_turn) = (&settings.rollout.agent, &settings.rollout.multi_turn);
+    AgentSetup {
         tool_config_path: multi_turn.tool_config_path.clone(),
         function_tool_path: multi_turn.function_tool_path.clone(),
         interaction_config_path: multi_turn.interaction_config_path.clone(),
@@ -36,59 +77,14 @@ pub(super) fn load(
         template_arguments: tokenizer.template_arguments().clone(),
         template_date: Some(tokenizer.date()),
         settings: json!(settings),
-    };
-    let mut routing =
-        Routing { default_agent: agent.default_agent_loop.clone(), ..Routing::default() };
-    let files = [
-        &setup.tool_config_path,
-        &setup.function_tool_path,
-        &setup.interaction_config_path,
-        &setup.agent_loop_config_path,
-    ];
-    if files.into_iter().all(Option::is_none)
-        && agent.environment.is_none()
-        && agent.function.is_none()
-    {
-        return check_default(&routing).map(|()| (None, routing));
     }
+}
 
-    let limits = Limits {
-        processes: agent.num_workers.unwrap_or(8).min(machine::cores()),
-        call_timeout_s: multi_turn.tool_timeout_s,
-        episode_timeout_s: agent.timeout_s,
-    };
-    // An agent function calls a port on the driver's loopback address.
-    let may_call_back = agent.function.is_some() || agent.agent_loop_config_path.is_some();
-    let launcher = if may_call_back { launcher.staying_here() } else { launcher.clone() };
-    let hosts = Hosts::start(&launcher, setup, limits)?;
-    let catalogue = hosts.catalogue();
-    routing.tools = catalogue.tools.clone().into();
-    routing.interactions = catalogue.interactions.clone();
-    routing.agents.extend(catalogue.agents.iter().map(|(name, kind)| {
-        (name.clone(), if matches!(kind, Kind::Loop) { Reads::Prompt } else { Reads::Nothing })
-    }));
-    check_default(&routing)?;
-    let has = |wanted: fn(&Kind) -> bool| catalogue.agents.iter().any(|(_, kind)| wanted(kind));
-    if has(|kind| !matches!(kind, Kind::Loop))
-        || !routing.tools.is_empty()
-        || !routing.interactions.is_empty()
-    {
-        check_template(settings, tokenizer, &routing)?;
-    }
-
+fn served_model(settings: &Settings, models: &Models, tokenizer: Arc<Tokenizer>) -> ServedModel {
+    let (name, stop_tokens) = (settings.model.path.clone(), models.eos_ids(&tokenizer));
     let vocabulary = models.actor().folder.architecture.vocabulary;
-    let serve = || {
-        AgentGateway::start(Model {
-            name: settings.model.path.clone(),
-            tokenizer: tokenizer.clone(),
-            stop_tokens: models.eos_ids(tokenizer),
-            vocabulary,
-            context: settings.data.max_prompt_length + settings.data.max_response_length,
-        })
-    };
-    let gateway = has(|kind| matches!(kind, Kind::Function)).then(serve).transpose()?;
-    let gateway = gateway.map(|gateway| Box::new(gateway) as Box<dyn Gateway>);
-    Ok((Some(Agents::new(hosts, gateway, settings, tokenizer.clone(), vocabulary)), routing))
+    let context = settings.data.max_prompt_length + settings.data.max_response_length;
+    ServedModel { name, tokenizer, stop_tokens, vocabulary, context }
 }
 
 fn check_default(routing: &Routing) -> Result<()> {
@@ -139,7 +135,6 @@ pub(super) fn describe<'a>(
         *rows.entry(agent.as_str()).or_insert(0) += count;
     }
     let tools = Vec::from_iter(routing.tools.iter().filter_map(tool_name));
-    let has_plugins = !tools.is_empty() || !routing.interactions.is_empty();
     if rows.keys().any(|&agent| agent != SINGLE_TURN) {
         let describe = |(&agent, &rows): (&&str, &usize)| match routing.agents[agent] {
             Reads::Nothing => format!("{agent} for {}, with its own rewards", count(rows, "row")),
@@ -152,7 +147,18 @@ pub(super) fn describe<'a>(
     {
         summary.lines.extend((!names.is_empty()).then_some((topic, names)));
     }
+    warn_of_unused(routing, &rows, tokenizer, reporter);
+}
 
+/// `rows` has the number of rows of each agent.
+fn warn_of_unused(
+    routing: &Routing,
+    rows: &BTreeMap<&str, usize>,
+    tokenizer: &Tokenizer,
+    reporter: &dyn Reporter,
+) {
+    let has_tools = routing.tools.iter().any(|tool| tool_name(tool).is_some());
+    let has_plugins = has_tools || !routing.interactions.is_empty();
     let is_own = |agent: &&str| ![SINGLE_TURN, TOOL_AGENT].contains(agent);
     let own = Vec::from_iter(routing.agents.keys().map(String::as_str).filter(is_own));
     if !own.is_empty() && !rows.is_empty() && !rows.keys().any(is_own) {
@@ -176,7 +182,7 @@ pub(super) fn describe<'a>(
             "tool_agent has no tools and no interaction, so each episode has one turn; \
              set rollout.multi_turn.tool_config_path, function_tool_path or interaction_config_path",
         );
-    } else if !tools.is_empty() && render(&routing.tools) == render(&[]) {
+    } else if has_tools && render(&routing.tools) == render(&[]) {
         reporter.warn(
             "the chat template does not show the tools to the model; \
              describe them in the prompts, or set model.custom_chat_template",
@@ -188,8 +194,8 @@ fn agents_of<'a>(sets: impl Iterator<Item = &'a PromptSet>) -> impl Iterator<Ite
     sets.flat_map(|set| set.summary().agents.keys())
 }
 
-/// Whether any row's agent may leave the reward to the judge.
-pub(super) fn needs_judge<'a>(
+/// Whether any row's agent may leave the reward to the reward source.
+pub(super) fn needs_reward_source<'a>(
     routing: &Routing,
     sets: impl Iterator<Item = &'a PromptSet>,
 ) -> bool {
@@ -209,7 +215,7 @@ pub(super) fn list_unread<'a>(
             summary.add("no effect", format!("{key}: {reason}"));
         }
     };
-    if !needs_judge(routing, sets.clone()) {
+    if !needs_reward_source(routing, sets.clone()) {
         let keys = [
             ("reward.custom_reward_function.path", reward.custom_reward_function.path.is_some()),
             ("reward.reward_model.enable", reward.reward_model.enable),

@@ -1,0 +1,86 @@
+//! Whether the checkpoint in a folder belongs to this run, and what has changed since it was saved.
+
+use ferl_base::{Error, Result};
+use ferl_config::{ChangeKind, ResumeMode, changes};
+
+use crate::Console;
+use crate::checkpoint::Checkpoint;
+use crate::inputs::VALIDATION_DATA;
+use crate::spec::RunSpec;
+
+/// One way in which a run differs from the checkpoint that it would go on from.
+pub struct Difference {
+    pub text: String,
+    /// Whether it makes this another run, and not the same one for longer or on other resources.
+    is_essential: bool,
+}
+
+impl RunSpec {
+    pub fn differences(&self, checkpoint: &Checkpoint) -> Vec<Difference> {
+        // Another validation of the same weights is what `trainer.val_only` is for.
+        let is_revalidation = |name: &str| {
+            let names = ["data.val_", "rollout.val_kwargs", VALIDATION_DATA];
+            self.schedule.only_validate && names.iter().any(|start| name.starts_with(start))
+        };
+        let mut settings = changes(&checkpoint.settings, &self.info.settings);
+        // A folder that has been moved still holds the same run.
+        settings.retain(|it| !(self.info.is_resumed && it.key == "trainer.default_local_dir"));
+        let settings = settings.into_iter().map(|change| Difference {
+            is_essential: change.kind == ChangeKind::Learning && !is_revalidation(&change.key),
+            text: change.to_string(),
+        });
+        let inputs = self.inputs.changed(&checkpoint.inputs).map(|name| Difference {
+            is_essential: !self.inputs.may_hold_secrets(name) && !is_revalidation(name),
+            text: format!("{name} has changed"),
+        });
+        settings.chain(inputs).collect()
+    }
+
+    /// Refuses another run's checkpoint in the default folder, which all runs that name none share.
+    pub fn check_ownership(&self) -> Result<()> {
+        let is_unchosen = !self.is_folder_named && self.resume_mode == ResumeMode::Auto;
+        let Some(checkpoint) = self.resume.as_ref().filter(|_| is_unchosen) else {
+            return Ok(());
+        };
+        let mut differences = self.differences(checkpoint);
+        differences.retain(|difference| difference.is_essential);
+        if differences.is_empty() {
+            return Ok(());
+        }
+        let folder = self.info.folder.display();
+        Err(Error::new(
+            &folder,
+            format!("this default folder holds another run:{}", list(&differences)),
+            format!(
+                "for a new run, set trainer.experiment_name=NAME, or set that one aside with \
+                 trainer.resume_mode=disable.\n\
+                 To go on with it under these changes, name it: trainer.default_local_dir={folder}"
+            ),
+        ))
+    }
+
+    /// The checkpoint, if it is of the last step. That is an error unless it is the result of this
+    /// very command, since a script would take it for one.
+    pub fn finished(&self, console: &dyn Console) -> Result<Option<&Checkpoint>> {
+        let total = self.schedule.total_steps;
+        let is_last = |saved: &&Checkpoint| saved.step >= total && !self.schedule.only_validate;
+        let Some(checkpoint) = self.resume.as_ref().filter(is_last) else { return Ok(None) };
+        let (path, holds) =
+            (checkpoint.path.display(), format!("holds step {} of {total}", checkpoint.step));
+        let ways = "To go on, raise trainer.total_training_steps or trainer.total_epochs.\n\
+             To start afresh, choose another trainer.default_local_dir, or set trainer.resume_mode=disable.";
+        let changes = list(&self.differences(checkpoint));
+        if !changes.is_empty() {
+            let cause =
+                format!("it {holds}, so there is nothing to train with these changes:{changes}");
+            return Err(Error::new(path, cause, ways));
+        }
+        console.note(&format!("This run has already finished: {path} {holds}.\n{ways}"));
+        Ok(Some(checkpoint))
+    }
+}
+
+/// The text of each difference, on an indented line of its own.
+fn list(differences: &[Difference]) -> String {
+    differences.iter().flat_map(|difference| ["\n  ", &difference.text]).collect()
+}

@@ -1,0 +1,231 @@
+//! A `global_step_N` folder and its manifest. `docs/runs.md` describes the format.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
+use std::path::{Path, PathBuf};
+
+use ferl_base::{Error, IoContext, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::cursor::SavedEpochs;
+use crate::files::{numbered, partial, sync_folder, write_atomically};
+use crate::inputs::Checksums;
+use crate::metrics::{Metrics, Stored, restore};
+
+const FORMAT: u64 = 1;
+pub(crate) const MANIFEST: &str = "checkpoint.json";
+pub(crate) const LATEST: &str = "latest_checkpointed_iteration.txt";
+
+/// A fingerprint of each set of weights that the run began from, by the model's name.
+pub type Fingerprints = BTreeMap<String, u32>;
+pub(crate) type Digests = BTreeMap<PathBuf, FileDigest>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileDigest {
+    pub bytes: u64,
+    pub crc32: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Checkpoint {
+    #[serde(skip)]
+    pub path: PathBuf,
+    format: u64,
+    ferl_version: String,
+    pub command: String,
+    pub step: u64,
+    state: Value,
+    pub settings: Value,
+    /// The step's metrics, so that a kill between saving and logging loses no line of them.
+    metrics: Stored,
+    /// Whether the step's validation was due and did not end.
+    #[serde(default)]
+    pub(crate) owes_validation: bool,
+    #[serde(default)]
+    pub origins: Fingerprints,
+    #[serde(default)]
+    pub(crate) inputs: Checksums,
+    #[serde(default)]
+    pub epochs: Option<SavedEpochs>,
+    /// The time that the run's chat templates print.
+    #[serde(default)]
+    pub template_date: Option<String>,
+    files: Digests,
+}
+
+/// What the trainer puts in a checkpoint's manifest. The fields are those of [`Checkpoint`].
+pub struct Snapshot<'a> {
+    pub step: u64,
+    pub state: Value,
+    pub metrics: &'a Metrics,
+    pub owes_validation: bool,
+    pub origins: Fingerprints,
+    pub epochs: Option<SavedEpochs>,
+    pub template_date: String,
+}
+
+/// Why a checkpoint cannot be used.
+pub(crate) enum Unusable {
+    /// An older checkpoint may still be usable.
+    Damaged(String),
+    TooNew(Error),
+}
+
+pub(crate) fn step_folder(run: &Path, step: u64) -> PathBuf {
+    run.join(format!("global_step_{step}"))
+}
+
+/// The steps that have a folder in `run`, newest first.
+pub(crate) fn steps_in(run: &Path) -> Vec<u64> {
+    let mut steps = numbered(run, "global_step_", "").unwrap_or_default();
+    steps.dedup();
+    steps.into_iter().rev().filter(|&step| step_folder(run, step).is_dir()).collect()
+}
+
+/// The step in [`LATEST`]. A save stages the new number first, which counts once its folder appears.
+pub(crate) fn latest_step(run: &Path) -> Option<u64> {
+    let named_in = |file: &Path| fs::read_to_string(file).ok()?.trim().parse().ok();
+    let staged = named_in(&partial(&run.join(LATEST)));
+    named_in(&run.join(LATEST)).max(staged.filter(|&step| step_folder(run, step).is_dir()))
+}
+
+/// The step and path of the checkpoint that a run's folder names as its latest.
+pub fn latest_checkpoint(run: &Path) -> Option<(u64, PathBuf)> {
+    latest_step(run).map(|step| (step, step_folder(run, step)))
+}
+
+pub fn latest_in(run: &Path) -> Option<PathBuf> {
+    latest_step(run).map(|step| step_folder(run, step))
+}
+
+impl Checkpoint {
+    /// The checkpoint at `path`, if it is one. No weights are read.
+    pub fn peek(path: &Path) -> Option<Self> {
+        Self::open(path, false).ok()
+    }
+
+    pub fn had_input(&self, name: &str) -> bool {
+        self.inputs.contains_key(name)
+    }
+
+    /// Makes the files in `folder` durable, and lists them in its manifest. The files that workers
+    /// have `written` are durable already, and are not read again.
+    pub(crate) fn seal(
+        folder: &Path,
+        written: &Digests,
+        command: &str,
+        settings: &Value,
+        inputs: &Checksums,
+        Snapshot { step, state, metrics, owes_validation, origins, epochs, template_date }: Snapshot,
+    ) -> Result<()> {
+        let mut files = BTreeMap::new();
+        add_files(folder, Path::new(""), written, &mut files).at(folder, "write the checkpoint")?;
+        if let Some(unseen) = written.keys().find(|file| !file.exists()) {
+            return Err(Error::new(
+                unseen.display(),
+                "a worker wrote this file, and the driver cannot see it",
+                "choose a trainer.default_local_dir that all nodes share",
+            ));
+        }
+        let manifest = Self {
+            path: PathBuf::new(),
+            format: FORMAT,
+            ferl_version: env!("CARGO_PKG_VERSION").into(),
+            command: command.into(),
+            step,
+            state,
+            settings: settings.clone(),
+            metrics: metrics.iter().map(|(name, &value)| (name.clone(), Some(value))).collect(),
+            owes_validation,
+            origins,
+            inputs: inputs.clone(),
+            epochs,
+            template_date: Some(template_date),
+            files,
+        };
+        write_atomically(&folder.join(MANIFEST), |file| {
+            Ok(serde_json::to_writer_pretty(file, &manifest)?)
+        })
+    }
+
+    /// Reads the manifest and checks each file's size, and with `read_files` its checksum too.
+    pub(crate) fn open(path: &Path, read_files: bool) -> Result<Self, Unusable> {
+        let damaged = |file: &Path, cause: &dyn std::fmt::Display| {
+            Unusable::Damaged(format!("{}: {cause}", file.display()))
+        };
+        let bad_manifest = |cause: &dyn std::fmt::Display| damaged(Path::new(MANIFEST), cause);
+        let text = fs::read(path.join(MANIFEST)).map_err(|error| bad_manifest(&error))?;
+        let manifest: Value =
+            serde_json::from_slice(&text).map_err(|error| bad_manifest(&error))?;
+        if let Some(format) = manifest["format"].as_u64().filter(|&format| format > FORMAT) {
+            let cause =
+                format!("the checkpoint has format {format}, and this ferl reads up to {FORMAT}");
+            return Err(Unusable::TooNew(Error::new(path.display(), cause, "upgrade ferl")));
+        }
+        let checkpoint: Self =
+            serde_json::from_value(manifest).map_err(|error| bad_manifest(&error))?;
+        for (name, expected) in &checkpoint.files {
+            let file = path.join(name);
+            let bytes = fs::metadata(&file).map_err(|error| damaged(name, &error))?.len();
+            if bytes != expected.bytes {
+                return Err(damaged(name, &format!("it has {bytes} bytes of {}", expected.bytes)));
+            }
+            let read = || digest(&File::open(&file)?);
+            if read_files && read().map_err(|error| damaged(name, &error))? != *expected {
+                return Err(damaged(name, &"its checksum is wrong"));
+            }
+        }
+        Ok(Self { path: path.to_owned(), ..checkpoint })
+    }
+
+    /// The trainer's own state, such as its position in the data.
+    pub fn state<T: DeserializeOwned>(&self) -> Result<T> {
+        let (file, remedy) = (self.path.join(MANIFEST), "resume from an earlier checkpoint");
+        T::deserialize(&self.state)
+            .map_err(|error| Error::new(file.display(), error.to_string(), remedy))
+    }
+
+    pub fn metrics(&self) -> Metrics {
+        restore(self.metrics.clone())
+    }
+
+    /// The folder of the model `name`, such as `actor`, if the checkpoint has one.
+    pub fn model(&self, name: &str) -> Option<PathBuf> {
+        self.files.keys().any(|file| file.starts_with(name)).then(|| self.path.join(name))
+    }
+}
+
+fn add_files(root: &Path, folder: &Path, written: &Digests, files: &mut Digests) -> io::Result<()> {
+    for entry in fs::read_dir(root.join(folder))? {
+        let name = folder.join(entry?.file_name());
+        if root.join(&name).is_dir() {
+            add_files(root, &name, written, files)?;
+        } else if let Some(&digest) = written.get(&root.join(&name)) {
+            files.insert(name, digest);
+        } else {
+            let file = File::open(root.join(&name))?;
+            files.insert(name, digest(&file)?);
+            file.sync_all()?;
+        }
+    }
+    sync_folder(&root.join(folder));
+    Ok(())
+}
+
+fn digest(file: &File) -> io::Result<FileDigest> {
+    let (mut reader, mut hasher, mut bytes) =
+        (BufReader::with_capacity(1 << 20, file), crc32fast::Hasher::new(), 0);
+    loop {
+        let chunk = reader.fill_buf()?;
+        let len = chunk.len();
+        if len == 0 {
+            return Ok(FileDigest { bytes, crc32: hasher.finalize() });
+        }
+        hasher.update(chunk);
+        bytes += len as u64;
+        reader.consume(len);
+    }
+}
