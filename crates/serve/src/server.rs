@@ -4,22 +4,22 @@ use std::convert::Infallible;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::pin::pin;
-use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use axum::Router;
 use ferl_base::{Error, Result};
 use ferl_protocol::StreamingSampler;
 use futures_util::future::{Either, select};
 use hyper::server::conn::http1;
-use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use crate::access::{Access, AccessPolicy};
-use crate::routes::{FindBackend, LARGE_REQUESTS, Routes};
+use crate::routes::{FindBackend, LARGE_REQUESTS, router};
 use crate::{ServedModel, engine};
 
 /// How long clients have to read their last responses, once the server stops.
@@ -84,7 +84,7 @@ impl Server {
         find: FindBackend,
     ) -> Result<HttpThread> {
         let policy = AccessPolicy::new(access.api_key, &self.host, self.address.ip());
-        let routes = Routes::new(model, policy, access.max_requests, find);
+        let routes = router(model, policy, access.max_requests, find);
         let failed = |error| {
             let remedy = "raise the limits on open files and threads (ulimit -n, ulimit -u)";
             Error::new("server", format!("cannot start: {error}"), remedy)
@@ -100,7 +100,7 @@ impl Server {
         let (running, stopped) = oneshot::channel();
         let thread = thread::Builder::new()
             .name("ferl-http".into())
-            .spawn(move || runtime.block_on(accept(listener, routes.into(), stopped)))
+            .spawn(move || runtime.block_on(accept(listener, routes, stopped)))
             .map_err(failed)?;
         Ok(HttpThread(Some((running, thread))))
     }
@@ -119,9 +119,10 @@ impl Drop for HttpThread {
     }
 }
 
+/// `axum::serve` gives hyper no timer, so it would never close a connection that sends no request.
 async fn accept(
     listener: tokio::net::TcpListener,
-    routes: Arc<Routes>,
+    routes: Router,
     mut stopped: oneshot::Receiver<Infallible>,
 ) {
     let connections = GracefulShutdown::new();
@@ -132,13 +133,8 @@ async fn accept(
         };
         // Each token is sent at once. Should this fail, they are only sent later.
         let _ = socket.set_nodelay(true);
-        let routes = routes.clone();
-        let service = service_fn(move |request| {
-            let routes = routes.clone();
-            async move { Ok::<_, Infallible>(routes.respond(request).await) }
-        });
+        let service = TowerToHyperService::new(routes.clone());
         // When a client disconnects, hyper drops its response, and with it its `TokenStream`.
-        // The timer lets hyper close connections that send no request.
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .serve_connection(TokioIo::new(socket), service);
