@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
@@ -124,11 +124,9 @@ impl Checkpoint {
         let mut files = BTreeMap::new();
         add_files(folder, Path::new(""), written, &mut files).at(folder, "write the checkpoint")?;
         if let Some(unseen) = written.keys().find(|file| !file.exists()) {
-            return Err(Error::new(
-                unseen.display(),
-                "a worker wrote this file, and the driver cannot see it",
-                "choose a trainer.default_local_dir that all nodes share",
-            ));
+            let cause = "a worker wrote this file, and the driver cannot see it";
+            let remedy = "choose a trainer.default_local_dir that all nodes share";
+            return Err(Error::new(unseen.display(), cause, remedy));
         }
         let manifest = Self {
             path: PathBuf::new(),
@@ -156,17 +154,15 @@ impl Checkpoint {
         let damaged = |file: &Path, cause: &dyn std::fmt::Display| {
             Unusable::Damaged(format!("{}: {cause}", file.display()))
         };
-        let bad_manifest = |cause: &dyn std::fmt::Display| damaged(Path::new(MANIFEST), cause);
-        let text = fs::read(path.join(MANIFEST)).map_err(|error| bad_manifest(&error))?;
-        let manifest: Value =
-            serde_json::from_slice(&text).map_err(|error| bad_manifest(&error))?;
+        let file = Path::new(MANIFEST);
+        let text = fs::read(path.join(file)).map_err(|error| damaged(file, &error))?;
+        let manifest: Value = serde_json::from_slice(&text).map_err(|it| damaged(file, &it))?;
         if let Some(format) = manifest["format"].as_u64().filter(|&format| format > FORMAT) {
             let cause =
                 format!("the checkpoint has format {format}, and this ferl reads up to {FORMAT}");
             return Err(Unusable::TooNew(Error::new(path.display(), cause, "upgrade ferl")));
         }
-        let checkpoint: Self =
-            serde_json::from_value(manifest).map_err(|error| bad_manifest(&error))?;
+        let checkpoint = Self::deserialize(manifest).map_err(|error| damaged(file, &error))?;
         for (name, expected) in &checkpoint.files {
             let file = path.join(name);
             let bytes = fs::metadata(&file).map_err(|error| damaged(name, &error))?.len();
@@ -215,17 +211,11 @@ fn add_files(root: &Path, folder: &Path, written: &Digests, files: &mut Digests)
     Ok(())
 }
 
-fn digest(file: &File) -> io::Result<FileDigest> {
-    let (mut reader, mut hasher, mut bytes) =
-        (BufReader::with_capacity(1 << 20, file), crc32fast::Hasher::new(), 0);
-    loop {
-        let chunk = reader.fill_buf()?;
-        let len = chunk.len();
-        if len == 0 {
-            return Ok(FileDigest { bytes, crc32: hasher.finalize() });
-        }
-        hasher.update(chunk);
+fn digest(mut file: &File) -> io::Result<FileDigest> {
+    let (mut buffer, mut hasher, mut bytes) = (vec![0; 1 << 20], crc32fast::Hasher::new(), 0);
+    while let len @ 1.. = file.read(&mut buffer)? {
+        hasher.update(&buffer[..len]);
         bytes += len as u64;
-        reader.consume(len);
     }
+    Ok(FileDigest { bytes, crc32: hasher.finalize() })
 }

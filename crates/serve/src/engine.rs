@@ -45,12 +45,9 @@ impl Backend for EngineClient {
             continues: None,
         });
         let (sender, tokens) = unbounded_channel();
-        let submitted = Submitted {
-            commands: self.0.clone(),
-            ids: first_id..first_id + request.prompts.len() as u64,
-            samples: request.samples,
-            tokens,
-        };
+        let ids = first_id..first_id + request.prompts.len() as u64;
+        let submitted =
+            Submitted { commands: self.0.clone(), ids, samples: request.samples, tokens };
         submitted.send(Command::Start(requests.collect(), sender));
         Box::new(submitted)
     }
@@ -118,10 +115,8 @@ impl Engine {
             sampler.poll()?;
             let drawn = sampler.drawn()?;
             for token in drawn.tokens {
-                if let Some(reader) = readers.get(&token.request) {
-                    // A reader that has gone has also sent `End`.
-                    let _ = reader.send(token);
-                }
+                // A reader that has gone has also sent `End`.
+                let _ = readers.get(&token.request).map(|reader| reader.send(token));
             }
             is_busy = drawn.has_more;
         }

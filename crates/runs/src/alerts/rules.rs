@@ -31,10 +31,6 @@ fn found(finding: String, advice: impl Into<String>) -> Option<Finding> {
     Some(Finding { finding, advice: advice.into() })
 }
 
-fn percent(share: f64) -> String {
-    format!("{:.0}%", 100.0 * share)
-}
-
 fn equal_rewards(_: &str, window: &Window, settings: &Value) -> Option<Finding> {
     // A few groups can all be constant by chance, so a small batch takes more steps to tell.
     const GROUPS: u64 = 64;
@@ -72,10 +68,8 @@ fn equal_rewards(_: &str, window: &Window, settings: &Value) -> Option<Finding> 
         "each prompt is always right or always wrong, or the reward ignores the response: raise \
          rollout.n or rollout.temperature, or set algorithm.filter_groups.enable=true"
     };
-    found(
-        format!("the rewards within every group have been equal {span}, so nothing is learnt"),
-        advice,
-    )
+    let equal = format!("the rewards within every group have been equal {span}");
+    found(format!("{equal}, so nothing is learnt"), advice)
 }
 
 fn is_greedy(settings: &Value) -> bool {
@@ -94,8 +88,8 @@ fn truncated_responses(metric: &str, window: &Window, settings: &Value) -> Optio
     }
     found(
         format!(
-            "most responses have been cut off at the length limit for {steps} steps, now {}",
-            percent(share)
+            "most responses have been cut off at the length limit for {steps} steps, now {:.0}%",
+            100.0 * share
         ),
         "they are scored unfinished: raise data.max_response_length. If they run on past their \
          answer, the chat template or the end-of-sequence token does not suit the model \
@@ -124,10 +118,8 @@ fn jump(metric: &str, window: &Window, floor: f64, subject: &str) -> Option<Stri
 }
 
 fn reference_kl_jump(metric: &str, window: &Window, _: &Value) -> Option<Finding> {
-    let weight = match metric {
-        "actor/kl_loss" => "actor.kl_loss_coef",
-        _ => "algorithm.kl_ctrl.kl_coef",
-    };
+    let weight =
+        if metric == "actor/kl_loss" { "actor.kl_loss_coef" } else { "algorithm.kl_ctrl.kl_coef" };
     found(
         jump(metric, window, 0.1, "the KL divergence from the reference")?,
         format!(
@@ -203,11 +195,6 @@ fn failing_reward(metric: &str, window: &Window, _: &Value) -> Option<Finding> {
          (reward.custom_reward_function.path), or have it return None where the response is not \
          at fault. With trainer.rollout_data_dir, each one's cause is kept as `reward_error`"
     };
-    found(
-        format!(
-            "the reward has failed on a tenth of the responses or more for {STEPS} steps, now {}",
-            percent(share)
-        ),
-        advice,
-    )
+    let failed = "the reward has failed on a tenth of the responses or more";
+    found(format!("{failed} for {STEPS} steps, now {:.0}%", 100.0 * share), advice)
 }

@@ -35,14 +35,10 @@ impl Chat {
         }
         let tools = tools(request)?;
         let is_parallel = request.take("parallel_tool_calls")?.unwrap_or(true);
-        let most_calls = if is_parallel { usize::MAX } else { 1 };
+        let max_calls = if is_parallel { usize::MAX } else { 1 };
+        let max_calls = if tools.is_empty() { 0 } else { max_calls };
         let variables = if is_episode { Map::new() } else { variables(request)? };
-        Ok(Self {
-            max_calls: if tools.is_empty() { 0 } else { most_calls },
-            messages,
-            tools,
-            variables,
-        })
+        Ok(Self { messages, tools, variables, max_calls })
     }
 
     pub fn conversation(&self) -> Conversation<'_> {

@@ -21,10 +21,8 @@ impl ApiError {
 
     /// A mistake in the request's field `param`.
     pub fn invalid(param: &str, message: impl Display) -> Self {
-        Self {
-            param: Some(param.to_owned()),
-            ..Self::new(StatusCode::BAD_REQUEST, format!("{param}: {message}"))
-        }
+        let error = Self::new(StatusCode::BAD_REQUEST, format!("{param}: {message}"));
+        Self { param: Some(param.to_owned()), ..error }
     }
 
     pub fn unsupported(param: &str, remedy: impl Display) -> Self {
@@ -34,10 +32,8 @@ impl ApiError {
 
     pub fn unknown_model(name: &str, model: &ServedModel) -> Self {
         let message = format!("`{name}` is not served here; ask for `{}`", model.name);
-        Self {
-            status: StatusCode::NOT_FOUND,
-            ..Self::invalid("model", message).coded("model_not_found")
-        }
+        let error = Self::invalid("model", message).coded("model_not_found");
+        Self { status: StatusCode::NOT_FOUND, ..error }
     }
 
     pub fn stopping() -> Self {
@@ -59,11 +55,7 @@ impl ApiError {
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        json!({"error": {
-            "message": self.message,
-            "type": kind,
-            "param": self.param,
-            "code": self.code,
-        }})
+        let Self { message, param, code, .. } = self;
+        json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
     }
 }
