@@ -36,9 +36,12 @@ def failures(results: dict) -> list[str]:
         ("families", "Qwen3, actor's worst tensor"),
         ("methods", "resume, actor's AdamW step"),
         ("learning", "mean score"),
+        ("decode", "  3 rows x    40 tokens"),
+        ("attention", "  3 rows x    40 tokens"),
         ("step", "gradient norm"),
         ("baseline", "step"),
         ("learner", "gradient norm"),
+        ("memory", "updating"),
         ("profile", "update, kernel"),
     ],
 )

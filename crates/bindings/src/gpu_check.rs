@@ -2,12 +2,13 @@
 
 use std::backtrace::Backtrace;
 use std::ffi::c_int;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use ferl_base::{Error, Result};
 use ferl_kernels::Heads;
 use ferl_kernels::cuda::Gpu;
+use ferl_worker::timing::{self, Batch};
 use pyo3::prelude::*;
 use serde_json::Value;
 use tch::{Device, Kind};
@@ -51,6 +52,34 @@ pub fn check_kernels(
     let named = verdicts
         .map(|(kernel, verdict)| (kernel.name(), verdict.map_or_else(Value::from, Value::from)));
     Ok(Value::from_iter(named).to_string())
+}
+
+/// See [`timing::decode_pass`].
+#[pyfunction]
+pub fn time_decode(
+    py: Python<'_>,
+    gpu: Option<usize>,
+    model: PathBuf,
+    rows: usize,
+    context: usize,
+    passes: usize,
+) -> PyResult<f64> {
+    let batch = Batch { rows, context };
+    on_gpu(py, gpu, |gpu, device| timing::decode_pass(gpu, device, &model, batch, passes))
+}
+
+/// See [`timing::attention`].
+#[pyfunction]
+pub fn time_attention(
+    py: Python<'_>,
+    gpu: Option<usize>,
+    heads: [usize; 3],
+    layers: usize,
+    rows: usize,
+    context: usize,
+) -> PyResult<(f64, f64)> {
+    let batch = Batch { rows, context };
+    on_gpu(py, gpu, |gpu, device| timing::attention(gpu, device, to_heads(heads), layers, batch))
 }
 
 /// On this signal the process prints the native stack of the thread that takes it, and ends. Linux

@@ -21,7 +21,7 @@ mod _native {
 
     use crate::errors::detached;
     #[pymodule_export]
-    use crate::gpu_check::{check_kernels, print_stack_on};
+    use crate::gpu_check::{check_kernels, print_stack_on, time_attention, time_decode};
     #[pymodule_export]
     use crate::session::Session;
 

@@ -12,6 +12,7 @@ mod offload;
 mod phase;
 mod sampler;
 mod shortage;
+pub mod timing;
 
 pub use held::{export, weights_folder};
 pub use local::LocalWorker;

@@ -76,6 +76,14 @@ impl Sampler {
         Ok(())
     }
 
+    /// For timing: fills the pool with noise, which stands for the submitted prompts' keys and values.
+    pub fn skip_prefill(&mut self, model: &Model) -> Result<()> {
+        self.start(model)?;
+        self.runner.iter_mut().for_each(ModelRunner::randomise_pool);
+        self.scheduler.skip_prefill();
+        Ok(())
+    }
+
     pub fn abort(&mut self, requests: &[u64]) {
         self.scheduler.abort(requests);
     }

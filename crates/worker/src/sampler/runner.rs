@@ -101,6 +101,10 @@ impl ModelRunner {
         gpu.empty_cache();
     }
 
+    pub fn randomise_pool(&mut self) {
+        self.state.kv_blocks.randomise();
+    }
+
     /// Whether a pass may still be running when [`Self::execute`] returns.
     pub fn is_asynchronous(&self) -> bool {
         self.gpu.is_some()

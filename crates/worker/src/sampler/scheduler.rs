@@ -165,6 +165,16 @@ impl Scheduler {
         Batch { copies, sequences: sequences.collect() }
     }
 
+    /// Starts the sequences that fit, as if all but the last token of each were computed.
+    pub fn skip_prefill(&mut self) {
+        while self.admit() {
+            let sequence = self.running.last_mut().expect("the sequence that was admitted");
+            let end = sequence.tokens.len() - 1;
+            sequence.blocks.resize_with(end.div_ceil(BLOCK_TOKENS), || self.table.take());
+            sequence.planned = end..end;
+        }
+    }
+
     fn new_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from . import oracle
 from .oracle import Tensors
+from .profile import OWN_TRACE, read_trace
 from .sizes import Size
 from .stages import Result, guarded
 from .workload import Metrics, Workload
@@ -74,6 +75,9 @@ def _compare_all(cases: list[Case], device: str, folder: Path) -> Iterator[Resul
 
 def _compare(case: Case, device: str, folder: Path) -> Iterator[Result]:
     metrics = _train(case, device, folder)
+    if case.keys is SMALLEST_POOL:
+        count = sum(event.name == "preemption" for event in read_trace(folder / OWN_TRACE))
+        yield Result(case.name, f"it happened {count} times", {"count": count}, count > 0)
     before, after = (folder / "run" / f"global_step_{case.ends[-1] - back}" for back in (1, 0))
     step = _recorded_step(case, folder, before)
     exact_log_probs, exact = oracle.redo(step, torch.float32, device)

@@ -25,9 +25,12 @@ STAGES = {
     "families": Stage("Each family against transformers, on long contexts", "parity", 55),
     "methods": Stage("Preemption, PPO, LoRA, offloading and a resume", "parity", 40),
     "learning": Stage("A short learning run", "basics", 20),
+    "decode": Stage("A steady decode pass", "decoding", 40),
+    "attention": Stage("Decode attention beside torch's", "decoding", 20),
     "step": Stage("A GRPO step of ferl", "training", 40),
     "baseline": Stage("The same step in plain transformers", "baseline", 55),
     "learner": Stage("The learner on long sequences", "training", 30),
+    "memory": Stage("Each phase's memory, on a plan that fills the card", "memory", 55),
     "profile": Stage("A profile of the device during a step", "profile", 40),
 }
 
