@@ -8,6 +8,7 @@
 
 mod crew;
 mod fault;
+mod group;
 mod launch;
 mod line;
 mod link;
@@ -22,6 +23,7 @@ mod wire;
 
 pub use crew::{Crew, Member, Needed};
 pub use fault::{Cause, Fault};
+pub use group::Team;
 pub use launch::{Cluster, Site, Waiting};
 pub use machine::{Gpu, Machine};
 pub use ray::Node;

@@ -8,12 +8,11 @@ use std::path::{Path, PathBuf};
 
 use chrono::{Local, SecondsFormat};
 use ferl_base::{Error, IoContext, Problem, Problems, Result, count};
-use ferl_cluster::{Cause, Cluster, Crew, Fault, Machine, Shape, Site, Waiting};
+use ferl_cluster::{Cause, Cluster, Crew, Fault, Machine, Shape, Site, Team, Waiting};
 use ferl_config::{RewardSettings, scrub};
 use ferl_plugins::{Launcher, PluginFiles};
 use ferl_protocol::{Worker, WorkerSpec};
 use ferl_runs::{ERROR, FAULTS, Lock, WORKERS, append_line, latest_checkpoint, write_atomically};
-use ferl_team::Team;
 use serde_json::json;
 
 use crate::loggers::Loggers;

@@ -1,3 +1,14 @@
+//! Many workers that act as one. The driver's side of data and tensor parallelism.
+//!
+//! Work is shared out among replicas. The workers of one replica get the same requests in the same
+//! order, and that alone keeps them in step. Nothing here sees a tensor or a network.
+
+mod balance;
+mod dispatch;
+mod replicas;
+#[cfg(test)]
+mod tests;
+
 use std::time::Duration;
 
 use ferl_base::{Error, Result};
@@ -6,9 +17,9 @@ use ferl_protocol::{
     Worker, WorkerSpec,
 };
 
-use crate::balance::balance;
-use crate::dispatch::Dispatcher;
-use crate::replicas::Replicas;
+use self::balance::balance;
+use self::dispatch::Dispatcher;
+use self::replicas::Replicas;
 
 /// How long `Advance` waits for news, before the driver gets back to its rewards and tools.
 const PATIENCE: Duration = Duration::from_millis(10);
