@@ -23,7 +23,7 @@ mod wire;
 
 pub use crew::{Crew, Member, Needed};
 pub use fault::{Cause, Fault};
-pub use group::Team;
+pub use group::WorkerGroup;
 pub use launch::{Cluster, Site, Waiting};
 pub use machine::{Gpu, Machine};
 pub use ray::Node;

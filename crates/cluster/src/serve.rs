@@ -112,12 +112,14 @@ impl Server<'_> {
             Order::Join { store, spec } => {
                 let inner = self.torch.join(&store, &spec).map_err(Failure::Collective)?;
                 let watched = Watched { inner, line: self.line.clone() };
-                self.worker = Some(LocalWorker::in_team(&spec, Box::new(watched)));
+                self.worker = Some(LocalWorker::with_collectives(&spec, Box::new(watched)));
                 self.gpu_read_at = (spec.device != Device::Cpu).then(Instant::now);
                 Said::Joined
             }
             Order::Serve(request) => {
-                let early = || Failure::Own(Error::internal("worker", "it is in no team yet"));
+                let early = || {
+                    Failure::Own(Error::internal("worker", "it has not joined its process groups"))
+                };
                 let reply = self.worker.as_mut().ok_or_else(early)?.serve(request);
                 if self.gpu_read_at.is_some_and(|at| at.elapsed() > LONGEST_BEAT) {
                     let used = self.torch.gpu_memory().ok();

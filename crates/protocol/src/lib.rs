@@ -75,7 +75,7 @@ requests! {
     CancelSample, fn cancel_sample(request: u64, sample: usize) -> ();
     /// Runs one pass of the sampler, and returns the responses that it finished.
     Advance, fn advance() -> Vec<Completion>;
-    /// Runs several passes, and takes the tokens drawn. A team asks this of a distant worker.
+    /// Runs several passes, and takes the tokens drawn. A worker group asks this of a distant worker.
     Sample, fn sample() -> Progress;
     /// The tokens drawn since the last call, for requests that asked for them.
     TakeDrawn, fn take_drawn() -> Drawn;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use chrono::{Local, SecondsFormat};
 use ferl_base::{Error, IoContext, Problem, Problems, Result, count};
-use ferl_cluster::{Cause, Cluster, Crew, Fault, Machine, Shape, Site, Team, Waiting};
+use ferl_cluster::{Cause, Cluster, Crew, Fault, Machine, Shape, Site, Waiting, WorkerGroup};
 use ferl_config::{RewardSettings, scrub};
 use ferl_plugins::{Launcher, PluginFiles};
 use ferl_protocol::{Worker, WorkerSpec};
@@ -234,7 +234,7 @@ impl<'a> Supervisor<'a> {
             crew.assemble(spec, self)
         })?;
         self.position.set(Position { step: None, phase: "loading" });
-        models.load_into(Box::new(Team::new(spec, transport)))
+        models.load_into(Box::new(WorkerGroup::new(spec, transport)))
     }
 
     /// Spreads new reward and tool processes over the nodes, round-robin. `files` hold their code.

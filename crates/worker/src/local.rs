@@ -51,8 +51,8 @@ impl LocalWorker {
         Self::among(Peers::unconnected(spec.place), spec)
     }
 
-    /// One of several, which must all be sent the requests that a team sends.
-    pub fn in_team(spec: &WorkerSpec, collectives: Box<dyn Collectives>) -> Self {
+    /// One of several, which must all be sent the requests that a worker group sends.
+    pub fn with_collectives(spec: &WorkerSpec, collectives: Box<dyn Collectives>) -> Self {
         Self::among(Peers::new(spec.place, machine::device(spec.device), collectives), spec)
     }
 

@@ -27,12 +27,12 @@ const PATIENCE: Duration = Duration::from_millis(10);
 /// A worker that stands for all those of a layout.
 ///
 /// Requests about sampling return before the workers have served them, so their errors come later.
-pub struct Team {
+pub struct WorkerGroup {
     replicas: Replicas,
     dispatcher: Dispatcher,
 }
 
-impl Team {
+impl WorkerGroup {
     /// `spec` is that of any of the workers.
     pub fn new(spec: &WorkerSpec, transport: Box<dyn Transport>) -> Self {
         let layout = spec.place.layout;
@@ -161,7 +161,7 @@ impl Team {
     }
 }
 
-impl Worker for Team {
+impl Worker for WorkerGroup {
     fn call(&mut self, request: Request) -> Result<Reply> {
         Ok(match request {
             // Rank 0 writes the files, so its reply is the one that knows of them.
@@ -199,5 +199,5 @@ impl Worker for Team {
 }
 
 fn mismatch() -> Error {
-    Error::internal("team", "a worker's reply is to another request")
+    Error::internal("worker group", "a worker's reply is to another request")
 }

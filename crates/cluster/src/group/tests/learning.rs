@@ -37,13 +37,13 @@ fn every_layout_gives_the_update_of_one_worker() {
 }
 
 #[test]
-fn so_it_does_for_an_adapter() {
+fn every_layout_gives_the_same_update_of_an_adapter() {
     let model = write_model("llama");
     assert_learns_alike(&with_lora(actor(&model)), Precision::Float32, &LAYOUTS, 1e-5);
 }
 
 #[test]
-fn so_it_does_for_a_critic_that_recomputes() {
+fn every_layout_gives_the_same_update_of_a_critic_that_recomputes() {
     let model = write_model("qwen3");
     let mut critic = Load { role: Role::Critic, output: Output::Value, ..actor(&model) };
     critic.limits.recompute = Some(true);
@@ -52,7 +52,7 @@ fn so_it_does_for_a_critic_that_recomputes() {
 }
 
 #[test]
-fn so_it_does_in_bfloat16_to_its_eight_bits() {
+fn every_layout_gives_the_same_update_in_bfloat16_to_its_eight_bits() {
     let model = write_model("qwen2");
     assert_learns_alike(&actor(&model), Precision::Bfloat16, &[layout(3, 1), layout(2, 2)], 0.06);
 }
@@ -87,7 +87,7 @@ fn the_tally_covers_every_replica_once() {
 }
 
 #[test]
-fn the_optimiser_is_shared_out() {
+fn the_optimiser_state_is_sharded() {
     let model = write_model("llama");
     let load = actor(&model);
     let bytes =
@@ -117,11 +117,11 @@ fn assert_same_numbers(actual: &[f32], expected: &[f32]) {
 #[test]
 fn scores_and_rewards_come_back_in_order() {
     let model = write_model("llama");
-    let judge =
+    let reward_model =
         Load { role: Role::RewardModel, output: Output::Reward, trained: false, ..actor(&model) };
     let numbers = |layout| {
         let mut worker = start(layout, &actor(&model));
-        worker.load(Box::new(judge.clone())).unwrap();
+        worker.load(Box::new(reward_model.clone())).unwrap();
         let texts = sequences(4).into_iter().map(|sequence| sequence.response).collect();
         [worker.classify(texts).unwrap(), score(worker.as_mut(), Role::Actor)].concat()
     };
@@ -133,16 +133,16 @@ fn scores_and_rewards_come_back_in_order() {
 fn a_reference_stays_until_it_is_copied() {
     let model = write_model("qwen2");
     for load in [actor(&model), with_lora(actor(&model))] {
-        let mut team = start(layout(2, 2), &load);
+        let mut workers = start(layout(2, 2), &load);
         let shares_with = load.lora.is_some().then_some(Role::Actor);
         let reference = Load { role: Role::Reference, trained: false, shares_with, ..load.clone() };
-        team.load(Box::new(reference)).unwrap();
-        let before = score(team.as_mut(), Role::Actor);
-        team.update(update(&load, sequences(1))).unwrap();
-        assert_eq!(score(team.as_mut(), Role::Reference), before);
-        team.copy(Role::Actor, Role::Reference).unwrap();
-        assert_ne!(score(team.as_mut(), Role::Reference), before);
-        assert_eq!(score(team.as_mut(), Role::Reference), score(team.as_mut(), Role::Actor));
+        workers.load(Box::new(reference)).unwrap();
+        let before = score(workers.as_mut(), Role::Actor);
+        workers.update(update(&load, sequences(1))).unwrap();
+        assert_eq!(score(workers.as_mut(), Role::Reference), before);
+        workers.copy(Role::Actor, Role::Reference).unwrap();
+        assert_ne!(score(workers.as_mut(), Role::Reference), before);
+        assert_eq!(score(workers.as_mut(), Role::Reference), score(workers.as_mut(), Role::Actor));
     }
 }
 
@@ -150,15 +150,17 @@ fn a_reference_stays_until_it_is_copied() {
 fn a_failed_collective_is_told_from_a_workers_own_error() {
     let model = write_model("qwen2");
     let without_its_peer = threads::networks(layout(2, 1)).remove(0);
-    let mut worker =
-        LocalWorker::in_team(&spec(layout(2, 1), Precision::Float32), Box::new(without_its_peer));
+    let mut worker = LocalWorker::with_collectives(
+        &spec(layout(2, 1), Precision::Float32),
+        Box::new(without_its_peer),
+    );
     let load = Request::Load { load: Box::new(actor(&model)) };
     assert!(matches!(worker.serve(load), Err(Failure::Collective(_))));
     assert!(matches!(worker.serve(Request::Sample {}), Err(Failure::Own(_))));
 }
 
 #[test]
-fn denominators_cover_the_whole_step_for_any_pass_size_and_worker_count() {
+fn denominators_cover_the_whole_step_for_any_micro_batch_size_and_worker_count() {
     let model = write_model("qwen2");
     let lens = [1, 2, 8, 32];
     let gradient = |layout, max_sequences, change: &dyn Fn(&mut Value)| {

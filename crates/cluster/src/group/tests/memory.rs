@@ -9,12 +9,12 @@ use super::threads::Network;
 use super::*;
 
 /// Fails as an allocation would, just before one of its reductions.
-struct Short {
+struct OutOfMemory {
     network: Network,
     reductions_left: Cell<Option<usize>>,
 }
 
-impl Collectives for Short {
+impl Collectives for OutOfMemory {
     fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
         self.network.all_reduce(group, values)
     }
@@ -43,16 +43,16 @@ fn all_replicas_start_again_and_reach_the_same_update() {
         (updated.gradient_norm, state(worker.as_mut(), load.role).1)
     };
     let expected = learn(start(Layout::SINGLE, &load));
-    // A pass has a reduction for each of the two blocks.
-    for (short_rank, reductions) in [(0, 0), (1, 1), (0, 2), (1, 3)] {
-        let team =
-            threads::team_with(&spec(layout(2, 1), Precision::Float32), move |rank, network| {
-                let reductions_left = Cell::new((rank == short_rank).then_some(reductions));
-                Box::new(Short { network, reductions_left })
+    // A micro-batch has a reduction for each of the two blocks.
+    for (failing_rank, reductions) in [(0, 0), (1, 1), (0, 2), (1, 3)] {
+        let workers =
+            threads::spawn_with(&spec(layout(2, 1), Precision::Float32), move |rank, network| {
+                let reductions_left = Cell::new((rank == failing_rank).then_some(reductions));
+                Box::new(OutOfMemory { network, reductions_left })
             });
-        let mut team: Box<dyn Worker> = Box::new(team);
-        team.load(Box::new(load.clone())).unwrap();
-        let (norm, moments) = learn(team);
+        let mut workers: Box<dyn Worker> = Box::new(workers);
+        workers.load(Box::new(load.clone())).unwrap();
+        let (norm, moments) = learn(workers);
         assert!((norm / expected.0 - 1.0).abs() < 1e-5);
         assert_close(&moments, &expected.1, 1e-5, &format!("after {reductions} reductions"));
     }

@@ -1,4 +1,4 @@
-//! Teams of real workers against one worker alone, which the Python tests hold to transformers.
+//! Groups of real workers against a single worker, which the Python tests hold to transformers.
 
 #![allow(clippy::disallowed_methods)]
 
@@ -136,7 +136,7 @@ fn start_in(precision: Precision, layout: Layout, load: &Load) -> Box<dyn Worker
     let spec = spec(layout, precision);
     let mut worker: Box<dyn Worker> = match layout {
         Layout::SINGLE => Box::new(LocalWorker::new(&spec)),
-        _ => Box::new(threads::team(&spec)),
+        _ => Box::new(threads::spawn(&spec)),
     };
     worker.load(Box::new(load.clone())).unwrap();
     worker

@@ -30,7 +30,7 @@ fn request(id: u64, samples: u64) -> Generate {
     }
 }
 
-/// Both by request and sample.
+/// Samples until every request has ended. Completions and tokens are sorted by request and sample.
 fn drain(worker: &mut dyn Worker) -> (Vec<Completion>, Vec<Token>) {
     let (mut completions, mut tokens) = (Vec::new(), Vec::new());
     loop {
@@ -46,7 +46,7 @@ fn drain(worker: &mut dyn Worker) -> (Vec<Completion>, Vec<Token>) {
 }
 
 #[test]
-fn no_layout_draws_or_offers_a_padding_id() {
+fn no_layout_samples_or_offers_a_padding_id() {
     let model = write_model("qwen2");
     // Two tokens are left, which is fewer than the alternatives and the top-k that are asked for.
     let padding_ids = (0..VOCABULARY as u32).filter(|id| ![4, 20].contains(id)).collect();
@@ -73,7 +73,7 @@ fn no_layout_draws_or_offers_a_padding_id() {
 }
 
 #[test]
-fn every_layout_draws_the_tokens_of_one_worker() {
+fn every_layout_samples_the_tokens_of_one_worker() {
     for family in FAMILIES {
         let model = write_model(family);
         let sample = |layout| {
@@ -109,19 +109,19 @@ fn every_layout_draws_the_tokens_of_one_worker() {
 fn what_is_cancelled_is_not_completed_and_does_not_hold_up_an_update() {
     let model = write_model("qwen2");
     let load = actor(&model);
-    let mut team = start(layout(2, 2), &load);
-    team.submit((0..9).map(|id| request(id, 2)).collect()).unwrap();
-    team.cancel(vec![1, 2, 3, 4, 5, 6, 7]).unwrap();
-    team.cancel_sample(0, 1).unwrap();
-    team.cancel_sample(8, 0).unwrap();
-    let done = drain(team.as_mut()).0.into_iter().map(|done| (done.request, done.sample));
+    let mut workers = start(layout(2, 2), &load);
+    workers.submit((0..9).map(|id| request(id, 2)).collect()).unwrap();
+    workers.cancel(vec![1, 2, 3, 4, 5, 6, 7]).unwrap();
+    workers.cancel_sample(0, 1).unwrap();
+    workers.cancel_sample(8, 0).unwrap();
+    let done = drain(workers.as_mut()).0.into_iter().map(|done| (done.request, done.sample));
     assert_eq!(Vec::from_iter(done), [(0, 0), (8, 1)]);
 
-    team.submit(vec![request(9, 4)]).unwrap();
-    team.cancel(vec![9]).unwrap();
-    team.update(update(&load, sequences(1))).unwrap();
-    team.submit(vec![request(9, 1)]).unwrap();
-    assert!(drain(team.as_mut()).0.iter().map(|done| done.weight_version).eq([1]));
+    workers.submit(vec![request(9, 4)]).unwrap();
+    workers.cancel(vec![9]).unwrap();
+    workers.update(update(&load, sequences(1))).unwrap();
+    workers.submit(vec![request(9, 1)]).unwrap();
+    assert!(drain(workers.as_mut()).0.iter().map(|done| done.weight_version).eq([1]));
 }
 
 #[test]
@@ -180,15 +180,15 @@ fn a_turn_that_was_kept_over_an_update_is_computed_again_at_the_new_version() {
 fn weights_that_have_diverged_can_still_be_saved() {
     let model = write_model("qwen2");
     let load = actor(&model);
-    let mut team = start(layout(2, 2), &load);
+    let mut workers = start(layout(2, 2), &load);
     let mut ruinous = update(&load, sequences(1));
     ruinous.optimiser.learning_rate = 1e300;
-    team.update(ruinous).unwrap();
-    team.submit((0..4).map(|id| request(id, 2)).collect()).unwrap();
-    let error = std::iter::repeat_with(|| team.advance()).find_map(Result::err).unwrap();
+    workers.update(ruinous).unwrap();
+    workers.submit((0..4).map(|id| request(id, 2)).collect()).unwrap();
+    let error = std::iter::repeat_with(|| workers.advance()).find_map(Result::err).unwrap();
     assert!(error.to_string().contains("not finite"), "{error}");
-    team.cancel(vec![0, 1, 2, 3]).unwrap();
-    state(team.as_mut(), Role::Actor);
+    workers.cancel(vec![0, 1, 2, 3]).unwrap();
+    state(workers.as_mut(), Role::Actor);
 }
 
 /// Fails as an allocation would at its first exchange, and allows no other.
@@ -213,7 +213,8 @@ impl Collectives for FailsOnce {
 fn a_worker_that_left_its_replica_in_a_pass_starts_no_other() {
     let model = write_model("qwen2");
     let collectives = Box::new(FailsOnce(Cell::new(false)));
-    let mut worker = LocalWorker::in_team(&spec(layout(1, 2), Precision::Float32), collectives);
+    let mut worker =
+        LocalWorker::with_collectives(&spec(layout(1, 2), Precision::Float32), collectives);
     worker.serve(Request::Load { load: Box::new(actor(&model)) }).unwrap();
     worker.serve(Request::Submit { requests: vec![request(0, 1)] }).unwrap();
     for _ in 0..2 {

@@ -1,4 +1,4 @@
-//! A team whose workers are threads, with channels for a network.
+//! A worker group whose workers are threads, with channels for a network.
 
 use std::ops::Range;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -12,30 +12,30 @@ use ferl_protocol::{
 use ferl_worker::LocalWorker;
 use tch::Tensor;
 
-use crate::Team;
+use crate::WorkerGroup;
 
 /// A worker's channels to and from each member of one of its groups, itself included.
 #[derive(Default)]
-struct Wires {
+struct Channels {
     to: Vec<Sender<(&'static str, Tensor)>>,
     from: Vec<Receiver<(&'static str, Tensor)>>,
 }
 
 pub struct Network {
     place: Place,
-    wires: [Wires; 2],
+    channels: [Channels; 2],
 }
 
 pub fn networks(layout: Layout) -> Vec<Network> {
-    let network = |rank| Network { place: Place { layout, rank }, wires: Default::default() };
+    let network = |rank| Network { place: Place { layout, rank }, channels: Default::default() };
     let mut networks = Vec::from_iter((0..layout.workers()).map(network));
     for group in [Group::Data, Group::Tensor] {
         for ranks in layout.groups(group) {
             for (&from, &to) in ranks.iter().flat_map(|from| ranks.iter().map(move |to| (from, to)))
             {
                 let (sender, receiver) = channel();
-                networks[from].wires[group as usize].to.push(sender);
-                networks[to].wires[group as usize].from.push(receiver);
+                networks[from].channels[group as usize].to.push(sender);
+                networks[to].channels[group as usize].from.push(receiver);
             }
         }
     }
@@ -44,8 +44,8 @@ pub fn networks(layout: Layout) -> Vec<Network> {
 
 impl Network {
     /// Every member's vector, stacked. It checks what [`Collectives`] promises.
-    fn swap(&self, name: &'static str, group: Group, own: &Tensor) -> Result<Tensor> {
-        let Wires { to, from } = &self.wires[group as usize];
+    fn exchange(&self, name: &'static str, group: Group, own: &Tensor) -> Result<Tensor> {
+        let Channels { to, from } = &self.channels[group as usize];
         assert!(to.len() > 1 && own.dim() == 1 && own.is_contiguous());
         to.iter().for_each(|to| drop(to.send((name, own.copy()))));
         let parts = from.iter().map(|from| {
@@ -58,8 +58,8 @@ impl Network {
     }
 }
 
-/// `target` is spoilt until the collective is waited for.
-fn later(target: &Tensor, result: Tensor) -> Result<Pending> {
+/// Fills `target` with NaN until the collective is waited for, so that an early read shows.
+fn deferred(target: &Tensor, result: Tensor) -> Result<Pending> {
     assert!(target.is_contiguous() && target.size() == result.size());
     let mut target = target.shallow_clone().fill_(f64::NAN);
     Ok(Box::new(move || {
@@ -70,16 +70,19 @@ fn later(target: &Tensor, result: Tensor) -> Result<Pending> {
 
 impl Collectives for Network {
     fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
-        later(values, self.swap("all_reduce", group, values)?.sum_dim_intlist(0, false, None))
+        deferred(
+            values,
+            self.exchange("all_reduce", group, values)?.sum_dim_intlist(0, false, None),
+        )
     }
 
     fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
-        later(all, self.swap("all_gather", group, own)?.view(-1))
+        deferred(all, self.exchange("all_gather", group, own)?.view(-1))
     }
 
     fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending> {
-        let sum = self.swap("reduce_scatter", group, all)?.sum_dim_intlist(0, false, None);
-        later(own, sum.view([-1, own.size()[0]]).get(self.place.index(group) as i64))
+        let sum = self.exchange("reduce_scatter", group, all)?.sum_dim_intlist(0, false, None);
+        deferred(own, sum.view([-1, own.size()[0]]).get(self.place.index(group) as i64))
     }
 }
 
@@ -107,21 +110,21 @@ impl Transport for Threads {
     }
 }
 
-pub fn team(spec: &WorkerSpec) -> Team {
-    team_with(spec, |_, network| Box::new(network))
+pub fn spawn(spec: &WorkerSpec) -> WorkerGroup {
+    spawn_with(spec, |_, network| Box::new(network))
 }
 
-/// `wrap` makes a rank's collectives of its network.
-pub fn team_with(
+/// `wrap` turns a rank's network into its collectives, and may inject faults.
+pub fn spawn_with(
     spec: &WorkerSpec,
     wrap: impl Fn(usize, Network) -> Box<dyn Collectives> + Copy + Send + 'static,
-) -> Team {
+) -> WorkerGroup {
     let (answer, answers) = channel();
     let start = |network: Network| {
         let (spec, answer) = (WorkerSpec { place: network.place, ..spec.clone() }, answer.clone());
         let (sender, requests) = channel();
         thread::spawn(move || {
-            let mut worker = LocalWorker::in_team(&spec, wrap(spec.place.rank, network));
+            let mut worker = LocalWorker::with_collectives(&spec, wrap(spec.place.rank, network));
             for request in requests {
                 drop(answer.send((spec.place.rank, worker.serve(request))));
             }
@@ -129,5 +132,5 @@ pub fn team_with(
         sender
     };
     let requests = networks(spec.place.layout).into_iter().map(start).collect();
-    Team::new(spec, Box::new(Threads { requests, answers, last_heard: Instant::now() }))
+    WorkerGroup::new(spec, Box::new(Threads { requests, answers, last_heard: Instant::now() }))
 }
