@@ -3,6 +3,7 @@
 #   make setup          build ferl, as .venv/bin/ferl
 #   make wheel          build a wheel in dist/
 #   make test           run the linters and the quick tests; ARGS go to pytest
+#   make test-rust, make test-python  run one language's quick tests
 #   make test-slow      run the long checks that need no cluster
 #   make test-ray       run the tests that need one, on Ray; those of two hosts need root and iproute2
 #   make test-ray-oldest  run the core of them on the oldest Ray that ferl allows, or all with ARGS="-m ray"
@@ -28,13 +29,15 @@ CARGO_FLAGS := --release --workspace --locked
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find .cargo crates -type f) $(wildcard build_backend/*.py)
 # Two tests at a time. Each run has a thread for every core, and idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
+# Each of the two processes has its own Ray head. A file's tests stay together and in order.
+ON_RAY := -rs -n 2 --dist loadfile
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 
 # $(call need,COMMAND,MESSAGE) stops with MESSAGE unless COMMAND succeeds.
 need = @$(1) >/dev/null 2>&1 || { echo "error: $(2)" >&2; exit 1; }
 python_from = $(1) -c 'import sys; sys.exit(sys.version_info < (3, $(2)))'
 
-.PHONY: setup wheel test test-slow test-ray test-ray-oldest lint demo bench compare gpu-check rehearse-gpu-check test-install pins tools
+.PHONY: setup wheel test build-rust-tests test-rust test-python test-slow test-ray test-ray-oldest lint demo bench compare gpu-check rehearse-gpu-check test-install pins tools
 .NOTPARALLEL:
 
 setup: $(BIN)/ferl
@@ -43,8 +46,15 @@ wheel: .venv/run.installed | tools
 	rm -f dist/ferl-*.whl
 	$(PIP) wheel --verbose --no-build-isolation --no-deps --wheel-dir dist .
 
-test: lint setup
+test: lint test-rust test-python
+
+build-rust-tests: setup .venv/test.installed
+	$(CARGO) test $(CARGO_FLAGS) --no-run
+
+test-rust: setup .venv/test.installed
 	$(CARGO) test $(CARGO_FLAGS)
+
+test-python: setup .venv/test.installed
 	@# The tests start a thousand Python processes, which may be forbidden to write bytecode.
 	$(BIN)/python -m compileall -q python
 	$(PYTEST) $(ARGS)
@@ -53,10 +63,10 @@ test-slow: setup .venv/test.installed
 	$(PYTEST) -m "slow and not ray" $(ARGS)
 
 test-ray: setup .venv/test.installed
-	$(BIN)/pytest -rs -m ray $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest $(ON_RAY) -m ray $(ARGS)
 
 test-ray-oldest: setup .venv-oldest-ray/installed
-	.venv-oldest-ray/bin/python -m pytest -rs -m oldest_ray $(ARGS)
+	OMP_WAIT_POLICY=passive .venv-oldest-ray/bin/python -m pytest $(ON_RAY) -m oldest_ray $(ARGS)
 
 lint: .venv/run.installed .venv/test.installed | tools
 	$(call need,cargo fmt --version,rustfmt is missing. Run: rustup component add rustfmt)

@@ -28,6 +28,8 @@ def network():
 def quiet(network, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("RAY_memory_monitor_refresh_ms", "0")
+    # At Ray's usual low priority, the test in the other process would starve a private cluster.
+    monkeypatch.setenv("RAY_worker_niceness", "0")
     with network():
         yield
 
