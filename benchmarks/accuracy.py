@@ -34,17 +34,16 @@ class Step:
         return float(mean_square.sqrt()), float((error / size).sqrt())
 
 
-def with_ferl(trial: Trial, program: str, plain: bool) -> tuple[Step, list[dict]]:
+def with_ferl(trial: Trial, program: str) -> tuple[Step, list[dict]]:
     """The sampler's log-probs and the update's gradient, with the samples that they are of."""
-    folder = trial.folder / ("plain" if plain else "default")
+    folder = trial.folder / "run"
     settings = [
         "trainer.save_last=true",
         f"trainer.rollout_data_dir={folder / 'rollouts'}",
         f"actor.optim.betas=[{BETA},0.999]",
         "actor.optim.clip_grad=1e9",
     ]
-    environment = ["env", f"FERL_PLAIN_PRODUCTS={int(plain)}"]
-    run([*environment, *trial.ferl_command(program, folder), *settings], folder)
+    run([*trial.ferl_command(program, folder), *settings], folder)
     samples = list(map(json.loads, (folder / "rollouts/1.jsonl").read_text().splitlines()))
     # After one step, the first moments are the gradients, scaled.
     moments = load_file(folder / "global_step_1/actor/optimizer.safetensors")
@@ -106,11 +105,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="ferl-bench-") as folder:
         trial = Trial("accuracy", workload, 1, Path(folder))
         trial.write_prompts(word_problems(1, args.questions))
-        for name, plain in [("ferl, plain products", True), ("ferl", False)]:
-            # The two may draw different tokens, so each has its own reference.
-            step, samples = with_ferl(trial, args.ferl, plain)
-            exact = with_transformers(args.model, torch.float64, samples)
-            show(name, step, exact)
+        step, samples = with_ferl(trial, args.ferl)
+    exact = with_transformers(args.model, torch.float64, samples)
+    show("ferl", step, exact)
     show("transformers in f32", with_transformers(args.model, torch.float32, samples), exact)
 
 

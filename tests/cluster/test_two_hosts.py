@@ -128,7 +128,6 @@ def test_workers_on_unlike_cpus_train_one_model(hosts, train, tmp_path):
     )
     has_vectors = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     assert (", portable)" if has_vectors else "(portable)") in run.err
-    assert "packed copy" not in run.err
     actor = oracle.Learner(oracle.load(model))
     for step, weights in enumerate([model, run.model(1)], 1):
         oracle.assert_log_probs(oracle.load(weights), run.samples(step))

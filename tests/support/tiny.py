@@ -36,7 +36,7 @@ SHAPE = {
     "bos_token_id": None,
     "eos_token_id": 0,
 }
-# Enough for the products that Zen 3 and Zen 4 take on large matrices.
+# Enough for several tiles and tasks of the CPU's GEMM.
 WIDE = {"hidden_size": 200, "intermediate_size": 330}
 CONFIGS = {
     "llama": {

@@ -18,8 +18,6 @@ pub struct Machine {
     pub instruction_set: String,
     /// Whether the CPU has instructions for bf16.
     pub has_bf16: bool,
-    /// Whether it samples faster from a packed copy of the weights.
-    pub has_fast_products: bool,
     pub gpu: Option<Gpu>,
 }
 
@@ -42,7 +40,6 @@ impl Machine {
             threads: machine::default_threads(),
             instruction_set: machine::instruction_set().into(),
             has_bf16: machine::has_bf16_instructions(),
-            has_fast_products: machine::has_fast_products(),
             gpu,
         })
     }
@@ -64,7 +61,6 @@ impl Machine {
             gpu: self.gpu.into_iter().chain(other.gpu).min_by_key(|gpu| gpu.memory),
             instruction_set: Vec::from_iter(sets).join(", "),
             has_bf16: self.has_bf16 && other.has_bf16,
-            has_fast_products: self.has_fast_products && other.has_fast_products,
         }
     }
 }
@@ -75,16 +71,16 @@ mod tests {
 
     #[test]
     fn unlike_machines_offer_what_all_have_and_name_each_instruction_set_once() {
-        let machine = |set: &str, memory, has_fast_products| Machine {
+        let machine = |set: &str, memory, has_bf16| Machine {
             memory,
             instruction_set: set.into(),
-            has_fast_products,
+            has_bf16,
             ..Machine::here(None).unwrap()
         };
         let nodes =
             [machine("AVX2", 9, true), machine("AVX-512", 7, false), machine("AVX2", 8, true)];
         let least = nodes.into_iter().reduce(Machine::least).unwrap();
         assert_eq!(least.instruction_set, "AVX-512, AVX2");
-        assert_eq!((least.memory, least.has_fast_products), (7, false));
+        assert_eq!((least.memory, least.has_bf16), (7, false));
     }
 }

@@ -1,15 +1,13 @@
 //! GFLOP/s of the tuned matrix multiplication on SmolLM2-135M's shapes. The argument `torch` times
-//! torch's instead, and `bf16` changes the dtype. With `gain`, it takes turns with plain products,
-//! and the figures are its speed over theirs.
+//! torch's instead, and `bf16` changes the dtype.
 
 #![allow(clippy::disallowed_methods)]
 
 use std::time::{Duration, Instant};
 
-use ferl_kernels::Products;
 use tch::{Device, Kind, Tensor};
 
-/// Outputs, inputs, the rows of a pass of the update, and how many such weights the model has.
+/// Outputs, inputs, the rows of a micro-batch of the update, and how many such weights the model has.
 const WEIGHTS: [(i64, i64, i64, f64); 5] = [
     (960, 576, 1126, 30.0),
     (576, 576, 1126, 30.0),
@@ -20,18 +18,15 @@ const WEIGHTS: [(i64, i64, i64, f64); 5] = [
 const SAMPLED_ROWS: [i64; 5] = [1, 8, 16, 32, 256];
 const COLUMNS: usize = SAMPLED_ROWS.len() + 3;
 
-/// For one row, so that products of different heights add up.
+/// The cost of one row, so that GEMMs of different heights add up.
 #[derive(Clone, Copy, Default)]
 struct Timing {
     operations: f64,
     seconds: f64,
-    /// Only if plain products took turns with these.
-    plain_seconds: f64,
 }
 
 struct Bench {
     is_torch: bool,
-    is_beside_plain: bool,
     options: (Kind, Device),
 }
 
@@ -54,29 +49,23 @@ impl Bench {
     /// Calls `multiply` on each weight in turn, so that they come from memory as in a real model.
     fn time(
         &self,
-        products: &Products,
         weights: &mut [Tensor],
         rows: i64,
         mut multiply: impl FnMut(&mut Tensor),
     ) -> Timing {
         let operations = 2.0 * weights[0].numel() as f64;
-        let mut round = |products: &Products| {
-            let (_chosen, start) = (products.choose(), Instant::now());
+        let mut round = || {
+            let start = Instant::now();
             weights.iter_mut().for_each(&mut multiply);
             start.elapsed().as_secs_f64() / (rows as usize * weights.len()) as f64
         };
-        // Any copies are made here.
-        round(products);
-        let least_rounds = if self.is_beside_plain { 9 } else { 3 };
+        let _warm_up = round();
         let (start, mut rounds) = (Instant::now(), Vec::new());
-        while start.elapsed() < Duration::from_millis(150) || rounds.len() < least_rounds {
-            let plain = if self.is_beside_plain { round(&Products::Plain) } else { 0.0 };
-            rounds.push((round(products), plain));
+        while start.elapsed() < Duration::from_millis(150) || rounds.len() < 3 {
+            rounds.push(round());
         }
-        // Neighbouring rounds share the machine's load, so their ratio is steadier than either.
-        let seconds = median(rounds.iter().map(|(seconds, _)| *seconds));
-        let gain = median(rounds.iter().map(|(seconds, plain)| plain / seconds));
-        Timing { operations, seconds, plain_seconds: gain * seconds }
+        rounds.sort_by(f64::total_cmp);
+        Timing { operations, seconds: rounds[rounds.len() / 2] }
     }
 
     fn time_weight(&self, outputs: i64, inputs: i64, tokens: i64) -> Vec<Timing> {
@@ -85,51 +74,33 @@ impl Bench {
         let weights = &mut Vec::from_iter((0..copies).map(|_| weight.copy()));
         let x = Tensor::rand([tokens, inputs], self.options);
         let mut y = Tensor::ones([tokens, outputs], self.options);
-        let sampling = match ferl_kernels::has_fast_products() {
-            true => Products::Repacked(Default::default()),
-            false => Products::Plain,
-        };
-        let bulk = Products::Bulk;
 
         let mut timings = Vec::new();
-        for (rows, products) in SAMPLED_ROWS.map(|rows| (rows, &sampling)) {
+        for rows in SAMPLED_ROWS {
             let (x, mut y) = (x.narrow(0, 0, rows), y.narrow(0, 0, rows));
-            timings.push(self.time(products, weights, rows, |w| self.product(&mut y, &x, &w.tr())));
+            timings.push(self.time(weights, rows, |w| self.product(&mut y, &x, &w.tr())));
         }
-        timings.push(self.time(&bulk, weights, tokens, |w| self.product(&mut y, &x, &w.tr())));
+        timings.push(self.time(weights, tokens, |w| self.product(&mut y, &x, &w.tr())));
         let (mut d_x, d_y) = (x.copy(), y.fill_(0.01));
-        timings.push(self.time(&bulk, weights, tokens, |w| self.product(&mut d_x, &d_y, w)));
+        timings.push(self.time(weights, tokens, |w| self.product(&mut d_x, &d_y, w)));
         let d_ws = &mut Vec::from_iter(weights.iter().map(|w| w.to_kind(Kind::Float)));
-        timings.push(self.time(&bulk, d_ws, tokens, |d_w| self.add_product(d_w, &d_y.tr(), &x)));
+        timings.push(self.time(d_ws, tokens, |d_w| self.add_product(d_w, &d_y.tr(), &x)));
         timings
     }
 
     fn show(&self, name: &str, timings: &[Timing]) {
         print!("{name:>14}");
-        for Timing { operations, seconds, plain_seconds } in timings {
-            match self.is_beside_plain {
-                true => print!(" {:>5.2}", plain_seconds / seconds),
-                false => print!(" {:>5.0}", operations / seconds / 1e9),
-            }
+        for Timing { operations, seconds } in timings {
+            print!(" {:>5.0}", operations / seconds / 1e9);
         }
         println!();
     }
 }
 
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values = Vec::from_iter(values);
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
 fn main() {
     let is_asked = |word: &str| std::env::args().any(|argument| argument == word);
     let options = (if is_asked("bf16") { Kind::BFloat16 } else { Kind::Float }, Device::Cpu);
-    let bench = Bench { is_torch: is_asked("torch"), is_beside_plain: is_asked("gain"), options };
-    if bench.is_torch && bench.is_beside_plain {
-        eprintln!("error: `gain` compares two of ferl's own methods, so leave out `torch`");
-        std::process::exit(2);
-    }
+    let bench = Bench { is_torch: is_asked("torch"), options };
     println!(
         "{}, {} threads, {:?}; the peak is {:.0}",
         ferl_kernels::instruction_set(),
@@ -145,7 +116,6 @@ fn main() {
         for (total, timing) in model.iter_mut().zip(timings) {
             total.operations += count * timing.operations;
             total.seconds += count * timing.seconds;
-            total.plain_seconds += count * timing.plain_seconds;
         }
     }
     bench.show("whole model", &model);

@@ -3,8 +3,8 @@
 //! Each file holds one operation three times: the public function, a `plain` twin in libtorch
 //! operators that runs on any device and dtype, and a `tuned` version for f32 and bf16 on the
 //! CPU. Tests compare the two. Tuned results do not depend on the thread count, and a row's result
-//! does not depend on the rows beside it, except with [`Products::Bulk`] and in attention's backward
-//! pass. The versions for a GPU are in [`cuda`].
+//! does not depend on the rows beside it, except in attention's backward pass.
+//! The versions for a GPU are in [`cuda`].
 //!
 //! Shapes: T tokens, D hidden width, I feed-forward width, V vocabulary, H query heads,
 //! G key/value heads, d head width.
@@ -19,7 +19,6 @@ pub mod cuda;
 mod log_probs;
 mod matmul;
 mod norm;
-mod products;
 mod qkv;
 mod rope;
 mod route;
@@ -34,11 +33,10 @@ pub use attention::{
     BLOCK_TOKENS, Heads, KvBlocks, Memo, PackedPass, PagedPass, Segment, Span, packed_attention,
     packed_attention_backward, paged_attention,
 };
-pub use cpu::{has_bf16_instructions, has_fast_products, instruction_set};
+pub use cpu::{has_bf16_instructions, instruction_set};
 pub use log_probs::{TokenGradient, TokenStats, logits_to_gradient, token_stats};
 pub use matmul::{add_matmul, matmul, matmul_into, project, project_scaled, project_with_bias};
 pub use norm::{add_rms_norm, add_rms_norm_backward, rms_norm, rms_norm_backward};
-pub use products::{Chosen, Copies, Products};
 pub use qkv::{HeadNorms, Qkv, Rotary, Rotated};
 pub use rope::Rotation;
 pub use sample::{Draw, Sampled, mask_padding, sample};

@@ -1,10 +1,9 @@
 use tch::Tensor;
 
-use crate::cpu::{self, Isa, Mat, MatMut, Store, with_element};
-use crate::products::Right;
+use crate::cpu::{self, Element, Isa, Mat, MatMut, Store, with_element};
+use crate::cuda;
 use crate::route::Route;
 use crate::work::multiplying;
-use crate::{cuda, products};
 
 /// `a b`. Either may be a transposed view.
 pub fn matmul(a: &Tensor, b: &Tensor) -> Tensor {
@@ -75,10 +74,23 @@ fn span(a: &Tensor, b: &Tensor) -> ferl_base::trace::Span {
     multiplying(name, a.numel() * b.size()[1] as usize)
 }
 
-fn tuned(isa: Isa, c: &mut Tensor, a: &Tensor, b: Right, store: Store) {
-    if isa.has_spare_adders() && products::fast(isa, c, a, b, store).is_some() {
-        return;
+/// The right-hand operand of a GEMM.
+#[derive(Clone, Copy)]
+enum Right<'a> {
+    Just(&'a Tensor),
+    Transposed(&'a Tensor),
+}
+
+impl<'a> Right<'a> {
+    fn view<T: Element>(self) -> Mat<'a, T> {
+        match self {
+            Self::Just(tensor) => Mat::of(tensor),
+            Self::Transposed(tensor) => Mat::of(tensor).t(),
+        }
     }
+}
+
+fn tuned(isa: Isa, c: &mut Tensor, a: &Tensor, b: Right, store: Store) {
     with_element!(a, T => with_element!(c, C => {
         cpu::gemm::<T, C>(isa, MatMut::of(c), Mat::of(a), b.view(), store)
     }));

@@ -32,14 +32,10 @@ pub(crate) fn streaming(name: &'static str) -> Span {
 /// Measures the operations a second of matrix multiplication at its best.
 ///
 /// For the tuned kernels, that is their inner loop on operands in the L1 cache, on every thread,
-/// with the fastest method that this CPU has for large products. It takes about 3 ms.
-/// Otherwise it is torch's product of two square matrices.
+/// which takes about 3 ms. Otherwise it is torch's product of two square matrices.
 pub fn peak(options: (Kind, Device)) -> f64 {
     let sample = ferl_tensor::empty([0], options);
     match Route::of_product(&sample) {
-        Route::Cpu(isa) if isa.has_spare_adders() && options.0 == Kind::Float => {
-            cpu::winograd::peak(isa)
-        }
         Route::Cpu(isa) => with_element!(sample, T => cpu::peak::<T>(isa)),
         Route::Plain => plain_peak(options),
     }

@@ -77,8 +77,6 @@ pub struct SamplerLimits {
     pub max_prefill_tokens: usize,
     /// The KV pool's size. It must hold the longest sequence and one block more.
     pub kv_blocks: usize,
-    /// Whether a packed copy of the weights may be kept for as long as the pool is.
-    pub repacks: bool,
 }
 
 /// How sequences are cut into passes. None of this changes a result beyond rounding.

@@ -41,10 +41,6 @@ pub fn has_bf16_instructions() -> bool {
     ferl_kernels::has_bf16_instructions()
 }
 
-pub fn has_fast_products() -> bool {
-    ferl_kernels::has_fast_products()
-}
-
 /// A size in a file such as `/proc/meminfo`.
 fn kilobytes(file: &str, field: &str) -> Option<u64> {
     let text = fs::read_to_string(file).ok()?;

@@ -1,7 +1,7 @@
 //! What a worker's tensors take, from a model's config alone.
 
+use ferl_kernels::BLOCK_TOKENS;
 use ferl_kernels::cuda::Gpu;
-use ferl_kernels::{BLOCK_TOKENS, Copies};
 use ferl_model::{Architecture, Model, Peers};
 use ferl_protocol::{Layout, Load, Place, Precision, SamplerLimits};
 use tch::Kind;
@@ -107,12 +107,6 @@ impl Footprint {
             layers: architecture.layers,
             max_positions: architecture.max_positions,
         }
-    }
-
-    /// The copy of a model's weights that some CPUs sample faster from, if it is wide enough for one.
-    pub fn repacked(self, load: &Load) -> Option<u64> {
-        Copies::suit(load.folder.architecture.hidden)
-            .then(|| self.share(load).weight_counts().0 * self.precision.bytes())
     }
 
     /// The sampler's largest pass, doubled for the products' scratch and the allocator's gaps. On a

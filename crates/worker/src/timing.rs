@@ -46,7 +46,6 @@ pub fn decode_pass(
         max_prefill_tokens: batch.rows * batch.context,
         // The scheduler wants a spare block for each sequence that it starts.
         kv_blocks: batch.rows * ((batch.context + max_tokens).div_ceil(BLOCK_TOKENS) + 1),
-        repacks: false,
     });
     for id in 0..batch.rows as u64 {
         sampler.submit(request(id, batch.context, max_tokens, model.output_width()))?;

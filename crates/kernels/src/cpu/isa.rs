@@ -92,23 +92,6 @@ impl Isa {
         self.has_bf16() && *HAS_AMX
     }
 
-    /// Whether f32 products take [Winograd's way](super::winograd). AMD's cores have adders that
-    /// can run beside their multipliers from Zen 3 on. With AVX-512 the tile needs three loads for
-    /// two multiplications. Zen 5 multiplies twice as fast as Zen 4, so it should run out of loads.
-    pub fn has_spare_adders(self) -> bool {
-        const ZEN_3_AND_4: u32 = 25;
-        static AMD_FAMILY: LazyLock<Option<u32>> = LazyLock::new(|| {
-            let is_amd = cpuid(0)[1] == u32::from_le_bytes(*b"Auth");
-            let family = (cpuid(1)[0] >> 8 & 0xf) + (cpuid(1)[0] >> 20 & 0xff);
-            (is_amd && std::env::var("FERL_PLAIN_PRODUCTS").as_deref() != Ok("1")).then_some(family)
-        });
-        AMD_FAMILY.is_some_and(|family| match self.name() {
-            "AVX2" => family >= ZEN_3_AND_4,
-            "AVX-512" => family == ZEN_3_AND_4,
-            _ => false,
-        })
-    }
-
     pub(super) fn level(self) -> Level {
         self.0
     }

@@ -123,11 +123,6 @@ impl<'a, T> Mat<'a, T> {
         self.cols
     }
 
-    /// Its address and layout, which are equal only for views of the same values.
-    pub fn place(self) -> [usize; 5] {
-        [self.data.addr(), self.rows, self.cols, self.row_stride, self.col_stride]
-    }
-
     #[inline(always)]
     pub fn t(self) -> Self {
         Self {

@@ -13,7 +13,6 @@ mod tile;
 mod transpose;
 mod transposing_tile;
 mod vector;
-pub(crate) mod winograd;
 
 pub(crate) use ahead::Ahead;
 pub(crate) use element::{Bf16, Element, with_element};
@@ -29,11 +28,6 @@ pub(crate) use transpose::transpose;
 /// The name of the instruction set that the tuned kernels use on this machine.
 pub fn instruction_set() -> &'static str {
     Isa::best().name()
-}
-
-/// Whether [`Products`](crate::Products) other than the plain ones are faster on this CPU.
-pub fn has_fast_products() -> bool {
-    Isa::best().has_spare_adders()
 }
 
 /// Whether this CPU has instructions that multiply bf16 faster than f32.

@@ -13,30 +13,16 @@ const LEAD: usize = 8;
 /// Copies `from` [depth, n] into panels [depth in words, `panel`] that follow each other in `to`.
 /// An odd depth is padded with zeros.
 pub(super) fn pack<T: Element>(isa: Isa, to: &mut [f32], panel: usize, from: Mat<T>) {
-    pack_spaced(isa, to, panel, from.rows.div_ceil(T::PER_WORD), from);
-}
-
-/// The same into panels of `depth` rows that fill `to`, with zeros wherever `from` does not reach.
-pub(super) fn pack_padded(isa: Isa, to: &mut [f32], panel: usize, depth: usize, from: Mat) {
-    for (index, to) in to.chunks_mut(depth * panel).enumerate() {
-        let is_full = (index + 1) * panel <= from.cols;
-        to[if is_full { from.rows * panel } else { 0 }..].fill(0.0);
-    }
-    pack_spaced(isa, to, panel, depth, from);
-}
-
-/// A panel starts every `spacing` rows of `to`.
-fn pack_spaced<T: Element>(isa: Isa, to: &mut [f32], panel: usize, spacing: usize, from: Mat<T>) {
     let depth = from.rows.div_ceil(T::PER_WORD);
-    let to = &mut to[..from.cols.div_ceil(panel) * spacing * panel];
+    let to = &mut to[..from.cols.div_ceil(panel) * depth * panel];
     match (from.col_stride, panel) {
-        (1, 6) => return pack_rows::<T, 6>(isa, to, spacing, from),
-        (1, 8) => return pack_rows::<T, 8>(isa, to, spacing, from),
-        (1, 16) => return pack_rows::<T, 16>(isa, to, spacing, from),
-        (1, 64) => return pack_rows::<T, 64>(isa, to, spacing, from),
+        (1, 6) => return pack_rows::<T, 6>(isa, to, from),
+        (1, 8) => return pack_rows::<T, 8>(isa, to, from),
+        (1, 16) => return pack_rows::<T, 16>(isa, to, from),
+        (1, 64) => return pack_rows::<T, 64>(isa, to, from),
         _ => {}
     }
-    for (start, to) in (0..from.cols).step_by(panel).zip(to.chunks_mut(spacing * panel)) {
+    for (start, to) in (0..from.cols).step_by(panel).zip(to.chunks_mut(depth * panel)) {
         let from = from.cols(start..from.cols.min(start + panel));
         let mut to = MatMut::new(to, depth, panel).take_cols(from.cols);
         if let Some(words) = from.t().words() {
@@ -51,12 +37,7 @@ fn pack_spaced<T: Element>(isa: Isa, to: &mut [f32], panel: usize, spacing: usiz
 }
 
 /// For contiguous rows. A panel's row is too short for a loop of unknown length.
-fn pack_rows<T: Element, const PANEL: usize>(
-    isa: Isa,
-    to: &mut [f32],
-    spacing: usize,
-    from: Mat<T>,
-) {
+fn pack_rows<T: Element, const PANEL: usize>(isa: Isa, to: &mut [f32], from: Mat<T>) {
     let (depth, to) = (from.rows.div_ceil(T::PER_WORD), to.as_chunks_mut::<PANEL>().0);
     isa.run(
         #[inline(always)]
@@ -73,12 +54,12 @@ fn pack_rows<T: Element, const PANEL: usize>(
                     seconds.unwrap_or_default().as_chunks::<PANEL>().0,
                 );
                 for (index, (firsts, seconds)) in first_runs.iter().zip(second_runs).enumerate() {
-                    to[index * spacing + row] =
+                    to[index * depth + row] =
                         std::array::from_fn(|i| T::word(firsts[i], seconds[i]));
                 }
                 for col in second_runs.len() * PANEL..from.cols {
                     let second = seconds.map_or(T::ZERO, |seconds| seconds[col]);
-                    to[col / PANEL * spacing + row][col % PANEL] = T::word(firsts[col], second);
+                    to[col / PANEL * depth + row][col % PANEL] = T::word(firsts[col], second);
                 }
             }
         },

@@ -92,7 +92,7 @@ pub(crate) fn peak<T: Element>(isa: Isa) -> f64 {
 
 /// The operations a second of all threads together, in the best of a few moments. Each thread
 /// repeats a job that it gets from `job`, and that does this many `operations`.
-pub(super) fn best_rate<F: FnMut()>(operations: usize, job: impl Fn() -> F + Sync) -> f64 {
+fn best_rate<F: FnMut()>(operations: usize, job: impl Fn() -> F + Sync) -> f64 {
     let rates = (0..6).map(|_| {
         let (start, mut counts) = (Instant::now(), vec![0; threads()]);
         for_each(&mut counts, |total| {

@@ -38,8 +38,6 @@ pub(crate) struct Hardware {
     pub layout: Layout,
     /// Whether the user's tensor split and cap on the KV pool bind the plan.
     pub sizes_as_given: bool,
-    /// Whether every worker multiplies faster from a packed copy of the weights.
-    pub has_fast_products: bool,
 }
 
 pub(crate) fn precision(dtype: Dtype) -> Precision {
@@ -90,7 +88,6 @@ impl Hardware {
             shape,
             layout,
             sizes_as_given: hints.sizes_as_given || !is_gpu,
-            has_fast_products: machine.has_fast_products && dtype == Dtype::Float32,
         }
     }
 

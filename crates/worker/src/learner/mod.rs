@@ -10,9 +10,9 @@ use std::ops::Range;
 
 use ferl_algo::{Objective, Output, Tally, Target};
 use ferl_base::Result;
-use ferl_kernels::{PackedPass, Products, TokenGradient};
+use ferl_kernels::{PackedPass, TokenGradient};
 use ferl_model::{Group, Model};
-use ferl_protocol::{PassLimits, Role, Score, Scores, Sequence, Update};
+use ferl_protocol::{PassLimits, Score, Scores, Sequence, Update};
 use tch::Tensor;
 
 use self::head::{HeadPass, rows_of};
@@ -30,8 +30,6 @@ pub fn score(
     request: &Score,
 ) -> Vec<Scores> {
     offloaded.allocate_weights();
-    // A reward must not depend on the texts that are scored beside it.
-    let _chosen = (request.role != Role::RewardModel).then(|| Products::Bulk.choose());
     let trimmed = model.ignored_pad().map(|pad| {
         Vec::from_iter(request.sequences.iter().map(|text| without_trailing(pad, text)))
     });
@@ -96,7 +94,6 @@ pub fn accumulate(
     limits: &mut PassLimits,
     update: &Update,
 ) -> Result<(Tally, f64)> {
-    let _chosen = Products::Bulk.choose();
     offloaded.before_update();
     model.begin_gradients();
     loop {

@@ -37,14 +37,10 @@ fn actor(size: &str) -> Load {
 }
 
 #[test]
-fn a_model_is_copied_for_sampling_only_if_it_is_wide() {
+fn the_weights_take_four_bytes_for_each_published_parameter() {
     let layout = Layout { data: 1, tensor: 1 };
     let footprint = Footprint { precision: Precision::Float32, layout, is_gpu: false };
-    let mut actor = actor("0.5B");
-    // The published number of weights.
-    assert_eq!(footprint.repacked(&actor), Some(4 * 494_032_768));
-    actor.folder.architecture.hidden = 112;
-    assert_eq!(footprint.repacked(&actor), None);
+    assert_eq!(footprint.sizes(&actor("0.5B")).weights, 4 * 494_032_768);
 }
 
 #[test]

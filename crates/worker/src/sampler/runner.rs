@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use ferl_kernels::cuda::{BlockTables, Decoding, Gpu};
-use ferl_kernels::{KvBlocks, PagedPass, Products, Sampled, Span};
+use ferl_kernels::{KvBlocks, PagedPass, Sampled, Span};
 use ferl_model::Model;
 use ferl_protocol::Alternatives;
 use tch::{Kind, Tensor};
@@ -36,8 +36,6 @@ pub struct ModelRunner {
     gpu: Option<Rc<Gpu>>,
     /// Left by a pass that has been read.
     spare_staging: Vec<Staging>,
-    /// Like the keys and values, any copies of weights in it are good until the next update.
-    products: Products,
 }
 
 /// Some of a batch's sequences, which go through the model together.
@@ -77,8 +75,6 @@ impl ModelRunner {
             .and_then(|gpu| Graphs::new(gpu, model, limits.max_sequences));
         let rows = padded_rows(limits.max_sequences) as i64;
         let sampled = ferl_tensor::zeros([rows, 3], (Kind::Float, device));
-        let products =
-            if limits.repacks { Products::Repacked(Default::default()) } else { Products::Plain };
         Self {
             block_count,
             prefilling: 0,
@@ -88,7 +84,6 @@ impl ModelRunner {
             tables: decoding.map(|_| BlockTables::new(device)),
             gpu,
             spare_staging: Vec::new(),
-            products,
         }
     }
 
@@ -115,7 +110,6 @@ impl ModelRunner {
         if batch.sequences.is_empty() {
             return None;
         }
-        let _chosen = self.products.choose();
         batch.copies.iter().for_each(|&(from, to)| self.state.kv_blocks.copy_block(from, to));
         let (replayed, eager) = self.divide(model, batch);
         let mut staging = (self.gpu.as_ref())

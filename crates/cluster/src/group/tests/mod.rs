@@ -123,12 +123,7 @@ fn spec(layout: Layout, precision: Precision) -> WorkerSpec {
         device: Device::Cpu,
         precision,
         threads: 1,
-        sampler: SamplerLimits {
-            max_sequences: 5,
-            max_prefill_tokens: 16,
-            kv_blocks: 40,
-            repacks: false,
-        },
+        sampler: SamplerLimits { max_sequences: 5, max_prefill_tokens: 16, kv_blocks: 40 },
     }
 }
 

@@ -25,34 +25,18 @@ pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
 
     let estimate = fixed + limits.activations() + sizing.pool_bytes(limits.sampler.kv_blocks);
     summary.add("memory", format!("{}: {}", sizing.estimate(estimate), sizing.parts(&limits)));
-    if limits.sampler.repacks {
-        let line = "sampling keeps a packed copy of the weights in place of the activations";
-        summary.add("memory", line);
-    }
     warn_if_busy(sizing.hardware, estimate, summary);
     Ok(limits)
 }
 
 /// The activations and the KV pool each get `budget` bytes.
 fn limits(sizing: &Sizing, budget: u64) -> Limits {
-    let mut limits = Limits {
+    Limits {
         passes: sizing.models.iter().map(|model| sizing.passes(model, budget)).collect(),
         offloads: vec![Offload::NONE; sizing.models.len()],
         sampler: sizing.sampler(budget),
         predicted: None,
-    };
-    limits.sampler.repacks = repacks(sizing, &limits);
-    limits
-}
-
-/// Whether to sample from a packed copy of the weights. With the sampler's largest pass, it must fit
-/// in the room of the activations, which nothing else uses then.
-fn repacks(sizing: &Sizing, limits: &Limits) -> bool {
-    let pass = sizing.sampler_pass(limits.sampler);
-    let copy = sizing.hardware.footprint().repacked(&sizing.actor().planned.load);
-    sizing.workload.sampling.is_some()
-        && sizing.hardware.has_fast_products
-        && copy.is_some_and(|copy| pass.saturating_add(copy) <= limits.activations())
+    }
 }
 
 fn warn_if_busy(hardware: &Hardware, estimate: u64, summary: &mut Summary) {

@@ -119,7 +119,6 @@ impl Sizing<'_> {
             max_sequences: self.sampled_at_once().max(1),
             max_prefill_tokens: prefill.max(1),
             kv_blocks: self.wanted_blocks().min(fitting as usize).max(self.least_blocks()),
-            repacks: false,
         }
     }
 

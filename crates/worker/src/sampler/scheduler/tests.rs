@@ -176,7 +176,7 @@ proptest! {
             .map(|(id, &(common, own, samples))| request(id, [vec![7; common], vec![id as u32; own]].concat(), samples))
             .collect();
         let kv_blocks = (128 + MAX_TOKENS).div_ceil(BLOCK_TOKENS) + 1 + spare_blocks;
-        let limits = SamplerLimits { max_sequences, max_prefill_tokens, kv_blocks, repacks: false };
+        let limits = SamplerLimits { max_sequences, max_prefill_tokens, kv_blocks };
         let mut passes = 0;
         let (completions, _) = run_with(&requests, limits, mode, |scheduler, _| {
             passes += 1;
@@ -196,7 +196,7 @@ proptest! {
         mode in modes(),
     ) {
         let kv_blocks = (TURNS as usize * (MAX_TOKENS + 40) + 30).div_ceil(BLOCK_TOKENS) + 1 + spare_blocks;
-        let limits = SamplerLimits { max_sequences, max_prefill_tokens, kv_blocks, repacks: false };
+        let limits = SamplerLimits { max_sequences, max_prefill_tokens, kv_blocks };
         let (requests, completions, computed) = run_episodes(&prompts, (dropped, added), limits, mode);
         let discarded = computed - completions.iter().map(|completion| completion.computed).sum::<usize>();
         let stops = completions.iter().filter(|completion| completion.finish == Finish::StopToken);
@@ -208,12 +208,7 @@ proptest! {
 
 #[test]
 fn a_later_turn_computes_only_its_new_tokens() {
-    let limits = SamplerLimits {
-        max_sequences: 4,
-        max_prefill_tokens: 1000,
-        kv_blocks: 200,
-        repacks: false,
-    };
+    let limits = SamplerLimits { max_sequences: 4, max_prefill_tokens: 1000, kv_blocks: 200 };
     let episodes = |mode| run_episodes(&[(40, 3), (50, 3)], (0, 5), limits, mode);
     let (_, completions, computed) = episodes(Mode::InTurn);
     let sampled: usize = completions.iter().map(|completion| completion.tokens.len()).sum();
@@ -247,12 +242,7 @@ fn a_sample_that_is_stopped_early_is_kept_too() {
 fn a_prompt_and_a_common_prefix_are_computed_once() {
     let requests =
         [1, 2].map(|id| request(id, [vec![7; 2 * BLOCK_TOKENS], vec![id as u32; 10]].concat(), 8));
-    let limits = SamplerLimits {
-        max_sequences: 16,
-        max_prefill_tokens: 1000,
-        kv_blocks: 100,
-        repacks: false,
-    };
+    let limits = SamplerLimits { max_sequences: 16, max_prefill_tokens: 1000, kv_blocks: 100 };
     let (completions, computed) = run(&requests, limits, Mode::InTurn);
     let fed_back: usize = completions.iter().map(|completion| completion.tokens.len() - 1).sum();
     assert_eq!(computed, 2 * BLOCK_TOKENS + 2 * 10 + fed_back);
@@ -265,7 +255,7 @@ fn a_prompt_and_a_common_prefix_are_computed_once() {
 
 /// A prompt of 40 tokens takes three passes, and a fourth sample waits.
 const TIGHT: SamplerLimits =
-    SamplerLimits { max_sequences: 3, max_prefill_tokens: 16, kv_blocks: 20, repacks: false };
+    SamplerLimits { max_sequences: 3, max_prefill_tokens: 16, kv_blocks: 20 };
 
 #[test]
 fn tokens_are_reported_only_to_the_requests_that_ask() {

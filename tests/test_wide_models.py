@@ -1,27 +1,12 @@
-"""Models wide enough for Winograd's and Strassen's products. Other CPUs take the plain ones."""
-
-import os
-import re
-from pathlib import Path
+"""Models whose matrices span several tiles and tasks of the CPU's GEMM."""
 
 import pytest
-import torch
 from transformers import AutoModelForSequenceClassification
 
 from support import oracle, tiny
 
 FULL_LENGTH = ["data.max_response_length=24", "rollout.ignore_eos=true"]
 SMALL_PASSES = "rollout.max_num_batched_tokens=256"
-PACKED = "sampling keeps a packed copy of the weights"
-
-
-def gains_from_a_copy():
-    cpu = Path("/proc/cpuinfo").read_text()
-    if "AuthenticAMD" not in cpu or os.environ.get("FERL_PLAIN_PRODUCTS") == "1":
-        return False
-    family = int(re.search(r"cpu family\s*: (\d+)", cpu)[1])
-    instructions = torch.backends.cpu.get_cpu_capability()
-    return {"AVX2": family >= 25, "AVX512": family == 25}.get(instructions, False)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -34,27 +19,15 @@ def test_two_steps_agree_with_transformers(train, tmp_path, family):
         "trainer.total_training_steps=2",
         "trainer.save_freq=1",
     )
-    assert (PACKED in run.err) == gains_from_a_copy()
     actor = oracle.Learner(oracle.load(model))
     for step, weights in enumerate([model, run.model(1)], 1):
         oracle.assert_log_probs(oracle.load(weights), run.samples(step))
         oracle.update_actor(actor, oracle.with_grpo_advantages(run.samples(step)))
         actor.assert_metrics(run.metrics[step], rel=1e-3)
     actor.assert_same_change(oracle.load(run.model()))
-    # So a copy that outlived the update would have shown.
+    # So sampling from the weights of before the update would have shown.
     with pytest.raises(AssertionError, match="not close"):
         oracle.assert_log_probs(oracle.load(model), run.samples(2), atol=0.01)
-
-
-def test_no_copy_is_kept_where_it_would_raise_the_peak(train, tmp_path):
-    model = tiny.write_model(tmp_path / "wide", "qwen2", **tiny.WIDE)
-    run = train(f"model.path={model}", "rollout.max_num_batched_tokens=8192")
-    assert PACKED not in run.err
-    oracle.assert_log_probs(oracle.load(model), run.samples())
-
-
-def test_no_copy_is_announced_for_a_model_too_narrow_to_get_one(train):
-    assert PACKED not in train(*FULL_LENGTH, SMALL_PASSES).err
 
 
 def test_an_on_policy_step_clips_nothing_though_its_passes_differ(train, tmp_path):
