@@ -1,49 +1,9 @@
 use tch::{Kind, Tensor};
 
+use crate::backend::Backend;
 use crate::cuda;
-use crate::route::Route;
-use crate::work::streaming;
-
-/// One step of `torch.optim.AdamW`.
-#[derive(Debug, Clone, Copy)]
-pub struct AdamwStep {
-    pub learning_rate: f64,
-    pub betas: (f64, f64),
-    pub eps: f64,
-    pub weight_decay: f64,
-    /// Counts from 1.
-    pub number: u64,
-    /// Applied to the gradient first, which is how clipping gets in without a pass of its own.
-    pub gradient_scale: f64,
-}
-
-impl AdamwStep {
-    fn decay(&self) -> f64 {
-        1.0 - self.learning_rate * self.weight_decay
-    }
-
-    fn step_size(&self) -> f64 {
-        self.learning_rate / (1.0 - self.betas.0.powf(self.number as f64))
-    }
-
-    fn variance_correction(&self) -> f64 {
-        (1.0 - self.betas.1.powf(self.number as f64)).sqrt().recip()
-    }
-
-    /// As the fused versions take them.
-    pub(crate) fn coefficients(&self) -> [f32; 7] {
-        [
-            self.gradient_scale,
-            1.0 - self.betas.0,
-            1.0 - self.betas.1,
-            self.decay(),
-            self.step_size(),
-            self.variance_correction(),
-            self.eps,
-        ]
-        .map(|value| value as f32)
-    }
-}
+use crate::flops::kernel_span;
+use crate::types::AdamwStep;
 
 /// Updates an f32 weight and its two moments, and leaves the gradient at zero.
 pub fn adamw(
@@ -52,19 +12,19 @@ pub fn adamw(
     moments: &mut [Tensor; 2],
     step: &AdamwStep,
 ) {
-    let _span = streaming("AdamW");
-    match Route::of(weight) {
-        Route::Cpu(isa) => tuned::adamw(isa, weight, gradient, moments, step),
-        Route::Plain => cuda::update::adamw(weight, gradient, moments, step)
+    let _span = kernel_span("AdamW");
+    match Backend::of(weight) {
+        Backend::Cpu(isa) => tuned::adamw(isa, weight, gradient, moments, step),
+        Backend::Plain => cuda::adamw::adamw(weight, gradient, moments, step)
             .unwrap_or_else(|| plain::adamw(weight, gradient, moments, step)),
     }
 }
 
 pub fn sum_of_squares(values: &Tensor) -> f64 {
-    let _span = streaming("gradient norm");
-    match Route::of(values) {
-        Route::Cpu(isa) => tuned::sum_of_squares(isa, values),
-        Route::Plain => cuda::update::sum_of_squares(values)
+    let _span = kernel_span("gradient norm");
+    match Backend::of(values) {
+        Backend::Cpu(isa) => tuned::sum_of_squares(isa, values),
+        Backend::Plain => cuda::adamw::sum_of_squares(values)
             .unwrap_or_else(|| values.square().sum(Kind::Double).double_value(&[])),
     }
 }

@@ -1,19 +1,19 @@
 use tch::Tensor;
 
+use crate::backend::Backend;
 use crate::cpu::with_element;
-use crate::route::Route;
-use crate::work::streaming;
+use crate::flops::kernel_span;
 
 /// `sum += addend`, for contiguous tensors of one shape and dtype that share no memory.
 ///
 /// In decoding, the weights have pushed torch's dispatch out of the cache, and fetching it takes
 /// longer than the sum.
 pub fn add(sum: &mut Tensor, addend: &Tensor) {
-    let _span = streaming("add");
+    let _span = kernel_span("add");
     debug_assert_eq!(sum.size(), addend.size());
-    match Route::of(sum) {
-        Route::Cpu(isa) => with_element!(sum, T => tuned::add::<T>(isa, sum, addend)),
-        Route::Plain => *sum += addend,
+    match Backend::of(sum) {
+        Backend::Cpu(isa) => with_element!(sum, T => tuned::add::<T>(isa, sum, addend)),
+        Backend::Plain => *sum += addend,
     }
 }
 

@@ -6,6 +6,8 @@
 //! does not depend on the rows beside it, except in attention's backward pass.
 //! The versions for a GPU are in [`cuda`].
 //!
+//! Imports run one way: `self_check`, then the operations, `backend`, `cuda`, `types` and `cpu`.
+//!
 //! Shapes: T tokens, D hidden width, I feed-forward width, V vocabulary, H query heads,
 //! G key/value heads, d head width.
 
@@ -14,31 +16,39 @@
 mod adamw;
 mod add;
 mod attention;
+mod backend;
 mod cpu;
 pub mod cuda;
+mod flops;
 mod log_probs;
 mod matmul;
 mod norm;
+mod peak;
 mod qkv;
 mod rope;
-mod route;
 mod sample;
+mod self_check;
 mod swiglu;
 #[cfg(test)]
 mod testing;
-mod work;
+mod types;
 
-pub use adamw::{AdamwStep, adamw, sum_of_squares};
+pub use adamw::{adamw, sum_of_squares};
 pub use attention::{
-    BLOCK_TOKENS, Heads, KvBlocks, Memo, PackedPass, PagedPass, Segment, Span, packed_attention,
-    packed_attention_backward, paged_attention,
+    DecodePass, PackedPass, PagedPass, SavedTensors, packed_attention, packed_attention_backward,
+    paged_attention,
 };
 pub use cpu::{has_bf16_instructions, instruction_set};
-pub use log_probs::{TokenGradient, TokenStats, logits_to_gradient, token_stats};
+pub use flops::operations;
+pub use log_probs::{logits_to_gradient, token_stats};
 pub use matmul::{add_matmul, matmul, matmul_into, project, project_scaled, project_with_bias};
 pub use norm::{add_rms_norm, add_rms_norm_backward, rms_norm, rms_norm_backward};
-pub use qkv::{HeadNorms, Qkv, Rotary, Rotated};
-pub use rope::Rotation;
+pub use peak::peak;
+pub use qkv::{Qkv, Rotated};
 pub use sample::{Draw, Sampled, mask_padding, sample};
+pub use self_check::Verdicts;
 pub use swiglu::{swiglu, swiglu_backward};
-pub use work::{operations, peak};
+pub use types::{
+    AdamwStep, BLOCK_TOKENS, HeadNorms, Heads, KvBlocks, Rotary, Rotation, Segment, Span,
+    TokenGradient, TokenStats,
+};

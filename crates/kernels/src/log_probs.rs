@@ -2,35 +2,17 @@
 
 use tch::Tensor;
 
+use crate::backend::Backend;
 use crate::cuda;
-use crate::route::Route;
-use crate::work::streaming;
-
-/// What `softmax(logits / temperature)` says about one position and its token.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct TokenStats {
-    pub log_prob: f32,
-    pub entropy: f32,
-    /// The sum of the squared probabilities.
-    pub collision: f32,
-    pub(crate) top_logit: f32,
-    /// `ln` of the sum of `exp((logit - top_logit) / temperature)`.
-    pub(crate) log_total: f32,
-}
-
-/// The gradient of the loss with respect to a [`TokenStats`].
-#[derive(Debug, Clone, Copy, Default)]
-pub struct TokenGradient {
-    pub log_prob: f32,
-    pub entropy: f32,
-}
+use crate::flops::kernel_span;
+use crate::types::{TokenGradient, TokenStats};
 
 /// For f32 `logits` [T, V] and one token for each row.
 pub fn token_stats(logits: &Tensor, tokens: &[u32], temperature: f32) -> Vec<TokenStats> {
-    let _span = streaming("log-probs");
-    match Route::of(logits) {
-        Route::Cpu(isa) => tuned::stats(isa, logits, tokens, temperature),
-        Route::Plain => cuda::logits::stats(logits, tokens, temperature)
+    let _span = kernel_span("log-probs");
+    match Backend::of(logits) {
+        Backend::Cpu(isa) => tuned::stats(isa, logits, tokens, temperature),
+        Backend::Plain => cuda::logits::stats(logits, tokens, temperature)
             .unwrap_or_else(|| plain::stats(logits, tokens, temperature)),
     }
 }
@@ -43,10 +25,10 @@ pub fn logits_to_gradient(
     stats: &[TokenStats],
     gradients: &[TokenGradient],
 ) {
-    let _span = streaming("log-probs backward");
-    match Route::of(logits) {
-        Route::Cpu(isa) => tuned::gradient(isa, logits, tokens, temperature, stats, gradients),
-        Route::Plain => cuda::logits::gradient(logits, tokens, temperature, stats, gradients)
+    let _span = kernel_span("log-probs backward");
+    match Backend::of(logits) {
+        Backend::Cpu(isa) => tuned::gradient(isa, logits, tokens, temperature, stats, gradients),
+        Backend::Plain => cuda::logits::gradient(logits, tokens, temperature, stats, gradients)
             .unwrap_or_else(|| plain::gradient(logits, tokens, temperature, stats, gradients)),
     }
 }

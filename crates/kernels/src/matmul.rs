@@ -1,9 +1,9 @@
 use tch::Tensor;
 
+use crate::backend::Backend;
 use crate::cpu::{self, Element, Isa, Mat, MatMut, Store, with_element};
 use crate::cuda;
-use crate::route::Route;
-use crate::work::multiplying;
+use crate::flops::matmul_span;
 
 /// `a b`. Either may be a transposed view.
 pub fn matmul(a: &Tensor, b: &Tensor) -> Tensor {
@@ -14,17 +14,17 @@ pub fn matmul(a: &Tensor, b: &Tensor) -> Tensor {
 
 /// `x w'`. In decoding, a transposed view of each weight would keep the other threads waiting.
 pub fn project(x: &Tensor, w: &Tensor) -> Tensor {
-    let Route::Cpu(isa) = Route::of_product(x) else { return matmul(x, &w.tr()) };
+    let Backend::Cpu(isa) = Backend::of_gemm(x) else { return matmul(x, &w.tr()) };
     let outputs = w.size()[0];
     let mut y = ferl_tensor::empty([x.size()[0], outputs], (x.kind(), x.device()));
-    let _span = multiplying("matmul", x.numel() * outputs as usize);
+    let _span = matmul_span("matmul", x.numel() * outputs as usize);
     tuned(isa, &mut y, x, Right::Transposed(w), Store::Overwrite);
     y
 }
 
 /// `x w' + bias`, which is one launch on a GPU.
 pub fn project_with_bias(x: &Tensor, w: &Tensor, bias: &Tensor) -> Tensor {
-    if cuda::products::has_epilogue(x) {
+    if cuda::gemm::has_epilogue(x) {
         let _span = span(x, &w.tr());
         return bias.addmm(x, &w.tr());
     }
@@ -35,9 +35,9 @@ pub fn project_with_bias(x: &Tensor, w: &Tensor, bias: &Tensor) -> Tensor {
 
 /// `scale * x w'`, which is one launch on a GPU.
 pub fn project_scaled(x: &Tensor, w: &Tensor, scale: f64) -> Tensor {
-    if cuda::products::has_epilogue(x) {
+    if cuda::gemm::has_epilogue(x) {
         let _span = span(x, &w.tr());
-        return cuda::products::scaled_matmul(x, &w.tr(), scale);
+        return cuda::gemm::scaled_matmul(x, &w.tr(), scale);
     }
     project(x, w) * scale
 }
@@ -45,11 +45,11 @@ pub fn project_scaled(x: &Tensor, w: &Tensor, scale: f64) -> Tensor {
 /// `product = a b`, in the dtype of `product`.
 pub fn matmul_into(product: &mut Tensor, a: &Tensor, b: &Tensor) {
     let _span = span(a, b);
-    match Route::of_product(a) {
-        Route::Cpu(isa) => tuned(isa, product, a, Right::Just(b), Store::Overwrite),
-        Route::Plain if product.kind() == a.kind() => drop(a.mm_out(product, b)),
-        Route::Plain => {
-            cuda::products::matmul_into(product, a, b).unwrap_or_else(|| product.copy_(&a.mm(b)))
+    match Backend::of_gemm(a) {
+        Backend::Cpu(isa) => tuned(isa, product, a, Right::Just(b), Store::Overwrite),
+        Backend::Plain if product.kind() == a.kind() => drop(a.mm_out(product, b)),
+        Backend::Plain => {
+            cuda::gemm::matmul_into(product, a, b).unwrap_or_else(|| product.copy_(&a.mm(b)))
         }
     }
 }
@@ -57,9 +57,9 @@ pub fn matmul_into(product: &mut Tensor, a: &Tensor, b: &Tensor) {
 /// `sum += a b`, in the dtype of `sum`.
 pub fn add_matmul(sum: &mut Tensor, a: &Tensor, b: &Tensor) {
     let _span = span(a, b);
-    match Route::of_product(a) {
-        Route::Cpu(isa) => tuned(isa, sum, a, Right::Just(b), Store::Add),
-        Route::Plain => cuda::products::add_matmul(sum, a, b).unwrap_or_else(|| *sum += a.mm(b)),
+    match Backend::of_gemm(a) {
+        Backend::Cpu(isa) => tuned(isa, sum, a, Right::Just(b), Store::Add),
+        Backend::Plain => cuda::gemm::add_matmul(sum, a, b).unwrap_or_else(|| *sum += a.mm(b)),
     }
 }
 
@@ -71,7 +71,7 @@ fn span(a: &Tensor, b: &Tensor) -> ferl_base::trace::Span {
         (false, false) => "matmul, input gradient",
         (false, true) => "matmul",
     };
-    multiplying(name, a.numel() * b.size()[1] as usize)
+    matmul_span(name, a.numel() * b.size()[1] as usize)
 }
 
 /// The right-hand operand of a GEMM.

@@ -1,27 +1,27 @@
 use tch::Tensor;
 
 use crate::add::add;
+use crate::backend::Backend;
 use crate::cpu::with_element;
 use crate::cuda;
-use crate::route::Route;
-use crate::work::streaming;
+use crate::flops::kernel_span;
 
 /// RMS norm of each row of `x` [T, D], times `weight` [D].
 pub fn rms_norm(x: &Tensor, weight: &Tensor, eps: f64) -> Tensor {
-    let _span = streaming("norm");
-    match Route::of(x) {
-        Route::Cpu(isa) => with_element!(x, T => tuned::forward::<T>(isa, x, weight, eps)),
-        Route::Plain => cuda::rows::rms_norm(x, None, weight, eps)
+    let _span = kernel_span("norm");
+    match Backend::of(x) {
+        Backend::Cpu(isa) => with_element!(x, T => tuned::forward::<T>(isa, x, weight, eps)),
+        Backend::Plain => cuda::rows::rms_norm(x, None, weight, eps)
             .unwrap_or_else(|| plain::forward(x, weight, eps)),
     }
 }
 
 /// The gradients of `x` [T, D] and, in f32, of `weight` [D].
 pub fn rms_norm_backward(d_y: &Tensor, x: &Tensor, weight: &Tensor, eps: f64) -> (Tensor, Tensor) {
-    let _span = streaming("norm backward");
-    match Route::of(x) {
-        Route::Cpu(isa) => with_element!(x, T => tuned::backward::<T>(isa, d_y, x, weight, eps)),
-        Route::Plain => cuda::rows::rms_norm_backward(d_y, None, x, weight, eps)
+    let _span = kernel_span("norm backward");
+    match Backend::of(x) {
+        Backend::Cpu(isa) => with_element!(x, T => tuned::backward::<T>(isa, d_y, x, weight, eps)),
+        Backend::Plain => cuda::rows::rms_norm_backward(d_y, None, x, weight, eps)
             .unwrap_or_else(|| plain::backward(d_y, x, weight, eps)),
     }
 }
@@ -54,8 +54,8 @@ pub fn add_rms_norm_backward(
 
 /// Traces a fused launch. The CPU has none, and traces the parts.
 fn on_gpu<T>(x: &Tensor, name: &'static str, launch: impl FnOnce() -> Option<T>) -> Option<T> {
-    let Route::Plain = Route::of(x) else { return None };
-    let _span = streaming(name);
+    let Backend::Plain = Backend::of(x) else { return None };
+    let _span = kernel_span(name);
     launch()
 }
 

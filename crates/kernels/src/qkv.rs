@@ -5,25 +5,11 @@
 
 use tch::Tensor;
 
-use crate::rope::{Rotation, rotate};
-use crate::work::streaming;
-use crate::{Heads, cuda, rms_norm, rms_norm_backward};
-
-/// One layer's rotary embedding, for the tokens of one pass.
-#[derive(Clone, Copy)]
-pub struct Rotary<'a> {
-    pub heads: Heads,
-    pub rotation: &'a Rotation,
-    pub norms: Option<HeadNorms<'a>>,
-}
-
-/// RMS norms of each query head and each key head.
-#[derive(Clone, Copy)]
-pub struct HeadNorms<'a> {
-    /// The queries' and the keys', each [d].
-    pub weights: [&'a Tensor; 2],
-    pub eps: f64,
-}
+use crate::cuda::rope::{Fused, Operands};
+use crate::flops::kernel_span;
+use crate::norm::{rms_norm, rms_norm_backward};
+use crate::rope::rotate;
+use crate::types::{HeadNorms, Rotary};
 
 /// A layer's projections, with what is still to be done to them.
 pub struct Qkv<'a> {
@@ -45,19 +31,28 @@ impl From<&Tensor> for Qkv<'_> {
     }
 }
 
-impl Qkv<'_> {
+impl<'a> Qkv<'a> {
     pub fn rotate(self) -> Rotated {
         let Self { values: mut qkv, rotary } = self;
         let norm_inputs = rotary.map_or_else(Vec::new, |rotary| rotary.forward(&mut qkv));
         Rotated { qkv, norm_inputs }
+    }
+
+    /// The projections, and the operands with which the GPU rotates them as it fills the KV cache.
+    /// Where that kernel cannot, they are rotated here, and the operands rotate nothing.
+    pub(crate) fn defer_rotation(self) -> (Tensor, Operands<'a>) {
+        match self.rotary.and_then(|rotary| Fused::new(&self.values, rotary)) {
+            Some(fused) => (self.values, fused.operands),
+            None => (self.rotate().qkv, Operands::default()),
+        }
     }
 }
 
 impl Rotary<'_> {
     /// Returns the norms' inputs.
     fn forward(self, qkv: &mut Tensor) -> Vec<Tensor> {
-        if let Some(fused) = cuda::rope::Fused::new(qkv, self) {
-            let _span = streaming("RoPE");
+        if let Some(fused) = Fused::new(qkv, self) {
+            let _span = kernel_span("RoPE");
             return fused.forward(qkv);
         }
         let normalise = |(mut columns, weight, eps): (Tensor, &Tensor, f64)| {
@@ -73,8 +68,8 @@ impl Rotary<'_> {
     /// Turns the gradient of `saved.qkv` into that of the projections, in place. Returns the f32
     /// gradients of the norms' weights.
     pub fn backward(self, d_qkv: &mut Tensor, saved: &Rotated) -> Vec<Tensor> {
-        if let Some(fused) = cuda::rope::Fused::new(d_qkv, self) {
-            let _span = streaming("RoPE");
+        if let Some(fused) = Fused::new(d_qkv, self) {
+            let _span = kernel_span("RoPE");
             return fused.backward(d_qkv, &saved.norm_inputs);
         }
         rotate(d_qkv, self.heads.query + self.heads.key_value, &self.rotation.transposed());
@@ -109,6 +104,7 @@ impl Rotary<'_> {
 mod tests {
     use super::*;
     use crate::testing::{assert_close, noise};
+    use crate::types::{Heads, Rotation};
 
     #[test]
     fn the_twin_agrees_with_autograd() {

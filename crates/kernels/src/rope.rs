@@ -1,29 +1,16 @@
 use tch::Tensor;
 
+use crate::backend::Backend;
 use crate::cpu::with_element;
-use crate::route::Route;
-use crate::work::streaming;
-
-/// The rotary angles of each token, as f32 cosines and sines [T, d/2].
-pub struct Rotation {
-    pub cos: Tensor,
-    pub sin: Tensor,
-}
-
-impl Rotation {
-    /// The rotation that carries gradients back through this one.
-    #[must_use]
-    pub fn transposed(&self) -> Self {
-        Self { cos: self.cos.shallow_clone(), sin: -&self.sin }
-    }
-}
+use crate::flops::kernel_span;
+use crate::types::Rotation;
 
 /// Rotates the first `heads` heads of each row of `x` in place, pairing value i with i + d/2.
 pub fn rotate(x: &mut Tensor, heads: usize, rotation: &Rotation) {
-    let _span = streaming("RoPE");
-    match Route::of(x) {
-        Route::Cpu(isa) => with_element!(x, T => tuned::rotate::<T>(isa, x, heads, rotation)),
-        Route::Plain => plain::rotate(x, heads, rotation),
+    let _span = kernel_span("RoPE");
+    match Backend::of(x) {
+        Backend::Cpu(isa) => with_element!(x, T => tuned::rotate::<T>(isa, x, heads, rotation)),
+        Backend::Plain => plain::rotate(x, heads, rotation),
     }
 }
 

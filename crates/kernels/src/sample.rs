@@ -3,10 +3,10 @@ mod padding;
 use tch::{Device, Kind, Tensor};
 
 pub use self::padding::mask_padding;
+use crate::backend::Backend;
 use crate::cuda;
+use crate::flops::kernel_span;
 use crate::log_probs::column;
-use crate::route::Route;
-use crate::work::streaming;
 
 /// How to choose one token. Tokens that tie at a top-k or top-p boundary are all kept.
 #[derive(Debug, Clone, Copy)]
@@ -90,16 +90,16 @@ const LARGEST_VOCABULARY: i64 = 1 << 24;
 /// The i64 `padding_ids` [P] are never drawn, and are left [masked](mask_padding) in `logits`. A
 /// token is in the vocabulary even if the logits are not finite.
 pub fn sample(logits: &mut Tensor, draws: &Tensor, padding_ids: Option<&Tensor>) -> Tensor {
-    let _span = streaming("sample");
+    let _span = kernel_span("sample");
     assert!(logits.size()[1] <= LARGEST_VOCABULARY);
     if draws.numel() == 0 {
         return ferl_tensor::empty([0, 3], (Kind::Float, logits.device()));
     }
     cuda::logits::sample(logits, draws, padding_ids).unwrap_or_else(|| {
         let draws = Draw::read(draws);
-        let draw = |logits: &Tensor| match Route::of(logits) {
-            Route::Cpu(isa) => tuned::sample(isa, logits, &draws),
-            Route::Plain => plain::sample(logits, &draws),
+        let draw = |logits: &Tensor| match Backend::of(logits) {
+            Backend::Cpu(isa) => tuned::sample(isa, logits, &draws),
+            Backend::Plain => plain::sample(logits, &draws),
         };
         let sampled = match padding_ids {
             Some(ids) => padding::draw_without(ids, logits, &draws, draw),

@@ -1,25 +1,25 @@
 use tch::Tensor;
 
+use crate::backend::Backend;
 use crate::cpu::with_element;
 use crate::cuda;
-use crate::route::Route;
-use crate::work::streaming;
+use crate::flops::kernel_span;
 
 /// `silu(gate) * up` [T, I], from the two side by side in `gate_up` [T, 2I].
 pub fn swiglu(gate_up: &Tensor) -> Tensor {
-    let _span = streaming("SwiGLU");
-    match Route::of(gate_up) {
-        Route::Cpu(isa) => with_element!(gate_up, T => tuned::forward::<T>(isa, gate_up)),
-        Route::Plain => cuda::rows::swiglu(gate_up).unwrap_or_else(|| plain::forward(gate_up)),
+    let _span = kernel_span("SwiGLU");
+    match Backend::of(gate_up) {
+        Backend::Cpu(isa) => with_element!(gate_up, T => tuned::forward::<T>(isa, gate_up)),
+        Backend::Plain => cuda::rows::swiglu(gate_up).unwrap_or_else(|| plain::forward(gate_up)),
     }
 }
 
 /// The gradient of `gate_up` [T, 2I], from that of the output [T, I].
 pub fn swiglu_backward(d_y: &Tensor, gate_up: &Tensor) -> Tensor {
-    let _span = streaming("SwiGLU backward");
-    match Route::of(gate_up) {
-        Route::Cpu(isa) => with_element!(gate_up, T => tuned::backward::<T>(isa, d_y, gate_up)),
-        Route::Plain => cuda::rows::swiglu_backward(d_y, gate_up)
+    let _span = kernel_span("SwiGLU backward");
+    match Backend::of(gate_up) {
+        Backend::Cpu(isa) => with_element!(gate_up, T => tuned::backward::<T>(isa, d_y, gate_up)),
+        Backend::Plain => cuda::rows::swiglu_backward(d_y, gate_up)
             .unwrap_or_else(|| plain::backward(d_y, gate_up)),
     }
 }

@@ -1,7 +1,8 @@
 //! One decoder layer.
 
 use ferl_kernels::{
-    HeadNorms, Heads, Memo, PackedPass, Qkv, Rotary, Rotated, Rotation, swiglu, swiglu_backward,
+    HeadNorms, Heads, PackedPass, Qkv, Rotary, Rotated, Rotation, SavedTensors, swiglu,
+    swiglu_backward,
 };
 use tch::Tensor;
 
@@ -25,7 +26,7 @@ pub(crate) struct Block {
 }
 
 /// What a block's backward pass reads. Whatever is cheap to compute again is left out.
-pub(crate) struct Activations<Saved = (Rotated, Memo)> {
+pub(crate) struct Activations<Saved = (Rotated, SavedTensors)> {
     pub input: Tensor,
     /// Whatever attention keeps.
     attention: Saved,
@@ -143,14 +144,15 @@ impl Block {
         keep: Option<&Tensor>,
         attention: &PackedPass,
     ) -> Tensor {
-        let Activations { input, attention: (rotated, memo), attended, middle, gate_up } = saved;
+        let Activations { input, attention: (rotated, saved_attention), attended, middle, gate_up } =
+            saved;
         let d_gate_up = swiglu_backward(&self.down.backward(d_output, &swiglu(&gate_up)), &gate_up);
         let d_normed = self.gate_up.backward(&d_gate_up, &self.feed_forward_norm.forward(&middle));
         let d_middle = self.feed_forward_norm.backward(&d_normed, Some(d_output), &middle);
 
         let rows = input.size()[0];
         let d_attended = restored(self.attention_output.backward(&d_middle, &attended), keep, rows);
-        let mut d_qkv = attention.backward(&d_attended, &rotated.qkv, &memo);
+        let mut d_qkv = attention.backward(&d_attended, &rotated.qkv, &saved_attention);
         let d_weights = self.rotary(rotation).backward(&mut d_qkv, &rotated);
         for (norm, d_weight) in self.query_key_norms.iter_mut().zip(d_weights) {
             norm.add_gradient(d_weight);

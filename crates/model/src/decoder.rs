@@ -240,8 +240,8 @@ impl Model {
     ) -> Activations {
         self.blocks[layer].activate(x, &pass.rotation, pass.keep(layer), |qkv| {
             let rotated = qkv.rotate();
-            let (output, memo) = attention.attend(&rotated.qkv);
-            (output, (rotated, memo))
+            let (output, saved_attention) = attention.attend(&rotated.qkv);
+            (output, (rotated, saved_attention))
         })
     }
 

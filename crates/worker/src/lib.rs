@@ -1,18 +1,18 @@
 //! The sampler and the learner, on one device and one worker's share of each model.
 
-mod free;
-mod held;
+mod free_memory;
 mod learner;
+mod loaded;
 mod local;
 mod logits;
 pub mod machine;
 pub mod memory;
 mod meter;
 mod offload;
+mod oom;
 mod phase;
 mod sampler;
-mod shortage;
 pub mod timing;
 
-pub use held::{export, weights_folder};
+pub use loaded::{export, weights_folder};
 pub use local::LocalWorker;

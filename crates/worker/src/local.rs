@@ -9,7 +9,7 @@ use ferl_protocol::{
     Failure, Load, Reply, Request, Role, Score, Scores, Update, Updated, Worker, WorkerSpec,
 };
 
-use crate::held::Held;
+use crate::loaded::LoadedModel;
 use crate::logits::Logits;
 use crate::machine;
 use crate::meter::Meter;
@@ -29,14 +29,14 @@ pub struct LocalWorker {
     /// `None` on a CPU.
     phases: Option<Phases>,
     /// Why it left a pass in which the other workers of its replica may still wait.
-    out_of_step: Option<Error>,
+    out_of_sync: Option<Error>,
 }
 
 #[derive(Default)]
-struct Models(BTreeMap<Role, Held>);
+struct Models(BTreeMap<Role, LoadedModel>);
 
 impl Models {
-    fn get(&mut self, role: Role) -> Result<&mut Held> {
+    fn get(&mut self, role: Role) -> Result<&mut LoadedModel> {
         self.0.get_mut(&role).ok_or_else(|| Self::missing(role))
     }
 
@@ -72,13 +72,13 @@ impl LocalWorker {
             meter: Meter::new(),
             phases: gpu.clone().ok().flatten().map(|gpu| Phases::new(gpu, planned)),
             gpu,
-            out_of_step: None,
+            out_of_sync: None,
         }
     }
 
     fn handle(&mut self, request: Request) -> Result<Reply> {
         // The driver queues these ahead, and their exchanges would pair with those of the last pass.
-        if let (Some(error), Request::Sample {}) = (&self.out_of_step, &request) {
+        if let (Some(error), Request::Sample {}) = (&self.out_of_sync, &request) {
             return Err(error.clone());
         }
         let _entered = self.gpu.clone()?.map(|gpu| gpu.enter());
@@ -144,7 +144,7 @@ impl LocalWorker {
         if let Some(phases) = &mut self.phases {
             phases.enter(
                 phase,
-                self.models.0.iter_mut().map(|(&role, held)| (role, &mut held.offloaded)),
+                self.models.0.iter_mut().map(|(&role, loaded)| (role, &mut loaded.offloaded)),
             );
         }
     }
@@ -173,13 +173,13 @@ impl LocalWorker {
             self.sampler.padding = Padding::new(&load.padding_ids, self.placement.device);
         }
         let shared = load.shares_with.map(|other| self.models.get(other)).transpose()?;
-        let held = Held::load(
+        let loaded = LoadedModel::load(
             load,
             self.peers.clone(),
             self.placement,
-            shared.map(|held| &mut held.model),
+            shared.map(|loaded| &mut loaded.model),
         )?;
-        self.models.0.insert(role, held);
+        self.models.0.insert(role, loaded);
         Ok(())
     }
 
@@ -231,7 +231,7 @@ impl LocalWorker {
             Error::internal(subject, text)
         };
         if self.peers.size(Group::Tensor) > 1 {
-            self.out_of_step = Some(error.clone());
+            self.out_of_sync = Some(error.clone());
         }
         Err(Failure::Own(error))
     }

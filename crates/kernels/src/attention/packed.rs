@@ -3,43 +3,19 @@ use std::ops::Range;
 use ferl_base::trace;
 use tch::{Kind, Tensor};
 
-use super::{Heads, packed_tuned, plain};
-use crate::cpu::pieces;
-use crate::route::Route;
-use crate::work::multiplying;
+use super::{packed_tuned, plain};
+use crate::backend::Backend;
+use crate::flops::matmul_span;
+use crate::types::{Heads, Segment};
 
-/// A run of packed tokens. Each sees all of `prefix`, and its own run up to itself.
-///
-/// A pack's segments are in order and cover every row. Several may name the same prefix, which is
-/// how a prompt is computed once for all its responses.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Segment {
-    pub rows: Range<usize>,
-    pub prefix: Vec<Range<usize>>,
+/// The rows that the last token of `segment` sees, as an index on the device of `beside`.
+fn context_index(segment: &Segment, beside: &Tensor) -> Tensor {
+    let rows: Vec<i64> = segment.context().flatten().map(|row| row as i64).collect();
+    ferl_tensor::vector(&rows, beside.device())
 }
 
-impl Segment {
-    /// The same attention in segments of at most `most` rows.
-    pub(super) fn split(&self, most: usize) -> impl Iterator<Item = Segment> {
-        pieces(self.rows.clone(), most).map(|rows| {
-            let earlier = Some(self.rows.start..rows.start).filter(|range| !range.is_empty());
-            Segment { rows, prefix: self.prefix.iter().cloned().chain(earlier).collect() }
-        })
-    }
-
-    /// The rows that the last token sees, in order.
-    pub(crate) fn context(&self) -> impl Iterator<Item = Range<usize>> {
-        self.prefix.iter().chain([&self.rows]).cloned()
-    }
-
-    fn context_index(&self, beside: &Tensor) -> Tensor {
-        let rows: Vec<i64> = self.context().flatten().map(|row| row as i64).collect();
-        ferl_tensor::vector(&rows, beside.device())
-    }
-
-    fn of(&self, x: &Tensor) -> Tensor {
-        x.narrow(0, self.rows.start as i64, self.rows.len() as i64)
-    }
+fn rows_of(segment: &Segment, x: &Tensor) -> Tensor {
+    x.narrow(0, segment.rows.start as i64, segment.rows.len() as i64)
 }
 
 /// Those of one product over every query and each key that it sees. The forward pass has two such
@@ -53,19 +29,19 @@ fn multiply_adds(heads: Heads, segments: &[Segment]) -> usize {
 }
 
 pub(super) fn forward_span(heads: Heads, segments: &[Segment]) -> trace::Span {
-    multiplying("attention", 2 * multiply_adds(heads, segments))
+    matmul_span("attention", 2 * multiply_adds(heads, segments))
 }
 
 pub(super) fn backward_span(heads: Heads, segments: &[Segment]) -> trace::Span {
-    multiplying("attention backward", 5 * multiply_adds(heads, segments))
+    matmul_span("attention backward", 5 * multiply_adds(heads, segments))
 }
 
 /// The attention output [T, H d].
 pub fn packed_attention(qkv: &Tensor, heads: Heads, segments: &[Segment]) -> Tensor {
     let _span = forward_span(heads, segments);
-    match Route::of(qkv) {
-        Route::Cpu(isa) => packed_tuned::forward(isa, qkv, heads, segments),
-        Route::Plain => plain_forward(qkv, heads, segments),
+    match Backend::of(qkv) {
+        Backend::Cpu(isa) => packed_tuned::forward(isa, qkv, heads, segments),
+        Backend::Plain => plain_forward(qkv, heads, segments),
     }
 }
 
@@ -77,9 +53,9 @@ pub fn packed_attention_backward(
     segments: &[Segment],
 ) -> Tensor {
     let _span = backward_span(heads, segments);
-    match Route::of(qkv) {
-        Route::Cpu(isa) => packed_tuned::backward(isa, d_y, qkv, heads, segments),
-        Route::Plain => plain_backward(d_y, qkv, heads, segments),
+    match Backend::of(qkv) {
+        Backend::Cpu(isa) => packed_tuned::backward(isa, d_y, qkv, heads, segments),
+        Backend::Plain => plain_backward(d_y, qkv, heads, segments),
     }
 }
 
@@ -87,9 +63,9 @@ fn plain_forward(qkv: &Tensor, heads: Heads, segments: &[Segment]) -> Tensor {
     let [q, k, v] = plain::split(qkv, heads);
     let outputs: Vec<Tensor> = (segments.iter().flat_map(|segment| segment.split(plain::QUERIES)))
         .map(|piece| {
-            let context = piece.context_index(qkv);
+            let context = context_index(&piece, qkv);
             plain::attend(
-                &piece.of(&q),
+                &rows_of(&piece, &q),
                 &k.index_select(0, &context),
                 &v.index_select(0, &context),
                 heads,
@@ -104,10 +80,11 @@ fn plain_backward(d_y: &Tensor, qkv: &Tensor, heads: Heads, segments: &[Segment]
     let ([q, k, v], [d_q, mut d_k, mut d_v]) =
         (plain::split(qkv, heads), plain::split(&d_qkv, heads));
     for piece in segments.iter().flat_map(|segment| segment.split(plain::QUERIES)) {
-        let context = piece.context_index(qkv);
+        let context = context_index(&piece, qkv);
         let (k, v) = (k.index_select(0, &context), v.index_select(0, &context));
-        let parts = plain::attend_backward(&piece.of(d_y), &piece.of(&q), &k, &v, heads);
-        piece.of(&d_q).copy_(&parts[0]);
+        let parts =
+            plain::attend_backward(&rows_of(&piece, d_y), &rows_of(&piece, &q), &k, &v, heads);
+        rows_of(&piece, &d_q).copy_(&parts[0]);
         let _ = (d_k.index_add_(0, &context, &parts[1]), d_v.index_add_(0, &context, &parts[2]));
     }
     d_qkv.to_kind(qkv.kind())

@@ -1,81 +1,29 @@
-use std::ops::Range;
+use tch::Tensor;
 
-use tch::{Device, Kind, Tensor};
-
-use super::Heads;
-use super::paged_tuned::{self, Plan};
+use super::paged_tuned::{self, Schedule};
+use crate::backend::Backend;
 use crate::cpu::{Isa, with_element};
-use crate::route::Route;
-use crate::work::multiplying;
-
-/// B: the tokens in one block of the cache.
-pub const BLOCK_TOKENS: usize = 32;
-
-/// The keys and values of every layer, in blocks that sequences own or share.
-pub struct KvBlocks {
-    /// [blocks, layers, G, d, B]: by feature, so that a block's scores are one small product.
-    pub(crate) keys: Tensor,
-    /// [blocks, layers, G, B, d].
-    pub(crate) values: Tensor,
-    pub(crate) heads: Heads,
-}
-
-impl KvBlocks {
-    pub fn new(blocks: usize, layers: usize, heads: Heads, options: (Kind, Device)) -> Self {
-        let [blocks, layers, groups, width, tokens] =
-            [blocks, layers, heads.key_value, heads.width, BLOCK_TOKENS].map(|n| n as i64);
-        Self {
-            keys: ferl_tensor::empty([blocks, layers, groups, width, tokens], options),
-            values: ferl_tensor::empty([blocks, layers, groups, tokens, width], options),
-            heads,
-        }
-    }
-
-    /// Fills the pool with noise, for timing passes whose prompts were never computed.
-    pub fn randomise(&mut self) {
-        let _ = (self.keys.normal_(0.0, 1.0), self.values.normal_(0.0, 1.0));
-    }
-
-    pub fn copy_block(&mut self, from: u32, to: u32) {
-        for cache in [&self.keys, &self.values] {
-            cache.get(to.into()).copy_(&cache.get(from.into()));
-        }
-    }
-}
-
-/// One sequence's new tokens, which are consecutive rows of `qkv`.
-#[derive(Debug, Clone)]
-pub struct Span<'a> {
-    pub positions: Range<usize>,
-    /// The block of each `BLOCK_TOKENS` positions, from position 0.
-    pub blocks: &'a [u32],
-}
-
-impl Span<'_> {
-    /// The block and the place in it of each new token.
-    pub(crate) fn slots(&self) -> impl Iterator<Item = (usize, usize)> {
-        self.positions.clone().map(|p| (self.blocks[p / BLOCK_TOKENS] as usize, p % BLOCK_TOKENS))
-    }
-}
+use crate::flops::matmul_span;
+use crate::types::{Heads, KvBlocks, Span};
 
 pub(super) fn trace_span(heads: Heads, spans: &[Span]) -> ferl_base::trace::Span {
     let scores = spans.iter().map(|span| heads.multiply_adds(span.positions.clone()));
-    multiplying("paged attention", 2 * scores.sum::<usize>())
+    matmul_span("paged attention", 2 * scores.sum::<usize>())
 }
 
 /// Stores the new keys and values in `cache`, then attends to it. Returns [T, H d].
 ///
 /// All are stored before any is read, so a span may use blocks that another fills in this call.
 pub fn paged_attention(qkv: &Tensor, cache: &mut KvBlocks, layer: usize, spans: &[Span]) -> Tensor {
-    let tuned = tuned_plan(cache, spans);
+    let tuned = tuned_schedule(cache, spans);
     attend(qkv, cache, layer, spans, tuned.as_ref())
 }
 
 /// `None` where the plain version must serve.
-pub(super) fn tuned_plan(cache: &KvBlocks, spans: &[Span]) -> Option<(Isa, Plan)> {
-    match Route::of(&cache.keys) {
-        Route::Cpu(isa) => Some((isa, Plan::new(spans, cache.heads))),
-        Route::Plain => None,
+pub(super) fn tuned_schedule(cache: &KvBlocks, spans: &[Span]) -> Option<(Isa, Schedule)> {
+    match Backend::of(&cache.keys) {
+        Backend::Cpu(isa) => Some((isa, Schedule::new(spans, cache.heads))),
+        Backend::Plain => None,
     }
 }
 
@@ -84,11 +32,11 @@ pub(super) fn attend(
     cache: &mut KvBlocks,
     layer: usize,
     spans: &[Span],
-    tuned: Option<&(Isa, Plan)>,
+    tuned: Option<&(Isa, Schedule)>,
 ) -> Tensor {
     let _span = trace_span(cache.heads, spans);
-    let Some((isa, plan)) = tuned else { return plain::attend(qkv, cache, layer, spans) };
-    with_element!(qkv, T => paged_tuned::attend::<T>(*isa, qkv, cache, layer, spans, plan))
+    let Some((isa, schedule)) = tuned else { return plain::attend(qkv, cache, layer, spans) };
+    with_element!(qkv, T => paged_tuned::attend::<T>(*isa, qkv, cache, layer, spans, schedule))
 }
 
 mod plain {
@@ -130,12 +78,14 @@ mod plain {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use tch::{Device, Kind};
 
-    use super::super::{Segment, packed_attention};
+    use super::super::packed_attention;
     use super::*;
     use crate::testing::{
         assert_close, assert_rounded, bf16, coarse_noise, noise, seeded, with_threads,
     };
+    use crate::types::{BLOCK_TOKENS, Segment};
 
     /// Feeds two sequences whose blocks interleave, `step` tokens of each at a time.
     fn in_steps(isa: Option<Isa>, qkv: &Tensor, heads: Heads, step: usize) -> Tensor {
@@ -148,7 +98,7 @@ mod tests {
                     qkv.narrow(1, positions.start as i64, positions.len() as i64).flatten(0, 1);
                 let spans = [&[7, 0, 5, 2], &[1, 6, 3, 4]]
                     .map(|blocks| Span { positions: positions.clone(), blocks });
-                let tuned = isa.map(|isa| (isa, Plan::new(&spans, heads)));
+                let tuned = isa.map(|isa| (isa, Schedule::new(&spans, heads)));
                 attend(&new, &mut cache, 1, &spans, tuned.as_ref()).unflatten(0, [2, -1])
             })
             .collect();

@@ -5,19 +5,19 @@ use std::ops::Range;
 use tch::Tensor;
 
 use super::softmax::causal_softmax;
-use super::{BLOCK_TOKENS, Heads, KvBlocks, Span};
 use crate::cpu::{
-    Ahead, Element, Isa, Mat, MatMut, Store, convert, for_each, multiply_fetching, pieces, threads,
-    values, values_mut, with_scratch,
+    Element, Isa, Mat, MatMut, Prefetcher, Store, convert, for_each, multiply_fetching, pieces,
+    threads, values, values_mut, with_scratch,
 };
+use crate::types::{BLOCK_TOKENS, Heads, KvBlocks, Span};
 
 /// The tasks of a pass, which are the same in every layer.
-pub struct Plan {
+pub struct Schedule {
     batches: Vec<Batch>,
     heads_in_a_task: usize,
 }
 
-impl Plan {
+impl Schedule {
     pub fn new(spans: &[Span], heads: Heads) -> Self {
         let batches = Batch::all(spans, heads);
         Self { heads_in_a_task: heads_in_a_task(&batches, heads), batches }
@@ -166,10 +166,10 @@ impl Batch {
 /// Decoding waits for memory, which delivers a block's heads faster together than apart. So a task
 /// takes them all, if its scores stay in the cache and the threads can still share the work evenly.
 fn heads_in_a_task(batches: &[Batch], heads: Heads) -> usize {
-    const MOST_SCORES: usize = 1 << 16;
+    const MAX_SCORES: usize = 1 << 16;
     let reads: usize = batches.iter().map(|batch| batch.reads.len()).sum();
     let is_small = |batch: &Batch| {
-        batch.tokens.len() * heads.query * batch.longest() <= MOST_SCORES
+        batch.tokens.len() * heads.query * batch.longest() <= MAX_SCORES
             && 3 * threads() * batch.reads.len() <= 2 * reads
     };
     let are_enough = batches.len() >= 2 * threads();
@@ -195,7 +195,7 @@ impl<'a, T: Element> Head<'a, T> {
 }
 
 fn as_floats<'a, T: Element>(isa: Isa, block: Mat<'a, T>, buffer: &'a mut [f32]) -> Mat<'a> {
-    T::floats(block).unwrap_or_else(|| {
+    block.as_f32().unwrap_or_else(|| {
         convert(isa, MatMut::new(buffer, block.height(), block.width()), block, Store::Overwrite);
         Mat::new(buffer, block.height(), block.width())
     })
@@ -207,7 +207,7 @@ pub fn attend<T: Element>(
     cache: &mut KvBlocks,
     layer: usize,
     spans: &[Span],
-    plan: &Plan,
+    schedule: &Schedule,
 ) -> Tensor {
     let heads = cache.heads;
     let mut output =
@@ -222,14 +222,14 @@ pub fn attend<T: Element>(
         .map(|head| [keys, values].map(|all| all.cols(head * head_len..(head + 1) * head_len)))
         .map(|[keys, values]| Head { keys, values, width: heads.width })
         .collect();
-    let task_width = plan.heads_in_a_task * heads.group_width();
+    let task_width = schedule.heads_in_a_task * heads.group_width();
     // By head first: neighbouring tasks are then of one prompt, and find it in the CPU's cache.
     let mut rest = MatMut::of(&mut output);
     let mut tasks = Vec::new();
-    for (index, cache) in cache.chunks(plan.heads_in_a_task).enumerate() {
+    for (index, cache) in cache.chunks(schedule.heads_in_a_task).enumerate() {
         let (mut y, q) =
             (rest.take_cols(task_width), qkv.cols(index * task_width..(index + 1) * task_width));
-        for batch in &plan.batches {
+        for batch in &schedule.batches {
             let rows = batch.tokens.clone();
             tasks.push((batch, y.take_rows(rows.len()), q.rows(rows), cache));
         }
@@ -268,7 +268,7 @@ fn store<T: Element>(qkv: Mat<T>, cache: &mut KvBlocks, layer: usize, spans: &[S
     for_each(tasks, |(mut part, new, is_column)| {
         for (row, &(block, place)) in slots.iter().enumerate() {
             if let Some(&(block, place)) = slots.get(row + LEAD) {
-                Ahead::claim(slot(part.row(block), place, is_column));
+                Prefetcher::fetch_to_write(slot(part.row(block), place, is_column));
             }
             let (mut slot, new) = (slot(part.row(block), place, is_column), new.row(row));
             match is_column {

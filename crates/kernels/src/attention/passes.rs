@@ -2,40 +2,41 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::{Heads, KvBlocks, Segment, Span, packed, paged, paged_tuned};
-use crate::Qkv;
+use super::{packed, paged, paged_tuned};
 use crate::cpu::Isa;
 use crate::cuda::{self, flash};
+use crate::qkv::Qkv;
+use crate::types::{Heads, KvBlocks, Segment, Span};
 
 /// [`packed_attention`](super::packed_attention) and its backward pass.
 pub struct PackedPass<'a> {
     heads: Heads,
     segments: &'a [Segment],
-    flash: Option<flash::Plan>,
+    flash: Option<flash::Varlen>,
 }
 
 /// What the backward pass of one layer's attention needs beside `qkv`.
 #[derive(Default)]
-pub struct Memo(Option<flash::Saved>);
+pub struct SavedTensors(Option<flash::Saved>);
 
 impl<'a> PackedPass<'a> {
     pub fn new(heads: Heads, segments: &'a [Segment], options: (Kind, Device)) -> Self {
-        Self { heads, segments, flash: flash::Plan::new(heads, segments, options) }
+        Self { heads, segments, flash: flash::Varlen::new(heads, segments, options) }
     }
 
     /// The backward pass reads the [rotated](Qkv::rotate) projections.
-    pub fn attend<'b>(&self, qkv: impl Into<Qkv<'b>>) -> (Tensor, Memo) {
+    pub fn attend<'b>(&self, qkv: impl Into<Qkv<'b>>) -> (Tensor, SavedTensors) {
         let qkv = &qkv.into().rotate().qkv;
         let Some(flash) = &self.flash else {
-            return (packed::packed_attention(qkv, self.heads, self.segments), Memo(None));
+            return (packed::packed_attention(qkv, self.heads, self.segments), SavedTensors(None));
         };
         let _span = packed::forward_span(self.heads, self.segments);
         let saved = flash.forward(qkv);
-        (saved.output.shallow_clone(), Memo(Some(saved)))
+        (saved.output.shallow_clone(), SavedTensors(Some(saved)))
     }
 
-    pub fn backward(&self, d_y: &Tensor, qkv: &Tensor, memo: &Memo) -> Tensor {
-        let (Some(flash), Some(saved)) = (&self.flash, &memo.0) else {
+    pub fn backward(&self, d_y: &Tensor, qkv: &Tensor, saved: &SavedTensors) -> Tensor {
+        let (Some(flash), Some(saved)) = (&self.flash, &saved.0) else {
             return packed::packed_attention_backward(d_y, qkv, self.heads, self.segments);
         };
         let _span = packed::backward_span(self.heads, self.segments);
@@ -46,16 +47,16 @@ impl<'a> PackedPass<'a> {
 /// [`Qkv::rotate`], and then [`paged_attention`](super::paged_attention).
 pub struct PagedPass<'a> {
     spans: &'a [Span<'a>],
-    plan: Option<cuda::paged::Plan>,
-    tuned: Option<(Isa, paged_tuned::Plan)>,
+    on_gpu: Option<cuda::paged::Metadata>,
+    tuned: Option<(Isa, paged_tuned::Schedule)>,
 }
 
 impl<'a> PagedPass<'a> {
     pub fn new(cache: &KvBlocks, spans: &'a [Span<'a>]) -> Self {
         Self {
             spans,
-            plan: cuda::paged::Plan::new(cache, spans),
-            tuned: paged::tuned_plan(cache, spans),
+            on_gpu: cuda::paged::Metadata::new(cache, spans),
+            tuned: paged::tuned_schedule(cache, spans),
         }
     }
 
@@ -66,10 +67,37 @@ impl<'a> PagedPass<'a> {
         layer: usize,
     ) -> Tensor {
         let qkv = qkv.into();
-        let Some(plan) = &self.plan else {
+        let Some(on_gpu) = &self.on_gpu else {
             return paged::attend(&qkv.rotate().qkv, cache, layer, self.spans, self.tuned.as_ref());
         };
         let _span = paged::trace_span(cache.heads, self.spans);
-        plan.attend(qkv, cache, layer)
+        let (qkv, rotation) = qkv.defer_rotation();
+        on_gpu.attend(&qkv, &rotation, cache, layer)
+    }
+}
+
+/// Paged attention on a GPU for a fixed number of decoding rows, whose launches a CUDA graph can
+/// record: from pass to pass only the content of one buffer changes. Rows beyond those of the spans
+/// store nothing.
+pub struct DecodePass(cuda::paged::Launches);
+
+impl DecodePass {
+    /// Before each pass, the caller copies into `queries` what
+    /// [`BlockTables::describe`](cuda::BlockTables::describe) returns. `None` without the GPU's
+    /// attention kernel.
+    pub fn new(cache: &KvBlocks, queries: Tensor) -> Option<Self> {
+        cuda::paged::Launches::for_decoding(cache, queries).map(Self)
+    }
+
+    /// As [`PagedPass::attend`], on the spans that were last described.
+    pub fn attend<'a>(
+        &self,
+        qkv: impl Into<Qkv<'a>>,
+        cache: &mut KvBlocks,
+        layer: usize,
+    ) -> Tensor {
+        let (qkv, rotation) = qkv.into().defer_rotation();
+        self.0.store(&qkv, &rotation, cache, layer);
+        self.0.attend(&qkv, cache, layer)
     }
 }

@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::Heads;
+use crate::types::Heads;
 
 /// Queries that are scored at once, so that no tokens x tokens buffer exists.
 pub const QUERIES: usize = 256;

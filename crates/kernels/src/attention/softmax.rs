@@ -1,7 +1,7 @@
 //! The CPU's softmax of attention scores, and its gradient.
 
-use super::Heads;
 use crate::cpu::{Isa, Mat, MatMut, lanes};
+use crate::types::Heads;
 
 /// Of padded scores whose rows are the last of `keys` tokens, with one for each head of a group.
 pub fn causal_softmax(isa: Isa, scores: &mut MatMut, keys: usize, heads: Heads) {

@@ -2,8 +2,6 @@
 
 use tch::Kind;
 
-use super::matrix::{Mat, MatMut};
-
 /// A matrix multiplication steps through its depth in 32-bit *words*: one f32, or two bf16 that are
 /// neighbours in depth. Words are moved about as f32, so one packing code serves both.
 pub(crate) trait Element: Copy + Send + Sync + 'static {
@@ -16,13 +14,6 @@ pub(crate) trait Element: Copy + Send + Sync + 'static {
     fn narrow(value: f32) -> Self;
     /// The word that starts with `first`, and has `second` if there is room.
     fn word(first: Self, second: Self) -> f32;
-    /// The same memory, if it is f32.
-    fn floats(_: Mat<Self>) -> Option<Mat<f32>> {
-        None
-    }
-    fn floats_mut(_: MatMut<Self>) -> Option<MatMut<f32>> {
-        None
-    }
 }
 
 impl Element for f32 {
@@ -42,16 +33,6 @@ impl Element for f32 {
     #[inline(always)]
     fn word(first: Self, _: Self) -> f32 {
         first
-    }
-
-    #[inline(always)]
-    fn floats(matrix: Mat) -> Option<Mat> {
-        Some(matrix)
-    }
-
-    #[inline(always)]
-    fn floats_mut(matrix: MatMut) -> Option<MatMut> {
-        Some(matrix)
     }
 }
 

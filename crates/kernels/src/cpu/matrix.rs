@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::element::Element;
 
@@ -83,6 +83,21 @@ impl<'a, T: Element> Mat<'a, T> {
             col_stride: col_stride as usize,
             borrow: PhantomData,
         }
+    }
+
+    /// The same view, if `T` is f32.
+    #[inline(always)]
+    pub fn as_f32(self) -> Option<Mat<'a>> {
+        let Self { data, rows, cols, row_stride, col_stride, .. } = self;
+        let (data, borrow) = (data.cast(), PhantomData);
+        matches!(T::KIND, Kind::Float).then_some(Mat {
+            data,
+            rows,
+            cols,
+            row_stride,
+            col_stride,
+            borrow,
+        })
     }
 
     /// The same memory as rows of [words](Element), if it is laid out as such.
@@ -171,6 +186,12 @@ impl<'a, T: Element> MatMut<'a, T> {
         let view = Mat::of(tensor);
         assert!(view.col_stride == 1 && (view.rows <= 1 || view.row_stride >= view.cols));
         Self(view, PhantomData)
+    }
+
+    /// The same view, if `T` is f32.
+    #[inline(always)]
+    pub fn into_f32(self) -> Option<MatMut<'a>> {
+        self.0.as_f32().map(|view| MatMut(view, PhantomData))
     }
 
     #[inline(always)]

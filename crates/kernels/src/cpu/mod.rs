@@ -1,6 +1,5 @@
 //! What the tuned CPU kernels are built from. All of their `unsafe` is in this module.
 
-mod ahead;
 mod element;
 mod gemm;
 mod isa;
@@ -8,19 +7,20 @@ pub(crate) mod lanes;
 mod matrix;
 mod pack;
 mod parallel;
+mod prefetch;
 mod ranges;
 mod tile;
 mod transpose;
 mod transposing_tile;
 mod vector;
 
-pub(crate) use ahead::Ahead;
 pub(crate) use element::{Bf16, Element, with_element};
 pub(crate) use gemm::gemm;
 pub(crate) use isa::Isa;
 pub(crate) use matrix::{Mat, MatMut, Matrix, values, values_mut};
 pub(crate) use pack::convert;
 pub(crate) use parallel::{for_each, in_runs, rows_per_task, threads, with_scratch};
+pub(crate) use prefetch::Prefetcher;
 pub(crate) use ranges::pieces;
 pub(crate) use tile::{Store, multiply, multiply_fetching, peak};
 pub(crate) use transpose::transpose;

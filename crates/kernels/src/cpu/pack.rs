@@ -1,9 +1,9 @@
 //! Copies between layouts and dtypes.
 
-use super::ahead::Ahead;
 use super::element::Element;
 use super::isa::Isa;
 use super::matrix::{Mat, MatMut};
+use super::prefetch::Prefetcher;
 use super::tile::Store;
 use super::transpose::transpose;
 
@@ -45,7 +45,7 @@ fn pack_rows<T: Element, const PANEL: usize>(isa: Isa, to: &mut [f32], from: Mat
             for row in 0..depth {
                 let (first, last) = (row * T::PER_WORD, (row + 1) * T::PER_WORD - 1);
                 if last + LEAD < from.rows {
-                    Ahead::fetch(from.rows(first + LEAD..last + 1 + LEAD));
+                    Prefetcher::fetch(from.rows(first + LEAD..last + 1 + LEAD));
                 }
                 let (firsts, seconds) =
                     (from.row(first), (last < from.rows).then(|| from.row(last)));

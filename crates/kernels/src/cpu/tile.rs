@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::ahead::{Ahead, prefetch};
 use super::element::Element;
 use super::isa::Isa;
 use super::matrix::{LINE, Mat, MatMut, Matrix};
 use super::parallel::{for_each, threads};
-use super::vector::{Kernel, Product, Vector};
+use super::prefetch::{Prefetcher, prefetch};
+use super::vector::{Kernel, MulAdd, Vector};
 
 /// What happens to the values that a result lands on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,7 +53,7 @@ pub(crate) fn multiply<T: Element>(
     a: Mat,
     b: Mat,
     store: Store,
-    ahead: &mut Ahead,
+    ahead: &mut Prefetcher,
 ) {
     let c = c.view();
     assert!(a.rows == c.rows && a.cols == b.rows && b.cols == c.cols && b.col_stride == 1);
@@ -72,7 +72,7 @@ pub(crate) fn multiply_fetching<T>(
     next: Mat<T>,
 ) {
     let tiles = a.rows.div_ceil(TILE) * b.cols.div_ceil(panel_width(isa));
-    let mut ahead = Ahead::over(next, tiles * a.cols);
+    let mut ahead = Prefetcher::over(next, tiles * a.cols);
     let end = ahead.end();
     multiply::<f32>(isa, c, a, b, store, &mut ahead);
     ahead.finish(end);
@@ -86,7 +86,7 @@ pub(crate) fn peak<T: Element>(isa: Isa) -> f64 {
     (b.rows, b.row_stride) = (depth, 0);
     best_rate(2 * rows * depth * T::PER_WORD * cols, || {
         let mut c = Matrix::zeros(rows, cols);
-        move || multiply::<T>(isa, c.view_mut(), a, b, Store::Add, &mut Ahead::nothing())
+        move || multiply::<T>(isa, c.view_mut(), a, b, Store::Add, &mut Prefetcher::nothing())
     })
 }
 
@@ -114,11 +114,11 @@ struct Job<'a> {
     a: Mat<'a>,
     b: Mat<'a>,
     store: Store,
-    ahead: &'a mut Ahead,
+    ahead: &'a mut Prefetcher,
 }
 
 impl Kernel for Job<'_> {
-    unsafe fn run<V: Vector, P: Product<V>>(&mut self) {
+    unsafe fn run<V: Vector, P: MulAdd<V>>(&mut self) {
         let mut col = 0;
         while col < self.c.cols {
             let width = (self.c.cols - col).min(V::REGISTERS / 8 * V::LANES);
@@ -148,7 +148,7 @@ impl Kernel for Job<'_> {
 impl Job<'_> {
     /// All rows of `width` columns, which take `N` vectors; the last is whole if `FULL`.
     #[inline(always)]
-    unsafe fn panel<V: Vector, P: Product<V>, const N: usize, const FULL: bool>(
+    unsafe fn panel<V: Vector, P: MulAdd<V>, const N: usize, const FULL: bool>(
         &mut self,
         col: usize,
         width: usize,
@@ -182,7 +182,7 @@ impl Job<'_> {
     /// `M` rows of `N` vectors, summed in registers. The last vector has `last` lanes. Returns `M`.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    unsafe fn tile<V: Vector, P: Product<V>, const M: usize, const N: usize, const FULL: bool>(
+    unsafe fn tile<V: Vector, P: MulAdd<V>, const M: usize, const N: usize, const FULL: bool>(
         &mut self,
         row: usize,
         col: usize,

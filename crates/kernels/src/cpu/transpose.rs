@@ -44,8 +44,8 @@ fn whole_squares(isa: Isa, to: &mut MatMut, from: Mat) -> (usize, usize) {
 /// columns, and `to` has the transposed shape and may be written.
 #[cfg(target_arch = "x86_64")]
 unsafe fn strips<V: super::vector::Vector>(to: Mat, from: Mat) {
-    use super::ahead::prefetch;
     use super::matrix::LINE;
+    use super::prefetch::prefetch;
 
     /// Columns by which prefetching leads. In decoding, another core has just written `from`.
     const LEAD: usize = 4 * LINE;

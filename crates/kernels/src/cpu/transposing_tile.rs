@@ -3,12 +3,12 @@
 //! The [usual tile](super::tile) would spend an instruction on each weight, however few the rows.
 //! This one transposes the weights in registers, so that a vector holds neighbouring outputs.
 
-use super::ahead::Ahead;
 use super::element::Element;
 use super::isa::Isa;
 use super::matrix::{Mat, MatMut};
+use super::prefetch::Prefetcher;
 use super::tile::{Store, opaque};
-use super::vector::{Kernel, Product, Vector};
+use super::vector::{Kernel, MulAdd, Vector};
 
 /// The most rows of `x`.
 pub(super) const ROWS: usize = 8;
@@ -30,7 +30,7 @@ pub(super) fn multiply<T: Element>(
     x: &[[f32; ROWS]],
     w: Mat,
     store: Store,
-    ahead: &mut Ahead,
+    ahead: &mut Prefetcher,
 ) {
     let y = y.view();
     assert!(y.cols == OUTPUTS && w.rows == OUTPUTS && w.cols == x.len() && w.col_stride == 1);
@@ -45,11 +45,11 @@ struct Job<'a> {
     x: &'a [[[f32; ROWS]; COLUMNS]],
     w: Mat<'a>,
     store: Store,
-    ahead: &'a mut Ahead,
+    ahead: &'a mut Prefetcher,
 }
 
 impl Kernel for Job<'_> {
-    unsafe fn run<V: Vector, P: Product<V>>(&mut self) {
+    unsafe fn run<V: Vector, P: MulAdd<V>>(&mut self) {
         macro_rules! tile_of {
             ($output:ident, $($rows:literal)*) => {
                 match self.y.rows {
@@ -69,7 +69,7 @@ impl Kernel for Job<'_> {
 impl Job<'_> {
     /// One vector of outputs from `output` on, for all `M` rows. Returns their number.
     #[inline(always)]
-    unsafe fn tile<V: Vector, P: Product<V>, const M: usize>(&mut self, output: usize) -> usize {
+    unsafe fn tile<V: Vector, P: MulAdd<V>, const M: usize>(&mut self, output: usize) -> usize {
         let Self { y, x, w, store, .. } = *self;
         // SAFETY: the outputs are columns of `y` and rows of `w`, which is as deep as `x`.
         unsafe {

@@ -30,7 +30,7 @@ pub(super) trait Vector: Copy {
 }
 
 /// How the product of two vectors of words is added to a sum. The contract is [`Vector`]'s.
-pub(super) trait Product<V: Vector> {
+pub(super) trait MulAdd<V: Vector> {
     /// The multiply-adds that it takes.
     const TERMS: usize = 1;
 
@@ -55,12 +55,12 @@ pub(super) trait Product<V: Vector> {
 /// For words that are f32.
 pub(super) struct Floats;
 
-impl<V: Vector> Product<V> for Floats {}
+impl<V: Vector> MulAdd<V> for Floats {}
 
 /// For pairs of bf16, on a CPU with no instruction for them.
 pub(super) struct Halves;
 
-impl<V: Vector> Product<V> for Halves {
+impl<V: Vector> MulAdd<V> for Halves {
     const TERMS: usize = 2;
 
     #[inline(always)]
@@ -79,7 +79,7 @@ pub(super) trait Kernel: Sized {
     /// # Safety
     ///
     /// The CPU has the instructions of `V` and `P`, and the implementing type's conditions hold.
-    unsafe fn run<V: Vector, P: Product<V>>(&mut self);
+    unsafe fn run<V: Vector, P: MulAdd<V>>(&mut self);
 
     /// # Safety
     ///
@@ -151,7 +151,7 @@ mod x86 {
     use std::arch::x86_64::*;
 
     use super::super::isa::{with_avx2, with_avx512, with_avx512_bf16};
-    use super::{Dot, Product, UPPER_HALF, Vector};
+    use super::{Dot, MulAdd, UPPER_HALF, Vector};
 
     /// Transposes each of the 4 x 4 squares that lie side by side in four registers.
     macro_rules! transposed {
@@ -200,7 +200,7 @@ mod x86 {
         }
     }
 
-    impl Product<__m512> for Dot {
+    impl MulAdd<__m512> for Dot {
         methods! {
             fn mul_add(left: __m512, right: __m512, sum: __m512) -> __m512 = {
                 let pairs = std::mem::transmute::<__m512, __m512bh>;

@@ -11,12 +11,12 @@ use super::dispatcher::{self, Value};
 use super::driver::fail;
 use super::launch::options;
 use super::{Gpu, Kernel};
-use crate::{Heads, Segment};
+use crate::types::{Heads, Segment};
 
 /// These bound one call's memory. The backward pass has a key's gradient for every query head, and
 /// pads each run by 128 queries.
-const MOST_KEYS: usize = 1 << 16;
-const MOST_RUNS: usize = 256;
+const MAX_KEYS: usize = 1 << 16;
+const MAX_RUNS: usize = 256;
 
 pub fn is_available(heads: Heads, (kind, device): (Kind, Device)) -> bool {
     let suits = kind == Kind::BFloat16 && heads.width.is_multiple_of(8) && heads.width <= 256;
@@ -41,11 +41,11 @@ type State = [Tensor; 3];
 pub fn calls(mut runs: &[(usize, usize)], device: Device) -> Vec<Call> {
     let mut calls: Vec<Call> = Vec::new();
     while !runs.is_empty() {
-        let key_ends = runs.iter().take(MOST_RUNS).scan(0, |end, run| {
+        let key_ends = runs.iter().take(MAX_RUNS).scan(0, |end, run| {
             *end += run.1;
             Some(*end)
         });
-        let count = key_ends.take_while(|&end| end <= MOST_KEYS).count().max(1);
+        let count = key_ends.take_while(|&end| end <= MAX_KEYS).count().max(1);
         let (queries, keys): (Vec<_>, Vec<_>) = runs[..count].iter().copied().unzip();
         runs = &runs[count..];
         let before = calls.last().map_or((0, 0), |call| (call.queries.end, call.keys.end));
@@ -111,7 +111,7 @@ impl Call {
 }
 
 /// A pack's segments, on the device once for all layers.
-pub struct Plan {
+pub struct Varlen {
     heads: Heads,
     calls: Vec<Call>,
     /// The rows that each segment sees, end to end.
@@ -124,7 +124,7 @@ pub struct Saved {
     states: Vec<State>,
 }
 
-impl Plan {
+impl Varlen {
     pub fn new(heads: Heads, segments: &[Segment], options: (Kind, Device)) -> Option<Self> {
         if !is_available(heads, options) || segments.is_empty() {
             return None;
@@ -204,11 +204,11 @@ mod tests {
     #[test]
     fn calls_cover_every_run_within_their_bounds() {
         let runs =
-            [vec![(9, MOST_KEYS + 1), (2, MOST_KEYS - 3)], vec![(1, 3); MOST_RUNS + 2]].concat();
+            [vec![(9, MAX_KEYS + 1), (2, MAX_KEYS - 3)], vec![(1, 3); MAX_RUNS + 2]].concat();
         let calls = calls(&runs, Device::Cpu);
         let queries: Vec<_> = calls.iter().map(|call| call.queries.clone()).collect();
-        assert_eq!(queries, [0..9, 9..12, 12..12 + MOST_RUNS, 12 + MOST_RUNS..13 + MOST_RUNS]);
-        assert_eq!(calls[1].keys, MOST_KEYS + 1..2 * MOST_KEYS + 1);
+        assert_eq!(queries, [0..9, 9..12, 12..12 + MAX_RUNS, 12 + MAX_RUNS..13 + MAX_RUNS]);
+        assert_eq!(calls[1].keys, MAX_KEYS + 1..2 * MAX_KEYS + 1);
         assert_eq!(Vec::<i32>::try_from(&calls[1].query_starts).unwrap(), [0, 2, 3]);
         assert_eq!((calls[3].most_queries, calls[3].most_keys), (2, 3));
     }

@@ -10,10 +10,9 @@ use std::sync::OnceLock;
 use ferl_base::{Error, Result};
 use tch::Device;
 
-use super::Kernel;
 use super::driver::{Driver, Handle, fail};
-use super::launch::Variant;
-use crate::work;
+use super::kernel::{Kernel, Variant};
+use crate::flops;
 
 /// The flag of a stream that does not wait for the default stream, on which torch computes.
 const NON_BLOCKING: u32 = 1;
@@ -65,13 +64,13 @@ pub fn provide_torch(opener: Opener) {
 }
 
 pub struct Gpu {
-    pub(super) device: Device,
+    pub(crate) device: Device,
     pub(super) torch: Box<dyn Torch>,
     pub(super) driver: Driver,
     /// For copies that run beside kernels.
     pub(super) background_stream: Handle,
     pub properties: Properties,
-    pub(super) barred: RefCell<BTreeSet<Kernel>>,
+    pub(crate) disabled: RefCell<BTreeSet<Kernel>>,
     pub(super) functions: RefCell<HashMap<(Variant, &'static str), Handle>>,
 }
 
@@ -104,7 +103,7 @@ impl Gpu {
 
     pub fn new(device: Device, torch: Box<dyn Torch>) -> Result<Rc<Self>> {
         let (properties, driver) = (torch.properties()?, torch.driver()?);
-        let (barred, functions) = Default::default();
+        let (disabled, functions) = Default::default();
         let mut background_stream = null_mut();
         // SAFETY: the driver writes one handle.
         let status = unsafe { (driver.create_stream)(&mut background_stream, NON_BLOCKING) };
@@ -117,7 +116,7 @@ impl Gpu {
             driver,
             background_stream,
             properties,
-            barred,
+            disabled,
             functions,
         }))
     }
@@ -142,12 +141,12 @@ impl Gpu {
         CURRENT.with_borrow(|gpu| gpu.clone().filter(|gpu| gpu.device == device))
     }
 
-    pub(super) fn trusting(kernel: Kernel, device: Device) -> Option<Rc<Self>> {
+    pub(crate) fn trusting(kernel: Kernel, device: Device) -> Option<Rc<Self>> {
         Self::current(device).filter(|gpu| gpu.trusts(kernel))
     }
 
     pub fn trusts(&self, kernel: Kernel) -> bool {
-        !self.barred.borrow().contains(&kernel)
+        !self.disabled.borrow().contains(&kernel)
     }
 
     pub fn free_memory(&self) -> u64 {
@@ -172,9 +171,9 @@ impl Gpu {
     pub fn capture(&self, mut work: impl FnMut()) -> Graph {
         let mut operations = 0;
         let replay = or_unwind(self.torch.capture(&mut || {
-            let before = work::operations();
+            let before = flops::operations();
             work();
-            operations = work::operations().wrapping_sub(before);
+            operations = flops::operations().wrapping_sub(before);
         }));
         Graph { replay, operations }
     }
@@ -188,7 +187,7 @@ pub struct Graph {
 
 impl Graph {
     pub fn replay(&self) {
-        let _span = work::multiplying("graph replay", self.operations as usize / 2);
+        let _span = flops::matmul_span("graph replay", self.operations as usize / 2);
         or_unwind((self.replay)());
     }
 }

@@ -49,7 +49,7 @@ impl Kernel {
     }
 
     /// Empty for those that are torch's.
-    pub(super) fn source(self) -> &'static str {
+    pub(crate) fn source(self) -> &'static str {
         macro_rules! joined {
             ($($file:literal),*) => { concat!(include_str!("common.cuh") $(, include_str!($file))*) };
         }
@@ -65,5 +65,24 @@ impl Kernel {
             }
             Self::Epilogue | Self::WideProduct | Self::FlashAttention | Self::Graph => "",
         }
+    }
+}
+
+/// What a kernel's source is compiled for.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Variant {
+    pub kernel: Kernel,
+    pub is_bf16: bool,
+    /// H, G, d, and the query heads of one warp.
+    pub heads: Option<[usize; 4]>,
+}
+
+impl Variant {
+    pub fn source(self) -> String {
+        let names = ["QUERY_HEADS", "KEY_VALUE_HEADS", "WIDTH", "HEADS"];
+        let sizes = names.iter().zip(self.heads.into_iter().flatten());
+        let sizes: String = sizes.map(|(name, size)| format!("#define {name} {size}\n")).collect();
+        let (is_bf16, source) = (u8::from(self.is_bf16), self.kernel.source());
+        format!("#define IS_BF16 {is_bf16}\n{sizes}{source}")
     }
 }

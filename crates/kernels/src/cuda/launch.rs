@@ -7,8 +7,9 @@ use tch::{Device, Kind, Tensor};
 
 use super::driver::Handle;
 use super::gpu::or_unwind;
+use super::kernel::Variant;
 use super::{Gpu, Kernel};
-use crate::Heads;
+use crate::types::Heads;
 
 pub const WARP: usize = 32;
 
@@ -32,25 +33,6 @@ impl Argument for usize {
 impl Argument for f32 {
     fn bits(&self) -> u64 {
         self.to_bits().into()
-    }
-}
-
-/// What a kernel's source is compiled for.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Variant {
-    kernel: Kernel,
-    is_bf16: bool,
-    /// H, G, d, and the query heads of one warp.
-    heads: Option<[usize; 4]>,
-}
-
-impl Variant {
-    fn source(self) -> String {
-        let names = ["QUERY_HEADS", "KEY_VALUE_HEADS", "WIDTH", "HEADS"];
-        let sizes = names.iter().zip(self.heads.into_iter().flatten());
-        let sizes: String = sizes.map(|(name, size)| format!("#define {name} {size}\n")).collect();
-        let (is_bf16, source) = (u8::from(self.is_bf16), self.kernel.source());
-        format!("#define IS_BF16 {is_bf16}\n{sizes}{source}")
     }
 }
 

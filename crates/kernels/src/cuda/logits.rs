@@ -4,7 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::Kernel;
 use super::launch::{Argument, Module, WARP, options, rows_and_width, threads_for};
-use crate::{TokenGradient, TokenStats};
+use crate::types::{TokenGradient, TokenStats};
 
 struct Rows {
     module: Module,

@@ -6,26 +6,23 @@
 //! [self-check](Gpu::verify). Nothing asks whether a tensor is on CUDA, so tests run all of this on
 //! CPU tensors, with a [`Torch`] whose driver is an emulator.
 
-mod check;
+pub(crate) mod adamw;
 mod dispatcher;
 mod driver;
 pub(crate) mod flash;
+pub(crate) mod gemm;
 mod gpu;
 mod kernel;
 mod launch;
 pub(crate) mod logits;
 pub(crate) mod paged;
-pub(crate) mod products;
 pub(crate) mod rope;
 pub(crate) mod rows;
-mod tables;
+pub(crate) mod tables;
 mod transfer;
-pub(crate) mod update;
 
-pub use check::Verdicts;
 pub use driver::Driver;
 pub use gpu::{Entered, Gpu, Graph, PeakMemory, Properties, Torch, provide_torch};
 pub use kernel::Kernel;
-pub use paged::Decoding;
 pub use tables::BlockTables;
 pub use transfer::{Lane, Pinned, Transfer};

@@ -3,20 +3,23 @@
 use tch::{Device, Kind, Tensor};
 
 use super::launch::{Module, WARP, options, threads_for};
-use super::rope::{Fused, threads_of_a_row};
+use super::rope::{Operands, threads_of_a_row};
 use super::tables::{Query, address, query};
 use super::{Kernel, flash};
-use crate::{BLOCK_TOKENS, Heads, KvBlocks, Qkv, Span};
+use crate::types::{BLOCK_TOKENS, Heads, KvBlocks, Span};
 
 const _: () = assert!(BLOCK_TOKENS == WARP, "a warp scores one block");
 
 /// The rows of a product on tensor cores.
-const MOST_HEADS: usize = 8;
-pub(super) const MOST_SPLITS: usize = 64;
+const MAX_HEADS: usize = 8;
+/// The most warps that share one query's context, as in flash-decoding's split-KV.
+pub const MAX_SPLITS: usize = 64;
+/// The i64 values of one [`Query`].
+const QUERY_LEN: usize = size_of::<Query>() / size_of::<i64>();
 
 /// The query heads that one warp computes, from one read of their keys and values.
 fn heads_of_a_warp(heads: Heads) -> usize {
-    (1..=MOST_HEADS).rfind(|&count| heads.group().is_multiple_of(count)).unwrap_or(1)
+    (1..=MAX_HEADS).rfind(|&count| heads.group().is_multiple_of(count)).unwrap_or(1)
 }
 
 fn module(cache: &KvBlocks) -> Option<Module> {
@@ -27,7 +30,7 @@ fn module(cache: &KvBlocks) -> Option<Module> {
 }
 
 /// The kernels of a pass, with what they read of it.
-struct Launches {
+pub struct Launches {
     module: Module,
     /// A [`Query`] for each row, in any order.
     queries: Tensor,
@@ -36,30 +39,34 @@ struct Launches {
 }
 
 impl Launches {
-    /// Rotates, and stores the keys and values. Returns the rotated projections.
-    fn store(&self, qkv: Qkv, cache: &KvBlocks, layer: usize) -> Tensor {
-        let (heads, rows) = (cache.heads, self.queries.numel() / Decoding::WORDS);
-        let (qkv, operands) = match qkv.rotary.and_then(|rotary| Fused::new(&qkv.values, rotary)) {
-            Some(fused) => (qkv.values, fused.operands),
-            None => (qkv.rotate().qkv, Default::default()),
-        };
+    /// For rows that all attend. `queries` is an i64 vector, whose content may change between passes.
+    pub fn for_decoding(cache: &KvBlocks, queries: Tensor) -> Option<Self> {
+        let module = module(cache)?;
+        assert!(queries.is_contiguous() && queries.numel().is_multiple_of(QUERY_LEN));
+        assert_eq!(options(&queries), (Kind::Int64, cache.keys.device()));
+        let attending = queries.numel() / QUERY_LEN;
+        Some(Self { module, queries, attending })
+    }
+
+    /// Applies `rotation` to `qkv` in place, and stores its keys and values in the cache.
+    pub fn store(&self, qkv: &Tensor, rotation: &Operands, cache: &KvBlocks, layer: usize) {
+        let (heads, rows) = (cache.heads, self.queries.numel() / QUERY_LEN);
         assert_eq!(qkv.size(), [rows as i64, heads.qkv_width() as i64]);
-        assert!(qkv.is_contiguous() && options(&qkv) == options(&cache.keys));
+        assert!(qkv.is_contiguous() && options(qkv) == options(&cache.keys));
         let (keys, values, stride) = of_layer(cache, layer);
         let threads = threads_for(heads.key_value_width().max(threads_of_a_row(heads)), 256);
-        let arguments = operands.after(&[&keys, &values, &stride, &qkv, &self.queries]);
+        let arguments = rotation.after(&[&keys, &values, &stride, qkv, &self.queries]);
         self.module.launch("store_in_cache", [rows, 1, 1], threads, &arguments);
-        qkv
     }
 
     /// The output [T, H d], of which the rows that do not attend are left unset.
-    fn attend(&self, qkv: &Tensor, cache: &KvBlocks, layer: usize) -> Tensor {
+    pub fn attend(&self, qkv: &Tensor, cache: &KvBlocks, layer: usize) -> Tensor {
         let (Self { module, queries, attending: count }, heads) = (self, cache.heads);
         let (keys, values, stride) = of_layer(cache, layer);
         // With few queries, several warps share each context, so that the GPU is still full.
         let warps = heads.query / heads_of_a_warp(heads);
         let wanted = 32 * module.gpu.properties.multiprocessors;
-        let splits = (wanted / (count * warps).max(1)).clamp(1, MOST_SPLITS);
+        let splits = (wanted / (count * warps).max(1)).clamp(1, MAX_SPLITS);
         let (part_count, wide) =
             ((count * heads.query * splits) as i64, (Kind::Float, qkv.device()));
         let parts = ferl_tensor::empty([part_count, heads.width as i64], wide);
@@ -132,14 +139,14 @@ impl Prompts {
 }
 
 /// Any pass's spans, on the device once for all layers.
-pub struct Plan {
+pub struct Metadata {
     launches: Launches,
     prompts: Option<Prompts>,
     /// The queries point into it.
     _tables: Tensor,
 }
 
-impl Plan {
+impl Metadata {
     pub fn new(cache: &KvBlocks, spans: &[Span]) -> Option<Self> {
         let (module, device) = (module(cache)?, cache.keys.device());
         let has_flash = flash::is_available(cache.heads, options(&cache.keys));
@@ -162,10 +169,16 @@ impl Plan {
         })
     }
 
-    pub fn attend(&self, qkv: Qkv, cache: &KvBlocks, layer: usize) -> Tensor {
-        let qkv = self.launches.store(qkv, cache, layer);
-        let y = self.launches.attend(&qkv, cache, layer);
-        self.prompts.iter().for_each(|prompts| prompts.attend(&y, &qkv, cache, layer));
+    pub fn attend(
+        &self,
+        qkv: &Tensor,
+        rotation: &Operands,
+        cache: &KvBlocks,
+        layer: usize,
+    ) -> Tensor {
+        self.launches.store(qkv, rotation, cache, layer);
+        let y = self.launches.attend(qkv, cache, layer);
+        self.prompts.iter().for_each(|prompts| prompts.attend(&y, qkv, cache, layer));
         y
     }
 }
@@ -179,33 +192,4 @@ fn starts(lens: impl Iterator<Item = usize>) -> impl Iterator<Item = usize> {
 fn queries_of((&(first_row, span), table): (&(usize, &Span), i64)) -> Vec<Query> {
     let rows = (first_row..).zip(span.positions.clone());
     rows.map(|(row, position)| query(row, span, position, table)).collect()
-}
-
-/// Attention for a fixed number of rows, whose launches a graph can record: from pass to pass
-/// only the content of one buffer changes. Rows beyond those of the spans store nothing.
-pub struct Decoding(Launches);
-
-impl Decoding {
-    /// The i64 values that describe one row.
-    pub const WORDS: usize = size_of::<Query>() / size_of::<i64>();
-
-    /// Before each pass, the caller copies into `description` what
-    /// [`BlockTables::describe`](super::BlockTables::describe) returns.
-    pub fn new(cache: &KvBlocks, description: Tensor) -> Option<Self> {
-        let module = module(cache)?;
-        assert!(description.is_contiguous() && description.numel().is_multiple_of(Self::WORDS));
-        assert_eq!(options(&description), (Kind::Int64, cache.keys.device()));
-        let attending = description.numel() / Self::WORDS;
-        Some(Self(Launches { module, queries: description, attending }))
-    }
-
-    /// As [`PagedPass::attend`](crate::PagedPass::attend) on the spans that were last described.
-    pub fn attend<'a>(
-        &self,
-        qkv: impl Into<Qkv<'a>>,
-        cache: &mut KvBlocks,
-        layer: usize,
-    ) -> Tensor {
-        self.0.attend(&self.0.store(qkv.into(), cache, layer), cache, layer)
-    }
 }

@@ -4,9 +4,9 @@ use tch::{Kind, Tensor};
 
 use super::Kernel;
 use super::launch::{Argument, Module, options, rows_and_width, threads_for};
-use crate::{Heads, Rotary, Rotation};
+use crate::types::{Heads, Rotary, Rotation};
 
-const MOST_THREADS: usize = 256;
+const MAX_THREADS: usize = 256;
 
 /// A [`Rotary`] that the kernels take.
 pub struct Fused<'a> {
@@ -60,7 +60,7 @@ impl<'a> Fused<'a> {
         let widths = [self.heads.query_width(), self.heads.key_value_width()];
         let empty = |width: usize| ferl_tensor::empty([rows as i64, width as i64], options(qkv));
         let raw = if self.has_norms() { widths.map(empty).into() } else { Vec::new() };
-        let threads = threads_for(threads_of_a_row(self.heads), MOST_THREADS);
+        let threads = threads_for(threads_of_a_row(self.heads), MAX_THREADS);
         let (queries, keys) = (raw.first(), raw.last());
         let arguments = self.operands.after(&[qkv, &queries, &keys]);
         self.module.launch("rotate", [rows, 1, 1], threads, &arguments);
@@ -76,7 +76,7 @@ impl<'a> Fused<'a> {
         let parts =
             self.has_norms().then(|| ferl_tensor::empty(size, (Kind::Float, d_qkv.device())));
         let shares = threads_of_a_row(self.heads);
-        let threads = threads_for(shares, MOST_THREADS);
+        let threads = threads_for(shares, MAX_THREADS);
         let (parts, queries, keys) = (parts.as_ref(), raw.first(), raw.last());
         let arguments = self.operands.after(&[d_qkv, &parts, &queries, &keys, &rows]);
         let grid = [part_count, shares.div_ceil(threads), 1];

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use tch::{Device, Kind, Tensor};
 
-use crate::{BLOCK_TOKENS, Span};
+use crate::types::{BLOCK_TOKENS, Span};
 
 /// Entries of a table at first: 2,048 tokens.
-pub(super) const LEAST_WIDTH: usize = 64;
+pub const MIN_WIDTH: usize = 64;
 
 /// One row of a pass, as `Query` in `paged.cu`.
 pub(super) type Query = [i64; 4];
@@ -51,7 +51,7 @@ impl BlockTables {
         }
     }
 
-    /// What [`Decoding`](super::Decoding) reads of a pass of `rows`, of which the first are the
+    /// What [`DecodePass`](crate::DecodePass) reads of a pass of `rows`, of which the first are the
     /// `spans`, of one token each. The pass must be run before any that is described later.
     ///
     /// `sequences` has an id for each span. A sequence that keeps its id keeps all its blocks
@@ -72,7 +72,7 @@ impl BlockTables {
     /// Makes room for `count` tables of `longest` entries, and returns the entries of each.
     fn reserve(&mut self, count: usize, longest: Option<usize>) -> usize {
         let (old_count, old_width) = self.entries.size2().expect("a matrix");
-        let width = longest.unwrap_or(0).next_power_of_two().max(LEAST_WIDTH) as i64;
+        let width = longest.unwrap_or(0).next_power_of_two().max(MIN_WIDTH) as i64;
         let size = [old_count.max(count as i64), old_width.max(width)];
         if size != [old_count, old_width] {
             let larger = ferl_tensor::empty(size, (Kind::Int64, self.entries.device()));
@@ -141,9 +141,8 @@ mod tests {
         let second = found(tables, &[(4, 41, &[7, 8]), (3, 41, &[9, 9]), (1, 50, &[2, 1])]);
         assert_eq!(second, [[7, 8], [5, 6], [2, 1]]);
         // The tables grow, and sequence 2 was forgotten.
-        let long = [3; LEAST_WIDTH + 1];
-        let third =
-            [(5, LEAST_WIDTH * BLOCK_TOKENS, &long[..]), (3, 42, &[9, 9]), (2, 41, &[4, 3])];
-        assert_eq!(found(tables, &third), [vec![3; LEAST_WIDTH + 1], vec![5, 6], vec![4, 3]]);
+        let long = [3; MIN_WIDTH + 1];
+        let third = [(5, MIN_WIDTH * BLOCK_TOKENS, &long[..]), (3, 42, &[9, 9]), (2, 41, &[4, 3])];
+        assert_eq!(found(tables, &third), [vec![3; MIN_WIDTH + 1], vec![5, 6], vec![4, 3]]);
     }
 }

@@ -42,7 +42,7 @@ impl Event {
 
     /// Blocks the host, and returns the driver's status.
     fn wait(&self) -> i32 {
-        let _span = crate::work::streaming("cuEventSynchronize");
+        let _span = crate::flops::kernel_span("cuEventSynchronize");
         // SAFETY: the event is alive.
         unsafe { (self.driver.wait)(self.handle) }
     }

@@ -1,9 +1,9 @@
 //! Scoring and gradients over packed sequences.
 
+mod budget;
 mod head;
 mod optimiser;
 mod pack;
-mod room;
 mod softmax;
 
 use std::ops::Range;
@@ -20,6 +20,7 @@ pub use self::optimiser::Adamw;
 use self::pack::{Pack, packs};
 use crate::logits::Logits;
 use crate::offload::Offloaded;
+use crate::oom::catch_oom;
 
 /// `limits` are lowered for good if a pass runs out of memory.
 pub fn score(
@@ -36,13 +37,12 @@ pub fn score(
     let sequences: Vec<_> = trimmed.as_ref().unwrap_or(&request.sequences).iter().collect();
     let mut scores = Vec::new();
     while scores.len() < sequences.len() {
-        let fitting = room::for_scoring(model, *limits);
+        let fitting = budget::for_scoring(model, *limits);
         for pack in packs(&sequences[scores.len()..], fitting) {
-            match room::attempt(|| score_pack(model, offloaded, logits, &pack, request.temperature))
-            {
+            match catch_oom(|| score_pack(model, offloaded, logits, &pack, request.temperature)) {
                 Ok(of_pack) => scores.extend(of_pack),
-                Err(shortage) => {
-                    shortage.relieve(model, &pack, limits, false);
+                Err(oom) => {
+                    oom.lower_limits(model, &pack, limits, false);
                     break;
                 }
             }
@@ -116,7 +116,7 @@ fn try_to_accumulate(
     let (sequences, targets): (Vec<_>, Vec<_>) =
         active.map(|(sequence, target)| (sequence, target)).unzip();
     let (mut targets, mut tally) = (&targets[..], update.objective.empty_tally());
-    let (fitting, recompute) = room::for_training(model, *limits, &sequences);
+    let (fitting, recompute) = budget::for_training(model, *limits, &sequences);
     for pack in packs(&sequences, fitting) {
         if agree(model, Next::Pass) == Next::Restart {
             return Ok(None);
@@ -130,10 +130,10 @@ fn try_to_accumulate(
             model.backward(tape, &d_hidden);
             Ok(())
         };
-        match room::attempt(learn) {
+        match catch_oom(learn) {
             Ok(learned) => learned?,
-            Err(shortage) => {
-                shortage.relieve(model, &pack, limits, !recompute);
+            Err(oom) => {
+                oom.lower_limits(model, &pack, limits, !recompute);
                 model.skip_backward();
                 agree(model, Next::Restart);
                 return Ok(None);

@@ -7,18 +7,18 @@ use ferl_kernels::BLOCK_TOKENS;
 /// A full block's content: its tokens, after those of the block before it.
 type Content = (Option<u32>, [u32; BLOCK_TOKENS]);
 
-pub struct BlockTable {
-    users: Vec<u32>,
+pub struct BlockPool {
+    ref_counts: Vec<u32>,
     /// Reused last in, first out, so that a CPU touches no more of the pool than it needs.
     free: Vec<u32>,
     by_content: HashMap<Content, u32>,
     content: HashMap<u32, Content>,
 }
 
-impl BlockTable {
+impl BlockPool {
     pub fn new(blocks: usize) -> Self {
         Self {
-            users: vec![0; blocks],
+            ref_counts: vec![0; blocks],
             free: (0..blocks as u32).rev().collect(),
             by_content: HashMap::new(),
             content: HashMap::new(),
@@ -30,32 +30,32 @@ impl BlockTable {
     }
 
     pub fn is_shared(&self, block: u32) -> bool {
-        self.users[block as usize] > 1
+        self.ref_counts[block as usize] > 1
     }
 
     /// The caller has checked `free_count`.
-    pub fn take(&mut self) -> u32 {
+    pub fn allocate(&mut self) -> u32 {
         let block = self.free.pop().expect("a free block");
-        self.users[block as usize] = 1;
+        self.ref_counts[block as usize] = 1;
         block
     }
 
     pub fn share(&mut self, blocks: &[u32]) {
-        blocks.iter().for_each(|&block| self.users[block as usize] += 1);
+        blocks.iter().for_each(|&block| self.ref_counts[block as usize] += 1);
     }
 
     pub fn release(&mut self, blocks: &[u32]) {
         for &block in blocks.iter().rev() {
-            self.users[block as usize] -= 1;
-            if self.users[block as usize] == 0 {
+            self.ref_counts[block as usize] -= 1;
+            if self.ref_counts[block as usize] == 0 {
                 self.free.push(block);
-                self.withdraw(block);
+                self.uncache(block);
             }
         }
     }
 
     /// Stops offering a block, whose content is about to change.
-    pub fn withdraw(&mut self, block: u32) {
+    pub fn uncache(&mut self, block: u32) {
         if let Some(content) = self.content.remove(&block) {
             self.by_content.remove(&content);
         }
@@ -64,11 +64,11 @@ impl BlockTable {
     /// Offers the full blocks of `tokens` to later sequences that start alike.
     ///
     /// Whoever uses a block uses those before it too, so an entry never outlives its parent.
-    pub fn publish(&mut self, tokens: &[u32], blocks: &[u32]) {
+    pub fn cache_full_blocks(&mut self, tokens: &[u32], blocks: &[u32]) {
         // The blocks already on offer come first. An episode's history is not hashed at each turn.
-        let offered = blocks.partition_point(|block| self.content.contains_key(block));
-        let mut parent = blocks[..offered].last().copied();
-        for (tokens, &block) in tokens.as_chunks().0.iter().zip(blocks).skip(offered) {
+        let cached = blocks.partition_point(|block| self.content.contains_key(block));
+        let mut parent = blocks[..cached].last().copied();
+        for (tokens, &block) in tokens.as_chunks().0.iter().zip(blocks).skip(cached) {
             if *self.by_content.entry((parent, *tokens)).or_insert(block) != block {
                 return;
             }
@@ -78,7 +78,7 @@ impl BlockTable {
     }
 
     /// The published blocks that hold the start of `tokens`.
-    pub fn find(&self, tokens: &[u32]) -> Vec<u32> {
+    pub fn cached_prefix(&self, tokens: &[u32]) -> Vec<u32> {
         let mut parent = None;
         let found = tokens.as_chunks().0.iter().map_while(|tokens| {
             parent = self.by_content.get(&(parent, *tokens)).copied();

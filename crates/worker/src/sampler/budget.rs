@@ -6,12 +6,12 @@ use ferl_kernels::cuda::Gpu;
 use ferl_model::{Group, Model};
 use ferl_protocol::SamplerLimits;
 
-use crate::free;
+use crate::free_memory;
 use crate::memory::Footprint;
-use crate::shortage::Shortage;
+use crate::oom::OutOfMemory;
 
 pub struct Budget {
-    /// What a shortage lowers stays low for later pools.
+    /// What an out-of-memory error lowers stays low for later pools.
     pub limits: SamplerLimits,
     pub allows_graphs: bool,
     /// The tokens that the longest submitted sequence may reach.
@@ -35,7 +35,7 @@ impl Budget {
     /// The size of a new pool, which is the same on all workers of a replica.
     pub fn pool_blocks(&self, model: &Model) -> usize {
         Gpu::current(model.options().1).inspect(|gpu| gpu.empty_cache());
-        let fitting = free::beside_logits(model).map_or(u64::MAX, |bytes| {
+        let fitting = free_memory::beside_logits(model).map_or(u64::MAX, |bytes| {
             let (footprint, architecture) = (Footprint::of(model), model.architecture());
             let pass = footprint.sampler_pass(architecture, self.limits);
             bytes.saturating_sub(pass) / footprint.kv_block(architecture)
@@ -44,8 +44,8 @@ impl Budget {
     }
 
     /// For when a pool of `blocks` could not be made.
-    pub fn shrink_pool(&mut self, model: &Model, blocks: usize, shortage: &Shortage) -> Result<()> {
-        let change = self.smaller_pool(blocks).ok_or_else(|| self.too_long(model, shortage))?;
+    pub fn shrink_pool(&mut self, model: &Model, blocks: usize, oom: &OutOfMemory) -> Result<()> {
+        let change = self.smaller_pool(blocks).ok_or_else(|| self.too_long(model, oom))?;
         warn(model, &change);
         Ok(())
     }
@@ -57,14 +57,14 @@ impl Budget {
         model: &Model,
         blocks: usize,
         prefilling: usize,
-        shortage: &Shortage,
+        oom: &OutOfMemory,
     ) -> Result<()> {
         if model.peers().size(Group::Tensor) > 1 {
             // The other workers wait inside the pass, in a collective that cannot be recalled.
             std::panic::resume_unwind(Box::new(format!(
                 "a sampling pass beside a KV pool of {} does not fit, and workers that split a model cannot repeat one: {}",
                 count(blocks * BLOCK_TOKENS, "token"),
-                shortage.0
+                oom.0
             )));
         }
         let pool = self.smaller_pool(blocks);
@@ -75,7 +75,7 @@ impl Budget {
         });
         let change = pool.into_iter().chain(prefill).reduce(|a, b| format!("{a} and {b}"));
         let change = change.or_else(|| self.smaller_batch());
-        warn(model, &change.ok_or_else(|| self.too_long(model, shortage))?);
+        warn(model, &change.ok_or_else(|| self.too_long(model, oom))?);
         Ok(())
     }
 
@@ -94,7 +94,7 @@ impl Budget {
         std::mem::take(&mut self.allows_graphs).then(|| "no CUDA graphs".into())
     }
 
-    fn too_long(&self, model: &Model, shortage: &Shortage) -> Error {
+    fn too_long(&self, model: &Model, oom: &OutOfMemory) -> Error {
         let block = Footprint::of(model).kv_block(model.architecture());
         Error::new(
             "sampler",
@@ -102,7 +102,7 @@ impl Budget {
                 "one sequence of up to {}, whose KV cache takes {}, does not fit: {}",
                 count(self.longest, "token"),
                 Bytes(self.least_blocks() as u64 * block),
-                shortage.0
+                oom.0
             ),
             "stop whatever else uses this device's memory, or lower data.max_response_length",
         )

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use ferl_kernels::KvBlocks;
-use ferl_kernels::cuda::{Decoding, Gpu, Graph, Kernel};
+use ferl_kernels::cuda::{Gpu, Graph, Kernel};
+use ferl_kernels::{DecodePass, KvBlocks};
 use ferl_model::{Group, Model};
 use tch::Tensor;
 
 use super::draw::{Padding, draw};
-use super::inputs::Description;
+use super::inputs::HostInputs;
 use super::staging::Staging;
 use crate::logits::Logits;
 
@@ -41,7 +41,8 @@ pub struct Graphs {
 
 struct Captured {
     graph: Graph,
-    description: Tensor,
+    /// The graph's inputs on the GPU, which each replay overwrites first.
+    input_buffer: Tensor,
     /// A view of the worker's buffer, which it keeps alive.
     logits: Tensor,
 }
@@ -65,16 +66,16 @@ impl Graphs {
         &mut self,
         (model, logits): (&Model, &mut Logits),
         state: &mut State,
-        (description, rows): (&Description, usize),
+        (inputs, rows): (&HostInputs, usize),
         staging: &mut Staging,
     ) -> &Tensor {
-        let words = description.words();
+        let words = inputs.words();
         let captured = self.captured.entry(rows).or_insert_with(|| {
             // Made once, and on this stream rather than the capture's.
             let _ = logits.reserve(model, self.max_rows);
-            Captured::new(&self.gpu, model, logits, state, description)
+            Captured::new(&self.gpu, model, logits, state, inputs)
         });
-        staging.upload(&captured.description, &words);
+        staging.upload(&captured.input_buffer, &words);
         captured.graph.replay();
         &captured.logits
     }
@@ -86,12 +87,12 @@ impl Captured {
         model: &Model,
         logits: &mut Logits,
         state: &mut State,
-        first: &Description,
+        first: &HostInputs,
     ) -> Self {
         let State { kv_blocks, sampled, padding } = state;
-        let description = ferl_tensor::vector(&first.words(), sampled.device());
-        let inputs = first.views(&description);
-        let attention = Decoding::new(kv_blocks, inputs.attention.shallow_clone());
+        let input_buffer = ferl_tensor::vector(&first.words(), sampled.device());
+        let inputs = first.views(&input_buffer);
+        let attention = DecodePass::new(kv_blocks, inputs.attention.shallow_clone());
         let attention = attention.expect("the runner has found the kernel");
         // A capture begins with a real run. That stores the same keys and values as the replay
         // will, but draws over the tokens that the replay must be fed.
@@ -108,6 +109,6 @@ impl Captured {
             sampled.narrow(0, 0, drawn.size()[0]).copy_(&drawn);
         });
         sampled.copy_(&fed);
-        Self { graph, description, logits: own_logits }
+        Self { graph, input_buffer, logits: own_logits }
     }
 }

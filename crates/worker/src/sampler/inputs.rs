@@ -9,9 +9,9 @@ use tch::{Device, Kind, Tensor};
 use super::scheduler::Sequence;
 
 /// The parts of [`Inputs`] on the host.
-pub struct Description([Vec<i64>; 6]);
+pub struct HostInputs([Vec<i64>; 6]);
 
-/// Views of an uploaded [`Description`].
+/// Views of an uploaded [`HostInputs`].
 pub struct Inputs {
     /// [T], and 0 in place of a token that is in flight.
     known_tokens: Tensor,
@@ -22,11 +22,11 @@ pub struct Inputs {
     outputs: Tensor,
     /// f64 [N, 4].
     pub draws: Tensor,
-    /// What `Decoding` reads, if it attends.
+    /// What `DecodePass` reads, if it attends.
     pub attention: Tensor,
 }
 
-impl Description {
+impl HostInputs {
     /// `rows_of_draws` gives the sampled row of each draw of the last pass. After the sequences
     /// come `padding` rows, which each draw a token for nobody.
     pub fn new(

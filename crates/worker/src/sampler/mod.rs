@@ -21,7 +21,7 @@ use self::output::Output;
 use self::runner::ModelRunner;
 use self::scheduler::{PassId, Scheduler};
 use crate::logits::Logits;
-use crate::shortage::{Shortage, attempt};
+use crate::oom::{OutOfMemory, catch_oom};
 
 /// The most passes between two looks at the driver's requests.
 const BURST_PASSES: usize = 8;
@@ -143,8 +143,8 @@ impl Sampler {
         }
         let _phase = ferl_base::trace::phase("sampler's pass");
         let outcome = self.start(model).and_then(|()| {
-            attempt(|| self.step(model, logits, weight_version))
-                .unwrap_or_else(|shortage| self.recover(model, logits, shortage).map(|()| vec![]))
+            catch_oom(|| self.step(model, logits, weight_version))
+                .unwrap_or_else(|oom| self.recover(model, logits, oom).map(|()| vec![]))
         });
         outcome.inspect_err(|_| {
             (self.budget, self.scheduler) = (Budget::new(self.limits), Scheduler::new(self.limits));
@@ -176,23 +176,23 @@ impl Sampler {
     fn start(&mut self, model: &Model) -> Result<()> {
         while self.runner.is_none() {
             let blocks = self.budget.pool_blocks(model);
-            let made = attempt(|| ModelRunner::new(model, &self.budget, blocks, &self.padding));
+            let made = catch_oom(|| ModelRunner::new(model, &self.budget, blocks, &self.padding));
             let failures = model.peers().total(Group::Tensor, f64::from(made.is_err()));
             if failures == 0.0 {
                 self.scheduler.use_blocks(blocks);
                 self.runner = made.ok();
             } else {
-                let shortage = made.err().unwrap_or(Shortage("another worker ran out".into()));
-                self.budget.shrink_pool(model, blocks, &shortage)?;
+                let oom = made.err().unwrap_or(OutOfMemory("another worker ran out".into()));
+                self.budget.shrink_pool(model, blocks, &oom)?;
             }
         }
         Ok(())
     }
 
     /// Lowers the budget after a pass has run out of memory, and frees all that sampling holds.
-    fn recover(&mut self, model: &Model, logits: &mut Logits, shortage: Shortage) -> Result<()> {
+    fn recover(&mut self, model: &Model, logits: &mut Logits, oom: OutOfMemory) -> Result<()> {
         let runner = self.runner.as_ref().expect("the sampler has started");
-        self.budget.shrink_pass(model, runner.block_count, runner.prefilling, &shortage)?;
+        self.budget.shrink_pass(model, runner.block_count, runner.prefilling, &oom)?;
         *logits = Logits::default();
         self.release_cache();
         Ok(())

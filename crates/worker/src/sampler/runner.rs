@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use ferl_kernels::cuda::{BlockTables, Decoding, Gpu};
-use ferl_kernels::{KvBlocks, PagedPass, Sampled, Span};
+use ferl_kernels::cuda::{BlockTables, Gpu};
+use ferl_kernels::{DecodePass, KvBlocks, PagedPass, Sampled, Span};
 use ferl_model::Model;
 use ferl_protocol::Alternatives;
 use tch::{Kind, Tensor};
@@ -11,7 +11,7 @@ use tch::{Kind, Tensor};
 use super::budget::Budget;
 use super::draw::{Padding, alternatives, draw};
 use super::graphs::{Graphs, State, padded_rows};
-use super::inputs::Description;
+use super::inputs::HostInputs;
 use super::output::{Output, Row, Values};
 use super::scheduler::{Batch, Sequence};
 use super::staging::Staging;
@@ -25,7 +25,7 @@ const LARGE_POOL_BYTES: u64 = 1 << 30;
 
 pub struct ModelRunner {
     pub block_count: usize,
-    /// The prompt tokens whose layers are being launched, to which a shortage is put down.
+    /// The prompt tokens whose layers are being launched, to which an out-of-memory error is put down.
     pub prefilling: usize,
     graphs: Option<Graphs>,
     state: State,
@@ -69,7 +69,7 @@ impl ModelRunner {
         }
         let kv_blocks =
             KvBlocks::new(block_count, architecture.layers, model.heads(), model.options());
-        let decoding = Decoding::new(&kv_blocks, ferl_tensor::empty([0], (Kind::Int64, device)));
+        let decoding = DecodePass::new(&kv_blocks, ferl_tensor::empty([0], (Kind::Int64, device)));
         let gpu = Gpu::current(device);
         let graphs = (gpu.as_ref().filter(|_| decoding.is_some() && budget.allows_graphs))
             .and_then(|gpu| Graphs::new(gpu, model, limits.max_sequences));
@@ -172,9 +172,8 @@ impl ModelRunner {
         };
         let rows = padded_rows(count);
         let attention = part.describe_attention(tables, rows);
-        let description =
-            Description::new(&part.sequences, &self.rows_of_draws, rows - count, attention);
-        let logits = graphs.replay((model, logits), &mut self.state, (&description, rows), staging);
+        let inputs = HostInputs::new(&part.sequences, &self.rows_of_draws, rows - count, attention);
+        let logits = graphs.replay((model, logits), &mut self.state, (&inputs, rows), staging);
         alternatives(logits, &self.state.sampled, &part.alternatives(), &self.state.padding)
     }
 
@@ -212,10 +211,10 @@ impl ModelRunner {
         let is_described = queries.is_some();
         let State { kv_blocks, sampled, .. } = &mut self.state;
         let inputs =
-            Description::new(&part.sequences, &self.rows_of_draws, 0, queries.unwrap_or_default())
+            HostInputs::new(&part.sequences, &self.rows_of_draws, 0, queries.unwrap_or_default())
                 .upload(sampled.device());
         let input = inputs.for_model(&sampled.narrow(0, 0, self.rows_of_draws.len() as i64));
-        let hidden = match Decoding::new(kv_blocks, inputs.attention).filter(|_| is_described) {
+        let hidden = match DecodePass::new(kv_blocks, inputs.attention).filter(|_| is_described) {
             Some(pass) => model.forward(&input, |layer, qkv| pass.attend(qkv, kv_blocks, layer)),
             None => {
                 let pass = PagedPass::new(kv_blocks, &spans);

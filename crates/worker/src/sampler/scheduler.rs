@@ -4,7 +4,7 @@
 //! [recorded](Scheduler::record). The next may be scheduled before that, as in vLLM's asynchronous
 //! scheduling: each token in flight has a placeholder, and is assumed not to be a stop token.
 
-mod kept;
+mod retained;
 mod sequence;
 mod waiting;
 
@@ -14,11 +14,11 @@ use ferl_base::{Error, Result};
 use ferl_kernels::{BLOCK_TOKENS, Sampled};
 use ferl_protocol::{Alternatives, Completion, Generate, SamplerLimits, Token};
 
-use self::kept::Kept;
+use self::retained::Retained;
 use self::sequence::Placeholder;
 pub use self::sequence::Sequence;
 use self::waiting::Waiting;
-use super::blocks::BlockTable;
+use super::blocks::BlockPool;
 
 /// The work of one pass.
 pub struct Batch<'a> {
@@ -39,12 +39,12 @@ pub struct PassId(u64);
 
 pub struct Scheduler {
     limits: SamplerLimits,
-    table: BlockTable,
+    pool: BlockPool,
     waiting: Waiting,
     /// Oldest first. When blocks run out, the youngest waits again and is computed anew.
     running: Vec<Sequence>,
     /// They make way for any sequence that needs their blocks.
-    kept: Kept,
+    retained: Retained,
     /// Tokens that their requests asked for, until they are taken.
     reported: Vec<Token>,
     /// The last number that was given to a pass or a sequence.
@@ -55,10 +55,10 @@ impl Scheduler {
     pub fn new(limits: SamplerLimits) -> Self {
         Self {
             limits,
-            table: BlockTable::new(limits.kv_blocks),
+            pool: BlockPool::new(limits.kv_blocks),
             waiting: Waiting::default(),
             running: Vec::new(),
-            kept: Kept::default(),
+            retained: Retained::default(),
             reported: Vec::new(),
             last_id: 0,
         }
@@ -66,7 +66,7 @@ impl Scheduler {
 
     /// For a new cache, while no block is in use.
     pub fn use_blocks(&mut self, count: usize) {
-        self.table = BlockTable::new(count);
+        self.pool = BlockPool::new(count);
     }
 
     pub fn is_idle(&self) -> bool {
@@ -88,7 +88,7 @@ impl Scheduler {
     /// For when the cache's content is lost. Every sequence waits, and goes on under `limits`.
     pub fn restart(&mut self, limits: SamplerLimits) {
         self.limits = limits;
-        self.kept.forget(&mut self.table, ..);
+        self.retained.forget(&mut self.pool, ..);
         while !self.running.is_empty() {
             self.preempt_youngest();
         }
@@ -101,7 +101,7 @@ impl Scheduler {
     pub fn abort(&mut self, requests: &[u64]) {
         for &request in requests {
             self.waiting.retain_of(request, |_| false);
-            self.kept.forget(&mut self.table, (request, 0)..=(request, usize::MAX));
+            self.retained.forget(&mut self.pool, (request, 0)..=(request, usize::MAX));
         }
         let requests: HashSet<_> = requests.iter().collect();
         self.retain_running(|sequence| !requests.contains(&sequence.request));
@@ -109,7 +109,8 @@ impl Scheduler {
 
     pub fn abort_sample(&mut self, request: u64, sample: usize) {
         let name = (request, sample);
-        if let Some(index) = self.running.iter().position(|sequence| sequence.name() == Some(name))
+        if let Some(index) =
+            self.running.iter().position(|sequence| sequence.sample_id() == Some(name))
         {
             let mut sequence = self.running.remove(index);
             return self.retire(&mut sequence);
@@ -124,21 +125,21 @@ impl Scheduler {
 
     fn retain_running(&mut self, keeps: impl Fn(&mut Sequence) -> bool) {
         for sequence in self.running.extract_if(.., |sequence| !keeps(sequence)) {
-            self.table.release(&sequence.blocks);
+            self.pool.release(&sequence.blocks);
         }
     }
 
     /// Takes the blocks of a sample that has ended.
     fn retire(&mut self, sequence: &mut Sequence) {
         let blocks = std::mem::take(&mut sequence.blocks);
-        match sequence.name().filter(|_| sequence.keep) {
-            Some(name) => self.kept.add(
-                &mut self.table,
+        match sequence.sample_id().filter(|_| sequence.keep) {
+            Some(name) => self.retained.add(
+                &mut self.pool,
                 name,
                 &sequence.tokens[..sequence.planned.end],
                 blocks,
             ),
-            None => self.table.release(&blocks),
+            None => self.pool.release(&blocks),
         }
     }
 
@@ -156,7 +157,7 @@ impl Scheduler {
         while index < self.running.len() || (!has_preempted && prefill_left > 0 && self.admit()) {
             if self.plan_sequence(index, &mut prefill_left, &mut copies) {
                 index += 1;
-            } else if !self.kept.evict(&mut self.table, None) {
+            } else if !self.retained.evict(&mut self.pool, None) {
                 self.preempt_youngest();
                 has_preempted = true;
             }
@@ -170,7 +171,7 @@ impl Scheduler {
         while self.admit() {
             let sequence = self.running.last_mut().expect("the sequence that was admitted");
             let end = sequence.tokens.len() - 1;
-            sequence.blocks.resize_with(end.div_ceil(BLOCK_TOKENS), || self.table.take());
+            sequence.blocks.resize_with(end.div_ceil(BLOCK_TOKENS), || self.pool.allocate());
             sequence.planned = end..end;
         }
     }
@@ -188,17 +189,17 @@ impl Scheduler {
         let Some(first) = self.waiting.first() else {
             return false;
         };
-        if !self.has_place_for(&self.waiting[first]) {
+        if !self.has_slots_for(&self.waiting[first]) {
             return false;
         }
         let overtaking = self.waiting.first_later_turn();
         let index =
             overtaking.filter(|_| !self.has_blocks_for(&self.waiting[first])).unwrap_or(first);
-        if !self.has_place_for(&self.waiting[index]) {
+        if !self.has_slots_for(&self.waiting[index]) {
             return false;
         }
         while !self.has_blocks_for(&self.waiting[index]) {
-            if !self.kept.evict(&mut self.table, self.waiting[index].continues) {
+            if !self.retained.evict(&mut self.pool, self.waiting[index].continues) {
                 if !self.running.is_empty() {
                     return false;
                 }
@@ -207,9 +208,9 @@ impl Scheduler {
         }
         let next = self.waiting.remove(index);
         let (computed, blocks) = self.cached(&next);
-        self.table.share(&blocks);
+        self.pool.share(&blocks);
         if let Some(name) = next.continues {
-            self.kept.forget(&mut self.table, name..=name);
+            self.retained.forget(&mut self.pool, name..=name);
         }
         let id = self.new_id();
         self.running.push(Sequence { id, blocks, planned: computed..computed, ..next });
@@ -222,16 +223,16 @@ impl Scheduler {
         let tokens = &sequence.tokens[..sequence.tokens.len() - 1];
         // The usual later turn, which needs no search through its whole history.
         if let Some((length, blocks)) =
-            sequence.continues.and_then(|name| self.kept.whole_start(name, tokens))
+            sequence.continues.and_then(|name| self.retained.whole_prefix(name, tokens))
         {
             return (length, blocks.to_vec());
         }
-        let published = self.table.find(tokens);
-        match sequence.continues.and_then(|name| self.kept.common_start(name, tokens)) {
-            Some((length, blocks)) if length >= published.len() * BLOCK_TOKENS => {
+        let cached = self.pool.cached_prefix(tokens);
+        match sequence.continues.and_then(|name| self.retained.common_prefix(name, tokens)) {
+            Some((length, blocks)) if length >= cached.len() * BLOCK_TOKENS => {
                 (length, blocks.to_vec())
             }
-            _ => (published.len() * BLOCK_TOKENS, published),
+            _ => (cached.len() * BLOCK_TOKENS, cached),
         }
     }
 
@@ -239,13 +240,13 @@ impl Scheduler {
         self.running.iter().chain([next]).map(|sequence| sequence.samples.len()).sum()
     }
 
-    fn has_place_for(&self, next: &Sequence) -> bool {
+    fn has_slots_for(&self, next: &Sequence) -> bool {
         self.samples_with(next) <= self.limits.max_sequences
     }
 
     fn has_blocks_for(&self, next: &Sequence) -> bool {
         let missing = next.tokens.len().div_ceil(BLOCK_TOKENS) - self.cached(next).1.len();
-        missing + self.samples_with(next) <= self.table.free_count()
+        missing + self.samples_with(next) <= self.pool.free_count()
     }
 
     /// False if there are too few free blocks.
@@ -263,26 +264,26 @@ impl Scheduler {
         }
         let end = sequence.length().min(start + (*prefill_left).max(1));
         let begun = sequence.blocks.get(start / BLOCK_TOKENS).copied();
-        let shared = begun.filter(|&block| self.table.is_shared(block));
+        let shared = begun.filter(|&block| self.pool.is_shared(block));
         let missing = end.div_ceil(BLOCK_TOKENS) - sequence.blocks.len();
-        if missing + usize::from(shared.is_some()) > self.table.free_count() {
+        if missing + usize::from(shared.is_some()) > self.pool.free_count() {
             return false;
         }
         if let Some(shared) = shared {
-            let own = self.table.take();
-            self.table.release(&[shared]);
+            let own = self.pool.allocate();
+            self.pool.release(&[shared]);
             sequence.blocks[start / BLOCK_TOKENS] = own;
             copies.push((shared, own));
         } else if let Some(own) = begun {
             // It was full if this turn leaves a kept response in the middle.
-            self.table.withdraw(own);
+            self.pool.uncache(own);
         }
-        sequence.blocks.extend((0..missing).map(|_| self.table.take()));
+        sequence.blocks.extend((0..missing).map(|_| self.pool.allocate()));
         sequence.planned = start..end;
         sequence.computed += end - start;
         if end - start > 1 {
             *prefill_left -= end - start;
-            self.table.publish(&sequence.tokens[..end], &sequence.blocks);
+            self.pool.cache_full_blocks(&sequence.tokens[..end], &sequence.blocks);
         }
         true
     }
@@ -291,7 +292,7 @@ impl Scheduler {
     fn preempt_youngest(&mut self) {
         drop(ferl_base::trace::kernel("preemption", 0.0));
         let mut youngest = self.running.pop().expect("a running sequence");
-        self.table.release(&std::mem::take(&mut youngest.blocks));
+        self.pool.release(&std::mem::take(&mut youngest.blocks));
         youngest.placeholders.clear();
         self.waiting.push_front(youngest);
     }
@@ -321,7 +322,7 @@ impl Scheduler {
         }
         let mut forks = vec![sequence];
         for sample in others {
-            self.table.share(&forks[0].blocks);
+            self.pool.share(&forks[0].blocks);
             let id = self.new_id();
             forks.push(Sequence { id, samples: vec![sample], computed: 0, ..forks[0].clone() });
         }

@@ -8,8 +8,8 @@ use tch::{Kind, Tensor};
 
 use self::piece::{Piece, Sums, operands};
 use super::softmax::softmax_backward;
-use super::{Heads, Segment};
 use crate::cpu::{Isa, Mat, MatMut, Store, convert, for_each, in_runs, with_scratch};
+use crate::types::{Heads, Segment};
 
 /// About how many tasks a backward pass has. It fixes the rounding, so the threads do not decide it.
 const BACKWARD_TASKS: usize = 32;

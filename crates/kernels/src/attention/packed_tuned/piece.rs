@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use super::super::softmax::causal_softmax;
-use super::super::{Heads, Segment};
-use crate::cpu::{Ahead, Isa, Mat, MatMut, Matrix, Store, for_each, lanes, multiply, transpose};
+use crate::cpu::{
+    Isa, Mat, MatMut, Matrix, Prefetcher, Store, for_each, lanes, multiply, transpose,
+};
+use crate::types::{Heads, Segment};
 
 /// One key/value head's keys or values, both ways round.
 pub struct Operand {
@@ -125,7 +127,7 @@ impl Piece {
     }
 
     fn multiply(&self, c: MatMut, a: Mat, b: Mat, store: Store) {
-        multiply::<f32>(self.isa, c, a, b, store, &mut Ahead::nothing());
+        multiply::<f32>(self.isa, c, a, b, store, &mut Prefetcher::nothing());
     }
 }
 

@@ -1,12 +1,12 @@
 //! The route of decoding: the rows are packed, and the weights stream by.
 
 use super::{DEPTH, STRIP};
-use crate::cpu::ahead::Ahead;
 use crate::cpu::element::Element;
 use crate::cpu::isa::{Isa, l2_cache_bytes};
 use crate::cpu::matrix::{LINE, Mat, MatMut};
 use crate::cpu::pack::{convert, pack};
 use crate::cpu::parallel::{in_runs, with_operand_scratch, with_scratch};
+use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::ranges::{parts, steps};
 use crate::cpu::tile::{Store, TILE, multiply, panel_width};
 use crate::cpu::transpose::transpose;
@@ -56,7 +56,7 @@ fn panel_by_weights<T: Element, C: Element>(
     let mut sums = [0.0; ROWS * OUTPUTS];
     let mut sums = MatMut::new(&mut sums, y.view().rows, OUTPUTS);
     for outputs in steps(y.view().cols, OUTPUTS) {
-        let mut ahead = Ahead::over(rows_from(w, outputs.end, OUTPUTS), w.cols / 2);
+        let mut ahead = Prefetcher::over(rows_from(w, outputs.end, OUTPUTS), w.cols / 2);
         for (part, depth) in parts(w.cols, DEPTH, LINE).enumerate() {
             let (x, w) = (&panel[depth.clone()], w.rows(outputs.clone()).cols(depth));
             let (sums, store) = (sums.cols(0..OUTPUTS), Store::Overwrite.for_part(part));
@@ -86,10 +86,12 @@ fn weights_by_panels<T: Element, C: Element>(
             // Each tile claims some rows of `y`, since all at once would stall the core.
             let mut shares = steps(rows, rows.div_ceil(outputs.len().div_ceil(height)));
             for tile in steps(outputs.len(), height) {
-                Ahead::claim(y.block(shares.next().unwrap_or_default(), outputs.clone()));
+                Prefetcher::fetch_to_write(
+                    y.block(shares.next().unwrap_or_default(), outputs.clone()),
+                );
                 let first = outputs.start + tile.start;
                 let upcoming = rows_from(w, first + height, height);
-                let mut ahead = Ahead::over(upcoming, tiles * w.cols);
+                let mut ahead = Prefetcher::over(upcoming, tiles * w.cols);
                 for (part, depth) in parts(w.cols, DEPTH, LINE).enumerate() {
                     let left = rows_from(w, first, tile.len()).cols(depth.clone());
                     for (cols, words) in steps(rows, panel).zip(panels.chunks(w.cols * panel)) {
@@ -110,7 +112,7 @@ fn weights_by_panels<T: Element, C: Element>(
             // Rows of `y` may compete for the same cache sets, so lines are written in one go: by
             // the transposition itself where a vector fills a line, and otherwise from a copy.
             if isa.lanes() == LINE
-                && let Some(y) = C::floats_mut(y.cols(outputs.clone()))
+                && let Some(y) = y.cols(outputs.clone()).into_f32()
             {
                 transpose(isa, y, sums.view());
                 continue;

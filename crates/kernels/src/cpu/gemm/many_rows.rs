@@ -5,21 +5,21 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use super::{DEPTH, STRIP};
-use crate::cpu::ahead::Ahead;
 use crate::cpu::element::Element;
 use crate::cpu::isa::{Isa, l2_cache_bytes};
 use crate::cpu::matrix::{LINE, Mat, MatMut};
 use crate::cpu::pack::{convert, pack};
 use crate::cpu::parallel::{for_each, locked, with_scratch};
+use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::ranges::{parts, steps};
 use crate::cpu::tile::{Store, TILE, multiply, panel_width};
 
 /// The most columns that a task packs, which is 1.6 MB.
 const WIDTH: usize = 640;
 /// The most rows in a task that needs f32 sums beside its result.
-const MOST_SUMMED_ROWS: usize = 2048;
+const MAX_SUMMED_ROWS: usize = 2048;
 /// Packing takes about as long as a strip, so fewer than this are not worth dividing.
-const LEAST_SHARED_STRIPS: usize = 3;
+const MIN_SHARED_STRIPS: usize = 3;
 
 pub fn stream_rows<T: Element, C: Element>(
     isa: Isa,
@@ -86,7 +86,7 @@ impl<'a, T: Element, C: Element> Task<'a, T, C> {
         for (index, cols) in col_parts.into_iter().enumerate() {
             let mut row_parts = if index < uncut { 1 } else { last_row_parts };
             if C::PER_WORD > 1 {
-                row_parts *= a.rows.div_ceil(row_parts * MOST_SUMMED_ROWS);
+                row_parts *= a.rows.div_ceil(row_parts * MAX_SUMMED_ROWS);
             }
             let (mut c, b) = (c.take_cols(cols.len()), b.cols(cols));
             for rows in steps(a.rows, a.rows.div_ceil(row_parts).next_multiple_of(TILE)) {
@@ -108,7 +108,7 @@ impl<'a, T: Element, C: Element> Task<'a, T, C> {
         }
         let mut waiting = locked(&longest.waiting);
         let len = waiting.len();
-        (len >= LEAST_SHARED_STRIPS)
+        (len >= MIN_SHARED_STRIPS)
             .then(|| Self { waiting: Mutex::new(waiting.split_off(len.div_ceil(2))), ..*longest })
     }
 
@@ -138,7 +138,7 @@ impl<'a, T: Element, C: Element> Task<'a, T, C> {
                 }
                 let (operands, c) = ([self.operand(&strip), next], &mut strip.c);
                 let is_last = part + 1 == self.depths.len();
-                if let Some(c) = C::floats_mut(c.rows(0..height)) {
+                if let Some(c) = c.rows(0..height).into_f32() {
                     strip_by_panels(isa, c, operands, staged, panels, store.for_part(part));
                 } else {
                     let own_sums = &mut own_sums[strip.rows.start * width..];
@@ -173,7 +173,7 @@ fn strip_by_panels<T: Element>(
     let (tiles, count) = (a.rows.div_ceil(TILE), width.div_ceil(panel));
     let nth = |index: usize| Mat::new(&panels[index * depth * panel..], depth, panel);
     if let Some(a) = a.words() {
-        let ahead = &mut Ahead::over(next, tiles * count * depth);
+        let ahead = &mut Prefetcher::over(next, tiles * count * depth);
         for (index, cols) in steps(width, panel).enumerate() {
             let b = nth(index).cols(0..cols.len());
             multiply::<T>(isa, c.cols(cols), a, b, store, ahead);
@@ -183,10 +183,10 @@ fn strip_by_panels<T: Element>(
     pack(isa, staged, TILE, a.t());
     // These panels are too many for the L2 cache, so most tiles fetch the following one.
     let early_tiles = tiles * 3 / 4;
-    let mut ahead = Ahead::over(next, (tiles - early_tiles) * count * depth);
+    let mut ahead = Prefetcher::over(next, (tiles - early_tiles) * count * depth);
     for (index, cols) in steps(width, panel).enumerate() {
         let (b, mut c) = (nth(index).cols(0..cols.len()), c.cols(cols));
-        let mut next_panel = Ahead::over(nth((index + 1) % count), early_tiles * depth);
+        let mut next_panel = Prefetcher::over(nth((index + 1) % count), early_tiles * depth);
         for (tile, rows) in steps(a.rows, TILE).enumerate() {
             let a = Mat::new(&staged[rows.start * depth..], depth, TILE).cols(0..rows.len()).t();
             let ahead = if tile < early_tiles { &mut next_panel } else { &mut ahead };

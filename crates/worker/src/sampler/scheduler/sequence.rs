@@ -9,7 +9,7 @@ use ferl_kernels::{Draw, Sampled, Span};
 use ferl_protocol::{Alternatives, Completion, Finish, Generate, Report, SamplingParams, Token};
 
 use super::PassId;
-use super::kept::Name;
+use super::retained::SampleId;
 
 /// A token that a pass in flight draws, and that the host has not read.
 #[derive(Clone, Copy)]
@@ -29,7 +29,7 @@ pub struct Sequence {
     pub(super) params: Arc<SamplingParams>,
     pub(super) report: Report,
     pub(super) keep: bool,
-    pub(super) continues: Option<Name>,
+    pub(super) continues: Option<SampleId>,
     /// The tokens that have gone through the model for it.
     pub(super) computed: usize,
     pub(super) samples: Vec<(usize, Stream)>,
@@ -117,7 +117,7 @@ impl Sequence {
     }
 
     /// `None` while it stands for several samples.
-    pub(super) fn name(&self) -> Option<Name> {
+    pub(super) fn sample_id(&self) -> Option<SampleId> {
         match self.samples[..] {
             [(sample, _)] => Some((self.request, sample)),
             _ => None,

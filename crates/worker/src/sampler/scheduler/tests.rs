@@ -117,7 +117,7 @@ fn run_with(
         completions.extend(finished);
     }
     scheduler.abort(&Vec::from_iter(completions.iter().map(|completion| completion.request)));
-    assert_eq!(scheduler.table.free_count(), limits.kv_blocks, "blocks leaked");
+    assert_eq!(scheduler.pool.free_count(), limits.kv_blocks, "blocks leaked");
     completions.sort_by_key(|completion| (completion.request, completion.sample));
     (completions, computed)
 }

@@ -5,23 +5,23 @@ use std::ops::Index;
 
 use super::Sequence;
 
-/// A place in the queue. The lowest is first.
-pub type Place = i64;
+/// A position in the queue. The lowest is first.
+pub type Position = i64;
 
 #[derive(Default)]
 pub struct Waiting {
-    sequences: BTreeMap<Place, Sequence>,
-    by_request: BTreeSet<(u64, Place)>,
+    sequences: BTreeMap<Position, Sequence>,
+    by_request: BTreeSet<(u64, Position)>,
     /// The sequences that continue a kept response.
-    later_turns: BTreeSet<Place>,
+    later_turns: BTreeSet<Position>,
 }
 
 impl Waiting {
-    pub fn first(&self) -> Option<Place> {
+    pub fn first(&self) -> Option<Position> {
         self.sequences.keys().next().copied()
     }
 
-    pub fn first_later_turn(&self) -> Option<Place> {
+    pub fn first_later_turn(&self) -> Option<Position> {
         self.later_turns.first().copied()
     }
 
@@ -33,34 +33,34 @@ impl Waiting {
         self.insert(self.first().map_or(0, |first| first - 1), sequence);
     }
 
-    fn insert(&mut self, place: Place, sequence: Sequence) {
-        self.by_request.insert((sequence.request, place));
-        self.later_turns.extend(sequence.continues.map(|_| place));
-        self.sequences.insert(place, sequence);
+    fn insert(&mut self, position: Position, sequence: Sequence) {
+        self.by_request.insert((sequence.request, position));
+        self.later_turns.extend(sequence.continues.map(|_| position));
+        self.sequences.insert(position, sequence);
     }
 
-    pub fn remove(&mut self, place: Place) -> Sequence {
-        let sequence = self.sequences.remove(&place).expect("a waiting sequence");
-        self.by_request.remove(&(sequence.request, place));
-        self.later_turns.remove(&place);
+    pub fn remove(&mut self, position: Position) -> Sequence {
+        let sequence = self.sequences.remove(&position).expect("a waiting sequence");
+        self.by_request.remove(&(sequence.request, position));
+        self.later_turns.remove(&position);
         sequence
     }
 
     /// Keeps those sequences of `request` for which `keeps`, which may drop samples, is true.
     pub fn retain_of(&mut self, request: u64, keeps: impl Fn(&mut Sequence) -> bool) {
-        let own = self.by_request.range((request, Place::MIN)..=(request, Place::MAX));
-        for (_, place) in Vec::from_iter(own.copied()) {
-            if !self.sequences.get_mut(&place).is_some_and(&keeps) {
-                self.remove(place);
+        let own = self.by_request.range((request, Position::MIN)..=(request, Position::MAX));
+        for (_, position) in Vec::from_iter(own.copied()) {
+            if !self.sequences.get_mut(&position).is_some_and(&keeps) {
+                self.remove(position);
             }
         }
     }
 }
 
-impl Index<Place> for Waiting {
+impl Index<Position> for Waiting {
     type Output = Sequence;
 
-    fn index(&self, place: Place) -> &Sequence {
-        &self.sequences[&place]
+    fn index(&self, position: Position) -> &Sequence {
+        &self.sequences[&position]
     }
 }

@@ -5,12 +5,12 @@ use std::ops::Range;
 use ferl_base::{Purpose, Stream};
 use tch::{Device, Kind, Tensor};
 
-use crate::cuda::paged::MOST_SPLITS;
-use crate::cuda::tables::LEAST_WIDTH;
-use crate::cuda::{BlockTables, Decoding, Gpu, Kernel};
+use crate::cuda::paged::MAX_SPLITS;
+use crate::cuda::tables::MIN_WIDTH;
+use crate::cuda::{BlockTables, Gpu, Kernel};
 use crate::{
-    AdamwStep, BLOCK_TOKENS, Draw, HeadNorms, Heads, KvBlocks, PackedPass, PagedPass, Qkv, Rotary,
-    Rotation, Sampled, Segment, Span, TokenGradient,
+    AdamwStep, BLOCK_TOKENS, DecodePass, Draw, HeadNorms, Heads, KvBlocks, PackedPass, PagedPass,
+    Qkv, Rotary, Rotation, Sampled, Segment, Span, TokenGradient,
 };
 
 /// Odd, and long enough for the largest block.
@@ -37,7 +37,7 @@ impl Case {
             Kernel::Sample => self.wide().sample(),
             Kernel::Adamw => self.wide().adamw(),
             Kernel::Epilogue => self.epilogues(),
-            Kernel::WideProduct => self.products(),
+            Kernel::WideProduct => self.wide_gemms(),
             Kernel::FlashAttention => self.packed_attention(),
             Kernel::PagedAttention => self.paged_attention(),
             Kernel::Graph => self.graph(),
@@ -189,7 +189,7 @@ impl Case {
     }
 
     /// In the layouts of the head, and of a weight's gradient.
-    fn products(self) -> Vec<Tensor> {
+    fn wide_gemms(self) -> Vec<Tensor> {
         let (x, weight) = (self.noise(1, &[37, 72]), self.noise(2, &[131, 72]));
         let [mut product, mut sum] =
             [[37, 131], [131, 72]].map(|shape| self.wide().noise(3, &shape));
@@ -212,8 +212,8 @@ impl Case {
         let qkv = self.noise(1, &[150, self.heads.qkv_width()]);
         let d_y = self.noise(2, &[150, self.heads.query_width()]);
         let pass = PackedPass::new(self.heads, &segments, (self.kind, self.device));
-        let (y, memo) = pass.attend(&qkv);
-        vec![y, pass.backward(&d_y, &qkv, &memo)]
+        let (y, saved) = pass.attend(&qkv);
+        vec![y, pass.backward(&d_y, &qkv, &saved)]
     }
 
     /// Of two layers, and with NaN wherever nothing has been stored.
@@ -236,7 +236,7 @@ impl Case {
         let mut cache = self.cache();
         let mut results = Vec::from(passes.map(|positions| self.attend(&mut cache, positions)));
         // So long that every warp reads several blocks, however many share the context.
-        let blocks = [TABLES[0][..3].repeat(MOST_SPLITS), vec![2]].concat();
+        let blocks = [TABLES[0][..3].repeat(MAX_SPLITS), vec![2]].concat();
         let position = (blocks.len() - 1) * BLOCK_TOKENS + 1;
         let long = [Span { positions: position..position + 1, blocks: &blocks }];
         let qkv = self.noise(1, &[1, self.heads.qkv_width()]);
@@ -253,8 +253,8 @@ impl Case {
         let project = |x: &Tensor| {
             crate::rms_norm(&crate::project_with_bias(x, &weight, &bias), &bias, 0.1) / 2.0
         };
-        let long = [vec![7; LEAST_WIDTH], vec![2]].concat();
-        let end = LEAST_WIDTH * BLOCK_TOKENS + 1;
+        let long = [vec![7; MIN_WIDTH], vec![2]].concat();
+        let end = MIN_WIDTH * BLOCK_TOKENS + 1;
         let mut passes: [[Span; 3]; 3] =
             [[63..64, 34..35, 2..3], [64..65, 35..36, 3..4], [65..66, 36..37, 4..5]].map(spans);
         // Block 3 holds NaN, so the table must take the block that replaces it.
@@ -269,7 +269,7 @@ impl Case {
         };
         let mut description = describe(&passes[0]);
         let gpu = Gpu::trusting(Kernel::Graph, self.device);
-        let Some((gpu, decoding)) = gpu.zip(Decoding::new(&cache, description.shallow_clone()))
+        let Some((gpu, decoding)) = gpu.zip(DecodePass::new(&cache, description.shallow_clone()))
         else {
             let directly = |(spans, x): (&[Span; 3], &Tensor)| {
                 PagedPass::new(&cache, spans).attend(&project(&x.narrow(0, 0, 3)), &mut cache, 1)

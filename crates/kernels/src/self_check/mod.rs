@@ -13,8 +13,8 @@ use ferl_base::{Error, Result, is_out_of_memory, panic_text};
 use tch::{Kind, Tensor};
 
 use self::cases::Case;
-use super::{Gpu, Kernel};
-use crate::Heads;
+use crate::cuda::{Gpu, Kernel};
+use crate::types::Heads;
 
 /// For each kernel, its largest error as a share of the largest value, or else why it failed.
 pub type Verdicts = BTreeMap<Kernel, Result<f64, String>>;
@@ -47,7 +47,7 @@ impl Gpu {
     /// Checks every kernel, whatever is known of it.
     pub fn check(self: &Rc<Self>, kind: Kind, heads: Heads) -> Result<Verdicts> {
         let mut verdicts = Verdicts::new();
-        self.barred.take();
+        self.disabled.take();
         self.complete(&mut verdicts, kind, heads).map(|()| verdicts)
     }
 
@@ -68,7 +68,7 @@ impl Gpu {
                 verdicts.insert(kernel, verdict);
             }
             if let Some(Err(cause)) = verdicts.get(&kernel) {
-                self.barred.borrow_mut().insert(kernel);
+                self.disabled.borrow_mut().insert(kernel);
                 // After a bad address, CUDA refuses all further work in the process.
                 if caught(|| case.noise(0, &[1]).double_value(&[0])).is_err() {
                     return Err(Error::new(
@@ -84,9 +84,9 @@ impl Gpu {
 
     /// The twin computes in f32, from the same values.
     fn compare(&self, kernel: Kernel, case: Case) -> Result<f64, String> {
-        let barred = self.barred.replace(BTreeSet::from(Kernel::ALL));
+        let disabled = self.disabled.replace(BTreeSet::from(Kernel::ALL));
         let expected = caught(|| Case { kind: Kind::Float, ..case }.run(kernel));
-        self.barred.replace(barred);
+        self.disabled.replace(disabled);
         let expected = expected?;
         let tolerance = match (kernel, case.kind) {
             // They round to bf16 on the way as well as at the end.

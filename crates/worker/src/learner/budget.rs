@@ -8,10 +8,9 @@ use ferl_model::{Group, Model};
 use ferl_protocol::{PassLimits, Sequence};
 
 use super::pack::{Pack, groups, packs, rows_of_group};
-use crate::free;
+use crate::free_memory;
 use crate::memory::Footprint;
-use crate::shortage::Shortage;
-pub use crate::shortage::attempt;
+use crate::oom::OutOfMemory;
 
 pub fn for_scoring(model: &Model, limits: PassLimits) -> PassLimits {
     let per_token = Footprint::of(model).forward_per_token(model.architecture());
@@ -50,16 +49,22 @@ fn least_work(
 }
 
 fn usable_bytes(model: &Model, limits: PassLimits) -> u64 {
-    free::beside_logits(model).map_or(limits.bytes, |free| free.min(limits.bytes))
+    free_memory::beside_logits(model).map_or(limits.bytes, |free| free.min(limits.bytes))
 }
 
 fn within(limits: PassLimits, tokens: u64) -> PassLimits {
     PassLimits { max_tokens: limits.max_tokens.min(tokens as usize), ..limits }
 }
 
-impl Shortage {
+impl OutOfMemory {
     /// Lowers `limits` so that `pack` is not tried again as it was, or else fails with the figures.
-    pub fn relieve(self, model: &Model, pack: &Pack, limits: &mut PassLimits, may_recompute: bool) {
+    pub fn lower_limits(
+        self,
+        model: &Model,
+        pack: &Pack,
+        limits: &mut PassLimits,
+        may_recompute: bool,
+    ) {
         let (tokens, sequences) = (pack.input.tokens.len(), pack.responses.len());
         let pass =
             format!("a pass of {} in {}", count(tokens, "token"), count(sequences, "sequence"));

@@ -4,7 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::Kernel;
 use super::launch::{Argument, Module};
-use crate::AdamwStep;
+use crate::types::AdamwStep;
 
 const THREADS: usize = 256;
 

@@ -9,7 +9,7 @@ const LINE_BYTES: usize = 64;
 ///
 /// It covers the matrix's two halves side by side, as a core fetches two streams faster than one.
 #[derive(Clone, Copy)]
-pub(crate) struct Ahead {
+pub(crate) struct Prefetcher {
     next: *const u8,
     row_end: *const u8,
     row_bytes: usize,
@@ -20,7 +20,7 @@ pub(crate) struct Ahead {
     pace: usize,
 }
 
-impl Ahead {
+impl Prefetcher {
     /// It stays on real memory, since prefetching an unmapped address walks the page tables.
     pub fn nothing() -> Self {
         static ANYTHING: u8 = 0;
@@ -92,7 +92,7 @@ impl Ahead {
 
     /// The same for writing, which also takes the lines away from any other core that read them.
     #[inline(always)]
-    pub fn claim<T: Element>(matrix: MatMut<T>) {
+    pub fn fetch_to_write<T: Element>(matrix: MatMut<T>) {
         for_each_line(matrix.view(), prefetch_to_write);
     }
 }

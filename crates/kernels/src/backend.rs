@@ -7,13 +7,13 @@ use crate::cuda::Gpu;
 
 /// Every kernel matches on this in full, so a new device's variant shows where it is missing.
 #[derive(Clone, Copy)]
-pub(crate) enum Route {
+pub(crate) enum Backend {
     Cpu(Isa),
     /// The version in `cuda` if there is one that takes the tensor, and otherwise the plain twin.
     Plain,
 }
 
-impl Route {
+impl Backend {
     pub fn of(tensor: &Tensor) -> Self {
         match (tensor.device(), tensor.kind()) {
             (device, _) if Gpu::current(device).is_some() => Self::Plain,
@@ -24,7 +24,7 @@ impl Route {
 
     /// For a matrix multiplication. AMX does bf16 several times as fast as vectors can, and only
     /// torch uses it.
-    pub fn of_product(tensor: &Tensor) -> Self {
+    pub fn of_gemm(tensor: &Tensor) -> Self {
         match Self::of(tensor) {
             Self::Cpu(isa) if tensor.kind() == Kind::BFloat16 && isa.has_amx() => Self::Plain,
             route => route,

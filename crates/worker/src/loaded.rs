@@ -15,7 +15,7 @@ use crate::logits::Logits;
 use crate::machine;
 use crate::offload::Offloaded;
 
-pub struct Held {
+pub struct LoadedModel {
     pub model: Model,
     /// `None` for a frozen model.
     optimiser: Option<Adamw>,
@@ -29,7 +29,7 @@ pub fn weights_folder(role_folder: &Path, has_adapter: bool) -> PathBuf {
     role_folder.join(if has_adapter { "lora_adapter" } else { "huggingface" })
 }
 
-impl Held {
+impl LoadedModel {
     pub fn load(
         mut load: Load,
         peers: Peers,

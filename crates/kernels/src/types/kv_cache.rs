@@ -1,0 +1,55 @@
+use std::ops::Range;
+
+use tch::{Device, Kind, Tensor};
+
+use super::Heads;
+
+/// B: the tokens in one block of the cache.
+pub const BLOCK_TOKENS: usize = 32;
+
+/// The keys and values of every layer, in blocks that sequences own or share.
+pub struct KvBlocks {
+    /// [blocks, layers, G, d, B]: by feature, so that a block's scores are one small product.
+    pub(crate) keys: Tensor,
+    /// [blocks, layers, G, B, d].
+    pub(crate) values: Tensor,
+    pub(crate) heads: Heads,
+}
+
+impl KvBlocks {
+    pub fn new(blocks: usize, layers: usize, heads: Heads, options: (Kind, Device)) -> Self {
+        let [blocks, layers, groups, width, tokens] =
+            [blocks, layers, heads.key_value, heads.width, BLOCK_TOKENS].map(|n| n as i64);
+        Self {
+            keys: ferl_tensor::empty([blocks, layers, groups, width, tokens], options),
+            values: ferl_tensor::empty([blocks, layers, groups, tokens, width], options),
+            heads,
+        }
+    }
+
+    /// Fills the pool with noise, for timing passes whose prompts were never computed.
+    pub fn randomise(&mut self) {
+        let _ = (self.keys.normal_(0.0, 1.0), self.values.normal_(0.0, 1.0));
+    }
+
+    pub fn copy_block(&mut self, from: u32, to: u32) {
+        for cache in [&self.keys, &self.values] {
+            cache.get(to.into()).copy_(&cache.get(from.into()));
+        }
+    }
+}
+
+/// One sequence's new tokens, which are consecutive rows of `qkv`.
+#[derive(Debug, Clone)]
+pub struct Span<'a> {
+    pub positions: Range<usize>,
+    /// The block of each `BLOCK_TOKENS` positions, from position 0.
+    pub blocks: &'a [u32],
+}
+
+impl Span<'_> {
+    /// The block and the place in it of each new token.
+    pub(crate) fn slots(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.positions.clone().map(|p| (self.blocks[p / BLOCK_TOKENS] as usize, p % BLOCK_TOKENS))
+    }
+}

@@ -1,0 +1,15 @@
+//! The arguments and results that an operation shares with its versions for each backend.
+
+mod adamw_step;
+mod heads;
+mod kv_cache;
+mod rotary;
+mod segment;
+mod token_stats;
+
+pub use adamw_step::AdamwStep;
+pub use heads::Heads;
+pub use kv_cache::{BLOCK_TOKENS, KvBlocks, Span};
+pub use rotary::{HeadNorms, Rotary, Rotation};
+pub use segment::Segment;
+pub use token_stats::{TokenGradient, TokenStats};
