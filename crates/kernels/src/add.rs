@@ -6,8 +6,8 @@ use crate::flops::kernel_span;
 
 /// `sum += addend`, for contiguous tensors of one shape and dtype that share no memory.
 ///
-/// In decoding, the weights have pushed torch's dispatch out of the cache, and fetching it takes
-/// longer than the sum.
+/// torch's own `+=` is slow in decoding: the weights have pushed its dispatcher's code out of the
+/// CPU's cache, and fetching that takes longer than the sum.
 pub fn add(sum: &mut Tensor, addend: &Tensor) {
     let _span = kernel_span("add");
     debug_assert_eq!(sum.size(), addend.size());

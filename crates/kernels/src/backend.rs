@@ -1,4 +1,4 @@
-//! Which version of a kernel a tensor gets.
+//! Dispatch: which version of a kernel runs on a tensor.
 
 use tch::{Device, Kind, Tensor};
 
@@ -22,8 +22,8 @@ impl Backend {
         }
     }
 
-    /// For a matrix multiplication. AMX does bf16 several times as fast as vectors can, and only
-    /// torch uses it.
+    /// The backend of a GEMM. AMX multiplies bf16 several times as fast as vector instructions can,
+    /// and only torch uses it.
     pub fn of_gemm(tensor: &Tensor) -> Self {
         match Self::of(tensor) {
             Self::Cpu(isa) if tensor.kind() == Kind::BFloat16 && isa.has_amx() => Self::Plain,

@@ -1,4 +1,5 @@
-//! How much multiplying has been done, and how fast it could be: the two halves of `perf/mfu`.
+//! Counts floating-point operations, the numerator of `perf/mfu`, and opens each kernel's trace
+//! span.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -12,7 +13,7 @@ pub fn operations() -> u64 {
     OPERATIONS.load(Ordering::Relaxed)
 }
 
-/// Counts a kernel's multiply-adds, and traces it.
+/// Counts a kernel's multiply-adds, and traces the kernel until the span is dropped.
 pub(crate) fn matmul_span(name: &'static str, multiply_adds: usize) -> Span {
     let operations = 2 * multiply_adds as u64;
     OPERATIONS.fetch_add(operations, Ordering::Relaxed);

@@ -1,3 +1,5 @@
+//! GEMM, with a bias, a scale or an accumulating result. `w'` is the transpose of `w`.
+
 use tch::Tensor;
 
 use crate::backend::Backend;
@@ -12,7 +14,8 @@ pub fn matmul(a: &Tensor, b: &Tensor) -> Tensor {
     product
 }
 
-/// `x w'`. In decoding, a transposed view of each weight would keep the other threads waiting.
+/// `x w'` [T, outputs]. On the CPU it makes no transposed view of `w`: in decoding, the other
+/// threads would wait while torch made one for each weight.
 pub fn project(x: &Tensor, w: &Tensor) -> Tensor {
     let Backend::Cpu(isa) = Backend::of_gemm(x) else { return matmul(x, &w.tr()) };
     let outputs = w.size()[0];
@@ -63,7 +66,8 @@ pub fn add_matmul(sum: &mut Tensor, a: &Tensor, b: &Tensor) {
     }
 }
 
-/// A product's layout tells its use: `x w'`, `dy w` or `dy' x`.
+/// Names a GEMM in the trace by its operands' layout, which tells its use: `x w'`, `dy w` or `dy'
+/// x`.
 fn span(a: &Tensor, b: &Tensor) -> ferl_base::trace::Span {
     let is_transposed = |x: &Tensor| x.stride()[1] != 1;
     let name = match (is_transposed(a), is_transposed(b)) {

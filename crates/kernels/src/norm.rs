@@ -35,8 +35,8 @@ pub fn add_rms_norm(sum: &mut Tensor, addend: &Tensor, weight: &Tensor, eps: f64
     })
 }
 
-/// The gradients of `sum` [T, D] and, in f32, of `weight` [D]. `d_sum` is the gradient that
-/// reaches the sum around the norm.
+/// The gradients of `sum` [T, D] and, in f32, of `weight` [D]. `d_sum` is the gradient that reaches
+/// `sum` by the residual connection.
 pub fn add_rms_norm_backward(
     d_y: &Tensor,
     d_sum: &Tensor,
@@ -52,7 +52,7 @@ pub fn add_rms_norm_backward(
     })
 }
 
-/// Traces a fused launch. The CPU has none, and traces the parts.
+/// Runs and traces a fused GPU kernel. `None` on the CPU, which runs and traces the unfused parts.
 fn on_gpu<T>(x: &Tensor, name: &'static str, launch: impl FnOnce() -> Option<T>) -> Option<T> {
     let Backend::Plain = Backend::of(x) else { return None };
     let _span = kernel_span(name);

@@ -7,10 +7,11 @@ use tch::{Device, Kind};
 use crate::backend::Backend;
 use crate::cpu::{self, with_element};
 
-/// Measures the operations a second of matrix multiplication at its best.
+/// Measures the FLOP/s of a GEMM at its best.
 ///
-/// For the tuned kernels, that is their inner loop on operands in the L1 cache, on every thread,
-/// which takes about 3 ms. Otherwise it is torch's product of two square matrices.
+/// For the tuned CPU kernels, that is the speed of their inner loop on operands in the L1 cache, on
+/// every thread, which takes about 3 ms to measure. Otherwise it is the speed of torch's GEMM on
+/// two large square matrices.
 pub fn peak(options: (Kind, Device)) -> f64 {
     let sample = ferl_tensor::empty([0], options);
     match Backend::of_gemm(&sample) {

@@ -11,14 +11,15 @@ use crate::norm::{rms_norm, rms_norm_backward};
 use crate::rope::rotate;
 use crate::types::{HeadNorms, Rotary};
 
-/// A layer's projections, with what is still to be done to them.
+/// A layer's query, key and value projections, with any norms and rotation that are still to be
+/// applied.
 pub struct Qkv<'a> {
     /// [T, (H + 2G) d]. `rotary` is applied in place.
     pub values: Tensor,
     pub rotary: Option<Rotary<'a>>,
 }
 
-/// Projections that attention can read as they are.
+/// Projections after their norms and rotation, ready for attention.
 pub struct Rotated {
     pub qkv: Tensor,
     /// The queries [T, H d] and the keys [T, G d] before their norms, if they have any.
@@ -49,7 +50,7 @@ impl<'a> Qkv<'a> {
 }
 
 impl Rotary<'_> {
-    /// Returns the norms' inputs.
+    /// Normalises and rotates `qkv` in place. Returns the norms' inputs, for the backward pass.
     fn forward(self, qkv: &mut Tensor) -> Vec<Tensor> {
         if let Some(fused) = Fused::new(qkv, self) {
             let _span = kernel_span("RoPE");

@@ -14,7 +14,7 @@ pub struct Draw {
     /// 0 takes the first most likely token.
     pub temperature: f32,
     pub top_k: Option<usize>,
-    /// Applied to what top-k leaves.
+    /// Top-p is applied to the tokens that top-k leaves.
     pub top_p: f32,
     /// The random number, in `[0, 1)`.
     pub uniform: f64,
@@ -56,8 +56,8 @@ impl Draw {
     }
 }
 
-/// The log-prob and entropy are those of the whole vocabulary at the draw's temperature
-/// (at 1 for a greedy draw), before top-k and top-p. They are NaN if a logit is.
+/// A sampled token. Its log-prob and entropy are those of the whole vocabulary at the draw's
+/// temperature (at 1 for a greedy draw), before top-k and top-p. They are NaN if a logit is.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Sampled {
     pub token: u32,
@@ -66,7 +66,7 @@ pub struct Sampled {
 }
 
 impl Sampled {
-    /// From a row of the f32 [T, 3] that [`sample`] returns.
+    /// Reads a row of the f32 [T, 3] that [`sample`] returns.
     pub fn of_row([token, log_prob, entropy]: [f32; 3]) -> Self {
         Self { token: token as u32, log_prob, entropy }
     }
@@ -81,7 +81,7 @@ impl Sampled {
     }
 }
 
-/// Tokens pass through f32, which counts exactly up to this.
+/// Token ids are returned as f32, which holds every integer up to this.
 const LARGEST_VOCABULARY: i64 = 1 << 24;
 
 /// One token for each row of the f32 `logits` [T, V], as [rows](Sampled::of_row) [T, 3] on the same
@@ -212,7 +212,7 @@ mod tuned {
         f64::from(lanes::sum(weights, |weight| if weight < floor { 0.0 } else { weight }))
     }
 
-    /// The sum of the weights of at least `floor`.
+    /// The sum of those `weights`, which are unnormalised probabilities, that are at least `floor`.
     #[inline(always)]
     fn mass_from(weights: &[f32], floor: f32) -> f64 {
         let mut mass = 0.0;

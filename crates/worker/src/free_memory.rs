@@ -5,10 +5,12 @@ use ferl_model::{Group, Model};
 
 use crate::memory::Footprint;
 
-/// The rest is for gaps between torch's blocks, gradients in transit, and graphs.
+/// The share of free memory to use. The rest is for fragmentation, gradients in transit, and CUDA
+/// graphs.
 const USABLE: f64 = 0.9;
 
-/// The fewest bytes that any worker of the replica has, so that they all decide alike. `None` on a CPU.
+/// The usable bytes that are free beside the logits' buffer. It is the least over the replica's
+/// workers, so that they all decide alike. `None` on a CPU.
 pub fn beside_logits(model: &Model) -> Option<u64> {
     let own = Gpu::current(model.options().1)?.free_memory() as f64;
     let least = model.peers().exchange(Group::Tensor, &[own]).into_iter().fold(own, f64::min);

@@ -1,4 +1,4 @@
-//! A model that a worker holds, and its folder in a checkpoint.
+//! A model that a worker has loaded, with its optimiser, and its folder in a checkpoint.
 
 use std::path::{Path, PathBuf};
 
@@ -81,7 +81,8 @@ impl LoadedModel {
         Ok(Updated { tally, gradient_norm, optimiser_bytes, peak_bytes })
     }
 
-    /// Takes the weights that `source` trains. Those that have a home on the host go straight there.
+    /// Copies the parameters that `source` trains. Those that are offloaded go straight to pinned
+    /// host memory.
     pub fn copy_trained(&mut self, source: &mut Self) {
         self.offloaded.park(Parking::WhileSampling);
         source.offloaded.before_reading();
@@ -96,7 +97,8 @@ impl LoadedModel {
     pub fn save(&mut self, folder: &Path) -> Result<Saved> {
         self.offloaded.before_reading();
         let weights = weights_folder(folder, self.model.has_adapter());
-        // Both before any error, since the other workers go on to the second.
+        // Both are tried before an error is returned, since the other workers go on to the
+        // optimiser's collectives.
         let model = self.model.save(&weights, Kind::Float, &self.base_model);
         let moments = self.optimiser.as_ref().map(|optimiser| optimiser.save(&self.model, folder));
         let mut digests = model?;
@@ -105,7 +107,8 @@ impl LoadedModel {
     }
 }
 
-/// The sampler's graphs hold the addresses of the actor's weights, which other models may share.
+/// What to offload of a model. The actor's weights, and any that are shared with it, stay on the
+/// GPU, because the sampler's CUDA graphs hold their addresses.
 fn offload_on_gpu(load: &Load) -> Offload {
     let stays = load.role == Role::Actor || load.shares_with.is_some();
     Offload { weights: if stays { Parking::Never } else { load.offload.weights }, ..load.offload }

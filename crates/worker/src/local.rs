@@ -24,11 +24,12 @@ pub struct LocalWorker {
     sampler: Sampler,
     logits: Logits,
     meter: Meter,
-    /// `None` on a CPU. A failure to open it is the reply to every request.
+    /// The GPU, or `None` on a CPU. A failure to open it is the reply to every request.
     gpu: Result<Option<Rc<Gpu>>>,
-    /// `None` on a CPU.
+    /// Tracks the step's phase on a GPU. `None` on a CPU.
     phases: Option<Phases>,
-    /// Why it left a pass in which the other workers of its replica may still wait.
+    /// The error that made this worker leave a forward pass, in whose collectives the other workers
+    /// of its replica may still wait.
     out_of_sync: Option<Error>,
 }
 
@@ -46,7 +47,7 @@ impl Models {
 }
 
 impl LocalWorker {
-    /// The only worker of its layout.
+    /// A worker that runs alone, with no collectives.
     pub fn new(spec: &WorkerSpec) -> Self {
         Self::among(Peers::unconnected(spec.place), spec)
     }
@@ -77,7 +78,8 @@ impl LocalWorker {
     }
 
     fn handle(&mut self, request: Request) -> Result<Reply> {
-        // The driver queues these ahead, and their exchanges would pair with those of the last pass.
+        // The driver queues `Sample` requests ahead, and their collectives would pair with those of
+        // the failed pass.
         if let (Some(error), Request::Sample {}) = (&self.out_of_sync, &request) {
             return Err(error.clone());
         }
@@ -122,7 +124,7 @@ impl LocalWorker {
             Request::Score { score } => Reply::Score(self.score(&score)?),
             Request::Update { update } => Reply::Update(self.update(&update)?),
             Request::Work {} => {
-                // It times the device's own product, not that of a GPU that is emulated on it.
+                // The peak is that of the device's own GEMM, not of a GPU that is emulated on it.
                 drop(_entered);
                 let mut measure = || self.meter.take_work(self.placement);
                 Reply::Work(match &mut self.phases {
@@ -149,14 +151,16 @@ impl LocalWorker {
         }
     }
 
-    /// The driver also polls a sampler that has nothing to do.
+    /// Enters the sampling phase unless the sampler is idle, since the driver polls an idle one
+    /// too.
     fn enter_sampling(&mut self) {
         if !self.sampler.is_idle() {
             self.enter(Phase::Sampling);
         }
     }
 
-    /// While responses are running, the model's weights come to lie beside the KV pool.
+    /// Scores sequences. While responses are running the phase stays that of sampling, so the
+    /// scoring model's weights are uploaded beside the KV pool.
     fn score(&mut self, score: &Score) -> Result<Vec<Scores>> {
         self.sampler.release_cache_if_idle();
         self.enter(if self.sampler.is_idle() {

@@ -8,7 +8,7 @@ use tch::Kind;
 
 use crate::logits::Logits;
 
-/// Sizes in bytes, for the worker of a layout that holds the most.
+/// The memory formula. Its sizes are in bytes, for the worker of a layout that holds the most.
 #[derive(Clone, Copy)]
 pub struct Footprint {
     pub precision: Precision,
@@ -19,15 +19,15 @@ pub struct Footprint {
 /// One worker's share of one model. Sizes are in bytes, and 0 for a part that the model lacks.
 #[derive(Debug, Clone, Copy)]
 pub struct ModelSizes {
-    /// In the compute dtype, without those that it shares with another model.
+    /// The parameters in the compute dtype, without those that it shares with another model.
     pub weights: u64,
     /// This replica's shard of the f32 master weights.
     pub masters: u64,
-    /// Its shard of the f32 gradient.
+    /// This replica's shard of the f32 gradient.
     pub gradients: u64,
-    /// Its shard of AdamW's two moments.
+    /// This replica's shard of AdamW's two moments.
     pub moments: u64,
-    /// Its f32 shard of the largest bucket.
+    /// This replica's f32 shard of the largest bucket.
     pub largest_bucket: u64,
     /// The f32 gradient that each backward pass makes, before it is sharded.
     pub whole_gradient: u64,
@@ -37,7 +37,7 @@ pub struct ModelSizes {
     pub forward_per_token: u64,
     /// Activations of a forward and backward pass.
     pub training_per_token: u64,
-    /// The same with recomputation.
+    /// Activations of a forward and backward pass with recomputation.
     pub recomputing_per_token: u64,
     pub kv_block: u64,
     pub kv_per_token: u64,
@@ -45,9 +45,9 @@ pub struct ModelSizes {
     pub read_per_pass: u64,
     /// What a forward pass sends to the other workers of its replica.
     pub all_reduced_per_token: u64,
-    /// Of a forward pass's products with weights.
+    /// FLOPs of a forward pass's GEMMs with weights.
     pub flops_per_token: u64,
-    /// Of a forward pass's attention, for each token and each key that it attends to.
+    /// FLOPs of a forward pass's attention, for each token and each key that it attends to.
     pub flops_per_key: u64,
     pub layers: usize,
     /// The longest sequence that the model is meant for, in tokens.
@@ -55,14 +55,14 @@ pub struct ModelSizes {
 }
 
 impl ModelSizes {
-    /// Its weights, gradients and optimiser state.
+    /// The bytes of the model's parameters, gradients and optimiser state.
     pub fn resident(&self) -> u64 {
         self.weights + self.masters + self.gradients + self.moments
     }
 }
 
 impl Footprint {
-    /// For the worker that holds the loaded `model`.
+    /// The footprint of the worker that has loaded `model`.
     pub(crate) fn of(model: &Model) -> Self {
         let (kind, device) = model.options();
         let precision = if kind == Kind::Float { Precision::Float32 } else { Precision::Bfloat16 };
@@ -74,7 +74,7 @@ impl Footprint {
         load.model_among(Peers::unconnected(Place { layout: self.layout, rank: 0 }))
     }
 
-    /// All that a plan reads of a model.
+    /// All the sizes that the memory planner reads of a model.
     pub fn sizes(self, load: &Load) -> ModelSizes {
         let (architecture, mut share) = (&load.folder.architecture, self.share(load));
         let (all, trainable) = share.weight_counts();
@@ -109,8 +109,8 @@ impl Footprint {
         }
     }
 
-    /// The sampler's largest pass, doubled for the products' scratch and the allocator's gaps. On a
-    /// GPU the graphs of decoding keep the memory of one more pass beside it.
+    /// The activations of the sampler's largest pass, doubled for GEMM scratch and fragmentation.
+    /// On a GPU, decoding's CUDA graphs keep the memory of one more pass beside it.
     pub fn sampler_pass(self, architecture: &Architecture, limits: SamplerLimits) -> u64 {
         let rows = limits.max_sequences.saturating_mul(1 + usize::from(self.is_gpu));
         let tokens = limits.max_prefill_tokens.saturating_add(rows);

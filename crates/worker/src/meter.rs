@@ -1,4 +1,4 @@
-//! What a worker knows of its own speed.
+//! Measures a worker's share of `perf/mfu`, and holds its profile.
 
 use std::path::Path;
 
@@ -8,10 +8,11 @@ use ferl_kernels::{operations, peak};
 use ferl_model::Placement;
 use tch::Device;
 
-/// A CPU's peak is the best of this many readings, since its neighbours may slow any one of them.
+/// A CPU's peak is the best of this many readings, since other tenants may slow any one of them.
 const CPU_READINGS: usize = 8;
-/// About a hundred times what a reading's look at the peak takes on two cores.
-const OPERATIONS_FOR_A_LOOK: u64 = 50_000_000_000;
+/// The operations of a step that pay for one more trial of the peak: about a hundred times a
+/// trial's own, on two cores.
+const OPERATIONS_FOR_A_TRIAL: u64 = 50_000_000_000;
 
 pub struct Meter {
     operations: u64,
@@ -25,8 +26,8 @@ impl Meter {
         Self { operations: operations(), peak: 0.0, readings: 0, trace: None }
     }
 
-    /// The seconds that the multiplications since the last call would take at the device's peak.
-    /// The peak is first measured when there are some, so that it never delays the first token.
+    /// The seconds that the GEMMs since the last call would take at the device's peak. The peak is
+    /// first measured when there have been some, so that it never delays the first token.
     pub fn take_work(&mut self, Placement { kind, device }: Placement) -> f64 {
         let before = std::mem::replace(&mut self.operations, operations());
         let done = self.operations.wrapping_sub(before);
@@ -34,16 +35,20 @@ impl Meter {
             return 0.0;
         }
         if self.readings < if device == Device::Cpu { CPU_READINGS } else { 1 } {
-            // A neighbour's burst outlasts one look, and a long step can afford more of them.
-            let looks =
-                if device == Device::Cpu { (done / OPERATIONS_FOR_A_LOOK).clamp(1, 30) } else { 1 };
-            self.peak = (0..looks).map(|_| peak((kind, device))).fold(self.peak, f64::max);
+            // Another tenant's burst outlasts one trial, and a long step can afford more trials.
+            let trials = if device == Device::Cpu {
+                (done / OPERATIONS_FOR_A_TRIAL).clamp(1, 30)
+            } else {
+                1
+            };
+            self.peak = (0..trials).map(|_| peak((kind, device))).fold(self.peak, f64::max);
             self.readings += 1;
         }
         done as f64 / self.peak
     }
 
-    /// A worker in the driver's process is already part of the driver's trace.
+    /// Starts this worker's profile, unless it runs in the driver's process and so is part of the
+    /// driver's.
     pub fn profile(&mut self, folder: &Path, rank: usize) -> Result<()> {
         if !trace::is_on() {
             let path = folder.join(format!("worker_{rank}.json"));

@@ -22,7 +22,7 @@ const REPLAYS: usize = 10;
 #[derive(Clone, Copy)]
 pub struct Batch {
     pub rows: usize,
-    /// The tokens of each.
+    /// The tokens of each sequence.
     pub context: usize,
 }
 
@@ -129,7 +129,7 @@ fn noise(size: &[usize], device: Device) -> Tensor {
     ferl_tensor::empty(size, (Kind::BFloat16, device)).normal_(0.0, 1.0)
 }
 
-/// Of `work` as a graph, which leaves out the host's time to launch small kernels.
+/// The seconds of `work` as a CUDA graph, which leaves out the host's time to launch small kernels.
 fn replay_seconds(gpu: &Gpu, device: Device, work: impl FnMut()) -> f64 {
     let (graph, value) = (gpu.capture(work), noise(&[1], device));
     let round = || {

@@ -1,4 +1,4 @@
-//! Causal grouped-query attention: over packed sequences for training, and over a block cache
+//! Causal grouped-query attention: over packed sequences for training, and over a paged KV cache
 //! for sampling. Both take queries, keys and values side by side, as `qkv` [T, (H + 2G) d].
 
 mod packed;

@@ -18,8 +18,8 @@ fn rows_of(segment: &Segment, x: &Tensor) -> Tensor {
     x.narrow(0, segment.rows.start as i64, segment.rows.len() as i64)
 }
 
-/// Those of one product over every query and each key that it sees. The forward pass has two such
-/// products, and the backward pass five.
+/// The multiply-adds of one GEMM over every query and each key that it sees. The forward pass has
+/// two such GEMMs, and the backward pass five.
 fn multiply_adds(heads: Heads, segments: &[Segment]) -> usize {
     let of_segment = |segment: &Segment| {
         let earlier: usize = segment.prefix.iter().map(Range::len).sum();

@@ -13,13 +13,14 @@ pub(super) fn trace_span(heads: Heads, spans: &[Span]) -> ferl_base::trace::Span
 
 /// Stores the new keys and values in `cache`, then attends to it. Returns [T, H d].
 ///
-/// All are stored before any is read, so a span may use blocks that another fills in this call.
+/// All new keys and values are stored before any is read, so a span may use blocks that another
+/// span fills in this call.
 pub fn paged_attention(qkv: &Tensor, cache: &mut KvBlocks, layer: usize, spans: &[Span]) -> Tensor {
     let tuned = tuned_schedule(cache, spans);
     attend(qkv, cache, layer, spans, tuned.as_ref())
 }
 
-/// `None` where the plain version must serve.
+/// The CPU's tasks for a pass, or `None` if the cache is not one that the tuned kernel takes.
 pub(super) fn tuned_schedule(cache: &KvBlocks, spans: &[Span]) -> Option<(Isa, Schedule)> {
     match Backend::of(&cache.keys) {
         Backend::Cpu(isa) => Some((isa, Schedule::new(spans, cache.heads))),

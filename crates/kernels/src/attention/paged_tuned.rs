@@ -11,7 +11,7 @@ use crate::cpu::{
 };
 use crate::types::{BLOCK_TOKENS, Heads, KvBlocks, Span};
 
-/// The tasks of a pass, which are the same in every layer.
+/// How a pass is cut into tasks for the threads, which is the same in every layer.
 pub struct Schedule {
     batches: Vec<Batch>,
     heads_in_a_task: usize,
@@ -30,7 +30,7 @@ struct Batch {
     tokens: Range<usize>,
     /// For each sequence, its tokens within the batch and how many keys the last of them sees.
     members: Vec<(Range<usize>, usize)>,
-    /// For any one token, these are in order of position.
+    /// The blocks to read. For any one token, they are in order of position.
     reads: Vec<Read>,
 }
 
@@ -126,7 +126,8 @@ impl Batch {
             let reads = || {
                 self.reads.iter().flat_map(|read| (0..cache.len()).map(move |head| (read, head)))
             };
-            // One product is too short for memory to answer, so each fetches for the next but one.
+            // One GEMM is shorter than the memory's latency, so each prefetches the operand of the
+            // next but one.
             let mut upcoming = (reads().map(|(read, head)| cache[head].keys(read)))
                 .chain(reads().map(|(read, head)| cache[head].values(read)))
                 .skip(2);
@@ -163,8 +164,9 @@ impl Batch {
     }
 }
 
-/// Decoding waits for memory, which delivers a block's heads faster together than apart. So a task
-/// takes them all, if its scores stay in the cache and the threads can still share the work evenly.
+/// The key/value heads that one task takes. Decoding is bound by memory, which delivers a block's
+/// heads faster together than apart. So a task takes all heads if its scores stay in the CPU's
+/// cache and the threads can still share the work evenly, and otherwise one.
 fn heads_in_a_task(batches: &[Batch], heads: Heads) -> usize {
     const MAX_SCORES: usize = 1 << 16;
     let reads: usize = batches.iter().map(|batch| batch.reads.len()).sum();
@@ -240,10 +242,10 @@ pub fn attend<T: Element>(
 
 /// Puts the new keys and values in their blocks.
 fn store<T: Element>(qkv: Mat<T>, cache: &mut KvBlocks, layer: usize, spans: &[Span]) {
-    /// A key is a column of its block, so each of its features lands on a line of its own, far from
-    /// the core. That is most of the work, so a task takes only this many of them.
+    /// The features of a key that one task stores. A key is a column of its block, so each feature
+    /// lands on a cache line of its own. Those misses are most of the work, so it is cut finely.
     const FEATURES: usize = 16;
-    /// The tokens by which fetching leads.
+    /// How many tokens ahead a slot is prefetched.
     const LEAD: usize = 2;
     let (heads, blocks) = (cache.heads, cache.keys.size()[0] as usize);
     let mut tasks = Vec::new();
@@ -279,7 +281,7 @@ fn store<T: Element>(qkv: Mat<T>, cache: &mut KvBlocks, layer: usize, spans: &[S
     });
 }
 
-/// One token's place in n features of a block: [n, 1] or [1, n].
+/// One token's slot in a block of n features: [n, 1] or [1, n].
 fn slot<T: Element>(block: &mut [T], place: usize, is_column: bool) -> MatMut<'_, T> {
     let width = block.len() / BLOCK_TOKENS;
     if !is_column {

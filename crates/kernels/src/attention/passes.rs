@@ -1,4 +1,4 @@
-//! Attention for all layers of one pass. What describes the pass is planned, or uploaded, only once.
+//! Attention for all layers of one forward pass, whose metadata is built and uploaded only once.
 
 use tch::{Device, Kind, Tensor};
 
@@ -15,7 +15,8 @@ pub struct PackedPass<'a> {
     flash: Option<flash::Varlen>,
 }
 
-/// What the backward pass of one layer's attention needs beside `qkv`.
+/// The tensors that one layer's attention saves for its backward pass, beside `qkv`. Only flash
+/// attention saves any.
 #[derive(Default)]
 pub struct SavedTensors(Option<flash::Saved>);
 
@@ -24,7 +25,8 @@ impl<'a> PackedPass<'a> {
         Self { heads, segments, flash: flash::Varlen::new(heads, segments, options) }
     }
 
-    /// The backward pass reads the [rotated](Qkv::rotate) projections.
+    /// The attention output [T, H d], and what [`Self::backward`] needs beside the
+    /// [rotated](Qkv::rotate) projections.
     pub fn attend<'b>(&self, qkv: impl Into<Qkv<'b>>) -> (Tensor, SavedTensors) {
         let qkv = &qkv.into().rotate().qkv;
         let Some(flash) = &self.flash else {

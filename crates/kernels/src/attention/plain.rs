@@ -24,7 +24,7 @@ fn by_token(x: &Tensor) -> Tensor {
     x.permute([2, 0, 1, 3]).flatten(1, 3)
 }
 
-/// The queries are those of the context's last tokens.
+/// The attention weights, for queries that are those of the context's last tokens.
 fn weights(q: &Tensor, k: &Tensor, heads: Heads) -> Tensor {
     let (queries, keys) = (q.size()[2], k.size()[2]);
     let later = ferl_tensor::empty([queries, keys], (Kind::Bool, q.device()))

@@ -3,7 +3,8 @@
 use crate::cpu::{Isa, Mat, MatMut, lanes};
 use crate::types::Heads;
 
-/// Of padded scores whose rows are the last of `keys` tokens, with one for each head of a group.
+/// Takes the causal softmax of padded `scores` in place. The rows are those of the last tokens of a
+/// context of `keys` tokens, with one row for each query head of a group.
 pub fn causal_softmax(isa: Isa, scores: &mut MatMut, keys: usize, heads: Heads) {
     let (rows, group, scale) = (scores.view().height(), heads.group(), heads.scale() as f32);
     isa.run(

@@ -1,4 +1,4 @@
-//! What the tuned CPU kernels are built from. All of their `unsafe` is in this module.
+//! The building blocks of the tuned CPU kernels. All of those kernels' `unsafe` is in this module.
 
 mod element;
 mod gemm;

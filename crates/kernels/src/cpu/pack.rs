@@ -7,7 +7,8 @@ use super::prefetch::Prefetcher;
 use super::tile::Store;
 use super::transpose::transpose;
 
-/// Rows by which prefetching leads a copy. Rows are often pages apart, which the CPU cannot foresee.
+/// How many rows ahead of a copy to prefetch. Rows are often pages apart, which the CPU cannot
+/// foresee.
 const LEAD: usize = 8;
 
 /// Copies `from` [depth, n] into panels [depth in words, `panel`] that follow each other in `to`.
@@ -36,7 +37,8 @@ pub(super) fn pack<T: Element>(isa: Isa, to: &mut [f32], panel: usize, from: Mat
     }
 }
 
-/// For contiguous rows. A panel's row is too short for a loop of unknown length.
+/// [`pack`] for contiguous rows. `PANEL` is a constant because a panel's row is too short for a
+/// loop of unknown length.
 fn pack_rows<T: Element, const PANEL: usize>(isa: Isa, to: &mut [f32], from: Mat<T>) {
     let (depth, to) = (from.rows.div_ceil(T::PER_WORD), to.as_chunks_mut::<PANEL>().0);
     isa.run(

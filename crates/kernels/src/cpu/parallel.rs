@@ -46,7 +46,7 @@ pub(crate) fn in_runs<T: Send>(
     tasks: &mut [T],
     work: impl Fn(&mut dyn Iterator<Item = &mut T>) + Sync,
 ) {
-    /// Apart from the others in the cache.
+    /// One thread's remaining tasks, aligned so that no two threads' locks share a cache line.
     #[repr(align(128))]
     struct Run<'a, T>(Mutex<&'a mut [T]>);
 
@@ -111,7 +111,7 @@ pub(crate) fn with_scratch<R>(len: usize, body: impl FnOnce(&mut [f32]) -> R) ->
     lend(&SCRATCH, len, body)
 }
 
-/// The same from a second buffer, for an operand that stays packed while tasks use the first.
+/// [`with_scratch`] on a second buffer, for an operand that stays packed while tasks use the first.
 pub(crate) fn with_operand_scratch<R>(len: usize, body: impl FnOnce(&mut [f32]) -> R) -> R {
     thread_local!(static SCRATCH: Cell<Aligned> = Cell::default());
     lend(&SCRATCH, len, body)

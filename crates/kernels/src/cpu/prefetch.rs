@@ -5,7 +5,7 @@ use super::matrix::{Mat, MatMut};
 
 const LINE_BYTES: usize = 64;
 
-/// A walk over the rows of a matrix. Its addresses are only ever prefetched, so it may overrun.
+/// Prefetches the rows of a matrix, step by step. It reads no address, so it may run past the end.
 ///
 /// It covers the matrix's two halves side by side, as a core fetches two streams faster than one.
 #[derive(Clone, Copy)]
@@ -21,7 +21,8 @@ pub(crate) struct Prefetcher {
 }
 
 impl Prefetcher {
-    /// It stays on real memory, since prefetching an unmapped address walks the page tables.
+    /// A prefetcher with nothing to fetch. It points at mapped memory, since prefetching an
+    /// unmapped address walks the page tables.
     pub fn nothing() -> Self {
         static ANYTHING: u8 = 0;
         let next = &raw const ANYTHING;
@@ -68,7 +69,8 @@ impl Prefetcher {
         (0..self.pace.div_ceil(LINE_BYTES)).for_each(|_| self.advance(1));
     }
 
-    /// Where a walk that has not begun will end.
+    /// The address at which this prefetcher will have covered its matrix. Call it before the first
+    /// step.
     #[inline(always)]
     pub(super) fn end(&self) -> *const u8 {
         self.next.wrapping_add(self.half)
@@ -90,7 +92,8 @@ impl Prefetcher {
         for_each_line(matrix, prefetch);
     }
 
-    /// The same for writing, which also takes the lines away from any other core that read them.
+    /// Fetches all of `matrix` for writing, which also takes its lines from any other core that
+    /// read them.
     #[inline(always)]
     pub fn fetch_to_write<T: Element>(matrix: MatMut<T>) {
         for_each_line(matrix.view(), prefetch_to_write);

@@ -12,7 +12,7 @@ pub(crate) fn pieces(
     (0..count).map(move |index| start(index)..start(index + 1))
 }
 
-/// The same of `0..len`.
+/// `0..len` in consecutive pieces of at most `step`.
 pub(super) fn steps(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     pieces(0..len, step)
 }

@@ -1,4 +1,4 @@
-//! Matrix multiplication on one thread, for operands that are already near the core.
+//! The GEMM microkernel: one thread, on operands that are already in the CPU's cache.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use super::parallel::{for_each, threads};
 use super::prefetch::{Prefetcher, prefetch};
 use super::vector::{Kernel, MulAdd, Vector};
 
-/// What happens to the values that a result lands on.
+/// Whether a result overwrites its destination or is added to it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Store {
     Overwrite,
@@ -34,7 +34,7 @@ impl Store {
     }
 }
 
-/// The rows of a tile that is a panel wide.
+/// The rows of a register tile whose width is one panel.
 pub(super) const TILE: usize = 6;
 
 /// The width of `b` at which a tile uses the registers best.
@@ -78,7 +78,7 @@ pub(crate) fn multiply_fetching<T>(
     ahead.finish(end);
 }
 
-/// The operations a second of the tiles, on operands that stay in the L1 cache.
+/// The microkernel's FLOP/s on all threads, with operands that stay in the L1 cache.
 pub(crate) fn peak<T: Element>(isa: Isa) -> f64 {
     let (rows, depth, cols) = (TILE, 512, panel_width(isa));
     let zeros = Matrix::zeros(rows, depth);
@@ -90,8 +90,8 @@ pub(crate) fn peak<T: Element>(isa: Isa) -> f64 {
     })
 }
 
-/// The operations a second of all threads together, in the best of a few moments. Each thread
-/// repeats a job that it gets from `job`, and that does this many `operations`.
+/// The FLOP/s of all threads together, in the best of a few short trials. Each thread repeats a job
+/// that it gets from `job`, and that does this many `operations`.
 fn best_rate<F: FnMut()>(operations: usize, job: impl Fn() -> F + Sync) -> f64 {
     let rates = (0..6).map(|_| {
         let (start, mut counts) = (Instant::now(), vec![0; threads()]);
@@ -108,7 +108,8 @@ fn best_rate<F: FnMut()>(operations: usize, job: impl Fn() -> F + Sync) -> f64 {
     rates.fold(0.0, f64::max)
 }
 
-/// Its methods require the instructions of `V` and `P`, shapes that agree, and sole access to `c`.
+/// One call of [`multiply`]. Its methods require the instructions of `V` and `P`, shapes that
+/// agree, and sole access to `c`.
 struct Job<'a> {
     c: Mat<'a>,
     a: Mat<'a>,
@@ -255,7 +256,7 @@ impl Job<'_> {
     }
 }
 
-/// The same pointer, of which the compiler then knows nothing. It would otherwise reach each row by
+/// Returns `pointer`, hidden from the optimiser. The compiler would otherwise reach each row by
 /// adding to the address of the one before, a chain that takes longer than the arithmetic.
 #[inline(always)]
 #[allow(unused_mut, clippy::pointers_in_nomem_asm_block)]

@@ -47,7 +47,7 @@ unsafe fn strips<V: super::vector::Vector>(to: Mat, from: Mat) {
     use super::matrix::LINE;
     use super::prefetch::prefetch;
 
-    /// Columns by which prefetching leads. In decoding, another core has just written `from`.
+    /// How many columns ahead to prefetch. In decoding, another core has just written `from`.
     const LEAD: usize = 4 * LINE;
     // SAFETY: the caller's contract; each step reads `LANES` x 4 values and writes their places.
     unsafe {

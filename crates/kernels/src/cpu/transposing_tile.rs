@@ -17,7 +17,8 @@ pub(super) const OUTPUTS: usize = 16;
 /// The columns of `w` that are transposed together.
 const COLUMNS: usize = 4;
 
-/// Whether it can take `w`, and gains by it. That ends where `x` fills half a vector.
+/// Whether this tile can take `w`, and is faster than the usual one: while `x` fills at most half a
+/// vector.
 pub(super) fn suits(isa: Isa, x_rows: usize, w: Mat) -> bool {
     x_rows <= isa.lanes() / 2 && w.rows.is_multiple_of(OUTPUTS) && w.cols.is_multiple_of(COLUMNS)
 }
@@ -39,7 +40,8 @@ pub(super) fn multiply<T: Element>(
     unsafe { Job { y, x: x.as_chunks().0, w, store, ahead }.run_on::<T>(isa) }
 }
 
-/// Its methods require the instructions of `V` and `P`, shapes that agree, and sole access to `y`.
+/// One call of [`multiply`]. Its methods require the instructions of `V` and `P`, shapes that
+/// agree, and sole access to `y`.
 struct Job<'a> {
     y: Mat<'a>,
     x: &'a [[[f32; ROWS]; COLUMNS]],

@@ -31,7 +31,7 @@ pub(super) trait Vector: Copy {
 
 /// How the product of two vectors of words is added to a sum. The contract is [`Vector`]'s.
 pub(super) trait MulAdd<V: Vector> {
-    /// The multiply-adds that it takes.
+    /// The multiply-add instructions that one pair of words takes.
     const TERMS: usize = 1;
 
     #[inline(always)]
@@ -52,12 +52,12 @@ pub(super) trait MulAdd<V: Vector> {
     }
 }
 
-/// For words that are f32.
+/// Multiplies words that are f32.
 pub(super) struct Floats;
 
 impl<V: Vector> MulAdd<V> for Floats {}
 
-/// For pairs of bf16, on a CPU with no instruction for them.
+/// Multiplies pairs of bf16 as two f32, on a CPU with no instruction for them.
 pub(super) struct Halves;
 
 impl<V: Vector> MulAdd<V> for Halves {
@@ -70,11 +70,11 @@ impl<V: Vector> MulAdd<V> for Halves {
     }
 }
 
-/// For pairs of bf16, with AVX-512's instruction for them.
+/// Multiplies pairs of bf16 with AVX-512's dot-product instruction.
 #[cfg(target_arch = "x86_64")]
 pub(super) struct Dot;
 
-/// A product that is written once for all vectors and all kinds of [word](Element).
+/// A microkernel that is written once for all vectors and all kinds of [word](Element).
 pub(super) trait Kernel: Sized {
     /// # Safety
     ///

@@ -8,7 +8,7 @@ use crate::types::AdamwStep;
 
 const THREADS: usize = 256;
 
-/// Enough to fill the GPU several times over.
+/// The thread blocks for `len` values: at most enough to fill the GPU several times over.
 fn blocks(module: &Module, len: usize) -> usize {
     len.div_ceil(THREADS).min(32 * module.gpu.properties.multiprocessors)
 }

@@ -51,7 +51,7 @@ functions! {
     destroy_event = cuEventDestroy_v2(Handle);
     record_event = cuEventRecord(Handle, Handle);
     wait = cuEventSynchronize(Handle);
-    // This one is torch's.
+    // This function is torch's, not the driver's.
     current_stream = aoti_torch_get_current_cuda_stream(i32, *mut Handle);
 }
 

@@ -13,8 +13,8 @@ use super::launch::options;
 use super::{Gpu, Kernel};
 use crate::types::{Heads, Segment};
 
-/// These bound one call's memory. The backward pass has a key's gradient for every query head, and
-/// pads each run by 128 queries.
+/// The most keys and runs in one call, which bound its memory. The backward pass has a key's
+/// gradient for every query head, and pads each run by 128 queries.
 const MAX_KEYS: usize = 1 << 16;
 const MAX_RUNS: usize = 256;
 
@@ -23,9 +23,9 @@ pub fn is_available(heads: Heads, (kind, device): (Kind, Device)) -> bool {
     suits && Gpu::trusting(Kernel::FlashAttention, device).is_some()
 }
 
-/// Consecutive runs that one call takes.
+/// One call of variable-length flash attention, on consecutive runs.
 pub struct Call {
-    /// Among those of all runs, end to end.
+    /// This call's range among the queries of all runs, end to end. `keys` is the same for keys.
     queries: Range<usize>,
     keys: Range<usize>,
     query_starts: Tensor,
@@ -37,7 +37,7 @@ pub struct Call {
 /// What the backward operator needs beside the output: the logsumexp and two unused states.
 type State = [Tensor; 3];
 
-/// `runs` are their numbers of queries and of keys.
+/// Groups runs into calls. Each of `runs` is a number of queries and a number of keys.
 pub fn calls(mut runs: &[(usize, usize)], device: Device) -> Vec<Call> {
     let mut calls: Vec<Call> = Vec::new();
     while !runs.is_empty() {
@@ -110,7 +110,7 @@ impl Call {
     }
 }
 
-/// A pack's segments, on the device once for all layers.
+/// A pack's segments as variable-length flash attention takes them, uploaded once for all layers.
 pub struct Varlen {
     heads: Heads,
     calls: Vec<Call>,

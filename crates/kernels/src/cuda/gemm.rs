@@ -1,5 +1,5 @@
-//! cuBLAS products that do more than torch's plain one: they keep their f32 sums of bf16 unrounded,
-//! for logits and weights' gradients, or they scale or add as they store.
+//! cuBLAS GEMMs that do more than `mm`. A *wide* one keeps its f32 sums of bf16 unrounded, for
+//! logits and weights' gradients. One with an *epilogue* scales or adds as it stores.
 
 use tch::{Kind, Tensor};
 
@@ -21,12 +21,12 @@ pub fn add_matmul(sum: &mut Tensor, a: &Tensor, b: &Tensor) -> Option<()> {
     is_wide(sum, a).map(|()| drop(sum.addmm_dtype_out(sum, a, b, Kind::Float)))
 }
 
-/// Whether a product of `a` may scale or add in its own launch.
+/// Whether a GEMM on the device of `a` may scale or add in the same launch.
 pub fn has_epilogue(a: &Tensor) -> bool {
     Gpu::trusting(Kernel::Epilogue, a.device()).is_some()
 }
 
-/// `scale * a b`. Only the batched product takes a scale in tch. Its addend is never read.
+/// `scale * a b`. In tch only the batched GEMM takes a scale. Its addend is never read.
 pub fn scaled_matmul(a: &Tensor, b: &Tensor, scale: f64) -> Tensor {
     let unread = ferl_tensor::empty([1], (a.kind(), a.device()));
     unread.baddbmm(&a.unsqueeze(0), &b.unsqueeze(0), 0.0, scale).squeeze_dim(0)

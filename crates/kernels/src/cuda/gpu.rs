@@ -23,11 +23,12 @@ pub trait Torch {
     fn driver(&self) -> Result<Driver>;
     /// Compiles and loads `source` if it is new, and gives the `CUfunction` of one of its kernels.
     fn function(&self, source: &str, name: &str) -> Result<usize>;
-    /// Runs `work` once as usual, and once more to record it. Returns what replays the record.
+    /// Runs `work` once as usual, and once more to capture it as a CUDA graph. Returns what replays
+    /// the graph.
     fn capture(&self, work: &mut dyn FnMut()) -> Result<Box<dyn Fn() -> Result<()>>>;
     /// The bytes that new tensors could take, those that torch has cached included.
     fn free_memory(&self) -> Result<u64>;
-    /// The peaks since the last call.
+    /// The peak memory since the last call.
     fn take_peak_memory(&self) -> Result<PeakMemory>;
     /// Gives what torch has cached back to the driver.
     fn empty_cache(&self) -> Result<()>;
@@ -35,30 +36,32 @@ pub trait Torch {
 }
 
 pub struct Properties {
-    /// The model of GPU and the versions of its software: all that a verdict depends on.
+    /// The model of GPU and the versions of its software: all that a self-check's verdict depends
+    /// on.
     pub identity: String,
     pub multiprocessors: usize,
     /// The GPU's memory, in bytes.
     pub total_memory: u64,
-    /// Where verdicts are kept.
+    /// The folder in which the self-check's verdicts are cached.
     pub cache_folder: PathBuf,
 }
 
 /// The most bytes that torch held at once.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct PeakMemory {
-    /// In tensors.
+    /// The bytes in tensors.
     pub allocated: u64,
-    /// Taken from the driver: tensors, the gaps between them, and what torch has cached.
+    /// The bytes taken from the driver: tensors, the gaps between them, and what torch has cached.
     pub reserved: u64,
 }
 
-/// `None` for a device that is no GPU.
+/// Opens a device, or returns `None` if it is no GPU.
 type Opener = fn(Device) -> Result<Option<Box<dyn Torch>>>;
 
 static OPENER: OnceLock<Opener> = OnceLock::new();
 
-/// For the program that loaded torch. Without it, a GPU runs the plain twins.
+/// Registers how GPUs are opened. The program that loaded torch calls this, or else a GPU runs the
+/// plain twins.
 pub fn provide_torch(opener: Opener) {
     OPENER.get_or_init(|| opener);
 }
@@ -67,7 +70,7 @@ pub struct Gpu {
     pub(crate) device: Device,
     pub(super) torch: Box<dyn Torch>,
     pub(super) driver: Driver,
-    /// For copies that run beside kernels.
+    /// The stream for copies that overlap with kernels.
     pub(super) background_stream: Handle,
     pub properties: Properties,
     pub(crate) disabled: RefCell<BTreeSet<Kernel>>,
@@ -136,7 +139,7 @@ impl Gpu {
         Entered(CURRENT.replace(Some(self.clone())))
     }
 
-    /// The one that this thread has entered, if it is `device`.
+    /// The GPU that this thread has entered, if it is `device`.
     pub fn current(device: Device) -> Option<Rc<Self>> {
         CURRENT.with_borrow(|gpu| gpu.clone().filter(|gpu| gpu.device == device))
     }
@@ -157,7 +160,8 @@ impl Gpu {
         or_unwind(self.torch.take_peak_memory())
     }
 
-    /// Without this, a small tensor that torch places in a large cached block pins all of it.
+    /// Frees torch's cached blocks. Otherwise a small tensor that torch places in a large one keeps
+    /// all of it allocated.
     pub fn empty_cache(&self) {
         or_unwind(self.torch.empty_cache());
     }
@@ -166,8 +170,8 @@ impl Gpu {
         self.torch.warn(text);
     }
 
-    /// Runs `work` and records it. It must neither read a tensor nor make one from host values,
-    /// and every tensor that it uses must outlive the graph.
+    /// Runs `work`, and captures it as a CUDA graph. It must neither read a tensor nor make one
+    /// from host values, and every tensor that it uses must outlive the graph.
     pub fn capture(&self, mut work: impl FnMut()) -> Graph {
         let mut operations = 0;
         let replay = or_unwind(self.torch.capture(&mut || {
@@ -179,7 +183,8 @@ impl Gpu {
     }
 }
 
-/// Recorded work, which the GPU repeats on the same addresses for the cost of one launch.
+/// A CUDA graph: captured work that the GPU repeats on the same addresses for the cost of one
+/// launch.
 pub struct Graph {
     replay: Box<dyn Fn() -> Result<()>>,
     operations: u64,

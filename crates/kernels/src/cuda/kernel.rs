@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-/// What the self-check accepts or bars as a whole.
+/// A family of GPU kernels, which the self-check accepts or disables as a whole.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Kernel {
     Norm,
@@ -9,7 +9,9 @@ pub enum Kernel {
     LogProbs,
     Sample,
     Adamw,
+    /// A GEMM that adds a bias, scales or accumulates in the same launch.
     Epilogue,
+    /// A GEMM of bf16 operands into an f32 result.
     WideProduct,
     FlashAttention,
     PagedAttention,
@@ -17,7 +19,7 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    /// Each uses only those before it.
+    /// In the order of the self-check, in which each kernel's case uses only the kernels before it.
     pub const ALL: [Self; 11] = [
         Self::Norm,
         Self::Rope,
@@ -48,7 +50,7 @@ impl Kernel {
         }
     }
 
-    /// Empty for those that are torch's.
+    /// The CUDA source, which is empty for the kernels that are torch's.
     pub(crate) fn source(self) -> &'static str {
         macro_rules! joined {
             ($($file:literal),*) => { concat!(include_str!("common.cuh") $(, include_str!($file))*) };

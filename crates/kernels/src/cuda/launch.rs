@@ -13,7 +13,8 @@ use crate::types::Heads;
 
 pub const WARP: usize = 32;
 
-/// The driver reads as many of the low bytes as the kernel's parameter has.
+/// An argument of a kernel. The driver reads as many low bytes of `bits` as the kernel's parameter
+/// has.
 pub trait Argument {
     fn bits(&self) -> u64;
 }
@@ -54,14 +55,15 @@ impl Module {
         Some(Self { gpu: Gpu::trusting(kernel, device)?, variant })
     }
 
-    /// For tensors that must all be contiguous, and alike in dtype and device.
+    /// The module for `tensors`, or `None` unless all are contiguous, and alike in dtype and
+    /// device.
     pub fn on(kernel: Kernel, tensors: &[&Tensor]) -> Option<Self> {
         let module = Self::new(kernel, options(tensors[0]))?;
         let suits = |x: &&Tensor| x.is_contiguous() && options(x) == options(tensors[0]);
         tensors.iter().all(suits).then_some(module)
     }
 
-    /// The same, for a kernel that moves eight values at a time along rows of `width`.
+    /// [`Self::on`] for a kernel that loads eight aligned values at a time along rows of `width`.
     pub fn on_eights(kernel: Kernel, tensors: &[&Tensor], width: usize) -> Option<Self> {
         let is_aligned = |x: &&Tensor| x.bits().is_multiple_of(16);
         Self::on(kernel, tensors)
@@ -73,7 +75,8 @@ impl Module {
         self
     }
 
-    /// The arguments match the kernel's parameters, and the tensors have the sizes that it expects.
+    /// Launches the kernel `name`. The arguments must match its parameters, and the tensors have
+    /// the sizes that it expects.
     pub fn launch(
         &self,
         name: &'static str,
@@ -113,7 +116,7 @@ pub fn rows_and_width(matrix: &Tensor) -> (usize, usize) {
     (rows as usize, width as usize)
 }
 
-/// A block of whole warps for `items` things, each thread taking one unless that exceeds `most`.
+/// The threads of a block, in whole warps: one for each of `items`, but at most `most`.
 pub fn threads_for(items: usize, most: usize) -> usize {
     items.next_multiple_of(WARP).clamp(WARP, most)
 }

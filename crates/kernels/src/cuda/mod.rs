@@ -1,8 +1,8 @@
 //! The fast versions for a GPU: a few kernels that NVRTC compiles at run time, and torch's CUDA-only
 //! operators.
 //!
-//! Each function here returns `None` where its twin must serve: on a thread that has not
-//! [entered](Gpu::enter) a GPU, for a shape that it does not take, or after it has failed the
+//! Each function here returns `None` where the plain twin must run instead: on a thread that has
+//! not [entered](Gpu::enter) a GPU, for a shape that it does not take, or after it has failed the
 //! [self-check](Gpu::verify). Nothing asks whether a tensor is on CUDA, so tests run all of this on
 //! CPU tensors, with a [`Torch`] whose driver is an emulator.
 

@@ -1,4 +1,5 @@
-//! Attention over the block cache: our kernel for single tokens, and flash attention for prompts.
+//! Attention over the paged KV cache: our kernel for single tokens, and flash attention for
+//! prompts.
 
 use tch::{Device, Kind, Tensor};
 
@@ -10,7 +11,7 @@ use crate::types::{BLOCK_TOKENS, Heads, KvBlocks, Span};
 
 const _: () = assert!(BLOCK_TOKENS == WARP, "a warp scores one block");
 
-/// The rows of a product on tensor cores.
+/// The most query heads of one warp, which are the rows of a tensor-core multiplication.
 const MAX_HEADS: usize = 8;
 /// The most warps that share one query's context, as in flash-decoding's split-KV.
 pub const MAX_SPLITS: usize = 64;
@@ -29,12 +30,13 @@ fn module(cache: &KvBlocks) -> Option<Module> {
         .then(|| module.for_heads(heads, heads_of_a_warp(heads)))
 }
 
-/// The kernels of a pass, with what they read of it.
+/// The paged-attention kernels, with the queries of one pass.
 pub struct Launches {
     module: Module,
     /// A [`Query`] for each row, in any order.
     queries: Tensor,
-    /// How many of those, from the first, attend. The others are only stored.
+    /// How many of the queries, from the first, attend. The others only store their keys and
+    /// values.
     attending: usize,
 }
 
@@ -100,13 +102,13 @@ fn of_layer(cache: &KvBlocks, layer: usize) -> (Tensor, Tensor, usize) {
 struct Prompts {
     calls: Vec<flash::Call>,
     rows: Tensor,
-    /// Of each token of each context.
+    /// The KV block of each token of each context. `places` has its offset in that block.
     blocks: Tensor,
     places: Tensor,
 }
 
 impl Prompts {
-    /// Each span comes with its first row.
+    /// `spans` has each span with its first row of `qkv`.
     fn new(spans: &[(usize, &Span)], device: Device) -> Self {
         let (mut runs, mut rows, mut blocks, mut places) = (vec![], vec![], vec![], vec![]);
         for &(first_row, span) in spans {
@@ -138,11 +140,11 @@ impl Prompts {
     }
 }
 
-/// Any pass's spans, on the device once for all layers.
+/// The attention metadata of a pass of prompts and single tokens, uploaded once for all layers.
 pub struct Metadata {
     launches: Launches,
     prompts: Option<Prompts>,
-    /// The queries point into it.
+    /// The block tables, kept alive because the queries hold addresses in them.
     _tables: Tensor,
 }
 
@@ -188,7 +190,7 @@ fn starts(lens: impl Iterator<Item = usize>) -> impl Iterator<Item = usize> {
     lens.scan(0, |next, len| Some(std::mem::replace(next, *next + len)))
 }
 
-/// For a span with its first row, and the address of its table.
+/// The queries of a span, given its first row and the address of its block table.
 fn queries_of((&(first_row, span), table): (&(usize, &Span), i64)) -> Vec<Query> {
     let rows = (first_row..).zip(span.positions.clone());
     rows.map(|(row, position)| query(row, span, position, table)).collect()

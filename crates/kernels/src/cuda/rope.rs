@@ -8,7 +8,7 @@ use crate::types::{Heads, Rotary, Rotation};
 
 const MAX_THREADS: usize = 256;
 
-/// A [`Rotary`] that the kernels take.
+/// A [`Rotary`] whose shapes the fused kernels take.
 pub struct Fused<'a> {
     module: Module,
     heads: Heads,
@@ -54,7 +54,7 @@ impl<'a> Fused<'a> {
         self.operands.tensors[2].is_some()
     }
 
-    /// Returns the norms' inputs.
+    /// Normalises and rotates `qkv` in place. Returns the norms' inputs, for the backward pass.
     pub fn forward(&self, qkv: &Tensor) -> Vec<Tensor> {
         let (rows, _) = rows_and_width(qkv);
         let widths = [self.heads.query_width(), self.heads.key_value_width()];

@@ -18,12 +18,12 @@ fn across(width: usize) -> (usize, usize) {
     (width.div_ceil(8 * threads), threads)
 }
 
-/// The block that shares one row of a norm.
+/// The threads of the block that normalises one row.
 fn norm_threads(width: usize) -> usize {
     threads_for(width / 8, 256)
 }
 
-/// `addend` is first added to `x` in place.
+/// The RMS norm of `x`, to which any `addend` is first added in place.
 pub fn rms_norm(x: &Tensor, addend: Option<&Tensor>, weight: &Tensor, eps: f64) -> Option<Tensor> {
     let (rows, width) = rows_and_width(x);
     let module = Module::on_eights(Kernel::Norm, &[x, addend.unwrap_or(x), weight], width)?;
@@ -34,7 +34,7 @@ pub fn rms_norm(x: &Tensor, addend: Option<&Tensor>, weight: &Tensor, eps: f64) 
     Some(y)
 }
 
-/// `d_sum` is added to the gradient of `x`.
+/// The gradients of `x`, to which any `d_sum` is added, and of `weight`.
 pub fn rms_norm_backward(
     d_y: &Tensor,
     d_sum: Option<&Tensor>,

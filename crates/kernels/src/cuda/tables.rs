@@ -6,7 +6,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::types::{BLOCK_TOKENS, Span};
 
-/// Entries of a table at first: 2,048 tokens.
+/// The entries that a block table starts with, which cover 2,048 tokens.
 pub const MIN_WIDTH: usize = 64;
 
 /// One row of a pass, as `Query` in `paged.cu`.
@@ -30,7 +30,7 @@ pub(super) fn address(entries: &Tensor) -> impl Fn(usize) -> i64 + use<> {
     move |entry| (start + entry * size_of::<i64>()) as i64
 }
 
-/// A table for each sequence of the last pass.
+/// A block table for each sequence of the last pass.
 ///
 /// While a sequence decodes, the only entry that can change is that of the block which it writes
 /// into, and the kernel that stores the token sets that entry. So only a sequence's first pass
@@ -39,7 +39,7 @@ pub(super) fn address(entries: &Tensor) -> impl Fn(usize) -> i64 + use<> {
 pub struct BlockTables {
     /// i64 [tables, width].
     entries: Tensor,
-    /// By sequence: its table, and the position that it decodes next.
+    /// For each sequence's id, the index of its table and the position that it decodes next.
     resident: HashMap<u64, (usize, usize)>,
 }
 

@@ -22,7 +22,7 @@ pub enum Lane {
     Background,
 }
 
-/// A point in a stream.
+/// A CUDA event: a point in a stream.
 struct Event {
     driver: Driver,
     handle: Handle,
@@ -97,8 +97,9 @@ impl Drop for Pinned {
 /// A copy that has started. Dropping it is [`Self::before_compute`].
 pub struct Transfer {
     end: Rc<Event>,
-    /// For the background lane, the compute stream. torch hands freed memory to later work on that
-    /// stream at once, so that work must wait before the tensor may be dropped.
+    /// The compute stream, if the copy runs on the background stream. torch hands freed memory to
+    /// later work on the compute stream at once, so that work must wait before the tensor may be
+    /// dropped.
     overtaking: Option<Handle>,
     _on_device: Tensor,
 }
@@ -121,7 +122,8 @@ impl Drop for Transfer {
 }
 
 impl Gpu {
-    /// `len` values that are not yet set. Pinning is slow, so keep the vector for later copies.
+    /// A pinned vector of `len` uninitialised values. Pinning is slow, so keep the vector for later
+    /// copies.
     pub fn pinned(&self, len: usize, kind: Kind) -> Pinned {
         let (bytes, mut address) = (len.max(1) * kind.elt_size_in_bytes(), null_mut());
         // SAFETY: the driver writes one address.

@@ -1,4 +1,5 @@
-//! Keeps padding ids from being drawn: the embeddings that no token of the tokenizer stands for.
+//! Keeps padding ids from being sampled. Those are rows of the embedding that no token of the
+//! tokenizer stands for.
 //!
 //! They are cut off before top-k and top-p, and in the same way: log-probs and entropies remain
 //! those of the whole head, which is what the learner and transformers compute.

@@ -13,10 +13,10 @@ use crate::{
     Qkv, Rotary, Rotation, Sampled, Segment, Span, TokenGradient,
 };
 
-/// Odd, and long enough for the largest block.
+/// A vocabulary size that is odd, and long enough for the largest thread block.
 const VOCABULARY: usize = 16_411;
 
-/// The blocks of three sequences, of which two share their first.
+/// The block tables of three sequences, of which two share their first block.
 const TABLES: [&[u32]; 3] = [&[7, 0, 5, 2], &[7, 6, 3], &[1, 4]];
 
 #[derive(Clone, Copy)]
@@ -27,7 +27,8 @@ pub struct Case {
 }
 
 impl Case {
-    /// The results of the kernel's public functions, by whichever route they take at present.
+    /// The results of the kernel's public functions: from the kernel if it is trusted, and
+    /// otherwise from its twin.
     pub fn run(self, kernel: Kernel) -> Vec<Tensor> {
         match kernel {
             Kernel::Norm => self.norm(),
@@ -179,7 +180,7 @@ impl Case {
         [squares, weight, gradient].into_iter().chain(moments).collect()
     }
 
-    /// In the layouts of a projection with a bias, and of an adapter's two products.
+    /// GEMMs in the layouts of a projection with a bias, and of an adapter's two factors.
     fn epilogues(self) -> Vec<Tensor> {
         let (x, weight) = (self.noise(1, &[37, 72]), self.noise(2, &[136, 72]));
         let sum = self.noise(3, &[37, 160]) * 8.0;
@@ -188,7 +189,7 @@ impl Case {
         vec![biased, crate::project_scaled(&x, &weight, 0.75), sum]
     }
 
-    /// In the layouts of the head, and of a weight's gradient.
+    /// bf16 GEMMs into f32, in the layouts of the head and of a weight's gradient.
     fn wide_gemms(self) -> Vec<Tensor> {
         let (x, weight) = (self.noise(1, &[37, 72]), self.noise(2, &[131, 72]));
         let [mut product, mut sum] =
@@ -216,7 +217,7 @@ impl Case {
         vec![y, pass.backward(&d_y, &qkv, &saved)]
     }
 
-    /// Of two layers, and with NaN wherever nothing has been stored.
+    /// A KV cache of two layers, with NaN wherever nothing has been stored.
     fn cache(self) -> KvBlocks {
         let mut cache = KvBlocks::new(8, 2, self.heads, (self.kind, self.device));
         let _ = (cache.keys.fill_(f64::NAN), cache.values.fill_(f64::NAN));
@@ -244,8 +245,9 @@ impl Case {
         results
     }
 
-    /// Records a product, a norm and padded attention, and replays them on other values. The first
-    /// sequence enters a new block. In the last pass, one so long that the tables move joins it.
+    /// Captures a GEMM, a norm and padded attention, and replays them on other values. The first
+    /// sequence enters a new block. In the last pass, a sequence so long that the block tables move
+    /// joins it.
     fn graph(self) -> Vec<Tensor> {
         let (mut cache, width) = (self.cache(), self.heads.qkv_width());
         drop(self.attend(&mut cache, [0..63, 32..34, 0..2]));

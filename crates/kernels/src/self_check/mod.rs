@@ -20,8 +20,8 @@ use crate::types::Heads;
 pub type Verdicts = BTreeMap<Kernel, Result<f64, String>>;
 
 impl Gpu {
-    /// Bars each kernel that fails for a model of this dtype and these heads, and warns of it.
-    /// Verdicts are kept on disk, so only a machine's first run pays for them.
+    /// Disables each kernel that fails for a model of this dtype and these heads, and warns of it.
+    /// Verdicts are cached on disk, so only a machine's first run pays for them.
     pub fn verify(self: &Rc<Self>, kind: Kind, heads: Heads) -> Result<()> {
         let path = self.verdicts_path(kind, heads);
         let known: Verdicts = read(&path).unwrap_or_default();
@@ -44,7 +44,7 @@ impl Gpu {
         outcome
     }
 
-    /// Checks every kernel, whatever is known of it.
+    /// Checks every kernel afresh, ignoring the cached verdicts.
     pub fn check(self: &Rc<Self>, kind: Kind, heads: Heads) -> Result<Verdicts> {
         let mut verdicts = Verdicts::new();
         self.disabled.take();
@@ -82,7 +82,7 @@ impl Gpu {
         Ok(())
     }
 
-    /// The twin computes in f32, from the same values.
+    /// A kernel's error against its plain twin, which computes in f32 from the same values.
     fn compare(&self, kernel: Kernel, case: Case) -> Result<f64, String> {
         let disabled = self.disabled.replace(BTreeSet::from(Kernel::ALL));
         let expected = caught(|| Case { kind: Kind::Float, ..case }.run(kernel));

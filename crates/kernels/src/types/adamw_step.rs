@@ -5,9 +5,9 @@ pub struct AdamwStep {
     pub betas: (f64, f64),
     pub eps: f64,
     pub weight_decay: f64,
-    /// Counts from 1.
+    /// The number of this optimiser step, from 1.
     pub number: u64,
-    /// Applied to the gradient first, which is how clipping gets in without a pass of its own.
+    /// Multiplies the gradient first, so that clipping needs no pass of its own over the gradient.
     pub gradient_scale: f64,
 }
 
@@ -24,7 +24,7 @@ impl AdamwStep {
         (1.0 - self.betas.1.powf(self.number as f64)).sqrt().recip()
     }
 
-    /// As the fused versions take them.
+    /// The step's scalars, in the order in which the CPU's and the GPU's fused kernels take them.
     pub(crate) fn coefficients(&self) -> [f32; 7] {
         [
             self.gradient_scale,

@@ -3,11 +3,11 @@ use std::ops::Range;
 /// The shape of grouped-query attention.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Heads {
-    /// H.
+    /// H: the number of query heads.
     pub query: usize,
-    /// G, which divides H.
+    /// G: the number of key/value heads, which divides H.
     pub key_value: usize,
-    /// d.
+    /// d: the width of one head.
     pub width: usize,
 }
 
@@ -39,13 +39,14 @@ impl Heads {
         head * self.group_width()..(head + 1) * self.group_width()
     }
 
-    /// The tokens that a CPU scores together, with a row for each of them and each head of a group.
+    /// The tokens in one query tile on the CPU. A tile has a row for each token and each query head
+    /// of a group.
     pub(crate) fn tokens_at_once(self) -> usize {
         const ROWS: usize = 48;
         ROWS.div_ceil(self.group())
     }
 
-    /// Those of the scores of the tokens at `positions`, each of which sees itself and all before.
+    /// The multiply-adds of the attention scores of the tokens at `positions`, under a causal mask.
     pub(crate) fn multiply_adds(self, positions: Range<usize>) -> usize {
         positions.len() * (positions.start + positions.end + 1) / 2 * self.query_width()
     }

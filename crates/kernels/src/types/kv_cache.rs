@@ -4,12 +4,12 @@ use tch::{Device, Kind, Tensor};
 
 use super::Heads;
 
-/// B: the tokens in one block of the cache.
+/// B: the tokens in one block of the KV cache.
 pub const BLOCK_TOKENS: usize = 32;
 
-/// The keys and values of every layer, in blocks that sequences own or share.
+/// The paged KV cache: every layer's keys and values, in blocks that sequences own or share.
 pub struct KvBlocks {
-    /// [blocks, layers, G, d, B]: by feature, so that a block's scores are one small product.
+    /// [blocks, layers, G, d, B]. Tokens come last, so that a block's scores are one small GEMM.
     pub(crate) keys: Tensor,
     /// [blocks, layers, G, B, d].
     pub(crate) values: Tensor,
@@ -43,12 +43,12 @@ impl KvBlocks {
 #[derive(Debug, Clone)]
 pub struct Span<'a> {
     pub positions: Range<usize>,
-    /// The block of each `BLOCK_TOKENS` positions, from position 0.
+    /// The sequence's block table: the block of each `BLOCK_TOKENS` positions, from position 0.
     pub blocks: &'a [u32],
 }
 
 impl Span<'_> {
-    /// The block and the place in it of each new token.
+    /// The slot of each new token: its block, and its offset in that block.
     pub(crate) fn slots(&self) -> impl Iterator<Item = (usize, usize)> {
         self.positions.clone().map(|p| (self.blocks[p / BLOCK_TOKENS] as usize, p % BLOCK_TOKENS))
     }

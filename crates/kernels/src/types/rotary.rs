@@ -27,7 +27,7 @@ pub struct Rotary<'a> {
 /// RMS norms of each query head and each key head.
 #[derive(Clone, Copy)]
 pub struct HeadNorms<'a> {
-    /// The queries' and the keys', each [d].
+    /// The weights of the query norm and of the key norm, each [d].
     pub weights: [&'a Tensor; 2],
     pub eps: f64,
 }

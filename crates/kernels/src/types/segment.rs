@@ -13,7 +13,7 @@ pub struct Segment {
 }
 
 impl Segment {
-    /// The same attention in segments of at most `most` rows.
+    /// Splits this into segments of at most `most` rows, in which each token sees the same keys.
     pub(crate) fn split(&self, most: usize) -> impl Iterator<Item = Segment> {
         pieces(self.rows.clone(), most).map(|rows| {
             let earlier = Some(self.rows.start..rows.start).filter(|range| !range.is_empty());

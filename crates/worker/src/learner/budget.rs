@@ -1,4 +1,5 @@
-//! Fits passes into the memory that was planned and is free, and makes them smaller when one runs out.
+//! The learner's memory budget: fits micro-batches into the memory that was planned and is free,
+//! and makes them smaller when one runs out.
 
 use std::panic::resume_unwind;
 
@@ -12,12 +13,13 @@ use crate::free_memory;
 use crate::memory::Footprint;
 use crate::oom::OutOfMemory;
 
+/// The limits of a scoring micro-batch.
 pub fn for_scoring(model: &Model, limits: PassLimits) -> PassLimits {
     let per_token = Footprint::of(model).forward_per_token(model.architecture());
     within(limits, usable_bytes(model, limits) / per_token)
 }
 
-/// Also says whether to recompute.
+/// The limits of a training micro-batch, and whether to recompute activations.
 pub fn for_training(
     model: &Model,
     limits: PassLimits,
@@ -68,7 +70,8 @@ impl OutOfMemory {
         let (tokens, sequences) = (pack.input.tokens.len(), pack.responses.len());
         let pass =
             format!("a pass of {} in {}", count(tokens, "token"), count(sequences, "sequence"));
-        // The replica's other workers wait inside this pass, in an exchange that cannot be recalled.
+        // With tensor parallelism the other workers wait inside this pass, in a collective that
+        // cannot be cancelled.
         let is_alone = model.peers().size(Group::Tensor) == 1;
         let change = if is_alone && sequences > 1 {
             limits.max_tokens = tokens / 2;

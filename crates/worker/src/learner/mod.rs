@@ -22,7 +22,8 @@ use crate::logits::Logits;
 use crate::offload::Offloaded;
 use crate::oom::catch_oom;
 
-/// `limits` are lowered for good if a pass runs out of memory.
+/// Scores the request's sequences, a micro-batch at a time. If one runs out of memory, `limits` are
+/// lowered for the rest of the run.
 pub fn score(
     model: &Model,
     offloaded: &mut Offloaded,
@@ -104,7 +105,8 @@ pub fn accumulate(
     }
 }
 
-/// `None` if any replica ran out of memory.
+/// Accumulates the gradient over this replica's micro-batches. `None` if any replica ran out of
+/// memory.
 fn try_to_accumulate(
     model: &mut Model,
     offloaded: &mut Offloaded,
@@ -149,7 +151,7 @@ fn try_to_accumulate(
     }
 }
 
-/// What a replica needs, in order of precedence.
+/// What a replica needs to do next. Where replicas differ, the later variant wins.
 #[derive(Clone, Copy, PartialEq)]
 enum Next {
     Finish,
@@ -157,7 +159,8 @@ enum Next {
     Restart,
 }
 
-/// Replicas have different numbers of packs, and settle before each what all of them do.
+/// The next move of all replicas. They have different numbers of micro-batches, so they agree
+/// before each.
 fn agree(model: &Model, own: Next) -> Next {
     let needs = model.peers().exchange(Group::Data, &[f64::from(own as u8)]);
     [Next::Finish, Next::Pass, Next::Restart][needs.into_iter().fold(0.0, f64::max) as usize]

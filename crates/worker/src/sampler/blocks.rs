@@ -1,15 +1,16 @@
-//! Who uses which block of the KV cache.
+//! Allocates the KV cache's blocks, with reference counts and a prefix cache.
 
 use std::collections::HashMap;
 
 use ferl_kernels::BLOCK_TOKENS;
 
-/// A full block's content: its tokens, after those of the block before it.
+/// The prefix cache's key for a full block: the block before it, and its own tokens.
 type Content = (Option<u32>, [u32; BLOCK_TOKENS]);
 
 pub struct BlockPool {
     ref_counts: Vec<u32>,
-    /// Reused last in, first out, so that a CPU touches no more of the pool than it needs.
+    /// The free blocks. They are reused last in, first out, so that a CPU touches no more of the
+    /// pool than it needs.
     free: Vec<u32>,
     by_content: HashMap<Content, u32>,
     content: HashMap<u32, Content>,
@@ -33,7 +34,7 @@ impl BlockPool {
         self.ref_counts[block as usize] > 1
     }
 
-    /// The caller has checked `free_count`.
+    /// Takes a free block. The caller has checked `free_count`.
     pub fn allocate(&mut self) -> u32 {
         let block = self.free.pop().expect("a free block");
         self.ref_counts[block as usize] = 1;
@@ -54,18 +55,19 @@ impl BlockPool {
         }
     }
 
-    /// Stops offering a block, whose content is about to change.
+    /// Removes a block from the prefix cache, because its content is about to change.
     pub fn uncache(&mut self, block: u32) {
         if let Some(content) = self.content.remove(&block) {
             self.by_content.remove(&content);
         }
     }
 
-    /// Offers the full blocks of `tokens` to later sequences that start alike.
+    /// Adds the full blocks of `tokens` to the prefix cache, for later sequences that start alike.
     ///
     /// Whoever uses a block uses those before it too, so an entry never outlives its parent.
     pub fn cache_full_blocks(&mut self, tokens: &[u32], blocks: &[u32]) {
-        // The blocks already on offer come first. An episode's history is not hashed at each turn.
+        // The blocks that are already cached come first, so an episode's history is not hashed at
+        // each turn.
         let cached = blocks.partition_point(|block| self.content.contains_key(block));
         let mut parent = blocks[..cached].last().copied();
         for (tokens, &block) in tokens.as_chunks().0.iter().zip(blocks).skip(cached) {
@@ -77,7 +79,7 @@ impl BlockPool {
         }
     }
 
-    /// The published blocks that hold the start of `tokens`.
+    /// The cached blocks that hold the start of `tokens`.
     pub fn cached_prefix(&self, tokens: &[u32]) -> Vec<u32> {
         let mut parent = None;
         let found = tokens.as_chunks().0.iter().map_while(|tokens| {

@@ -1,4 +1,4 @@
-//! How much memory sampling takes: what was planned and is free, and less after it has run out.
+//! The sampler's memory budget: what was planned and is free, and less after it has run out.
 
 use ferl_base::{Bytes, Error, Result, count};
 use ferl_kernels::BLOCK_TOKENS;
@@ -11,7 +11,7 @@ use crate::memory::Footprint;
 use crate::oom::OutOfMemory;
 
 pub struct Budget {
-    /// What an out-of-memory error lowers stays low for later pools.
+    /// The current limits. Any that an out-of-memory error lowers stays low for later KV pools.
     pub limits: SamplerLimits,
     pub allows_graphs: bool,
     /// The tokens that the longest submitted sequence may reach.
@@ -32,7 +32,7 @@ impl Budget {
         self.longest.div_ceil(BLOCK_TOKENS) + 1
     }
 
-    /// The size of a new pool, which is the same on all workers of a replica.
+    /// The blocks of a new KV pool, which are as many on all workers of a replica.
     pub fn pool_blocks(&self, model: &Model) -> usize {
         Gpu::current(model.options().1).inspect(|gpu| gpu.empty_cache());
         let fitting = free_memory::beside_logits(model).map_or(u64::MAX, |bytes| {
@@ -43,15 +43,15 @@ impl Budget {
         self.limits.kv_blocks.min(fitting as usize).max(self.least_blocks())
     }
 
-    /// For when a pool of `blocks` could not be made.
+    /// Lowers the budget after a KV pool of `blocks` could not be allocated.
     pub fn shrink_pool(&mut self, model: &Model, blocks: usize, oom: &OutOfMemory) -> Result<()> {
         let change = self.smaller_pool(blocks).ok_or_else(|| self.too_long(model, oom))?;
         warn(model, &change);
         Ok(())
     }
 
-    /// For when a pass ran out of memory beside a pool of `blocks`, while it computed `prefilling`
-    /// tokens of prompts. What costs the least speed is given up first.
+    /// Lowers the budget after a pass ran out of memory beside a KV pool of `blocks`, while it
+    /// computed `prefilling` tokens of prompts. What costs the least speed is given up first.
     pub fn shrink_pass(
         &mut self,
         model: &Model,
@@ -60,7 +60,7 @@ impl Budget {
         oom: &OutOfMemory,
     ) -> Result<()> {
         if model.peers().size(Group::Tensor) > 1 {
-            // The other workers wait inside the pass, in a collective that cannot be recalled.
+            // The other workers wait inside the pass, in a collective that cannot be cancelled.
             std::panic::resume_unwind(Box::new(format!(
                 "a sampling pass beside a KV pool of {} does not fit, and workers that split a model cannot repeat one: {}",
                 count(blocks * BLOCK_TOKENS, "token"),

@@ -16,8 +16,9 @@ use crate::logits::Logits;
 /// Larger passes are padded to a multiple of this many rows.
 const ROW_STEP: usize = 128;
 
-/// Few sizes, since each is captured anew for every pool. Small passes take as long as reading the
-/// weights does, so their padding is free.
+/// The rows of the graph that runs a pass of `rows`. There are few sizes, since each is captured
+/// anew for every KV pool. Small passes take as long as reading the weights does, so their padding
+/// is free.
 pub fn padded_rows(rows: usize) -> usize {
     if rows <= ROW_STEP { rows.next_power_of_two().max(8) } else { rows.next_multiple_of(ROW_STEP) }
 }
@@ -34,8 +35,8 @@ pub struct Graphs {
     gpu: Rc<Gpu>,
     /// The most rows of a graph, whose logits are one chunk.
     pub max_rows: usize,
-    /// By their rows. None is dropped before the others: torch may free cuBLAS's workspace, which
-    /// they all use, with any one of them.
+    /// The graphs, by their number of rows. None is dropped before the others: torch may free
+    /// cuBLAS's workspace, which they all use, with any one of them.
     captured: BTreeMap<usize, Captured>,
 }
 
@@ -43,7 +44,7 @@ struct Captured {
     graph: Graph,
     /// The graph's inputs on the GPU, which each replay overwrites first.
     input_buffer: Tensor,
-    /// A view of the worker's buffer, which it keeps alive.
+    /// A view of the worker's logits buffer, which keeps that buffer alive.
     logits: Tensor,
 }
 
@@ -71,7 +72,7 @@ impl Graphs {
     ) -> &Tensor {
         let words = inputs.words();
         let captured = self.captured.entry(rows).or_insert_with(|| {
-            // Made once, and on this stream rather than the capture's.
+            // The logits buffer is allocated once, and on this stream rather than the capture's.
             let _ = logits.reserve(model, self.max_rows);
             Captured::new(&self.gpu, model, logits, state, inputs)
         });

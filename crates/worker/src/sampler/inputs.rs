@@ -22,7 +22,7 @@ pub struct Inputs {
     outputs: Tensor,
     /// f64 [N, 4].
     pub draws: Tensor,
-    /// What `DecodePass` reads, if it attends.
+    /// The queries that `DecodePass` reads, or empty if the pass does not use it.
     pub attention: Tensor,
 }
 

@@ -23,21 +23,22 @@ use self::scheduler::{PassId, Scheduler};
 use crate::logits::Logits;
 use crate::oom::{OutOfMemory, catch_oom};
 
-/// The most passes between two looks at the driver's requests.
+/// The most passes that run before the worker reads the driver's next request.
 const BURST_PASSES: usize = 8;
 
 pub struct Sampler {
-    /// As planned.
+    /// The planner's limits, which `budget` may have lowered since.
     limits: SamplerLimits,
     budget: Budget,
     scheduler: Scheduler,
-    /// The actor's.
+    /// The actor's padding ids, which are never sampled.
     pub padding: Padding,
-    /// Made by the first pass, and given back when the learner needs the memory.
+    /// Holds the KV pool. The first pass makes it, and it is released when the learner needs the
+    /// memory.
     runner: Option<ModelRunner>,
     /// On a GPU, the pass that runs while the host prepares the next.
     in_flight: Option<Pass>,
-    /// The tokens of all passes so far.
+    /// The number of tokens that all passes so far have computed.
     computed: usize,
 }
 
@@ -96,7 +97,8 @@ impl Sampler {
         Drawn { tokens: self.scheduler.take_reported(), has_more: !self.is_idle() }
     }
 
-    /// A pass whose tokens nobody awaits may still be in flight.
+    /// Whether no sequence is waiting or running. A pass whose tokens nobody awaits may still be in
+    /// flight.
     pub fn is_idle(&self) -> bool {
         self.scheduler.is_idle()
     }
@@ -107,14 +109,16 @@ impl Sampler {
         }
     }
 
-    /// Running sequences are computed again in the next pool, and go on with the same tokens.
+    /// Frees the KV pool. Running sequences are computed again in the next pool, and go on with the
+    /// same tokens.
     fn release_cache(&mut self) {
         self.scheduler.restart(self.budget.limits);
         self.in_flight = None;
         self.runner.take().into_iter().for_each(ModelRunner::release);
     }
 
-    /// Several passes. Their number depends on no clock, so a replica's workers all run the same.
+    /// Runs several passes. Their number depends on no clock, so a replica's workers all run the
+    /// same ones.
     pub fn burst(
         &mut self,
         model: &Model,
@@ -131,7 +135,7 @@ impl Sampler {
         Ok(Progress { completions, tokens: self.scheduler.take_reported() })
     }
 
-    /// One pass, or a step back if it runs out of memory. An error ends every request.
+    /// Runs one pass, or lowers the budget if it runs out of memory. An error ends every request.
     pub fn advance(
         &mut self,
         model: &Model,
@@ -152,7 +156,8 @@ impl Sampler {
         })
     }
 
-    /// A GPU is given its next pass before the last is read. A CPU has ended the pass by then.
+    /// Schedules, launches and records a pass. On a GPU it records the pass before, so the host's
+    /// work overlaps with the GPU's.
     fn step(
         &mut self,
         model: &Model,

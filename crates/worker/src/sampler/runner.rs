@@ -19,22 +19,24 @@ use crate::logits::Logits;
 use crate::machine;
 use crate::memory::Footprint;
 
-/// A larger pool takes the place of the last update's activations, rather than adding to them. A
-/// step that fills it is long, so paging those in again costs it little.
+/// Before a larger KV pool is made, the heap is trimmed, so that the pool takes the place of the
+/// last update's activations. A step that fills such a pool is long, so paging those in again costs
+/// it little.
 const LARGE_POOL_BYTES: u64 = 1 << 30;
 
 pub struct ModelRunner {
     pub block_count: usize,
-    /// The prompt tokens whose layers are being launched, to which an out-of-memory error is put down.
+    /// The number of prompt tokens whose layers are being launched, which an out-of-memory error is
+    /// blamed on.
     pub prefilling: usize,
     graphs: Option<Graphs>,
     state: State,
     /// The row of `state.sampled` that holds each draw of the last pass.
     rows_of_draws: Vec<usize>,
-    /// `None` without the GPU's attention kernel.
+    /// The block tables on the GPU. `None` without the GPU's attention kernel.
     tables: Option<BlockTables>,
     gpu: Option<Rc<Gpu>>,
-    /// Left by a pass that has been read.
+    /// Pinned buffers for reuse, from passes whose tokens have been read.
     spare_staging: Vec<Staging>,
 }
 
@@ -119,7 +121,8 @@ impl ModelRunner {
         let (chunks, later_alternatives) = self.run_eagerly(model, logits, &eager);
         let mut vectors = (staging.as_mut())
             .map_or_else(Vec::new, |staging| self.replay(model, logits, &replayed, staging));
-        // Only now, since both parts were fed from these rows.
+        // `state.sampled` is overwritten only now, since both parts took their input tokens from
+        // it.
         let mut filled = replayed.rows.len() as i64;
         for chunk in chunks {
             self.state.sampled.narrow(0, filled, chunk.size()[0]).copy_(&chunk);
@@ -139,7 +142,7 @@ impl ModelRunner {
         drawn
     }
 
-    /// The sequences that a graph takes, and the rest.
+    /// Splits a batch into the sequences that a CUDA graph replays, and those that run eagerly.
     fn divide<'a>(&self, model: &Model, batch: &Batch<'a>) -> (Part<'a>, Part<'a>) {
         let max_rows = self.graphs.as_ref().map_or(0, |graphs| graphs.max_rows);
         let drawable = model.output_width() - self.state.padding.count();

@@ -41,11 +41,12 @@ pub struct Scheduler {
     limits: SamplerLimits,
     pool: BlockPool,
     waiting: Waiting,
-    /// Oldest first. When blocks run out, the youngest waits again and is computed anew.
+    /// The running sequences, oldest first. When blocks run out, the youngest is preempted and
+    /// later computed anew.
     running: Vec<Sequence>,
-    /// They make way for any sequence that needs their blocks.
+    /// Finished turns that keep their blocks, until any other sequence needs those.
     retained: Retained,
-    /// Tokens that their requests asked for, until they are taken.
+    /// Tokens for requests that stream them, until the driver takes them.
     reported: Vec<Token>,
     /// The last number that was given to a pass or a sequence.
     last_id: u64,
@@ -64,7 +65,7 @@ impl Scheduler {
         }
     }
 
-    /// For a new cache, while no block is in use.
+    /// Starts on a new KV cache of `count` blocks. No block may be in use.
     pub fn use_blocks(&mut self, count: usize) {
         self.pool = BlockPool::new(count);
     }
@@ -77,7 +78,7 @@ impl Scheduler {
         self.enqueue(Sequence::new(request));
     }
 
-    /// A group of more samples than a pass takes waits as several.
+    /// Queues a sequence. A group of more samples than a pass takes is queued as several.
     fn enqueue(&mut self, mut sequence: Sequence) {
         for samples in std::mem::take(&mut sequence.samples).chunks(self.limits.max_sequences) {
             self.waiting.push_back(Sequence { samples: samples.to_vec(), ..sequence.clone() });
@@ -85,7 +86,7 @@ impl Scheduler {
         }
     }
 
-    /// For when the cache's content is lost. Every sequence waits, and goes on under `limits`.
+    /// Preempts every sequence, because the KV cache's content is lost. They go on under `limits`.
     pub fn restart(&mut self, limits: SamplerLimits) {
         self.limits = limits;
         self.retained.forget(&mut self.pool, ..);
@@ -129,7 +130,7 @@ impl Scheduler {
         }
     }
 
-    /// Takes the blocks of a sample that has ended.
+    /// Frees the blocks of a sample that has ended, or retains them for its episode's next turn.
     fn retire(&mut self, sequence: &mut Sequence) {
         let blocks = std::mem::take(&mut sequence.blocks);
         match sequence.sample_id().filter(|_| sequence.keep) {
@@ -249,7 +250,8 @@ impl Scheduler {
         missing + self.samples_with(next) <= self.pool.free_count()
     }
 
-    /// False if there are too few free blocks.
+    /// Chooses the tokens that the next pass computes of a running sequence, and allocates their
+    /// blocks. False if too few blocks are free.
     fn plan_sequence(
         &mut self,
         index: usize,
@@ -275,7 +277,8 @@ impl Scheduler {
             sequence.blocks[start / BLOCK_TOKENS] = own;
             copies.push((shared, own));
         } else if let Some(own) = begun {
-            // It was full if this turn leaves a kept response in the middle.
+            // The block is in the prefix cache if this turn diverges from a retained response in
+            // mid-block.
             self.pool.uncache(own);
         }
         sequence.blocks.extend((0..missing).map(|_| self.pool.allocate()));
@@ -288,7 +291,8 @@ impl Scheduler {
         true
     }
 
-    /// A token that it has in flight is drawn again later, with the same random number.
+    /// Frees the youngest sequence's blocks, and queues it first. Any token that it has in flight
+    /// is sampled again later, with the same random number.
     fn preempt_youngest(&mut self) {
         drop(ferl_base::trace::kernel("preemption", 0.0));
         let mut youngest = self.running.pop().expect("a running sequence");

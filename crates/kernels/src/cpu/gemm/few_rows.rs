@@ -1,4 +1,4 @@
-//! The route of decoding: the rows are packed, and the weights stream by.
+//! GEMM for decoding: the few rows of `x` are packed, and the weights stream by.
 
 use super::{DEPTH, STRIP};
 use crate::cpu::element::Element;
@@ -12,7 +12,7 @@ use crate::cpu::tile::{Store, TILE, multiply, panel_width};
 use crate::cpu::transpose::transpose;
 use crate::cpu::transposing_tile::{self, OUTPUTS, ROWS};
 
-/// `y = x w'`. Both are in words.
+/// `y = x w'`, where `x` and `w` are given in [words](Element) of `T`.
 ///
 /// The weights are read once, in the order in which they are stored, so they need no second copy.
 pub fn stream_weights<T: Element, C: Element>(
@@ -28,7 +28,7 @@ pub fn stream_weights<T: Element, C: Element>(
         let (mut y, x) = (y.take_rows(rows.len()), x.rows(rows));
         let panel = panel_width(isa).min(x.rows.next_multiple_of(ROWS));
         let transposes_weights = transposing_tile::suits(isa, x.rows, w);
-        // A product that is not worth a second thread is one task.
+        // A GEMM that is not worth a second thread is one task.
         let task_len = if threads == 1 { w.rows } else { STRIP };
         let mut tasks: Vec<_> = steps(w.rows, task_len)
             .map(|outputs| (y.take_cols(outputs.len()), w.rows(outputs.start..w.rows)))
@@ -83,7 +83,7 @@ fn weights_by_panels<T: Element, C: Element>(
         let (sums, upright) = scratch.split_at_mut(STRIP * width);
         for outputs in steps(y.view().cols, STRIP) {
             let mut sums = MatMut::new(sums, outputs.len(), width).take_cols(rows);
-            // Each tile claims some rows of `y`, since all at once would stall the core.
+            // Each tile prefetches some rows of `y`, since all at once would stall the core.
             let mut shares = steps(rows, rows.div_ceil(outputs.len().div_ceil(height)));
             for tile in steps(outputs.len(), height) {
                 Prefetcher::fetch_to_write(

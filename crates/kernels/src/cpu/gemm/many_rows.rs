@@ -1,4 +1,4 @@
-//! The general route: blocks of `b` are packed into panels, and the rows of `a` stream by.
+//! GEMM in general: blocks of `b` are packed into panels, and the rows of `a` stream by.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -14,11 +14,12 @@ use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::ranges::{parts, steps};
 use crate::cpu::tile::{Store, TILE, multiply, panel_width};
 
-/// The most columns that a task packs, which is 1.6 MB.
+/// The most columns of `b` that a task packs, which take 1.6 MB at the full depth.
 const WIDTH: usize = 640;
 /// The most rows in a task that needs f32 sums beside its result.
 const MAX_SUMMED_ROWS: usize = 2048;
-/// Packing takes about as long as a strip, so fewer than this are not worth dividing.
+/// The fewest waiting strips that another thread takes half of, since it must first pack its own
+/// panels, which takes about as long as a strip.
 const MIN_SHARED_STRIPS: usize = 3;
 
 pub fn stream_rows<T: Element, C: Element>(
@@ -48,13 +49,14 @@ struct Task<'a, T, C> {
     b: Mat<'a, T>,
     /// The parts of the depth, in values.
     depths: &'a [Range<usize>],
-    /// A strip goes to the back after each part, so all have had one part before any has the next.
+    /// The strips still to do. A strip goes to the back after each part of the depth, so all have
+    /// had one part before any has the next.
     waiting: Mutex<VecDeque<Strip<'a, C>>>,
 }
 
 struct Strip<'a, C> {
     c: MatMut<'a, C>,
-    /// Of the task's `a`.
+    /// The strip's rows of the task's `a`.
     rows: Range<usize>,
     /// The part of the depth that it needs next.
     part: usize,
@@ -99,7 +101,8 @@ impl<'a, T: Element, C: Element> Task<'a, T, C> {
         tasks
     }
 
-    /// For a thread that has run out of tasks, because another's core is slower.
+    /// Work stealing: takes half the strips of the task that has most left, for a thread that has
+    /// run out.
     fn half_of_longest(tasks: &[Self]) -> Option<Self> {
         let longest = tasks.iter().max_by_key(|task| locked(&task.waiting).len())?;
         // A bf16 result's unfinished sums are in one thread's scratch, so its rows must stay there.

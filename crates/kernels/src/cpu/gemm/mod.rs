@@ -1,4 +1,4 @@
-//! Threaded matrix multiplication: one operand is packed into the cache, the other streams by.
+//! Threaded GEMM: one operand is packed into the cache, and the other streams by.
 //!
 //! Sums are f32, and are rounded to the result's dtype once.
 
@@ -13,8 +13,8 @@ use super::matrix::{Mat, MatMut};
 use super::parallel::threads;
 use super::tile::Store;
 
-/// Sums are taken in parts of at most this many [words](Element). It fixes the rounding, so it is
-/// the same on both routes and on every CPU.
+/// Sums are taken in parts of at most this many [words](Element). It decides the rounding, so it is
+/// the same for few rows and for many, and on every CPU.
 const DEPTH: usize = 640;
 /// Rows of the streamed operand that are handled together: a whole number of tiles and of lines.
 const STRIP: usize = 48;

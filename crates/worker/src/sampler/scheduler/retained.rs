@@ -7,13 +7,13 @@ use ferl_kernels::BLOCK_TOKENS;
 
 use crate::sampler::blocks::BlockPool;
 
-/// A request and one of its samples.
+/// A request's id, and the index of one of its samples.
 pub type SampleId = (u64, usize);
 
 struct Response {
     /// Its key in `Retained::by_age`.
     arrival: u64,
-    /// Those that the blocks hold.
+    /// The tokens whose keys and values the blocks hold.
     tokens: Vec<u32>,
     blocks: Vec<u32>,
 }
@@ -21,12 +21,12 @@ struct Response {
 #[derive(Default)]
 pub struct Retained {
     responses: BTreeMap<SampleId, Response>,
-    /// Oldest first.
+    /// The responses in order of arrival, oldest first.
     by_age: BTreeMap<u64, SampleId>,
 }
 
 impl Retained {
-    /// Replaces any response of that name, since a request's id may be used again.
+    /// Retains a response. It replaces any of that name, since a request's id may be used again.
     pub fn add(&mut self, pool: &mut BlockPool, name: SampleId, tokens: &[u32], blocks: Vec<u32>) {
         self.forget(pool, name..=name);
         let arrival = self.by_age.keys().next_back().map_or(0, |newest| newest + 1);
@@ -55,7 +55,8 @@ impl Retained {
         }
     }
 
-    /// Gives up the newest, whose next turn is likely to be the last to come. False if none is left.
+    /// Evicts the newest response but `spared`, whose next turn is likely to be the last to come.
+    /// False if none is left.
     pub fn evict(&mut self, pool: &mut BlockPool, spared: Option<SampleId>) -> bool {
         let newest = self.by_age.values().copied().rfind(|&name| Some(name) != spared);
         newest.map(|name| self.forget(pool, name..=name)).is_some()

@@ -23,18 +23,19 @@ pub(super) struct Placeholder {
 /// forks into one for each sample.
 #[derive(Clone)]
 pub struct Sequence {
-    /// New at each admission and fork, so that under one id only the last block ever changes.
+    /// An id that is new at each admission and fork, so that under one id only the last block ever
+    /// changes.
     pub id: u64,
     pub(super) request: u64,
     pub(super) params: Arc<SamplingParams>,
     pub(super) report: Report,
     pub(super) keep: bool,
     pub(super) continues: Option<SampleId>,
-    /// The tokens that have gone through the model for it.
+    /// The number of tokens that have gone through the model for this sequence.
     pub(super) computed: usize,
     pub(super) samples: Vec<(usize, Stream)>,
     pub(super) tokens: Vec<u32>,
-    /// The tokens that follow `tokens`, oldest first.
+    /// The tokens in flight that follow `tokens`, oldest first.
     pub(super) placeholders: VecDeque<Placeholder>,
     pub(super) log_probs: Vec<f32>,
     pub(super) entropies: Vec<f32>,
@@ -77,7 +78,8 @@ impl Sequence {
         self.placeholders.front().map(|placeholder| placeholder.draw)
     }
 
-    /// One for each sample, or none while the prompt is not all computed.
+    /// The tokens that the scheduled pass samples: one for each sample, or none while the prompt is
+    /// not all computed.
     pub fn draw_count(&self) -> usize {
         if self.planned.end == self.length() && !self.planned.is_empty() {
             self.samples.len()
@@ -111,12 +113,12 @@ impl Sequence {
         }
     }
 
-    /// With the tokens in flight.
+    /// The number of tokens, including those in flight.
     pub(super) fn length(&self) -> usize {
         self.tokens.len() + self.placeholders.len()
     }
 
-    /// `None` while it stands for several samples.
+    /// The id of its sample, or `None` while it stands for several.
     pub(super) fn sample_id(&self) -> Option<SampleId> {
         match self.samples[..] {
             [(sample, _)] => Some((self.request, sample)),
@@ -150,7 +152,7 @@ impl Sequence {
         Some(Finish::StopToken)
     }
 
-    /// The token as its request hears of it, if it asked to.
+    /// The token as it is streamed to its request, or `None` if that wants only completions.
     pub(super) fn report(
         &self,
         Sampled { token: id, log_prob, entropy }: Sampled,

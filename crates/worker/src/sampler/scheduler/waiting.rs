@@ -12,7 +12,7 @@ pub type Position = i64;
 pub struct Waiting {
     sequences: BTreeMap<Position, Sequence>,
     by_request: BTreeSet<(u64, Position)>,
-    /// The sequences that continue a kept response.
+    /// The sequences that continue a retained response.
     later_turns: BTreeSet<Position>,
 }
 

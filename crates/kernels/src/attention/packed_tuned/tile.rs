@@ -1,4 +1,4 @@
-//! The products of a few tokens' queries with their context.
+//! The GEMMs of one query tile: a few tokens' queries against their context.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use crate::cpu::{
 };
 use crate::types::{Heads, Segment};
 
-/// One key/value head's keys or values, both ways round.
+/// One key/value head's keys or values, and their transpose.
 pub struct Operand {
     /// [T, d].
     by_token: Matrix,
@@ -30,11 +30,11 @@ pub fn operands(isa: Isa, qkv: Mat, heads: Heads) -> Vec<Operand> {
     operands.into_iter().flatten().collect()
 }
 
-/// A few tokens, and where each range of their context sits in a row of their scores.
+/// A query tile: a few tokens, and where each range of their context lies in a row of their scores.
 ///
-/// Its matrices are *stacked*: they have a row for each token and each query head of one group. So
-/// few tokens fill the tiles, and few scores are computed only to be masked.
-pub struct Piece {
+/// Its matrices are *stacked*: they have a row for each token and each query head of one group. A
+/// few tokens then fill the GEMM's tiles, and few scores are computed only to be masked.
+pub struct QueryTile {
     isa: Isa,
     heads: Heads,
     pub tokens: Range<usize>,
@@ -43,10 +43,10 @@ pub struct Piece {
     pub keys: usize,
 }
 
-impl Piece {
+impl QueryTile {
     pub fn all(isa: Isa, heads: Heads, segments: &[Segment]) -> Vec<Self> {
-        let pieces = segments.iter().flat_map(|segment| segment.split(heads.tokens_at_once()));
-        pieces.map(|piece| Self::new(isa, heads, &piece)).collect()
+        let tiles = segments.iter().flat_map(|segment| segment.split(heads.tokens_at_once()));
+        tiles.map(|tile| Self::new(isa, heads, &tile)).collect()
     }
 
     fn new(isa: Isa, heads: Heads, segment: &Segment) -> Self {
@@ -69,7 +69,8 @@ impl Piece {
         self.tokens.len() * self.heads.group()
     }
 
-    /// An odd number of cache lines, so that rows fall into different cache sets.
+    /// The floats from one row of scores to the next: an odd number of cache lines, so that rows
+    /// fall into different cache sets.
     fn stride(&self) -> usize {
         (self.keys.div_ceil(16) | 1) * 16
     }
@@ -82,14 +83,15 @@ impl Piece {
         self.rows() * self.heads.width
     }
 
-    /// Takes room for scores from the start of `scratch`.
+    /// Splits a matrix for the scores off the start of `scratch`.
     pub fn scores<'a>(&self, scratch: &mut &'a mut [f32]) -> MatMut<'a> {
         let room = scratch.split_off_mut(..self.scores_len()).expect("room for the scores");
         let padded = self.keys.next_multiple_of(lanes::PADDED);
         MatMut::new(room, self.rows(), self.stride()).take_cols(padded)
     }
 
-    /// Copies its tokens' part of `x` [T, group * d] to the start of `scratch`, and takes that.
+    /// Splits a stacked matrix off the start of `scratch`, and fills it with this tile's rows of
+    /// `x` [T, group * d].
     pub fn stack<'a>(&self, scratch: &mut &'a mut [f32], x: Mat) -> Mat<'a> {
         let room = scratch.split_off_mut(..self.stacked_len()).expect("room for the queries");
         MatMut::new(room, self.tokens.len(), x.width()).copy_from(x.rows(self.tokens.clone()));
@@ -131,15 +133,15 @@ impl Piece {
     }
 }
 
-/// The gradient of one head's keys or values, for only the tokens that some pieces see.
+/// The gradient of one head's keys or values, for only the tokens that some tiles see.
 pub struct Sums {
-    /// In order, and with gaps between them.
+    /// Ranges of tokens with their gradients [tokens, d], in order and with gaps between them.
     pub ranges: Vec<(Range<usize>, Matrix)>,
 }
 
 impl Sums {
-    pub fn new(pieces: &[Piece], width: usize) -> Self {
-        let contexts = pieces.iter().flat_map(|piece| &piece.context);
+    pub fn new(tiles: &[QueryTile], width: usize) -> Self {
+        let contexts = tiles.iter().flat_map(|tile| &tile.context);
         let mut seen: Vec<_> = contexts.map(|(tokens, _)| tokens.clone()).collect();
         seen.sort_by_key(|tokens| tokens.start);
         seen.dedup_by(|later, earlier| {
