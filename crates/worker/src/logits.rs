@@ -2,13 +2,14 @@ use ferl_kernels::cuda::Gpu;
 use ferl_model::Model;
 use tch::{Kind, Tensor};
 
-/// One buffer for every application of a head, since a fresh one of this size is paged in anew.
+/// The buffer for a chunk of logits. Every head reuses it, since a fresh one of this size would be
+/// paged in anew.
 #[derive(Default)]
 pub struct Logits(Option<Tensor>);
 
 impl Logits {
-    /// The rows that are computed at once: enough to multiply efficiently. That takes about 100 MB
-    /// on a CPU, and 1.3 GB on a GPU, which also waits for the loss of each chunk.
+    /// The rows of one chunk of logits: enough for an efficient GEMM. That takes about 100 MB on a
+    /// CPU, and 1.3 GB on a GPU, which also waits for the loss of each chunk.
     pub fn rows_on(is_gpu: bool, width: usize) -> usize {
         let values = if is_gpu { 320_000_000 } else { 25_200_000 };
         (values / width).clamp(256, 8192)
@@ -35,7 +36,7 @@ impl Logits {
         logits
     }
 
-    /// The same for the whole vocabulary, from all workers of the replica.
+    /// The f32 logits [T, V] of the whole vocabulary, gathered from all workers of the replica.
     pub fn whole(&mut self, model: &Model, hidden: &Tensor) -> Tensor {
         model.peers().join(&self.of(model, hidden), 1, model.output_width()).contiguous()
     }

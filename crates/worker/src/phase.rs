@@ -16,10 +16,11 @@ pub enum Phase {
 }
 
 impl Phase {
-    /// Of the model `role`, tensors with this parking or a later one leave when `next` begins.
+    /// Which tensors of the model `role` leave the GPU when `next` follows this phase: those with
+    /// the returned parking or a later one.
     fn parks(self, next: Self, role: Role) -> Option<Parking> {
         match (self, next) {
-            // A replica that was dealt no prompt goes from one step's update to the next's scoring.
+            // A replica that was given no prompt goes from one step's update to the next's scoring.
             (_, Self::Sampling) | (Self::Updating(_), Self::Scoring(_)) => {
                 Some(Parking::WhileSampling)
             }
@@ -67,7 +68,8 @@ impl Phases {
             for (role, offloaded) in models {
                 current.parks(next, role).into_iter().for_each(|least| offloaded.park(least));
             }
-            // Blocks that were cut for one phase's tensors would leave gaps between the next's.
+            // Cached blocks that were sized for one phase's tensors would fragment the next phase's
+            // memory.
             gpu.empty_cache();
         });
         self.current = next;
@@ -81,7 +83,7 @@ impl Phases {
         result
     }
 
-    /// The peaks since the last call.
+    /// Each phase's peak memory since the last call.
     pub fn take_peaks(&mut self) -> PeakMemory {
         self.record();
         let fresh = PeakMemory { planned: self.peaks.planned, ..Default::default() };

@@ -10,10 +10,10 @@ use tch::Tensor;
 use super::softmax::Softmax;
 use crate::logits::Logits;
 
-/// A run of a pack's outputs.
+/// The head's forward pass over consecutive outputs of a pack, with what its backward pass needs.
 pub struct HeadPass {
     hidden: Tensor,
-    /// For each chunk, unless the head is scalar.
+    /// The softmax of each chunk of logits. Empty for a scalar head.
     softmaxes: Vec<Softmax>,
     /// The logits of the last chunk. A run of one chunk therefore computes none twice.
     last_logits: Option<Tensor>,

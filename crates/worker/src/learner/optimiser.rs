@@ -27,7 +27,8 @@ struct State {
 }
 
 impl Adamw {
-    /// Moments that `will_be_parked` take no memory until then: each is a view of a single zero.
+    /// Starts the moments at zero. If they `will_be_parked`, each is a view of a single zero, and
+    /// takes no memory until then.
     pub fn new(model: &mut Model, will_be_parked: bool) -> Self {
         let zeros = |master: &Tensor| match will_be_parked {
             true => {
@@ -43,12 +44,13 @@ impl Adamw {
         self.state.steps
     }
 
-    /// The size of the master weights, gradients and moments that this worker holds in an update.
+    /// The bytes of the master weights, gradients and moments that this worker holds in an update.
     pub fn bytes(&self) -> u64 {
         self.moments.iter().map(|[mean, _]| 4 * 4 * mean.numel() as u64).sum()
     }
 
-    /// Clips gradients of this `norm`, steps and clears them. If it is not finite, only clears.
+    /// Clips the gradients, whose norm is `norm`, takes a step and clears them. If `norm` is not
+    /// finite, it only clears them.
     pub fn step(
         &mut self,
         model: &mut Model,

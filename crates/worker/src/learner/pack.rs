@@ -1,4 +1,4 @@
-//! Packs sequences into passes without padding, as a tree: a common start is computed once.
+//! Packs sequences into micro-batches without padding, as a tree: a common prefix is computed once.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -7,20 +7,21 @@ use ferl_kernels::Segment;
 use ferl_model::Input;
 use ferl_protocol::{PassLimits, Sequence};
 
-/// The input of one pass. Its outputs are those of each scored token of each sequence in turn.
+/// One packed micro-batch. Its outputs are those of each scored token of each sequence in turn.
 #[derive(Default)]
 pub struct Pack {
     pub input: Input,
     pub segments: Vec<Segment>,
     /// The token that each output predicts.
     pub targets: Vec<u32>,
-    /// Each sequence's outputs.
+    /// Each sequence's range of outputs.
     pub responses: Vec<Range<usize>>,
-    /// The row of a token, from the row of the token before it.
+    /// The prefix tree: a token's row, keyed by the row of the token before it and by the token
+    /// itself.
     children: HashMap<(Option<u32>, u32), u32>,
 }
 
-/// A sequence's last token predicts nothing, so it is not computed.
+/// The tokens of a sequence that go through the model: all but the last, which predicts nothing.
 fn inputs(sequence: &Sequence) -> impl Iterator<Item = u32> {
     sequence.prompt.iter().chain(&sequence.response[..sequence.response.len() - 1]).copied()
 }

@@ -1,4 +1,5 @@
-//! Log-probs, entropy and their gradient, from the logits of a share of the vocabulary.
+//! Vocabulary-parallel log-probs, entropy and their gradient, from the logits of one worker's share
+//! of the vocabulary.
 //!
 //! Each worker takes the softmax q of its own logits. With w the probability of its whole share,
 //! p = w q, so a few numbers for each row are all that workers exchange.
@@ -8,19 +9,19 @@ use ferl_model::{Group, Model};
 use ferl_protocol::Scores;
 use tch::{Kind, Tensor};
 
-/// Of one chunk of rows.
+/// The softmax of one chunk of logits.
 pub struct Softmax {
     temperature: f32,
     /// The column of each row's token. Any column will do for another worker's token.
     columns: Vec<u32>,
     own: Vec<TokenStats>,
-    /// `None` if this worker has the whole vocabulary.
+    /// Each row's statistics over the whole vocabulary. `None` if this worker has all of it.
     whole: Option<Vec<Row>>,
 }
 
 struct Row {
     has_token: bool,
-    /// ln w.
+    /// ln w: the log-probability of this worker's share of the vocabulary.
     log_weight: f64,
     log_prob: f64,
     entropy: f64,
@@ -125,7 +126,7 @@ impl Row {
     }
 }
 
-/// [T, 1], on the device of `beside`.
+/// `columns` as an i64 index [T, 1], on the device of `beside`.
 fn index(columns: &[u32], beside: &Tensor) -> Tensor {
     let columns: Vec<i64> = columns.iter().map(|&column| column.into()).collect();
     ferl_tensor::vector(&columns, beside.device()).unsqueeze(1)

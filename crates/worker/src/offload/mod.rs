@@ -1,4 +1,5 @@
-//! What a worker on a GPU parks of one model, and the copies that bring it back behind other work.
+//! Offloading: the tensors of one model that are *parked* in pinned host memory between uses, and
+//! the uploads that bring them back to the GPU behind other work.
 //!
 //! Uploads may share a copy engine, whatever their streams. So a large one starts only after the
 //! inputs of the work that is to hide it have been sent.
@@ -12,7 +13,7 @@ use tch::{Kind, Tensor};
 
 use self::parkable::Parkable;
 
-/// Empty if the model stays where it is, as on a CPU.
+/// A model's offloaded tensors. Empty if the model stays where it is, as on a CPU.
 #[derive(Default)]
 pub struct Offloaded {
     weights: Vec<OffloadedWeights>,
@@ -71,7 +72,7 @@ impl Offloaded {
         leaving.into_iter().for_each(Parkable::park);
     }
 
-    /// Starts to copy home what has changed, so that [`Self::park`] has less to wait for.
+    /// Starts to copy the changed tensors to the host, so that [`Self::park`] has less to wait for.
     pub fn start_downloads(&mut self) {
         self.all().for_each(Parkable::start_download);
     }
@@ -80,19 +81,20 @@ impl Offloaded {
         self.weights().for_each(Parkable::allocate);
     }
 
-    /// Later kernels may read the allocated weights up to block `layer`, while the rest arrive.
+    /// Lets later kernels read the allocated weights up to block `layer`, while the rest are still
+    /// uploading.
     pub fn before_layer(&mut self, layer: usize) {
         self.weights().for_each(|tensor| tensor.start_upload(Lane::Background));
         let needed = self.weights.iter_mut().take_while(|weights| weights.layer <= layer);
         needed.for_each(|weights| weights.tensor.before_reading());
     }
 
-    /// Every tensor has its values for later work, whether it is parked or on the GPU.
+    /// Makes every tensor's values ready for later work, whether it is parked or on the GPU.
     pub fn before_reading(&mut self) {
         self.all().for_each(Parkable::before_reading);
     }
 
-    /// Brings the weights, and takes the memory of the optimiser state.
+    /// Uploads the weights, and allocates the optimiser state on the GPU.
     pub fn before_update(&mut self) {
         self.allocate_weights();
         self.weights().for_each(Parkable::before_reading);

@@ -1,4 +1,4 @@
-//! A tensor that has a home in pinned host memory, and visits the GPU.
+//! An offloaded tensor, which lives in pinned host memory and is copied to the GPU for each use.
 
 use std::rc::Rc;
 
@@ -7,13 +7,13 @@ use ferl_model::Storage;
 use ferl_protocol::Parking;
 use tch::Device;
 
-/// Each method does nothing where the tensor is already past that point of a visit, so a visit
-/// costs one upload, and one download if the values changed.
+/// A tensor goes through the [`State`]s in order. Each method does nothing if it is already past
+/// that state, so one stay on the GPU costs one upload, and one download if the values changed.
 pub struct Parkable {
     pub parking: Parking,
     state: State,
     storage: Storage,
-    home: Pinned,
+    pinned: Pinned,
     gpu: Rc<Gpu>,
     device: Device,
 }
@@ -38,13 +38,14 @@ impl Parkable {
     /// Parks `storage`, wherever it is now.
     pub fn new(mut storage: Storage, parking: Parking, gpu: Rc<Gpu>, device: Device) -> Self {
         let tensor = storage.tensor();
-        let home = gpu.pinned(tensor.numel(), tensor.kind());
-        home.tensor().view(&tensor.size()[..]).copy_(tensor);
-        storage.replace(home.tensor());
-        Self { parking, state: State::Parked, storage, home, gpu, device }
+        let pinned = gpu.pinned(tensor.numel(), tensor.kind());
+        pinned.tensor().view(&tensor.size()[..]).copy_(tensor);
+        storage.replace(pinned.tensor());
+        Self { parking, state: State::Parked, storage, pinned, gpu, device }
     }
 
-    /// Takes the GPU's memory, so that passes are sized to what is left.
+    /// Allocates the tensor on the GPU without uploading it, so that micro-batches are sized to
+    /// what is left.
     pub fn allocate(&mut self) {
         if let State::Parked = self.state {
             let tensor = self.storage.tensor();
@@ -56,12 +57,12 @@ impl Parkable {
 
     pub fn start_upload(&mut self, lane: Lane) {
         if let State::Allocated = self.state {
-            let _transfer = self.gpu.upload(self.storage.tensor(), &self.home, lane);
+            let _transfer = self.gpu.upload(self.storage.tensor(), &self.pinned, lane);
             self.state = State::Uploading { _transfer };
         }
     }
 
-    /// Later kernels may read a tensor that has been allocated. The host does not wait.
+    /// Lets later kernels read a tensor that has been allocated. The host does not wait.
     pub fn before_reading(&mut self) {
         self.start_upload(Lane::Compute);
         if let State::Uploading { .. } = self.state {
@@ -69,7 +70,7 @@ impl Parkable {
         }
     }
 
-    /// Later kernels may read and write the tensor. The host does not wait.
+    /// Lets later kernels read and write the tensor. The host does not wait.
     pub fn before_writing(&mut self) {
         self.allocate();
         self.before_reading();
@@ -78,7 +79,8 @@ impl Parkable {
 
     pub fn start_download(&mut self) {
         if let State::Changed = self.state {
-            let _transfer = self.gpu.download(&self.home, self.storage.tensor(), Lane::Background);
+            let _transfer =
+                self.gpu.download(&self.pinned, self.storage.tensor(), Lane::Background);
             self.state = State::Downloading { _transfer };
         }
     }
@@ -87,9 +89,9 @@ impl Parkable {
     pub fn park(&mut self) {
         self.start_download();
         if !matches!(self.state, State::Parked) {
-            let at_home = self.home.tensor();
+            let on_host = self.pinned.tensor();
             self.state = State::Parked;
-            self.storage.replace(at_home);
+            self.storage.replace(on_host);
         }
     }
 }

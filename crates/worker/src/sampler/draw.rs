@@ -4,7 +4,8 @@ use ferl_kernels::{mask_padding, sample};
 use ferl_model::Peers;
 use tch::{Device, Kind, Tensor};
 
-/// The embeddings that no token of the tokenizer stands for: ids [P] on the worker's device.
+/// The padding ids [P], on the worker's device: rows of the embedding that no token of the
+/// tokenizer stands for.
 #[derive(Default)]
 pub struct Padding(Option<Tensor>);
 

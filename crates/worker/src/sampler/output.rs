@@ -1,4 +1,4 @@
-//! What a pass has drawn, from its launch until the host reads it.
+//! The tokens that a pass has sampled, from its launch until the host reads them.
 
 use ferl_kernels::Sampled;
 use ferl_protocol::Alternatives;
@@ -6,9 +6,9 @@ use tch::Tensor;
 
 use super::staging::Staging;
 
-/// What one sampled row is for.
+/// Which draw one sampled row answers, and how to report it.
 pub struct Row {
-    /// Its index among the batch's draws.
+    /// The row's index among the batch's draws.
     pub draw: usize,
     pub alternatives: usize,
     pub temperature: f32,

@@ -121,8 +121,7 @@ impl ModelRunner {
         let (chunks, later_alternatives) = self.run_eagerly(model, logits, &eager);
         let mut vectors = (staging.as_mut())
             .map_or_else(Vec::new, |staging| self.replay(model, logits, &replayed, staging));
-        // `state.sampled` is overwritten only now, since both parts took their input tokens from
-        // it.
+        // Both parts took their input tokens from these rows, so they are overwritten only now.
         let mut filled = replayed.rows.len() as i64;
         for chunk in chunks {
             self.state.sampled.narrow(0, filled, chunk.size()[0]).copy_(&chunk);

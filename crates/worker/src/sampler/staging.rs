@@ -1,12 +1,12 @@
-//! The pinned memory through which one pass's description goes up and its tokens come down.
+//! The pinned buffer through which one pass's inputs are uploaded and its tokens are downloaded.
 
 use std::rc::Rc;
 
 use ferl_kernels::cuda::{Gpu, Lane, Pinned};
 use tch::{Kind, Tensor};
 
-/// Enough for the description of 1,024 rows.
-const LEAST_BYTES: usize = 1 << 17;
+/// The buffer's first size, which is enough for the inputs of 1,024 rows.
+const MIN_BYTES: usize = 1 << 17;
 
 /// Both copies are on the compute stream, so the download's end is also that of the upload: once
 /// the tokens are read, the buffer serves another pass without a wait.
@@ -19,11 +19,11 @@ pub struct Staging {
 
 impl Staging {
     pub fn new(gpu: &Rc<Gpu>) -> Self {
-        let pinned = gpu.pinned(LEAST_BYTES, Kind::Uint8);
-        Self { gpu: gpu.clone(), pinned, capacity: LEAST_BYTES, downloaded_bytes: 0 }
+        let pinned = gpu.pinned(MIN_BYTES, Kind::Uint8);
+        Self { gpu: gpu.clone(), pinned, capacity: MIN_BYTES, downloaded_bytes: 0 }
     }
 
-    /// The bytes of a contiguous vector, for which it makes room.
+    /// Grows the buffer to hold a contiguous `vector`, and returns that vector viewed as bytes.
     fn fit(&mut self, vector: &Tensor) -> Tensor {
         let bytes = vector.view_dtype(Kind::Uint8);
         if bytes.numel() > self.capacity {
@@ -48,7 +48,8 @@ impl Staging {
         self.gpu.download(&self.pinned, &from, Lane::Compute).before_compute();
     }
 
-    /// Waits for that copy, and not for any work that was queued after it.
+    /// The values of the last download. It waits for that copy, and not for any work that was
+    /// queued after it.
     pub fn downloaded(&mut self) -> Vec<f32> {
         let bytes = &self.pinned.as_slice::<u8>()[..self.downloaded_bytes];
         bytes.as_chunks().0.iter().copied().map(f32::from_ne_bytes).collect()
