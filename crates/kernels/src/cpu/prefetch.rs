@@ -63,12 +63,6 @@ impl Prefetcher {
         }
     }
 
-    /// Fetches all that one step calls for, which may be several lines.
-    #[inline(always)]
-    pub fn step(&mut self) {
-        (0..self.pace.div_ceil(LINE_BYTES)).for_each(|_| self.advance(1));
-    }
-
     /// The address at which this prefetcher will have covered its matrix. Call it before the first
     /// step.
     #[inline(always)]

@@ -21,17 +21,6 @@ impl Store {
     pub fn for_part(self, part: usize) -> Self {
         if part == 0 { self } else { Self::Add }
     }
-
-    /// Stores as many of `values` as `to` has room for, which is usually `N`.
-    #[inline(always)]
-    pub(super) fn apply<const N: usize>(self, to: &mut [f32], values: &[f32]) {
-        match (self, to.first_chunk_mut::<N>(), values.first_chunk::<N>()) {
-            (Self::Overwrite, Some(to), Some(values)) => *to = *values,
-            (Self::Add, Some(to), Some(values)) => *to = std::array::from_fn(|i| to[i] + values[i]),
-            (Self::Overwrite, ..) => to.copy_from_slice(&values[..to.len()]),
-            (Self::Add, ..) => to.iter_mut().zip(values).for_each(|(to, value)| *to += value),
-        }
-    }
 }
 
 /// The rows of a register tile whose width is one panel.
