@@ -51,7 +51,7 @@ pub enum ChangeKind {
     Length,
     /// Devices, workers, memory, timeouts, and what is logged or saved, when and where.
     Resources,
-    /// All else: it changes what is learned or measured.
+    /// Any other key, which changes what is learned or measured.
     Learning,
 }
 

@@ -9,8 +9,8 @@ use ferl_base::{Problem, Problems};
 use serde_json::Value;
 
 use crate::given::{Given, Origin};
+use crate::interpolation::Evaluator;
 use crate::leaf::{Leaf, expand_home};
-use crate::references::Evaluator;
 use crate::schema::{pick, within};
 use crate::{
     AgentSettings, CustomClass, ModelSettings, OptimSettings, ResumeMode, RewardManager,

@@ -18,13 +18,13 @@ pub enum Origin {
 
 #[derive(Debug, Clone)]
 pub struct Entry {
-    /// The current name.
+    /// The key's current name.
     pub key: String,
     /// The name as the user wrote it.
     pub written: String,
     pub value: Value,
     pub origin: Origin,
-    /// Counts documents and overrides. A later one wins.
+    /// The number of the document or override that gave the value. A higher one wins.
     pub layer: usize,
     /// Whether this is an old switch that sets `key` to 1.
     pub is_switch: bool,
@@ -40,7 +40,7 @@ impl Entry {
         self.name() != self.key
     }
 
-    /// How a problem points at it.
+    /// The key as written, and its file if it has one: the subject of a problem with this entry.
     pub fn subject(&self) -> String {
         match &self.origin {
             Origin::File(path) => format!("{} in {}", self.written, path.display()),

@@ -9,7 +9,7 @@ use crate::schema::{Field, Range, Setting};
 
 /// A type that one key holds.
 pub trait Leaf: Serialize + Sized {
-    /// The values that it takes, in words.
+    /// The values that the type accepts, in words for the manual and for errors.
     fn expects() -> String;
 
     fn read(value: &Value) -> Option<Self>;
@@ -32,7 +32,62 @@ impl<T: Leaf> Setting for T {
     }
 }
 
-/// `a`, `b` or `c`.
+/// Declares closed choices as `Variant = "name" | "other name",`. The first is the default.
+macro_rules! choices {
+    ($(
+        $(#[$meta:meta])*
+        pub enum $name:ident {$(
+            $(#[$variant_meta:meta])*
+            $variant:ident = $text:literal $(| $alias:literal)*,
+        )+}
+    )*) => {$(
+        $(#[$meta])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+        pub enum $name {
+            $($(#[$variant_meta])* #[serde(rename = $text $(, alias = $alias)*)] $variant,)+
+        }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            /// The name that settings use.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $text,)+ }
+            }
+
+            pub fn from_name(name: &str) -> Option<Self> {
+                match name {
+                    $($text $(| $alias)* => Some(Self::$variant),)+
+                    _ => None,
+                }
+            }
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self::ALL[0]
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(self.name())
+            }
+        }
+
+        impl $crate::leaf::Leaf for $name {
+            fn expects() -> String {
+                $crate::leaf::one_of(&[$($text $(, $alias)*),+])
+            }
+
+            fn read(value: &serde_json::Value) -> Option<Self> {
+                Self::from_name(value.as_str()?.trim())
+            }
+        }
+    )*};
+}
+
+/// Lists names for a message, as in "`a`, `b` or `c`".
 pub fn one_of(names: &[&str]) -> String {
     let names: Vec<String> = names.iter().map(|name| format!("`{name}`")).collect();
     match names.split_last() {

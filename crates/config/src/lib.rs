@@ -4,20 +4,21 @@
 //! in `keys`, evaluates `${...}` references, and checks the result. Settings leave the process
 //! only as [`Resolved::shown`] gives them, without their secrets.
 
-#[macro_use]
-mod schema;
 mod changes;
 mod checks;
 mod given;
+mod interpolation;
 mod keys;
+#[macro_use]
 mod leaf;
 mod limits;
-mod references;
 mod resolve;
-mod scalar;
+#[macro_use]
+mod schema;
 mod secrets;
 mod settings;
 mod sources;
+mod syntax;
 #[cfg(test)]
 mod tests;
 mod yaml;

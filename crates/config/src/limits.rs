@@ -5,10 +5,10 @@ use serde_json::Value;
 
 pub const MAX_FILE: Bytes = Bytes(4_000_000);
 
-/// Of lists, mappings and references inside one another: far less than the stack holds.
+/// The deepest nesting of lists, mappings and references: far less than the stack holds.
 pub const MAX_DEPTH: usize = 64;
 
-/// That one value follows, directly or not.
+/// The most references that one value may follow, directly or not.
 pub const MAX_REFERENCES: usize = 1_000;
 
 /// The levels of a value, with one for each part of a dotted key.

@@ -10,11 +10,12 @@ use serde_json::Value;
 
 use crate::checks::{self, MANAGER_KWARGS, Review};
 use crate::given::{Entry, Given, Origin};
+use crate::interpolation::{Evaluator, Failure};
 use crate::keys::{self, Class, Refused, Vocabulary, head};
 use crate::leaf::Leaf;
-use crate::references::{Evaluator, Failure, escape};
 use crate::schema::{Field, join, place, within};
 use crate::secrets::{Environment, HEADER, Secrets};
+use crate::syntax::escapes::escape;
 use crate::{Settings, SftSettings, Sources, yaml};
 
 /// The settings of one command: [`Settings`] or [`SftSettings`].
@@ -54,7 +55,7 @@ pub struct Resolved<T> {
     pub inert: Vec<String>,
     /// The keys that work and were given under an older name.
     pub renamed: Vec<Renamed>,
-    /// About values that can be read in two ways.
+    /// Warnings about values that can be read in two ways.
     pub warnings: Vec<String>,
     /// Where each key that the user set was last set.
     pub(crate) origins: BTreeMap<String, Origin>,

@@ -2,13 +2,13 @@
 
 use serde_json::Value;
 
-/// One key that works.
+/// A key that has an effect.
 #[derive(Debug, Clone)]
 pub struct Field {
     /// Dotted, from the root of the settings.
     pub key: String,
     pub doc: String,
-    /// The values that it takes, in words.
+    /// The values that the key accepts, in words.
     pub expects: String,
     pub range: Option<Range>,
     /// Turns what a user wrote into the form that the field deserialises from.
@@ -21,12 +21,12 @@ impl Field {
         (self.read)(&Value::Object(Default::default())).is_some()
     }
 
-    /// Whether it only says how to use the machine.
+    /// Whether the key is a resource hint, which never changes what is learned.
     pub fn is_hint(&self) -> bool {
         self.doc.starts_with("Hint:")
     }
 
-    /// The values that it takes, with their range.
+    /// The values that the key accepts, with their range.
     pub fn values(&self) -> String {
         match self.range {
             Some(range) => format!("{} {}", self.expects, range.words()),
@@ -115,61 +115,6 @@ macro_rules! settings {
         }
     )*};
     (@first $first:expr $(, $fallback:expr)?) => { $first };
-}
-
-/// Declares closed choices as `Variant = "name" | "other name",`. The first is the default.
-macro_rules! choices {
-    ($(
-        $(#[$meta:meta])*
-        pub enum $name:ident {$(
-            $(#[$variant_meta:meta])*
-            $variant:ident = $text:literal $(| $alias:literal)*,
-        )+}
-    )*) => {$(
-        $(#[$meta])*
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-        pub enum $name {
-            $($(#[$variant_meta])* #[serde(rename = $text $(, alias = $alias)*)] $variant,)+
-        }
-
-        impl $name {
-            pub const ALL: &[Self] = &[$(Self::$variant),+];
-
-            /// The name that settings use.
-            pub fn name(self) -> &'static str {
-                match self { $(Self::$variant => $text,)+ }
-            }
-
-            pub fn from_name(name: &str) -> Option<Self> {
-                match name {
-                    $($text $(| $alias)* => Some(Self::$variant),)+
-                    _ => None,
-                }
-            }
-        }
-
-        impl Default for $name {
-            fn default() -> Self {
-                Self::ALL[0]
-            }
-        }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.write_str(self.name())
-            }
-        }
-
-        impl $crate::leaf::Leaf for $name {
-            fn expects() -> String {
-                $crate::leaf::one_of(&[$($text $(, $alias)*),+])
-            }
-
-            fn read(value: &serde_json::Value) -> Option<Self> {
-                Self::from_name(value.as_str()?.trim())
-            }
-        }
-    )*};
 }
 
 /// The dotted key of `name` in `section`. Either may be empty.

@@ -33,7 +33,7 @@ pub const INERT: &[Inert] = &[
     },
 ];
 
-/// For the commands that sample.
+/// The keys of inference servers, which only the commands that sample have.
 pub const SERVERS: Inert = Inert {
     reason: "They tune the servers of vLLM, SGLang, TensorRT-LLM or Dynamo.",
     keys: &[

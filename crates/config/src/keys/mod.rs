@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::schema::{Field, Setting, join, within};
-use crate::sources::parse_value;
+use crate::syntax::overrides::parse_value;
 use crate::{Settings, SftSettings};
 
 /// verl's section around `model`, `actor`, `ref` and `rollout`. It is optional here.
@@ -58,9 +58,9 @@ pub struct Refused {
 pub enum Class<'a> {
     Works(&'a Field),
     Inert(&'static Inert),
-    /// With the values that are accepted all the same.
+    /// A refused key, with the values that change nothing and so are accepted.
     Refused(&'static Refused, &'a [Value]),
-    /// It holds other keys.
+    /// A key that holds other keys.
     Section,
     Unknown,
 }
@@ -173,7 +173,7 @@ impl Vocabulary {
         let key = &key.replace('-', "_");
         let covers = |rule: &&Rule| match rule.wildcard() {
             Some((section, name)) => within(section, key).is_some_and(|rest| {
-                fits(name, head(rest)) && !self.is_slip_for_field(section, rest)
+                fits(name, head(rest)) && !self.is_typo_of_field(section, rest)
             }),
             None => within(&rule.key, key).is_some_and(|rest| {
                 rest.is_empty() || (rule.is_subtree && !self.resembles_field(&rule.key, rest))
@@ -197,8 +197,9 @@ impl Vocabulary {
         inside.any(|field| strsim::normalized_damerau_levenshtein(head(field), head(rest)) >= 0.75)
     }
 
-    /// Nor must a wildcard, though it names keys that are much like a field.
-    fn is_slip_for_field(&self, section: &str, rest: &str) -> bool {
+    /// A wildcard must not hide a misspelt field either. The test is stricter, since the keys that
+    /// it rightly matches resemble fields.
+    fn is_typo_of_field(&self, section: &str, rest: &str) -> bool {
         let mut inside = self.fields.iter().filter_map(|field| within(section, &field.key));
         inside.any(|field| strsim::damerau_levenshtein(field, rest) <= 2)
     }

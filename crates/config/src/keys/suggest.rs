@@ -5,7 +5,7 @@ use strsim::damerau_levenshtein as distance;
 use super::{Class, OPTIONAL_PREFIX, Vocabulary, head};
 use crate::schema::join;
 
-/// The most edits that still look like a slip of the fingers.
+/// The most edits that still look like a typo.
 const TYPO: usize = 3;
 
 impl Vocabulary {
@@ -42,7 +42,7 @@ impl Vocabulary {
     }
 }
 
-/// Edits, except that the right name in the wrong section, as in `actor.lr`, counts as near.
+/// The edit distance, except that the right name in the wrong section, as in `actor.lr`, counts as near.
 fn remoteness(key: &str, candidate: &str) -> (usize, usize) {
     const WRONG_SECTION: usize = 2;
     let edits = distance(key, candidate);

@@ -77,7 +77,7 @@ pub const TABLES: Tables = Tables {
 
 const INERT: &[Inert] = &[
     Inert {
-        reason: "They choose or tune one of verl's trainers and its passes. ferl has one loop, which computes only what the algorithm needs.",
+        reason: "They choose or tune one of verl's trainers and its forward passes. ferl has one loop, which computes only what the algorithm needs.",
         keys: &[
             "model_engine",
             "trainer.{use_v1,use_legacy_worker_impl}",

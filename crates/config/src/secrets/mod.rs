@@ -1,7 +1,7 @@
 //! The one rule for what is secret in settings. Whatever shows or stores them goes through
 //! [`Secrets::hide`].
 
-mod clues;
+mod heuristics;
 mod scrub;
 mod spans;
 
@@ -12,7 +12,7 @@ use std::path::Path;
 use ferl_base::{Problem, Result};
 use serde_json::Value;
 
-use self::clues::{
+use self::heuristics::{
     is_distinctive, is_issued_key, is_option_name, is_placeholder, is_vocabulary_token,
     names_credential,
 };
@@ -78,7 +78,7 @@ enum Zone {
 /// A value that holds no others.
 struct Leaf<'a> {
     zone: Zone,
-    /// Of the key that names a credential, or else of the nearest key.
+    /// The name of the enclosing key that names a credential, or else of the nearest key.
     name: String,
     text: String,
     value: &'a mut Value,
@@ -93,16 +93,16 @@ impl Secrets {
     /// `value`, which is found at the dotted `key`, with a reference in place of each secret. Text
     /// that holds one is in the syntax of a settings file.
     pub fn hide(&self, key: &str, value: &Value) -> Value {
-        self.hide_and_tell(key, value, |_, _| {})
+        self.hide_with(key, value, |_, _| {})
     }
 
     /// Hides the secrets of whole `settings`, and has [`scrub`] look for them from now on.
     pub fn hide_and_remember(&self, settings: &Value) -> Value {
-        self.hide_and_tell("", settings, remember)
+        self.hide_with("", settings, remember)
     }
 
-    /// `tell` gets each secret that could be recognised elsewhere, and the text that is no secret.
-    fn hide_and_tell(&self, key: &str, value: &Value, tell: impl Fn(&Secret, &str)) -> Value {
+    /// `on_secret` gets each secret that could be recognised elsewhere, and the text that is no secret.
+    fn hide_with(&self, key: &str, value: &Value, on_secret: impl Fn(&Secret, &str)) -> Value {
         let (mut shown, mut leaves) = (value.clone(), Vec::new());
         let name = key.rsplit('.').next().unwrap_or_default();
         collect(key, name, Zone::FreeForm, &mut shown, &mut leaves);
@@ -126,7 +126,7 @@ impl Secrets {
                 }
             }
         }
-        found.iter().for_each(|secret| tell(secret, &public));
+        found.iter().for_each(|secret| on_secret(secret, &public));
 
         for (leaf, mut spans) in leaves.into_iter().zip(spans) {
             // A reference to a credential's key copies it to a key of another name.

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use super::clues::{LONG, is_issued_key, names_credential};
+use super::heuristics::{LONG, is_issued_key, names_credential};
 use super::spans::{Secret, UNSAVED, find, reference, split};
 use super::{Environment, held_in};
 

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::clues::{LONG, inline_credentials, url_credentials};
-use crate::references::escaped;
+use super::heuristics::{LONG, inline_credentials, url_credentials};
+use crate::syntax::escapes::escaped;
 
 /// Stands in saved settings for a secret that no environment variable holds.
 pub const UNSAVED: &str = "${secret:unsaved}";

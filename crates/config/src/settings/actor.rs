@@ -6,11 +6,11 @@ settings! {
         /// `data.train_batch_size`. If it does not divide the batch, the last mini-batch is smaller
         /// and is normalised by its own size; verl pads it with empty rows.
         ppo_mini_batch_size: usize = 256 => Positive,
-        /// Passes over each batch.
+        /// The actor's epochs over each batch.
         ppo_epochs: usize = 1 => Positive,
-        /// Cut the mini-batches in a new order for each pass.
+        /// Shuffle the batch before each PPO epoch cuts it into mini-batches.
         shuffle: bool,
-        /// Seeds that order.
+        /// The seed of `actor.shuffle`.
         data_loader_seed: u64 = 42,
         /// The default of both `clip_ratio_low` and `clip_ratio_high`.
         clip_ratio: f64 = 0.2 => NonNegative,
@@ -24,13 +24,13 @@ settings! {
         loss_agg_mode: LossAggMode,
         /// The divisor of `seq-mean-token-sum-norm`. Unset, it is `data.max_response_length`.
         loss_scale_factor: Option<f64> => Positive,
-        /// The weight of the entropy bonus.
+        /// The coefficient of the entropy bonus.
         entropy_coeff: f64,
         /// Add the KL divergence from the reference model to the loss.
         use_kl_loss: bool,
-        /// The weight of that term.
+        /// The coefficient of the KL loss.
         kl_loss_coef: f64 = 0.001 => NonNegative,
-        /// Its estimator.
+        /// The estimator of the KL loss.
         kl_loss_type: KlEstimator = KlKind::K3.into(),
         /// `sapo`: the gate's temperature where the advantage is positive.
         tau_pos: f64 = 1.0 => Positive,
@@ -38,30 +38,30 @@ settings! {
         tau_neg: f64 = 1.05 => Positive,
         /// `dpo`: how strongly the policy is tied to the reference.
         dpo_beta: f64 = 0.1 => Positive,
-        /// Hint: sequences in one forward and backward pass.
+        /// Hint: sequences in one micro-batch.
         ppo_micro_batch_size_per_gpu: Option<usize>,
-        /// Hint: size each pass by tokens rather than by sequences.
+        /// Hint: size each micro-batch by tokens rather than by sequences.
         use_dynamic_bsz: Option<bool>,
-        /// Hint: the most tokens in one pass.
+        /// Hint: the most tokens in one micro-batch.
         ppo_max_token_len_per_gpu: Option<usize>,
         policy_loss: PolicyLossSettings,
         optim: OptimSettings,
-        fsdp_config: OptimiserPlaceSettings,
+        fsdp_config: OffloadSettings,
     }
 
-    pub struct OptimiserPlaceSettings {
+    pub struct OffloadSettings {
         /// Hint: on a GPU, keep AdamW's two moments in the host's memory.
         optimizer_offload: bool,
-        /// Hint: on a GPU, keep the model's weights in the host's memory while it is not in use.
+        /// Hint: on a GPU, keep the model's parameters in the host's memory while it is not in use.
         param_offload: bool,
     }
 
     pub struct ReferenceSettings {
-        fsdp_config: ReferencePlaceSettings,
+        fsdp_config: ReferenceOffloadSettings,
     }
 
-    pub struct ReferencePlaceSettings {
-        /// Hint: on a GPU, keep the reference in the host's memory except while it scores.
+    pub struct ReferenceOffloadSettings {
+        /// Hint: on a GPU, keep the reference model in the host's memory except while it scores.
         param_offload: bool,
     }
 
@@ -77,9 +77,9 @@ settings! {
         clip_cov_ub: f64 = 5.0,
         /// `kl_cov`: the share of tokens that are penalised.
         kl_cov_ratio: f64 = 0.0002 => PositiveFraction,
-        /// `kl_cov`: the weight of the penalty.
+        /// `kl_cov`: the coefficient of the KL penalty.
         ppo_kl_coef: f64 = 0.1 => NonNegative,
-        /// `dro`: the weight of the quadratic penalty. That loss needs it.
+        /// `dro`: the coefficient of the quadratic penalty, which must be given.
         dro_beta: Option<f64> => Positive,
     }
 
@@ -88,11 +88,11 @@ settings! {
         enable: Option<bool>,
         /// Prompts in one optimiser step of the critic.
         ppo_mini_batch_size: usize = 256 => Positive,
-        /// The critic's passes over each batch.
+        /// The critic's epochs over each batch.
         ppo_epochs: usize = 1 => Positive,
-        /// Cut the critic's mini-batches in a new order for each pass.
+        /// Shuffle the batch before each of the critic's epochs cuts it into mini-batches.
         shuffle: bool,
-        /// Seeds that order.
+        /// The seed of `critic.shuffle`.
         data_loader_seed: u64 = 42,
         /// How token losses add up to the value loss.
         loss_agg_mode: LossAggMode,
@@ -100,16 +100,16 @@ settings! {
         loss_scale_factor: Option<f64> => Positive,
         /// How far a value may move from its value before the update, unclipped.
         cliprange_value: f64 = 0.5 => NonNegative,
-        /// Hint: sequences in one forward and backward pass.
+        /// Hint: sequences in one micro-batch.
         ppo_micro_batch_size_per_gpu: Option<usize>,
-        /// Hint: size each pass by tokens rather than by sequences.
+        /// Hint: size each micro-batch by tokens rather than by sequences.
         use_dynamic_bsz: Option<bool>,
-        /// Hint: the most tokens in one pass.
+        /// Hint: the most tokens in one micro-batch.
         ppo_max_token_len_per_gpu: Option<usize>,
         /// The critic reads the actor's tokens, so its tokenizer and template are always unset.
         model: ModelSettings,
         optim: OptimSettings = OptimSettings { lr: 1e-5, ..Default::default() },
-        fsdp: OptimiserPlaceSettings,
+        fsdp: OffloadSettings,
     }
 }
 

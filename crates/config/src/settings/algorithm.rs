@@ -12,13 +12,13 @@ settings! {
         norm_adv_by_std_in_grpo: bool = true,
         /// Subtract the KL divergence from the reference model from each token's reward.
         use_kl_in_reward: bool,
-        /// The estimator of that penalty.
+        /// The estimator of the KL penalty in the reward.
         kl_penalty: KlEstimator,
         /// `gae`: resample the batch by score after estimating advantages.
         use_pf_ppo: bool,
         /// `gdpo`: the fields of the reward that are normalised apart.
         gdpo_reward_keys: Vec<String>,
-        /// `gdpo`: a weight for each of those fields. With none, all weigh 1.
+        /// `gdpo`: a weight for each of `gdpo_reward_keys`. With none, all weigh 1.
         gdpo_reward_weights: Vec<f64>,
         /// `dpo`: the loss on a pair.
         dpo_loss_type: DpoLossType,
@@ -31,13 +31,13 @@ settings! {
     }
 
     pub struct KlControlSettings {
-        /// Whether the weight of the KL penalty in the reward adapts to `target_kl`.
+        /// Whether the coefficient of the KL penalty in the reward adapts to `target_kl`.
         r#type: KlControl,
-        /// That weight, or its starting value.
+        /// The coefficient of the KL penalty in the reward, or its starting value if it adapts.
         kl_coef: f64 = 0.001 => NonNegative,
-        /// `adaptive`: the number of sequences over which the weight adapts.
+        /// `adaptive`: the number of sequences over which the coefficient adapts.
         horizon: usize = 10000 => Positive,
-        /// `adaptive`: the divergence to aim for.
+        /// `adaptive`: the KL divergence to aim for.
         target_kl: f64 = 0.1 => Positive,
     }
 
@@ -56,20 +56,20 @@ settings! {
         metric: String = "reward".into(),
         /// The most rounds of `data.gen_batch_size` prompts for one step.
         max_num_gen_batches: Option<usize>,
-        /// When too few groups survive those rounds: save and stop, or train on the survivors.
+        /// When too few groups survive `max_num_gen_batches` rounds: save and stop, or train on the survivors.
         on_shortfall: Shortfall,
     }
 
     pub struct RolloutCorrectionSettings {
         /// Weight the loss by the ratio of the learner's probability to the sampler's.
         rollout_is: Option<ImportanceLevel>,
-        /// A number caps the weights, `a_b` zeroes those outside it, and `null` turns them off.
+        /// A number caps the importance weights, `a_b` zeroes those outside it, and `null` turns them off.
         rollout_is_threshold: Option<Threshold> = Some(Threshold { lower: None, upper: 2.0 }),
-        /// Divide the weights by their mean.
+        /// Divide the importance weights by their mean.
         rollout_is_batch_normalize: bool,
-        /// Mask the tokens or sequences on which sampler and learner disagree by any of these.
+        /// Mask the tokens or sequences on which sampler and learner disagree by any of these criteria.
         rollout_rs: Vec<RejectionCriterion>,
-        /// One threshold for all criteria, or one for each. Only `k1` takes `a_b`.
+        /// One threshold for all criteria of `rollout_rs`, or one for each. Only `k1` takes `a_b`.
         rollout_rs_threshold: Vec<Threshold>,
         /// Take the sampler's log-probs as the old ones, which saves a forward pass.
         bypass_mode: bool,

@@ -30,7 +30,7 @@ settings! {
         filter_overlong_prompts: bool,
         /// Which part of a prompt that is too long is cut off.
         truncation: Truncation,
-        /// Draw the prompts in a new order each epoch.
+        /// Shuffle the prompts anew for each epoch.
         shuffle: bool = true,
         /// Seeds the order of the prompts and the choice of a subset. Unset, a fixed seed is used.
         seed: Option<u64>,
@@ -47,7 +47,7 @@ settings! {
     pub struct CustomClass {
         /// A Python file with a dataset class that supplies the rows.
         path: Option<PathBuf>,
-        /// The name of that class.
+        /// The name of the dataset class.
         name: Option<String>,
     }
 }

@@ -15,13 +15,13 @@ settings! {
         custom_chat_template: Option<String>,
         /// Fields that replace those of the model's `config.json`, such as `rope_scaling`.
         override_config: Map<String, Value>,
-        /// The rank of the LoRA adapter. 0 trains all the weights.
+        /// The rank of the LoRA adapter. 0 trains all the parameters.
         lora_rank: usize,
         /// The adapter's output is scaled by `lora_alpha / lora_rank`.
         lora_alpha: f64 = 16.0 => Positive,
         /// The layers that get an adapter.
         target_modules: Modules,
-        /// Layers that get none, although `target_modules` names them.
+        /// Layers that get no adapter, although `target_modules` names them.
         exclude_modules: Option<Modules>,
         /// A PEFT adapter to go on training.
         lora_adapter_path: Option<PathBuf>,
@@ -35,13 +35,13 @@ settings! {
         lr: f64 = 1e-6 => NonNegative,
         /// AdamW's decay rates for its two moments.
         betas: [f64; 2] = [0.9, 0.999] => BelowOne,
-        /// Decoupled weight decay, on every trained weight.
+        /// Decoupled weight decay, on every trained parameter.
         weight_decay: f64 = 0.01 => NonNegative,
         /// The gradient is scaled down to this global norm.
         clip_grad: f64 = 1.0 => Positive,
         /// The learning rate after warm-up. It changes once a training step.
         lr_scheduler_type: Schedule,
-        /// Steps of linear warm-up, the first at a rate of 0. Unset, the ratio decides.
+        /// Steps of linear warm-up, the first at a rate of 0. Unset, `lr_warmup_steps_ratio` decides.
         lr_warmup_steps: Option<usize>,
         /// The share of all steps that warm up.
         lr_warmup_steps_ratio: f64 => Fraction,

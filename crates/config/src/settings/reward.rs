@@ -25,9 +25,9 @@ settings! {
     pub struct CustomRewardSettings {
         /// A Python file whose function replaces the built-in scorers.
         path: Option<PathBuf>,
-        /// The name of that function.
+        /// The name of the reward function.
         name: String = "compute_score".into(),
-        /// Extra keyword arguments for it.
+        /// Extra keyword arguments for the reward function.
         reward_kwargs: Map<String, Value>,
     }
 
@@ -46,9 +46,9 @@ settings! {
         /// Penalise the responses that come near the length limit, with any manager.
         enable: bool,
         /// The penalty grows over this many tokens before `max_resp_len`. Unless given, it
-        /// is a fifth of that.
+        /// is a fifth of `max_resp_len`.
         len: usize = 512usize.div_ceil(5),
-        /// The full penalty.
+        /// The overlong penalty at `max_resp_len`.
         penalty_factor: f64 = 1.0 => NonNegative,
         /// Add `overlong_reward` and `overlong` to the reward's fields.
         log: bool,
@@ -57,7 +57,7 @@ settings! {
     pub struct RewardModelSettings {
         /// Score responses with a sequence classifier.
         enable: bool,
-        /// Its folder, or its name on the hub.
+        /// The reward model's folder, or its name on the hub.
         model_path: Option<String>,
     }
 

@@ -16,7 +16,7 @@ settings! {
         do_sample: bool = true,
         /// Go on to the length limit after an end-of-sequence token.
         ignore_eos: bool,
-        /// Seeds sampling.
+        /// The seed of sampling.
         seed: u64 = 42,
         /// Hint: the precision of sampler and learner. Unset, it is bf16 on a GPU and f32 on a CPU.
         dtype: Option<Dtype>,
@@ -27,7 +27,7 @@ settings! {
         /// Hint: the most of the device's memory that the KV cache may take. On a GPU it binds only with
         /// `trainer.sizes_as_given`.
         gpu_memory_utilization: Option<f64> => PositiveFraction,
-        /// Hint: devices that share one copy of the model. On GPUs it binds only with
+        /// Hint: the tensor-parallel size: devices that share one copy of the model. On GPUs it binds only with
         /// `trainer.sizes_as_given`.
         tensor_model_parallel_size: Option<usize>,
         val_kwargs: ValidationSampling,
@@ -42,9 +42,9 @@ settings! {
         agent_loop_config_path: Option<PathBuf>,
         /// A class with `reset` and `step`, as `FILE.py:NAME` or `MODULE:NAME`. It becomes the default agent.
         environment: Option<String>,
-        /// An async function of a row and a base URL that returns a reward, named likewise. It becomes the default agent.
+        /// An async function of a row and a base URL that returns a reward, as `FILE.py:NAME` or `MODULE:NAME`. It becomes the default agent.
         function: Option<String>,
-        /// Keyword arguments for that class or function.
+        /// Keyword arguments for the `environment` class or the `function`.
         kwargs: Map<String, Value>,
         /// Seconds that a whole episode of a custom loop or a function may take.
         timeout_s: f64 = 3600.0 => Positive,
@@ -63,15 +63,15 @@ settings! {
         interaction_config_path: Option<PathBuf>,
         /// The most turns of the model in an episode.
         max_assistant_turns: Option<usize>,
-        /// The most turns of tools, interactions or the environment between them.
+        /// The most turns of tools, interactions or the environment in an episode.
         max_user_turns: Option<usize>,
         /// The most tokens in one turn of the model.
         max_turn_length: Option<usize> => Positive,
-        /// Run this many of a turn's tool calls, the first.
+        /// Run only this many of a turn's tool calls, from the first.
         max_parallel_calls: usize = 1 => Positive,
         /// The most characters of a tool's result that the model sees.
         max_tool_response_length: usize = 256 => Positive,
-        /// Which part of a longer result is cut off.
+        /// Which part of a tool's result is cut off if it is too long.
         tool_response_truncate_side: TruncatedSide,
         /// Seconds that a tool call, an interaction's turn or an environment's step may take.
         tool_timeout_s: f64 = 300.0 => Positive,

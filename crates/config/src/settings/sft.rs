@@ -53,19 +53,19 @@ settings! {
         apply_chat_template_kwargs: Map<String, Value>,
         /// Accept a chat template that rewrites earlier turns.
         ignore_input_ids_mismatch: bool,
-        /// Hint: conversations in one forward and backward pass.
+        /// Hint: conversations in one micro-batch.
         micro_batch_size_per_gpu: Option<usize>,
-        /// Hint: size each pass by tokens rather than by conversations.
+        /// Hint: size each micro-batch by tokens rather than by conversations.
         use_dynamic_bsz: Option<bool>,
-        /// Hint: the most tokens in one pass.
+        /// Hint: the most tokens in one micro-batch.
         max_token_len_per_gpu: Option<usize>,
         custom_cls: CustomClass,
     }
 
     pub struct SftEngineSettings {
-        /// Hint: the precision of the passes. Unset, it is bf16 on a GPU and f32 on a CPU.
+        /// Hint: the precision of the forward and backward passes. Unset, it is bf16 on a GPU and f32 on a CPU.
         dtype: Option<Dtype>,
-        /// Hint: workers that share one copy of the model. On GPUs it binds only with
+        /// Hint: the tensor-parallel size: workers that share one copy of the model. On GPUs it binds only with
         /// `trainer.sizes_as_given`.
         tensor_model_parallel_size: Option<usize>,
         /// Hint: on a GPU, keep AdamW's two moments in the host's memory.
@@ -73,27 +73,27 @@ settings! {
     }
 
     pub struct SftTrainerSettings {
-        /// Passes over the training data.
+        /// Epochs over the training data.
         total_epochs: usize = 4 => Positive,
         /// Stop after this many steps, if the epochs last that long.
         total_training_steps: Option<usize> => Positive,
-        /// Seeds the order of the rows and new weights.
+        /// Seeds the order of the rows and the initial values of new parameters.
         seed: u64 = 1,
         /// The project's name, for loggers and the default folder.
         project_name: String = "gsm8k-sft".into(),
         /// The run's name, for loggers and the default folder.
         experiment_name: String = "test".into(),
-        /// Any of `console`, `file`, `wandb`, `tensorboard` and `mlflow`. Another costs a warning.
+        /// Any of `console`, `file`, `wandb`, `tensorboard` and `mlflow`. Any other name is skipped with a warning.
         logger: Vec<String> = vec!["console".into()],
         /// Validate at every multiple of this step, and at the last.
         test_freq: Option<Period>,
         /// The run's folder: settings, metrics and checkpoints.
         default_local_dir: PathBuf = "checkpoints/gsm8k-sft/test".into(),
-        /// Save at every multiple of this step.
+        /// Save a checkpoint at every multiple of this step.
         save_freq: Option<Period>,
         /// Where `save_freq` is off, keep one checkpoint and renew it after this many seconds. 0 keeps none.
         rolling_save_s: f64 = 1800.0 => NonNegative,
-        /// Save the last step.
+        /// Save a checkpoint at the last step.
         save_last: bool = true,
         /// Keep this many checkpoints, the newest. Unset, all stay.
         max_ckpt_to_keep: Option<usize>,
@@ -107,11 +107,11 @@ settings! {
         device: Device,
         /// Hint: CPU threads of each worker.
         num_threads: Option<usize>,
-        /// Hint: machines.
+        /// Hint: the number of nodes.
         nnodes: Option<usize>,
-        /// Hint: GPUs in each machine.
+        /// Hint: GPUs on each node.
         n_gpus_per_node: Option<usize>,
-        /// Workers on each machine. Unset, there is one for each GPU, or one on a CPU: see [clusters](clusters.md).
+        /// Workers on each node. Unset, there is one for each GPU, or one on a CPU: see [clusters](clusters.md).
         n_workers_per_node: Option<usize>,
         /// On GPUs, use `engine.tensor_model_parallel_size` as given, as CPU workers always do.
         /// Otherwise [the plan](memory.md) chooses.

@@ -4,7 +4,7 @@ use super::{Deadlines, Device};
 
 settings! {
     pub struct TrainerSettings {
-        /// Passes over the training data.
+        /// Epochs over the training data.
         total_epochs: usize = 30 => Positive,
         /// Stop after this many steps, if the epochs last that long.
         total_training_steps: Option<usize> => Positive,
@@ -18,7 +18,7 @@ settings! {
         project_name: String = "verl_examples".into(),
         /// The run's name, for loggers and the default folder.
         experiment_name: String = "gsm8k".into(),
-        /// Any of `console`, `file`, `wandb`, `tensorboard` and `mlflow`. Another costs a warning.
+        /// Any of `console`, `file`, `wandb`, `tensorboard` and `mlflow`. Any other name is skipped with a warning.
         logger: Vec<String> = vec!["console".into()],
         /// Report to the loggers at every multiple of this step. `metrics.jsonl` gets every step.
         log_freq: usize = 1 => Positive,
@@ -32,15 +32,15 @@ settings! {
         log_val_generations: usize,
         /// The run's folder: settings, metrics and checkpoints.
         default_local_dir: PathBuf = "checkpoints/verl_examples/gsm8k".into(),
-        /// Save at every multiple of this step.
+        /// Save a checkpoint at every multiple of this step.
         save_freq: Option<usize>,
         /// Where `save_freq` is off, keep one checkpoint and renew it after this many seconds. 0 keeps none.
         rolling_save_s: f64 = 1800.0 => NonNegative,
-        /// Save the last step.
+        /// Save a checkpoint at the last step.
         save_last: bool = true,
         /// Keep this many of the actor's checkpoints, the newest. Unset, all stay.
         max_actor_ckpt_to_keep: Option<usize>,
-        /// The same for the critic.
+        /// Keep this many of the critic's checkpoints, the newest. Unset, all stay.
         max_critic_ckpt_to_keep: Option<usize>,
         /// `auto` goes on from the run's latest checkpoint, if there is one.
         resume_mode: ResumeMode,
@@ -48,7 +48,7 @@ settings! {
         resume_from_path: Option<PathBuf>,
         /// Write each step's responses to `STEP.jsonl` in this folder.
         rollout_data_dir: Option<PathBuf>,
-        /// The same for validation.
+        /// Write each validation's responses to `STEP.jsonl` in this folder.
         validation_data_dir: Option<PathBuf>,
         /// Write a trace of each phase and kernel, which Perfetto opens, to `profile` in the run's folder.
         profile: bool,
@@ -56,11 +56,11 @@ settings! {
         device: Device,
         /// Hint: CPU threads of each worker.
         num_threads: Option<usize>,
-        /// Hint: machines.
+        /// Hint: the number of nodes.
         nnodes: Option<usize>,
-        /// Hint: GPUs in each machine.
+        /// Hint: GPUs on each node.
         n_gpus_per_node: Option<usize>,
-        /// Workers on each machine. Unset, there is one for each GPU, or one on a CPU: see [clusters](clusters.md).
+        /// Workers on each node. Unset, there is one for each GPU, or one on a CPU: see [clusters](clusters.md).
         n_workers_per_node: Option<usize>,
         /// On GPUs, use `rollout.tensor_model_parallel_size` and `rollout.gpu_memory_utilization` as
         /// given, as CPU workers always do. Otherwise [the plan](memory.md) chooses.

@@ -11,8 +11,8 @@ use serde_json::{Map, Value};
 use crate::keys::{Vocabulary, head};
 use crate::leaf::expand_home;
 use crate::limits::MAX_FILE;
-use crate::scalar::{is_boolean_word, yaml_scalar};
 use crate::schema::join;
+use crate::syntax::scalar::{is_boolean_word, yaml_scalar};
 use crate::yaml;
 
 /// The files that verl ships. They stand for our own defaults.
@@ -205,7 +205,8 @@ fn reading(vocabulary: &Vocabulary, key: &str, value: &str) -> (bool, Option<Str
     (vocabulary.wants_text(key, value), None)
 }
 
-/// Without the byte order mark that Windows editors add, which the parser would count as an indent.
+/// The file's text without the byte order mark that Windows editors add, which the parser would
+/// count as an indent.
 fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path)

@@ -1,7 +1,6 @@
 //! Where settings come from, and the order in which they apply.
 
 mod files;
-mod overrides;
 
 use std::path::PathBuf;
 
@@ -9,13 +8,12 @@ use ferl_base::{Error, Problems, Result};
 use serde_json::{Map, Value};
 
 pub use files::config_file;
-pub use overrides::parse_value;
 
 use crate::given::{Given, Origin};
 use crate::leaf::one_of;
 use crate::limits::{MAX_DEPTH, depth, too_deep};
+use crate::syntax::overrides::Override;
 use crate::yaml;
-use overrides::Override;
 
 /// The sources of one run's settings. Each wins over those before it.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -92,7 +90,7 @@ fn add_older_defaults(given: &mut Given) {
     }
 }
 
-/// Each dot in a key is one more level, which no parser has counted.
+/// Sets `key` unless the value is nested too deeply. Each dot in the key counts as a level.
 fn set(given: &mut Given, origin: Origin, key: &str, value: Value, problems: &mut Problems) {
     if key.split('.').count() + depth(&value) <= MAX_DEPTH {
         return given.set(origin, key, value);

@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::Value;
 
 use super::*;
-use crate::sources::parse_value;
+use crate::syntax::overrides::parse_value;
 use crate::yaml;
 
 const TEXT: &str = "(no|null|1_0|0x1|<<|---|\\$\\{|[\\\\${}\\[\\]'\" \n\r\t:#,.&*!|>?é1\u{a0}\u{85}\u{2028}\u{feff}\u{1}“”-]){0,7}";

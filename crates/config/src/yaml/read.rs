@@ -6,8 +6,8 @@ use libyaml_safer::{Event, EventData, MappingStyle, Mark, Parser, ScalarStyle};
 use serde_json::{Map, Value};
 
 use crate::limits::{MAX_DEPTH, MAX_FILE, depth, too_deep};
-use crate::scalar::yaml_scalar;
 use crate::schema::join;
+use crate::syntax::scalar::yaml_scalar;
 
 pub const LAYOUT: &str = "write `key: value` lines, indented with spaces under their section";
 

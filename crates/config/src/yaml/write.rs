@@ -2,7 +2,7 @@ use libyaml_safer::{Emitter, Encoding, Event, MappingStyle, ScalarStyle, Sequenc
 use serde_json::Value;
 
 use super::read::typing_mistake;
-use crate::scalar::yaml_scalar;
+use crate::syntax::scalar::yaml_scalar;
 
 /// Text that [`read`](super::read) turns into `value` again.
 pub fn write(value: &Value) -> String {

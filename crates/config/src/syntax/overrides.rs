@@ -3,8 +3,9 @@
 use ferl_base::{Error, Result};
 use serde_json::{Map, Value};
 
+use super::escapes::push_unescaped;
+use super::scalar::scalar;
 use crate::limits::{MAX_DEPTH, too_deep};
-use crate::scalar::scalar;
 
 #[derive(Debug, PartialEq)]
 pub enum Override<'a> {
@@ -117,7 +118,7 @@ impl Parser<'_> {
             let (part, rest) =
                 self.rest.split_once(quote).ok_or(format!("a {quote} is missing"))?;
             self.rest = rest;
-            if !crate::references::push_unescaped(&mut text, part) {
+            if !push_unescaped(&mut text, part) {
                 return Ok(Some(text));
             }
             text.push(quote);

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-/// As Hydra reads it in an argument.
+/// Types a bare value as Hydra does in an argument.
 pub fn scalar(text: String) -> Value {
     match text.to_lowercase().as_str() {
         "null" => Value::Null,
@@ -12,7 +12,7 @@ pub fn scalar(text: String) -> Value {
     }
 }
 
-/// As OmegaConf reads it in a file, where YAML 1.1 has more spellings.
+/// Types a bare value as OmegaConf does in a file, where YAML 1.1 has more spellings.
 pub fn yaml_scalar(text: &str) -> Value {
     let hexadecimal = || u64::from_str_radix(text.strip_prefix("0x")?, 16).ok();
     match text {
@@ -23,7 +23,7 @@ pub fn yaml_scalar(text: &str) -> Value {
     }
 }
 
-/// As `no` and `on`, which are booleans in YAML 1.1 and text in YAML 1.2.
+/// Whether `text` is a word such as `no` or `on`: a boolean in YAML 1.1, and text in YAML 1.2.
 pub fn is_boolean_word(text: &str) -> bool {
     yaml_scalar(text).is_boolean() && scalar(text.to_owned()).is_string()
 }

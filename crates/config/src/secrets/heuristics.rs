@@ -3,15 +3,15 @@
 use std::ops::Range;
 use std::path::Path;
 
-/// Text of this many bytes is no coincidence, wherever it is found.
+/// A match of a secret of at least this many bytes is no coincidence, wherever it is found.
 pub const LONG: usize = 8;
 
-/// The length of the shortest keys that services issue.
+/// The length in bytes of the shortest API keys that services issue.
 const ISSUED: usize = 16;
 
 const CREDENTIALS: &str = "auth authorization bearer cookie cookies credential credentials creds \
                            passcode passphrase passwd pwd token";
-/// Names such as `dbpassword` have no separator.
+/// Endings that mark a credential in a name without separators, such as `dbpassword`.
 const ENDINGS: &str = "accesskey accesstoken apikey apitoken authtoken password passwords secret \
                        secretkey secrets";
 /// The words before `key` that make it a credential. `answer_key` names a column.

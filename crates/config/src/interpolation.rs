@@ -1,4 +1,4 @@
-//! Evaluates keys: their `${...}` references, their old names and their defaults.
+//! Evaluates keys: their `${...}` references (OmegaConf's interpolation), old names and defaults.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,8 @@ use crate::leaf::Leaf;
 use crate::limits::{MAX_DEPTH, MAX_FILE, MAX_REFERENCES, depth, too_deep};
 use crate::schema::{Field, join, pick, place, within};
 use crate::secrets::{Span, Traces};
-use crate::sources::parse_value;
+use crate::syntax::escapes::push_unescaped;
+use crate::syntax::overrides::parse_value;
 
 /// Why a key has no value. The caller knows which key it asked for.
 #[derive(Debug)]
@@ -29,7 +30,7 @@ pub struct Evaluator<'g> {
     given: &'g Given<'g>,
     /// The names whose values are being evaluated, outermost first.
     open: Vec<String>,
-    /// The references followed for the outermost of them, and the bytes that they have given.
+    /// The references followed for the outermost open name, and the bytes of their values.
     spent: (usize, u64),
     /// Every key that a reference has named.
     pub referenced: BTreeSet<String>,
@@ -244,7 +245,8 @@ impl<'g> Evaluator<'g> {
         Some(text.as_str().into())
     }
 
-    /// A few references that each name the next one twice would double the work at every step.
+    /// Counts a reference against the limits. A chain in which each names the next twice grows
+    /// exponentially.
     fn charge(&mut self, value: &Value) -> Evaluated<()> {
         self.spent = (self.spent.0 + 1, self.spent.1 + value.to_string().len() as u64);
         let remedy = "give some of the keys a plain value";
@@ -348,37 +350,4 @@ fn split_outside_braces(text: &str, separator: char) -> Option<(&str, &str)> {
 
 fn as_text(value: Value) -> String {
     String::read(&value).unwrap_or_else(|| value.to_string())
-}
-
-/// Appends the text before a special mark, in which each pair of final backslashes stands for
-/// one. Returns whether one more was left over to escape the mark.
-pub fn push_unescaped(result: &mut String, before: &str) -> bool {
-    let backslashes = before.len() - before.trim_end_matches('\\').len();
-    result.push_str(&before[..before.len() - backslashes.div_ceil(2)]);
-    backslashes % 2 == 1
-}
-
-/// The text that evaluates to `text`.
-pub fn escaped(text: &str) -> String {
-    let escaped = |part: &str| match part.strip_suffix("${") {
-        Some(before) => {
-            let backslashes = &before[before.trim_end_matches('\\').len()..];
-            format!("{before}{backslashes}\\${{")
-        }
-        None => part.to_owned(),
-    };
-    text.split_inclusive("${").map(escaped).collect()
-}
-
-/// Rewrites the text in `shown` so that evaluating it gives `settings` back. Text that differs
-/// from theirs hides a secret, and is in that form already.
-pub fn escape(shown: &mut Value, settings: &Value) {
-    match shown {
-        Value::String(text) if settings == text.as_str() => *text = escaped(text),
-        Value::Array(items) => {
-            items.iter_mut().enumerate().for_each(|(index, item)| escape(item, &settings[index]));
-        }
-        Value::Object(map) => map.iter_mut().for_each(|(key, value)| escape(value, &settings[key])),
-        _ => {}
-    }
 }
