@@ -8,8 +8,6 @@ use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
 use ferl_config::{Dtype, Sources, config_file, recipe_names};
 
-use crate::completions::Shell;
-
 /// Trains language models with reinforcement learning, from verl's settings, data and plug-ins.
 #[derive(Debug, Parser)]
 #[command(name = "ferl", version, args_override_self = true)]
@@ -188,6 +186,13 @@ pub enum DtypeName {
     Bfloat16,
 }
 
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub enum Shell {
+    Bash,
+    Zsh,
+    Fish,
+}
+
 #[derive(Debug, Subcommand)]
 pub enum Data {
     /// Grade-school maths problems, as train.parquet and test.parquet
@@ -207,13 +212,13 @@ pub struct Gsm8k {
     #[arg(long, value_name = "FILE", value_parser = path(), requires = "test")]
     pub train: Option<PathBuf>,
 
-    /// The same for the test split
+    /// Rows with a question and an answer, for the test split
     #[arg(long, value_name = "FILE", value_parser = path(), requires = "train")]
     pub test: Option<PathBuf>,
 }
 
 impl Command {
-    /// `arguments` lacks the program's name. Help and the version arrive as errors.
+    /// Parses `arguments`, which lack the program's name. Help and the version arrive as errors.
     pub fn read(arguments: Vec<OsString>) -> Result<Self, clap::Error> {
         let spelt_out = arguments.into_iter().map(spell_out);
         let line = std::iter::once("ferl".into()).chain(spelt_out);
@@ -279,7 +284,7 @@ fn is_settings_file(argument: &str) -> bool {
     }
 }
 
-/// The shell leaves the tilde in `--output=~/data` as it is.
+/// Parses a path and expands its `~`, which the shell leaves alone in `--output=~/data`.
 fn path() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().map(|path| match (path.strip_prefix("~"), std::env::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),

@@ -36,7 +36,7 @@ enum Status {
     Interrupted = 130,
 }
 
-/// `arguments` lacks the program's name.
+/// Runs a command line, which lacks the program's name, and returns its exit status.
 pub fn run(arguments: Vec<OsString>, context: &Context) -> u8 {
     let result = catch_panics(|| match Command::read(arguments) {
         Ok(command) => context.dispatch(command),
@@ -60,7 +60,9 @@ impl Context<'_> {
                 self.with_job(run, |job| Ok(ferl_train::sft(job, host, terminal)?.ending))
             }
             Command::Eval(run) => self.with_job(run, |job| self.evaluate(job)),
-            Command::Report(options) => report(options, self).map(|()| Status::Success),
+            Command::Report(options) => {
+                report(options, self.chart_library, terminal).map(|()| Status::Success)
+            }
             Command::Export(export) => self.export(&export),
             Command::Serve(options) => serve(options, host, terminal).map(|()| Status::Success),
             Command::Data(Data::Gsm8k(gsm8k)) => self.gsm8k(gsm8k),

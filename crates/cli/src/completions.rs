@@ -1,17 +1,9 @@
 //! `ferl completions`: clap's script for commands, flags and recipes, with the settings' keys added.
 
-use clap::ValueEnum;
 use clap_complete::aot;
 use ferl_config::{Settings, SftSettings};
 
-use crate::arguments::Command;
-
-#[derive(Debug, Clone, Copy, ValueEnum)]
-pub enum Shell {
-    Bash,
-    Zsh,
-    Fish,
-}
+use crate::arguments::{Command, Shell};
 
 pub fn script(shell: Shell) -> String {
     let script = match shell {

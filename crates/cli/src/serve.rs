@@ -9,7 +9,7 @@ use crate::arguments::Serve;
 
 const KEY_VARIABLE: &str = "FERL_API_KEY";
 
-/// Returns when the user stops it.
+/// Loads the model and serves it until the user stops the server.
 pub fn serve(options: Serve, host: &dyn Host, terminal: &Terminal) -> Result<()> {
     let access =
         Access { api_key: api_key(options.api_key)?, max_requests: options.max_requests as usize };
