@@ -5,7 +5,8 @@ use std::fmt;
 use ferl_base::{Error, Result};
 use serde_json::{Map, Value};
 
-use crate::{Row, json};
+use crate::json::{self, kind_of};
+use crate::source::{Row, list_of};
 
 /// A row and where it came from.
 pub(crate) struct Record {
@@ -34,13 +35,13 @@ impl Record {
         self.find(column).filter(|value| !value.is_null())
     }
 
-    /// An exact name comes before one that is only alike.
+    /// A column's value, even if null. An exact name wins over one that differs in case or spacing.
     fn find(&self, column: &str) -> Option<&Value> {
         let alike = || self.row.iter().find(|(name, _)| is_same_name(name, column));
         self.row.get(column).or_else(|| Some(alike()?.1))
     }
 
-    /// `remedy` is for a column that is absent.
+    /// A column's value, which must not be null. `remedy` is shown if the column is absent.
     pub fn require(&self, column: &str, remedy: &str) -> Result<&Value> {
         match self.find(column) {
             Some(Value::Null) => {
@@ -128,22 +129,6 @@ pub(crate) fn object(item: &Value) -> Option<Map<String, Value>> {
         Value::Object(map) => Some(map.clone()),
         Value::String(text) => serde_json::from_str(text).ok(),
         _ => None,
-    }
-}
-
-/// The first few names, cut short if they are long.
-pub(crate) fn list_of<'a>(names: impl Iterator<Item = &'a String>) -> String {
-    Vec::from_iter(names.take(12).map(|name| format!("`{name:.40}`"))).join(", ")
-}
-
-pub(crate) fn kind_of(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "a boolean",
-        Value::Number(_) => "a number",
-        Value::String(_) => "text",
-        Value::Array(_) => "a list",
-        Value::Object(_) => "a mapping",
     }
 }
 

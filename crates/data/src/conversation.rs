@@ -6,7 +6,8 @@ use ferl_base::{Bytes, Result};
 use regex::Regex;
 use serde_json::{Map, Value};
 
-use crate::columns::{Record, TEXT_ONLY, kind_of, object};
+use crate::columns::{Record, TEXT_ONLY, object};
+use crate::json::kind_of;
 use crate::limits::MAX_CONVERSATION;
 use crate::message::{content, message};
 use crate::{Conversation, Rendered, Speakers, Tokenizer, json};

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::limits::MAX_DEPTH;
 
-/// The error completes "is ...".
+/// Parses one value. The text of the error completes "is ...".
 ///
 /// `NaN` and `Infinity`, which JSON lacks, become null. An integer beyond 64 bits becomes text,
 /// since a float would lose its digits.
@@ -22,6 +22,18 @@ pub(crate) fn parse(text: &[u8]) -> Result<Value, String> {
         Ok(value) => Ok(value),
         Err(error) if error.to_string().starts_with("recursion limit") => Err(too_deep()),
         Err(error) => Err(format!("not valid JSON: {error}")),
+    }
+}
+
+/// The value's type in words, for an error message.
+pub(crate) fn kind_of(value: &Value) -> &'static str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "a boolean",
+        Value::Number(_) => "a number",
+        Value::String(_) => "text",
+        Value::Array(_) => "a list",
+        Value::Object(_) => "a mapping",
     }
 }
 

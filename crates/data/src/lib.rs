@@ -1,8 +1,8 @@
 //! Datasets, chat templates and tokens.
 //!
 //! A [`RowSource`] gives rows by number. A [`PromptSet`] turns them into prompts for RL, and an
-//! [`ExampleSet`] into masked conversations for SFT. Both tokenise a row when it is drawn and
-//! keep none. [`Order`] says which row is drawn when.
+//! [`ExampleSet`] into masked conversations for SFT. Both tokenise a row when it is read and
+//! keep none. [`RowOrder`] says which row each position of an epoch holds.
 
 mod columns;
 mod conversation;
@@ -14,22 +14,22 @@ mod message;
 mod omissions;
 mod order;
 mod prompts;
-mod sequel;
 mod source;
 mod table;
 #[cfg(test)]
 mod testing;
 mod tokenizer;
 mod truncation;
+mod turn_suffix;
 mod turns;
 
 pub use examples::{Example, ExampleSet, ExampleSummary};
-pub use order::Order;
+pub use order::RowOrder;
 pub use prompts::{
     DataSource, Prompt, PromptSet, PromptSummary, Reads, Routing, SINGLE_TURN, TOOL_AGENT,
     tool_name,
 };
-pub use sequel::Sequel;
 pub use source::{MemoryRows, Row, RowSource, open_files};
 pub use table::{Lengths, Scan};
 pub use tokenizer::{Conversation, Rendered, Speakers, Tokenizer};
+pub use turn_suffix::TurnSuffix;

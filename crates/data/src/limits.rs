@@ -2,11 +2,11 @@
 
 use ferl_base::Bytes;
 
-/// Programming tasks keep up to about 100 MB of test cases in a row.
+/// The largest row. Programming tasks keep up to about 100 MB of test cases in a row.
 pub(crate) const MAX_ROW: Bytes = Bytes(256_000_000);
 
-/// Of the text that is tokenised, unless it is to be truncated: about two million tokens.
+/// The most text that is tokenised, unless it is to be truncated: about two million tokens.
 pub(crate) const MAX_CONVERSATION: Bytes = Bytes(8_000_000);
 
-/// Of lists and mappings inside one another.
+/// The deepest nesting of lists and mappings.
 pub(crate) const MAX_DEPTH: usize = 64;

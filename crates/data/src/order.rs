@@ -1,21 +1,21 @@
 use ferl_base::{Purpose, Stream};
 
-/// The order in which a dataset is drawn: a fresh permutation for each epoch.
+/// The order in which a dataset's rows are read: a fresh permutation for each epoch.
 ///
 /// Any position is computed on its own, so there is no table to hold and no state to save.
 #[derive(Debug, Clone, Copy)]
-pub struct Order {
+pub struct RowOrder {
     len: usize,
     stream: Option<Stream>,
 }
 
-impl Order {
+impl RowOrder {
     pub fn new(len: usize, shuffle: bool, seed: u64) -> Self {
         let stream = shuffle.then(|| Stream::new(seed, Purpose::DataOrder));
         Self { len, stream }
     }
 
-    /// The row drawn at `position` of `epoch`. Positions run from 0 to the dataset's length.
+    /// The row at `position` of `epoch`. Positions run from 0 to the dataset's length.
     pub fn index(&self, epoch: usize, position: usize) -> usize {
         assert!(position < self.len, "position {position} of {}", self.len);
         match self.stream {
@@ -54,32 +54,32 @@ mod tests {
 
     use super::*;
 
-    fn epoch(order: Order, epoch: usize) -> Vec<usize> {
+    fn epoch(order: RowOrder, epoch: usize) -> Vec<usize> {
         (0..order.len).map(|at| order.index(epoch, at)).collect()
     }
 
     #[test]
-    fn every_epoch_draws_every_row_once() {
+    fn every_epoch_has_every_row_once() {
         for len in (1..70).chain([1000, 1024]) {
-            let mut drawn = epoch(Order::new(len, true, len as u64), len % 3);
-            drawn.sort_unstable();
-            assert_eq!(drawn, Vec::from_iter(0..len));
+            let mut rows = epoch(RowOrder::new(len, true, len as u64), len % 3);
+            rows.sort_unstable();
+            assert_eq!(rows, Vec::from_iter(0..len));
         }
     }
 
     #[test]
     fn the_order_depends_on_seed_and_epoch_only_when_shuffled() {
-        let first = epoch(Order::new(50, true, 1), 0);
-        assert_ne!(first, epoch(Order::new(50, true, 1), 1));
-        assert_ne!(first, epoch(Order::new(50, true, 2), 0));
-        assert_eq!(epoch(Order::new(4, false, 1), 7), [0, 1, 2, 3]);
+        let first = epoch(RowOrder::new(50, true, 1), 0);
+        assert_ne!(first, epoch(RowOrder::new(50, true, 1), 1));
+        assert_ne!(first, epoch(RowOrder::new(50, true, 2), 0));
+        assert_eq!(epoch(RowOrder::new(4, false, 1), 7), [0, 1, 2, 3]);
     }
 
     #[test]
     fn every_order_of_four_is_about_as_likely() {
         let mut counts = HashMap::new();
         for number in 0..12_000 {
-            *counts.entry(epoch(Order::new(4, true, 0), number)).or_insert(0) += 1;
+            *counts.entry(epoch(RowOrder::new(4, true, 0), number)).or_insert(0) += 1;
         }
         assert_eq!(counts.len(), 24);
         assert!(counts.values().all(|n| (410..590).contains(n)), "{counts:?}");

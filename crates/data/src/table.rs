@@ -14,7 +14,7 @@ const ROWS_READ_AT_ONCE: usize = 512;
 const ROWS_WORTH_A_THREAD: usize = 32;
 const BAD_ROWS_SHOWN: usize = 5;
 
-/// How much of a dataset is checked when it is opened. The rest is checked as it is drawn.
+/// How much of a dataset is checked when it is opened. The rest is checked as it is read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Scan {
     /// The first 10,000 rows.
@@ -47,7 +47,7 @@ impl Lengths {
 /// The rows of a source that a run uses.
 pub(crate) struct Table {
     source: Box<dyn RowSource>,
-    /// The source's index for each of the table's, unless they are the same.
+    /// The source's index of each row of the table, unless the table has every row.
     chosen: Option<Vec<usize>>,
     len: usize,
 }
@@ -175,7 +175,7 @@ impl Table {
     }
 }
 
-/// Threads that end with the call leave no pool to compete with the model's.
+/// Maps on scoped threads, which leave no pool behind to compete with the model's threads.
 fn map_in_parallel<A: Sync, B: Send>(items: &[A], map: impl Fn(&A) -> B + Sync) -> Vec<B> {
     let threads = thread::available_parallelism().map_or(1, NonZero::get);
     let mut shares = items.chunks(items.len().div_ceil(threads).max(ROWS_WORTH_A_THREAD));

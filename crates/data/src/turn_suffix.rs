@@ -1,7 +1,7 @@
-//! What a chat template writes after one of the assistant's messages.
+//! The turn suffix: what a chat template writes after one of the assistant's messages.
 //!
 //! To render the whole conversation at every turn takes time that grows with the square of the
-//! turns. Most templates give the same sequel for an excerpt: the opening and the last turns. One
+//! turns. Most templates give the same suffix for an excerpt: the opening and the last turns. One
 //! that does not, because it numbers the turns for example, gets the whole conversation.
 
 use std::ops::Range;
@@ -14,9 +14,9 @@ use crate::tokenizer::{probe_absent_from, unescape};
 use crate::{Conversation, Speakers, Tokenizer};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Sequel {
-    /// From the end of the reply's words through the generation prompt. `None` if the template
-    /// leaves the reply out.
+pub struct TurnSuffix {
+    /// The tokens from the end of the reply's words through the generation prompt. `None` if the
+    /// template leaves the reply out.
     pub ids: Option<Vec<u32>>,
     /// Whether the reply or its prompt is now shown otherwise, as when reasoning is dropped.
     /// Trimming does not count.
@@ -25,13 +25,13 @@ pub struct Sequel {
 
 impl Tokenizer {
     /// What follows the assistant's message number `reply`, from 0. The marker that closes that
-    /// message is left out if it is one of `drawn_endings`.
-    pub fn sequel(
+    /// message is left out if it is one of `sampled_endings`.
+    pub fn turn_suffix(
         &self,
         conversation: Conversation,
         reply: usize,
-        drawn_endings: &[u32],
-    ) -> Result<Sequel> {
+        sampled_endings: &[u32],
+    ) -> Result<TurnSuffix> {
         let has_variables = conversation.variables.is_some_and(|variables| !variables.is_empty());
         let recent = &conversation.messages[reply.saturating_sub(1)..];
         let has_results = recent.iter().any(|message| message["role"] == "tool");
@@ -39,18 +39,18 @@ impl Tokenizer {
             !has_variables && self.allows_excerpts(!conversation.tools.is_empty(), has_results);
         // A template that checks the order of the roles may refuse an excerpt and accept the whole.
         let short =
-            allows_excerpts.then(|| self.sequel_in_excerpt(conversation, reply, drawn_endings));
+            allows_excerpts.then(|| self.suffix_in_excerpt(conversation, reply, sampled_endings));
         short
             .and_then(Result::ok)
-            .map_or_else(|| self.sequel_in(conversation, reply, drawn_endings), Ok)
+            .map_or_else(|| self.suffix_in(conversation, reply, sampled_endings), Ok)
     }
 
-    pub(crate) fn sequel_in(
+    pub(crate) fn suffix_in(
         &self,
         conversation: Conversation,
         reply: usize,
-        drawn_endings: &[u32],
-    ) -> Result<Sequel> {
+        sampled_endings: &[u32],
+    ) -> Result<TurnSuffix> {
         let messages = conversation.messages;
         let before = self.render_prompt(conversation.with(&messages[..reply]))?.0;
         let now = self.render_prompt(conversation)?.0;
@@ -61,15 +61,15 @@ impl Tokenizer {
         probed[reply] = message("assistant", &probe);
         let text = self.render_prompt(conversation.with(&probed))?.0;
         let Some((_, after)) = text.split_once(&probe) else {
-            return Ok(Sequel { ids: None, rewrites });
+            return Ok(TurnSuffix { ids: None, rewrites });
         };
         let tokens = self.encode_as_continuation(after)?;
         let first_word = tokens.iter().position(|(_, span)| {
             after.get(span.clone()).is_none_or(|piece| !piece.trim().is_empty())
         });
-        let closing = first_word.filter(|&index| drawn_endings.contains(&tokens[index].0));
+        let closing = first_word.filter(|&index| sampled_endings.contains(&tokens[index].0));
         let ids = tokens[closing.map_or(0, |index| index + 1)..].iter().map(|(id, _)| *id);
-        Ok(Sequel { ids: Some(ids.collect()), rewrites })
+        Ok(TurnSuffix { ids: Some(ids.collect()), rewrites })
     }
 
     /// Llama 2's tokenizer puts a space before the start of a text, so `escaped` is given a word
@@ -90,14 +90,15 @@ impl Tokenizer {
         }
     }
 
-    /// The excerpt has all before the assistant's first message, and goes on from its last but one.
-    /// A new question may make the template rewrite all since the last, so it then goes back to that.
-    fn sequel_in_excerpt(
+    /// The suffix, from an excerpt: the messages before the assistant's first, and those from its
+    /// previous one on. A new user message may make the template rewrite everything since the user's
+    /// previous one, so the excerpt then reaches back beyond that.
+    fn suffix_in_excerpt(
         &self,
         conversation: Conversation,
         reply: usize,
-        drawn_endings: &[u32],
-    ) -> Result<Sequel> {
+        sampled_endings: &[u32],
+    ) -> Result<TurnSuffix> {
         let messages = conversation.messages;
         let is_user = |message: &Value| message["role"] == "user";
         let mut needed = reply;
@@ -116,10 +117,11 @@ impl Tokenizer {
             Speakers::Client => Speakers::Client,
         };
         let conversation = Conversation { speakers, ..conversation.with(&excerpt) };
-        self.sequel_in(conversation, moved(reply), drawn_endings)
+        self.suffix_in(conversation, moved(reply), sampled_endings)
     }
 
-    /// Tries the template once on a long conversation of that kind, with a system message and without.
+    /// Whether an excerpt gives the whole conversation's suffix. The template is tried once on a
+    /// long conversation, with a system message and without.
     fn allows_excerpts(&self, has_tools: bool, has_results: bool) -> bool {
         const TURNS: usize = 64;
         const MIXED: [&str; 8] = ["tool", "user", "user", "user", "tool", "tool", "tool", "user"];
@@ -139,8 +141,8 @@ impl Tokenizer {
                         return true;
                     }
                     let conversation = Conversation::new(&messages, &tools, Speakers::Client);
-                    let whole = self.sequel_in(conversation, reply, &[]).ok();
-                    let short = self.sequel_in_excerpt(conversation, reply, &[]).ok();
+                    let whole = self.suffix_in(conversation, reply, &[]).ok();
+                    let short = self.suffix_in_excerpt(conversation, reply, &[]).ok();
                     whole.zip(short).is_none_or(|(whole, short)| whole == short)
                 })
             };

@@ -7,8 +7,9 @@ use ferl_base::{Error, Result};
 use ferl_config::{SftDataSettings, Truncation};
 use serde_json::Value;
 
-use crate::columns::{Record, kind_of, object};
+use crate::columns::{Record, object};
 use crate::conversation::{Chat, check_size, read_messages};
+use crate::json::kind_of;
 use crate::message::message;
 use crate::table::Table;
 use crate::truncation::fit;

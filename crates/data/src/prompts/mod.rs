@@ -10,8 +10,9 @@ use ferl_config::{DataSettings, PromptFormat, Truncation};
 use serde_json::{Map, Value};
 
 pub use self::routing::{Reads, Routing, SINGLE_TURN, TOOL_AGENT, tool_name};
-use crate::columns::{Record, kind_of};
+use crate::columns::Record;
 use crate::conversation::{Chat, check_size, read_messages, text_size};
+use crate::json::kind_of;
 use crate::limits::MAX_CONVERSATION;
 use crate::message::{content, is_assistant};
 use crate::table::Table;
@@ -26,16 +27,16 @@ const ANSWER_COLUMNS: [&str; 2] = ["ground_truth", "answer"];
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Prompt {
-    /// At most `data.max_prompt_length`. Empty only if the row has none and its agent needs none.
+    /// At most `data.max_prompt_length` tokens. Empty only if the row has no prompt and needs none.
     pub ids: Vec<u32>,
     /// Objects with a `role` and a `content`. Truncation does not shorten them.
     pub messages: Vec<Value>,
     /// `data.default_data_source` where the row has none.
     pub data_source: String,
-    /// Null where the row has none.
+    /// The expected answer. Null where the row has none.
     pub ground_truth: Value,
     pub extra_info: Map<String, Value>,
-    /// The file and row.
+    /// The file and row that the prompt came from, for messages.
     pub location: String,
     pub agent: String,
     /// The schemas that `tool_agent` shows to the model.
@@ -49,16 +50,16 @@ pub struct Prompt {
 /// What the check at start-up found. All but `rows` describe the rows that were checked.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct PromptSummary {
-    /// The rows that are left to draw from.
+    /// The rows that are left after filtering.
     pub rows: usize,
     pub checked: usize,
     /// Rows that `data.filter_overlong_prompts` removed.
     pub dropped: usize,
     pub truncated: usize,
     pub lengths: Lengths,
-    /// Of the rows that need a scorer.
+    /// The data sources of the rows that need a scorer.
     pub data_sources: BTreeMap<String, DataSource>,
-    /// The rows of each agent.
+    /// The number of rows for each agent.
     pub agents: BTreeMap<String, usize>,
     /// The names of the columns, as the files spell them.
     pub columns: BTreeSet<String>,

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use ferl_base::Result;
 use serde_json::{Map, Value};
 
-use crate::columns::{Record, kind_of};
+use crate::columns::Record;
+use crate::json::kind_of;
 
 pub const SINGLE_TURN: &str = "single_turn_agent";
 pub const TOOL_AGENT: &str = "tool_agent";
@@ -30,10 +31,10 @@ pub enum Reads {
 /// The agents, tools and interactions that a run has.
 #[derive(Debug, Clone)]
 pub struct Routing {
-    /// For rows with no `agent_name`.
+    /// The agent of rows with no `agent_name`.
     pub default_agent: String,
     pub agents: BTreeMap<String, Reads>,
-    /// OpenAI's schemas.
+    /// The tools' schemas, in OpenAI's form.
     pub tools: Arc<[Value]>,
     pub interactions: Vec<String>,
 }
@@ -70,7 +71,7 @@ impl Routing {
         Ok((name.clone(), *reads))
     }
 
-    /// All of them, or those that the row selects.
+    /// The schemas of the tools that the row selects, or of all tools if it selects none.
     pub(super) fn tools(
         &self,
         record: &Record,
@@ -95,7 +96,7 @@ impl Routing {
         Ok(tools)
     }
 
-    /// A row need not name the only interaction that there is.
+    /// The row's interaction. If the run has only one, the row need not name it.
     pub(super) fn interaction(
         &self,
         record: &Record,

@@ -259,7 +259,7 @@ fn a_sample_limit_takes_the_head_or_a_seeded_subset() {
 }
 
 #[test]
-fn rows_beyond_the_head_are_checked_when_drawn() {
+fn rows_beyond_the_head_are_checked_when_read() {
     let open = |scan| {
         let rows = (0..10_001).map(|i| json!({"prompt": (i < 10_000).then_some("q")}));
         PromptSet::open(memory(rows), &raw(9), None, chatml(), Routing::default(), scan)

@@ -18,7 +18,7 @@ pub(super) enum Meaning {
     /// `datasets` and fastparquet store a column of mixed types so.
     Json,
     Uuid,
-    /// Of a struct's fields, a list's items or a map's entries.
+    /// The meanings of a struct's fields, a list's items or a map's entries.
     Parts(Vec<Meaning>),
 }
 
@@ -87,7 +87,7 @@ impl<'a> Cell<'a> {
         Self { array, index, meaning, ..self }
     }
 
-    /// Of a struct.
+    /// A struct's fields, by name.
     fn fields(self) -> impl Iterator<Item = (&'a String, Cell<'a>)> {
         let Self { array, index, meaning, .. } = self;
         let array = array.as_struct();

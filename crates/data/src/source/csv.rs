@@ -12,8 +12,7 @@ use serde_json::Value;
 
 use super::fingerprint::ChecksumReader;
 use super::index::{BLOCK_BYTES, Index, line_end, without_mark};
-use super::{DataFile, READ, Row, RowSource, too_large};
-use crate::columns::list_of;
+use super::{DataFile, READ, Row, RowSource, list_of, too_large};
 use crate::limits::MAX_ROW;
 
 const SEPARATORS: [u8; 3] = *b",;\t";
@@ -130,7 +129,7 @@ fn parser(separator: u8) -> Reader {
     ReaderBuilder::new().delimiter(separator).build()
 }
 
-/// The one that the first line has most of outside quotes, and otherwise the usual one.
+/// The separator that is commonest outside quotes in the first line, and otherwise `usual`.
 fn separator(head: &[u8], usual: u8) -> u8 {
     let mut lines = without_mark(head).trim_ascii_start().split(|byte| b"\r\n".contains(byte));
     let line = lines.next().unwrap_or_default();
@@ -148,8 +147,8 @@ fn declared_separator(line: &[u8]) -> Option<u8> {
     }
 }
 
-/// Fills `record` with the next one as it is written, unless the file has ended. It gives up
-/// on one that is too large.
+/// Fills `record` with the next record's raw bytes, unless the file has ended. It stops early in a
+/// record that is too large.
 fn next_record(
     parser: &mut Reader,
     input: &mut impl BufRead,

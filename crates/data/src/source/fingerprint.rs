@@ -36,7 +36,7 @@ impl<R: Read> Read for ChecksumReader<R> {
     }
 }
 
-/// Of a file's size and 4 MB spread over it, from the first byte to the last. In Parquet, a change
+/// Checksums a file's size and 4 MB spread from its first byte to its last. In Parquet, a change
 /// to a row moves the compressed bytes after it, and shows in the footer.
 pub(super) fn of_sampled_blocks(file: &DataFile) -> Result<u32> {
     let (input, size) = (file.open()?, file.size as usize);
@@ -51,10 +51,10 @@ pub(super) fn of_sampled_blocks(file: &DataFile) -> Result<u32> {
     Ok(hasher.finalize())
 }
 
-/// Of the length and 1,000 rows spread over a dataset whose rows are computed. Rows that differ at
-/// each read, as with random augmentation, say nothing, and then only the length counts.
+/// Checksums the length and 1,000 rows spread over a dataset whose rows are computed. If rows differ
+/// at each read, as with random augmentation, only the length counts.
 pub(super) fn of_sampled_rows(source: &(impl RowSource + ?Sized)) -> u32 {
-    // A row that cannot be read is reported when it is drawn, if it ever is.
+    // A row that cannot be read is reported when a batch needs it, if it ever is.
     let read = |index| of_rows(&source.rows(&[index]).unwrap_or_default());
     let sample = || of_numbers(spread(source.len(), SAMPLED_ROWS).map(|index| read(index).into()));
     let rows = Some(sample()).filter(|&first| first == sample());

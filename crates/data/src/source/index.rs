@@ -1,4 +1,4 @@
-//! Where the rows of a text file lie. One pass finds them; each is parsed when it is drawn.
+//! Where the rows of a text file lie. One pass finds them; each is parsed when it is read.
 
 use std::os::unix::fs::FileExt;
 
@@ -25,7 +25,7 @@ pub(super) struct Index {
     starts: Vec<u64>,
     /// Where the last row ends.
     pub end: u64,
-    /// The rows from which the lines run further ahead of the rows, each with the new lead.
+    /// Maps rows to line numbers: each row at which `line - row` grows, with the new difference.
     leads: Vec<(usize, usize)>,
 }
 

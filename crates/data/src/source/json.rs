@@ -8,8 +8,7 @@ use serde_json::Value;
 use super::fingerprint::ChecksumReader;
 use super::index::{BLOCK_BYTES, Index, line_end, without_mark};
 use super::{DataFile, READ, Row, RowSource};
-use crate::columns::kind_of;
-use crate::json;
+use crate::json::{self, kind_of};
 use crate::limits::MAX_ROW;
 
 pub(super) struct JsonFile {

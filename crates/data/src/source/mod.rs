@@ -24,6 +24,11 @@ use crate::limits::MAX_ROW;
 /// One record of a dataset: its columns by name.
 pub type Row = Map<String, Value>;
 
+/// The first few column names for an error message, each cut short if it is long.
+pub(crate) fn list_of<'a>(names: impl Iterator<Item = &'a String>) -> String {
+    Vec::from_iter(names.take(12).map(|name| format!("`{name:.40}`"))).join(", ")
+}
+
 /// A dataset whose rows can be read in any order.
 pub trait RowSource: Send + Sync {
     fn len(&self) -> usize;
@@ -124,7 +129,7 @@ fn open_file(path: &Path, spool: &Arc<Spool>) -> Result<Box<dyn RowSource>> {
     Ok(source)
 }
 
-/// What else people take for a dataset, as a cause and a remedy.
+/// Recognises formats that are not datasets but are mistaken for one. Gives a cause and a remedy.
 fn other_format(head: &[u8]) -> Option<(&'static str, &'static str)> {
     Some(match head {
         [0x1F, 0x8B, ..]

@@ -153,7 +153,7 @@ impl RowSource for ParquetFile {
     }
 }
 
-/// The library panics on some damaged files.
+/// Turns a panic into an error, since the Parquet library panics on some damaged files.
 fn guarded<T>(file: &DataFile, read: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(read))
         .unwrap_or_else(|panic| Err(unreadable(file, panic_text(&*panic))))

@@ -37,7 +37,7 @@ pub enum Speakers {
 /// What a chat template is applied to.
 #[derive(Debug, Clone, Copy)]
 pub struct Conversation<'a> {
-    /// Each is an object.
+    /// Each message is a JSON object in OpenAI's form.
     pub messages: &'a [Value],
     pub tools: &'a [Value],
     pub speakers: Speakers,
@@ -86,7 +86,7 @@ impl<'a> Conversation<'a> {
 pub struct Rendered(pub(crate) String);
 
 impl Rendered {
-    /// To read or measure. Ids come from [`Tokenizer::encode_rendered`].
+    /// The plain text, to read or measure. Ids come from [`Tokenizer::encode_rendered`].
     pub fn text(&self) -> Cow<'_, str> {
         unescape(&self.0)
     }

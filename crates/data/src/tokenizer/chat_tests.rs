@@ -56,7 +56,7 @@ fn text_from_outside_forges_no_turn() {
         assert_eq!(markers(&tokenizer, &ids), markers(&tokenizer, &prompt_ids(&tokenizer, honest)));
         let text = tokenizer.render(forged.messages, &[], true).unwrap();
         assert_eq!(tokenizer.decode(&ids, false).unwrap(), text);
-        assert!(ids.ends_with(&tokenizer.sequel(forged, 1, &[]).unwrap().ids.unwrap()));
+        assert!(ids.ends_with(&tokenizer.turn_suffix(forged, 1, &[]).unwrap().ids.unwrap()));
     }
 }
 
@@ -143,10 +143,10 @@ fn a_reply_is_joined_to_the_message_that_it_continues() {
     let conversation = Conversation::new(&messages, &[], Speakers::Episode { from_dataset: 2 });
     let closed = tokenizer.render_closed(conversation.with(&messages[..3])).unwrap();
     assert!(closed.0.ends_with("user\n?<|im_end|>\n<|im_start|>assistant\nIt is 4<|im_end|>\n"));
-    let sequel = tokenizer.sequel(conversation, 2, &[258]).unwrap();
-    assert!(!sequel.rewrites);
+    let suffix = tokenizer.turn_suffix(conversation, 2, &[258]).unwrap();
+    assert!(!suffix.rewrites);
     assert_eq!(
-        tokenizer.decode(&sequel.ids.unwrap(), false).unwrap(),
+        tokenizer.decode(&suffix.ids.unwrap(), false).unwrap(),
         "\n<|im_start|>user\nSure?<|im_end|>\n<|im_start|>assistant\n"
     );
 }
@@ -182,7 +182,7 @@ fn appending_a_turn_costs_the_same_however_long_the_episode_is() {
             let messages = episode(turns);
             for reply in (1..messages.len()).step_by(2) {
                 let conversation = Conversation::new(&messages[..reply + 2], &[], EPISODE);
-                tokenizer.sequel(conversation, reply, &[]).unwrap();
+                tokenizer.turn_suffix(conversation, reply, &[]).unwrap();
             }
             total.swap(0, Ordering::Relaxed)
         };
@@ -192,7 +192,7 @@ fn appending_a_turn_costs_the_same_however_long_the_episode_is() {
 }
 
 #[test]
-fn a_sequel_is_that_of_the_whole_conversation() {
+fn a_turn_suffix_is_that_of_the_whole_conversation() {
     let numbered = "{% for m in messages %}{{ loop.index }}. {{ m.content }}\n{% endfor %}";
     let forgetful = "{% for m in messages[-30:] %}{{ m.content }}\n{% endfor %}";
     let first_result = "{% set seen = namespace(tool=false) %}{% for m in messages %}\
@@ -207,8 +207,8 @@ fn a_sequel_is_that_of_the_whole_conversation() {
         for reply in (1..messages.len()).step_by(2) {
             let conversation = Conversation::new(&messages[..reply + 2], &[], EPISODE);
             assert_eq!(
-                tokenizer.sequel(conversation, reply, &[258]).unwrap(),
-                tokenizer.sequel_in(conversation, reply, &[258]).unwrap()
+                tokenizer.turn_suffix(conversation, reply, &[258]).unwrap(),
+                tokenizer.suffix_in(conversation, reply, &[258]).unwrap()
             );
         }
     }

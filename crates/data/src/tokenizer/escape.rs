@@ -156,7 +156,7 @@ pub(crate) fn unescape(text: &str) -> Cow<'_, str> {
     text.chars().filter(|&character| is_kept(character)).collect()
 }
 
-/// Is given a text's characters in order, and says whether each is kept.
+/// A filter that is given a text's characters in order, and drops the escapes.
 fn unescaper() -> impl Fn(char) -> bool {
     let follows_escape = Cell::new(false);
     move |character| {

@@ -13,7 +13,7 @@ const VOCABULARY: &str = "tokenizer.json";
 const CONFIG: &str = "tokenizer_config.json";
 const MODEL_CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
-/// In an adapter's folder, with the two configs of the model that it was trained on.
+/// A file in an adapter's folder that holds the model and generation configs of its base model.
 const BASE_MODEL: &str = "base_model.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 /// Files that only other programs read. They are passed on to checkpoints.
@@ -202,7 +202,7 @@ fn listed_templates(config: &Map<String, Value>) -> Vec<(String, String)> {
     }
 }
 
-/// Without an editor's byte order mark, which a template would put before every prompt.
+/// A file's bytes, without the byte order mark that a template would put before every prompt.
 fn read(path: &Path) -> Result<Option<Vec<u8>>> {
     let bytes = match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),

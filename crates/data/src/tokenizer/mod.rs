@@ -43,10 +43,11 @@ pub struct Tokenizer {
     continues_final_message: bool,
     date: DateTime<FixedOffset>,
     saved: Saved,
-    /// The model's. No text may give an id beyond them.
+    /// The rows of the model's embedding table. No text may give an id beyond them.
     embeddings: usize,
     takes_arguments_as_text: OnceLock<bool>,
-    /// By whether a conversation has tools, and then by whether it has their results.
+    /// Whether a turn suffix may be rendered from an excerpt, indexed by whether the conversation has
+    /// tools and then by whether it has their results.
     pub(crate) allows_excerpts: [[OnceLock<bool>; 2]; 2],
 }
 

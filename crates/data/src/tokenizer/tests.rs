@@ -65,7 +65,7 @@ fn an_adapters_words_are_split_as_those_of_its_base() {
 }
 
 #[test]
-fn a_sequel_does_not_start_with_llamas_space() {
+fn a_turn_suffix_does_not_start_with_llamas_space() {
     let folder = tempfile::tempdir().unwrap();
     let model = json!({"type": "BPE", "vocab": {"▁": 0, "a": 1, "\n": 2}, "merges": []});
     write(&folder, "tokenizer.json", json!({"model": model}).to_string());
@@ -75,7 +75,7 @@ fn a_sequel_does_not_start_with_llamas_space() {
     let messages = ["user", "assistant", "user"].map(|role| message(role, "a"));
     let conversation = Conversation::new(&messages, &[], Speakers::Client);
     assert_eq!(tokenizer.encode("\na\n").unwrap(), [0, 2, 1, 2]);
-    assert_eq!(tokenizer.sequel(conversation, 1, &[]).unwrap().ids.unwrap(), [2, 1, 2]);
+    assert_eq!(tokenizer.turn_suffix(conversation, 1, &[]).unwrap().ids.unwrap(), [2, 1, 2]);
 }
 
 #[test]

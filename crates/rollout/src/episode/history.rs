@@ -6,7 +6,7 @@ use std::iter::successors;
 use std::sync::Arc;
 
 use ferl_base::Result;
-use ferl_data::{Conversation, Sequel, Speakers, Tokenizer};
+use ferl_data::{Conversation, Speakers, Tokenizer, TurnSuffix};
 use serde_json::Value;
 
 /// An encoded conversation that waits for the model's reply.
@@ -138,8 +138,8 @@ impl History {
         // Whichever stop token the model sampled stands in for the template's.
         let has_stopped = new_ids.last().is_some_and(|last| self.stop_tokens.contains(last));
         let sampled_endings = if has_stopped { &self.stop_tokens[..] } else { &[] };
-        let Sequel { ids, rewrites } =
-            self.tokenizer.sequel(conversation, branch.length, sampled_endings)?;
+        let TurnSuffix { ids, rewrites } =
+            self.tokenizer.turn_suffix(conversation, branch.length, sampled_endings)?;
         self.is_rewritten |= rewrites;
         Ok(ids.filter(|_| !(rewrites && self.follows_template)))
     }

@@ -1,13 +1,13 @@
 //! The order in which a run draws its rows, and how many steps its epochs last.
 
 use ferl_base::{Error, Result, count};
-use ferl_data::Order;
+use ferl_data::RowOrder;
 use ferl_runs::{Cursor, SavedEpochs};
 
 /// A dataset as an endless series of draws. As in verl, each epoch drops its last partial batch.
 #[derive(Clone, Copy)]
 pub(crate) struct Epochs {
-    order: Order,
+    order: RowOrder,
     order_checksum: u32,
     /// Draws in one epoch.
     len: usize,
@@ -28,7 +28,7 @@ impl Epochs {
         }
         let order = serde_json::json!([rows, fingerprint, seed]).to_string();
         Ok(Self {
-            order: Order::new(rows, seed.is_some(), seed.unwrap_or(0)),
+            order: RowOrder::new(rows, seed.is_some(), seed.unwrap_or(0)),
             order_checksum: crc32fast::hash(order.as_bytes()),
             len: rows / batch * batch,
             batch,
