@@ -14,7 +14,7 @@ _LONGEST_TEXT = 15
 
 
 def checksum(function: Callable[..., Any]) -> int:
-    """Covers its name, its source, and the plain values that a sweep's loop binds to it."""
+    """Covers the function's name and source, and the plain values that a sweep binds to it."""
     return zlib.crc32(repr(_describe(function)).encode())
 
 

@@ -35,7 +35,7 @@ class Run:
 
     @property
     def only_validates(self) -> bool:
-        """Such a start adds to the folder's history, and takes no step again."""
+        """A run that only validates adds to the folder's history, and repeats no step."""
         return bool(self.settings.get("trainer", {}).get("val_only"))
 
     def resumed_step(self) -> int:
@@ -235,7 +235,7 @@ class WeightsAndBiases:
         return started
 
     def _log_in(self) -> bool:
-        """With the credentials at hand. Older clients can only be told to give up the prompt."""
+        """Logs in without a prompt. An older client can only be told to give the prompt up."""
         can_skip_prompt = "prompt" in inspect.signature(self._wandb.login).parameters
         options = {"prompt": False} if can_skip_prompt else {"timeout": 1}
         return bool(self._wandb.login(verify=False, **options))

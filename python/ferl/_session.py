@@ -40,7 +40,7 @@ def open_session(interrupts: Interrupts) -> Iterator[Session]:
 
 
 def describe_gpu(index: int) -> tuple[str, int]:
-    """Its name and its memory."""
+    """The GPU's name, and its memory in bytes."""
     import torch
 
     try:
@@ -69,7 +69,7 @@ class Host:
         return describe_gpu(index)
 
     def ray(self) -> tuple[bool, str | None]:
-        """Whether it is installed, and the address of the cluster that this program belongs to."""
+        """Whether Ray is installed, and the address of the cluster that this program is in."""
         ray = sys.modules.get("ray")
         if ray is not None and ray.is_initialized():
             return True, ray.get_runtime_context().gcs_address

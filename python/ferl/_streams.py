@@ -59,7 +59,7 @@ class Surviving:
 
 @contextlib.contextmanager
 def surviving(name: Name) -> Iterator[None]:
-    """So that no reward, estimator or dataset in this process fails because it prints."""
+    """Wraps the standard streams, so that no plug-in in this process fails because it prints."""
     stream = getattr(sys, name)
     if stream is None or isinstance(stream, Surviving):
         yield

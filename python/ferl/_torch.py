@@ -19,7 +19,7 @@ INSTALL = f"run {sys.executable} -m pip install 'torch=={SERIES}.*'"
 
 
 def installed_version() -> str | None:
-    """Of the torch that an import would give, if that can be told without importing it."""
+    """The version of torch that an import would give, if it is known without importing it."""
     if "torch" in sys.modules:
         return getattr(sys.modules["torch"], "__version__", None)
     spec = importlib.util.find_spec("torch")

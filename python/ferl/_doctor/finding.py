@@ -13,5 +13,5 @@ class Finding(NamedTuple):
 
 
 def size(count: int) -> str:
-    """Of bytes, in decimal units as everywhere in ferl."""
+    """Formats bytes in decimal units as everywhere in ferl."""
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

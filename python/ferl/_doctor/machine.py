@@ -88,7 +88,7 @@ def memory() -> Finding:
 
 
 def _memory_limits() -> Iterator[int]:
-    """Of this process's control group and those above it, in either version of cgroups."""
+    """The memory limits of this process's cgroup and those above it, in cgroups v1 or v2."""
     for line in _read(PROC / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers):
@@ -139,7 +139,7 @@ def _hub_cache() -> Path:
 
 
 def _scratch() -> Path:
-    """As the native module chooses it. Python's `tempfile` would pass over a bad one."""
+    """The scratch folder as the native module chooses it. `tempfile` would skip a bad one."""
     return Path(os.environ.get("TMPDIR") or "/tmp")
 
 

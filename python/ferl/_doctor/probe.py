@@ -12,7 +12,7 @@ from .._errors import FerlError, describe
 from .._startup import module_command
 
 # A first import from a network file system can take minutes.
-PATIENCE_S = 300
+TIMEOUT_S = 300
 
 
 @dataclass
@@ -39,10 +39,10 @@ def ask_torch() -> Torch:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            timeout=PATIENCE_S,
+            timeout=TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
-        cause = f"it did not load and list the GPUs in {PATIENCE_S} s"
+        cause = f"it did not load and list the GPUs in {TIMEOUT_S} s"
         return Torch(problem=("torch", cause, "check its disk, and that nvidia-smi answers"))
     if (status := process.returncode) == 0:
         return Torch(**json.loads(process.stdout.splitlines()[-1]))

@@ -1,7 +1,7 @@
-"""Obeys the driver's commands on standard input, one JSON message a line, until it closes.
+"""Runs the driver's commands on standard input, one JSON message a line, until it closes.
 
-The messages are defined in `crates/cluster/src/ray.rs`. Ray has a process to itself because it
-takes over signals and logging, and ends the process that loses its cluster.
+The messages are defined in `crates/cluster/src/ray/process.rs`. Ray has a process to itself
+because it takes over signals and logging, and ends the process that loses its cluster.
 """
 
 import contextlib
@@ -61,7 +61,7 @@ def ignore_signals() -> None:
 
 
 def divide(runtime_env: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Returns what Ray gets of it, and the variables that go to the workers directly.
+    """Splits a runtime environment into Ray's part and the variables sent straight to workers.
 
     Ray writes a runtime environment to its logs, so it gets no variable that it can do without.
     In settings null means unset, and a variable's value may have been read as a number.

@@ -40,7 +40,7 @@ print(json.dumps(found))
 
 
 def versions() -> Any:
-    """As a new process finds them. Ray has added the driver's paths to this one's."""
+    """Package versions, from a new process, since this one has the driver's paths too."""
     return json.loads(subprocess.check_output([sys.executable, "-c", VERSIONS]).splitlines()[-1])
 
 
@@ -116,7 +116,7 @@ class Worker:
         }
 
     def state(self) -> str:
-        """As psutil names it, such as `stopped`."""
+        """The state of the process as psutil names it, such as `stopped`."""
         return str(psutil.Process(self._process.pid).status())
 
     def _copy_output(self, recent: collections.deque[str]) -> None:

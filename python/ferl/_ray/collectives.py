@@ -11,7 +11,7 @@ import torch.distributed
 
 from .._session import describe_gpu
 
-# Its annotations leave out the stores.
+# torch's annotations leave out the stores.
 dist: Any = torch.distributed
 
 # The driver keeps the deadlines, since it can tell which worker is at fault.
@@ -35,7 +35,7 @@ class Torch:
         return torch.cuda.memory_reserved(0)
 
     def open_store(self, address: str | None) -> str:
-        """Opens a place where the workers meet, at `address` if they are on several machines."""
+        """Opens the rendezvous store, at `address` if the workers are on several nodes."""
         if address is None:
             return f"/proc/{os.getpid()}/fd/{os.memfd_create('ferl-store')}"
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -49,7 +49,7 @@ class Torch:
     def join(
         self, meeting: str, rank: int, size: int, groups: list[list[list[int]]], on_gpu: bool
     ) -> "Collectives":
-        """`groups` has, for each kind of group, the ranks of every one."""
+        """`groups` has, for each kind of group, the ranks of each such group."""
         if meeting.startswith("/"):
             self._store = dist.FileStore(meeting, -1)
         elif self._store is None:
@@ -77,7 +77,7 @@ def _own_group(groups: list[list[int]]) -> Any:
 
 
 class Collectives:
-    """Each method starts an exchange within a kind of group, and returns what waits for it.
+    """Each method starts a collective in a kind of group, and returns a function that awaits it.
 
     Gloo's own all-gather and reduce-scatter go through copies, and take two to six times as long
     as sending each part straight to its place.

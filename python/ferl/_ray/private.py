@@ -73,7 +73,7 @@ def prepare(folder: str, workers: int, gpus: int) -> tuple[dict[str, Any], dict[
 
 
 def remove(folder: str) -> None:
-    """Orphans become this process's children, so killing those again and again ends them all."""
+    """Ends the cluster. Orphans become our children, so killing those repeatedly ends all."""
     while children := _children():
         for child in children:
             with contextlib.suppress(OSError):
