@@ -14,7 +14,7 @@ pub fn attached<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
     Python::attach(|py| work(py).map_err(|error| to_rust(py, &error)))
 }
 
-/// For JSON that the Python side wrote.
+/// The error for JSON from the Python side that cannot be parsed.
 pub fn malformed(error: serde_json::Error) -> Error {
     Error::internal("a value from Python", error)
 }
@@ -28,7 +28,7 @@ fn to_python(py: Python<'_>, error: &Error) -> PyResult<PyErr> {
     Ok(PyErr::from_value(class.call1((problems,))?))
 }
 
-/// The Python side explains every failure that it expects, so any other is ours.
+/// The Python side explains every failure that it expects, so any other is an internal error.
 fn to_rust(py: Python<'_>, error: &PyErr) -> Error {
     let listed: PyResult<Vec<(String, String, String)>> =
         (error.value(py).getattr("problems")).and_then(|problems| problems.extract());

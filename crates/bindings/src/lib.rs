@@ -36,7 +36,7 @@ mod _native {
         detached(py, || Ok(ferl_reward::call_builtin(name, arguments)))
     }
 
-    /// Is a worker until its driver dismisses it.
+    /// Runs this process as a worker until its driver shuts it down.
     #[pyfunction]
     fn serve_worker(
         py: Python<'_>,

@@ -19,7 +19,7 @@ use crate::errors::attached;
 /// Python knows a kind of group by its index here.
 const GROUPS: [Group; 2] = [Group::Data, Group::Tensor];
 
-/// Standard input is the socket at which the driver calls.
+/// Serves the driver. Standard input is the listening socket to which it connects.
 pub fn serve(token: String, python: PathBuf, torch: Py<PyAny>) -> Result<()> {
     let socket = io::stdin().as_fd().try_clone_to_owned();
     let listener = TcpListener::from(socket.map_err(|error| Error::internal("worker", error))?);
@@ -57,7 +57,7 @@ impl Torch for PyTorch {
 struct PyCollectives(Py<PyAny>);
 
 impl PyCollectives {
-    /// Python gets the tensors' addresses, so they are kept alive until the exchange has ended.
+    /// Python gets the tensors' addresses, so they are kept alive until the collective has ended.
     fn start(&self, name: &str, group: Group, tensors: &[&Tensor]) -> Result<Pending> {
         let kind = GROUPS.iter().position(|&known| known == group);
         let spans = tensors.iter().map(|tensor| span(tensor)).collect::<Result<Vec<_>>>()?;
@@ -65,25 +65,25 @@ impl PyCollectives {
             [values] => self.0.call_method1(py, name, (kind, values)),
             _ => self.0.call_method1(py, name, (kind, spans[0], spans[1])),
         })?;
-        let mut held = Held(tensors.iter().map(|tensor| tensor.shallow_clone()).collect());
+        let mut in_flight = InFlight(tensors.iter().map(|tensor| tensor.shallow_clone()).collect());
         Ok(Box::new(move || {
             attached(move |py| wait.call0(py).map(drop))?;
-            held.release();
+            in_flight.release();
             Ok(())
         }))
     }
 }
 
-/// If an exchange is abandoned, torch may still write to its tensors, so they are never freed.
-struct Held(Vec<Tensor>);
+/// A collective's tensors. If it is abandoned, torch may still write to them, so they are leaked.
+struct InFlight(Vec<Tensor>);
 
-impl Held {
+impl InFlight {
     fn release(&mut self) {
         self.0.clear();
     }
 }
 
-impl Drop for Held {
+impl Drop for InFlight {
     fn drop(&mut self) {
         self.0.drain(..).for_each(std::mem::forget);
     }
@@ -103,7 +103,7 @@ impl Collectives for PyCollectives {
     }
 }
 
-/// Its address, its size in bytes and torch's name for its dtype.
+/// A tensor's address, its size in bytes and torch's name for its dtype.
 fn span(tensor: &Tensor) -> Result<(usize, usize, &'static str)> {
     let dtype = match (tensor.kind(), tensor.is_contiguous()) {
         (Kind::Float, true) => "float32",

@@ -1,4 +1,4 @@
-//! A worker's process. The calling thread obeys the driver's orders, and another answers the door.
+//! A worker's process. The calling thread serves the driver, and another accepts connections.
 
 use std::fs;
 use std::net::{IpAddr, TcpListener, TcpStream};
@@ -13,11 +13,11 @@ use ferl_plugins::Launcher;
 use ferl_protocol::{Collectives, Device, Failure, WorkerSpec};
 use ferl_worker::LocalWorker;
 
-use crate::line::{LONGEST_BEAT, Line, Watched};
-use crate::relay::relay;
-use crate::vitals::Activity;
-use crate::wire::{self, Opening, Order, Said};
-use crate::{Gpu, Machine, spawn};
+use crate::transport::driver_link::{DriverLink, MAX_HEARTBEAT_PERIOD, TrackedCollectives};
+use crate::transport::heartbeat::Activity;
+use crate::transport::relay::relay;
+use crate::transport::wire::{self, FromWorker, Handshake, ToWorker};
+use crate::{Gpu, Machine, spawn_thread};
 
 /// Makes the launcher of plug-in hosts on this node, for the reward settings that the driver sends.
 type NewLauncher = Arc<dyn Fn(&RewardSettings) -> Result<Launcher> + Send + Sync>;
@@ -27,9 +27,9 @@ pub trait Torch {
     fn gpu(&self) -> Result<Gpu>;
     /// The bytes that this process holds on its GPU.
     fn gpu_memory(&self) -> Result<u64>;
-    /// Opens a place where the workers meet, and returns its name. With no address it is local.
+    /// Opens a rendezvous store, and returns its name. With no address it serves only this node.
     fn open_store(&self, address: Option<IpAddr>) -> Result<String>;
-    /// Returns once every worker has called it.
+    /// Joins the process groups. Returns once every worker has called it.
     fn join(&self, store: &str, spec: &WorkerSpec) -> Result<Box<dyn Collectives>>;
 }
 
@@ -41,24 +41,26 @@ pub fn serve(
     torch: &dyn Torch,
 ) -> Result<()> {
     let (control, opened) = mpsc::channel();
-    spawn("worker-door", move || answer_door(&listener, &token, &new_launcher, &control))?;
+    spawn_thread("worker-listener", move || {
+        accept_connections(&listener, &token, &new_launcher, &control)
+    })?;
     let (stream, deadline) = opened.recv().map_err(|error| Error::internal("worker", error))?;
-    let (line, inbox) = Line::open(stream, deadline)?;
+    let (link, inbox) = DriverLink::open(stream, deadline)?;
 
-    let mut server = Server { torch, line: line.clone(), worker: None, gpu_read_at: None };
-    for order in inbox {
-        // The other orders come under the start deadline.
-        if matches!(order, Order::Serve(_)) {
-            line.enter(Activity::Computing);
+    let mut server = Server { torch, link: link.clone(), worker: None, gpu_read_at: None };
+    for message in inbox {
+        // The other messages come under the start deadline.
+        if matches!(message, ToWorker::Serve(_)) {
+            link.enter(Activity::Computing);
         }
-        let said = server.obey(order).unwrap_or_else(Said::Failed);
-        line.enter(Activity::Idle);
-        line.say(&said);
+        let reply = server.handle(message).unwrap_or_else(FromWorker::Failed);
+        link.enter(Activity::Idle);
+        link.send(&reply);
     }
     Ok(())
 }
 
-fn answer_door(
+fn accept_connections(
     listener: &TcpListener,
     token: &str,
     new_launcher: &NewLauncher,
@@ -68,11 +70,11 @@ fn answer_door(
         let (token, new_launcher, control) =
             (token.to_owned(), new_launcher.clone(), control.clone());
         // On any failure the connection closes, which the caller sees.
-        let _ = spawn("worker-caller", move || match wire::admit(&stream, &token) {
-            Ok(Opening::Control { heartbeat_deadline }) => {
+        let _ = spawn_thread("worker-caller", move || match wire::accept(&stream, &token) {
+            Ok(Handshake::Control { heartbeat_deadline }) => {
                 drop(control.send((stream, heartbeat_deadline)));
             }
-            Ok(Opening::Process { module, reward }) => {
+            Ok(Handshake::Process { module, reward }) => {
                 drop(relay(stream, new_launcher(&reward), &module));
             }
             Err(_) => {}
@@ -82,51 +84,51 @@ fn answer_door(
 
 struct Server<'a> {
     torch: &'a dyn Torch,
-    line: Arc<Line>,
+    link: Arc<DriverLink>,
     worker: Option<LocalWorker>,
-    /// `None` on a CPU.
+    /// When the GPU's memory was last read. `None` on a CPU.
     gpu_read_at: Option<Instant>,
 }
 
 impl Server<'_> {
-    fn obey(&mut self, order: Order) -> Result<Said, Failure> {
-        Ok(match order {
-            Order::Describe { on_gpu } => {
+    fn handle(&mut self, message: ToWorker) -> Result<FromWorker, Failure> {
+        Ok(match message {
+            ToWorker::Describe { on_gpu } => {
                 let gpu = on_gpu.then(|| self.torch.gpu()).transpose();
-                Said::Described(gpu.and_then(Machine::here))
+                FromWorker::Described(gpu.and_then(Machine::here))
             }
-            Order::Look { files, folder } => {
+            ToWorker::ProbeFiles { files, folder } => {
                 let is_present = |(file, size): &(PathBuf, u64)| {
                     fs::File::open(file)
                         .and_then(|it| it.metadata())
                         .is_ok_and(|it| it.len() == *size)
                 };
-                Said::Looked {
+                FromWorker::Probed {
                     is_present: files.iter().map(is_present).collect(),
                     can_write: folder.is_none_or(|folder| tempfile::tempfile_in(folder).is_ok()),
                 }
             }
-            Order::OpenStore(address) => {
-                Said::Opened(self.torch.open_store(address).map_err(Failure::Own)?)
+            ToWorker::OpenStore(address) => {
+                FromWorker::Opened(self.torch.open_store(address).map_err(Failure::Own)?)
             }
-            Order::Join { store, spec } => {
+            ToWorker::Join { store, spec } => {
                 let inner = self.torch.join(&store, &spec).map_err(Failure::Collective)?;
-                let watched = Watched { inner, line: self.line.clone() };
-                self.worker = Some(LocalWorker::with_collectives(&spec, Box::new(watched)));
+                let tracked = TrackedCollectives { inner, link: self.link.clone() };
+                self.worker = Some(LocalWorker::with_collectives(&spec, Box::new(tracked)));
                 self.gpu_read_at = (spec.device != Device::Cpu).then(Instant::now);
-                Said::Joined
+                FromWorker::Joined
             }
-            Order::Serve(request) => {
+            ToWorker::Serve(request) => {
                 let early = || {
                     Failure::Own(Error::internal("worker", "it has not joined its process groups"))
                 };
                 let reply = self.worker.as_mut().ok_or_else(early)?.serve(request);
-                if self.gpu_read_at.is_some_and(|at| at.elapsed() > LONGEST_BEAT) {
+                if self.gpu_read_at.is_some_and(|at| at.elapsed() > MAX_HEARTBEAT_PERIOD) {
                     let used = self.torch.gpu_memory().ok();
-                    self.line.note_gpu_memory(used);
+                    self.link.note_gpu_memory(used);
                     self.gpu_read_at = Some(Instant::now());
                 }
-                Said::Served(Box::new(reply?))
+                FromWorker::Served(Box::new(reply?))
             }
         })
     }

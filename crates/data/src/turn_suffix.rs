@@ -91,8 +91,8 @@ impl Tokenizer {
     }
 
     /// The suffix, from an excerpt: the messages before the assistant's first, and those from its
-    /// previous one on. A new user message may make the template rewrite everything since the user's
-    /// previous one, so the excerpt then reaches back beyond that.
+    /// previous one on. A new user message may make the template rewrite everything since the
+    /// user's previous one, so the excerpt then reaches back beyond that.
     fn suffix_in_excerpt(
         &self,
         conversation: Conversation,

@@ -30,7 +30,7 @@ pub struct Report {
 }
 
 impl Report {
-    /// Each path is a run's folder, or its `metrics.jsonl`.
+    /// Reads runs. Each path is a run's folder, or its `metrics.jsonl`.
     pub fn read(paths: &[PathBuf]) -> Result<Self> {
         let (mut problems, mut folders) = (Problems::default(), Vec::new());
         for folder in paths.iter().filter_map(|path| problems.check(run::find(path))) {
@@ -50,7 +50,7 @@ impl Report {
         self.runs.iter().flat_map(|run| run.gaps.iter().map(|gap| format!("{}: {gap}", run.name)))
     }
 
-    /// `plotly` is the text of plotly.js.
+    /// The whole page. `plotly` is the text of plotly.js.
     pub fn to_html(&self, plotly: &str) -> String {
         page::assemble(&serde_json::to_string(self).expect("every key is text"), plotly)
     }

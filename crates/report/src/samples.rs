@@ -31,7 +31,7 @@ pub struct Samples {
 #[serde(rename_all = "camelCase")]
 struct ShownStep {
     step: u64,
-    /// The file's first groups. Training draws them at random, and validation in a fixed order.
+    /// The file's first groups. Training takes them at random, and validation in a fixed order.
     groups: Vec<ShownGroup>,
     has_more: bool,
 }
@@ -42,7 +42,7 @@ struct ShownGroup {
     source: Option<String>,
     truth: Option<String>,
     prompt: Vec<Piece>,
-    /// The scores of all its responses, shown or not.
+    /// The scores of all the group's responses, shown or not.
     scores: Vec<Option<f64>>,
     responses: Vec<ShownResponse>,
 }
@@ -51,7 +51,7 @@ struct ShownGroup {
 struct ShownResponse {
     text: Vec<Piece>,
     tokens: Option<usize>,
-    /// How many of its tokens are trained on.
+    /// How many of the response's tokens are trained on.
     learned: Option<usize>,
     error: Option<String>,
     fields: Vec<(String, String)>,
@@ -80,7 +80,7 @@ struct Turn {
 }
 
 impl Samples {
-    /// Exceeds `budget`, in bytes, by at most one group. `None` if no step has been recorded.
+    /// Reads groups up to `budget` bytes, and at most one beyond. `None` if no step is recorded.
     pub fn read(folder: &Path, budget: usize, gaps: &mut Vec<String>) -> Result<Option<Self>> {
         let recorded = recorded_steps(folder).at(folder, "list the recorded responses")?;
         let chosen = spread(recorded.len(), MAX_STEPS);

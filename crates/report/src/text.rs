@@ -9,7 +9,7 @@ const END: usize = 5000;
 /// The characters that are kept of each end of a setting or a reward's field.
 const SHORT_END: usize = 200;
 
-/// A gap is no part of the text, so a model cannot write something that looks like one.
+/// A stretch of shown text. A gap is a variant of its own, so that a model cannot forge one.
 #[derive(Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Piece {

@@ -8,7 +8,10 @@ use std::path::{Path, PathBuf};
 
 use chrono::{Local, SecondsFormat};
 use ferl_base::{Error, IoContext, Problem, Problems, Result, count};
-use ferl_cluster::{Cause, Cluster, Crew, Fault, Machine, Shape, Site, Waiting, WorkerGroup};
+use ferl_cluster::{
+    Cause, Cluster, ClusterKind, Fault, Machine, RayWorkers, Shape, Waiting, WorkerGroup,
+    WorkerInfo,
+};
 use ferl_config::{RewardSettings, scrub};
 use ferl_plugins::{Launcher, PluginFiles};
 use ferl_protocol::{Worker, WorkerSpec};
@@ -33,7 +36,7 @@ pub(crate) struct Supervisor<'a> {
     folder: Option<PathBuf>,
     /// Held from one attempt to the next, and until the loggers have finished.
     lock: OnceCell<Lock>,
-    crew: RefCell<Option<Crew>>,
+    workers: RefCell<Option<RayWorkers>>,
     /// The nodes and workers that the first attempt got. Later attempts wait for as many.
     shape: Cell<Option<Shape>>,
     position: Cell<Position>,
@@ -70,7 +73,7 @@ impl<'a> Supervisor<'a> {
             sources: PluginFiles::default(),
             folder,
             lock: OnceCell::new(),
-            crew: RefCell::default(),
+            workers: RefCell::default(),
             shape: Cell::default(),
             position: Cell::new(Position::START),
             faults: RefCell::default(),
@@ -116,8 +119,8 @@ impl<'a> Supervisor<'a> {
         loop {
             let outcome = attempt(job.clone());
             // Whatever error came out, a lost worker is what led to it.
-            let crew = self.crew.take();
-            match (outcome, crew.as_ref().and_then(Crew::fault)) {
+            let workers = self.workers.take();
+            match (outcome, workers.as_ref().and_then(RayWorkers::fault)) {
                 (Err(_), _) if self.has_given_up.get() => return Ok(self.interrupted()),
                 (Err(_), Some(fault)) => self.handle_fault(&fault)?,
                 (outcome, _) => return outcome,
@@ -173,7 +176,7 @@ impl<'a> Supervisor<'a> {
 
     /// Fails if a worker has been lost, after which nothing can be saved.
     pub fn check_workers(&self) -> Result<()> {
-        self.crew.borrow().as_ref().map_or(Ok(()), Crew::check)
+        self.workers.borrow().as_ref().map_or(Ok(()), RayWorkers::check)
     }
 
     pub fn begin_step(&self, step: u64) {
@@ -202,14 +205,14 @@ impl<'a> Supervisor<'a> {
 
     /// Starts the workers on a running cluster. Returns the least that any of them has.
     fn join(&self, address: &str) -> Result<(Shape, Machine)> {
-        let cluster = self.connect(Site::Joined(address))?;
+        let cluster = self.connect(ClusterKind::Joined(address))?;
         let shape = match self.shape.get() {
             Some(shape) => cluster.await_nodes(shape).map(|()| shape)?,
             None => self.settings.sizes.on_cluster(&cluster.nodes()?),
         };
         self.shape.set(Some(shape));
-        let mut crew = self.crew.borrow_mut();
-        Ok((shape, crew.insert(cluster.hire(shape)?).least_machine(self)?))
+        let mut workers = self.workers.borrow_mut();
+        Ok((shape, workers.insert(cluster.spawn(shape)?).least_machine(self)?))
     }
 
     /// Checks what each node sees, and only then reads the weights.
@@ -218,20 +221,21 @@ impl<'a> Supervisor<'a> {
             Venue::ThisProcess => return models.load(spec, self.host),
             Venue::Private(shape) => {
                 models.fetch(self.host)?;
-                self.crew.replace(Some(self.connect(Site::Private(shape))?.hire(shape)?));
+                self.workers
+                    .replace(Some(self.connect(ClusterKind::Private(shape))?.spawn(shape)?));
             }
             Venue::Joined(_) => {
                 // A download can take an hour, so what can be checked without it is checked first.
-                self.with_crew(|crew| {
-                    crew.check_files(models.files(), self.folder.as_deref(), self)
+                self.with_workers(|workers| {
+                    workers.check_files(models.files(), self.folder.as_deref(), self)
                 })?;
                 models.fetch(self.host)?;
-                self.with_crew(|crew| crew.check_files(models.files(), None, self))?;
+                self.with_workers(|workers| workers.check_files(models.files(), None, self))?;
             }
         }
-        let transport = self.with_crew(|crew| {
-            self.list_workers(crew)?;
-            crew.assemble(spec, self)
+        let transport = self.with_workers(|workers| {
+            self.list_workers(workers)?;
+            workers.init_process_groups(spec, self)
         })?;
         self.position.set(Position { step: None, phase: "loading" });
         models.load_into(Box::new(WorkerGroup::new(spec, transport)))
@@ -247,7 +251,7 @@ impl<'a> Supervisor<'a> {
         if !matches!(self.venue, Venue::Joined(_)) {
             return Ok(());
         }
-        let unable = self.with_crew(|crew| crew.spread(launcher, reward, files, self))?;
+        let unable = self.with_workers(|workers| workers.spread(launcher, reward, files, self))?;
         if !unable.is_empty() {
             let files = Vec::from_iter(files.iter().map(|file| file.display().to_string()));
             self.reporter.warn(&format!(
@@ -259,19 +263,19 @@ impl<'a> Supervisor<'a> {
         Ok(())
     }
 
-    fn connect(&self, site: Site) -> Result<Cluster<'_>> {
+    fn connect(&self, kind: ClusterKind) -> Result<Cluster<'_>> {
         let WorkerSettings { ray, deadlines, .. } = &self.settings;
-        Cluster::connect(site, self.host.python(), &ray.runtime_env, deadlines, self)
+        Cluster::connect(kind, self.host.python(), &ray.runtime_env, deadlines, self)
     }
 
-    fn with_crew<T>(&self, work: impl FnOnce(&Crew) -> Result<T>) -> Result<T> {
-        work(self.crew.borrow().as_ref().expect("the workers have been started"))
+    fn with_workers<T>(&self, work: impl FnOnce(&RayWorkers) -> Result<T>) -> Result<T> {
+        work(self.workers.borrow().as_ref().expect("the workers have been started"))
     }
 
-    fn list_workers(&self, crew: &Crew) -> Result<()> {
+    fn list_workers(&self, workers: &RayWorkers) -> Result<()> {
         self.folder.as_ref().map_or(Ok(()), |folder| {
-            let members = Vec::from_iter(crew.members.iter().map(|member| member.record()));
-            write_atomically(&folder.join(WORKERS), |file| writeln!(file, "{:#}", json!(members)))
+            let records = Vec::from_iter(workers.ranks.iter().map(WorkerInfo::record));
+            write_atomically(&folder.join(WORKERS), |file| writeln!(file, "{:#}", json!(records)))
         })
     }
 

@@ -1,4 +1,4 @@
-//! Shares rows out among replicas, by the tokens that they will compute.
+//! Divides rows among replicas, by the tokens that they will compute.
 
 use std::cmp::Reverse;
 
@@ -7,8 +7,8 @@ use ferl_protocol::Sequence;
 /// The indices of each replica's rows.
 ///
 /// Adjacent rows of one prompt stay together, so that it is computed once, unless they exceed a
-/// replica's share. Each replica gets its largest groups first: the passes that replicas run at the
-/// same time are then alike, and none waits long for another's gradients.
+/// replica's share. Each replica gets its largest groups first: the micro-batches that replicas run
+/// at the same time are then alike, and none waits long for another's gradients.
 pub fn balance(rows: &[&Sequence], replicas: usize) -> Vec<Vec<usize>> {
     let indices = Vec::from_iter(0..rows.len());
     let cost = |group: &[usize]| {
@@ -17,22 +17,23 @@ pub fn balance(rows: &[&Sequence], replicas: usize) -> Vec<Vec<usize>> {
     };
     let groups = indices.chunk_by(|&a, &b| rows[a].prompt == rows[b].prompt);
     let share = groups.clone().map(cost).sum::<usize>().div_ceil(replicas);
-    let mut lots: Vec<(usize, &[usize])> = groups
+    let mut chunks: Vec<(usize, &[usize])> = groups
         .flat_map(|group| group.chunks(group.len().div_ceil(pieces(cost(group), share))))
-        .map(|lot| (cost(lot), lot))
+        .map(|chunk| (cost(chunk), chunk))
         .collect();
-    lots.sort_by_key(|&(cost, _)| Reverse(cost));
+    chunks.sort_by_key(|&(cost, _)| Reverse(cost));
 
     let mut shares = vec![(0, Vec::new()); replicas];
-    for (cost, lot) in lots {
+    for (cost, chunk) in chunks {
         let (load, rows) = shares.iter_mut().min_by_key(|(load, _)| *load).expect("a replica");
         *load += cost;
-        rows.extend(lot);
+        rows.extend(chunk);
     }
     shares.into_iter().map(|(_, rows)| rows).collect()
 }
 
-/// To the nearest, since each piece computes the prompt again.
+/// The pieces into which a group is cut. It rounds to the nearest and not up, since each piece
+/// computes the prompt again.
 fn pieces(cost: usize, share: usize) -> usize {
     ((cost + share / 2) / share).max(1)
 }

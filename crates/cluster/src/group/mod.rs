@@ -1,6 +1,6 @@
 //! Many workers that act as one. The driver's side of data and tensor parallelism.
 //!
-//! Work is shared out among replicas. The workers of one replica get the same requests in the same
+//! Work is divided among replicas. The workers of one replica get the same requests in the same
 //! order, and that alone keeps them in step. Nothing here sees a tensor or a network.
 
 mod balance;
@@ -21,10 +21,10 @@ use self::balance::balance;
 use self::dispatch::Dispatcher;
 use self::replicas::Replicas;
 
-/// How long `Advance` waits for news, before the driver gets back to its rewards and tools.
-const PATIENCE: Duration = Duration::from_millis(10);
+/// How long `Advance` waits for a reply, before the driver gets back to its rewards and tools.
+const ADVANCE_WAIT: Duration = Duration::from_millis(10);
 
-/// A worker that stands for all those of a layout.
+/// All the workers of a layout, behind the interface of a single worker.
 ///
 /// Requests about sampling return before the workers have served them, so their errors come later.
 pub struct WorkerGroup {
@@ -46,7 +46,7 @@ impl WorkerGroup {
         }
     }
 
-    /// A worker's error ends all sampling.
+    /// After a worker's error, cancels all sampling so that the group can serve other requests.
     fn recover(&mut self) -> Result<()> {
         if self.replicas.recover()? {
             let cancel = self.dispatcher.reset();
@@ -66,8 +66,8 @@ impl WorkerGroup {
         outbox.try_for_each(|(replica, request)| self.replicas.send(replica, &request))
     }
 
-    /// Returns a reply that has nothing to do with sampling.
-    fn hear(&mut self, replica: usize, reply: Reply) -> Option<Reply> {
+    /// Passes a reply about sampling to the dispatcher, and returns any other reply.
+    fn route_reply(&mut self, replica: usize, reply: Reply) -> Option<Reply> {
         match reply {
             Reply::Sample(progress) => self.dispatcher.hear(replica, progress),
             Reply::Submit(()) | Reply::Cancel(()) | Reply::CancelSample(()) => {}
@@ -79,9 +79,9 @@ impl WorkerGroup {
     fn advance(&mut self) -> Result<Vec<Completion>> {
         self.recover()?;
         self.refill()?;
-        let mut wait = if self.dispatcher.has_news() { Duration::ZERO } else { PATIENCE };
+        let mut wait = if self.dispatcher.has_news() { Duration::ZERO } else { ADVANCE_WAIT };
         while let Some((replica, reply)) = self.replicas.receive(wait)? {
-            self.hear(replica, reply);
+            self.route_reply(replica, reply);
             wait = Duration::ZERO;
         }
         self.refill()?;
@@ -96,7 +96,7 @@ impl WorkerGroup {
         }
         let mut replies = Vec::from_iter((0..self.replicas.count()).map(|_| None));
         while let Some((replica, reply)) = self.replicas.next()? {
-            if let Some(reply) = self.hear(replica, reply) {
+            if let Some(reply) = self.route_reply(replica, reply) {
                 replies[replica] = Some(reply);
             }
         }
@@ -139,7 +139,7 @@ impl WorkerGroup {
         Ok(whole)
     }
 
-    /// The mean over the replicas, whose workers have equal shares.
+    /// The mean of the replicas' replies to `Work`. The workers of a replica have equal shares.
     fn work(&mut self) -> Result<f64> {
         let count = self.replicas.count();
         let seconds =
@@ -150,7 +150,7 @@ impl WorkerGroup {
         seconds.sum()
     }
 
-    /// A replica's first worker, which replies for it, holds the largest share of every tensor.
+    /// A replica's first worker, which replies for it, holds the largest shard of every tensor.
     fn take_peak_memory(&mut self) -> Result<Option<PeakMemory>> {
         let replies = self.ask(vec![Request::TakePeakMemory {}; self.replicas.count()])?;
         let peaks = replies.into_iter().map(|reply| match reply {

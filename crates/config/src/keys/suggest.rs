@@ -42,7 +42,8 @@ impl Vocabulary {
     }
 }
 
-/// The edit distance, except that the right name in the wrong section, as in `actor.lr`, counts as near.
+/// The edit distance, except that the right name in the wrong section, as in `actor.lr`, counts as
+/// near.
 fn remoteness(key: &str, candidate: &str) -> (usize, usize) {
     const WRONG_SECTION: usize = 2;
     let edits = distance(key, candidate);

@@ -101,7 +101,8 @@ impl Secrets {
         self.hide_with("", settings, remember)
     }
 
-    /// `on_secret` gets each secret that could be recognised elsewhere, and the text that is no secret.
+    /// `on_secret` gets each secret that could be recognised elsewhere, and the text that is no
+    /// secret.
     fn hide_with(&self, key: &str, value: &Value, on_secret: impl Fn(&Secret, &str)) -> Value {
         let (mut shown, mut leaves) = (value.clone(), Vec::new());
         let name = key.rsplit('.').next().unwrap_or_default();

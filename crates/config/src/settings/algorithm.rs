@@ -56,18 +56,21 @@ settings! {
         metric: String = "reward".into(),
         /// The most rounds of `data.gen_batch_size` prompts for one step.
         max_num_gen_batches: Option<usize>,
-        /// When too few groups survive `max_num_gen_batches` rounds: save and stop, or train on the survivors.
+        /// When too few groups survive `max_num_gen_batches` rounds: save and stop, or train on the
+        /// survivors.
         on_shortfall: Shortfall,
     }
 
     pub struct RolloutCorrectionSettings {
         /// Weight the loss by the ratio of the learner's probability to the sampler's.
         rollout_is: Option<ImportanceLevel>,
-        /// A number caps the importance weights, `a_b` zeroes those outside it, and `null` turns them off.
+        /// A number caps the importance weights, `a_b` zeroes those outside it, and `null` turns
+        /// them off.
         rollout_is_threshold: Option<Threshold> = Some(Threshold { lower: None, upper: 2.0 }),
         /// Divide the importance weights by their mean.
         rollout_is_batch_normalize: bool,
-        /// Mask the tokens or sequences on which sampler and learner disagree by any of these criteria.
+        /// Mask the tokens or sequences on which sampler and learner disagree by any of these
+        /// criteria.
         rollout_rs: Vec<RejectionCriterion>,
         /// One threshold for all criteria of `rollout_rs`, or one for each. Only `k1` takes `a_b`.
         rollout_rs_threshold: Vec<Threshold>,

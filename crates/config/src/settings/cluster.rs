@@ -2,7 +2,8 @@ use serde_json::{Map, Value};
 
 settings! {
     pub struct Deadlines {
-        /// Seconds for each stage of starting the workers: joining Ray, placing them, and their rendezvous.
+        /// Seconds for each stage of starting the workers: joining Ray, placing them, and their
+        /// rendezvous.
         start_s: f64 = 300.0 => Positive,
         /// A worker is lost after this many seconds without a heartbeat.
         heartbeat_s: f64 = 30.0 => Positive,

@@ -41,7 +41,8 @@ settings! {
         clip_grad: f64 = 1.0 => Positive,
         /// The learning rate after warm-up. It changes once a training step.
         lr_scheduler_type: Schedule,
-        /// Steps of linear warm-up, the first at a rate of 0. Unset, `lr_warmup_steps_ratio` decides.
+        /// Steps of linear warm-up, the first at a rate of 0. Unset, `lr_warmup_steps_ratio`
+        /// decides.
         lr_warmup_steps: Option<usize>,
         /// The share of all steps that warm up.
         lr_warmup_steps_ratio: f64 => Fraction,

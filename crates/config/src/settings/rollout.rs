@@ -27,8 +27,8 @@ settings! {
         /// Hint: the most of the device's memory that the KV cache may take. On a GPU it binds only with
         /// `trainer.sizes_as_given`.
         gpu_memory_utilization: Option<f64> => PositiveFraction,
-        /// Hint: the tensor-parallel size: devices that share one copy of the model. On GPUs it binds only with
-        /// `trainer.sizes_as_given`.
+        /// Hint: the tensor-parallel size: devices that share one copy of the model. On GPUs it
+        /// binds only with `trainer.sizes_as_given`.
         tensor_model_parallel_size: Option<usize>,
         val_kwargs: ValidationSampling,
         agent: AgentSettings,
@@ -42,7 +42,8 @@ settings! {
         agent_loop_config_path: Option<PathBuf>,
         /// A class with `reset` and `step`, as `FILE.py:NAME` or `MODULE:NAME`. It becomes the default agent.
         environment: Option<String>,
-        /// An async function of a row and a base URL that returns a reward, as `FILE.py:NAME` or `MODULE:NAME`. It becomes the default agent.
+        /// An async function of a row and a base URL that returns a reward, as `FILE.py:NAME` or
+        /// `MODULE:NAME`. It becomes the default agent.
         function: Option<String>,
         /// Keyword arguments for the `environment` class or the `function`.
         kwargs: Map<String, Value>,

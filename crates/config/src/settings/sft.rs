@@ -63,10 +63,11 @@ settings! {
     }
 
     pub struct SftEngineSettings {
-        /// Hint: the precision of the forward and backward passes. Unset, it is bf16 on a GPU and f32 on a CPU.
+        /// Hint: the precision of the forward and backward passes. Unset, it is bf16 on a GPU and
+        /// f32 on a CPU.
         dtype: Option<Dtype>,
-        /// Hint: the tensor-parallel size: workers that share one copy of the model. On GPUs it binds only with
-        /// `trainer.sizes_as_given`.
+        /// Hint: the tensor-parallel size: workers that share one copy of the model. On GPUs it
+        /// binds only with `trainer.sizes_as_given`.
         tensor_model_parallel_size: Option<usize>,
         /// Hint: on a GPU, keep AdamW's two moments in the host's memory.
         optimizer_offload: bool,
@@ -83,7 +84,8 @@ settings! {
         project_name: String = "gsm8k-sft".into(),
         /// The run's name, for loggers and the default folder.
         experiment_name: String = "test".into(),
-        /// Any of `console`, `file`, `wandb`, `tensorboard` and `mlflow`. Any other name is skipped with a warning.
+        /// Any of `console`, `file`, `wandb`, `tensorboard` and `mlflow`. Any other name is skipped
+        /// with a warning.
         logger: Vec<String> = vec!["console".into()],
         /// Validate at every multiple of this step, and at the last.
         test_freq: Option<Period>,
@@ -111,7 +113,8 @@ settings! {
         nnodes: Option<usize>,
         /// Hint: GPUs on each node.
         n_gpus_per_node: Option<usize>,
-        /// Workers on each node. Unset, there is one for each GPU, or one on a CPU: see [clusters](clusters.md).
+        /// Workers on each node. Unset, there is one for each GPU, or one on a CPU: see
+        /// [clusters](clusters.md).
         n_workers_per_node: Option<usize>,
         /// On GPUs, use `engine.tensor_model_parallel_size` as given, as CPU workers always do.
         /// Otherwise [the plan](memory.md) chooses.

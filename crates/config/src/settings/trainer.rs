@@ -18,7 +18,8 @@ settings! {
         project_name: String = "verl_examples".into(),
         /// The run's name, for loggers and the default folder.
         experiment_name: String = "gsm8k".into(),
-        /// Any of `console`, `file`, `wandb`, `tensorboard` and `mlflow`. Any other name is skipped with a warning.
+        /// Any of `console`, `file`, `wandb`, `tensorboard` and `mlflow`. Any other name is skipped
+        /// with a warning.
         logger: Vec<String> = vec!["console".into()],
         /// Report to the loggers at every multiple of this step. `metrics.jsonl` gets every step.
         log_freq: usize = 1 => Positive,
@@ -60,7 +61,8 @@ settings! {
         nnodes: Option<usize>,
         /// Hint: GPUs on each node.
         n_gpus_per_node: Option<usize>,
-        /// Workers on each node. Unset, there is one for each GPU, or one on a CPU: see [clusters](clusters.md).
+        /// Workers on each node. Unset, there is one for each GPU, or one on a CPU: see
+        /// [clusters](clusters.md).
         n_workers_per_node: Option<usize>,
         /// On GPUs, use `rollout.tensor_model_parallel_size` and `rollout.gpu_memory_utilization` as
         /// given, as CPU workers always do. Otherwise [the plan](memory.md) chooses.

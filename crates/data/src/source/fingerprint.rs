@@ -51,8 +51,8 @@ pub(super) fn of_sampled_blocks(file: &DataFile) -> Result<u32> {
     Ok(hasher.finalize())
 }
 
-/// Checksums the length and 1,000 rows spread over a dataset whose rows are computed. If rows differ
-/// at each read, as with random augmentation, only the length counts.
+/// Checksums the length and 1,000 rows spread over a dataset whose rows are computed. If rows
+/// differ at each read, as with random augmentation, only the length counts.
 pub(super) fn of_sampled_rows(source: &(impl RowSource + ?Sized)) -> u32 {
     // A row that cannot be read is reported when a batch needs it, if it ever is.
     let read = |index| of_rows(&source.rows(&[index]).unwrap_or_default());

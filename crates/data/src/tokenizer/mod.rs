@@ -46,8 +46,8 @@ pub struct Tokenizer {
     /// The rows of the model's embedding table. No text may give an id beyond them.
     embeddings: usize,
     takes_arguments_as_text: OnceLock<bool>,
-    /// Whether a turn suffix may be rendered from an excerpt, indexed by whether the conversation has
-    /// tools and then by whether it has their results.
+    /// Whether a turn suffix may be rendered from an excerpt, indexed by whether the conversation
+    /// has tools and then by whether it has their results.
     pub(crate) allows_excerpts: [[OnceLock<bool>; 2]; 2],
 }
 

@@ -8,7 +8,6 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{self, Child};
-use std::sync::mpsc::Sender;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -17,10 +16,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tempfile::TempDir;
 
-use crate::monitor::Event;
-use crate::spawn;
+use crate::spawn_thread;
 
-/// The process gives itself less than this to leave or remove its cluster.
+/// The time before the process is killed. It gives itself less to leave or remove its cluster.
 const EXIT_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Serialize)]
@@ -59,7 +57,7 @@ pub struct Private<'a> {
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Message {
-    /// With the driver's own node.
+    /// `node` is the id of the driver's own node.
     Connected {
         node: String,
         versions: Versions,
@@ -72,12 +70,12 @@ pub enum Message {
     },
     /// The state of a worker's process, if its actor answers.
     Inspected(Option<String>),
-    /// It comes unasked.
+    /// A worker's process has ended. This answers no command.
     Ended {
         rank: usize,
-        how: Ending,
+        how: Exit,
     },
-    /// A command raised this, and no other will be obeyed.
+    /// The exception that a command raised. No further command is run.
     Failed(String),
 }
 
@@ -90,7 +88,7 @@ pub struct Node {
     pub address: String,
     pub cpus: usize,
     pub gpus: usize,
-    /// What Ray may hand out there, in bytes.
+    /// The memory that Ray may allot on the node, in bytes.
     pub memory: u64,
 }
 
@@ -109,14 +107,14 @@ pub struct Started {
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Ending {
+pub enum Exit {
     /// A negative code is a signal.
     Process {
         code: i32,
         kernel_killed_for_memory: bool,
         output: String,
     },
-    /// By Ray's memory monitor.
+    /// Ray's memory monitor killed the actor.
     Evicted {},
     Actor {
         report: String,
@@ -124,34 +122,39 @@ pub enum Ending {
 }
 
 /// Dropping it ends the actors, and a private cluster with them. So does the driver's death.
-pub struct Ray {
+pub struct RayProcess {
     process: Child,
     socket: UnixStream,
-    /// A private cluster's, in case the process cannot remove it.
+    /// A private cluster's scratch folder, held here in case the process cannot remove it.
     _folder: Option<TempDir>,
 }
 
-impl Ray {
-    pub fn start(python: &Path, folder: Option<TempDir>, events: Sender<Event>) -> Result<Self> {
+impl RayProcess {
+    /// A thread passes each of the process's messages to `on_message`, and last a failure.
+    pub fn start(
+        python: &Path,
+        folder: Option<TempDir>,
+        on_message: impl Fn(Message) + Send + 'static,
+    ) -> Result<Self> {
         const STARTING: &str = "start the process that connects to Ray";
         let (socket, theirs) = UnixStream::pair().at(python, STARTING)?;
         let lines = BufReader::new(socket.try_clone().at(python, STARTING)?).lines();
         // In a group of its own, Ctrl-C does not reach it, and the driver can still save.
         let process = python_module(python, "ferl._ray")
             .stdin(OwnedFd::from(theirs))
-            // There Ray guesses at why a worker died. What workers print comes on standard error.
+            // Ray prints guesses at why a worker died there. Workers' output is on standard error.
             .stdout(process::Stdio::null())
             .process_group(0)
             .spawn()
             .at(python, STARTING)?;
         let ray = Self { process, socket, _folder: folder };
-        spawn("ray-reader", move || {
+        spawn_thread("ray-reader", move || {
             let messages = lines.map_while(io::Result::ok).map(|line| {
                 serde_json::from_str(&line)
                     .unwrap_or_else(|error| Message::Failed(format!("{error}, in {line}")))
             });
             let end = Message::Failed("the process that was connected to it has ended".into());
-            let _ = messages.chain([end]).try_for_each(|it| events.send(Event::Ray(it)).ok());
+            messages.chain([end]).for_each(on_message);
         })?;
         Ok(ray)
     }
@@ -163,7 +166,7 @@ impl Ray {
     }
 }
 
-impl Drop for Ray {
+impl Drop for RayProcess {
     fn drop(&mut self) {
         let _ = self.socket.shutdown(Shutdown::Both);
         let start = Instant::now();

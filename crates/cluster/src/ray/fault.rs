@@ -1,4 +1,4 @@
-//! The loss of a worker, in words.
+//! Why a worker was lost, and the remedy, as the user and `faults.jsonl` are told.
 
 use std::time::Duration;
 
@@ -6,18 +6,18 @@ use ferl_base::{Bytes, Problem};
 use ferl_config::scrub;
 use serde_json::{Value, json};
 
-use crate::Member;
-use crate::ray::Ending;
-use crate::vitals::Memory;
+use super::process::Exit;
+use super::worker_info::WorkerInfo;
+use crate::transport::heartbeat::Memory;
 
 #[derive(Debug, Clone)]
 pub struct Fault {
     /// `None` if Ray itself was lost.
-    pub worker: Option<Member>,
+    pub worker: Option<WorkerInfo>,
     pub cause: Cause,
-    /// At its last heartbeat.
+    /// The worker's memory at its last heartbeat.
     pub(crate) memory: Option<Memory>,
-    /// The last lines that it printed.
+    /// The last lines that the worker printed.
     pub(crate) output: String,
 }
 
@@ -28,11 +28,11 @@ pub enum Cause {
     OutOfMemory {
         killer: &'static str,
     },
-    /// With Ray's account.
+    /// The worker's actor died, with Ray's report of it.
     ActorDied(String),
-    /// Its connection closed, and Ray has no account of it.
+    /// The worker's connection closed, and Ray reports nothing.
     Vanished,
-    /// No heartbeat for this long. Its actor gave the state of its process, or did not answer.
+    /// No heartbeat for this long, with the process's state if the worker's actor answered.
     Silent(Duration, Option<String>),
     /// Heartbeats, but no progress for this long.
     Stalled {
@@ -41,7 +41,7 @@ pub enum Cause {
     },
     /// Every worker is alive, and yet a collective failed.
     Collective(String),
-    /// A message of its could not be decoded.
+    /// One of the worker's messages could not be decoded.
     Garbled(String),
     RayLost(String),
 }
@@ -49,28 +49,28 @@ pub enum Cause {
 const CRASHES: [i32; 5] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGABRT, libc::SIGILL, libc::SIGFPE];
 
 impl Cause {
-    /// With what the process printed last, if that may explain it.
-    pub(crate) fn of(ending: Ending) -> (Self, String) {
-        let cause = match ending {
-            Ending::Process { code: code @ 0.., output, .. } => {
+    /// The cause of an exit, and what the process printed last if that may explain it.
+    pub(crate) fn of(exit: Exit) -> (Self, String) {
+        let cause = match exit {
+            Exit::Process { code: code @ 0.., output, .. } => {
                 return (Self::Exited(code), output);
             }
-            Ending::Process { code, output, .. } if CRASHES.contains(&-code) => {
+            Exit::Process { code, output, .. } if CRASHES.contains(&-code) => {
                 return (Self::Signal(-code), output);
             }
-            Ending::Process { code, kernel_killed_for_memory: true, .. }
+            Exit::Process { code, kernel_killed_for_memory: true, .. }
                 if -code == libc::SIGKILL =>
             {
                 Self::OutOfMemory { killer: "the kernel" }
             }
-            Ending::Process { code, .. } => Self::Signal(-code),
-            Ending::Evicted {} => Self::OutOfMemory { killer: "Ray" },
-            Ending::Actor { report } => Self::ActorDied(gist(&report)),
+            Exit::Process { code, .. } => Self::Signal(-code),
+            Exit::Evicted {} => Self::OutOfMemory { killer: "Ray" },
+            Exit::Actor { report } => Self::ActorDied(summarise(&report)),
         };
         (cause, String::new())
     }
 
-    /// Whether the work itself may have brought it about, and so would again.
+    /// Whether the work itself may be the cause, so that a restart would fail in the same way.
     pub fn may_repeat(&self) -> bool {
         match self {
             Self::Signal(signal) => CRASHES.contains(signal),
@@ -81,7 +81,7 @@ impl Cause {
     }
 
     /// Completes "the worker ...".
-    fn words(&self) -> String {
+    fn describe(&self) -> String {
         match self {
             Self::Signal(signal) if CRASHES.contains(signal) => {
                 format!("crashed with {}", signal_name(*signal))
@@ -122,7 +122,7 @@ impl Cause {
                 "see its output, and check the host's installation and hardware; if they are sound, please report this with the command that you ran"
             }
             Self::OutOfMemory { .. } => {
-                "put fewer workers on each node or add nodes, lower the tokens in a pass (actor.ppo_max_token_len_per_gpu, or data.max_token_len_per_gpu in sft), or stop what else uses the host's memory"
+                "put fewer workers on each node or add nodes, lower the tokens in a micro-batch (actor.ppo_max_token_len_per_gpu, or data.max_token_len_per_gpu in sft), or stop what else uses the host's memory"
             }
             Self::Garbled(_) => "install the same build of ferl on every node",
             Self::ActorDied(_) | Self::Vanished | Self::RayLost(_) => {
@@ -147,7 +147,7 @@ impl Cause {
 impl Fault {
     /// `when` is as in "while sampling in step 3".
     pub fn problem(&self, when: &str) -> Problem {
-        let mut cause = format!("{when}, it {}", self.cause.words());
+        let mut cause = format!("{when}, it {}", self.cause.describe());
         if let Some(Memory { resident, peak, free_on_host, on_gpu }) = self.memory {
             let on_gpu =
                 on_gpu.map_or(String::new(), |used| format!(", {} on its GPU", Bytes(used)));
@@ -161,13 +161,13 @@ impl Fault {
         if !self.output.trim().is_empty() {
             cause += &format!(". Its last output:\n{}", self.output.trim_end());
         }
-        let subject = self.worker.as_ref().map_or("Ray".into(), Member::to_string);
+        let subject = self.worker.as_ref().map_or("Ray".into(), WorkerInfo::to_string);
         Problem::new(subject, cause, self.cause.remedy())
     }
 
     pub fn record(&self) -> Value {
-        let mut record = self.worker.as_ref().map_or(json!({}), Member::record);
-        record["cause"] = json!(scrub(&self.cause.words()));
+        let mut record = self.worker.as_ref().map_or(json!({}), WorkerInfo::record);
+        record["cause"] = json!(scrub(&self.cause.describe()));
         record["memory"] = json!(self.memory);
         record["output"] = json!(scrub(&self.output));
         record["remedy"] = json!(self.cause.remedy());
@@ -194,7 +194,7 @@ fn signal_name(signal: i32) -> String {
 }
 
 /// Ray's report without the lines that only identify the actor, and without its list of guesses.
-fn gist(report: &str) -> String {
+fn summarise(report: &str) -> String {
     let lines = report.lines().skip(1).filter(|line| !line.starts_with(char::is_whitespace));
     let text = Vec::from_iter(lines).join(" ");
     let text = if text.is_empty() { report } else { &text };
@@ -209,8 +209,8 @@ mod tests {
 
     fn ended(code: i32, kernel_killed_for_memory: bool) -> (String, bool, bool) {
         let output = "its last words".into();
-        let (cause, output) = Cause::of(Ending::Process { code, kernel_killed_for_memory, output });
-        (cause.words(), cause.may_repeat(), !output.is_empty())
+        let (cause, output) = Cause::of(Exit::Process { code, kernel_killed_for_memory, output });
+        (cause.describe(), cause.may_repeat(), !output.is_empty())
     }
 
     #[test]

@@ -5,11 +5,11 @@ use std::cmp::Reverse;
 use ferl_base::{Bytes, Error, Result, count};
 use serde_json::{Value, json};
 
-use crate::Node;
+use super::process::Node;
 
-/// A worker and its actor before they hold any model.
+/// The memory of a worker and its actor before they hold any model.
 const EMPTY_WORKER_BYTES: u64 = 250_000_000;
-/// A worker on CPUs reserves next to nothing, so that memory alone limits their number.
+/// The CPUs that a CPU worker reserves from Ray: so few that only memory limits their number.
 const CPU_SHARE: f64 = 0.01;
 
 /// How many workers there are, and on what.
@@ -25,7 +25,7 @@ impl Shape {
         self.nodes.saturating_mul(self.workers_per_node)
     }
 
-    /// Whether these nodes could ever hold it, however busy they are now.
+    /// Whether these nodes could ever hold the job, however busy they are now.
     pub fn check(self, nodes: &[Node]) -> Result<()> {
         let Self { workers_per_node, on_gpus, .. } = self;
         let suits =
@@ -57,7 +57,8 @@ impl Shape {
         ))
     }
 
-    /// The memory plan needs the workers' own word, so this keeps a mistake from flooding a node.
+    /// Refuses more workers than a node has memory for. The memory plan would come too late, since
+    /// it needs the workers running.
     fn check_memory(self, nodes: &[Node]) -> Result<()> {
         let most = nodes.iter().map(|node| node.memory).max().unwrap_or(0);
         let least = self.workers_per_node as u64 * EMPTY_WORKER_BYTES;
@@ -71,7 +72,8 @@ impl Shape {
         Err(Error::new("trainer.n_workers_per_node", cause, "lower it"))
     }
 
-    pub(crate) fn bundle(self) -> Value {
+    /// The resources of one node's bundle in Ray's placement group.
+    pub(super) fn bundle(self) -> Value {
         match self.on_gpus {
             true => json!({"GPU": self.workers_per_node}),
             false => json!({"CPU": (CPU_SHARE * self.workers_per_node as f64).min(1.0)}),

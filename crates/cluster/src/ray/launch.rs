@@ -11,34 +11,29 @@ use ferl_config::Deadlines;
 use serde_json::{Map, Value};
 use tempfile::TempDir;
 
-use crate::monitor::{Event, Monitor};
-use crate::ray::{Command, Message, Node, Placed, Private, Ray, Versions};
-use crate::wire::{self, Opening};
-use crate::{Crew, Member, Shape, seconds};
+use super::monitor::{Event, Monitor};
+use super::process::{Command, Message, Node, Placed, Private, RayProcess, Versions};
+use super::shape::Shape;
+use super::waiting::{POLL_PERIOD, Waiting, check_interrupt, seconds, unexpected_reply};
+use super::worker_info::WorkerInfo;
+use super::workers::RayWorkers;
+use crate::transport::wire::{self, Handshake};
 
-/// How often a wait looks for an interruption.
-pub(crate) const GLANCE: Duration = Duration::from_millis(100);
 /// After this long, a wait says what it is for.
 const LONG_WAIT: Duration = Duration::from_secs(30);
-const KNOCK_LIMIT: Duration = Duration::from_secs(5);
+const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy)]
-pub enum Site<'a> {
+pub enum ClusterKind<'a> {
     /// A cluster on this machine, for this run alone.
     Private(Shape),
     /// The address of a running cluster's head, or `auto`.
     Joined(&'a str),
 }
 
-/// What a wait needs from the run.
-pub trait Waiting {
-    fn is_interrupted(&self) -> bool;
-    fn note(&self, text: &str);
-}
-
 /// A connection to Ray that has no workers yet.
 pub struct Cluster<'a> {
-    ray: Ray,
+    ray: RayProcess,
     events: (Sender<Event>, Receiver<Event>),
     deadlines: Deadlines,
     waiting: &'a dyn Waiting,
@@ -49,27 +44,30 @@ pub struct Cluster<'a> {
 impl<'a> Cluster<'a> {
     /// The one way to Ray. A cluster that cannot be joined is an error, never a reason to start one.
     pub fn connect(
-        site: Site,
+        kind: ClusterKind,
         python: &Path,
         runtime_env: &Map<String, Value>,
         deadlines: &Deadlines,
         waiting: &'a dyn Waiting,
     ) -> Result<Self> {
-        let (address, folder) = match site {
-            Site::Private(_) => (None, Some(scratch_folder()?)),
-            Site::Joined(address) => (Some(knock(address)?), None),
+        let (address, folder) = match kind {
+            ClusterKind::Private(_) => (None, Some(scratch_folder()?)),
+            ClusterKind::Joined(address) => (Some(check_reachable(address)?), None),
         };
         let path = folder.as_ref().map(|folder| folder.path().to_string_lossy().into_owned());
-        let private = match (site, &path) {
-            (Site::Private(shape), Some(folder)) => {
+        let private = match (kind, &path) {
+            (ClusterKind::Private(shape), Some(folder)) => {
                 let workers = shape.workers();
                 Some(Private { folder, workers, gpus: if shape.on_gpus { workers } else { 0 } })
             }
             _ => None,
         };
         let events = mpsc::channel();
+        let sender = events.0.clone();
         let mut cluster = Self {
-            ray: Ray::start(python, folder, events.0.clone())?,
+            ray: RayProcess::start(python, folder, move |message| {
+                drop(sender.send(Event::Ray(message)))
+            })?,
             events,
             deadlines: deadlines.clone(),
             waiting,
@@ -88,7 +86,7 @@ impl<'a> Cluster<'a> {
         };
         let connect = Command::Connect { address, private, runtime_env };
         let Message::Connected { node, versions } = cluster.ask(&connect, &goal, remedy)? else {
-            return Err(out_of_turn());
+            return Err(unexpected_reply());
         };
         (cluster.own_node, cluster.versions) = (node, versions);
         Ok(cluster)
@@ -97,38 +95,39 @@ impl<'a> Cluster<'a> {
     pub fn nodes(&self) -> Result<Vec<Node>> {
         match self.ask(&Command::ListNodes {}, "list the nodes", "check it with `ray status`")? {
             Message::Nodes(nodes) => Ok(nodes),
-            _ => Err(out_of_turn()),
+            _ => Err(unexpected_reply()),
         }
     }
 
     /// Gives nodes that were lost the start deadline to come back or be replaced.
     pub fn await_nodes(&self, shape: Shape) -> Result<()> {
-        let (end, mut has_said) = (Instant::now() + seconds(self.deadlines.start_s), false);
+        let (end, mut has_noted) = (Instant::now() + seconds(self.deadlines.start_s), false);
         while let Err(error) = shape.check(&self.nodes()?) {
             if Instant::now() > end {
                 return Err(error);
             }
-            if !std::mem::replace(&mut has_said, true) {
+            if !std::mem::replace(&mut has_noted, true) {
                 let (limit, cause) = (self.deadlines.start_s, &error.problems()[0].cause);
                 self.waiting.note(&format!("Waiting up to {limit} s for nodes: {cause}."));
             }
-            thread::sleep(5 * GLANCE);
+            thread::sleep(5 * POLL_PERIOD);
         }
         Ok(())
     }
 
     /// Places the actors, checks their versions, and starts their processes.
-    pub fn hire(self, shape: Shape) -> Result<Crew> {
+    pub fn spawn(self, shape: Shape) -> Result<RayWorkers> {
         shape.check(&self.nodes()?)?;
         let Shape { nodes, workers_per_node, .. } = shape;
         let place = Command::Place { nodes, workers_per_node, bundle: shape.bundle() };
         let goal = format!("place {}", count(shape.workers(), "worker"));
         let remedy = "see with `ray status` whether other jobs hold the resources";
         let Message::Placed(placed) = self.ask(&place, &goal, remedy)? else {
-            return Err(out_of_turn());
+            return Err(unexpected_reply());
         };
         let nodes = self.nodes()?;
-        let nodes = placed.iter().map(|placed| find(&nodes, placed)).collect::<Result<Vec<_>>>()?;
+        let nodes =
+            placed.iter().map(|placed| resolve_node(&nodes, placed)).collect::<Result<Vec<_>>>()?;
         compare_versions(&self.versions, &placed, &nodes)?;
 
         let addresses = Vec::from_iter(nodes.iter().map(|&(_, address)| address));
@@ -138,52 +137,53 @@ impl<'a> Cluster<'a> {
         let Message::Started { token, processes } =
             self.ask(&start, "start the workers", remedy)?
         else {
-            return Err(out_of_turn());
+            return Err(unexpected_reply());
         };
 
-        let opening = Opening::Control { heartbeat_deadline: seconds(self.deadlines.heartbeat_s) };
+        let handshake =
+            Handshake::Control { heartbeat_deadline: seconds(self.deadlines.heartbeat_s) };
         let mut monitor = Monitor::new(self.ray, self.events, self.deadlines);
-        let mut members = Vec::new();
+        let mut workers = Vec::new();
         for (rank, (placed, process)) in placed.into_iter().zip(processes).enumerate() {
             let (node, address) = nodes[rank];
-            let member = Member {
+            let worker = WorkerInfo {
                 rank,
                 host: placed.name,
                 address: SocketAddr::new(address, process.port),
                 pid: process.pid,
                 node_cpus: node.cpus,
-                is_beside_driver: node.id == self.own_node,
+                is_on_driver_node: node.id == self.own_node,
             };
-            let stream = wire::dial(member.address, &token, &opening).map_err(|error| {
+            let stream = wire::connect(worker.address, &token, &handshake).map_err(|error| {
                 let cause = format!("cannot reach its port {}: {error}", process.port);
-                Error::new(&member, cause, "let the nodes reach each other on every TCP port")
+                Error::new(&worker, cause, "let the nodes reach each other on every TCP port")
             })?;
-            monitor.watch(member.clone(), stream)?;
-            members.push(member);
+            monitor.watch(worker.clone(), stream)?;
+            workers.push(worker);
         }
-        Ok(Crew::new(shape, members, token, monitor))
+        Ok(RayWorkers::new(shape, workers, token, monitor))
     }
 
-    /// `goal` completes "cannot ...".
+    /// Sends Ray a command and waits for its reply. `goal` completes "cannot ...".
     fn ask(&self, command: &Command, goal: &str, remedy: &str) -> Result<Message> {
         self.ray.send(command);
-        let (start, limit, mut has_said) = (Instant::now(), self.deadlines.start_s, false);
+        let (start, limit, mut has_noted) = (Instant::now(), self.deadlines.start_s, false);
         let mut early = Vec::new();
         while start.elapsed() < seconds(limit) {
             check_interrupt(self.waiting)?;
-            match self.events.1.recv_timeout(GLANCE) {
+            match self.events.1.recv_timeout(POLL_PERIOD) {
                 Ok(Event::Ray(Message::Failed(text))) => {
                     return Err(Error::new("Ray", format!("cannot {goal}: {text}"), remedy));
                 }
                 Ok(ended @ Event::Ray(Message::Ended { .. })) => early.push(ended),
                 Ok(Event::Ray(message)) => {
-                    // They are for the monitor.
+                    // The workers' exits are for the monitor, which starts later.
                     early.into_iter().for_each(|ended| drop(self.events.0.send(ended)));
                     return Ok(message);
                 }
                 _ => {}
             }
-            if start.elapsed() > LONG_WAIT && !std::mem::replace(&mut has_said, true) {
+            if start.elapsed() > LONG_WAIT && !std::mem::replace(&mut has_noted, true) {
                 self.waiting.note(&format!("Waiting up to {limit} s for Ray to {goal}."));
             }
         }
@@ -192,18 +192,7 @@ impl<'a> Cluster<'a> {
     }
 }
 
-pub(crate) fn check_interrupt(waiting: &dyn Waiting) -> Result<()> {
-    match waiting.is_interrupted() {
-        true => Err(Error::new("workers", "interrupted", "run the command again to go on")),
-        false => Ok(()),
-    }
-}
-
-pub(crate) fn out_of_turn() -> Error {
-    Error::internal("workers", "an answer came that belongs to another question")
-}
-
-/// Ray keeps sockets in it, and the path of a socket has at most 107 bytes.
+/// A folder with a short path: Ray keeps sockets in it, whose paths have at most 107 bytes.
 fn scratch_folder() -> Result<TempDir> {
     let parent =
         Some(env::temp_dir()).filter(|path| path.is_absolute() && path.as_os_str().len() <= 20);
@@ -211,8 +200,8 @@ fn scratch_folder() -> Result<TempDir> {
     tempfile::Builder::new().prefix("ferl-ray-").tempdir_in(&parent).at(&parent, "make a folder")
 }
 
-/// Ray would go on trying an address that nobody listens at for many minutes.
-fn knock(address: &str) -> Result<&str> {
+/// Fails at once if nothing listens at `address`. Ray would retry for many minutes.
+fn check_reachable(address: &str) -> Result<&str> {
     if address.contains("://") {
         return Err(Error::new(
             address,
@@ -223,7 +212,8 @@ fn knock(address: &str) -> Result<&str> {
     let try_each = || {
         let mut outcome = Err(io::ErrorKind::NotFound.into());
         for head in address.to_socket_addrs()? {
-            outcome = outcome.or_else(|_| TcpStream::connect_timeout(&head, KNOCK_LIMIT).map(drop));
+            outcome =
+                outcome.or_else(|_| TcpStream::connect_timeout(&head, CONNECT_LIMIT).map(drop));
         }
         outcome
     };
@@ -239,8 +229,8 @@ fn knock(address: &str) -> Result<&str> {
     Ok(address)
 }
 
-/// A node may go by a name, as on Kubernetes.
-fn find<'n>(nodes: &'n [Node], placed: &Placed) -> Result<(&'n Node, IpAddr)> {
+/// An actor's node and its IP address. Ray may know the node by a host name, as on Kubernetes.
+fn resolve_node<'n>(nodes: &'n [Node], placed: &Placed) -> Result<(&'n Node, IpAddr)> {
     let node = nodes.iter().find(|node| node.id == placed.node);
     let found = node.and_then(|node| {
         Some((node, (node.address.as_str(), 0).to_socket_addrs().ok()?.next()?.ip()))

@@ -12,28 +12,28 @@ use ferl_config::RewardSettings;
 use ferl_plugins::{Ended, Launcher, Nodes, PluginFiles, Process};
 use serde::{Deserialize, Serialize};
 
-use crate::spawn;
-use crate::wire::{self, Opening};
+use super::wire::{self, Handshake};
+use crate::spawn_thread;
 
 #[derive(Serialize, Deserialize)]
 enum ToProcess {
     Line(String),
     EndOfInput,
-    /// To the last [`ToDriver::Question`].
+    /// The answer to the last [`ToDriver::Question`].
     Answer(String),
 }
 
 #[derive(Serialize, Deserialize)]
 enum ToDriver {
     Line(String),
-    /// For the driver's [`PluginFiles`], so that every node runs one version of a plug-in.
+    /// A query of the driver's [`PluginFiles`], so that every node runs one version of a plug-in.
     Question(String),
     Ended(String),
 }
 
-/// The driver's side.
+/// The driver's side of the relays, which starts plug-in hosts on the nodes in turn.
 pub struct Relays {
-    /// One on each node but the driver's.
+    /// One worker on each node but the driver's.
     workers: Vec<SocketAddr>,
     token: String,
     reward: RewardSettings,
@@ -47,8 +47,8 @@ impl Relays {
 
     fn open(&self, worker: SocketAddr, module: &str, files: PluginFiles) -> io::Result<Process> {
         let reward = Box::new(self.reward.clone());
-        let opening = Opening::Process { module: module.into(), reward };
-        let stream = wire::dial(worker, &self.token, &opening)?;
+        let handshake = Handshake::Process { module: module.into(), reward };
+        let stream = wire::connect(worker, &self.token, &handshake)?;
         let mut output = BufReader::new(stream.try_clone()?);
         let writer = Writer::new(stream.try_clone()?);
         let input = Input(writer.clone());
@@ -121,7 +121,7 @@ impl Drop for CloseOnDrop {
     }
 }
 
-/// The worker's side. It returns when the driver closes the connection.
+/// The worker's side of a relay. It returns when the driver closes the connection.
 pub fn relay(stream: TcpStream, launcher: Result<Launcher>, module: &str) -> Result<()> {
     let writer = Writer::new(stream);
     let (answers, answered) = mpsc::channel::<String>();
@@ -145,17 +145,17 @@ pub fn relay(stream: TcpStream, launcher: Result<Launcher>, module: &str) -> Res
         }
     };
     let output = writer.clone();
-    spawn("relay-replies", move || {
+    spawn_thread("relay-replies", move || {
         loop {
-            let said = receive().map_or_else(|Ended(how)| ToDriver::Ended(how), ToDriver::Line);
-            if output.send(&said).is_err() || matches!(said, ToDriver::Ended(_)) {
+            let reply = receive().map_or_else(|Ended(how)| ToDriver::Ended(how), ToDriver::Line);
+            if output.send(&reply).is_err() || matches!(reply, ToDriver::Ended(_)) {
                 return;
             }
         }
     })?;
     // A stuck process blocks that thread, while this one still notices the connection close.
     let (lines, queue) = mpsc::channel::<Option<String>>();
-    spawn("relay-requests", move || {
+    spawn_thread("relay-requests", move || {
         let _ = queue.iter().map_while(|line| line).try_for_each(|line| send(&line));
     })?;
     let mut input = BufReader::new(&writer.stream);
@@ -212,7 +212,7 @@ mod tests {
         driver.spread_over(Box::new(nodes));
         let worker = thread::spawn(move || {
             let stream = listener.accept().unwrap().0;
-            let Ok(Opening::Process { module, .. }) = wire::admit(&stream, "token") else {
+            let Ok(Handshake::Process { module, .. }) = wire::accept(&stream, "token") else {
                 panic!("no process was asked for");
             };
             relay(stream, Ok(launcher()), &module).unwrap();

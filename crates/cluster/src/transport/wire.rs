@@ -1,4 +1,4 @@
-//! What the driver and a worker say to each other: MessagePack, each message after its length.
+//! The messages between the driver and a worker: MessagePack, each message after its length.
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream};
@@ -12,34 +12,35 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 
+use super::heartbeat::Heartbeat;
 use crate::Machine;
-use crate::vitals::Vitals;
 
-/// For a connection to open, and then to show the token.
-const OPENING_LIMIT: Duration = Duration::from_secs(10);
+/// The time for a connection to open, and again for the caller to send the token.
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 
 /// The first message of a connection.
 #[derive(Serialize, Deserialize)]
-pub enum Opening {
+pub enum Handshake {
     /// The driver's own link. The worker lives as long as it does.
     Control { heartbeat_deadline: Duration },
-    /// For a process that runs users' code.
+    /// A relay to a new plug-in host on the worker's node.
     Process { module: String, reward: Box<RewardSettings> },
 }
 
-/// `R` is a borrowed request on the driver.
+/// The driver's message to a worker. `R` lets the driver send a borrowed request.
 #[derive(Serialize, Deserialize)]
-pub enum Order<R = Request> {
+pub enum ToWorker<R = Request> {
     Describe {
         on_gpu: bool,
     },
     /// Which of these files are here with these sizes, and whether `folder` can be written to.
-    Look {
+    ProbeFiles {
         files: Vec<(PathBuf, u64)>,
         folder: Option<PathBuf>,
     },
-    /// The address is rank 0's, if the workers are on several machines.
+    /// Opens torch's rendezvous store, at rank 0's address if the workers are on several nodes.
     OpenStore(Option<IpAddr>),
+    /// Joins the process groups through `store`.
     Join {
         store: String,
         spec: Box<WorkerSpec>,
@@ -47,12 +48,12 @@ pub enum Order<R = Request> {
     Serve(R),
 }
 
-/// Each order gets one of these. A beat answers none.
+/// A worker's message to the driver: a heartbeat, or the one reply to a [`ToWorker`].
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Said {
-    Beat(Vitals),
+pub enum FromWorker {
+    Heartbeat(Heartbeat),
     Described(Result<Machine>),
-    Looked { is_present: Vec<bool>, can_write: bool },
+    Probed { is_present: Vec<bool>, can_write: bool },
     Opened(String),
     Joined,
     Served(Box<Reply>),
@@ -81,18 +82,19 @@ pub fn read<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
     rmp_serde::from_slice(&body).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }
 
-pub fn dial(address: SocketAddr, token: &str, opening: &Opening) -> io::Result<TcpStream> {
-    let mut stream = TcpStream::connect_timeout(&address, OPENING_LIMIT)?;
+pub fn connect(address: SocketAddr, token: &str, handshake: &Handshake) -> io::Result<TcpStream> {
+    let mut stream = TcpStream::connect_timeout(&address, HANDSHAKE_LIMIT)?;
     stream.set_nodelay(true)?;
     stream.write_all(token.as_bytes())?;
-    write(&stream, opening)?;
+    write(&stream, handshake)?;
     Ok(stream)
 }
 
-/// Nothing of a caller's is decoded unless it begins with the token, which only Ray has carried.
-pub fn admit(mut stream: &TcpStream, token: &str) -> io::Result<Opening> {
+/// Reads a caller's handshake. Nothing is decoded unless it follows the token, which was handed
+/// out only through Ray.
+pub fn accept(mut stream: &TcpStream, token: &str) -> io::Result<Handshake> {
     stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(OPENING_LIMIT))?;
+    stream.set_read_timeout(Some(HANDSHAKE_LIMIT))?;
     let mut shown = vec![0; token.len()];
     stream.read_exact(&mut shown)?;
     if !bool::from(shown.ct_eq(token.as_bytes())) {
@@ -127,12 +129,12 @@ mod tests {
     }
 
     #[test]
-    fn only_the_token_admits() {
+    fn only_the_right_token_is_accepted() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let opening = Opening::Control { heartbeat_deadline: Duration::ZERO };
-        for (token, is_admitted) in [("right", true), ("wrong", false)] {
-            let _caller = dial(listener.local_addr().unwrap(), token, &opening).unwrap();
-            assert_eq!(admit(&listener.accept().unwrap().0, "right").is_ok(), is_admitted);
+        let handshake = Handshake::Control { heartbeat_deadline: Duration::ZERO };
+        for (token, is_accepted) in [("right", true), ("wrong", false)] {
+            let _caller = connect(listener.local_addr().unwrap(), token, &handshake).unwrap();
+            assert_eq!(accept(&listener.accept().unwrap().0, "right").is_ok(), is_accepted);
         }
     }
 }

@@ -14,76 +14,78 @@ use ferl_protocol::{Collectives, Group, Pending};
 use ferl_worker::machine;
 use tch::Tensor;
 
-use crate::spawn;
-use crate::vitals::{Activity, Memory, Vitals};
-use crate::wire::{self, Order, Said};
+use super::heartbeat::{Activity, Heartbeat, Memory};
+use super::wire::{self, FromWorker, ToWorker};
+use crate::spawn_thread;
 
-pub const LONGEST_BEAT: Duration = Duration::from_millis(500);
+pub const MAX_HEARTBEAT_PERIOD: Duration = Duration::from_millis(500);
 
 /// The worker's end of its link, which all its threads share.
-pub struct Line {
+pub struct DriverLink {
     stream: TcpStream,
     sending: Mutex<()>,
-    pulse: Mutex<Pulse>,
+    status: Mutex<Status>,
 }
 
 /// What the computing thread tells the heartbeat.
 #[derive(Default, Clone, Copy)]
-struct Pulse {
+struct Status {
     activity: Activity,
     changes: u64,
-    exchanges: u64,
+    collectives: u64,
     gpu_memory: Option<u64>,
 }
 
-impl Line {
-    /// For the thread that will compute, whose progress the heartbeats tell of.
-    pub fn open(stream: TcpStream, deadline: Duration) -> Result<(Arc<Self>, Receiver<Order>)> {
-        give_up_after(&stream, 2 * deadline);
-        let line = Arc::new(Self { stream, sending: Mutex::default(), pulse: Mutex::default() });
-        let (orders, inbox) = mpsc::channel();
-        let (reading, beating) = (line.clone(), line.clone());
-        spawn("worker-reader", move || reading.take_orders(orders))?;
+impl DriverLink {
+    /// Call this on the thread that will compute, since the heartbeats report its progress.
+    pub fn open(stream: TcpStream, deadline: Duration) -> Result<(Arc<Self>, Receiver<ToWorker>)> {
+        set_user_timeout(&stream, 2 * deadline);
+        let link = Arc::new(Self { stream, sending: Mutex::default(), status: Mutex::default() });
+        let (messages, inbox) = mpsc::channel();
+        let (reading, beating) = (link.clone(), link.clone());
+        spawn_thread("worker-reader", move || reading.read_messages(messages))?;
         let transfers = fs::canonicalize("/proc/thread-self/io").unwrap_or_default();
-        spawn("worker-heart", move || beating.beat(LONGEST_BEAT.min(deadline / 4), &transfers))?;
-        Ok((line, inbox))
+        spawn_thread("heartbeat", move || {
+            beating.send_heartbeats(MAX_HEARTBEAT_PERIOD.min(deadline / 4), &transfers)
+        })?;
+        Ok((link, inbox))
     }
 
-    fn pulse(&self) -> MutexGuard<'_, Pulse> {
-        self.pulse.lock().expect("nothing panics under this lock")
+    fn status(&self) -> MutexGuard<'_, Status> {
+        self.status.lock().expect("nothing panics under this lock")
     }
 
     pub fn enter(&self, activity: Activity) {
-        let mut pulse = self.pulse();
-        (pulse.activity, pulse.changes) = (activity, pulse.changes + 1);
+        let mut status = self.status();
+        (status.activity, status.changes) = (activity, status.changes + 1);
     }
 
     pub fn note_gpu_memory(&self, bytes: Option<u64>) {
-        self.pulse().gpu_memory = bytes;
+        self.status().gpu_memory = bytes;
     }
 
     /// A write fails only when the link has, which ends the process.
-    pub fn say(&self, said: &Said) {
-        let frame = wire::encode(said);
+    pub fn send(&self, message: &FromWorker) {
+        let frame = wire::encode(message);
         let _turn = self.sending.lock();
         let _ = std::io::Write::write_all(&mut &self.stream, &frame);
     }
 
-    /// When the link closes, an idle worker gets a moment to put its things away. A busy one may be
-    /// waiting for a peer that has gone.
-    fn take_orders(&self, orders: Sender<Order>) {
+    /// When the link closes, an idle worker gets a moment to clean up. A busy one exits at once: it
+    /// may be waiting for a peer that has gone.
+    fn read_messages(&self, messages: Sender<ToWorker>) {
         let mut reader = BufReader::with_capacity(1 << 16, &self.stream);
         let error = loop {
             match wire::read(&mut reader) {
-                Ok(order) => drop(orders.send(order)),
+                Ok(message) => drop(messages.send(message)),
                 Err(error) => break error,
             }
         };
-        drop(orders);
+        drop(messages);
         let is_garbled = error.kind() == std::io::ErrorKind::InvalidData;
         if is_garbled {
             eprintln!("cannot read the driver's request: {error}");
-        } else if self.pulse().activity == Activity::Idle {
+        } else if self.status().activity == Activity::Idle {
             thread::sleep(Duration::from_secs(3));
         }
         // SAFETY: it runs no destructor, so no other thread sees anything half torn down.
@@ -91,24 +93,25 @@ impl Line {
     }
 
     /// The file `transfers` counts what the computing thread has read and written.
-    fn beat(&self, period: Duration, transfers: &Path) {
+    fn send_heartbeats(&self, period: Duration, transfers: &Path) {
         let (mut progress, mut moved_at) = (None, Instant::now());
         loop {
-            let Pulse { activity, changes, exchanges, gpu_memory } = *self.pulse();
+            let Status { activity, changes, collectives, gpu_memory } = *self.status();
             let memory = Memory {
                 resident: machine::resident_memory().unwrap_or(0),
                 peak: machine::peak_memory().unwrap_or(0),
                 free_on_host: machine::available_memory().unwrap_or(0),
                 on_gpu: gpu_memory,
             };
-            // Where the kernel keeps no such count, reading weights shows only in the memory.
+            // Where the kernel keeps no count of I/O, reading weights shows only in the memory.
             let loading = (fs::read(transfers).ok(), memory.peak >> 24);
             let now = Some((changes, ferl_kernels::operations(), loading));
             if now != progress {
                 (progress, moved_at) = (now, Instant::now());
             }
-            let still_for = moved_at.elapsed();
-            self.say(&Said::Beat(Vitals { activity, still_for, exchanges, memory }));
+            let stalled_for = moved_at.elapsed();
+            let heartbeat = Heartbeat { activity, stalled_for, collectives, memory };
+            self.send(&FromWorker::Heartbeat(heartbeat));
             thread::sleep(period);
         }
     }
@@ -116,7 +119,7 @@ impl Line {
 
 /// Breaks the link once heartbeats go unacknowledged for `limit`, so that a worker that is cut off
 /// ends itself. A driver that is only suspended keeps its workers, since its kernel still answers.
-fn give_up_after(stream: &TcpStream, limit: Duration) {
+fn set_user_timeout(stream: &TcpStream, limit: Duration) {
     let milliseconds = libc::c_int::try_from(limit.as_millis()).unwrap_or(libc::c_int::MAX);
     let (value, size) = ((&raw const milliseconds).cast(), size_of_val(&milliseconds) as _);
     // SAFETY: the descriptor is open, and `value` has `size` bytes.
@@ -126,34 +129,34 @@ fn give_up_after(stream: &TcpStream, limit: Duration) {
 }
 
 /// Collectives that show in the heartbeat.
-pub struct Watched {
+pub struct TrackedCollectives {
     pub inner: Box<dyn Collectives>,
-    pub line: Arc<Line>,
+    pub link: Arc<DriverLink>,
 }
 
-impl Watched {
-    fn watch(&self, pending: Result<Pending>) -> Result<Pending> {
-        let (pending, line) = (pending?, self.line.clone());
-        line.pulse().exchanges += 1;
+impl TrackedCollectives {
+    fn track(&self, pending: Result<Pending>) -> Result<Pending> {
+        let (pending, link) = (pending?, self.link.clone());
+        link.status().collectives += 1;
         Ok(Box::new(move || {
-            line.enter(Activity::Exchanging);
+            link.enter(Activity::InCollective);
             let outcome = pending();
-            line.enter(Activity::Computing);
+            link.enter(Activity::Computing);
             outcome
         }))
     }
 }
 
-impl Collectives for Watched {
+impl Collectives for TrackedCollectives {
     fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
-        self.watch(self.inner.all_reduce(group, values))
+        self.track(self.inner.all_reduce(group, values))
     }
 
     fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
-        self.watch(self.inner.all_gather(group, all, own))
+        self.track(self.inner.all_gather(group, all, own))
     }
 
     fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending> {
-        self.watch(self.inner.reduce_scatter(group, own, all))
+        self.track(self.inner.reduce_scatter(group, own, all))
     }
 }

@@ -8,44 +8,42 @@ use std::time::Duration;
 
 use ferl_base::Result;
 
-use crate::monitor::Event;
-use crate::{spawn, wire};
+use super::wire::{self, FromWorker};
+use crate::spawn_thread;
 
-pub struct Link {
+pub struct WorkerLink {
     stream: Arc<TcpStream>,
     frames: Sender<Arc<Vec<u8>>>,
 }
 
-impl Link {
-    /// Silence counts from the worker's first word, since it has torch to import before that.
+impl WorkerLink {
+    /// A thread passes each message to `on_message`, and last the error that broke the link. The
+    /// heartbeat deadline counts from the first message, since the worker imports torch before
+    /// that.
     pub fn open(
-        rank: usize,
         stream: TcpStream,
         heartbeat_deadline: Duration,
-        events: Sender<Event>,
+        on_message: impl Fn(io::Result<FromWorker>) + Send + 'static,
     ) -> Result<Self> {
         let (frames, queue) = mpsc::channel();
         let link = Self { stream: Arc::new(stream), frames };
         let stream = link.stream.clone();
-        spawn("link-writer", move || {
+        spawn_thread("link-writer", move || {
             // A write fails only when the link has, which the reader reports.
             let _ = queue.iter().try_for_each(|frame| (&*stream).write_all(&frame));
         })?;
         let stream = link.stream.clone();
-        spawn("link-reader", move || {
+        spawn_thread("link-reader", move || {
             let mut reader = BufReader::with_capacity(1 << 16, &*stream);
-            let mut hear = || {
-                let _ = events.send(Event::Said(rank, wire::read(&mut reader)?));
-                io::Result::Ok(())
-            };
-            let mut heard = hear().and_then(|()| stream.set_read_timeout(Some(heartbeat_deadline)));
-            let error = loop {
-                match heard {
-                    Ok(()) => heard = hear(),
-                    Err(error) => break error,
-                }
-            };
-            let _ = events.send(Event::Broken(rank, error));
+            let mut forward = || wire::read(&mut reader).map(|message| on_message(Ok(message)));
+            let mut outcome =
+                forward().and_then(|()| stream.set_read_timeout(Some(heartbeat_deadline)));
+            while outcome.is_ok() {
+                outcome = forward();
+            }
+            if let Err(error) = outcome {
+                on_message(Err(error));
+            }
         })?;
         Ok(link)
     }
@@ -55,12 +53,12 @@ impl Link {
     }
 
     /// Tells the worker to exit.
-    pub fn dismiss(&self) {
+    pub fn shut_down(&self) {
         let _ = self.stream.shutdown(Shutdown::Write);
     }
 }
 
-impl Drop for Link {
+impl Drop for WorkerLink {
     fn drop(&mut self) {
         let _ = self.stream.shutdown(Shutdown::Both);
     }
