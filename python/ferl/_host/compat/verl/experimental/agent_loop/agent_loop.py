@@ -152,7 +152,7 @@ class AgentLoopBase(abc.ABC):
     ) -> Merged:
         """Appends all that the template puts between the model's last turn and its next.
 
-        The driver has `Tokenizer::sequel` for this, but a loop may change its own tokenizer.
+        The driver has `Tokenizer::turn_suffix`, but a loop may change its own tokenizer.
         """
         added = updated_messages[len(previous_messages) :]
         before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAID}]
