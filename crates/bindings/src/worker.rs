@@ -9,8 +9,9 @@ use std::sync::Arc;
 use ferl_base::{Error, Result};
 use ferl_cluster::{Gpu, Torch};
 use ferl_plugins::{Launcher, PluginFiles};
-use ferl_protocol::{Collectives, Device, Group, Pending, WorkerSpec};
+use ferl_protocol::{Device, Group, WorkerSpec};
 use ferl_reward::builtin_scorers;
+use ferl_worker::{Collectives, Pending};
 use pyo3::prelude::*;
 use tch::{Kind, Tensor};
 

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use ferl_base::{Error, Result};
 use ferl_config::RewardSettings;
 use ferl_plugins::Launcher;
-use ferl_protocol::{Collectives, Device, Failure, WorkerSpec};
-use ferl_worker::LocalWorker;
+use ferl_protocol::{Device, Failure, WorkerSpec};
+use ferl_worker::{Collectives, LocalWorker};
 
 use crate::transport::driver_link::{DriverLink, MAX_HEARTBEAT_PERIOD, TrackedCollectives};
 use crate::transport::heartbeat::Activity;

@@ -1,34 +1,17 @@
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+//! Reads the config files of a model in Hugging Face's format.
+
+use std::path::Path;
 
 use ferl_base::{Error, Result};
-use serde::{Deserialize, Serialize};
+use ferl_params::GENERATION_FILE;
+use ferl_params::json::{self, Fields, Object};
+use ferl_params::peft::Base;
+use ferl_protocol::ModelFolder;
 use serde_json::Value;
 
-use crate::architecture::{Architecture, FIELDS};
-use crate::decoder::Output;
-use crate::json::{self, Fields, Object};
+use crate::config::FIELDS;
+use crate::families::Families;
 use crate::rope;
-use crate::tensor_file::TensorFiles;
-
-/// A model in Hugging Face's format, as far as its config files describe it.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ModelFolder {
-    pub path: PathBuf,
-    pub architecture: Architecture,
-    /// Every end-of-sequence id in `config.json` and `generation_config.json`.
-    pub eos_ids: Vec<u32>,
-    /// `config.json` with the overrides applied, which is what a checkpoint gets.
-    pub(crate) config: Object,
-    pub(crate) generation_config: Option<Object>,
-    /// Shared with its clones, so that a process reads the weights for it once.
-    #[serde(skip)]
-    pub(crate) checksum: Arc<OnceLock<u32>>,
-}
-
-pub(crate) const GENERATION_FILE: &str = "generation_config.json";
-pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
-pub(crate) const LM_HEAD: &str = "lm_head.weight";
 
 /// Fields that verl's users set for transformers' sake, and that change no result.
 const HARMLESS_OVERRIDES: [&str; 7] = [
@@ -41,28 +24,9 @@ const HARMLESS_OVERRIDES: [&str; 7] = [
     "pad_token_id",
 ];
 
-impl ModelFolder {
-    fn is_for(&self, task: &str) -> bool {
-        let classes = self.config.get("architectures");
-        classes.and_then(|classes| classes[0].as_str()).is_some_and(|class| class.ends_with(task))
-    }
-
-    /// Whether the model gives one score for a whole text, as a reward model does.
-    pub fn is_scorer(&self) -> bool {
-        let labels = self.config.get("id2label").and_then(Value::as_object).map(Object::len);
-        let labels =
-            labels.or(self.config.get("num_labels").and_then(Value::as_u64).map(|n| n as usize));
-        // With neither field, transformers assumes two labels.
-        self.is_for("ForSequenceClassification") && labels == Some(1)
-    }
-
-    /// A checkpoint of a critic has a value head, and any other model predicts tokens.
-    pub fn output(&self) -> Output {
-        if self.is_for("ForTokenClassification") { Output::Value } else { Output::Tokens }
-    }
-
+impl Families {
     /// Reads no weights. `overrides` replace fields of `config.json`.
-    pub fn open(path: &Path, overrides: &Object) -> Result<Self> {
+    pub fn open(self, path: &Path, overrides: &Object) -> Result<ModelFolder> {
         let config_path = path.join("config.json");
         if !config_path.exists() && path.is_dir() {
             let remedy = "name a folder in Hugging Face's format; in a checkpoint it is global_step_N/actor/huggingface";
@@ -71,20 +35,26 @@ impl ModelFolder {
         let (config, generation_path) = (json::read(&config_path)?, path.join(GENERATION_FILE));
         let generation_config =
             generation_path.exists().then(|| json::read(&generation_path)).transpose()?;
-        Self::new(path, config, generation_config, overrides)
+        self.describe(path, config, generation_config, overrides)
     }
 
-    pub(crate) fn new(
+    /// An adapter's recorded base with its weights in `path`, whatever the config files there say.
+    pub fn open_base(self, base: &Base, path: &Path, overrides: &Object) -> Result<ModelFolder> {
+        self.describe(path, base.config.clone(), base.generation_config.clone(), overrides)
+    }
+
+    fn describe(
+        self,
         path: &Path,
         mut config: Object,
         generation_config: Option<Object>,
         overrides: &Object,
-    ) -> Result<Self> {
+    ) -> Result<ModelFolder> {
         let (config_path, generation_path) = (path.join("config.json"), path.join(GENERATION_FILE));
         rope::normalise(&mut config);
         apply_overrides(&mut config, overrides.clone())?;
         let fields = Fields { path: &config_path, object: &config };
-        let architecture = Architecture::parse(fields)?;
+        let (spec, _) = self.build(fields)?;
 
         let mut eos_ids = declared_eos_ids(fields)?;
         if let Some(object) = &generation_config {
@@ -92,23 +62,8 @@ impl ModelFolder {
         }
         eos_ids.sort_unstable();
         eos_ids.dedup();
-        let (path, checksum) = (path.to_owned(), Arc::default());
-        Ok(Self { path, architecture, eos_ids, config, generation_config, checksum })
-    }
-
-    /// A CRC-32 of every weight in bf16, however they are sharded. The first call reads them all.
-    /// Adapters hold it, so it must never change.
-    pub fn checksum(&self) -> Result<u32> {
-        if let Some(&known) = self.checksum.get() {
-            return Ok(known);
-        }
-        let files = TensorFiles::of_model(&self.path)?;
-        // Writers differ in whether they store these, which follow from the rest.
-        let has_copied_head = self.architecture.tied_embeddings && files.contains(EMBEDDING);
-        let checksum = files.checksum(|name| {
-            !(name.ends_with("rotary_emb.inv_freq") || (has_copied_head && name == LM_HEAD))
-        })?;
-        Ok(*self.checksum.get_or_init(|| checksum))
+        let (path, checksum) = (path.to_owned(), Default::default());
+        Ok(ModelFolder { path, spec, eos_ids, config, generation_config, checksum })
     }
 }
 
@@ -166,7 +121,7 @@ mod tests {
             r#"{"eos_token_id": [7, 3, 1]}"#,
         )
         .unwrap();
-        ModelFolder::open(folder.path(), overrides.as_object().unwrap())
+        Families::NATIVE.open(folder.path(), overrides.as_object().unwrap())
     }
 
     #[test]
@@ -201,15 +156,22 @@ mod tests {
         let old = open(json!({"rope_theta": 500.0, "rope_scaling": yarn}), json!({})).unwrap();
         let new = json!({"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}});
         let overridden = open(new, json!({"rope_scaling": yarn})).unwrap();
-        assert_eq!(overridden.architecture, old.architecture);
-        assert_eq!(old.architecture.max_positions, 4 * 2048);
+        assert_eq!(overridden.spec, old.spec);
+        assert_eq!(old.spec.max_positions, 4 * 2048);
     }
 
     #[test]
     fn overriding_theta_keeps_the_scaling() {
         let rope = |theta| json!({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": theta}});
         let overridden = open(rope(500), json!({"rope_parameters": {"rope_theta": 900}})).unwrap();
-        assert_eq!(overridden.architecture, open(rope(900), json!({})).unwrap().architecture);
+        assert_eq!(overridden.spec, open(rope(900), json!({})).unwrap().spec);
+    }
+
+    #[test]
+    fn specs_differ_if_only_a_constant_does() {
+        let spec = |fields| open(fields, json!({})).unwrap().spec;
+        assert_ne!(spec(json!({"rope_theta": 500.0})), spec(json!({})));
+        assert_ne!(spec(json!({"rms_norm_eps": 1e-5})), spec(json!({})));
     }
 
     #[test]

@@ -4,18 +4,16 @@ use std::f64::consts::TAU;
 
 use ferl_base::Result;
 use ferl_kernels::Rotation;
-use serde::{Deserialize, Serialize};
+use ferl_params::json::{Fields, Object};
 use tch::{Kind, Tensor};
 
-use crate::json::{Fields, Object};
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub(crate) struct Rope {
     theta: f64,
     scaling: Scaling,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 enum Scaling {
     None,
     Linear { factor: f64 },

@@ -2,24 +2,33 @@
 //!
 //! They are plain values with no tensors in them, so a worker may be in this process or another.
 
+mod folder;
 mod learning;
 mod loading;
 mod memory;
+mod mesh;
+mod modules;
 mod sampling;
+mod spec;
 mod transport;
 
 use std::path::PathBuf;
 
 use ferl_base::{Error, Result};
-pub use ferl_model::{Collectives, Digest, Digests, Group, Layout, Pending, Place};
+pub use folder::ModelFolder;
 pub use learning::{Classifier, Optimiser, Score, Scores, Sequence, Update, Updated};
-pub use loading::{Device, Load, PassLimits, Precision, Role, SamplerLimits, Saved, WorkerSpec};
+pub use loading::{
+    Device, Digest, Digests, Load, PassLimits, Precision, Role, SamplerLimits, Saved, WorkerSpec,
+};
 pub use memory::{Offload, Parking, PeakMemory, PhaseBytes};
+pub use mesh::{Group, Layout, Place};
+pub use modules::{Lora, ModuleSpec, ParamKind, ParamSpec, Split};
 pub use sampling::{
     Alternatives, Completion, Drawn, Finish, Generate, Report, Sampler, SamplingParams,
     StreamingSampler, Token,
 };
 use serde::{Deserialize, Serialize};
+pub use spec::{AttentionSpec, BucketSpec, LM_HEAD, ModelSpec, ModuleId, Output, Width};
 pub use transport::{Answer, Failure, Progress, Transport};
 
 /// Holds models, and samples from, scores with and updates them.

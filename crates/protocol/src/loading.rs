@@ -1,11 +1,15 @@
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
 use ferl_base::Stream;
-use ferl_model::{Digests, Lora, Model, ModelFolder, Output, Peers, Place};
 use serde::{Deserialize, Serialize};
 
+use crate::folder::ModelFolder;
 use crate::memory::{Offload, PhaseBytes};
+use crate::mesh::Place;
+use crate::modules::{Lora, ParamSpec};
+use crate::spec::Output;
 
 /// Names one of a worker's models.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -142,16 +146,34 @@ pub struct Load {
 }
 
 impl Load {
-    /// The model that this describes, with no weights read.
-    pub fn model(&self) -> Model {
-        Model::new(&self.folder, self.output, self.lora.as_ref())
+    /// How many parameters the worker at `place` holds, and how many of them are trainable.
+    pub fn parameter_counts(&self, place: Place) -> (u64, u64) {
+        let all = self.count_by_bucket(place, |_| true).iter().sum();
+        (all, self.trainable_by_bucket(place).iter().sum())
     }
 
-    /// One worker's share of it.
-    pub fn model_among(&self, peers: Peers) -> Model {
-        Model::among(peers, &self.folder, self.output, self.lora.as_ref())
+    pub fn trainable_by_bucket(&self, place: Place) -> Vec<u64> {
+        self.count_by_bucket(place, |param| param.is_trainable(self.lora.is_some()))
+    }
+
+    fn count_by_bucket(&self, place: Place, counts: impl Fn(&ParamSpec) -> bool) -> Vec<u64> {
+        let buckets = self.folder.spec.modules_with_head(self.output).into_iter().map(|modules| {
+            let params = modules.iter().flat_map(|module| module.params(self.lora.as_ref()));
+            params.filter(&counts).map(|param| param.local_len(place) as u64).sum()
+        });
+        buckets.collect()
     }
 }
+
+/// What a checkpoint's manifest says of a file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Digest {
+    pub bytes: u64,
+    pub crc32: u32,
+}
+
+/// The tensor files that a worker wrote and made durable.
+pub type Digests = BTreeMap<PathBuf, Digest>;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Saved {

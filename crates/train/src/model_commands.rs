@@ -6,8 +6,7 @@ use std::path::Path;
 use ferl_base::{Error, IoContext, Problems, Result};
 use ferl_config::{Dtype, ModelSettings};
 use ferl_data::Tokenizer;
-use ferl_model::Output;
-use ferl_protocol::{Role, Score, Sequence};
+use ferl_protocol::{Output, Role, Score, Sequence};
 
 use crate::plan::{self, Hardware, HardwareHints, Located, Models, Workload};
 use crate::{Host, Summary};
@@ -55,7 +54,7 @@ pub fn log_probs(
     let settings = ModelSettings { path: model.into(), ..Default::default() };
     let mut models = Models::default();
     models.add(Role::Actor, "model", &settings, Output::Tokens, false, host)?;
-    let vocabulary = models.actor().folder.architecture.vocabulary;
+    let vocabulary = models.actor().folder.spec.vocabulary;
     check_sequences(&prompts, &responses, vocabulary, temperature)?;
 
     let longest = |part: &[Vec<u32>]| part.iter().map(Vec::len).max().unwrap_or(1);

@@ -5,8 +5,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, Problems, Result};
-use ferl_model::{Adapter, Base, ModelFolder, fingerprint};
-use ferl_protocol::Role;
+use ferl_params::peft::{self, Base};
+use ferl_params::{checksum, fingerprint};
+use ferl_protocol::{ModelFolder, Role};
 use ferl_runs::{Checkpoint, Fingerprints};
 use ferl_worker::weights_folder;
 use serde_json::Value;
@@ -34,7 +35,7 @@ impl Origin {
     /// The fingerprint of an actor's LoRA adapter, or 0 for a new adapter.
     fn adapter_fingerprint(&self) -> Option<u32> {
         (self.role == Role::Actor && self.has_adapter).then_some(())?;
-        self.adapter.as_deref().map_or(Some(0), Adapter::fingerprint)
+        self.adapter.as_deref().map_or(Some(0), peft::fingerprint)
     }
 }
 
@@ -77,7 +78,7 @@ fn mismatch(origin: &Origin, checkpoint: &Checkpoint) -> Result<Option<(String, 
         let began = checkpoint.origins.get(name).copied();
         now.is_some() && began.is_some() && now != began && now != fingerprint(&saved)
     };
-    let is_other_base = |base: Base| model.checksum().is_ok_and(|now| now != base.checksum);
+    let is_other_base = |base: Base| checksum(model).is_ok_and(|now| now != base.checksum);
     if is_foreign(role.name(), fingerprint(&model.path), fingerprint)
         || Base::of_adapter(&saved)?.is_some_and(is_other_base)
     {
@@ -85,9 +86,7 @@ fn mismatch(origin: &Origin, checkpoint: &Checkpoint) -> Result<Option<(String, 
             format!("{} holds other weights than {path} was trained from", model.path.display());
         return Ok(Some((format!("{key}.path"), cause)));
     }
-    if origin.is_reference
-        && is_foreign(ADAPTER, origin.adapter_fingerprint(), Adapter::fingerprint)
-    {
+    if origin.is_reference && is_foreign(ADAPTER, origin.adapter_fingerprint(), peft::fingerprint) {
         let cause =
             format!("the reference would not have the adapter that {path} was trained from");
         let subject = origin.adapter.as_ref().map(|adapter| adapter.display().to_string());

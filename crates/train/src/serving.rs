@@ -2,8 +2,7 @@
 
 use ferl_base::{Error, Result};
 use ferl_config::{Dtype, ModelSettings};
-use ferl_model::Output;
-use ferl_protocol::{Role, Worker};
+use ferl_protocol::{Output, Role, Worker};
 use ferl_serve::ServedModel;
 
 use crate::plan::{self, Hardware, HardwareHints, Models, SamplingLoad, Workload};
@@ -27,8 +26,8 @@ pub fn load_to_serve(
     let tokenizer = models.tokenizer(Role::Actor, None, &Default::default())?;
     let folder = &models.actor().folder;
     let stop_tokens = models.eos_ids(&tokenizer);
-    let vocabulary = folder.architecture.vocabulary;
-    let context = context.unwrap_or(folder.architecture.max_positions.min(USUAL_CONTEXT));
+    let vocabulary = folder.spec.vocabulary;
+    let context = context.unwrap_or(folder.spec.max_positions.min(USUAL_CONTEXT));
 
     let mut summary = Summary::default();
     models.describe(&mut summary);

@@ -1,7 +1,8 @@
 //! The memory that a GPU has free now, which other processes may have made less than was planned.
 
 use ferl_kernels::cuda::Gpu;
-use ferl_model::{Group, Model};
+use ferl_model::Model;
+use ferl_protocol::Group;
 
 use crate::memory::Footprint;
 
@@ -14,6 +15,6 @@ const USABLE: f64 = 0.9;
 pub fn beside_logits(model: &Model) -> Option<u64> {
     let own = Gpu::current(model.options().1)?.free_memory() as f64;
     let least = model.peers().exchange(Group::Tensor, &[own]).into_iter().fold(own, f64::min);
-    let logits = Footprint::of(model).logits(model.architecture(), usize::MAX);
+    let logits = Footprint::of(model).logits(model.spec(), usize::MAX);
     Some(((least * USABLE) as u64).saturating_sub(logits))
 }

@@ -14,5 +14,6 @@ mod phase;
 mod sampler;
 pub mod timing;
 
+pub use ferl_params::{Collectives, Pending};
 pub use loaded::{export, weights_folder};
 pub use local::LocalWorker;

@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, Purpose, Result, Stream};
 use ferl_kernels::cuda::Gpu;
-use ferl_model::{Adapter, Model, ModelFolder, Output, Peers, Placement};
+use ferl_model::{Adapter, Families, Model};
+use ferl_params::{Params, Peers, Placement};
 use ferl_protocol::{
-    Load, Offload, Parking, PassLimits, Precision, Role, Saved, Score, Scores, Update, Updated,
+    Load, ModelFolder, Offload, Output, Parking, PassLimits, Place, Precision, Role, Saved, Score,
+    Scores, Update, Updated,
 };
 use tch::{Device, Kind};
 
@@ -32,6 +34,7 @@ pub fn weights_folder(role_folder: &Path, has_adapter: bool) -> PathBuf {
 impl LoadedModel {
     pub fn load(
         mut load: Load,
+        families: Families,
         peers: Peers,
         placement: Placement,
         shared: Option<&mut Model>,
@@ -41,14 +44,15 @@ impl LoadedModel {
             Some(weights) => load.folder.path = weights,
             None => {}
         }
-        let mut model = load.model_among(peers);
+        let params = Params::new(&load.folder, load.output, load.lora.as_ref(), peers);
+        let mut model = Model { params, backbone: families.backbone(&load.folder)? };
         if let Some(shared) = shared {
-            model.share_frozen(shared);
+            model.params.share_frozen(&mut shared.params);
         }
         let gpu = Gpu::current(placement.device);
         gpu.iter().try_for_each(|gpu| gpu.verify(placement.kind, model.heads()))?;
         let offload = if gpu.is_some() { offload_on_gpu(&load) } else { Offload::NONE };
-        model.load(load.adapter.as_deref(), placement, load.trained, load.random)?;
+        model.params.load(load.adapter.as_deref(), placement, load.trained, load.random)?;
         let mut optimiser =
             load.trained.then(|| Adamw::new(&mut model, offload.moments != Parking::Never));
         let moments = optimiser.as_ref().map_or(&[][..], |optimiser| &optimiser.moments);
@@ -72,7 +76,7 @@ impl LoadedModel {
         optimiser.step(model, offloaded, update.optimiser, gradient_norm);
         // A CPU would have to page the gradients in again.
         if Gpu::current(model.options().1).is_some() {
-            model.free_gradients();
+            model.params.free_gradients();
         }
         if update.is_last {
             offloaded.start_downloads();
@@ -86,7 +90,7 @@ impl LoadedModel {
     pub fn copy_trained(&mut self, source: &mut Self) {
         self.offloaded.park(Parking::WhileSampling);
         source.offloaded.before_reading();
-        self.model.copy_trained(&mut source.model);
+        self.model.params.copy_trained(&mut source.model.params);
     }
 
     /// The optimiser steps that the weights have taken.
@@ -96,10 +100,10 @@ impl LoadedModel {
 
     pub fn save(&mut self, folder: &Path) -> Result<Saved> {
         self.offloaded.before_reading();
-        let weights = weights_folder(folder, self.model.has_adapter());
+        let weights = weights_folder(folder, self.model.params.has_adapter());
         // Both are tried before an error is returned, since the other workers go on to the
         // optimiser's collectives.
-        let model = self.model.save(&weights, Kind::Float, &self.base_model);
+        let model = self.model.params.save(&weights, Kind::Float, &self.base_model);
         let moments = self.optimiser.as_ref().map(|optimiser| optimiser.save(&self.model, folder));
         let mut digests = model?;
         digests.extend(moments.transpose()?.unwrap_or_default());
@@ -122,13 +126,14 @@ pub fn export(
     precision: Precision,
     to: &Path,
 ) -> Result<()> {
-    let mut model = Model::new(folder, output, adapter.map(|adapter| &adapter.lora));
+    let lora = adapter.map(|adapter| &adapter.lora);
+    let mut params = Params::new(folder, output, lora, Peers::unconnected(Place::ALONE));
     let adapter = adapter.map(|adapter| adapter.path.as_path());
-    model.check_files(adapter)?;
+    params.check_files(adapter)?;
     let kind = machine::kind(precision);
     let placement =
         Placement { device: Device::Cpu, kind: if adapter.is_some() { Kind::Float } else { kind } };
-    model.load(adapter, placement, false, Stream::new(0, Purpose::Initialisation))?;
-    model.merge_adapter();
-    model.save(to, kind, "").map(drop)
+    params.load(adapter, placement, false, Stream::new(0, Purpose::Initialisation))?;
+    params.merge_adapter();
+    params.save(to, kind, "").map(drop)
 }

@@ -4,9 +4,10 @@ use std::rc::Rc;
 
 use ferl_base::{Error, Result, is_out_of_memory, panic_text, trace};
 use ferl_kernels::cuda::Gpu;
-use ferl_model::{CollectiveFailed, Collectives, Group, Peers, Placement};
+use ferl_model::Families;
+use ferl_params::{CollectiveFailed, Collectives, Peers, Placement};
 use ferl_protocol::{
-    Failure, Load, Reply, Request, Role, Score, Scores, Update, Updated, Worker, WorkerSpec,
+    Failure, Group, Load, Reply, Request, Role, Score, Scores, Update, Updated, Worker, WorkerSpec,
 };
 
 use crate::loaded::LoadedModel;
@@ -20,6 +21,7 @@ use crate::sampler::{Padding, Sampler};
 pub struct LocalWorker {
     peers: Peers,
     placement: Placement,
+    families: Families,
     models: Models,
     sampler: Sampler,
     logits: Logits,
@@ -57,6 +59,11 @@ impl LocalWorker {
         Self::among(Peers::new(spec.place, machine::device(spec.device), collectives), spec)
     }
 
+    /// Builds backbones from these families in place of the native ones.
+    pub fn with_families(self, families: Families) -> Self {
+        Self { families, ..self }
+    }
+
     fn among(peers: Peers, spec: &WorkerSpec) -> Self {
         machine::prepare_process(spec.threads);
         let gpu = Gpu::open(machine::device(spec.device));
@@ -67,6 +74,7 @@ impl LocalWorker {
                 device: machine::device(spec.device),
                 kind: machine::kind(spec.precision),
             },
+            families: Families::NATIVE,
             models: Models::default(),
             sampler: Sampler::new(spec.sampler),
             logits: Logits::default(),
@@ -179,6 +187,7 @@ impl LocalWorker {
         let shared = load.shares_with.map(|other| self.models.get(other)).transpose()?;
         let loaded = LoadedModel::load(
             load,
+            self.families,
             self.peers.clone(),
             self.placement,
             shared.map(|loaded| &mut loaded.model),

@@ -21,7 +21,7 @@ impl Logits {
 
     /// The buffer, grown to hold `rows` if it did not. Up to that size, calls reuse its address.
     pub fn reserve(&mut self, model: &Model, rows: usize) -> &Tensor {
-        let len = rows * model.own_outputs().len();
+        let len = rows * model.params.local_outputs().len();
         self.0.take_if(|buffer| buffer.numel() < len);
         let options = (Kind::Float, model.options().1);
         self.0.get_or_insert_with(|| ferl_tensor::empty([len as i64], options))
@@ -29,7 +29,7 @@ impl Logits {
 
     /// This worker's f32 logits [T, own outputs] of `hidden` [T, D], valid until the next call.
     pub fn of(&mut self, model: &Model, hidden: &Tensor) -> Tensor {
-        let (rows, width) = (hidden.size()[0], model.own_outputs().len() as i64);
+        let (rows, width) = (hidden.size()[0], model.params.local_outputs().len() as i64);
         let buffer = self.reserve(model, rows as usize);
         let mut logits = buffer.narrow(0, 0, rows * width).view([rows, width]);
         model.head(hidden, &mut logits);

@@ -2,8 +2,10 @@
 
 use ferl_kernels::BLOCK_TOKENS;
 use ferl_kernels::cuda::Gpu;
-use ferl_model::{Architecture, Model, Peers};
-use ferl_protocol::{Layout, Load, Place, Precision, SamplerLimits};
+use ferl_model::Model;
+use ferl_protocol::{
+    BucketSpec, Layout, Load, ModelSpec, Place, Precision, SamplerLimits, Split, Width,
+};
 use tch::Kind;
 
 use crate::logits::Logits;
@@ -70,23 +72,20 @@ impl Footprint {
         Self { precision, layout: model.peers().place.layout, is_gpu }
     }
 
-    fn share(self, load: &Load) -> Model {
-        load.model_among(Peers::unconnected(Place { layout: self.layout, rank: 0 }))
-    }
-
     /// All the sizes that the memory planner reads of a model.
     pub fn sizes(self, load: &Load) -> ModelSizes {
-        let (architecture, mut share) = (&load.folder.architecture, self.share(load));
-        let (all, trainable) = share.weight_counts();
+        let (spec, place) = (&load.folder.spec, Place { layout: self.layout, rank: 0 });
+        let (all, trainable) = load.parameter_counts(place);
         let own = match (load.shares_with, &load.lora) {
             (None, _) => all,
             (Some(_), Some(_)) => trainable,
             (Some(_), None) => 0,
         };
-        let buckets = if load.trained { share.trainable_by_stage() } else { Vec::new() };
+        let buckets = if load.trained { load.trainable_by_bucket(place) } else { Vec::new() };
         let f32_shard = |weights: u64| 4 * weights.div_ceil(self.layout.data as u64);
         let trained: u64 = buckets.iter().sum();
-        let query_width = architecture.heads_of_each(self.layout.tensor).query_width();
+        let query_width =
+            spec.attention.query_heads / self.layout.tensor * spec.attention.head_width;
         ModelSizes {
             weights: own * self.precision.bytes(),
             masters: if self.precision == Precision::Float32 { 0 } else { f32_shard(trained) },
@@ -95,26 +94,26 @@ impl Footprint {
             largest_bucket: f32_shard(buckets.iter().copied().max().unwrap_or(0)),
             whole_gradient: 4 * trained,
             in_transit: self.in_transit(&buckets),
-            forward_per_token: self.forward_per_token(architecture),
-            training_per_token: self.training_per_token(architecture, false),
-            recomputing_per_token: self.training_per_token(architecture, true),
-            kv_block: self.kv_block(architecture),
-            kv_per_token: self.kv_block(architecture) / BLOCK_TOKENS as u64,
+            forward_per_token: self.forward_per_token(spec),
+            training_per_token: self.training_per_token(spec, false),
+            recomputing_per_token: self.training_per_token(spec, true),
+            kv_block: self.kv_block(spec),
+            kv_per_token: self.kv_block(spec) / BLOCK_TOKENS as u64,
             read_per_pass: all * self.precision.bytes(),
-            all_reduced_per_token: self.all_reduced_per_token(architecture),
+            all_reduced_per_token: self.all_reduced_per_token(spec),
             flops_per_token: 2 * all,
-            flops_per_key: (4 * architecture.layers * query_width) as u64,
-            layers: architecture.layers,
-            max_positions: architecture.max_positions,
+            flops_per_key: (4 * spec.layers() * query_width) as u64,
+            layers: spec.layers(),
+            max_positions: spec.max_positions,
         }
     }
 
     /// The activations of the sampler's largest pass, doubled for GEMM scratch and fragmentation.
     /// On a GPU, decoding's CUDA graphs keep the memory of one more pass beside it.
-    pub fn sampler_pass(self, architecture: &Architecture, limits: SamplerLimits) -> u64 {
+    pub fn sampler_pass(self, spec: &ModelSpec, limits: SamplerLimits) -> u64 {
         let rows = limits.max_sequences.saturating_mul(1 + usize::from(self.is_gpu));
         let tokens = limits.max_prefill_tokens.saturating_add(rows);
-        (tokens as u64).saturating_mul(2 * self.forward_per_token(architecture))
+        (tokens as u64).saturating_mul(2 * self.forward_per_token(spec))
     }
 
     /// Gradients on their way to other replicas: those of the embedding, the head and two blocks,
@@ -128,55 +127,52 @@ impl Footprint {
         }
     }
 
-    /// A layer has two all-reduces, and in a ring of N each worker sends 2 (N - 1) / N of a tensor.
-    fn all_reduced_per_token(self, architecture: &Architecture) -> u64 {
-        let (values, workers) = (2 * architecture.layers * architecture.hidden, self.layout.tensor);
+    /// Each row-parallel layer's output is all-reduced. In a ring of N workers, each sends
+    /// 2 (N - 1) / N of a tensor.
+    fn all_reduced_per_token(self, spec: &ModelSpec) -> u64 {
+        let row_parallel = spec.weights().filter(|weight| weight.split == Split::Columns);
+        let values: usize = row_parallel.map(|weight| weight.parts[0].1).sum();
+        let workers = self.layout.tensor;
         (2 * values * (workers - 1) / workers) as u64 * self.precision.bytes()
     }
 
     /// Activations for each token of a forward pass, in which only one block's exist at a time.
-    pub fn forward_per_token(self, architecture: &Architecture) -> u64 {
-        let at_work = 2 * architecture.hidden + self.feed_forward(architecture);
-        (self.block_values(architecture) + at_work) as u64 * self.precision.bytes()
+    pub fn forward_per_token(self, spec: &ModelSpec) -> u64 {
+        let of_layer =
+            |layer: &BucketSpec| self.values(&layer.saved) + self.values(&layer.transient);
+        spec.buckets.iter().map(of_layer).max().unwrap_or(0) as u64 * self.precision.bytes()
     }
 
     /// Activations for each token of a forward and backward pass.
-    pub fn training_per_token(self, architecture: &Architecture, recompute: bool) -> u64 {
-        let saved = if recompute { architecture.hidden } else { self.block_values(architecture) };
-        // The block at work also has its gradients, and the allocator some gaps.
-        (saved * architecture.layers) as u64 * self.precision.bytes()
-            + 3 * self.forward_per_token(architecture)
-    }
-
-    fn feed_forward(self, architecture: &Architecture) -> usize {
-        architecture.feed_forward.div_ceil(self.layout.tensor)
-    }
-
-    fn block_values(self, architecture: &Architecture) -> usize {
-        let heads = architecture.heads_of_each(self.layout.tensor);
-        let normalised = if architecture.normalises_queries_and_keys() {
-            heads.query_width() + heads.key_value_width()
-        } else {
-            0
+    pub fn training_per_token(self, spec: &ModelSpec, recompute: bool) -> u64 {
+        let saved = match recompute {
+            true => spec.hidden * spec.layers(),
+            false => spec.buckets.iter().map(|layer| self.values(&layer.saved)).sum(),
         };
-        2 * architecture.hidden
-            + heads.qkv_width()
-            + normalised
-            + heads.query_width()
-            + 2 * self.feed_forward(architecture)
+        // The block at work also has its gradients, and the allocator some gaps.
+        saved as u64 * self.precision.bytes() + 3 * self.forward_per_token(spec)
+    }
+
+    /// The values that this worker holds of these activations, for each token.
+    fn values(self, activations: &[Width]) -> usize {
+        let local = |width: &Width| match *width {
+            Width::Replicated(values) => values,
+            Width::Partitioned(values) => values.div_ceil(self.layout.tensor),
+        };
+        activations.iter().map(local).sum()
     }
 
     /// One chunk of this worker's logits, and the `sampled` rows that a replica gathers and joins.
-    pub fn logits(self, architecture: &Architecture, sampled: usize) -> u64 {
-        let (vocabulary, workers) = (architecture.vocabulary, self.layout.tensor);
+    pub fn logits(self, spec: &ModelSpec, sampled: usize) -> u64 {
+        let (vocabulary, workers) = (spec.vocabulary, self.layout.tensor);
         let rows = Logits::rows_on(self.is_gpu, vocabulary);
         let gathered = if workers > 1 { 2 * rows.min(sampled) * vocabulary } else { 0 };
         4 * (rows * vocabulary.div_ceil(workers) + gathered) as u64
     }
 
-    pub fn kv_block(self, architecture: &Architecture) -> u64 {
-        let width = architecture.heads_of_each(self.layout.tensor).key_value_width();
-        (2 * architecture.layers * width * BLOCK_TOKENS) as u64 * self.precision.bytes()
+    pub fn kv_block(self, spec: &ModelSpec) -> u64 {
+        let width = spec.attention.kv_heads / self.layout.tensor * spec.attention.head_width;
+        (2 * spec.layers() * width * BLOCK_TOKENS) as u64 * self.precision.bytes()
     }
 }
 

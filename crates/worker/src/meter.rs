@@ -5,7 +5,7 @@ use std::path::Path;
 use ferl_base::Result;
 use ferl_base::trace::{self, Trace};
 use ferl_kernels::{operations, peak};
-use ferl_model::Placement;
+use ferl_params::Placement;
 use tch::Device;
 
 /// A CPU's peak is the best of this many readings, since other tenants may slow any one of them.

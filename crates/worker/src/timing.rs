@@ -7,8 +7,9 @@ use std::time::Instant;
 use ferl_base::{Error, Purpose, Result, Stream};
 use ferl_kernels::cuda::Gpu;
 use ferl_kernels::{BLOCK_TOKENS, Heads, KvBlocks, PagedPass, Span};
-use ferl_model::{Model, ModelFolder, Output, Placement};
-use ferl_protocol::{Generate, Report, SamplerLimits, SamplingParams};
+use ferl_model::{Families, Model};
+use ferl_params::{Params, Peers, Placement};
+use ferl_protocol::{Generate, Output, Place, Report, SamplerLimits, SamplingParams};
 use tch::{Device, Kind, Tensor};
 
 use crate::logits::Logits;
@@ -35,10 +36,11 @@ pub fn decode_pass(
     batch: Batch,
     passes: usize,
 ) -> Result<f64> {
-    let folder = ModelFolder::open(folder, &Default::default())?;
-    let mut model = Model::new(&folder, Output::Tokens, None);
+    let folder = Families::NATIVE.open(folder, &Default::default())?;
+    let params = Params::new(&folder, Output::Tokens, None, Peers::unconnected(Place::ALONE));
+    let mut model = Model { params, backbone: Families::NATIVE.backbone(&folder)? };
     gpu.verify(Kind::BFloat16, model.heads())?;
-    model.randomise(Placement { device, kind: Kind::BFloat16 });
+    model.params.randomise(Placement { device, kind: Kind::BFloat16 });
 
     let max_tokens = passes + 2 * UNTIMED_PASSES;
     let mut sampler = Sampler::new(SamplerLimits {

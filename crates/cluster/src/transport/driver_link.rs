@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use ferl_base::Result;
-use ferl_protocol::{Collectives, Group, Pending};
-use ferl_worker::machine;
+use ferl_protocol::Group;
+use ferl_worker::{Collectives, Pending, machine};
 use tch::Tensor;
 
 use super::heartbeat::{Activity, Heartbeat, Memory};

@@ -5,8 +5,8 @@ mod trained_on;
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
-use ferl_model::{Adapter, ModelFolder, Output};
-use ferl_protocol::Role;
+use ferl_model::{Adapter, Families};
+use ferl_protocol::{ModelFolder, Output, Role};
 use ferl_runs::latest_in;
 use ferl_worker::weights_folder;
 use serde_json::{Map, Value};
@@ -36,7 +36,7 @@ impl Located {
     ) -> Result<Self> {
         let path = weights_in(&folder_of(name, key, host)?);
         if !Adapter::is_in(&path) {
-            return Self::whole(name, &path, ModelFolder::open(&path, overrides)?);
+            return Self::whole(name, &path, Families::NATIVE.open(&path, overrides)?);
         }
         if base_model.is_none() && path.join("config.json").exists() {
             return Err(both_in_one_folder(&path));
@@ -103,7 +103,7 @@ impl Located {
         }
         let folder = match &trained_on {
             Some(trained_on) => trained_on.open(path, overrides)?,
-            None => ModelFolder::open(path, overrides)?,
+            None => Families::NATIVE.open(path, overrides)?,
         };
         let mut located = Self::whole(name, path, folder)?;
         if adapter.path.join("tokenizer.json").exists() {

@@ -8,8 +8,12 @@ use ferl_base::{Error, Problems, Purpose, Result, Stream};
 use ferl_cluster::Needed;
 use ferl_config::{ModelSettings, Modules};
 use ferl_data::Tokenizer;
-use ferl_model::{Adapter, Base, Lora, ModelFolder, Output};
-use ferl_protocol::{Load, Offload, Parking, PassLimits, Role, Worker, WorkerSpec};
+use ferl_model::{Adapter, Families, lora_targets};
+use ferl_params::peft::Base;
+use ferl_params::{Params, Peers};
+use ferl_protocol::{
+    Load, Lora, Offload, Output, Parking, PassLimits, Place, Role, Worker, WorkerSpec,
+};
 use ferl_runs::Checkpoint;
 use ferl_worker::{LocalWorker, weights_folder};
 use serde_json::{Map, Value, json};
@@ -177,14 +181,13 @@ impl Models {
                 && match &load.lora {
                     Some(lora) => {
                         let base = Base::of_adapter(&weights)?;
-                        let base = base.map(|base| base.open(&weights, &Map::new())).transpose()?;
+                        let base = base
+                            .map(|base| Families::NATIVE.open_base(&base, &weights, &Map::new()))
+                            .transpose()?;
                         Adapter::open(&weights)?.lora == *lora
-                            && base.is_none_or(|base| base.architecture == load.folder.architecture)
+                            && base.is_none_or(|base| base.spec == load.folder.spec)
                     }
-                    None => {
-                        ModelFolder::open(&weights, &Map::new())?.architecture
-                            == load.folder.architecture
-                    }
+                    None => Families::NATIVE.open(&weights, &Map::new())?.spec == load.folder.spec,
                 };
             if !is_alike {
                 return Err(mismatch(format!(
@@ -253,10 +256,9 @@ impl Models {
         let mut tokenizer = Tokenizer::load(&owner.tokenizer_folder, template, kwargs)?;
         let needed = needed_embeddings(&tokenizer);
         for Planned { load, key, .. } in self.planned.iter().filter(is_reader) {
-            let vocabulary = load.folder.architecture.vocabulary;
+            let vocabulary = load.folder.spec.vocabulary;
             let is_critic = load.role == Role::Critic;
-            let ids =
-                needed.max(if is_critic { owner.load.folder.architecture.vocabulary } else { 0 });
+            let ids = needed.max(if is_critic { owner.load.folder.spec.vocabulary } else { 0 });
             if ids > vocabulary {
                 return Err(Error::new(
                     path_key(load.role, key),
@@ -267,13 +269,13 @@ impl Models {
                 ));
             }
         }
-        tokenizer.limit_to(owner.load.folder.architecture.vocabulary);
+        tokenizer.limit_to(owner.load.folder.spec.vocabulary);
         if role == Role::Actor {
             let Load { folder, padding_ids, .. } = &mut self.planned[0].load;
             // A vocabulary may have gaps, so these need not be the last ids.
             let is_padding =
                 |id: &u32| tokenizer.piece(*id).is_none() && !folder.eos_ids.contains(id);
-            *padding_ids = (0..folder.architecture.vocabulary as u32).filter(is_padding).collect();
+            *padding_ids = (0..folder.spec.vocabulary as u32).filter(is_padding).collect();
         }
         Ok(tokenizer)
     }
@@ -289,11 +291,11 @@ impl Models {
 
     pub fn describe(&self, summary: &mut Summary) {
         for Planned { load, notes, .. } in &self.planned {
-            let (all, trainable) = load.model().weight_counts();
+            let (all, trainable) = load.parameter_counts(Place::ALONE);
             let mut line = format!(
                 "{} ({}, {} weights)",
                 load.base_model,
-                load.folder.architecture.family(),
+                load.folder.spec.family,
                 short_count(all)
             );
             if let Some(lora) = &load.lora {
@@ -319,14 +321,16 @@ impl Models {
         let loads =
             self.planned.iter().map(|planned| &planned.load).filter(|load| load.role == role);
         let bytes = |load: &Load| {
-            let (_, saved) = load.model().weight_counts();
+            let (_, saved) = load.parameter_counts(Place::ALONE);
             saved * if load.trained { 12 } else { 4 }
         };
         loads.map(bytes).sum()
     }
 
     fn check_files(load: &Load) -> Result<()> {
-        load.model().check_files(load.adapter.as_deref())
+        let peers = Peers::unconnected(Place::ALONE);
+        Params::new(&load.folder, load.output, load.lora.as_ref(), peers)
+            .check_files(load.adapter.as_deref())
     }
 
     /// For a dry run, which downloads no weights and can plan from a config alone.
@@ -408,9 +412,7 @@ fn path_key(role: Role, section: &str) -> String {
 fn notes(located: &Located, overrides: &Map<String, Value>, trained: bool) -> Vec<String> {
     let Located { folder, adapter: Some(adapter), .. } = located else { return Vec::new() };
     let (mut notes, path) = (Vec::new(), adapter.path.display());
-    if ModelFolder::open(&folder.path, overrides)
-        .is_ok_and(|own| own.architecture != folder.architecture)
-    {
+    if Families::NATIVE.open(&folder.path, overrides).is_ok_and(|own| own.spec != folder.spec) {
         notes.push(format!("{path} brings the config that it was trained with, which differs from its base's config.json"));
     }
     if trained && adapter.dropout > 0.0 {
@@ -443,10 +445,10 @@ fn choose_lora(key: &str, settings: &ModelSettings, located: &Located) -> Result
         return Ok(None);
     }
     let select = |modules: &Modules, name: &str| match modules {
-        Modules::AllLinear => Ok(Lora::all_linear()),
-        Modules::Names(names) => Lora::named(names, &format!("{key}.{name}")),
+        Modules::AllLinear => Ok(lora_targets::all_linear()),
+        Modules::Names(names) => lora_targets::named(names, &format!("{key}.{name}")),
         Modules::Pattern(pattern) => {
-            Lora::matching(pattern, located.folder.architecture.layers, &format!("{key}.{name}"))
+            lora_targets::matching(pattern, located.folder.spec.layers(), &format!("{key}.{name}"))
         }
     };
     let excluded = settings

@@ -194,7 +194,7 @@ impl Placer<'_> {
     ) -> Result<WorkerSpec> {
         let WorkerSettings { sizes, hints, .. } = self.settings;
         let planned = &self.models.planned;
-        let splits_over = |n| planned.iter().all(|it| it.load.folder.architecture.splits_over(n));
+        let splits_over = |n| planned.iter().all(|it| it.load.folder.spec.splits_over(n));
         let layouts = layouts(shape, splits_over);
         let mut hardware = Hardware::new(hints, machine, device, shape, sizes.nearest(&layouts));
         let splits = (!hardware.sizes_as_given && layouts.len() > 1)

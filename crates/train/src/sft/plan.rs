@@ -6,8 +6,7 @@ use std::sync::Arc;
 use ferl_base::{Problems, Result, count};
 use ferl_config::{Period, Resolved, SftSettings};
 use ferl_data::{ExampleSet, Row, Scan, Tokenizer};
-use ferl_model::Output;
-use ferl_protocol::{Role, WorkerSpec};
+use ferl_protocol::{Output, Role, WorkerSpec};
 use ferl_runs::{
     Checkpoint, Cursor, ResumeSettings, RunSpec, Schedule, TRAINING_DATA, VALIDATION_DATA,
     find_resume,

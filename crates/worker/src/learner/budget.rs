@@ -5,8 +5,8 @@ use std::panic::resume_unwind;
 
 use ferl_base::count;
 use ferl_kernels::cuda::Gpu;
-use ferl_model::{Group, Model};
-use ferl_protocol::{PassLimits, Sequence};
+use ferl_model::Model;
+use ferl_protocol::{Group, PassLimits, Sequence};
 
 use super::pack::{Pack, groups, packs, rows_of_group};
 use crate::free_memory;
@@ -15,7 +15,7 @@ use crate::oom::OutOfMemory;
 
 /// The limits of a scoring micro-batch.
 pub fn for_scoring(model: &Model, limits: PassLimits) -> PassLimits {
-    let per_token = Footprint::of(model).forward_per_token(model.architecture());
+    let per_token = Footprint::of(model).forward_per_token(model.spec());
     within(limits, usable_bytes(model, limits) / per_token)
 }
 
@@ -26,7 +26,7 @@ pub fn for_training(
     sequences: &[&Sequence],
 ) -> (PassLimits, bool) {
     let (bytes, footprint) = (usable_bytes(model, limits), Footprint::of(model));
-    let tokens = |recompute| bytes / footprint.training_per_token(model.architecture(), recompute);
+    let tokens = |recompute| bytes / footprint.training_per_token(model.spec(), recompute);
     least_work(limits, sequences, tokens)
 }
 
@@ -91,7 +91,7 @@ impl OutOfMemory {
 
 #[cfg(test)]
 mod tests {
-    use ferl_model::ModelFolder;
+    use ferl_model::Families;
     use ferl_protocol::{Layout, Precision};
     use serde_json::json;
 
@@ -105,16 +105,15 @@ mod tests {
         });
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-        let architecture =
-            ModelFolder::open(folder.path(), &Default::default()).unwrap().architecture;
+        let spec = Families::NATIVE.open(folder.path(), &Default::default()).unwrap().spec;
         let footprint =
             Footprint { precision: Precision::Float32, layout: Layout::SINGLE, is_gpu: false };
-        let bytes = 10_000 * footprint.training_per_token(&architecture, false);
+        let bytes = 10_000 * footprint.training_per_token(&spec, false);
         let passes = |prompt: usize, response: usize, recompute| {
             let sample = |n| Sequence::new(vec![0; prompt].into(), vec![n; response].into());
             let owned = Vec::from_iter((1..=8).map(sample));
             let sequences = Vec::from_iter(&owned);
-            let tokens = |recompute| bytes / footprint.training_per_token(&architecture, recompute);
+            let tokens = |recompute| bytes / footprint.training_per_token(&spec, recompute);
             let limits = PassLimits { recompute, ..PassLimits::NONE };
             let (limits, recompute) = least_work(limits, &sequences, tokens);
             (packs(&sequences, limits).count(), recompute)

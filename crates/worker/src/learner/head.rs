@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use ferl_kernels::TokenGradient;
-use ferl_model::{Model, Output};
-use ferl_protocol::Scores;
+use ferl_model::Model;
+use ferl_protocol::{Output, Scores};
 use tch::Tensor;
 
 use super::softmax::Softmax;
@@ -40,7 +40,7 @@ impl HeadPass {
         let (mut softmaxes, mut scores, mut last_logits) = (Vec::new(), Scores::default(), None);
         for rows in chunks(model, targets.len()) {
             let logits = last_logits.insert(buffer.of(model, &rows_of(&hidden, &rows)));
-            if model.output() == Output::Tokens {
+            if model.params.output == Output::Tokens {
                 softmaxes.push(Softmax::new(model, logits, &targets[rows], temperature));
             } else {
                 scores.values.extend(Vec::<f32>::try_from(logits.view(-1)).expect("f32 values"));

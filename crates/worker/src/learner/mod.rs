@@ -10,9 +10,9 @@ use std::ops::Range;
 
 use ferl_algo::{Objective, Output, Tally, Target};
 use ferl_base::Result;
-use ferl_kernels::{PackedPass, TokenGradient};
-use ferl_model::{Group, Model};
-use ferl_protocol::{PassLimits, Score, Scores, Sequence, Update};
+use ferl_kernels::{PackedPass, Qkv, TokenGradient};
+use ferl_model::{Mixer, Model};
+use ferl_protocol::{Group, PassLimits, Score, Scores, Sequence, Update};
 use tch::Tensor;
 
 use self::head::{HeadPass, rows_of};
@@ -58,6 +58,19 @@ fn without_trailing(pad: u32, text: &Sequence) -> Sequence {
     Sequence { prompt: text.prompt[..=last].into(), ..text.clone() }
 }
 
+/// Has each layer's parked weights arrive while the layer before it computes.
+struct Prefetching<'a> {
+    mixer: PackedPass<'a>,
+    offloaded: &'a mut Offloaded,
+}
+
+impl Mixer for Prefetching<'_> {
+    fn attend(&mut self, layer: usize, qkv: Qkv) -> Tensor {
+        self.offloaded.before_layer(layer + 1);
+        Mixer::attend(&mut self.mixer, layer, qkv)
+    }
+}
+
 fn score_pack(
     model: &Model,
     offloaded: &mut Offloaded,
@@ -66,12 +79,9 @@ fn score_pack(
     temperature: f32,
 ) -> Vec<Scores> {
     let attention = PackedPass::new(model.heads(), &pack.segments, model.options());
-    let input = model.upload(&pack.input);
+    let input = pack.input.upload(model.options().1);
     offloaded.before_layer(0);
-    let hidden = model.forward(&input, |layer, qkv| {
-        offloaded.before_layer(layer + 1);
-        attention.attend(qkv).0
-    });
+    let hidden = model.forward(&input, &mut Prefetching { mixer: attention, offloaded });
     let all = HeadPass::forward(model, logits, hidden, &pack.targets, temperature).scores;
     let scores = pack.responses.iter().map(|rows| {
         let part = |values: &[f32]| values.get(rows.clone()).unwrap_or_default().to_vec();
@@ -96,11 +106,11 @@ pub fn accumulate(
     update: &Update,
 ) -> Result<(Tally, f64)> {
     offloaded.before_update();
-    model.begin_gradients();
+    model.params.begin_gradients();
     loop {
         match try_to_accumulate(model, offloaded, logits, limits, update)? {
-            Some(tally) => return Ok((tally, model.finish_gradients())),
-            None => model.discard_gradients(),
+            Some(tally) => return Ok((tally, model.params.finish_gradients())),
+            None => model.params.discard_gradients(),
         }
     }
 }
@@ -136,7 +146,7 @@ fn try_to_accumulate(
             Ok(learned) => learned?,
             Err(oom) => {
                 oom.lower_limits(model, &pack, limits, !recompute);
-                model.skip_backward();
+                model.params.skip_backward();
                 agree(model, Next::Restart);
                 return Ok(None);
             }
@@ -145,7 +155,7 @@ fn try_to_accumulate(
     loop {
         match agree(model, Next::Finish) {
             Next::Finish => return Ok(Some(tally)),
-            Next::Pass => model.skip_backward(),
+            Next::Pass => model.params.skip_backward(),
             Next::Restart => return Ok(None),
         }
     }

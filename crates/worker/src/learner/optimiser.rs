@@ -3,8 +3,8 @@ use std::path::Path;
 
 use ferl_base::{Error, IoContext, Result};
 use ferl_kernels::{AdamwStep, adamw};
-use ferl_model::{Digests, Model};
-use ferl_protocol::Optimiser;
+use ferl_model::Model;
+use ferl_protocol::{Digests, Optimiser};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
@@ -36,7 +36,7 @@ impl Adamw {
             }
             false => ferl_tensor::untouched_zeros(master.numel(), (Kind::Float, master.device())),
         };
-        let moments = model.buckets().map(|bucket| [(); 2].map(|()| zeros(&bucket.master)));
+        let moments = model.params.buckets().map(|bucket| [(); 2].map(|()| zeros(&bucket.master)));
         Self { moments: moments.collect(), state: State::default() }
     }
 
@@ -59,7 +59,7 @@ impl Adamw {
         norm: f64,
     ) {
         if !norm.is_finite() {
-            return model.discard_gradients();
+            return model.params.discard_gradients();
         }
         self.state.steps += 1;
         let step = AdamwStep {
@@ -70,7 +70,7 @@ impl Adamw {
             number: self.state.steps,
             gradient_scale: (settings.max_gradient_norm / (norm + 1e-6)).min(1.0),
         };
-        offloaded.step_each(model.buckets().zip(&mut self.moments), |(bucket, moments)| {
+        offloaded.step_each(model.params.buckets().zip(&mut self.moments), |(bucket, moments)| {
             adamw(&mut bucket.master, &mut bucket.gradient, moments, &step);
             bucket.refresh();
         });
@@ -78,8 +78,8 @@ impl Adamw {
 
     pub fn save(&self, model: &Model, folder: &Path) -> Result<Digests> {
         let digests =
-            model.save_state(&folder.join(MOMENTS_FILE), MOMENT_SUFFIXES, &self.moments)?;
-        if model.writes_files() {
+            model.params.save_state(&folder.join(MOMENTS_FILE), MOMENT_SUFFIXES, &self.moments)?;
+        if model.params.writes_files() {
             let path = folder.join(STATE_FILE);
             fs::write(&path, serde_json::json!(self.state).to_string())
                 .at(&path, "write the optimiser's state")?;
@@ -93,6 +93,6 @@ impl Adamw {
         self.state = serde_json::from_slice(&state).map_err(|error| {
             Error::new(path.display(), error.to_string(), "resume from an earlier checkpoint")
         })?;
-        model.load_state(&folder.join(MOMENTS_FILE), MOMENT_SUFFIXES, &mut self.moments)
+        model.params.load_state(&folder.join(MOMENTS_FILE), MOMENT_SUFFIXES, &mut self.moments)
     }
 }

@@ -5,8 +5,8 @@
 //! p = w q, so a few numbers for each row are all that workers exchange.
 
 use ferl_kernels::{TokenGradient, TokenStats, logits_to_gradient, token_stats};
-use ferl_model::{Group, Model};
-use ferl_protocol::Scores;
+use ferl_model::Model;
+use ferl_protocol::{Group, Scores};
 use tch::{Kind, Tensor};
 
 /// The softmax of one chunk of logits.
@@ -34,7 +34,7 @@ type Share = [f64; 5];
 
 impl Softmax {
     pub fn new(model: &Model, logits: &Tensor, tokens: &[u32], temperature: f32) -> Self {
-        let range = model.own_outputs();
+        let range = model.params.local_outputs();
         if range.len() == model.output_width() {
             let own = token_stats(logits, tokens, temperature);
             return Self { temperature, columns: tokens.to_vec(), own, whole: None };

@@ -1,6 +1,6 @@
 use ferl_base::{Bytes, Purpose, Stream};
-use ferl_model::{ModelFolder, Output};
-use ferl_protocol::{Offload, PassLimits, Role};
+use ferl_model::Families;
+use ferl_protocol::{Offload, Output, PassLimits, Role};
 use serde_json::json;
 
 use super::*;
@@ -21,7 +21,7 @@ fn actor(size: &str) -> Load {
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     Load {
         role: Role::Actor,
-        folder: ModelFolder::open(folder.path(), &Default::default()).unwrap(),
+        folder: Families::NATIVE.open(folder.path(), &Default::default()).unwrap(),
         base_model: size.into(),
         output: Output::Tokens,
         padding_ids: Vec::new(),
@@ -60,13 +60,13 @@ fn the_manuals_table_is_what_the_plan_calculates() {
     let rows = layouts.map(|(size, data, tensor)| {
         let (actor, layout) = (actor(size), Layout { data, tensor });
         let footprint = Footprint { precision: Precision::Bfloat16, layout, is_gpu: true };
-        let architecture = &actor.folder.architecture;
+        let spec = &actor.folder.spec;
         let sizes = [
             footprint.sizes(&actor).resident(),
             footprint.sizes(&Load { trained: false, ..actor.clone() }).resident(),
             footprint.sizes(&actor).in_transit,
-            footprint.training_per_token(architecture, true) * 16_384,
-            footprint.kv_block(architecture) * kv_blocks(100_000) as u64,
+            footprint.training_per_token(spec, true) * 16_384,
+            footprint.kv_block(spec) * kv_blocks(100_000) as u64,
         ];
         let sizes =
             sizes.map(|bytes| if bytes == 0 { "none".into() } else { Bytes(bytes).to_string() });

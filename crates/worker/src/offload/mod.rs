@@ -7,7 +7,8 @@
 mod parkable;
 
 use ferl_kernels::cuda::{Gpu, Lane};
-use ferl_model::{Model, Storage, Weights};
+use ferl_model::Model;
+use ferl_params::{Storage, Weights};
 use ferl_protocol::{Offload, Parking};
 use tch::{Kind, Tensor};
 
@@ -37,14 +38,14 @@ impl Offloaded {
                 .then(|| Parkable::new(storage, parking, gpu.clone(), device))
         };
         let masters = if kind == Kind::Float { Parking::Never } else { offload.masters };
-        let optimiser = model.buckets().zip(moments).map(|(bucket, [mean, variance])| {
+        let optimiser = model.params.buckets().zip(moments).map(|(bucket, [mean, variance])| {
             [(&bucket.master, masters), (mean, offload.moments), (variance, offload.moments)]
                 .into_iter()
                 .filter_map(|(tensor, parking)| park(Storage::of(tensor), parking))
                 .collect()
         });
         let optimiser = optimiser.collect();
-        let weights = model.weights().into_iter().filter_map(|weights| {
+        let weights = model.params.weights().into_iter().filter_map(|weights| {
             let Weights { storage, layer, is_trained } = weights;
             Some(OffloadedWeights { tensor: park(storage, offload.weights)?, layer, is_trained })
         });

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use ferl_kernels::cuda::{Gpu, Lane, Pinned, Transfer};
-use ferl_model::Storage;
+use ferl_params::Storage;
 use ferl_protocol::Parking;
 use tch::Device;
 

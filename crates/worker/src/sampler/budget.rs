@@ -3,8 +3,8 @@
 use ferl_base::{Bytes, Error, Result, count};
 use ferl_kernels::BLOCK_TOKENS;
 use ferl_kernels::cuda::Gpu;
-use ferl_model::{Group, Model};
-use ferl_protocol::SamplerLimits;
+use ferl_model::Model;
+use ferl_protocol::{Group, SamplerLimits};
 
 use crate::free_memory;
 use crate::memory::Footprint;
@@ -36,9 +36,9 @@ impl Budget {
     pub fn pool_blocks(&self, model: &Model) -> usize {
         Gpu::current(model.options().1).inspect(|gpu| gpu.empty_cache());
         let fitting = free_memory::beside_logits(model).map_or(u64::MAX, |bytes| {
-            let (footprint, architecture) = (Footprint::of(model), model.architecture());
-            let pass = footprint.sampler_pass(architecture, self.limits);
-            bytes.saturating_sub(pass) / footprint.kv_block(architecture)
+            let (footprint, spec) = (Footprint::of(model), model.spec());
+            let pass = footprint.sampler_pass(spec, self.limits);
+            bytes.saturating_sub(pass) / footprint.kv_block(spec)
         });
         self.limits.kv_blocks.min(fitting as usize).max(self.least_blocks())
     }
@@ -95,7 +95,7 @@ impl Budget {
     }
 
     fn too_long(&self, model: &Model, oom: &OutOfMemory) -> Error {
-        let block = Footprint::of(model).kv_block(model.architecture());
+        let block = Footprint::of(model).kv_block(model.spec());
         Error::new(
             "sampler",
             format!(

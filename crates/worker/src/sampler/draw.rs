@@ -1,7 +1,7 @@
 //! From logits to tokens, without leaving the device.
 
 use ferl_kernels::{mask_padding, sample};
-use ferl_model::Peers;
+use ferl_params::Peers;
 use tch::{Device, Kind, Tensor};
 
 /// The padding ids [P], on the worker's device: rows of the embedding that no token of the
@@ -30,7 +30,7 @@ impl Padding {
 /// and so the same schedule.
 pub fn draw(peers: &Peers, logits: &Tensor, draws: &Tensor, padding: &Padding) -> Tensor {
     let count = logits.size()[0] as usize;
-    let rows = peers.share(count);
+    let rows = peers.place.share(count);
     let own = |all: &Tensor| all.narrow(0, rows.start as i64, rows.len() as i64);
     peers.join(&sample(&mut own(logits), &own(draws), padding.0.as_ref()), 0, count)
 }

@@ -5,7 +5,8 @@ use std::rc::Rc;
 
 use ferl_kernels::cuda::{Gpu, Graph, Kernel};
 use ferl_kernels::{DecodePass, KvBlocks};
-use ferl_model::{Group, Model};
+use ferl_model::{Model, Paged};
+use ferl_protocol::Group;
 use tch::Tensor;
 
 use super::draw::{Padding, draw};
@@ -103,8 +104,7 @@ impl Captured {
         gpu.empty_cache();
         let graph = gpu.capture(|| {
             let input = inputs.for_model(sampled);
-            let hidden =
-                model.forward(&input, |layer, qkv| attention.attend(qkv, kv_blocks, layer));
+            let hidden = model.forward(&input, &mut Paged(&attention, kv_blocks));
             own_logits = logits.of(model, &hidden);
             let drawn = draw(model.peers(), &own_logits, &inputs.draws, padding);
             sampled.narrow(0, 0, drawn.size()[0]).copy_(&drawn);

@@ -3,7 +3,7 @@
 //! T tokens go into a pass, and N are drawn.
 
 use ferl_kernels::Draw;
-use ferl_model::Uploaded;
+use ferl_model::DeviceInput;
 use tch::{Device, Kind, Tensor};
 
 use super::scheduler::Sequence;
@@ -79,9 +79,10 @@ fn bits(draw: &Draw) -> [i64; 4] {
 
 impl Inputs {
     /// Takes the tokens that are in flight from the last pass's `sampled` rows, on the device.
-    pub fn for_model(&self, sampled: &Tensor) -> Uploaded {
+    pub fn for_model(&self, sampled: &Tensor) -> DeviceInput {
         let drawn = sampled.select(1, 0).to_kind(Kind::Int64);
         let tokens = Tensor::cat(&[&self.known_tokens, &drawn], 0).index_select(0, &self.sources);
-        Uploaded::of_parts(tokens, &self.positions, &self.outputs)
+        let [positions, outputs] = [&self.positions, &self.outputs].map(Tensor::shallow_clone);
+        DeviceInput { tokens, positions, outputs }
     }
 }

@@ -12,8 +12,8 @@ mod staging;
 
 use ferl_base::{Error, Result};
 use ferl_kernels::BLOCK_TOKENS;
-use ferl_model::{Group, Model};
-use ferl_protocol::{Completion, Drawn, Generate, Progress, SamplerLimits};
+use ferl_model::Model;
+use ferl_protocol::{Completion, Drawn, Generate, Group, Progress, SamplerLimits};
 
 use self::budget::Budget;
 pub use self::draw::Padding;

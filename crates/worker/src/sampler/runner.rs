@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use ferl_kernels::cuda::{BlockTables, Gpu};
 use ferl_kernels::{DecodePass, KvBlocks, PagedPass, Sampled, Span};
-use ferl_model::Model;
+use ferl_model::{Model, Paged};
 use ferl_protocol::Alternatives;
 use tch::{Kind, Tensor};
 
@@ -64,13 +64,11 @@ impl<'a> Part<'a> {
 
 impl ModelRunner {
     pub fn new(model: &Model, budget: &Budget, block_count: usize, padding: &Padding) -> Self {
-        let (architecture, device, limits) =
-            (model.architecture(), model.options().1, budget.limits);
-        if block_count as u64 * Footprint::of(model).kv_block(architecture) > LARGE_POOL_BYTES {
+        let (spec, device, limits) = (model.spec(), model.options().1, budget.limits);
+        if block_count as u64 * Footprint::of(model).kv_block(spec) > LARGE_POOL_BYTES {
             machine::return_freed_memory();
         }
-        let kv_blocks =
-            KvBlocks::new(block_count, architecture.layers, model.heads(), model.options());
+        let kv_blocks = KvBlocks::new(block_count, spec.layers(), model.heads(), model.options());
         let decoding = DecodePass::new(&kv_blocks, ferl_tensor::empty([0], (Kind::Int64, device)));
         let gpu = Gpu::current(device);
         let graphs = (gpu.as_ref().filter(|_| decoding.is_some() && budget.allows_graphs))
@@ -217,10 +215,10 @@ impl ModelRunner {
                 .upload(sampled.device());
         let input = inputs.for_model(&sampled.narrow(0, 0, self.rows_of_draws.len() as i64));
         let hidden = match DecodePass::new(kv_blocks, inputs.attention).filter(|_| is_described) {
-            Some(pass) => model.forward(&input, |layer, qkv| pass.attend(qkv, kv_blocks, layer)),
+            Some(pass) => model.forward(&input, &mut Paged(&pass, kv_blocks)),
             None => {
                 let pass = PagedPass::new(kv_blocks, &spans);
-                model.forward(&input, |layer, qkv| pass.attend(qkv, kv_blocks, layer))
+                model.forward(&input, &mut Paged(&pass, kv_blocks))
             }
         };
         self.prefilling = 0;

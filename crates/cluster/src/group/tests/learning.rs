@@ -18,7 +18,7 @@ fn assert_learns_alike(load: &Load, precision: Precision, layouts: &[Layout], to
     let expected = learn(Layout::SINGLE);
     assert!(expected.2.values().all(|moment| moment.norm().double_value(&[]) > 0.0));
     for &layout in layouts {
-        let case = format!("{} {layout:?}", load.folder.architecture.family());
+        let case = format!("{} {layout:?}", load.folder.spec.family);
         let (before, norms, moments, changes) = learn(layout);
         assert_close(&before, &expected.0, 0.0, &case);
         for (norm, expected) in norms.into_iter().zip(expected.1) {
@@ -93,7 +93,7 @@ fn the_optimiser_state_is_sharded() {
     let bytes =
         |layout| start(layout, &load).update(update(&load, vec![])).unwrap().optimiser_bytes;
     let alone = bytes(Layout::SINGLE);
-    assert!(alone >= 16 * load.model().weight_counts().1);
+    assert!(alone >= 16 * load.parameter_counts(Place::ALONE).1);
     for layout in [layout(2, 1), layout(3, 1), layout(2, 2)] {
         // Padding and the replicated norms count for something in a model this small.
         assert!(bytes(layout) * layout.workers() as u64 <= alone * 5 / 4, "{layout:?}");

@@ -3,7 +3,8 @@
 use std::cell::Cell;
 
 use ferl_base::Result;
-use ferl_protocol::{Collectives, Group, Pending};
+use ferl_protocol::Group;
+use ferl_worker::{Collectives, Pending};
 
 use super::threads::Network;
 use super::*;

@@ -7,16 +7,17 @@ mod learning;
 mod memory;
 mod sampling;
 mod threads;
+mod toy_backbone;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use ferl_algo::MiniBatch;
 use ferl_base::{Purpose, Stream};
-use ferl_model::{Lora, ModelFolder, Output};
+use ferl_model::{Families, lora_targets};
 use ferl_protocol::{
-    Device, Layout, Load, Offload, Optimiser, PassLimits, Place, Precision, Role, SamplerLimits,
-    Sequence, Update, Worker, WorkerSpec,
+    Device, Layout, Load, Lora, Offload, Optimiser, Output, PassLimits, Place, Precision, Role,
+    SamplerLimits, Sequence, Update, Worker, WorkerSpec,
 };
 use ferl_worker::LocalWorker;
 use serde_json::json;
@@ -96,7 +97,7 @@ fn write_model(family: &str) -> TempDir {
 fn actor(model: &TempDir) -> Load {
     Load {
         role: Role::Actor,
-        folder: ModelFolder::open(model.path(), &Default::default()).unwrap(),
+        folder: Families::NATIVE.open(model.path(), &Default::default()).unwrap(),
         base_model: "tiny".into(),
         output: Output::Tokens,
         padding_ids: Vec::new(),
@@ -113,7 +114,7 @@ fn actor(model: &TempDir) -> Load {
 }
 
 fn with_lora(load: Load) -> Load {
-    Load { lora: Some(Lora { rank: 3, alpha: 6.0, targets: Lora::all_linear() }), ..load }
+    Load { lora: Some(Lora { rank: 3, alpha: 6.0, targets: lora_targets::all_linear() }), ..load }
 }
 
 fn spec(layout: Layout, precision: Precision) -> WorkerSpec {

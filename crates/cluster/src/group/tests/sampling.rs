@@ -3,14 +3,14 @@ use std::collections::BTreeSet;
 
 use ferl_base::Result;
 use ferl_protocol::{
-    Collectives, Completion, Failure, Generate, Group, Pending, Report, Request, SamplingParams,
-    Score, Token,
+    Completion, Failure, Generate, Group, Report, Request, SamplingParams, Score, Token,
 };
+use ferl_worker::{Collectives, Pending};
 
 use super::*;
 
 /// Its prompt takes several passes, and its kind of sampling varies with `id`.
-fn request(id: u64, samples: u64) -> Generate {
+pub fn request(id: u64, samples: u64) -> Generate {
     let kinds = [(1.0, None, 1.0), (0.7, Some(5), 1.0), (1.3, None, 0.8), (0.0, None, 1.0)];
     let (temperature, top_k, top_p) = kinds[id as usize % kinds.len()];
     Generate {
@@ -31,7 +31,7 @@ fn request(id: u64, samples: u64) -> Generate {
 }
 
 /// Samples until every request has ended. Completions and tokens are sorted by request and sample.
-fn drain(worker: &mut dyn Worker) -> (Vec<Completion>, Vec<Token>) {
+pub fn drain(worker: &mut dyn Worker) -> (Vec<Completion>, Vec<Token>) {
     let (mut completions, mut tokens) = (Vec::new(), Vec::new());
     loop {
         completions.extend(worker.advance().unwrap());

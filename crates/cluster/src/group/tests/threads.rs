@@ -6,10 +6,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ferl_base::{Error, Result};
-use ferl_protocol::{
-    Answer, Collectives, Failure, Group, Layout, Pending, Place, Request, Transport, WorkerSpec,
-};
-use ferl_worker::LocalWorker;
+use ferl_protocol::{Answer, Failure, Group, Layout, Place, Request, Transport, WorkerSpec};
+use ferl_worker::{Collectives, LocalWorker, Pending};
 use tch::Tensor;
 
 use crate::WorkerGroup;

@@ -4,8 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, Result};
-use ferl_model::{Base, ModelFolder, fingerprint};
-use ferl_protocol::Role;
+use ferl_model::Families;
+use ferl_params::peft::Base;
+use ferl_params::{checksum, fingerprint};
+use ferl_protocol::{ModelFolder, Role};
 use ferl_worker::weights_folder;
 use serde_json::{Map, Value};
 
@@ -36,18 +38,16 @@ impl TrainedOn {
     /// The model in `path` as the adapter knew it, with `overrides` on top.
     pub fn open(&self, path: &Path, overrides: &Map<String, Value>) -> Result<ModelFolder> {
         match &self.record {
-            Record::Beside(base) => base.open(path, overrides),
-            Record::Manifest { overrides: earlier, .. } => ModelFolder::open(
-                path,
-                &earlier.clone().into_iter().chain(overrides.clone()).collect(),
-            ),
+            Record::Beside(base) => Families::NATIVE.open_base(base, path, overrides),
+            Record::Manifest { overrides: earlier, .. } => Families::NATIVE
+                .open(path, &earlier.clone().into_iter().chain(overrides.clone()).collect()),
         }
     }
 
     /// Refuses other weights than those that the adapter was trained on. It reads them.
     pub fn check(&self, folder: &ModelFolder) -> Result<()> {
         let is_same = match &self.record {
-            Record::Beside(base) => folder.checksum()? == base.checksum,
+            Record::Beside(base) => checksum(folder)? == base.checksum,
             Record::Manifest { fingerprint: began, .. } => began
                 .zip(fingerprint(&folder.path))
                 .is_none_or(|(began, now)| began == u64::from(now)),

@@ -46,13 +46,13 @@ impl<'a> Sizing<'a> {
 
     /// The bytes of logits, while `sampled` sequences are sampled at once.
     pub fn logits(&self, sampled: usize) -> u64 {
-        self.hardware.footprint().logits(&self.actor().planned.load.folder.architecture, sampled)
+        self.hardware.footprint().logits(&self.actor().planned.load.folder.spec, sampled)
     }
 
     /// The bytes of activations in the sampler's largest pass.
     pub fn sampler_pass(&self, limits: SamplerLimits) -> u64 {
-        let architecture = &self.actor().planned.load.folder.architecture;
-        self.hardware.footprint().sampler_pass(architecture, limits)
+        let spec = &self.actor().planned.load.folder.spec;
+        self.hardware.footprint().sampler_pass(spec, limits)
     }
 }
 

@@ -82,7 +82,7 @@ fn host_setup(settings: &Settings, models: &Models, tokenizer: &Tokenizer) -> Ag
 
 fn served_model(settings: &Settings, models: &Models, tokenizer: Arc<Tokenizer>) -> ServedModel {
     let (name, stop_tokens) = (settings.model.path.clone(), models.eos_ids(&tokenizer));
-    let vocabulary = models.actor().folder.architecture.vocabulary;
+    let vocabulary = models.actor().folder.spec.vocabulary;
     let context = settings.data.max_prompt_length + settings.data.max_response_length;
     ServedModel { name, tokenizer, stop_tokens, vocabulary, context }
 }

@@ -7,12 +7,13 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
+use ferl_protocol::{LM_HEAD, ModelFolder};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use tch::{Kind, Tensor};
 
 use crate::json::{self, Fields};
-use crate::shape::{PIECE, Rows};
+use crate::partition::{PIECE, Rows};
 
 pub(crate) const DTYPES: [(Dtype, Kind); 4] = [
     (Dtype::F32, Kind::Float),
@@ -145,6 +146,21 @@ fn bf16_bytes(values: &Tensor) -> Vec<u8> {
     let mut bytes = vec![0; 2 * values.numel()];
     values.to_kind(Kind::BFloat16).copy_data_u8(&mut bytes, values.numel());
     bytes
+}
+
+/// A CRC-32 of every weight in bf16, however they are sharded. The first call reads them all.
+/// Adapters hold it, so it must never change.
+pub fn checksum(folder: &ModelFolder) -> Result<u32> {
+    if let Some(&known) = folder.checksum.get() {
+        return Ok(known);
+    }
+    let files = TensorFiles::of_model(&folder.path)?;
+    // Writers differ in whether they store these tensors, which follow from the rest.
+    let has_copied_head = folder.spec.tied_embeddings && files.contains(folder.spec.embedding());
+    let checksum = files.checksum(|name| {
+        !(name.ends_with("rotary_emb.inv_freq") || (has_copied_head && name == LM_HEAD))
+    })?;
+    Ok(*folder.checksum.get_or_init(|| checksum))
 }
 
 /// Tells one model's weights from another's, however they are sharded, by a checksum of the first

@@ -1,15 +1,16 @@
 //! The JSON files of a model's folder.
 
 use std::fs;
+use std::num::NonZeroU32;
 use std::path::Path;
 
 use ferl_base::{Error, IoContext, Problems, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-pub(crate) type Object = Map<String, Value>;
+pub type Object = Map<String, Value>;
 
-pub(crate) fn read(path: &Path) -> Result<Object> {
+pub fn read(path: &Path) -> Result<Object> {
     let text = fs::read_to_string(path).at(path, "read the file")?;
     serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
         Error::new(
@@ -26,7 +27,7 @@ pub(crate) fn write(path: &Path, object: &Object) -> Result<()> {
 
 /// An object whose errors name its file and the field.
 #[derive(Clone, Copy)]
-pub(crate) struct Fields<'a> {
+pub struct Fields<'a> {
     pub path: &'a Path,
     pub object: &'a Object,
 }
@@ -44,6 +45,19 @@ impl Fields<'_> {
 
     pub fn require<T: DeserializeOwned>(self, name: &str) -> Result<T> {
         self.get(name)?.ok_or_else(|| self.error(format!("`{name}` is missing"), "add that field"))
+    }
+
+    /// A positive integer. Without a `default`, the field is required.
+    pub fn size(self, name: &str, default: Option<usize>) -> Result<usize> {
+        match (self.get::<NonZeroU32>(name)?, default) {
+            (None, Some(default)) => Ok(default),
+            _ => Ok(self.require::<NonZeroU32>(name)?.get() as usize),
+        }
+    }
+
+    /// False if the field is absent or null.
+    pub fn flag(self, name: &str) -> Result<bool> {
+        Ok(self.get(name)?.unwrap_or(false))
     }
 
     /// Refuses a field that is set to anything but `supported`.

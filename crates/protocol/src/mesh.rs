@@ -1,10 +1,8 @@
-//! How workers share a model, and how they exchange tensors.
+//! The mesh of workers: data parallelism across replicas, and tensor parallelism within each.
 
 use std::ops::Range;
 
-use ferl_base::Result;
 use serde::{Deserialize, Serialize};
-use tch::Tensor;
 
 /// `data` replicas of the model, each split over `tensor` workers.
 ///
@@ -69,26 +67,10 @@ impl Place {
         }
     }
 
-    /// This worker's part of `len` things that its replica shares out. The last may get fewer.
+    /// This worker's range of a dimension of `len` that tensor parallelism splits. The last
+    /// worker's may be shorter.
     pub fn share(self, len: usize) -> Range<usize> {
         let (most, index) = (len.div_ceil(self.layout.tensor), self.index(Group::Tensor));
         len.min(index * most)..len.min((index + 1) * most)
     }
-}
-
-/// Waits for a collective that was started. Its tensors must be left alone until then.
-pub type Pending = Box<dyn FnOnce() -> Result<()>>;
-
-/// Exchanges among the workers of this worker's group, which all start the same ones in the same
-/// order. Several may be under way at once.
-///
-/// Tensors are contiguous vectors of f32, f64 or bf16 on the worker's device, and do not overlap.
-/// `all` is as long as the members' `own` end to end. No group of one worker is ever named.
-pub trait Collectives {
-    /// Replaces `values` by their sum over the group. Every member gets the same bits.
-    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending>;
-    /// Fills `all` with every member's `own`, in the order of their ranks.
-    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending>;
-    /// Fills `own` with this member's part of the sum of every member's `all`, and may spoil `all`.
-    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending>;
 }

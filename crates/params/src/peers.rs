@@ -1,13 +1,29 @@
-//! A worker's exchanges with the others. Within a group of one, each of them is free.
+//! A worker's collectives. Within a group of one, each of them is free.
 
-use std::ops::Range;
 use std::rc::Rc;
 
 use ferl_base::{Error, Result};
+use ferl_protocol::{Group, Place};
 use tch::{Device, Tensor};
 
-use crate::layout::{Collectives, Group, Pending, Place};
+/// Waits for a collective that was started. Its tensors must be left alone until then.
+pub type Pending = Box<dyn FnOnce() -> Result<()>>;
 
+/// Collectives among the workers of this worker's group, which all start the same ones in the same
+/// order. Several may be under way at once.
+///
+/// Tensors are contiguous vectors of f32, f64 or bf16 on the worker's device, and do not overlap.
+/// `all` is as long as the members' `own` end to end. No group of one worker is ever named.
+pub trait Collectives {
+    /// Replaces `values` by their sum over the group. Every member gets the same bits.
+    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending>;
+    /// Fills `all` with every member's `own`, in the order of their ranks.
+    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending>;
+    /// Fills `own` with this member's part of the sum of every member's `all`, and may spoil `all`.
+    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending>;
+}
+
+/// A worker's place in the mesh, and its link to the other workers.
 #[derive(Clone)]
 pub struct Peers {
     pub place: Place,
@@ -31,7 +47,7 @@ impl Peers {
         Self { place, link: Some((collectives.into(), device)) }
     }
 
-    /// For a worker that is alone, or for working out sizes.
+    /// For a worker that is alone, or for checking files.
     pub fn unconnected(place: Place) -> Self {
         Self { place, link: None }
     }
@@ -44,17 +60,12 @@ impl Peers {
         self.place.index(group) == 0
     }
 
-    /// This worker's part of `len` things that its replica shares out.
-    pub fn share(&self, len: usize) -> Range<usize> {
-        self.place.share(len)
-    }
-
     fn link(&self) -> &(Rc<dyn Collectives>, Device) {
         self.link.as_ref().expect("a worker with peers is connected to them")
     }
 
     /// Replaces the contiguous `values` by their sum over the group.
-    pub(crate) fn sum(&self, group: Group, values: &Tensor) {
+    pub fn all_reduce(&self, group: Group, values: &Tensor) {
         if self.size(group) > 1 && values.numel() > 0 {
             wait(or_unwind(self.link().0.all_reduce(group, &values.view(-1))));
         }
@@ -64,23 +75,23 @@ impl Peers {
         or_unwind(self.link().0.reduce_scatter(Group::Data, own, all))
     }
 
-    pub(crate) fn gather_into(&self, group: Group, all: &Tensor, own: &Tensor) {
+    pub(crate) fn all_gather_into(&self, group: Group, all: &Tensor, own: &Tensor) {
         wait(or_unwind(self.link().0.all_gather(group, &all.view(-1), &own.view(-1))));
     }
 
     /// Every member's `own`, along a new first dimension. It may be parked on the host.
-    pub(crate) fn gather(&self, group: Group, own: &Tensor) -> Tensor {
+    pub(crate) fn all_gather(&self, group: Group, own: &Tensor) -> Tensor {
         if self.size(group) == 1 {
             return own.unsqueeze(0);
         }
         let own = own.to_device(self.link().1);
         let shape = [vec![self.size(group) as i64], own.size()].concat();
         let all = ferl_tensor::empty(shape, (own.kind(), own.device()));
-        self.gather_into(group, &all, &own.contiguous());
+        self.all_gather_into(group, &all, &own.contiguous());
         all
     }
 
-    /// Puts together a tensor whose dimension `dim`, of `len`, the replica has [shared](Self::share).
+    /// Gathers a tensor whose dimension `dim`, of `len`, is [split](Place::share) by tensor parallelism.
     pub fn join(&self, own: &Tensor, dim: usize, len: usize) -> Tensor {
         let mut missing = own.size();
         missing[dim] = len.div_ceil(self.size(Group::Tensor)) as i64 - missing[dim];
@@ -92,20 +103,20 @@ impl Peers {
             ),
         };
         let dim = dim as i64;
-        let all = self.gather(Group::Tensor, &padded).movedim([0], [dim]);
+        let all = self.all_gather(Group::Tensor, &padded).movedim([0], [dim]);
         all.flatten(dim, dim + 1).narrow(dim, 0, len as i64)
     }
 
-    /// Every member's numbers end to end. All have as many.
+    /// An all-gather of numbers on the host. Every member gives the same count.
     pub fn exchange(&self, group: Group, own: &[f64]) -> Vec<f64> {
         if self.size(group) == 1 {
             return own.to_vec();
         }
-        let all = self.gather(group, &ferl_tensor::vector(own, self.link().1));
+        let all = self.all_gather(group, &ferl_tensor::vector(own, self.link().1));
         Vec::try_from(all.view(-1)).expect("f64 values")
     }
 
-    /// The same bits on every member, since each adds in the order of the ranks.
+    /// The group's sum, with the same bits on every member, since each adds in the order of the ranks.
     pub fn total(&self, group: Group, own: f64) -> f64 {
         self.exchange(group, &[own]).iter().sum()
     }

@@ -1,13 +1,13 @@
-//! The trained parameters of one stage, end to end in one vector that the replicas shard.
+//! The trained parameters of one bucket of the spec, end to end in one vector that the replicas shard.
 
 use std::ops::Range;
 
+use ferl_protocol::{Group, Place};
 use tch::{Kind, Tensor};
 
-use crate::layout::{Group, Pending};
 use crate::param::Placement;
-use crate::peers::{Peers, wait};
-use crate::shape::{Shape, narrow, overlap};
+use crate::partition::{Partition, narrow, overlap};
+use crate::peers::{Peers, Pending, wait};
 use crate::storage::Storage;
 
 /// Parameters and shards start at multiples of this, as vector instructions and cuBLAS prefer.
@@ -16,7 +16,7 @@ const ALIGNMENT: usize = 64;
 pub struct Bucket {
     peers: Peers,
     /// Each parameter with its start, which is the same on every worker.
-    members: Vec<(Shape, usize)>,
+    members: Vec<(Partition, usize)>,
     /// The whole vector, in the compute dtype. The parameters' values are views of it.
     values: Tensor,
     /// The part of the vector that this replica updates.
@@ -42,12 +42,16 @@ enum Reduction {
 }
 
 impl Bucket {
-    pub(crate) fn new(shapes: Vec<Shape>, peers: &Peers, placement: Placement) -> Self {
+    pub(crate) fn new(partitions: Vec<Partition>, peers: &Peers, placement: Placement) -> Self {
         let (mut members, mut len) = (Vec::new(), 0);
-        for shape in shapes {
+        for partition in partitions {
             let start = len;
-            len += shape.largest_len().next_multiple_of(ALIGNMENT);
-            members.push((shape, start));
+            // The first worker's partition is the largest.
+            len += partition
+                .spec
+                .local_len(Place { rank: 0, ..peers.place })
+                .next_multiple_of(ALIGNMENT);
+            members.push((partition, start));
         }
         let (replicas, replica) = (peers.size(Group::Data), peers.place.index(Group::Data));
         let shard_len = len.div_ceil(replicas).next_multiple_of(ALIGNMENT);
@@ -68,14 +72,14 @@ impl Bucket {
         }
     }
 
-    pub(crate) fn shapes(&self) -> impl Iterator<Item = &Shape> {
-        self.members.iter().map(|(shape, _)| shape)
+    pub(crate) fn partitions(&self) -> impl Iterator<Item = &Partition> {
+        self.members.iter().map(|(partition, _)| partition)
     }
 
     /// Each parameter's view of a tensor like the whole vector.
     fn views(&self, whole: &Tensor) -> Vec<Tensor> {
-        let view = |(shape, start): &(Shape, usize)| {
-            narrow(whole, 0, &(*start..start + shape.own_len())).view(&shape.own()[..])
+        let view = |(partition, start): &(Partition, usize)| {
+            narrow(whole, 0, &(*start..start + partition.numel())).view(&partition.shape()[..])
         };
         self.members.iter().map(view).collect()
     }
@@ -100,18 +104,18 @@ impl Bucket {
     pub(crate) fn pieces<'a>(
         &'a self,
         shard: &'a Tensor,
-    ) -> impl Iterator<Item = (&'a Shape, Range<usize>, Tensor)> {
-        self.members.iter().map(move |(shape, start)| {
-            let both = overlap(&self.shard, &(*start..start + shape.own_len()));
+    ) -> impl Iterator<Item = (&'a Partition, Range<usize>, Tensor)> {
+        self.members.iter().map(move |(partition, start)| {
+            let both = overlap(&self.shard, &(*start..start + partition.numel()));
             let offset = both.start.min(self.shard.end) - self.shard.start;
             let piece = narrow(shard, 0, &(offset..offset + both.len()));
-            (shape, both.start - start..both.end - start, piece)
+            (partition, both.start - start..both.end - start, piece)
         })
     }
 
     /// Each parameter's tensor, from every replica's tensor like the shard, which may be offloaded.
     pub(crate) fn gather(&self, shard: &Tensor) -> Vec<Tensor> {
-        self.views(&self.peers.gather(Group::Data, shard).view(-1))
+        self.views(&self.peers.all_gather(Group::Data, shard).view(-1))
     }
 
     /// Brings the values up to date after the masters have changed.
@@ -119,7 +123,7 @@ impl Bucket {
         let kind = self.values.kind();
         if self.peers.size(Group::Data) > 1 {
             let own = self.master.to_dtype(kind, false, true);
-            self.peers.gather_into(Group::Data, &self.values, &own);
+            self.peers.all_gather_into(Group::Data, &self.values, &own);
         } else if kind != Kind::Float {
             self.values.copy_(&self.master);
         }

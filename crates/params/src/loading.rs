@@ -1,64 +1,67 @@
-//! Reads a worker's share of a model from Hugging Face's and PEFT's files.
+//! Reads a worker's partition of a model from Hugging Face's and PEFT's files.
 
 use std::collections::HashMap;
 use std::path::Path;
 
 use ferl_base::{Error, Result, Stream};
+use ferl_protocol::{LM_HEAD, Output, ParamKind};
 use tch::{Kind, Tensor};
 
 use crate::bucket::Bucket;
-use crate::decoder::{Model, Output};
-use crate::folder::{EMBEDDING, LM_HEAD};
-use crate::lora;
-use crate::param::{Param, Placement, Purpose};
-use crate::shape::{PIECE, Rows};
-use crate::tensor_file::TensorFiles;
+use crate::param::{Param, Placement};
+use crate::partition::{PIECE, Rows};
+use crate::peft;
+use crate::store::Params;
+use crate::tensor_file::{TensorFiles, checksum};
 
 /// The files that a model's parameters come from.
 struct Sources {
     base: TensorFiles,
     adapter: Option<TensorFiles>,
     output: Output,
+    /// The stored name of the token embedding.
+    embedding: String,
 }
 
 impl Sources {
-    fn open(model: &Model, adapter: Option<&Path>) -> Result<Self> {
+    fn open(params: &Params, adapter: Option<&Path>) -> Result<Self> {
         Ok(Self {
-            base: TensorFiles::of_model(&model.folder.path)?,
+            base: TensorFiles::of_model(&params.folder.path)?,
             adapter: adapter
-                .map(|folder| TensorFiles::open(&folder.join(lora::WEIGHTS_FILE)))
+                .map(|folder| TensorFiles::open(&folder.join(peft::WEIGHTS_FILE)))
                 .transpose()?,
-            output: model.output,
+            output: params.output,
+            embedding: params.spec().embedding().into(),
         })
     }
 
     /// Where a part of a parameter is stored, or `None` if it starts afresh.
-    fn find(&self, name: &str, purpose: Purpose) -> Option<(&TensorFiles, String)> {
+    fn find(&self, name: &str, kind: ParamKind) -> Option<(&TensorFiles, String)> {
         let in_adapter =
-            self.adapter.as_ref().map(|files| (files, format!("{}{name}", lora::PREFIX)));
+            self.adapter.as_ref().map(|files| (files, format!("{}{name}", peft::PREFIX)));
         let in_base = (&self.base, name.to_owned());
         let exists = |(files, name): &(&TensorFiles, String)| files.contains(name);
-        match purpose {
-            Purpose::AdapterIn | Purpose::AdapterOut => in_adapter,
-            Purpose::Head if self.output == Output::Reward && name == "score.weight" => {
+        match kind {
+            ParamKind::LoraA | ParamKind::LoraB => in_adapter,
+            ParamKind::ScalarHead if self.output == Output::Reward && name == "score.weight" => {
                 in_adapter.filter(exists).or(Some(in_base))
             }
-            Purpose::Head => in_adapter.filter(exists).or(Some(in_base).filter(exists)),
+            ParamKind::ScalarHead => in_adapter.filter(exists).or(Some(in_base).filter(exists)),
             // Of two tied tensors, some writers keep the head.
-            Purpose::Base
-                if name == EMBEDDING && !exists(&in_base) && self.base.contains(LM_HEAD) =>
+            ParamKind::Base
+                if name == self.embedding && !exists(&in_base) && self.base.contains(LM_HEAD) =>
             {
                 Some((&self.base, LM_HEAD.into()))
             }
-            Purpose::Base => Some(in_base),
+            ParamKind::Base => Some(in_base),
         }
     }
 
     /// A new adapter's A is drawn from `random`, and anything else that is not stored is zero.
-    fn read(&self, rows: Rows, purpose: Purpose, random: Stream) -> Result<Tensor> {
-        match self.find(rows.name, purpose) {
+    fn read(&self, rows: Rows, kind: ParamKind, random: Stream) -> Result<Tensor> {
+        match self.find(rows.name, kind) {
             Some((files, name)) => files.read(Rows { name: &name, ..rows }),
-            None if purpose == Purpose::AdapterIn => Ok(uniform(&rows, random)),
+            None if kind == ParamKind::LoraA => Ok(uniform(&rows, random)),
             None => {
                 let len = rows.range.len() as i64 * rows.shape[1..].iter().product::<i64>();
                 Ok(ferl_tensor::zeros([len], tch::kind::FLOAT_CPU))
@@ -67,36 +70,14 @@ impl Sources {
     }
 }
 
-impl Model {
-    /// With an adapter, the base weights are frozen.
-    pub(crate) fn trains(has_adapter: bool, param: &Param) -> bool {
-        !has_adapter || param.purpose != Purpose::Base
-    }
-
-    /// How many weights this worker holds, and how many of them training changes.
-    pub fn weight_counts(&mut self) -> (u64, u64) {
-        let all = self.params().map(|param| param.shape.own_len() as u64).sum();
-        (all, self.trainable_by_stage().iter().sum())
-    }
-
-    /// The weights that training changes in the embedding, in each block and in the head.
-    pub fn trainable_by_stage(&mut self) -> Vec<u64> {
-        let has_adapter = self.has_adapter();
-        let stages = self.stages();
-        let count = |stage| {
-            let trainable = self.stage(stage).filter(|param| Self::trains(has_adapter, param));
-            trainable.map(|param| param.shape.own_len() as u64).sum()
-        };
-        stages.map(count).collect()
-    }
-
+impl Params {
     /// Checks the files' headers against the config: nothing missing, misshapen or left over.
     pub fn check_files(&mut self, adapter: Option<&Path>) -> Result<()> {
         let sources = Sources::open(self, adapter)?;
         let mut used = std::collections::HashSet::new();
-        for param in self.params() {
-            for (name, shape) in param.shape.stored() {
-                if let Some((files, name)) = sources.find(name, param.purpose) {
+        for param in self.all() {
+            for (name, shape) in param.partition.stored() {
+                if let Some((files, name)) = sources.find(name, param.spec().kind) {
                     files.check(&name, &shape)?;
                     used.insert(name);
                 }
@@ -133,49 +114,58 @@ impl Model {
     ) -> Result<()> {
         let sources = Sources::open(self, adapter)?;
         let (has_adapter, peers) = (self.has_adapter(), self.peers.clone());
+        // Keyed by a parameter's index, so reordering parameters changes a new adapter's values.
         let mut streams = (0..).map(|index| random.child(index));
-        for stage in self.stages() {
+        for index in 0..self.modules.len() {
             let mut trained = Vec::new();
-            for (param, random) in self.stage(stage).zip(&mut streams) {
+            for (param, random) in self.in_bucket(index).zip(&mut streams) {
                 if param.value.defined() {
                     continue;
                 }
-                let (sources, purpose) = (&sources, param.purpose);
-                let read = move |rows: Rows| sources.read(rows, purpose, random);
-                param.is_trained = train && Self::trains(has_adapter, param);
+                let (sources, kind) = (&sources, param.spec().kind);
+                let read = move |rows: Rows| sources.read(rows, kind, random);
+                param.is_trained = train && param.spec().is_trainable(has_adapter);
                 if param.is_trained {
                     trained.push((param, read));
                 } else {
-                    param.value =
-                        ferl_tensor::empty(param.shape.own(), (placement.kind, placement.device));
-                    param.shape.fill(0..param.shape.own_len(), &param.value.view(-1), read)?;
+                    param.value = ferl_tensor::empty(
+                        param.partition.shape(),
+                        (placement.kind, placement.device),
+                    );
+                    param.partition.fill(
+                        0..param.partition.numel(),
+                        &param.value.view(-1),
+                        read,
+                    )?;
                 }
             }
             if trained.is_empty() {
                 continue;
             }
-            let shapes = trained.iter().map(|(param, _)| param.shape.clone()).collect();
-            let mut bucket = Bucket::new(shapes, &peers, placement);
+            let partitions = trained.iter().map(|(param, _)| param.partition.clone()).collect();
+            let mut bucket = Bucket::new(partitions, &peers, placement);
             let places = bucket.values().into_iter().zip(bucket.pieces(&bucket.master));
-            for ((param, read), (value, (shape, span, piece))) in trained.into_iter().zip(places) {
+            for ((param, read), (value, (partition, span, piece))) in
+                trained.into_iter().zip(places)
+            {
                 param.value = value;
-                shape.fill(span, &piece, read)?;
+                partition.fill(span, &piece, read)?;
             }
             bucket.refresh();
-            self.buckets.insert(stage, bucket);
+            self.buckets.insert(index, bucket);
         }
         if has_adapter && train && self.writes_files() {
             // For the adapter's checkpoints, while the files still hold what was just read.
-            self.folder.checksum()?;
+            checksum(&self.folder)?;
         }
         self.check_tie(&sources.base)
     }
 
     /// In place of [`Self::load`], for timing: frozen random weights, made on the device.
     pub fn randomise(&mut self, Placement { kind, device }: Placement) {
-        let deviation = (self.architecture().hidden as f64).sqrt().recip();
-        for param in self.params() {
-            let mut value = ferl_tensor::empty(param.shape.own(), (kind, device));
+        let deviation = (self.spec().hidden as f64).sqrt().recip();
+        for param in self.all() {
+            let mut value = ferl_tensor::empty(param.partition.shape(), (kind, device));
             // A norm's weights are near 1.
             param.value = value.normal_(if value.dim() == 1 { 1.0 } else { 0.0 }, deviation);
         }
@@ -194,8 +184,8 @@ impl Model {
                 let read = |rows: Rows| {
                     files.read(Rows { name: &format!("{}{suffix}", rows.name), ..rows })
                 };
-                for (shape, span, piece) in bucket.pieces(shard) {
-                    shape.fill(span, &piece, read)?;
+                for (partition, span, piece) in bucket.pieces(shard) {
+                    partition.fill(span, &piece, read)?;
                 }
             }
         }
@@ -203,7 +193,7 @@ impl Model {
     }
 
     /// Shares the weights that `other` never changes, so that [`Self::load`] skips them.
-    pub fn share_frozen(&mut self, other: &mut Model) {
+    pub fn share_frozen(&mut self, other: &mut Self) {
         self.folder.checksum = other.folder.checksum.clone();
         self.pair_with(other, |own, other| {
             if !other.is_trained {
@@ -213,7 +203,7 @@ impl Model {
     }
 
     /// Takes the present values of the weights that `other` trains.
-    pub fn copy_trained(&mut self, other: &mut Model) {
+    pub fn copy_trained(&mut self, other: &mut Self) {
         self.pair_with(other, |own, other| {
             if other.is_trained {
                 own.value.copy_(&other.value);
@@ -221,11 +211,11 @@ impl Model {
         });
     }
 
-    fn pair_with(&mut self, other: &mut Model, action: impl Fn(&mut Param, &Param)) {
+    fn pair_with(&mut self, other: &mut Self, action: impl Fn(&mut Param, &Param)) {
         let others: HashMap<&str, &Param> =
-            other.params().map(|param| (param.shape.name(), &*param)).collect();
-        for own in self.params() {
-            if let Some(other) = others.get(own.shape.name()) {
+            other.all().map(|param| (param.spec().name(), &*param)).collect();
+        for own in self.all() {
+            if let Some(other) = others.get(own.spec().name()) {
                 action(own, other);
             }
         }
@@ -233,16 +223,16 @@ impl Model {
 
     /// A config that ties two different tensors has no one meaning.
     fn check_tie(&self, files: &TensorFiles) -> Result<()> {
-        let architecture = self.architecture();
+        let (spec, embedding) = (self.spec(), self.spec().embedding());
         if !(self.output == Output::Tokens
-            && architecture.tied_embeddings
+            && spec.tied_embeddings
             && files.contains(LM_HEAD)
-            && files.contains(EMBEDDING))
+            && files.contains(embedding))
         {
             return Ok(());
         }
-        let shape = [architecture.vocabulary as i64, architecture.hidden as i64];
-        let (own, step) = (self.own_outputs(), PIECE.div_ceil(architecture.hidden));
+        let shape = [spec.vocabulary as i64, spec.hidden as i64];
+        let (own, step) = (self.local_outputs(), PIECE.div_ceil(spec.hidden));
         for start in own.clone().step_by(step) {
             let read = |name| {
                 let range = start..own.end.min(start + step);
@@ -250,21 +240,17 @@ impl Model {
                     .read(Rows { name, shape: &shape, range })
                     .map(|rows| rows.to_kind(Kind::Float))
             };
-            if !read(LM_HEAD)?.equal(&read(EMBEDDING)?) {
+            if !read(LM_HEAD)?.equal(&read(embedding)?) {
                 return Err(Error::new(
                     self.folder.path.display(),
                     format!(
-                        "`tie_word_embeddings` is true, but `{LM_HEAD}` differs from `{EMBEDDING}`"
+                        "`tie_word_embeddings` is true, but `{LM_HEAD}` differs from `{embedding}`"
                     ),
                     "keep both with +model.override_config.tie_word_embeddings=false",
                 ));
             }
         }
         Ok(())
-    }
-
-    pub fn has_adapter(&self) -> bool {
-        self.lora.is_some()
     }
 }
 

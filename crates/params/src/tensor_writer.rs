@@ -5,22 +5,15 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use ferl_base::{IoContext, Result};
+use ferl_protocol::Digest;
 use safetensors::tensor::{Metadata, TensorInfo};
-use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
-use crate::shape::PIECE;
+use crate::partition::PIECE;
 use crate::tensor_file::DTYPES;
 
 /// One sync at the end could wait for many gigabytes, which a heartbeat cannot tell from a hang.
 const SYNC_BYTES: u64 = 256 << 20;
-
-/// What a checkpoint's manifest says of a file.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Digest {
-    pub bytes: u64,
-    pub crc32: u32,
-}
 
 /// An error is kept until [`Self::finish`], so that the writer stays in step with the other workers.
 pub(crate) struct TensorWriter {

@@ -1,41 +1,37 @@
 //! Writes Hugging Face's and PEFT's files, which say nothing of the layout.
 //!
-//! Every worker takes part. Tensors are put together one stage at a time, and rank 0 writes them.
+//! Every worker takes part. Tensors are gathered one bucket at a time, and rank 0 writes them.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use ferl_base::Result;
+use ferl_protocol::{Digests, Group, Output};
 use serde_json::json;
 use tch::{Kind, Tensor};
 
-use crate::base::Base;
-use crate::decoder::{Model, Output};
-use crate::folder::GENERATION_FILE;
-use crate::layout::Group;
-use crate::shape::Shape;
-use crate::tensor_writer::{Digest, TensorWriter};
-use crate::{json, lora};
+use crate::partition::Partition;
+use crate::store::Params;
+use crate::tensor_writer::TensorWriter;
+use crate::{json, peft};
 
-/// The files of tensors that this worker wrote and made durable.
-pub type Digests = BTreeMap<PathBuf, Digest>;
+pub const GENERATION_FILE: &str = "generation_config.json";
 
-impl Model {
+impl Params {
     /// Writes the adapter in PEFT's format if there is one, naming `base_model` as its base, and
     /// otherwise the whole model in Hugging Face's.
     pub fn save(&mut self, folder: &Path, kind: Kind, base_model: &str) -> Result<Digests> {
         let has_adapter = self.has_adapter();
         let (file, prefix) = if has_adapter {
-            (lora::WEIGHTS_FILE, lora::PREFIX)
+            (peft::WEIGHTS_FILE, peft::PREFIX)
         } else {
             ("model.safetensors", "")
         };
-        let (shapes, values): (Vec<_>, Vec<_>) = (self.params())
-            .filter(|param| Self::trains(has_adapter, param))
-            .map(|param| (param.shape.clone(), param.value.shallow_clone()))
+        let (partitions, values): (Vec<_>, Vec<_>) = (self.all())
+            .filter(|param| param.spec().is_trainable(has_adapter))
+            .map(|param| (param.partition.clone(), param.value.shallow_clone()))
             .unzip();
         let path = folder.join(file);
-        let entries = shapes.iter().map(|shape| (shape, prefix, "")).collect();
+        let entries = partitions.iter().map(|partition| (partition, prefix, "")).collect();
         let digests = if self.buckets.is_empty() || self.options().0 == Kind::Float {
             self.write(&path, kind, entries, values)
         } else {
@@ -45,8 +41,8 @@ impl Model {
         match &self.lora {
             _ if !self.writes_files() => {}
             Some(lora) => {
-                lora.write_config(folder, base_model, self.output)?;
-                Base::write(&self.folder, folder)?;
+                peft::write_config(lora, folder, base_model, self.output)?;
+                peft::Base::write(&self.folder, folder)?;
             }
             None => self.write_configs(folder, kind)?,
         }
@@ -63,8 +59,9 @@ impl Model {
         let shards = self.buckets.values().zip(state).flat_map(|(bucket, shards)| {
             suffixes.into_iter().zip(shards).map(move |(suffix, shard)| (bucket, suffix, shard))
         });
-        let entries = (shards.clone())
-            .flat_map(|(bucket, suffix, _)| bucket.shapes().map(move |shape| (shape, "", suffix)));
+        let entries = (shards.clone()).flat_map(|(bucket, suffix, _)| {
+            bucket.partitions().map(move |partition| (partition, "", suffix))
+        });
         let tensors = shards.flat_map(|(bucket, _, shard)| bucket.gather(shard));
         self.write(path, Kind::Float, entries.collect(), tensors)
     }
@@ -73,22 +70,22 @@ impl Model {
         self.peers.place.rank == 0
     }
 
-    /// `entries` give each of this worker's `tensors` its shape, and its names a prefix and a suffix.
+    /// `entries` give each of this worker's `tensors` its partition, and its names a prefix and a suffix.
     fn write(
         &self,
         path: &Path,
         kind: Kind,
-        entries: Vec<(&Shape, &str, &str)>,
+        entries: Vec<(&Partition, &str, &str)>,
         tensors: impl IntoIterator<Item = Tensor>,
     ) -> Result<Digests> {
-        let stored = entries.iter().flat_map(|&(shape, prefix, suffix)| {
-            shape.stored().map(move |(name, size)| (format!("{prefix}{name}{suffix}"), size))
+        let stored = entries.iter().flat_map(|&(partition, prefix, suffix)| {
+            partition.stored().map(move |(name, size)| (format!("{prefix}{name}{suffix}"), size))
         });
         let mut file = self.writes_files().then(|| TensorWriter::create(path, kind, stored));
-        for ((shape, ..), own) in entries.iter().zip(tensors) {
+        for ((partition, ..), own) in entries.iter().zip(tensors) {
             // The other replicas have done their part by making `own`.
             if self.peers.is_first(Group::Data) {
-                for whole in shape.join(&own, &self.peers) {
+                for whole in partition.join(&own, &self.peers) {
                     file.iter_mut().for_each(|file| file.write(&whole));
                 }
             }
@@ -104,7 +101,7 @@ impl Model {
         set("torch_dtype", json!(dtype));
         set("dtype", json!(dtype));
         let task = if self.output == Output::Tokens { "CausalLM" } else { "TokenClassification" };
-        set("architectures", json!([format!("{}For{task}", self.architecture().family())]));
+        set("architectures", json!([format!("{}For{task}", self.spec().family)]));
         if self.output != Output::Tokens {
             set("id2label", json!({"0": "LABEL_0"}));
             set("label2id", json!({"LABEL_0": 0}));

@@ -1,0 +1,32 @@
+use std::fmt::Debug;
+use std::rc::Rc;
+
+use ferl_kernels::PackedPass;
+use ferl_params::Params;
+use tch::Tensor;
+
+use crate::input::DeviceInput;
+use crate::mixer::Mixer;
+
+/// A network from token ids to the final norm. It holds no weights, only their ids in [`Params`].
+///
+/// Its `Debug` text must show every constant of its arithmetic, since that tells models apart.
+pub trait Backbone: Debug {
+    /// The final hidden states [outputs, D]. Each layer calls `mixer` once, in order. No call but
+    /// the first may wait for a GPU, since decoding is captured as a CUDA graph.
+    fn forward(&self, params: &Params, input: &DeviceInput, mixer: &mut dyn Mixer) -> Tensor;
+
+    /// [`Self::forward`] on packed sequences, and its backward pass. With `recompute`, the tape
+    /// saves only each layer's input.
+    fn forward_with_tape<'a>(
+        self: Rc<Self>,
+        params: &Params,
+        input: DeviceInput,
+        packed: PackedPass<'a>,
+        recompute: bool,
+    ) -> (Tensor, Tape<'a>);
+}
+
+/// A backward pass with its saved tensors. Given the gradient of the final hidden states, it adds to
+/// those of the parameters, each layer's within [`Params::backward_layer`].
+pub type Tape<'a> = Box<dyn FnOnce(&mut Params, &Tensor) + 'a>;

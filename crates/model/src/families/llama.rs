@@ -1,0 +1,26 @@
+//! Llama, whose config may give the attention and the MLP biases.
+
+use std::rc::Rc;
+
+use ferl_base::Result;
+use ferl_params::json::Fields;
+use ferl_protocol::ModelSpec;
+
+use super::Family;
+use crate::backbone::Backbone;
+use crate::config::{DecoderConfig, Defaults};
+use crate::decoder::Decoder;
+use crate::layers::{Attention, AttentionOptions, Mlp};
+
+pub const FAMILY: Family = Family { name: "Llama", build };
+
+fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
+    let defaults = Defaults { head_dim: None, max_position_embeddings: 2048 };
+    let config = DecoderConfig::parse(fields, defaults, spec)?;
+    let (bias, mlp_bias) = (fields.flag("attention_bias")?, fields.flag("mlp_bias")?);
+    let options = AttentionOptions { qkv_bias: bias, output_bias: bias, qk_norm_eps: None };
+    Ok(Rc::new(Decoder::new(spec, &config, |spec, layer| {
+        let attention = Attention::new(spec, &format!("{layer}.self_attn"), options);
+        (attention, Mlp::new(spec, &format!("{layer}.mlp"), config.intermediate, mlp_bias))
+    })))
+}

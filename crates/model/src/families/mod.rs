@@ -1,0 +1,58 @@
+//! One short file for each family, which reads its own config fields and chooses its layers.
+
+mod llama;
+mod qwen2;
+mod qwen3;
+
+use std::rc::Rc;
+
+use ferl_base::Result;
+use ferl_params::json::Fields;
+use ferl_protocol::{ModelFolder, ModelSpec};
+
+use crate::backbone::Backbone;
+
+pub struct Family {
+    /// The name with which transformers' classes begin. In lower case it is the `model_type`.
+    pub name: &'static str,
+    /// Builds the backbone that `config.json` describes, and declares its sizes in the spec.
+    pub build: fn(Fields, &mut ModelSpec) -> Result<Rc<dyn Backbone>>,
+}
+
+/// The families among which a config's `model_type` chooses.
+#[derive(Clone, Copy)]
+pub struct Families(pub &'static [Family]);
+
+const SUPPORTED: &str = "ferl trains Llama, Qwen2, Qwen2.5 and Qwen3 models; choose one of those";
+const TASKS: [&str; 3] = ["forcausallm", "forsequenceclassification", "fortokenclassification"];
+
+impl Families {
+    pub const NATIVE: Self = Self(&[llama::FAMILY, qwen2::FAMILY, qwen3::FAMILY]);
+
+    /// The backbone of a folder that [`Self::open`] returned, in this process or another.
+    pub fn backbone(self, folder: &ModelFolder) -> Result<Rc<dyn Backbone>> {
+        Ok(self.build(Fields { path: &folder.path.join("config.json"), object: &folder.config })?.1)
+    }
+
+    pub(crate) fn build(self, config: Fields) -> Result<(ModelSpec, Rc<dyn Backbone>)> {
+        let family = self.find(config)?;
+        let mut spec = ModelSpec { family: family.name.into(), ..ModelSpec::default() };
+        let backbone = (family.build)(config, &mut spec)?;
+        spec.backbone_checksum = crc32fast::hash(format!("{backbone:?}").as_bytes());
+        Ok((spec, backbone))
+    }
+
+    fn find(self, config: Fields) -> Result<&'static Family> {
+        let model_type: String = config.require("model_type")?;
+        let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
+        let is_known = |class: &String| {
+            class.to_lowercase().strip_prefix(&model_type).is_some_and(|task| TASKS.contains(&task))
+        };
+        let family = self.0.iter().find(|family| family.name.to_lowercase() == model_type);
+        family.filter(|_| classes.iter().all(is_known)).ok_or_else(|| {
+            let class = classes.first().map_or(String::new(), |class| format!(" ({class})"));
+            let cause = format!("the architecture `{model_type}`{class} is not supported");
+            config.error(cause, SUPPORTED)
+        })
+    }
+}

@@ -1,0 +1,25 @@
+//! Qwen2 and Qwen2.5, which always have a bias on queries, keys and values, and no other.
+
+use std::rc::Rc;
+
+use ferl_base::Result;
+use ferl_params::json::Fields;
+use ferl_protocol::ModelSpec;
+
+use super::Family;
+use crate::backbone::Backbone;
+use crate::config::{DecoderConfig, Defaults};
+use crate::decoder::Decoder;
+use crate::layers::{Attention, AttentionOptions, Mlp};
+
+pub const FAMILY: Family = Family { name: "Qwen2", build };
+
+fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
+    let defaults = Defaults { head_dim: None, max_position_embeddings: 32_768 };
+    let config = DecoderConfig::parse(fields, defaults, spec)?;
+    let options = AttentionOptions { qkv_bias: true, output_bias: false, qk_norm_eps: None };
+    Ok(Rc::new(Decoder::new(spec, &config, |spec, layer| {
+        let attention = Attention::new(spec, &format!("{layer}.self_attn"), options);
+        (attention, Mlp::new(spec, &format!("{layer}.mlp"), config.intermediate, false))
+    })))
+}

@@ -1,0 +1,26 @@
+//! Qwen3, which normalises each head's query and key.
+
+use std::rc::Rc;
+
+use ferl_base::Result;
+use ferl_params::json::Fields;
+use ferl_protocol::ModelSpec;
+
+use super::Family;
+use crate::backbone::Backbone;
+use crate::config::{DecoderConfig, Defaults};
+use crate::decoder::Decoder;
+use crate::layers::{Attention, AttentionOptions, Mlp};
+
+pub const FAMILY: Family = Family { name: "Qwen3", build };
+
+fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
+    let defaults = Defaults { head_dim: Some(128), max_position_embeddings: 32_768 };
+    let config = DecoderConfig::parse(fields, defaults, spec)?;
+    let (bias, qk_norm_eps) = (fields.flag("attention_bias")?, Some(config.norm_eps));
+    let options = AttentionOptions { qkv_bias: bias, output_bias: bias, qk_norm_eps };
+    Ok(Rc::new(Decoder::new(spec, &config, |spec, layer| {
+        let attention = Attention::new(spec, &format!("{layer}.self_attn"), options);
+        (attention, Mlp::new(spec, &format!("{layer}.mlp"), config.intermediate, false))
+    })))
+}

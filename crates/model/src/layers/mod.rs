@@ -1,0 +1,16 @@
+//! The layers that families share. A constructor declares the layer's parameters and activations in
+//! the `ModelSpec`. A `backward` adds to the parameters' gradients, and returns that of the input.
+
+mod attention;
+mod decoder_layer;
+mod embedding;
+mod linear;
+mod mlp;
+mod norm;
+
+pub(crate) use attention::{Attention, AttentionOptions, Context, select_rows};
+pub(crate) use decoder_layer::{Activations, DecoderLayer};
+pub use embedding::Embedding;
+pub use linear::Linear;
+pub(crate) use mlp::Mlp;
+pub(crate) use norm::{Residual, RmsNorm};

@@ -1,0 +1,38 @@
+use ferl_kernels::{DecodePass, Heads, KvBlocks, PackedPass, PagedPass, Qkv};
+use ferl_params::Params;
+use ferl_protocol::{AttentionSpec, Group};
+use tch::Tensor;
+
+/// All that lets one token see another, and so all that sampling and scoring differ in.
+pub trait Mixer {
+    /// Causal attention [T, H d] over one layer's projections.
+    fn attend(&mut self, layer: usize, qkv: Qkv) -> Tensor;
+}
+
+impl Mixer for PackedPass<'_> {
+    fn attend(&mut self, _: usize, qkv: Qkv) -> Tensor {
+        PackedPass::attend(self, qkv).0
+    }
+}
+
+/// A pass that stores its keys and values in the KV pool, and attends to those there.
+pub struct Paged<'a, Pass>(pub &'a Pass, pub &'a mut KvBlocks);
+
+impl Mixer for Paged<'_, PagedPass<'_>> {
+    fn attend(&mut self, layer: usize, qkv: Qkv) -> Tensor {
+        self.0.attend(qkv, self.1, layer)
+    }
+}
+
+impl Mixer for Paged<'_, DecodePass> {
+    fn attend(&mut self, layer: usize, qkv: Qkv) -> Tensor {
+        self.0.attend(qkv, self.1, layer)
+    }
+}
+
+/// The attention heads of this tensor-parallel worker.
+pub fn local_heads(params: &Params) -> Heads {
+    let AttentionSpec { query_heads, kv_heads, head_width } = params.spec().attention;
+    let workers = params.peers.size(Group::Tensor);
+    Heads { query: query_heads / workers, key_value: kv_heads / workers, width: head_width }
+}

@@ -1,0 +1,91 @@
+use std::rc::Rc;
+
+use ferl_kernels::{Heads, PackedPass, Segment, matmul, matmul_into};
+use ferl_params::{Params, Peers};
+use ferl_protocol::{Group, ModelSpec, Output};
+use tch::{Device, Kind, Tensor};
+
+use crate::backbone::{Backbone, Tape};
+use crate::input::{DeviceInput, Input};
+use crate::mixer::{Mixer, local_heads};
+
+/// One worker's parameters, the backbone that computes with them, and the linear head on top of it.
+pub struct Model {
+    pub params: Params,
+    pub backbone: Rc<dyn Backbone>,
+}
+
+impl Model {
+    pub fn spec(&self) -> &ModelSpec {
+        self.params.spec()
+    }
+
+    pub fn peers(&self) -> &Peers {
+        &self.params.peers
+    }
+
+    pub fn options(&self) -> (Kind, Device) {
+        self.params.options()
+    }
+
+    /// The attention heads of this worker.
+    pub fn heads(&self) -> Heads {
+        local_heads(&self.params)
+    }
+
+    /// The id that a reward model passes over at the end of a text.
+    pub fn ignored_pad(&self) -> Option<u32> {
+        let pad = self.params.folder.config.get("pad_token_id")?.as_u64()?;
+        u32::try_from(pad).ok().filter(|_| self.params.output == Output::Reward)
+    }
+
+    /// The number of logits at each position, over all workers.
+    pub fn output_width(&self) -> usize {
+        if self.params.output == Output::Tokens { self.spec().vocabulary } else { 1 }
+    }
+
+    /// The final hidden states [outputs, D].
+    pub fn forward(&self, input: &DeviceInput, mixer: &mut dyn Mixer) -> Tensor {
+        self.backbone.forward(&self.params, input, mixer)
+    }
+
+    /// [`Self::forward`] on packed sequences, saving what [`Self::backward`] needs.
+    pub fn forward_with_tape<'a>(
+        &self,
+        input: &Input,
+        segments: &'a [Segment],
+        recompute: bool,
+    ) -> (Tensor, Tape<'a>) {
+        let packed = PackedPass::new(self.heads(), segments, self.options());
+        let input = input.upload(self.options().1);
+        self.backbone.clone().forward_with_tape(&self.params, input, packed, recompute)
+    }
+
+    /// Adds to the backbone's gradients, from what [`Self::head_backward`] returned.
+    pub fn backward(&mut self, tape: Tape, d_hidden: &Tensor) {
+        if self.params.output == Output::Tokens {
+            self.peers().all_reduce(Group::Tensor, d_hidden);
+        }
+        tape(&mut self.params, d_hidden);
+        self.params.end_backward();
+    }
+
+    /// Applies the head to `hidden` [T, D], into the f32 `logits` [T, local outputs].
+    pub fn head(&self, hidden: &Tensor, logits: &mut Tensor) {
+        let head = self.params.head();
+        matmul_into(logits, hidden, &head.weight.value.tr());
+        if let Some(bias) = &head.bias {
+            *logits += &bias.value;
+        }
+    }
+
+    /// Adds to the head's gradient, and returns that of `hidden` through this worker's logits.
+    pub fn head_backward(&mut self, d_logits: &Tensor, hidden: &Tensor) -> Tensor {
+        let (head, d_logits) = (self.params.head(), d_logits.to_kind(hidden.kind()));
+        if let Some(bias) = &head.bias {
+            bias.add_bias_gradient(&d_logits);
+        }
+        head.weight.add_product_gradient(&d_logits, hidden);
+        matmul(&d_logits, &head.weight.value)
+    }
+}

@@ -1,0 +1,119 @@
+//! Sums the gradients of an update over its micro-batches and over the workers.
+//!
+//! Every replica calls [`Params::begin_gradients`], then runs or [skips](Params::skip_backward) as
+//! many backward passes as the others, and then calls [`Params::finish_gradients`].
+
+use ferl_kernels::sum_of_squares;
+use ferl_protocol::{Group, Split};
+use tch::Tensor;
+
+use crate::bucket::Bucket;
+use crate::partition::Partition;
+use crate::store::Params;
+
+impl Params {
+    /// The first and the last bucket stay open for the whole update, since a tied embedding gets
+    /// gradients at both ends of a backward pass.
+    pub fn begin_gradients(&mut self) {
+        self.buckets().for_each(Bucket::allocate_gradient);
+        self.open(0);
+        self.open(self.modules.len() - 1);
+    }
+
+    /// Gives back the gradients' memory until the next [`Self::begin_gradients`].
+    pub fn free_gradients(&mut self) {
+        self.buckets().for_each(|bucket| bucket.gradient = Tensor::new());
+    }
+
+    fn open(&mut self, index: usize) {
+        let views = self.buckets.get_mut(&index).map(Bucket::open).unwrap_or_default();
+        for (param, view) in self.in_bucket(index).filter(|param| param.is_trained).zip(views) {
+            param.gradient = Some(view);
+        }
+    }
+
+    /// Starts the bucket's reduce-scatter, which runs beside the next bucket's backward pass.
+    fn close(&mut self, index: usize) {
+        self.in_bucket(index).for_each(|param| param.gradient = None);
+        self.buckets().for_each(Bucket::finish_reduction);
+        if let Some(bucket) = self.buckets.get_mut(&index) {
+            bucket.start_reduction();
+        }
+    }
+
+    /// Runs one layer's `backward` pass, in which alone its parameters have gradients to add to.
+    /// A backbone calls this for every layer, from the last to the first.
+    pub fn backward_layer<T>(&mut self, layer: usize, backward: impl FnOnce(&Self) -> T) -> T {
+        self.open(1 + layer);
+        let result = backward(self);
+        self.close(1 + layer);
+        self.reduced_layers += 1;
+        result
+    }
+
+    /// Marks the end of a backward pass that went through every layer.
+    pub fn end_backward(&mut self) {
+        assert_eq!(self.reduced_layers, self.spec().layers(), "a backward pass left out a layer");
+        self.reduced_layers = 0;
+    }
+
+    /// Joins the reductions of a backward pass that only other replicas have, or the remaining ones
+    /// of a pass that has failed.
+    pub fn skip_backward(&mut self) {
+        for layer in (0..self.spec().layers() - self.reduced_layers).rev() {
+            self.backward_layer(layer, |_| ());
+        }
+        self.end_backward();
+    }
+
+    /// Forgets all passes since [`Self::begin_gradients`]. Every replica does so at once.
+    pub fn discard_gradients(&mut self) {
+        self.buckets().for_each(Bucket::discard_gradient);
+    }
+
+    /// Leaves each bucket's shard of the gradient complete, and returns the norm of them all.
+    pub fn finish_gradients(&mut self) -> f64 {
+        self.close(self.modules.len() - 1);
+        self.close(0);
+        self.buckets().for_each(Bucket::finish_reduction);
+        self.sum_replicated_gradients();
+        let counted = self
+            .gradient_pieces()
+            .filter(|(partition, _)| !partition.is_whole() || self.peers.is_first(Group::Tensor));
+        let squares = counted.fold(0.0, |sum, (_, piece)| sum + sum_of_squares(&piece));
+        self.peers.total(Group::Tensor, self.peers.total(Group::Data, squares)).sqrt()
+    }
+
+    fn gradient_pieces(&self) -> impl Iterator<Item = (&Partition, Tensor)> {
+        let pieces = self.buckets.values().flat_map(|bucket| bucket.pieces(&bucket.gradient));
+        pieces
+            .filter(|(_, span, _)| !span.is_empty())
+            .map(|(partition, _, piece)| (partition, piece))
+    }
+
+    /// Gradients that should already be equal are averaged, so that copies cannot drift apart.
+    fn sum_replicated_gradients(&self) {
+        let workers = self.peers.size(Group::Tensor);
+        if workers == 1 {
+            return;
+        }
+        let mut pieces = Vec::new();
+        for (partition, mut piece) in
+            self.gradient_pieces().filter(|(partition, _)| partition.is_whole())
+        {
+            if partition.spec.split == Split::Replicated {
+                piece /= workers as f64;
+            }
+            pieces.push(piece);
+        }
+        if pieces.is_empty() {
+            return;
+        }
+        let all = Tensor::cat(&pieces, 0);
+        self.peers.all_reduce(Group::Tensor, &all);
+        let lens: Vec<i64> = pieces.iter().map(|piece| piece.size()[0]).collect();
+        for (piece, sum) in pieces.iter_mut().zip(all.split_with_sizes(lens, 0)) {
+            piece.copy_(&sum);
+        }
+    }
+}

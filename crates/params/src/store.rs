@@ -1,0 +1,123 @@
+//! The parameter store, in which a backbone finds its tensors by `ModuleId`.
+
+use std::collections::BTreeMap;
+use std::ops::{Index, Range};
+
+use ferl_protocol::{Lora, ModelFolder, ModelSpec, ModuleId, Output};
+use tch::{Device, Kind};
+
+use crate::bucket::Bucket;
+use crate::param::{Module, Param};
+use crate::peers::Peers;
+use crate::storage::Storage;
+
+/// One worker's partition of a model's parameters. It holds no memory until it is loaded.
+pub struct Params {
+    pub folder: ModelFolder,
+    pub output: Output,
+    pub peers: Peers,
+    pub(crate) lora: Option<Lora>,
+    /// By bucket, in the order of the spec.
+    pub(crate) modules: Vec<Vec<Module>>,
+    /// By their index in the spec. Only those that have a trained parameter exist.
+    pub(crate) buckets: BTreeMap<usize, Bucket>,
+    /// The layers whose gradients the present backward pass has begun to reduce.
+    pub(crate) reduced_layers: usize,
+}
+
+/// Some of a model's weights, in the compute dtype.
+pub struct Weights {
+    pub storage: Storage,
+    /// The layer that reads them. The embedding counts as the first's, and the head as the last's.
+    pub layer: usize,
+    pub is_trained: bool,
+}
+
+impl Index<ModuleId> for Params {
+    type Output = Module;
+
+    fn index(&self, id: ModuleId) -> &Module {
+        &self.modules[id.bucket][id.index]
+    }
+}
+
+impl Params {
+    /// The spec must [split over](ModelSpec::splits_over) the tensor-parallel group of `peers`.
+    pub fn new(folder: &ModelFolder, output: Output, lora: Option<&Lora>, peers: Peers) -> Self {
+        let buckets = folder.spec.modules_with_head(output).into_iter();
+        let module = |spec| Module::new(spec, lora, peers.place);
+        Self {
+            modules: buckets.map(|specs| specs.into_iter().map(module).collect()).collect(),
+            folder: folder.clone(),
+            output,
+            peers,
+            lora: lora.cloned(),
+            buckets: BTreeMap::new(),
+            reduced_layers: 0,
+        }
+    }
+
+    pub fn spec(&self) -> &ModelSpec {
+        &self.folder.spec
+    }
+
+    pub fn has_adapter(&self) -> bool {
+        self.lora.is_some()
+    }
+
+    /// The compute dtype and the device of a loaded model.
+    pub fn options(&self) -> (Kind, Device) {
+        let embedding = &self.modules[0][0].weight.value;
+        (embedding.kind(), embedding.device())
+    }
+
+    /// The head's module, which is the embedding if the two are tied.
+    pub fn head(&self) -> &Module {
+        let last = self.modules.len() - 1;
+        let own = self.modules[last].get(self.spec().buckets[last].modules.len());
+        own.unwrap_or(&self.modules[0][0])
+    }
+
+    /// The head's outputs that this worker computes.
+    pub fn local_outputs(&self) -> Range<usize> {
+        self.head().weight.spec().local_rows(self.peers.place).next().expect("one part")
+    }
+
+    /// What the optimiser updates. A frozen model has none.
+    pub fn buckets(&mut self) -> impl Iterator<Item = &mut Bucket> {
+        self.buckets.values_mut()
+    }
+
+    pub(crate) fn all(&mut self) -> impl Iterator<Item = &mut Param> {
+        self.modules.iter_mut().flatten().flat_map(Module::params)
+    }
+
+    pub(crate) fn in_bucket(&mut self, index: usize) -> impl Iterator<Item = &mut Param> {
+        self.modules[index].iter_mut().flat_map(Module::params)
+    }
+
+    /// Folds the LoRA adapter into the weights.
+    pub fn merge_adapter(&mut self) {
+        self.modules.iter_mut().flatten().for_each(Module::merge_adapters);
+        self.lora = None;
+    }
+
+    /// All weights of a loaded model, in the order in which a forward pass reads them.
+    pub fn weights(&mut self) -> Vec<Weights> {
+        let (mut all, last) = (Vec::new(), self.spec().layers() - 1);
+        for index in 0..self.modules.len() {
+            let (layer, mut trained) = (index.saturating_sub(1).min(last), Vec::new());
+            for param in self.in_bucket(index) {
+                if param.is_trained {
+                    trained.push(param.value.shallow_clone());
+                } else {
+                    let storage = Storage::of(&param.value);
+                    all.push(Weights { storage, layer, is_trained: false });
+                }
+            }
+            let bucket = self.buckets.get(&index).map(|bucket| bucket.storage(&trained));
+            all.extend(bucket.map(|storage| Weights { storage, layer, is_trained: true }));
+        }
+        all
+    }
+}

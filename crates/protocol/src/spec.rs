@@ -1,0 +1,137 @@
+//! All that the planner, the memory formula, the KV pool and the parameter store know of a network.
+
+use serde::{Deserialize, Serialize};
+
+use crate::modules::{ModuleSpec, ParamKind, ParamSpec, Split};
+
+/// The stored name of the head that gives logits.
+pub const LM_HEAD: &str = "lm_head.weight";
+
+/// What a model's head gives at each position.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Output {
+    /// Logits over the vocabulary.
+    Tokens,
+    /// One number: a critic's value. The head starts at zero if the weights have none.
+    Value,
+    /// One number, from the head of a trained sequence classifier.
+    Reward,
+}
+
+/// A backbone's sizes, which its layers declare as they are built. They hold for any head, adapter
+/// and mesh.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct ModelSpec {
+    /// The name with which transformers' classes begin, such as `Qwen3`.
+    pub family: String,
+    pub vocabulary: usize,
+    pub hidden: usize,
+    /// The longest sequence that the model is meant for, in tokens.
+    pub max_positions: usize,
+    /// Whether the token embedding is also the head that gives logits.
+    pub tied_embeddings: bool,
+    pub attention: AttentionSpec,
+    /// One that begins with the token embedding, one for each layer, and one for the final norm.
+    pub buckets: Vec<BucketSpec>,
+    /// A checksum of the backbone, so that specs also differ if only a constant such as RoPE's
+    /// base does. It is never stored.
+    pub backbone_checksum: u32,
+}
+
+/// The heads of every layer's attention, over all workers.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AttentionSpec {
+    pub query_heads: usize,
+    pub kv_heads: usize,
+    pub head_width: usize,
+}
+
+/// Modules whose gradients are complete at the same point of a backward pass, and their activations.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct BucketSpec {
+    /// A new adapter's values are keyed by its index among all parameters, so the order is fixed.
+    pub modules: Vec<ModuleSpec>,
+    /// The activations that are kept for the backward pass, unless they are recomputed.
+    pub saved: Vec<Width>,
+    /// The further activations that exist only while this layer computes.
+    pub transient: Vec<Width>,
+}
+
+/// The values for each token in one activation.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Width {
+    /// Every tensor-parallel worker has them all.
+    Replicated(usize),
+    /// The tensor-parallel workers divide them.
+    Partitioned(usize),
+}
+
+/// Where a module is in a [`ModelSpec`], and so in the parameter store.
+#[derive(Debug, Clone, Copy)]
+pub struct ModuleId {
+    pub bucket: usize,
+    pub index: usize,
+}
+
+impl ModelSpec {
+    pub fn begin_bucket(&mut self) {
+        self.buckets.push(BucketSpec::default());
+    }
+
+    /// The bucket that was begun last.
+    pub fn bucket(&mut self) -> &mut BucketSpec {
+        self.buckets.last_mut().expect("a bucket was begun")
+    }
+
+    /// Adds a module to the bucket that was begun last.
+    pub fn declare(&mut self, module: impl Into<ModuleSpec>) -> ModuleId {
+        let id = ModuleId { index: self.bucket().modules.len(), bucket: self.buckets.len() - 1 };
+        self.bucket().modules.push(module.into());
+        id
+    }
+
+    pub fn layers(&self) -> usize {
+        self.buckets.len() - 2
+    }
+
+    /// The weight of each module, beginning with the token embedding.
+    pub fn weights(&self) -> impl Iterator<Item = &ParamSpec> {
+        self.buckets.iter().flat_map(|bucket| &bucket.modules).map(|module| &module.weight)
+    }
+
+    /// The stored name of the token embedding.
+    pub fn embedding(&self) -> &str {
+        self.buckets[0].modules[0].weight.name()
+    }
+
+    /// Each bucket's modules. The head for `output` ends the last, unless it is the embedding.
+    pub fn modules_with_head(&self, output: Output) -> Vec<Vec<ModuleSpec>> {
+        let scalar = |param| ParamSpec { kind: ParamKind::ScalarHead, ..param };
+        let head = match output {
+            Output::Tokens => (!self.tied_embeddings).then(|| {
+                ParamSpec::matrix(LM_HEAD, [self.vocabulary, self.hidden], Split::Rows).into()
+            }),
+            Output::Value | Output::Reward => Some(ModuleSpec {
+                weight: scalar(ParamSpec::matrix(
+                    "score.weight",
+                    [1, self.hidden],
+                    Split::Replicated,
+                )),
+                bias: Some(scalar(ParamSpec::vector("score.bias", 1, Split::Replicated))),
+                takes_lora: false,
+            }),
+        };
+        let mut modules = Vec::from_iter(self.buckets.iter().map(|bucket| bucket.modules.clone()));
+        modules[self.layers() + 1].extend(head);
+        modules
+    }
+
+    /// Whether `workers` can hold the model by tensor parallelism. Each needs as many KV heads as
+    /// the others. Other sizes need not divide, if they leave the last worker at least one row.
+    pub fn splits_over(&self, workers: usize) -> bool {
+        let parts = self.weights().filter(|weight| weight.split == Split::Rows);
+        let mut sizes = parts.flat_map(|weight| &weight.parts).map(|&(_, rows)| rows);
+        self.attention.kv_heads.is_multiple_of(workers)
+            && sizes.all(|rows| rows.is_multiple_of(workers) || (workers - 1).pow(2) < rows)
+    }
+}
