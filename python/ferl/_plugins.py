@@ -76,8 +76,9 @@ class Plugin:
             raise problem(self._place, f"`{name}` cannot be called: {error}", remedy) from None
 
     def _call(self, **arguments: Any) -> Any:
+        """An argument that this run does not have, such as importance weights, is None."""
         with self._blaming_user():
-            return self._function(**{key: arguments[key] for key in self._taken})
+            return self._function(**{key: arguments.get(key) for key in self._taken})
 
     @contextlib.contextmanager
     def _blaming_user(self) -> Iterator[None]:
@@ -133,11 +134,8 @@ class Loss(Plugin):
     def __call__(
         self,
         config: str,
-        old_log_prob: Matrix,
-        log_prob: Matrix,
-        advantages: Matrix,
         mask: Matrix,
-        weights: Matrix | None,
+        columns: dict[str, Matrix],
         loss_agg_mode: str,
         batch_num_tokens: int,
         global_batch_size: int,
@@ -153,16 +151,15 @@ class Loss(Plugin):
         }
         # The learner, which writes its own backward pass, may have turned autograd off.
         with torch.inference_mode(False), torch.enable_grad():
-            leaf = _tensor(log_prob).requires_grad_()
+            tensors = {name: _tensor(column) for name, column in columns.items()}
+            leaf = tensors.pop("log_prob").requires_grad_()
             loss, metrics = self._read(
                 self._call(
-                    old_log_prob=_tensor(old_log_prob),
                     log_prob=leaf.clone(),  # Unlike a leaf, it may be changed in place.
-                    advantages=_tensor(advantages),
                     response_mask=_tensor(mask).bool(),
                     loss_agg_mode=loss_agg_mode,
                     config=Config(json.loads(config) | {"global_batch_info": global_batch_info}),
-                    rollout_is_weights=weights and _tensor(weights),
+                    **tensors,
                 )
             )
             with self._blaming_user():

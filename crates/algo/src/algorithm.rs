@@ -2,50 +2,32 @@
 
 use ferl_base::{Problems, Purpose, Result, Stream};
 use ferl_config::{PfPpoSettings, Settings};
+use ferl_protocol::{ActorLoss, Loss, OldPolicy, PolicyTerm, Role, Scores, Tally, TokenData};
 use serde::{Deserialize, Serialize};
 
 use crate::advantage::Estimator;
 use crate::combinations::{check_dpo, check_policy_gradient, notes};
 use crate::correction::Correction;
-use crate::kl::Penalty;
-use crate::loss::{ActorLoss, BYPASS, Core, DPO, DpoLoss, OldPolicy, PolicyLoss};
-use crate::mini_batch::Passes;
-use crate::objective::Loss;
-use crate::{MiniBatch, Objective, Output, Plugins, Tally, Target};
+use crate::kl::KlPenalty;
+use crate::loss::actor::takes_weights;
+use crate::loss::dpo::DPO;
+use crate::loss::modes::BYPASS;
+use crate::loss::{couples_rows, differentiate, policy};
+use crate::mini_batch::MiniBatching;
+use crate::{MiniBatch, Needs, Plugins};
 
 pub struct Algorithm {
-    /// DPO has none.
+    /// `None` for DPO, which ranks responses and estimates no advantages.
     pub(crate) estimator: Option<Estimator>,
-    pub(crate) penalty: Option<Penalty>,
+    pub(crate) penalty: Option<KlPenalty>,
     pub(crate) resampling: Option<PfPpoSettings>,
     pub(crate) loss: ActorLoss,
-    pub(crate) actor: Passes,
-    pub(crate) critic: Passes,
+    pub(crate) actor: MiniBatching,
+    pub(crate) critic: MiniBatching,
     pub(crate) value_clip_range: f64,
     needs: Needs,
     notes: Vec<String>,
     plugins: Plugins,
-}
-
-/// What [`Algorithm::prepare`] reads besides scores and the sampler's log-probs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Needs {
-    pub old_log_probs: bool,
-    pub reference: bool,
-    pub critic: bool,
-    /// Comes from the same pass as the old log-probs, and implies them.
-    pub sum_pi_squared: bool,
-    pub greedy_baseline: bool,
-}
-
-impl Needs {
-    pub(crate) const NOTHING: Self = Self {
-        old_log_probs: false,
-        reference: false,
-        critic: false,
-        sum_pi_squared: false,
-        greedy_baseline: false,
-    };
 }
 
 /// What an exact resume needs.
@@ -63,65 +45,40 @@ impl Algorithm {
         let bypass = algorithm.rollout_correction.bypass_mode || loss_mode == BYPASS;
 
         let mut problems = Problems::default();
-        let (estimator, core) = if is_dpo {
+        let (estimator, term) = if is_dpo {
             problems.check(Estimator::check_name(settings, plugins));
-            (None, Some(Core::Dpo(DpoLoss::new(settings))))
+            (None, Some(PolicyTerm::Dpo))
         } else {
             let estimator = problems.check(Estimator::new(settings, plugins));
-            (
-                estimator,
-                problems.check(PolicyLoss::new(settings, plugins, bypass)).map(Core::Policy),
-            )
+            (estimator, problems.check(policy::choose(settings, plugins, bypass)))
         };
-        let correction = problems.check(Correction::new(&algorithm.rollout_correction));
-        let penalty = algorithm.use_kl_in_reward.then(|| problems.check(Penalty::new(settings)));
-        let estimator_needs = estimator.as_ref().map_or(Needs::NOTHING, |found| found.needs);
+        let correction = problems.check(Correction::checked(&algorithm.rollout_correction));
+        let penalty = algorithm.use_kl_in_reward.then(|| problems.check(KlPenalty::new(settings)));
+        let mut needs = estimator.as_ref().map(|found| found.needs.clone()).unwrap_or_default();
         let corrects = correction.as_ref().is_some_and(Correction::is_active);
         match is_dpo {
             true => check_dpo(settings, corrects || bypass, &mut problems),
-            false => check_policy_gradient(settings, estimator_needs, bypass, &mut problems),
+            false => check_policy_gradient(settings, &needs, bypass, &mut problems),
         }
         problems.finish()?;
-        let (Some(core), Some(correction)) = (core, correction) else {
-            unreachable!("their problems have been reported");
-        };
 
-        let updates_once =
-            actor.ppo_epochs == 1 && data.train_batch_size <= actor.ppo_mini_batch_size;
-        let reads_old = estimator_needs.old_log_probs || algorithm.use_kl_in_reward || corrects;
-        let old_policy = match (bypass, reads_old, updates_once || is_dpo) {
-            (true, _, _) => OldPolicy::Sampler,
-            (_, false, true) => OldPolicy::Current,
-            _ => OldPolicy::Recomputed,
-        };
-        let mut loss = ActorLoss {
-            core,
-            old_policy,
-            correction,
-            entropy_coeff: actor.entropy_coeff,
-            kl: actor.use_kl_loss.then_some((actor.kl_loss_type, actor.kl_loss_coef)),
-            stream: Stream::new(actor.data_loader_seed, Purpose::Loss),
-        };
-        // Weights that are only logged are not worth the extra pass that normalising them takes.
-        let takes_weights = loss.takes_weights();
-        if let Some(weighting) = &mut loss.correction.weighting {
-            weighting.normalises &= takes_weights;
-        }
+        let reads_old = needs.pass_of(Role::Actor) || algorithm.use_kl_in_reward || corrects;
+        let loss = actor_loss(settings, term.expect("no problem was found"), bypass, reads_old);
+        let further_passes = [
+            (Role::Actor, loss.old_policy == OldPolicy::Recomputed),
+            (Role::Reference, is_dpo || actor.use_kl_loss || algorithm.use_kl_in_reward),
+            (Role::Critic, critic.enable == Some(true)),
+        ];
+        needs.passes.extend(further_passes.into_iter().filter_map(|(role, is)| is.then_some(role)));
         let longest = data.max_response_length as f64;
         Ok(Self {
-            needs: Needs {
-                old_log_probs: old_policy == OldPolicy::Recomputed
-                    || estimator_needs.sum_pi_squared,
-                reference: is_dpo || actor.use_kl_loss || algorithm.use_kl_in_reward,
-                critic: critic.enable.unwrap_or(estimator_needs.critic),
-                ..estimator_needs
-            },
+            needs,
             notes: notes(settings, &loss),
             estimator,
             penalty: penalty.flatten(),
             resampling: algorithm.use_pf_ppo.then(|| algorithm.pf_ppo.clone()),
             loss,
-            actor: Passes {
+            actor: MiniBatching {
                 groups: actor.ppo_mini_batch_size,
                 epochs: actor.ppo_epochs,
                 shuffle: actor.shuffle,
@@ -129,7 +86,7 @@ impl Algorithm {
                 mode: actor.loss_agg_mode,
                 scale_factor: actor.loss_scale_factor.unwrap_or(longest),
             },
-            critic: Passes {
+            critic: MiniBatching {
                 groups: critic.ppo_mini_batch_size,
                 epochs: critic.ppo_epochs,
                 shuffle: critic.shuffle,
@@ -142,8 +99,8 @@ impl Algorithm {
         })
     }
 
-    pub fn needs(&self) -> Needs {
-        self.needs
+    pub fn needs(&self) -> &Needs {
+        &self.needs
     }
 
     /// False for a loss that compares responses directly.
@@ -169,23 +126,47 @@ impl Algorithm {
         }
     }
 
-    /// Whether `batch` must go through [`Self::linearise`] before workers can take it in parts.
+    /// Whether `batch` must go through [`Self::linearise`] before workers can split it.
     pub fn needs_whole_batch(&self, batch: &MiniBatch) -> bool {
-        batch.objective.couples_rows()
+        couples_rows(&batch.objective)
     }
 
     /// Evaluates the loss on the current `outputs` of all the rows. Returns a mini-batch with the
     /// same gradient at the current weights, whose rows are independent and which tallies nothing.
-    pub fn linearise(&self, batch: MiniBatch, outputs: &[Output]) -> Result<(MiniBatch, Tally)> {
-        let MiniBatch { objective, rows } = batch;
-        let targets: Vec<&Target> = rows.iter().map(|(_, target)| target).collect();
-        let evaluation = objective.differentiate(&targets, outputs, &self.plugins)?;
-        let rows = (rows.into_iter().zip(evaluation.gradients))
-            .map(|((id, Target { mask, .. }), gradient)| {
-                (id, Target { mask, gradient, ..Target::default() })
-            })
-            .collect();
-        let loss = Loss::Fixed { has_entropy: objective.needs_entropy() };
-        Ok((MiniBatch { objective: Objective { loss, ..objective }, rows }, evaluation.tally))
+    pub fn linearise(
+        &self,
+        mut batch: MiniBatch,
+        outputs: &[Scores],
+    ) -> Result<(MiniBatch, Tally)> {
+        let rows = Vec::from_iter(batch.rows.iter().map(|(_, tokens)| tokens));
+        let evaluation = differentiate(&batch.objective, &rows, outputs, &self.plugins)?;
+        for ((_, tokens), gradient) in batch.rows.iter_mut().zip(evaluation.gradients) {
+            *tokens = TokenData {
+                mask: std::mem::take(&mut tokens.mask),
+                log_prob_gradients: gradient.values,
+                entropy_gradients: gradient.entropy,
+                ..TokenData::default()
+            };
+        }
+        batch.objective.loss = Loss::Fixed { has_entropy: batch.objective.needs_entropy() };
+        Ok((batch, evaluation.tally))
     }
+}
+
+/// `reads_old` says whether anything reads the old log-probs before the update.
+fn actor_loss(settings: &Settings, term: PolicyTerm, bypass: bool, reads_old: bool) -> ActorLoss {
+    let Settings { actor, algorithm, data, .. } = settings;
+    let updates_once = term == PolicyTerm::Dpo
+        || (actor.ppo_epochs == 1 && data.train_batch_size <= actor.ppo_mini_batch_size);
+    let old_policy = match (bypass, reads_old, updates_once) {
+        (true, _, _) => OldPolicy::Sampler,
+        (_, false, true) => OldPolicy::Current,
+        _ => OldPolicy::Recomputed,
+    };
+    let stream = Stream::new(actor.data_loader_seed, Purpose::Loss);
+    let mut loss =
+        ActorLoss { term, old_policy, actor: actor.clone(), algorithm: algorithm.clone(), stream };
+    // Weights that are only logged are not worth the extra pass that normalising them takes.
+    loss.algorithm.rollout_correction.rollout_is_batch_normalize &= takes_weights(&loss);
+    loss
 }

@@ -3,19 +3,21 @@
 
 use ferl_base::{Error, Problems};
 use ferl_config::{BypassLoss, DpoLossType, LossAggMode, Settings};
+use ferl_protocol::{ActorLoss, OldPolicy, PolicyTerm, Role};
 
-use crate::Needs;
 use crate::advantage::GAE;
-use crate::loss::{ActorLoss, BYPASS, OldPolicy, PolicyLoss, VANILLA};
+use crate::batch::Needs;
+use crate::loss::actor::{correction, takes_weights};
+use crate::loss::modes::{BYPASS, VANILLA, mode_of};
 
 pub(crate) fn check_policy_gradient(
     settings: &Settings,
-    needs: Needs,
+    needs: &Needs,
     bypass: bool,
     problems: &mut Problems,
 ) {
     let Settings { actor, algorithm, critic, .. } = settings;
-    if needs.critic && critic.enable == Some(false) {
+    if needs.pass_of(Role::Critic) && critic.enable == Some(false) {
         problems.add(Error::new(
             "critic.enable",
             "is false, but `gae` estimates advantages from a critic's values",
@@ -76,8 +78,8 @@ pub(crate) fn check_dpo(settings: &Settings, corrects: bool, problems: &mut Prob
 
 pub(crate) fn notes(settings: &Settings, loss: &ActorLoss) -> Vec<String> {
     let Settings { actor, algorithm, .. } = settings;
-    let is_dpo = loss.policy().is_none();
-    let per_response = loss.policy().and_then(PolicyLoss::mode).is_some_and(|m| m.per_response);
+    let is_dpo = loss.term == PolicyTerm::Dpo;
+    let per_response = mode_of(loss).is_some_and(|mode| mode.per_response);
     let reinforce = algorithm.rollout_correction.loss_type == BypassLoss::Reinforce;
     let notes = [
         (
@@ -106,7 +108,7 @@ pub(crate) fn notes(settings: &Settings, loss: &ActorLoss) -> Vec<String> {
              always a mean over responses",
         ),
         (
-            loss.correction.weighting.is_some() && !loss.takes_weights(),
+            correction(loss).weighting.is_some() && !takes_weights(loss),
             "algorithm.rollout_correction.rollout_is is only logged: in bypass mode the loss's own \
              ratio is to the sampler",
         ),

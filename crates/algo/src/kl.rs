@@ -2,12 +2,12 @@
 
 use ferl_base::{Error, Result};
 use ferl_config::{KlControl, KlControlSettings, KlEstimator, KlKind, Settings};
+use ferl_protocol::Tally;
 use tch::Tensor;
 
-use crate::loss::layout::{Layout, numbers};
+use crate::jagged::{Jagged, numbers};
 use crate::row::Row;
 use crate::statistics::mean;
-use crate::tally::Tally;
 
 /// The adaptive controller acts on a relative error of at most this.
 const MAX_ERROR: f64 = 0.2;
@@ -28,13 +28,13 @@ pub(crate) fn estimate(estimator: KlEstimator, log_ratio: &Tensor) -> Tensor {
 }
 
 /// Takes a multiple of the KL divergence off each token's reward.
-pub(crate) struct Penalty {
+pub(crate) struct KlPenalty {
     estimator: KlEstimator,
     control: KlControlSettings,
     pub coefficient: f64,
 }
 
-impl Penalty {
+impl KlPenalty {
     pub fn new(settings: &Settings) -> Result<Self> {
         let control = settings.algorithm.kl_ctrl.clone();
         let responses = settings.data.train_batch_size.saturating_mul(settings.rollout.n);
@@ -59,16 +59,16 @@ impl Penalty {
 
     /// Penalises the rows of one step, then adapts the coefficient for the next.
     pub fn apply(&mut self, rows: &mut [Row], tally: &mut Tally) {
-        let layout = Layout::new(rows.iter().map(|row| &row.mask));
-        let old = layout.gather(rows.iter().map(|row| &row.old));
-        let reference = layout.gather(rows.iter().map(|row| &row.reference));
+        let tokens = Jagged::new(rows.iter().map(|row| &row.tokens));
+        let old = tokens.column(|row| &row.old_log_probs);
+        let reference = tokens.column(|row| &row.ref_log_probs);
         let divergences = estimate(self.estimator, &(old - reference));
-        let sums = numbers(&layout.row_sums(&divergences));
-        let divergences = layout.scatter(&divergences);
+        let sums = numbers(&tokens.row_sums(&divergences));
+        let divergences = tokens.scatter(&divergences);
 
         let mut row_means = Vec::new();
         for ((row, divergences), sum) in rows.iter_mut().zip(divergences).zip(sums) {
-            for (reward, divergence) in row.rewards.iter_mut().zip(divergences) {
+            for (reward, divergence) in row.tokens.rewards.iter_mut().zip(divergences) {
                 *reward -= self.coefficient * divergence;
             }
             row.reward -= self.coefficient * sum;

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ferl_base::{Error, Result};
-use ferl_config::LossAggMode;
+use ferl_protocol::Aggregation;
 
-/// By the names that settings select them with. They take precedence over built-in ones.
+/// Users' functions, by the names that settings select them with. They take precedence over
+/// built-in ones.
 #[derive(Clone, Default)]
 pub struct Plugins {
     pub estimators: BTreeMap<String, Arc<dyn CustomEstimator>>,
@@ -29,7 +30,7 @@ pub trait CustomLoss: Send + Sync {
 pub struct Matrix {
     pub rows: usize,
     pub columns: usize,
-    /// Row after row.
+    /// In row-major order.
     pub values: Vec<f64>,
 }
 
@@ -50,25 +51,20 @@ pub struct EstimatorOutputs {
 
 #[derive(Debug, Clone)]
 pub struct LossInputs {
-    pub old_log_prob: Matrix,
-    pub log_prob: Matrix,
-    pub advantages: Matrix,
     pub response_mask: Matrix,
-    pub loss_agg_mode: LossAggMode,
-    pub rollout_is_weights: Option<Matrix>,
-    /// This and the next two are verl's `config.global_batch_info`: the denominators that the
-    /// built-in losses use.
-    pub batch_num_tokens: usize,
-    pub global_batch_size: usize,
-    pub loss_scale_factor: f64,
+    /// The per-token arguments by name: `log_prob`, `old_log_prob`, `advantages` and, where the
+    /// loss is weighted, `rollout_is_weights`.
+    pub columns: BTreeMap<&'static str, Matrix>,
+    /// verl's `loss_agg_mode` and `config.global_batch_info`.
+    pub aggregation: Aggregation,
 }
 
 #[derive(Debug, Clone)]
 pub struct LossOutputs {
     pub loss: f64,
-    /// Of `loss` with respect to `log_prob`. Only unmasked positions are read.
+    /// The gradient of `loss` with respect to `log_prob`. Only unmasked positions are read.
     pub gradient: Matrix,
-    /// Under their full names. Any that is not finite is left out of the log.
+    /// Metrics under their full names. Any that is not finite is left out of the log.
     pub metrics: BTreeMap<String, f64>,
 }
 

@@ -1,33 +1,37 @@
 //! From the scored groups of a step to its mini-batches.
 
 use std::collections::BTreeMap;
+use std::iter::zip;
 
 use ferl_base::{Error, Purpose, Result, Stream};
+use ferl_protocol::{ActorLoss, Loss, OldPolicy, Role, Tally, TokenData};
 
 use crate::advantage::{Estimate, of_trained_tokens, resample};
 use crate::correction::Comparison;
-use crate::loss::{ActorLoss, OldPolicy, pairs};
-use crate::objective::Loss;
+use crate::loss::actor::correction;
+use crate::loss::dpo::pairs;
 use crate::row::{self, Row};
 use crate::statistics::variance;
-use crate::{Algorithm, Group, MiniBatch, Tally, Target};
+use crate::{Algorithm, MiniBatch, ResponseGroup};
 
 #[derive(Debug, Clone)]
 pub struct Prepared {
-    /// One for each optimiser step, in order, over all epochs.
+    /// A mini-batch for each optimiser step, in order, over all epochs.
     pub actor: Vec<MiniBatch>,
     pub critic: Vec<MiniBatch>,
     pub metrics: BTreeMap<String, f64>,
 }
 
 impl Algorithm {
-    /// `groups` come in draw order. `step` keys whatever is random.
-    pub fn prepare(&mut self, groups: &[Group], step: u64) -> Result<Prepared> {
+    /// `groups` come in the order of their prompts. `step` keys the random streams.
+    pub fn prepare(&mut self, groups: &[ResponseGroup], step: u64) -> Result<Prepared> {
         let field_names = self.estimator.as_ref().map_or(&[][..], |found| &found.field_names);
         let mut rows = Row::read(groups, self.needs(), field_names)?;
         let mut tally = Tally::default();
         if self.loss.old_policy == OldPolicy::Sampler {
-            rows.iter_mut().for_each(|row| row.old = row.rollout.clone());
+            for Row { tokens, .. } in &mut rows {
+                tokens.old_log_probs = tokens.rollout_log_probs.clone();
+            }
         }
         if let Some(penalty) = &mut self.penalty {
             penalty.apply(&mut rows, &mut tally);
@@ -41,35 +45,43 @@ impl Algorithm {
 
         let (actor, critic) = match &self.estimator {
             Some(estimator) => {
-                let estimate = estimator.estimate(&rows)?;
-                self.report(&rows, &estimate, &mut tally);
+                let Estimate { advantages, returns } = estimator.estimate(&rows)?;
+                for (Row { tokens, .. }, columns) in rows.iter_mut().zip(zip(advantages, returns)) {
+                    (tokens.advantages, tokens.returns) = columns;
+                }
+                self.report(&rows, &mut tally);
                 let groups = self.members(&rows, step);
-                let actor = self.actor_batches(&rows, &estimate, &groups, step)?;
-                (actor, self.critic_batches(&rows, &estimate, &groups, step))
+                (
+                    self.actor_batches(&rows, &groups, step)?,
+                    self.critic_batches(&rows, &groups, step),
+                )
             }
             None => (vec![self.preference_batch(&rows)], Vec::new()),
         };
         Ok(Prepared { actor, critic, metrics: tally.finish() })
     }
 
+    /// Applies the rollout correction to the recomputed old log-probs.
     fn correct(&self, rows: &mut [Row], tally: &mut Tally) {
-        let comparisons: Vec<Comparison> = (rows.iter())
-            .map(|row| Comparison { mask: &row.mask, trainer: &row.old, rollout: &row.rollout })
-            .collect();
-        let corrected = self.loss.correction.apply(&comparisons, tally);
+        let comparisons =
+            rows.iter().map(|Row { tokens, .. }| Comparison::new(tokens, &tokens.old_log_probs));
+        let corrected = correction(&self.loss).apply(&Vec::from_iter(comparisons), tally);
         let mut weights = corrected.weights.into_iter().flatten();
-        for (row, mask) in rows.iter_mut().zip(corrected.masks) {
-            row.mask = mask;
-            row.weights = weights.next().unwrap_or_default();
+        for (Row { tokens, .. }, mask) in rows.iter_mut().zip(corrected.masks) {
+            tokens.mask = mask;
+            tokens.rollout_is_weights = weights.next().unwrap_or_default();
         }
     }
 
-    fn report(&self, rows: &[Row], estimate: &Estimate, tally: &mut Tally) {
-        let returns = of_trained_tokens(&estimate.returns, rows);
-        tally.add_range("critic/advantages", &of_trained_tokens(&estimate.advantages, rows));
+    fn report(&self, rows: &[Row], tally: &mut Tally) {
+        let column = |pick: fn(&TokenData) -> &Vec<f64>| {
+            of_trained_tokens(rows.iter().map(|row| pick(&row.tokens)), rows)
+        };
+        let returns = column(|tokens| &tokens.returns);
+        tally.add_range("critic/advantages", &column(|tokens| &tokens.advantages));
         tally.add_range("critic/returns", &returns);
-        if self.needs().critic {
-            let values = of_trained_tokens(rows.iter().map(|row| &row.values), rows);
+        if self.needs().pass_of(Role::Critic) {
+            let values = column(|tokens| &tokens.values);
             let errors: Vec<f64> = returns.iter().zip(&values).map(|(g, v)| g - v).collect();
             tally.add_range("critic/values", &values);
             let unexplained = variance(&errors) / (variance(&returns) + 1e-5);
@@ -93,7 +105,6 @@ impl Algorithm {
     fn actor_batches(
         &self,
         rows: &[Row],
-        estimate: &Estimate,
         groups: &[Vec<usize>],
         step: u64,
     ) -> Result<Vec<MiniBatch>> {
@@ -105,13 +116,10 @@ impl Algorithm {
         let mini_batch = |(number, cut): (u64, Vec<usize>)| {
             let stream = self.loss.stream.child(step).child(number);
             let loss = Loss::Actor(Box::new(ActorLoss { stream, ..self.loss.clone() }));
-            let members = cut.into_iter().map(|i| {
-                let advantages = estimate.advantages[i].clone();
-                (&rows[i], Target { advantages, ..self.actor_target(&rows[i]) })
-            });
-            let mut batch = self.actor.mini_batch(loss, members);
+            let mut batch =
+                self.actor.mini_batch(loss, cut.into_iter().map(|i| for_actor(&rows[i])));
             if self.loss.old_policy != OldPolicy::Recomputed {
-                ensure_one_pass(&mut batch);
+                batch.ensure_one_pass();
             }
             batch
         };
@@ -121,56 +129,30 @@ impl Algorithm {
     fn preference_batch(&self, rows: &[Row]) -> MiniBatch {
         let paired = row::groups(rows).flat_map(pairs).flatten();
         let loss = Loss::Actor(Box::new(self.loss.clone()));
-        self.actor.mini_batch(loss, paired.map(|row| (row, self.actor_target(row))))
+        self.actor.mini_batch(loss, paired.map(for_actor))
     }
 
-    fn actor_target(&self, row: &Row) -> Target {
-        let mut target = Target { mask: row.mask.clone(), ..Target::default() };
-        if self.loss.old_policy == OldPolicy::Recomputed {
-            target.old = row.old.clone();
-            target.weights = row.weights.clone();
-        } else {
-            target.rollout = row.rollout.clone();
-        }
-        if self.loss.kl.is_some() || self.loss.policy().is_none() {
-            target.reference = row.reference.clone();
-        }
-        target
-    }
-
-    fn critic_batches(
-        &self,
-        rows: &[Row],
-        estimate: &Estimate,
-        groups: &[Vec<usize>],
-        step: u64,
-    ) -> Vec<MiniBatch> {
-        if !self.needs().critic {
+    fn critic_batches(&self, rows: &[Row], groups: &[Vec<usize>], step: u64) -> Vec<MiniBatch> {
+        if !self.needs().pass_of(Role::Critic) {
             return Vec::new();
         }
-        let member = |i: usize| {
-            let (mask, old) = (rows[i].mask.clone(), rows[i].values.clone());
-            (
-                &rows[i],
-                Target { mask, old, returns: estimate.returns[i].clone(), ..Target::default() },
-            )
-        };
         let mini_batch = |cut: Vec<usize>| {
             let loss = Loss::Value { clip_range: self.value_clip_range };
-            self.critic.mini_batch(loss, cut.into_iter().map(member))
+            self.critic.mini_batch(loss, cut.into_iter().map(|i| for_critic(&rows[i])))
         };
         self.critic.cut(groups, step).into_iter().map(mini_batch).collect()
     }
 }
 
-/// Where the loss measures the gap to the sampler, a fault that makes every reward the same must
-/// not also hide the gap. If no row has a gradient, the shortest gets a pass all the same.
-fn ensure_one_pass(batch: &mut MiniBatch) {
-    if batch.rows.iter().all(|(_, target)| batch.objective.is_inert(target)) {
-        let targets = batch.rows.iter_mut().map(|(_, target)| target);
-        let candidates = targets.filter(|target| target.mask.contains(&true));
-        if let Some(shortest) = candidates.min_by_key(|target| target.mask.len()) {
-            shortest.is_probe = true;
-        }
-    }
+/// The actor's workers get every column but those that only estimators and the critic read.
+fn for_actor(row: &Row) -> (&Row, TokenData) {
+    let mut tokens = row.tokens.clone();
+    (tokens.positions, tokens.sum_pi_squared, tokens.rewards) = Default::default();
+    (tokens.values, tokens.returns) = Default::default();
+    (row, tokens)
+}
+
+fn for_critic(row: &Row) -> (&Row, TokenData) {
+    let TokenData { mask, values, returns, .. } = row.tokens.clone();
+    (row, TokenData { mask, values, returns, ..TokenData::default() })
 }

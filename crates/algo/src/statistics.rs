@@ -1,10 +1,5 @@
 //! Statistics of plain numbers. Each gives an exact answer for equal values, and 0 for none.
 
-/// Whether all values are exactly equal, so that a group has nothing to compare.
-pub fn is_constant(values: &[f64]) -> bool {
-    values.windows(2).all(|pair| pair[0] == pair[1])
-}
-
 /// The mean of `(value, weight)` pairs.
 ///
 /// It averages distances from the first value. The usual sum rounds, which leaves equal scores a
@@ -26,7 +21,7 @@ pub(crate) fn mean(values: &[f64]) -> f64 {
     weighted_mean(values.iter().map(|&value| (value, 1.0)))
 }
 
-/// With Bessel's correction.
+/// The sample variance, with Bessel's correction.
 pub(crate) fn variance(values: &[f64]) -> f64 {
     let centre = mean(values);
     let squares: f64 = values.iter().map(|value| (value - centre).powi(2)).sum();
@@ -56,15 +51,9 @@ mod tests {
         for value in [0.1, 0.7, 0.95, 6.3, -1e9 / 7.0] {
             for size in 1..20 {
                 let values = vec![value; size];
-                assert!(is_constant(&values));
                 assert_eq!((mean(&values), variance(&values)), (value, 0.0));
             }
         }
-    }
-
-    #[test]
-    fn the_smallest_difference_is_not_constant() {
-        assert!(!is_constant(&[0.1, 0.1, 0.1f64.next_up()]));
     }
 
     #[test]

@@ -83,18 +83,15 @@ impl CustomEstimator for Plugin {
 impl CustomLoss for Plugin {
     fn evaluate(&self, inputs: &LossInputs) -> Result<LossOutputs> {
         attached(|py| {
-            let weights = inputs.rollout_is_weights.as_ref();
+            let LossInputs { response_mask, columns, aggregation } = inputs;
             let arguments = (
                 &self.config,
-                pack(py, &inputs.old_log_prob),
-                pack(py, &inputs.log_prob),
-                pack(py, &inputs.advantages),
-                pack(py, &inputs.response_mask),
-                weights.map(|weights| pack(py, weights)),
-                inputs.loss_agg_mode.name(),
-                inputs.batch_num_tokens,
-                inputs.global_batch_size,
-                inputs.loss_scale_factor,
+                pack(py, response_mask),
+                BTreeMap::from_iter(columns.iter().map(|(name, column)| (name, pack(py, column)))),
+                aggregation.mode.name(),
+                aggregation.tokens,
+                aggregation.responses,
+                aggregation.scale_factor,
             );
             let (loss, gradient, metrics) = self.adapter.bind(py).call1(arguments)?.extract()?;
             Ok(LossOutputs { loss, gradient: unpack(gradient), metrics })

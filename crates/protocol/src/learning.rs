@@ -1,21 +1,23 @@
+//! Requests that score sequences or train on them.
+
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ferl_algo::{Objective, Tally, Target};
 use ferl_base::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::{Role, Worker};
+use crate::{Objective, Role, Tally, TokenData, Worker};
 
-/// Neither part is empty. A model's output for a response token is read one position before it.
+/// A prompt and a response, neither of them empty.
+/// A model's output for a response token is read one position before it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Sequence {
     pub prompt: Arc<[u32]>,
     pub response: Arc<[u32]>,
     /// Parts of the response that are read but get no output, such as a tool's result. In order.
     pub unscored: Vec<Range<usize>>,
-    /// More of the same episode, which does not begin with this. Their outputs follow these.
+    /// The episode's other sequences, which do not extend this one. Their outputs follow its own.
     pub further: Vec<Sequence>,
 }
 
@@ -24,19 +26,19 @@ impl Sequence {
         Self { prompt, response, unscored: Vec::new(), further: Vec::new() }
     }
 
-    /// Itself and the further ones.
+    /// This sequence and its further ones.
     pub fn parts(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(&self.further)
     }
 
-    /// The places in this part's response that get an output.
+    /// The positions in this sequence's own response that get an output.
     pub fn scored(&self) -> impl Iterator<Item = usize> {
         let starts = [0].into_iter().chain(self.unscored.iter().map(|gap| gap.end));
         let ends = self.unscored.iter().map(|gap| gap.start).chain([self.response.len()]);
         starts.zip(ends).flat_map(|(start, end)| start..end)
     }
 
-    /// Those of all parts, as if they shared none.
+    /// The number of tokens in all parts, as if they shared no prefix.
     pub fn tokens(&self) -> usize {
         self.parts().map(|part| part.prompt.len() + part.response.len()).sum()
     }
@@ -51,7 +53,7 @@ pub struct Score {
 }
 
 /// One number for each scored token. A scalar head fills only `values`.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Scores {
     /// Log-probs, or a scalar head's outputs.
     pub values: Vec<f32>,
@@ -60,10 +62,23 @@ pub struct Scores {
     pub collision: Vec<f32>,
 }
 
+impl Scores {
+    /// The scores of a range of the tokens.
+    pub fn slice(&self, tokens: Range<usize>) -> Self {
+        let cut = |column: &[f32]| column.get(tokens.clone()).unwrap_or_default().to_vec();
+        Self {
+            values: cut(&self.values),
+            entropy: cut(&self.entropy),
+            collision: cut(&self.collision),
+        }
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Update {
     pub role: Role,
-    pub rows: Vec<(Sequence, Target)>,
+    /// Only the rows that need a pass. The others count in the objective's denominators.
+    pub rows: Vec<(Sequence, TokenData)>,
     pub objective: Objective,
     pub temperature: f32,
     pub optimiser: Optimiser,

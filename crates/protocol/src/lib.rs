@@ -8,8 +8,11 @@ mod loading;
 mod memory;
 mod mesh;
 mod modules;
+mod objective;
 mod sampling;
 mod spec;
+mod tally;
+mod token_data;
 mod transport;
 
 use std::path::PathBuf;
@@ -23,12 +26,15 @@ pub use loading::{
 pub use memory::{Offload, Parking, PeakMemory, PhaseBytes};
 pub use mesh::{Group, Layout, Place};
 pub use modules::{Lora, ModuleSpec, ParamKind, ParamSpec, Split};
+pub use objective::{ActorLoss, Aggregation, Loss, Objective, OldPolicy, PolicyTerm};
 pub use sampling::{
     Alternatives, Completion, Drawn, Finish, Generate, Report, Sampler, SamplingParams,
     StreamingSampler, Token,
 };
 use serde::{Deserialize, Serialize};
 pub use spec::{AttentionSpec, BucketSpec, LM_HEAD, ModelSpec, ModuleId, Output, Width};
+pub use tally::{Statistic, Tally};
+pub use token_data::TokenData;
 pub use transport::{Answer, Failure, Progress, Transport};
 
 /// Holds models, and samples from, scores with and updates them.

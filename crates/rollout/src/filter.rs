@@ -1,6 +1,5 @@
 //! Dynamic sampling: a group whose responses all do equally well teaches nothing.
 
-use ferl_algo::is_constant;
 use ferl_base::{Error, Result};
 use ferl_config::Settings;
 use ferl_reward::Reward;
@@ -78,5 +77,23 @@ impl Filter {
                 format!("return that field, or set the key to one of: {}", names.join(", ")),
             )
         })
+    }
+}
+
+/// Whether all values are exactly equal, so that a group has nothing to compare.
+pub fn is_constant(values: &[f64]) -> bool {
+    values.windows(2).all(|pair| pair[0] == pair[1])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_exactly_equal_values_are_constant() {
+        for value in [0.1, 0.7, 0.95, 6.3, -1e9 / 7.0] {
+            assert!((1..20).all(|size| is_constant(&vec![value; size])));
+        }
+        assert!(!is_constant(&[0.1, 0.1, 0.1f64.next_up()]));
     }
 }

@@ -40,7 +40,7 @@ impl Sample {
     /// An episode that failed before the model wrote anything has no response to blame.
     fn is_to_blame(&self) -> bool {
         self.outcome.as_ref().is_err_and(|failure| failure.kind != FailureKind::Skipped)
-            && self.trajectory.sampled_tokens().next().is_some()
+            && !self.trajectory.paths.is_empty()
     }
 }
 

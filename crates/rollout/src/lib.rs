@@ -17,7 +17,7 @@ pub use agents::{Agents, Endpoint, Gateway, GatewayEvent};
 pub use collect::{BatchSpec, Collected, Collector, Progress, Sampling};
 pub use episode::{ChatPrompt, Counter, EpisodeStats, History, Listener, TokenPath, Trajectory};
 pub use failures::{Cause, Failures, Floor, VOTE};
-pub use filter::{Dropped, Filter};
+pub use filter::{Dropped, Filter, is_constant};
 pub use group::{EpisodeGroup, IndexedPrompt, Sample};
 pub use hosts::{AgentHosts, AgentKind, AgentSetup, Catalogue, HostLimits};
 pub use reward_source::RewardSource;

@@ -46,7 +46,10 @@ impl OptimiserStep {
         run: &Run,
     ) -> Result<Updated> {
         let Self { role, temperature, optimiser } = *self;
-        let rows = batch.rows.into_iter().map(|(id, target)| (sequence(id), target)).collect();
+        let needs_pass = Vec::from_iter((0..batch.rows.len()).map(|row| batch.needs_pass(row)));
+        let rows = (batch.rows.into_iter().zip(needs_pass))
+            .filter_map(|((id, tokens), needs_pass)| needs_pass.then(|| (sequence(id), tokens)))
+            .collect();
         let update =
             Update { role, rows, objective: batch.objective, temperature, optimiser, is_last };
         let updated = worker.update(Box::new(update))?;

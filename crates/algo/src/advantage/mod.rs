@@ -8,49 +8,49 @@ use std::sync::Arc;
 
 use ferl_base::{Error, Result, count};
 use ferl_config::Settings;
+use ferl_protocol::Role;
 
 pub(crate) use self::resampling::resample;
+use crate::batch::Needs;
+use crate::names;
 use crate::plugins::{CustomEstimator, EstimatorInputs, Matrix, Plugins};
 use crate::row::Row;
 use crate::statistics::{mean, spread, unmasked, variance};
-use crate::{Needs, names};
 
 pub(crate) const GAE: &str = "gae";
 const GDPO: &str = "gdpo";
+const REMAX: &str = "remax";
 const PASS_AT_K: &str = "grpo_passk";
 
 /// The estimators whose baseline does not come from the other samples of a response's group.
-const WITHOUT_GROUPS: [&str; 3] = [GAE, "reinforce_plus_plus", "remax"];
+const WITHOUT_GROUPS: [&str; 3] = [GAE, "reinforce_plus_plus", REMAX];
 
 type Rule = fn(&[Row], &Options) -> Estimate;
 
-/// Name, rule, and what the rule reads besides rewards.
-const ESTIMATORS: &[(&str, Rule, Needs)] = &[
-    (GAE, per_token::gae, Needs { critic: true, ..NOTHING }),
-    ("grpo", outcome::grpo, NOTHING),
-    ("grpo_vectorized", outcome::grpo, NOTHING),
-    (PASS_AT_K, outcome::pass_at_k, NOTHING),
-    (GDPO, outcome::gdpo, NOTHING),
-    ("rloo", outcome::rloo, NOTHING),
-    ("rloo_vectorized", outcome::rloo, NOTHING),
-    ("opo", outcome::opo, NOTHING),
-    ("gpg", outcome::gpg, NOTHING),
-    ("reinforce_plus_plus", per_token::reinforce_plus_plus, NOTHING),
-    ("reinforce_plus_plus_baseline", outcome::reinforce_plus_plus_baseline, NOTHING),
-    ("remax", per_token::remax, Needs { greedy_baseline: true, ..NOTHING }),
-    ("optimal_token_baseline", per_token::optimal_token_baseline, GRADIENT_NORMS),
-    ("tir_optimal_token_baseline", per_token::tir_optimal_token_baseline, GRADIENT_NORMS),
+/// Each estimator's name, its rule, and the models whose outputs the rule reads.
+const ESTIMATORS: &[(&str, Rule, &[Role])] = &[
+    (GAE, per_token::gae, &[Role::Critic]),
+    ("grpo", outcome::grpo, &[]),
+    ("grpo_vectorized", outcome::grpo, &[]),
+    (PASS_AT_K, outcome::pass_at_k, &[]),
+    (GDPO, outcome::gdpo, &[]),
+    ("rloo", outcome::rloo, &[]),
+    ("rloo_vectorized", outcome::rloo, &[]),
+    ("opo", outcome::opo, &[]),
+    ("gpg", outcome::gpg, &[]),
+    ("reinforce_plus_plus", per_token::reinforce_plus_plus, &[]),
+    ("reinforce_plus_plus_baseline", outcome::reinforce_plus_plus_baseline, &[]),
+    (REMAX, per_token::remax, &[]),
+    ("optimal_token_baseline", per_token::optimal_token_baseline, &[Role::Actor]),
+    ("tir_optimal_token_baseline", per_token::tir_optimal_token_baseline, &[Role::Actor]),
 ];
-
-const NOTHING: Needs = Needs::NOTHING;
-const GRADIENT_NORMS: Needs = Needs { old_log_probs: true, sum_pi_squared: true, ..NOTHING };
 
 /// The settings that the rules read.
 struct Options {
     gamma: f64,
     lam: f64,
     divide_by_deviation: bool,
-    /// One for each of a row's `fields`.
+    /// GDPO's weight for each of a row's reward fields.
     field_weights: Vec<f64>,
 }
 
@@ -65,7 +65,7 @@ pub(crate) struct Estimator {
     method: Method,
     compares_within_groups: bool,
     pub needs: Needs,
-    /// The reward fields that it reads.
+    /// The reward fields that the estimator reads.
     pub field_names: Vec<String>,
 }
 
@@ -89,7 +89,7 @@ impl Estimator {
             return Ok(Self {
                 method,
                 compares_within_groups: true,
-                needs: NOTHING,
+                needs: Needs::default(),
                 field_names: Vec::new(),
             });
         }
@@ -128,7 +128,7 @@ impl Estimator {
         let with_zeros = |values: Vec<Vec<f64>>| {
             let mut values = values.into_iter();
             let of_row = |row: &Row| match row.is_sole_survivor {
-                true => vec![0.0; row.mask.len()],
+                true => vec![0.0; row.tokens.mask.len()],
                 false => values.next().expect("a vector for each row that was compared"),
             };
             rows.iter().map(of_row).collect()
@@ -155,8 +155,10 @@ impl Estimate {
 }
 
 fn find(name: &str, plugins: &Plugins) -> Result<(Rule, Needs)> {
-    let found = ESTIMATORS.iter().find(|entry| entry.0 == name);
-    found.map(|&(_, rule, needs)| (rule, needs)).ok_or_else(|| {
+    let found = ESTIMATORS.iter().find(|entry| entry.0 == name).map(|&(_, rule, passes)| {
+        (rule, Needs { passes: passes.iter().copied().collect(), greedy_baseline: name == REMAX })
+    });
+    found.ok_or_else(|| {
         let registered = plugins.estimators.keys().map(String::as_str);
         let known: Vec<&str> = ESTIMATORS.iter().map(|entry| entry.0).chain(registered).collect();
         names::unknown("algorithm.adv_estimator", "advantage estimator", name, &known)
@@ -182,8 +184,8 @@ fn gdpo_weights(settings: &Settings) -> Result<Vec<f64>> {
 }
 
 fn call(name: &str, custom: &dyn CustomEstimator, rows: &[Row]) -> Result<Estimate> {
-    let masks: Vec<&[bool]> = rows.iter().map(|row| row.mask.as_slice()).collect();
-    let rewards: Vec<&[f64]> = rows.iter().map(|row| row.rewards.as_slice()).collect();
+    let masks: Vec<&[bool]> = rows.iter().map(|row| row.tokens.mask.as_slice()).collect();
+    let rewards: Vec<&[f64]> = rows.iter().map(|row| row.tokens.rewards.as_slice()).collect();
     let outputs = custom.estimate(&EstimatorInputs {
         token_level_rewards: Matrix::pad(&rewards),
         response_mask: Matrix::pad(&masks),
@@ -201,7 +203,11 @@ pub(crate) fn of_trained_tokens<'a>(
     values: impl IntoIterator<Item = &'a Vec<f64>>,
     rows: &[Row],
 ) -> Vec<f64> {
-    values.into_iter().zip(rows).flat_map(|(values, row)| unmasked(values, &row.mask)).collect()
+    values
+        .into_iter()
+        .zip(rows)
+        .flat_map(|(values, row)| unmasked(values, &row.tokens.mask))
+        .collect()
 }
 
 /// Gives the batch's trained tokens a mean of 0 and a variance of 1.
@@ -209,5 +215,5 @@ fn whiten(values: &[Vec<f64>], rows: &[Row]) -> Vec<Vec<f64>> {
     let tokens = of_trained_tokens(values, rows);
     let (centre, deviation) = (mean(&tokens), (variance(&tokens) + 1e-8).sqrt());
     let mut whitened = tokens.iter().map(|value| (value - centre) / deviation);
-    rows.iter().map(|row| spread(&mut whitened, &row.mask)).collect()
+    rows.iter().map(|row| spread(&mut whitened, &row.tokens.mask)).collect()
 }

@@ -77,7 +77,7 @@ pub(super) fn gdpo(rows: &[Row], options: &Options) -> Estimate {
 /// Gives every trained token the advantage that `rule` finds for its response.
 fn by_group(rows: &[Row], rule: impl Fn(&[Row]) -> Vec<f64>) -> Estimate {
     let broadcast = |(row, advantage): (&Row, f64)| {
-        row.mask.iter().map(|&kept| if kept { advantage } else { 0.0 }).collect()
+        row.tokens.mask.iter().map(|&kept| if kept { advantage } else { 0.0 }).collect()
     };
     Estimate::of(rows.iter().zip(groups(rows).flat_map(rule)).map(broadcast).collect())
 }

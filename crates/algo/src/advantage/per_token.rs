@@ -1,6 +1,8 @@
 //! Estimators that give each token its own advantage. Masked tokens take no time: nothing is
 //! discounted across them.
 
+use ferl_protocol::TokenData;
+
 use super::{Estimate, Options, whiten};
 use crate::row::{Row, groups};
 
@@ -9,14 +11,15 @@ pub(super) fn gae(rows: &[Row], options: &Options) -> Estimate {
     let mut advantages = Vec::new();
     let mut returns = Vec::new();
     for row in rows {
+        let TokenData { rewards, values, .. } = &row.tokens;
         let (mut next_value, mut advantage) = (0.0, 0.0);
         let unwhitened = backwards(row, |t| {
-            let surprise = row.rewards[t] + gamma * next_value - row.values[t];
-            advantage = surprise + gamma * lam * advantage;
-            next_value = row.values[t];
+            let td_error = rewards[t] + gamma * next_value - values[t];
+            advantage = td_error + gamma * lam * advantage;
+            next_value = values[t];
             advantage
         });
-        returns.push(backwards(row, |t| unwhitened[t] + row.values[t]));
+        returns.push(backwards(row, |t| unwhitened[t] + values[t]));
         advantages.push(unwhitened);
     }
     Estimate { advantages: whiten(&advantages, rows), returns }
@@ -59,16 +62,21 @@ fn token_baseline(rows: &[Row], slot: fn(usize, usize) -> usize) -> Estimate {
     let mut estimate = Estimate::of(Vec::new());
     for group in groups(rows) {
         let returns = rewards_to_go(group, 1.0);
-        let width =
-            group.iter().flat_map(|row| trained(row).map(|t| row.place(t) + 1)).max().unwrap_or(0);
+        let width = group
+            .iter()
+            .flat_map(|row| trained(row).map(|t| row.position(t) + 1))
+            .max()
+            .unwrap_or(0);
         let mut slots = vec![Slot::default(); width];
         for (row, returns) in group.iter().zip(&returns) {
+            let TokenData { old_log_probs, sum_pi_squared, rollout_is_weights, .. } = &row.tokens;
             let mut weight = 0.0;
             for (rank, t) in trained(row).enumerate() {
                 // Rounding can take this just below 0 where the model is certain.
-                let squared_norm = (1.0 - 2.0 * row.old[t].exp() + row.sum_pi_squared[t]).max(0.0);
-                weight += squared_norm * row.weights.get(t).map_or(1.0, |w| w * w);
-                let slot = &mut slots[slot(row.place(t), rank)];
+                let squared_norm =
+                    (1.0 - 2.0 * old_log_probs[t].exp() + sum_pi_squared[t]).max(0.0);
+                weight += squared_norm * rollout_is_weights.get(t).map_or(1.0, |w| w * w);
+                let slot = &mut slots[slot(row.position(t), rank)];
                 slot.tokens += 1;
                 slot.weights += weight;
                 slot.weighted_returns += weight * returns[t];
@@ -80,7 +88,7 @@ fn token_baseline(rows: &[Row], slot: fn(usize, usize) -> usize) -> Estimate {
         for (row, returns) in group.iter().zip(&returns) {
             let mut advantages = returns.clone();
             for (rank, t) in trained(row).enumerate() {
-                let slot = &slots[slot(row.place(t), rank)];
+                let slot = &slots[slot(row.position(t), rank)];
                 if is_cut_down {
                     advantages[t] = 0.0;
                 } else if slot.tokens > 1 {
@@ -99,7 +107,7 @@ fn rewards_to_go(rows: &[Row], gamma: f64) -> Vec<Vec<f64>> {
     let of_row = |row: &Row| {
         let mut sum = 0.0;
         backwards(row, |t| {
-            sum = row.rewards[t] + gamma * sum;
+            sum = row.tokens.rewards[t] + gamma * sum;
             sum
         })
     };
@@ -108,7 +116,7 @@ fn rewards_to_go(rows: &[Row], gamma: f64) -> Vec<Vec<f64>> {
 
 /// `value(t)` for each trained position, called from last to first, and 0 elsewhere.
 fn backwards(row: &Row, mut value: impl FnMut(usize) -> f64) -> Vec<f64> {
-    let mut values = vec![0.0; row.mask.len()];
+    let mut values = vec![0.0; row.tokens.mask.len()];
     for t in trained(row).rev() {
         values[t] = value(t);
     }
@@ -116,5 +124,5 @@ fn backwards(row: &Row, mut value: impl FnMut(usize) -> f64) -> Vec<f64> {
 }
 
 fn trained(row: &Row) -> impl DoubleEndedIterator<Item = usize> {
-    (0..row.mask.len()).filter(|&t| row.mask[t])
+    (0..row.tokens.mask.len()).filter(|&t| row.tokens.mask[t])
 }

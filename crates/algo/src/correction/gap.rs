@@ -1,11 +1,12 @@
 //! How far the trainer's log-probs are from the sampler's.
 
+use ferl_protocol::Statistic::{Deviation, Max, Mean, Min};
+use ferl_protocol::Tally;
+
 use super::{Comparison, bounded};
 use crate::statistics::{mean, unmasked};
-use crate::tally::Statistic::{Deviation, Max, Mean, Min};
-use crate::tally::Tally;
 
-/// Adds one response, which must have a token.
+/// Adds the metrics of one response, which must have an unmasked token.
 pub(super) fn measure(row: &Comparison, tally: &mut Tally) {
     let trainer: Vec<f64> = unmasked(row.trainer, row.mask).collect();
     let rollout: Vec<f64> = unmasked(row.rollout, row.mask).collect();

@@ -6,43 +6,46 @@ mod weights;
 
 use ferl_base::Result;
 use ferl_config::RolloutCorrectionSettings;
-use serde::{Deserialize, Serialize};
+use ferl_protocol::{Tally, TokenData};
 
 use self::rejection::Criterion;
 use self::weights::Weighting;
 use crate::statistics::{spread, unmasked};
-use crate::tally::Tally;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Correction {
     pub weighting: Option<Weighting>,
     criteria: Vec<Criterion>,
 }
 
-/// One response's log-probs on both sides.
+/// One response's log-probs according to the trainer and to the sampler.
 pub(crate) struct Comparison<'a> {
     pub mask: &'a [bool],
     pub trainer: &'a [f64],
     pub rollout: &'a [f64],
 }
 
-/// An entry for each response.
+/// A mask, and perhaps importance weights, for each response.
 pub(crate) struct Corrected {
-    /// Without the rejected tokens.
+    /// False at rejected tokens too.
     pub masks: Vec<Vec<bool>>,
     pub weights: Option<Vec<Vec<f64>>>,
 }
 
 impl Correction {
-    pub fn new(settings: &RolloutCorrectionSettings) -> Result<Self> {
-        Ok(Self { weighting: Weighting::new(settings), criteria: rejection::criteria(settings)? })
+    /// `settings` must have passed [`Self::checked`].
+    pub fn new(settings: &RolloutCorrectionSettings) -> Self {
+        Self { weighting: Weighting::new(settings), criteria: rejection::criteria(settings) }
+    }
+
+    pub fn checked(settings: &RolloutCorrectionSettings) -> Result<Self> {
+        rejection::check(settings).map(|()| Self::new(settings))
     }
 
     pub fn rejects(&self) -> bool {
         !self.criteria.is_empty()
     }
 
-    /// Whether it does more than measure.
+    /// Whether it weighs or rejects tokens, besides measuring the gap.
     pub fn is_active(&self) -> bool {
         self.weighting.is_some() || self.rejects()
     }
@@ -66,8 +69,12 @@ impl Correction {
     }
 }
 
-impl Comparison<'_> {
-    /// Trainer over sampler, at the unmasked tokens.
+impl<'a> Comparison<'a> {
+    pub fn new(row: &'a TokenData, trainer: &'a [f64]) -> Self {
+        Self { mask: &row.mask, trainer, rollout: &row.rollout_log_probs }
+    }
+
+    /// The trainer's log-prob less the sampler's, at the unmasked tokens.
     fn log_ratios(&self) -> Vec<f64> {
         let pairs = unmasked(self.trainer, self.mask).zip(unmasked(self.rollout, self.mask));
         pairs.map(|(trainer, rollout)| trainer - rollout).collect()

@@ -3,19 +3,23 @@
 use ferl_base::{Error, Result};
 use ferl_config::RejectionCriterion::{self, *};
 use ferl_config::{RolloutCorrectionSettings, Threshold};
-use serde::{Deserialize, Serialize};
+use ferl_protocol::Tally;
 
 use super::bounded;
 use crate::statistics::mean;
-use crate::tally::Tally;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Clone, Copy)]
 pub(super) struct Criterion {
     kind: RejectionCriterion,
     threshold: Threshold,
 }
 
-pub(super) fn criteria(settings: &RolloutCorrectionSettings) -> Result<Vec<Criterion>> {
+pub(super) fn criteria(settings: &RolloutCorrectionSettings) -> Vec<Criterion> {
+    let pairs = settings.rollout_rs.iter().zip(settings.rollout_rs_threshold.iter().cycle());
+    pairs.map(|(&kind, &threshold)| Criterion { kind, threshold }).collect()
+}
+
+pub(super) fn check(settings: &RolloutCorrectionSettings) -> Result<()> {
     let refuse = |cause: String, remedy| {
         Error::new("algorithm.rollout_correction.rollout_rs_threshold", cause, remedy)
     };
@@ -26,8 +30,7 @@ pub(super) fn criteria(settings: &RolloutCorrectionSettings) -> Result<Vec<Crite
             "give one threshold for all the criteria, or one for each",
         ));
     }
-    let criterion = |(&kind, &threshold): (&RejectionCriterion, &Threshold)| {
-        let criterion = Criterion { kind, threshold };
+    criteria(settings).into_iter().try_for_each(|criterion @ Criterion { kind, threshold }| {
         match threshold.lower {
             Some(_) if !criterion.is_signed() => Err(refuse(
                 format!("`{threshold}` has a lower bound, but `{kind}` takes only an upper one"),
@@ -40,10 +43,9 @@ pub(super) fn criteria(settings: &RolloutCorrectionSettings) -> Result<Vec<Crite
                 ),
                 "give a number of 1 or more, or both bounds, as in `0.5_2.0`",
             )),
-            _ => Ok(criterion),
+            _ => Ok(()),
         }
-    };
-    kinds.iter().zip(thresholds.iter().cycle()).map(criterion).collect()
+    })
 }
 
 /// Flags the tokens of one response that fail any criterion.

@@ -1,18 +1,16 @@
 //! Importance weights from the sampler to the trainer.
 
 use ferl_config::{ImportanceLevel, RolloutCorrectionSettings, Threshold};
-use serde::{Deserialize, Serialize};
+use ferl_protocol::Statistic::{Deviation, EffectiveShare, Max, Mean, Min};
+use ferl_protocol::Tally;
 
 use super::bounded;
 use crate::statistics::mean;
-use crate::tally::Statistic::{Deviation, EffectiveShare, Max, Mean, Min};
-use crate::tally::Tally;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Weighting {
     level: ImportanceLevel,
     threshold: Threshold,
-    /// Divides by the mean, which ties each weight to all the others.
+    /// Whether the weights are divided by their mean, which ties each to all the others.
     pub normalises: bool,
 }
 

@@ -1,147 +1,116 @@
 //! The actor's whole loss: a policy or preference term, the entropy bonus and the KL term.
 
-use ferl_base::{Result, Stream};
-use ferl_config::KlEstimator;
-use serde::{Deserialize, Serialize};
+use ferl_base::Result;
+use ferl_protocol::Statistic::Sum;
+use ferl_protocol::{ActorLoss, OldPolicy, PolicyTerm, Tally, TokenData};
 use tch::Tensor;
 
-use super::layout::{Layout, numbers};
-use super::modes::Tokens;
-use super::{DpoLoss, Part, PolicyLoss};
+use super::micro_batch::MicroBatch;
+use super::modes::{PolicyInputs, mode_of};
+use super::{dpo, policy};
 use crate::correction::{Comparison, Corrected, Correction};
+use crate::jagged::{Jagged, numbers};
 use crate::statistics::unmasked;
-use crate::tally::Statistic::Sum;
-use crate::{Plugins, Tally, Target, kl};
+use crate::{Plugins, kl};
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct ActorLoss {
-    pub core: Core,
-    pub old_policy: OldPolicy,
-    pub correction: Correction,
-    pub entropy_coeff: f64,
-    /// The estimator and its coefficient.
-    pub kl: Option<(KlEstimator, f64)>,
-    /// Each mini-batch gets its own.
-    pub stream: Stream,
+pub(crate) fn correction(loss: &ActorLoss) -> Correction {
+    Correction::new(&loss.algorithm.rollout_correction)
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) enum Core {
-    Policy(PolicyLoss),
-    Dpo(DpoLoss),
+/// Whether importance weights multiply the loss. In bypass mode a loss's own ratio is to the
+/// sampler, and weights would apply that ratio twice.
+pub(crate) fn takes_weights(loss: &ActorLoss) -> bool {
+    let lacks_ratio = mode_of(loss).is_some_and(|mode| !mode.has_ratio);
+    correction(loss).weighting.is_some() && (loss.old_policy != OldPolicy::Sampler || lacks_ratio)
 }
 
-/// Where the old log-probs come from.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum OldPolicy {
-    /// From a pass before the update. The correction has been applied to them already.
-    Recomputed,
-    /// The weights have not moved since sampling, so they are the current ones.
-    Current,
-    /// Bypass mode: the sampler's. The loss applies the correction, to the current ones.
-    Sampler,
+pub(super) fn couples_rows(loss: &ActorLoss) -> bool {
+    let normalises = loss.old_policy == OldPolicy::Sampler
+        && correction(loss).weighting.is_some_and(|weighting| weighting.normalises);
+    normalises || mode_of(loss).is_none_or(|mode| mode.couples_rows)
 }
 
-impl ActorLoss {
-    pub fn policy(&self) -> Option<&PolicyLoss> {
-        match &self.core {
-            Core::Policy(policy) => Some(policy),
-            Core::Dpo(_) => None,
-        }
-    }
+pub(super) fn has_no_gradient(loss: &ActorLoss, row: &TokenData) -> bool {
+    // On policy, dro's penalty is at its minimum.
+    let flat_at_zero = loss.old_policy == OldPolicy::Current
+        || mode_of(loss).is_some_and(|mode| mode.flat_at_zero);
+    flat_at_zero
+        && !couples_rows(loss)
+        && loss.actor.entropy_coeff == 0.0
+        && !loss.actor.use_kl_loss
+        && row.advantages.iter().all(|&advantage| advantage == 0.0)
+}
 
-    /// In bypass mode a loss's own ratio is to the sampler, and weights would apply it twice.
-    pub fn takes_weights(&self) -> bool {
-        let lacks_ratio = self.policy().and_then(PolicyLoss::mode).is_some_and(|m| !m.has_ratio);
-        self.correction.weighting.is_some()
-            && (self.old_policy != OldPolicy::Sampler || lacks_ratio)
+/// A scalar that has the gradient of the micro-batch's share of the loss.
+pub(super) fn evaluate(
+    loss: &ActorLoss,
+    batch: &MicroBatch,
+    plugins: &Plugins,
+    tally: &mut Tally,
+) -> Result<Tensor> {
+    let (actor, corrected) = (&loss.actor, correct(loss, batch, tally));
+    let mut total = if loss.term == PolicyTerm::Dpo {
+        dpo::evaluate(loss, batch, tally)
+    } else {
+        let aggregation = &batch.objective.aggregation;
+        let rejects_here = loss.old_policy == OldPolicy::Sampler && correction(loss).rejects();
+        let all_tokens = (!rejects_here).then_some(aggregation.kept_tokens);
+        let inputs = policy_inputs(loss, batch, &corrected);
+        policy::evaluate(loss, &inputs, aggregation, all_tokens, plugins, tally)?
+    };
+    if actor.entropy_coeff != 0.0 {
+        let entropy = batch.aggregate(&batch.entropy);
+        tally.add("actor/entropy_loss", Sum, numbers(&entropy));
+        total -= entropy * actor.entropy_coeff;
     }
-
-    pub fn couples_rows(&self) -> bool {
-        let normalises = self.old_policy == OldPolicy::Sampler
-            && self.correction.weighting.as_ref().is_some_and(|weighting| weighting.normalises);
-        normalises || self.policy().and_then(PolicyLoss::mode).is_none_or(|mode| mode.couples_rows)
+    if actor.use_kl_loss {
+        let log_ratio = &batch.outputs - batch.tokens.column(|row| &row.ref_log_probs);
+        let divergence = batch.aggregate(&kl::estimate(actor.kl_loss_type, &log_ratio));
+        tally.add("actor/kl_loss", Sum, numbers(&divergence));
+        tally.set("actor/kl_coef", actor.kl_loss_coef);
+        total += divergence * actor.kl_loss_coef;
     }
+    Ok(total)
+}
 
-    pub fn has_no_gradient(&self, target: &Target) -> bool {
-        // On policy, dro's penalty is at its minimum.
-        let flat_at_zero = self.old_policy == OldPolicy::Current
-            || self.policy().and_then(PolicyLoss::mode).is_some_and(|mode| mode.flat_at_zero);
-        flat_at_zero
-            && !self.couples_rows()
-            && self.entropy_coeff == 0.0
-            && self.kl.is_none()
-            && target.advantages.iter().all(|&advantage| advantage == 0.0)
-    }
-
-    /// A scalar that has the gradient of the part's share of the loss.
-    pub fn evaluate(&self, part: &Part, plugins: &Plugins, tally: &mut Tally) -> Result<Tensor> {
-        let corrected = self.correct(part, tally);
-        let mut loss = match &self.core {
-            Core::Dpo(dpo) => dpo.evaluate(part, tally),
-            Core::Policy(policy) => {
-                let layout = Layout::new(&corrected.masks);
-                let rejects_here =
-                    self.old_policy == OldPolicy::Sampler && self.correction.rejects();
-                let all_tokens = (!rejects_here).then_some(part.aggregation.kept_tokens);
-                let tokens = self.tokens(part, &layout, &corrected);
-                policy.evaluate(&tokens, part.aggregation, all_tokens, plugins, tally)?
-            }
+/// The masks and weights of the rollout correction. Unless the old log-probs were recomputed, the
+/// trainer's log-probs first exist here, so the correction is measured and applied here.
+fn correct(loss: &ActorLoss, batch: &MicroBatch, tally: &mut Tally) -> Corrected {
+    let rows = batch.tokens.rows.iter();
+    if loss.old_policy == OldPolicy::Recomputed {
+        return Corrected {
+            masks: rows.clone().map(|row| row.mask.clone()).collect(),
+            weights: Some(rows.map(|row| row.rollout_is_weights.clone()).collect()),
         };
-        if self.entropy_coeff != 0.0 {
-            let entropy = part.aggregate(&part.entropy);
-            tally.add("actor/entropy_loss", Sum, numbers(&entropy));
-            loss -= entropy * self.entropy_coeff;
-        }
-        if let Some((estimator, coefficient)) = self.kl {
-            let log_ratio = &part.outputs - part.column(|target| &target.reference);
-            let divergence = part.aggregate(&kl::estimate(estimator, &log_ratio));
-            tally.add("actor/kl_loss", Sum, numbers(&divergence));
-            tally.set("actor/kl_coef", coefficient);
-            loss += divergence * coefficient;
-        }
-        Ok(loss)
     }
+    let current = batch.tokens.scatter(&batch.outputs);
+    let comparisons = rows.zip(&current).map(|(row, trainer)| Comparison::new(row, trainer));
+    correction(loss).apply(&Vec::from_iter(comparisons), tally)
+}
 
-    /// With no pass before the update, this is where the trainer first meets the sampler.
-    fn correct(&self, part: &Part, tally: &mut Tally) -> Corrected {
-        let targets = part.targets.iter();
-        if self.old_policy == OldPolicy::Recomputed {
-            return Corrected {
-                masks: targets.clone().map(|target| target.mask.clone()).collect(),
-                weights: Some(targets.map(|target| target.weights.clone()).collect()),
-            };
-        }
-        let current = part.layout.scatter(&part.outputs);
-        let rows: Vec<Comparison> = (targets.zip(&current))
-            .map(|(target, trainer)| Comparison {
-                mask: &target.mask,
-                trainer,
-                rollout: &target.rollout,
-            })
-            .collect();
-        self.correction.apply(&rows, tally)
-    }
-
-    /// The part's tokens that survive the correction, which `layout` lays out.
-    fn tokens<'a>(&self, part: &Part, layout: &'a Layout, corrected: &Corrected) -> Tokens<'a> {
-        let survivors: Vec<bool> = (corrected.masks.iter().zip(&part.layout.masks))
-            .flat_map(|(after, before)| unmasked(after, before))
-            .collect();
-        let survivors = ferl_tensor::vector(&survivors, tch::Device::Cpu);
-        let old = match self.old_policy {
-            OldPolicy::Recomputed => part.column(|target| &target.old),
-            OldPolicy::Current => part.outputs.detach(),
-            OldPolicy::Sampler => part.column(|target| &target.rollout),
-        };
-        let weights = corrected.weights.as_ref().filter(|_| self.takes_weights());
-        Tokens {
-            layout,
-            log_probs: part.outputs.masked_select(&survivors),
-            old: old.masked_select(&survivors),
-            advantages: part.column(|target| &target.advantages).masked_select(&survivors),
-            weights: weights.map(|weights| layout.gather(weights)),
-            stream: self.stream,
-        }
+/// The micro-batch's tokens that survive rejection sampling.
+fn policy_inputs<'a>(
+    loss: &ActorLoss,
+    batch: &MicroBatch<'a>,
+    corrected: &'a Corrected,
+) -> PolicyInputs<'a> {
+    let survivors: Vec<bool> = (corrected.masks.iter().zip(&batch.tokens.masks))
+        .flat_map(|(after, before)| unmasked(after, before))
+        .collect();
+    let log_probs = batch.outputs.masked_select(&ferl_tensor::vector(&survivors, tch::Device::Cpu));
+    let masks = corrected.masks.iter().map(Vec::as_slice).collect();
+    let tokens = Jagged::with_masks(batch.tokens.rows.clone(), masks);
+    let weights = corrected.weights.as_ref().filter(|_| takes_weights(loss));
+    PolicyInputs {
+        old: match loss.old_policy {
+            OldPolicy::Recomputed => tokens.column(|row| &row.old_log_probs),
+            OldPolicy::Current => log_probs.detach(),
+            OldPolicy::Sampler => tokens.column(|row| &row.rollout_log_probs),
+        },
+        advantages: tokens.column(|row| &row.advantages),
+        weights: weights.map(|weights| tokens.gather(weights)),
+        stream: loss.stream,
+        log_probs,
+        tokens,
     }
 }

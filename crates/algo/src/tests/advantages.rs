@@ -2,16 +2,16 @@
 
 use super::*;
 
-fn advantages(overrides: &str, groups: &[Group]) -> Vec<Vec<f64>> {
+fn advantages(overrides: &str, groups: &[ResponseGroup]) -> Vec<Vec<f64>> {
     let batch = prepare(overrides, groups).actor.remove(0);
-    batch.rows.into_iter().map(|(_, target)| target.advantages).collect()
+    batch.rows.into_iter().map(|(_, tokens)| tokens.advantages).collect()
 }
 
 fn with(estimator: &str) -> String {
     format!("algorithm.adv_estimator={estimator}")
 }
 
-fn one_token_each(scores: &[f64]) -> Group {
+fn one_token_each(scores: &[f64]) -> ResponseGroup {
     group(&Vec::from_iter(scores.iter().map(|&score| ("1", score))))
 }
 
@@ -28,7 +28,7 @@ fn uneven_groups_each_have_their_own_baseline() {
 #[test]
 fn a_group_that_is_cut_down_to_one_response_has_no_advantage_and_changes_no_other() {
     let whole = [group(&[("111", 1.0), ("1", 0.0)]), group(&[("1", 2.0), ("11", 0.5)])];
-    let survivor = Group { left_out: 1, ..group(&[("11", 9.0)]) };
+    let survivor = ResponseGroup { left_out: 1, ..group(&[("11", 9.0)]) };
     let groups = [whole[0].clone(), survivor.clone(), whole[1].clone()];
     for estimator in ESTIMATORS {
         let mut found = advantages(&with(estimator), &groups);
@@ -84,12 +84,14 @@ fn a_score_on_a_masked_token_goes_to_the_last_trained_one() {
     let mut cut_short = ends_in_tool.clone();
     cut_short[0].responses[0] = response("11", 2.0);
     for response in [&mut ends_in_tool[0].responses[0], &mut cut_short[0].responses[0]] {
-        for column in
-            [&mut response.values, &mut response.old_log_probs, &mut response.sum_pi_squared]
-        {
-            column.as_mut().unwrap()[..2].fill(-0.5);
+        for column in [
+            &mut response.tokens.values,
+            &mut response.tokens.old_log_probs,
+            &mut response.tokens.sum_pi_squared,
+        ] {
+            column[..2].fill(-0.5);
         }
-        response.sum_pi_squared.as_mut().unwrap()[..2].fill(0.5);
+        response.tokens.sum_pi_squared[..2].fill(0.5);
     }
     for estimator in ESTIMATORS {
         let [long, short] =
@@ -103,7 +105,7 @@ fn a_score_on_a_masked_token_goes_to_the_last_trained_one() {
 #[test]
 fn a_score_outlives_the_rejection_of_its_token() {
     let mut groups = [group(&[("111", 2.0)])];
-    groups[0].responses[0].rollout_log_probs[2] = -9.0;
+    groups[0].responses[0].tokens.rollout_log_probs[2] = -9.0;
     let overrides = with("remax")
         + r#" algorithm.rollout_correction.rollout_rs=["token_k2"]
               algorithm.rollout_correction.rollout_rs_threshold=[1]"#;
@@ -127,8 +129,8 @@ fn the_token_baseline_is_zero_just_where_a_response_is_alone() {
     let mut groups = [group(&[("11t11", 1.0), ("1t11", 0.0)])];
     for response in &mut groups[0].responses {
         // Each trained token then adds 1/2 to its response's weight.
-        response.old_log_probs.as_mut().unwrap().fill(0.5f32.ln());
-        response.sum_pi_squared.as_mut().unwrap().fill(0.5);
+        response.tokens.old_log_probs.fill(0.5f32.ln().into());
+        response.tokens.sum_pi_squared.fill(0.5);
     }
     let by_position = advantages(&with("optimal_token_baseline"), &groups);
     assert_close(&by_position.concat(), &[0.5, 1.0, 0.0, 0.5, 1.0, -0.5, 0.0, 0.0, -0.5]);
@@ -157,11 +159,11 @@ fn a_missing_reward_field_is_named_with_those_that_exist() {
 #[test]
 fn ppo_reports_its_batch_and_trains_the_critic_on_unwhitened_returns() {
     let mut groups = [group(&[("1t1", 1.0), ("1", 4.0)])];
-    groups[0].responses[0].values = Some(vec![0.0, f32::NAN, 1.0]);
-    groups[0].responses[1].values = Some(vec![2.0]);
+    groups[0].responses[0].tokens.values = vec![0.0, f64::NAN, 1.0];
+    groups[0].responses[1].tokens.values = vec![2.0];
     let Prepared { critic, metrics, .. } = prepare(&with("gae"), &groups);
     assert_eq!(critic[0].rows[0].1.returns, [1.0, 0.0, 1.0]);
-    assert_eq!(critic[0].rows[0].1.old, [0.0, 0.0, 1.0]);
+    assert_eq!(critic[0].rows[0].1.values, [0.0, 0.0, 1.0]);
     let expected = [
         ("score/mean", 2.5),
         ("rewards/min", 1.0),

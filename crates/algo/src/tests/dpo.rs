@@ -4,7 +4,7 @@ use super::*;
 
 const DPO: &str = "actor.policy_loss.loss_mode=dpo algorithm.adv_estimator=gae";
 
-fn pairs(overrides: &str, groups: &[Group]) -> Vec<(usize, usize)> {
+fn pairs(overrides: &str, groups: &[ResponseGroup]) -> Vec<(usize, usize)> {
     let Prepared { actor, critic, .. } = prepare(&format!("{DPO} {overrides}"), groups);
     assert_eq!((actor.len(), critic.len()), (1, 0));
     actor[0].rows.iter().map(|(id, _)| (id.group, id.index)).collect()
@@ -34,9 +34,8 @@ fn at_the_reference_the_loss_is_ln_2_and_has_a_gradient() {
     let groups = [group(&[("1t1", 0.0), ("1", 1.0)]), group(&[("1", 1.0), ("11", 1.0)])];
     let mut algorithm = algorithm(DPO);
     let batch = &algorithm.prepare(&groups, 1).unwrap().actor[0];
-    let at_reference = |(id, _): &(ResponseId, Target)| Output {
-        values: find(&groups, *id).ref_log_probs.clone().unwrap(),
-        entropy: None,
+    let at_reference = |(id, _): &(ResponseId, TokenData)| {
+        scores(narrow(&find(&groups, *id).tokens.ref_log_probs))
     };
     let update = update(&algorithm, batch, &Vec::from_iter(batch.rows.iter().map(at_reference)), 1);
     assert_close(&[update.metrics["actor/dpo_loss"]], &[LN_2]);
@@ -47,10 +46,9 @@ fn at_the_reference_the_loss_is_ln_2_and_has_a_gradient() {
 fn metrics_describe_the_pairs() {
     let mut groups = [group(&[("1", 1.0), ("1", 0.0)]), group(&[("1", 1.0), ("1", 0.0)])];
     for response in groups.iter_mut().flat_map(|group| &mut group.responses) {
-        response.ref_log_probs = Some(vec![-5.0]);
+        response.tokens.ref_log_probs = vec![-5.0];
     }
-    let outputs =
-        [-1.0, -7.0, -5.0, -3.0].map(|value| Output { values: vec![value], entropy: None });
+    let outputs = [-1.0, -7.0, -5.0, -3.0].map(|value| scores(vec![value]));
     let mut algorithm = algorithm(DPO);
     let batch = &algorithm.prepare(&groups, 1).unwrap().actor[0];
     let metrics = update(&algorithm, batch, &outputs, 1).metrics;
@@ -71,7 +69,7 @@ fn metrics_describe_the_pairs() {
 #[test]
 fn the_kl_penalty_takes_part_in_the_ranking() {
     let mut groups = [group(&[("1", 1.0), ("1", 0.9)])];
-    groups[0].responses[0].ref_log_probs = Some(vec![-9.0]);
+    groups[0].responses[0].tokens.ref_log_probs = vec![-9.0];
     assert_eq!(pairs("", &groups)[0], (0, 0));
     assert_eq!(
         pairs("algorithm.use_kl_in_reward=true algorithm.kl_ctrl.kl_coef=0.1", &groups)[0],

@@ -12,7 +12,7 @@ const WEIGHTS: &str = "algorithm.rollout_correction.rollout_is=token";
 fn assert_any_split_agrees(
     algorithm: &Algorithm,
     batch: &MiniBatch,
-    outputs: &[Output],
+    outputs: &[Scores],
     label: &str,
 ) {
     let whole = update(algorithm, batch, outputs, usize::MAX);
@@ -75,8 +75,8 @@ fn every_estimator_trains_with_every_loss_with_and_without_kl() {
 fn each_aggregation_divides_once_by_the_counts_of_the_mini_batch() {
     // remax makes each advantage -1, so that gpg's token losses are the outputs themselves.
     let groups = [group(&[("1t1", -0.75), ("tt", -0.75), ("1", -0.75)])];
-    let outputs = [&[2.0, f32::NAN, 4.0][..], &[f32::NAN; 2], &[10.0]]
-        .map(|values| Output { values: values.to_vec(), entropy: None });
+    let outputs =
+        [&[2.0, f32::NAN, 4.0][..], &[f32::NAN; 2], &[10.0]].map(|values| scores(values.to_vec()));
     let cases = [
         ("token-mean", 16.0 / 3.0, [1.0 / 3.0; 2]),
         ("token-sum", 16.0, [1.0; 2]),
@@ -100,8 +100,8 @@ fn each_aggregation_divides_once_by_the_counts_of_the_mini_batch() {
 fn rejected_tokens_stay_in_the_denominator() {
     let mut groups = [group(&[("1111", -0.75)])];
     let response = &mut groups[0].responses[0];
-    response.rollout_log_probs = response.old_log_probs.clone().unwrap();
-    response.rollout_log_probs[1] -= 3.0;
+    response.tokens.rollout_log_probs = response.tokens.old_log_probs.clone();
+    response.tokens.rollout_log_probs[1] -= 3.0;
     let overrides =
         format!("algorithm.adv_estimator=remax actor.policy_loss.loss_mode=gpg {REJECTION}");
     assert_eq!(first_update(&overrides, &groups).slopes(), [0.25, 0.0, 0.25, 0.25]);
@@ -122,7 +122,7 @@ fn a_batch_with_no_tokens_is_empty_and_finite() {
             for batch in actor.iter().chain(&critic) {
                 let update = update(&algorithm, batch, &outputs(batch, &groups), 1);
                 assert!(batch.is_empty() && update.is_finite() && !update.has_gradient());
-                assert!(update.metrics.keys().eq(batch.objective.empty_tally().finish().keys()));
+                assert!(update.metrics.keys().eq(empty_tally(&batch.objective).finish().keys()));
             }
         }
     }
@@ -158,9 +158,10 @@ fn leaving_out_inert_rows_changes_no_gradient_or_loss() {
             let mut algorithm = algorithm(&format!("actor.policy_loss.loss_mode={loss} {variant}"));
             let batch = &algorithm.prepare(&groups, 1).unwrap().actor[0];
             let outputs = outputs(batch, &groups);
-            let targets: Vec<&Target> = batch.rows.iter().map(|(_, target)| target).collect();
+            let targets: Vec<&TokenData> = batch.rows.iter().map(|(_, tokens)| tokens).collect();
             let all =
-                batch.objective.differentiate(&targets, &outputs, &Plugins::default()).unwrap();
+                loss::differentiate(&batch.objective, &targets, &outputs, &Plugins::default())
+                    .unwrap();
             let live = update(&algorithm, batch, &outputs, usize::MAX);
             assert_eq!(live.gradients, all.gradients, "{loss} {variant}");
             if loss == "vanilla" {
@@ -177,7 +178,7 @@ fn leaving_out_inert_rows_changes_no_gradient_or_loss() {
 fn rows_with_no_advantage_get_a_pass_only_if_some_term_needs_it() {
     let inert = |overrides| {
         let batch = prepare(overrides, &varied_groups()).actor.remove(0);
-        batch.rows.iter().filter(|(_, target)| batch.objective.is_inert(target)).count()
+        (0..batch.rows.len()).filter(|&row| !batch.needs_pass(row)).count()
     };
     assert_eq!(inert(""), 3);
     assert_eq!(inert("actor.policy_loss.loss_mode=dro"), 3);
@@ -192,17 +193,16 @@ fn one_update_a_batch_needs_no_old_log_probs_and_loses_nothing() {
     without_old
         .iter_mut()
         .flat_map(|group| &mut group.responses)
-        .for_each(|r| r.old_log_probs = None);
+        .for_each(|r| r.tokens.old_log_probs.clear());
     for loss in LOSSES.iter().filter(|&&loss| loss != "bypass_mode" && loss != "dpo") {
-        let run = |epochs: usize, given: &[Group]| {
+        let run = |epochs: usize, given: &[ResponseGroup]| {
             let mut algorithm =
                 algorithm(&format!("actor.policy_loss.loss_mode={loss} actor.ppo_epochs={epochs}"));
             let prepared = algorithm.prepare(given, 1).unwrap();
-            let unmoved = |(id, _): &(ResponseId, Target)| Output {
-                values: find(&groups, *id).old_log_probs.clone().unwrap(),
-                entropy: None,
+            let unmoved = |(id, _): &(ResponseId, TokenData)| {
+                scores(narrow(&find(&groups, *id).tokens.old_log_probs))
             };
-            let outputs: Vec<Output> = prepared.actor[0].rows.iter().map(unmoved).collect();
+            let outputs: Vec<Scores> = prepared.actor[0].rows.iter().map(unmoved).collect();
             update(&algorithm, &prepared.actor[0], &outputs, 2)
         };
         let (once, twice) = (run(1, &without_old), run(2, &groups));
@@ -216,13 +216,16 @@ fn the_gap_to_the_sampler_is_measured_even_when_nothing_is_learned() {
     let groups = [group(&[("111", 0.0), ("t", 0.0), ("11", 0.0)])];
     let mut algorithm = algorithm("");
     let batch = &algorithm.prepare(&groups, 1).unwrap().actor[0];
-    let inert: Vec<bool> =
-        batch.rows.iter().map(|(_, target)| batch.objective.is_inert(target)).collect();
+    let inert: Vec<bool> = (0..batch.rows.len()).map(|row| !batch.needs_pass(row)).collect();
     assert_eq!(inert, [true, true, false]);
 
-    let shifted = |response: &Response| Output {
-        values: response.rollout_log_probs.iter().map(|log_prob| log_prob - 0.25).collect(),
-        entropy: None,
+    let shifted = |response: &Response| {
+        scores(
+            narrow(&response.tokens.rollout_log_probs)
+                .iter()
+                .map(|log_prob| log_prob - 0.25)
+                .collect(),
+        )
     };
     let update =
         update(&algorithm, batch, &Vec::from_iter(groups[0].responses.iter().map(shifted)), 1);
@@ -237,15 +240,15 @@ fn the_gap_to_the_sampler_is_measured_even_when_nothing_is_learned() {
 fn geo_mean_averages_over_the_mini_batch_and_drops_a_response_with_a_zero_weight() {
     let mut groups = [group(&[("11", 1.25), ("1111", 2.25)])];
     for response in &mut groups[0].responses {
-        response.rollout_log_probs = response.old_log_probs.clone().unwrap();
-        response.values.as_mut().unwrap().fill(0.0);
+        response.tokens.rollout_log_probs = response.tokens.old_log_probs.clone();
+        response.tokens.values.fill(0.0);
     }
     let overrides = format!(
         r#"algorithm.adv_estimator=remax actor.policy_loss.loss_mode=geo_mean {WEIGHTS}
            algorithm.rollout_correction.rollout_is_threshold="0.5_2.0""#
     );
     assert_close(&first_update(&overrides, &groups).slopes(), &[-0.25; 6]);
-    groups[0].responses[1].rollout_log_probs[0] -= 3.0;
+    groups[0].responses[1].tokens.rollout_log_probs[0] -= 3.0;
     assert_eq!(first_update(&overrides, &groups).slopes(), [-0.25, -0.25, 0.0, 0.0, 0.0, 0.0]);
 }
 
@@ -285,8 +288,8 @@ fn bypass_mode_weighs_only_the_losses_that_have_no_ratio() {
 #[test]
 fn supervised_learning_is_the_mean_negative_log_prob() {
     let batch = MiniBatch::supervised(vec![vec![false, true, true], vec![false], vec![true, true]]);
-    let outputs = [&[f32::NAN, -1.0, -2.0][..], &[-9.0], &[-3.0, -6.0]]
-        .map(|values| Output { values: values.to_vec(), entropy: None });
+    let outputs =
+        [&[f32::NAN, -1.0, -2.0][..], &[-9.0], &[-3.0, -6.0]].map(|values| scores(values.to_vec()));
     let update = update(&algorithm(""), &batch, &outputs, 1);
     assert_eq!(batch.rows[2].0, ResponseId { group: 2, index: 0 });
     assert_eq!(update.metrics, [("train/loss".to_owned(), 3.0)].into());
@@ -296,6 +299,6 @@ fn supervised_learning_is_the_mean_negative_log_prob() {
 #[test]
 fn outputs_of_the_wrong_length_are_an_error() {
     let batch = MiniBatch::supervised(vec![vec![true, true]]);
-    let short = Output { values: vec![-1.0], entropy: None };
-    assert!(batch.objective.evaluate(&[&batch.rows[0].1], &[short]).is_err());
+    let short = scores(vec![-1.0]);
+    assert!(evaluate(&batch.objective, &[&batch.rows[0].1], &[short]).is_err());
 }

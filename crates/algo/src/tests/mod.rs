@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 
 use ferl_base::{Purpose, Stream};
 use ferl_config::Settings;
+use ferl_protocol::{Role, Scores, TokenData};
 use serde_json::{Value, json};
 
 use crate::*;
@@ -70,7 +71,7 @@ fn algorithm(overrides: &str) -> Algorithm {
     Algorithm::new(&settings(overrides), &Plugins::default()).unwrap()
 }
 
-fn prepare(overrides: &str, groups: &[Group]) -> Prepared {
+fn prepare(overrides: &str, groups: &[ResponseGroup]) -> Prepared {
     algorithm(overrides).prepare(groups, 1).unwrap()
 }
 
@@ -78,31 +79,38 @@ fn prepare(overrides: &str, groups: &[Group]) -> Prepared {
 fn response(mask: &str, score: f64) -> Response {
     let mask: Vec<bool> = mask.chars().map(|c| c == '1').collect();
     let stream = Stream::new(score.to_bits(), Purpose::Initialisation).child(mask.len() as u64);
-    let column = |key: u64, low: f64, high: f64| -> Vec<f32> {
-        let value = |t| (low + (high - low) * stream.child(key).uniform(t)) as f32;
-        (0..).zip(&mask).map(|(t, &kept)| if kept { value(t) } else { f32::NAN }).collect()
+    let column = |key: u64, low: f64, high: f64| -> Vec<f64> {
+        let value = |t| f64::from((low + (high - low) * stream.child(key).uniform(t)) as f32);
+        (0..).zip(&mask).map(|(t, &kept)| if kept { value(t) } else { f64::NAN }).collect()
     };
-    Response {
-        early_rewards: Vec::new(),
-        places: Vec::new(),
-        score,
-        reward_fields: [("acc".into(), score)].into(),
+    let tokens = TokenData {
         rollout_log_probs: column(0, -1.5, -0.8),
-        old_log_probs: Some(column(1, -1.5, -0.8)),
-        ref_log_probs: Some(column(2, -1.5, -0.8)),
-        values: Some(column(3, -0.5, 1.0)),
-        sum_pi_squared: Some(column(4, 0.25, 0.5)),
+        old_log_probs: column(1, -1.5, -0.8),
+        ref_log_probs: column(2, -1.5, -0.8),
+        values: column(3, -0.5, 1.0),
+        sum_pi_squared: column(4, 0.25, 0.5),
         mask,
-    }
+        ..TokenData::default()
+    };
+    let reward_fields = [("acc".into(), score)].into();
+    Response { tokens, score, early_rewards: Vec::new(), reward_fields }
 }
 
-fn group(responses: &[(&str, f64)]) -> Group {
+fn narrow(values: &[f64]) -> Vec<f32> {
+    values.iter().map(|&value| value as f32).collect()
+}
+
+fn scores(values: Vec<f32>) -> Scores {
+    Scores { values, ..Scores::default() }
+}
+
+fn group(responses: &[(&str, f64)]) -> ResponseGroup {
     let responses = responses.iter().map(|&(mask, score)| response(mask, score)).collect();
-    Group { responses, greedy_score: Some(0.25), left_out: 0 }
+    ResponseGroup { responses, greedy_score: Some(0.25), left_out: 0 }
 }
 
 /// Responses of 1, 2, 8 and 32 tokens, then a constant group, tool output and a masked response.
-fn varied_groups() -> Vec<Group> {
+fn varied_groups() -> Vec<ResponseGroup> {
     vec![
         group(&[("1", 1.0), ("11", 0.0), (&"1".repeat(8), -1.0), (&"1".repeat(32), 0.5)]),
         group(&[("111", 0.7), ("11", 0.7)]),
@@ -110,32 +118,30 @@ fn varied_groups() -> Vec<Group> {
     ]
 }
 
-fn find(groups: &[Group], id: ResponseId) -> &Response {
+fn find(groups: &[ResponseGroup], id: ResponseId) -> &Response {
     &groups[id.group].responses[id.index]
 }
 
 /// What a model might give a little way into an update: NaN at masked positions, too.
-fn outputs(batch: &MiniBatch, groups: &[Group]) -> Vec<Output> {
-    let output = |&(id, _): &(ResponseId, Target)| {
-        let response = find(groups, id);
-        let pairs = response.old_log_probs.iter().flatten().zip(response.values.iter().flatten());
-        Output {
-            values: pairs.map(|(old, noise)| old + 0.7 * noise).collect(),
-            entropy: response.sum_pi_squared.clone(),
-        }
+fn outputs(batch: &MiniBatch, groups: &[ResponseGroup]) -> Vec<Scores> {
+    let output = |&(id, _): &(ResponseId, TokenData)| {
+        let TokenData { old_log_probs, values, sum_pi_squared, .. } = &find(groups, id).tokens;
+        let pairs = narrow(old_log_probs).into_iter().zip(narrow(values));
+        let values = pairs.map(|(old, noise)| old + 0.7 * noise).collect();
+        Scores { entropy: narrow(sum_pi_squared), ..scores(values) }
     };
     batch.rows.iter().map(output).collect()
 }
 
 struct Update {
-    gradients: Vec<Output>,
+    gradients: Vec<Scores>,
     metrics: BTreeMap<String, f64>,
 }
 
 impl Update {
     fn slopes(&self) -> Vec<f64> {
         let rows = self.gradients.iter();
-        let slopes = rows.flat_map(|row| row.values.iter().chain(row.entropy.iter().flatten()));
+        let slopes = rows.flat_map(|row| row.values.iter().chain(&row.entropy));
         slopes.map(|&slope| slope.into()).collect()
     }
 
@@ -149,25 +155,25 @@ impl Update {
 }
 
 /// Does what the driver and its workers do, `size` rows to a pass.
-fn update(algorithm: &Algorithm, batch: &MiniBatch, outputs: &[Output], size: usize) -> Update {
+fn update(algorithm: &Algorithm, batch: &MiniBatch, outputs: &[Scores], size: usize) -> Update {
     let _guard = tch::no_grad_guard();
     let (batch, mut tally) = match algorithm.needs_whole_batch(batch) {
         true => algorithm.linearise(batch.clone(), outputs).unwrap(),
-        false => (batch.clone(), batch.objective.empty_tally()),
+        false => (batch.clone(), empty_tally(&batch.objective)),
     };
     let objective = sent(&batch.objective);
-    let targets: Vec<Target> = batch.rows.iter().map(|(_, target)| sent(target)).collect();
-    let zeros = |output: &Output| {
+    let targets: Vec<TokenData> = batch.rows.iter().map(|(_, tokens)| sent(tokens)).collect();
+    let zeros = |output: &Scores| {
         let values = vec![0.0; output.values.len()];
-        Output { entropy: objective.needs_entropy().then(|| values.clone()), values }
+        let entropy = if objective.needs_entropy() { values.clone() } else { Vec::new() };
+        Scores { entropy, ..scores(values) }
     };
-    let mut gradients: Vec<Output> = outputs.iter().map(zeros).collect();
-    let live: Vec<usize> =
-        (0..targets.len()).filter(|&i| !objective.is_inert(&targets[i])).collect();
+    let mut gradients: Vec<Scores> = outputs.iter().map(zeros).collect();
+    let live: Vec<usize> = (0..targets.len()).filter(|&i| batch.needs_pass(i)).collect();
     for part in live.rchunks(size) {
-        let part_targets: Vec<&Target> = part.iter().map(|&i| &targets[i]).collect();
-        let part_outputs: Vec<Output> = part.iter().map(|&i| outputs[i].clone()).collect();
-        let evaluation = objective.evaluate(&part_targets, &part_outputs).unwrap();
+        let part_targets: Vec<&TokenData> = part.iter().map(|&i| &targets[i]).collect();
+        let part_outputs: Vec<Scores> = part.iter().map(|&i| outputs[i].clone()).collect();
+        let evaluation = evaluate(&objective, &part_targets, &part_outputs).unwrap();
         tally.merge(sent(&evaluation.tally));
         for (&i, gradient) in part.iter().zip(evaluation.gradients) {
             gradients[i] = gradient;
@@ -177,7 +183,7 @@ fn update(algorithm: &Algorithm, batch: &MiniBatch, outputs: &[Output], size: us
 }
 
 /// The first actor update of a step.
-fn first_update(overrides: &str, groups: &[Group]) -> Update {
+fn first_update(overrides: &str, groups: &[ResponseGroup]) -> Update {
     let mut algorithm = algorithm(overrides);
     let batch = &algorithm.prepare(groups, 1).unwrap().actor[0];
     update(&algorithm, batch, &outputs(batch, groups), usize::MAX)

@@ -29,16 +29,17 @@ struct Reinforce {
 
 impl CustomLoss for Reinforce {
     fn evaluate(&self, inputs: &LossInputs) -> Result<LossOutputs> {
+        let log_prob = &inputs.columns["log_prob"];
         let slope = |i: usize| {
             let weight =
-                inputs.rollout_is_weights.as_ref().map_or(1.0, |weights| weights.values[i]);
-            let share = inputs.response_mask.values[i] / inputs.batch_num_tokens as f64;
-            -inputs.advantages.values[i] * weight * share
+                inputs.columns.get("rollout_is_weights").map_or(1.0, |weights| weights.values[i]);
+            let share = inputs.response_mask.values[i] / inputs.aggregation.tokens as f64;
+            -inputs.columns["advantages"].values[i] * weight * share
         };
-        let values: Vec<f64> = (0..inputs.log_prob.values.len()).map(slope).collect();
+        let values: Vec<f64> = (0..log_prob.values.len()).map(slope).collect();
         let mut outputs = LossOutputs {
-            loss: values.iter().zip(&inputs.log_prob.values).map(|(slope, x)| slope * x).sum(),
-            gradient: Matrix { values, ..inputs.log_prob.clone() },
+            loss: values.iter().zip(&log_prob.values).map(|(slope, x)| slope * x).sum(),
+            gradient: Matrix { values, ..log_prob.clone() },
             metrics: [("actor/mine".into(), -3.0), ("actor/undefined".into(), f64::NAN)].into(),
         };
         (self.spoil)(&mut outputs);
@@ -81,7 +82,7 @@ fn plug_ins_match_the_built_in_algorithm_that_they_restate() {
         &Vec::from_iter(custom.metrics.into_values()),
         &Vec::from_iter(built_in.metrics.into_values()),
     );
-    assert_eq!(batch.objective.empty_tally().finish()["actor/pg_loss"], 0.0);
+    assert_eq!(empty_tally(&batch.objective).finish()["actor/pg_loss"], 0.0);
 }
 
 #[test]

@@ -55,34 +55,34 @@ fn each_refusal_names_its_key() {
 
 #[test]
 fn only_what_is_read_is_needed() {
-    let none = Needs::NOTHING;
-    let old = Needs { old_log_probs: true, ..none };
+    use Role::{Actor, Critic, Reference};
+    let of = |roles: &[Role]| Needs { passes: roles.iter().copied().collect(), ..Needs::default() };
     let cases = [
-        ("", none),
-        ("actor.ppo_epochs=2", old),
-        ("actor.ppo_mini_batch_size=4", old),
-        ("actor.ppo_epochs=2 algorithm.rollout_correction.bypass_mode=true", none),
-        ("algorithm.rollout_correction.rollout_is=token", old),
-        ("actor.use_kl_loss=true", Needs { reference: true, ..none }),
-        ("algorithm.use_kl_in_reward=true", Needs { reference: true, ..old }),
-        ("algorithm.adv_estimator=gae", Needs { critic: true, ..none }),
-        ("critic.enable=true", Needs { critic: true, ..none }),
-        ("algorithm.adv_estimator=remax", Needs { greedy_baseline: true, ..none }),
-        ("algorithm.adv_estimator=optimal_token_baseline", Needs { sum_pi_squared: true, ..old }),
+        ("", of(&[])),
+        ("actor.ppo_epochs=2", of(&[Actor])),
+        ("actor.ppo_mini_batch_size=4", of(&[Actor])),
+        ("actor.ppo_epochs=2 algorithm.rollout_correction.bypass_mode=true", of(&[])),
+        ("algorithm.rollout_correction.rollout_is=token", of(&[Actor])),
+        ("actor.use_kl_loss=true", of(&[Reference])),
+        ("algorithm.use_kl_in_reward=true", of(&[Actor, Reference])),
+        ("algorithm.adv_estimator=gae", of(&[Critic])),
+        ("critic.enable=true", of(&[Critic])),
+        ("algorithm.adv_estimator=remax", Needs { greedy_baseline: true, ..of(&[]) }),
+        ("algorithm.adv_estimator=optimal_token_baseline", of(&[Actor])),
         (
             "algorithm.adv_estimator=gae actor.policy_loss.loss_mode=dpo actor.ppo_mini_batch_size=4",
-            Needs { reference: true, ..none },
+            of(&[Reference]),
         ),
     ];
     for (overrides, needs) in cases {
-        assert_eq!(algorithm(overrides).needs(), needs, "{overrides}");
+        assert_eq!(algorithm(overrides).needs(), &needs, "{overrides}");
     }
 }
 
 #[test]
 fn an_input_that_was_needed_and_left_out_is_an_error() {
     let mut groups = varied_groups();
-    groups[1].responses[0].ref_log_probs = None;
+    groups[1].responses[0].tokens.ref_log_probs.clear();
     let error = algorithm("actor.use_kl_loss=true").prepare(&groups, 1).unwrap_err();
     assert_eq!(error.problems()[0].subject, "response 0 of group 1");
 }

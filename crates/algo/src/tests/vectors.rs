@@ -1,20 +1,19 @@
 //! verl's own results, from `tests/vectors`.
 
 use ferl_config::{KlEstimator, OptimSettings};
+use ferl_protocol::{Aggregation, Loss, Objective, Tally};
 use serde::de::DeserializeOwned;
 use tch::Tensor;
 
 use super::*;
 use crate::advantage::Estimator;
 use crate::correction::{Comparison, Correction};
-use crate::kl::Penalty;
-use crate::loss::Aggregation;
-use crate::loss::layout::numbers;
-use crate::objective::Loss;
+use crate::jagged::numbers;
+use crate::kl::KlPenalty;
 use crate::row::Row;
 
 const F64: f64 = 1e-6;
-/// For results that pass through an `Output`.
+/// For results that pass through `Scores`.
 const F32: f64 = 1e-5;
 
 type Rows = Vec<Vec<f64>>;
@@ -68,10 +67,6 @@ fn read<T: DeserializeOwned>(value: &Value) -> T {
     serde_json::from_value(value.clone()).unwrap()
 }
 
-fn narrow(values: &[f64]) -> Vec<f32> {
-    values.iter().map(|&value| value as f32).collect()
-}
-
 fn unprefixed(metrics: &BTreeMap<String, f64>) -> BTreeMap<&str, f64> {
     metrics.iter().map(|(name, &value)| (name.rsplit('/').next().unwrap(), value)).collect()
 }
@@ -114,8 +109,8 @@ impl Case {
     fn mini_batch(
         &self,
         loss: Loss,
-        passes: &mini_batch::Passes,
-        targets: Vec<Target>,
+        passes: &mini_batch::MiniBatching,
+        targets: Vec<TokenData>,
     ) -> MiniBatch {
         let aggregation = Aggregation {
             mode: passes.mode,
@@ -124,18 +119,19 @@ impl Case {
             responses: read(&self.settings["global_batch_size"]),
             kept_tokens: self.masks().concat().iter().filter(|&&kept| kept).count(),
         };
-        let rows = targets.into_iter().map(|target| (ResponseId::default(), target)).collect();
-        MiniBatch { objective: Objective { loss, aggregation }, rows }
+        let rows = targets.into_iter().map(|tokens| (ResponseId::default(), tokens)).collect();
+        MiniBatch { objective: Objective { loss, aggregation }, rows, probe: None }
     }
 
     fn evaluate(&self, batch: &MiniBatch, input: &str) -> Evaluation {
-        let output = |i| Output {
+        let output = |i| Scores {
             values: narrow(&self.row(input, i)),
-            entropy: Some(narrow(&self.row("entropy", i))),
+            entropy: narrow(&self.row("entropy", i)),
+            ..Scores::default()
         };
-        let outputs: Vec<Output> = (0..batch.rows.len()).map(output).collect();
-        let targets: Vec<&Target> = batch.rows.iter().map(|(_, target)| target).collect();
-        batch.objective.differentiate(&targets, &outputs, &Plugins::default()).unwrap()
+        let outputs: Vec<Scores> = (0..batch.rows.len()).map(output).collect();
+        let targets: Vec<&TokenData> = batch.rows.iter().map(|(_, tokens)| tokens).collect();
+        loss::differentiate(&batch.objective, &targets, &outputs, &Plugins::default()).unwrap()
     }
 }
 
@@ -163,16 +159,19 @@ fn advantages() {
             let rewards = case.row("token_level_rewards", i);
             let mut row = Row {
                 id: ResponseId { group: read(&case.inputs["group"][i]), index: i },
-                mask: mask.clone(),
                 score: rewards.iter().sum(),
                 reward: rewards.iter().sum(),
-                rewards,
                 fields: estimator.field_names.iter().map(field).collect(),
                 greedy_score: case.inputs["reward_baselines"][i].as_f64().unwrap_or(0.0),
-                old: case.row("old_log_probs", i),
-                values: case.row("values", i),
-                sum_pi_squared: case.row("sum_pi_squared", i),
-                weights: case.row("rollout_is_weights", i),
+                tokens: TokenData {
+                    mask: mask.clone(),
+                    rewards,
+                    old_log_probs: case.row("old_log_probs", i),
+                    values: case.row("values", i),
+                    sum_pi_squared: case.row("sum_pi_squared", i),
+                    rollout_is_weights: case.row("rollout_is_weights", i),
+                    ..TokenData::default()
+                },
                 ..Row::default()
             };
             row.credit_masked_rewards();
@@ -187,7 +186,7 @@ fn advantages() {
             let mut matrix =
                 case.expected.get(name).unwrap_or(&case.inputs["response_mask"]).clone();
             for (row, values) in rows.iter().zip(values) {
-                for t in (0..values.len()).filter(|&t| row.mask[t]) {
+                for t in (0..values.len()).filter(|&t| row.tokens.mask[t]) {
                     matrix[row.id.index][t] = json!(values[t]);
                 }
             }
@@ -214,16 +213,16 @@ fn policy_losses() {
         let sections = ["actor", "actor.policy_loss", "algorithm.rollout_correction"];
         let settings = case.settings(&overrides, &sections);
         let algorithm = Algorithm::new(&settings, &Plugins::default()).unwrap();
-        let target = |(i, mask)| Target {
+        let tokens = |(i, mask)| TokenData {
             mask,
             advantages: case.row("advantages", i),
-            old: case.f32_row("old_log_prob", i),
-            rollout: case.f32_row("old_log_prob", i),
-            reference: case.f32_row("ref_log_prob", i),
-            weights: case.row("rollout_is_weights", i),
-            ..Target::default()
+            old_log_probs: case.f32_row("old_log_prob", i),
+            rollout_log_probs: case.f32_row("old_log_prob", i),
+            ref_log_probs: case.f32_row("ref_log_prob", i),
+            rollout_is_weights: case.row("rollout_is_weights", i),
+            ..TokenData::default()
         };
-        let targets = case.masks().into_iter().enumerate().map(target).collect();
+        let targets = case.masks().into_iter().enumerate().map(tokens).collect();
         let loss = Loss::Actor(Box::new(algorithm.loss.clone()));
         let batch = case.mini_batch(loss, &algorithm.actor, targets);
         let Evaluation { gradients, tally } = case.evaluate(&batch, "log_prob");
@@ -231,7 +230,7 @@ fn policy_losses() {
         // verl's ranks average their gradients, so each scales its share up. Ours add them.
         let ranks = case.settings["dp_size"].as_f64().unwrap_or(1.0);
         let scaled =
-            |row: &Output| Vec::from_iter(row.values.iter().map(|&x| f64::from(x) * ranks));
+            |row: &Scores| Vec::from_iter(row.values.iter().map(|&x| f64::from(x) * ranks));
         let metrics = tally.finish();
         let term = |name| metrics.get(name).unwrap_or(&0.0);
         let loss = term("actor/pg_loss")
@@ -251,13 +250,13 @@ fn value_loss() {
     check("value_loss", 10, F32, &[], |case| {
         let settings = case.settings("", &["critic"]);
         let algorithm = Algorithm::new(&settings, &Plugins::default()).unwrap();
-        let target = |(i, mask)| Target {
+        let tokens = |(i, mask)| TokenData {
             mask,
-            old: case.f32_row("values", i),
+            values: case.f32_row("values", i),
             returns: case.row("returns", i),
-            ..Target::default()
+            ..TokenData::default()
         };
-        let targets = case.masks().into_iter().enumerate().map(target).collect();
+        let targets = case.masks().into_iter().enumerate().map(tokens).collect();
         let loss = Loss::Value { clip_range: algorithm.value_clip_range };
         let evaluation =
             case.evaluate(&case.mini_batch(loss, &algorithm.critic, targets), "vpreds");
@@ -292,15 +291,14 @@ fn kl_estimator(case: &Case) -> Value {
 }
 
 fn kl_controller(case: &Case) -> Value {
-    let mut penalty = Penalty::new(&case.settings("", &["algorithm"])).unwrap();
+    let mut penalty = KlPenalty::new(&case.settings("", &["algorithm"])).unwrap();
     let step = |(observed, sequences): (f64, usize)| {
-        let row = Row {
-            mask: vec![true],
-            sampled: 1,
-            old: vec![observed],
-            reference: vec![0.0],
-            ..Row::default()
+        let tokens = TokenData {
+            old_log_probs: vec![observed],
+            ref_log_probs: vec![0.0],
+            ..TokenData::sampled(&[0.0])
         };
+        let row = Row { tokens, sampled: 1, ..Row::default() };
         penalty.apply(&mut vec![row; sequences], &mut Tally::default());
         penalty.coefficient
     };
@@ -310,20 +308,23 @@ fn kl_controller(case: &Case) -> Value {
 }
 
 fn kl_in_reward(case: &Case) -> Value {
-    let mut penalty = Penalty::new(&case.settings("", &["algorithm"])).unwrap();
+    let mut penalty = KlPenalty::new(&case.settings("", &["algorithm"])).unwrap();
     let row = |(i, mask): (usize, Vec<bool>)| Row {
         sampled: statistics::count_unmasked(&mask),
-        mask,
-        rewards: case.row("token_level_scores", i),
-        old: case.row("old_log_probs", i),
-        reference: case.row("ref_log_prob", i),
+        tokens: TokenData {
+            mask,
+            rewards: case.row("token_level_scores", i),
+            old_log_probs: case.row("old_log_probs", i),
+            ref_log_probs: case.row("ref_log_prob", i),
+            ..TokenData::default()
+        },
         ..Row::default()
     };
     let mut rows: Vec<Row> = case.masks().into_iter().enumerate().map(row).collect();
     let mut tally = Tally::default();
     penalty.apply(&mut rows, &mut tally);
     json!({
-        "token_level_rewards": Vec::from_iter(rows.iter().map(|row| &row.rewards)),
+        "token_level_rewards": Vec::from_iter(rows.iter().map(|row| &row.tokens.rewards)),
         "metrics": unprefixed(&tally.finish()),
         "kl_coef_after": penalty.coefficient,
     })
@@ -333,7 +334,7 @@ fn kl_in_reward(case: &Case) -> Value {
 fn rollout_correction() {
     check("rollout_correction", 29, F64, &[], |case| {
         let settings = case.settings("", &["algorithm.rollout_correction"]);
-        let correction = Correction::new(&settings.algorithm.rollout_correction).unwrap();
+        let correction = Correction::checked(&settings.algorithm.rollout_correction).unwrap();
         let masks = case.masks();
         let old: Rows = read(&case.inputs["old_log_prob"]);
         let rollout: Rows = read(&case.inputs["rollout_log_prob"]);
@@ -379,8 +380,8 @@ fn dpo_loss(case: &Case) -> Value {
         let mut group = group(&[("1", 1.0), ("1", 0.0)]);
         for (response, side) in group.responses.iter_mut().zip(["chosen", "rejected"]) {
             let of = |model| vec![read::<f32>(&inputs[format!("{model}_{side}_logps")][pair])];
-            response.ref_log_probs = Some(of("reference"));
-            outputs.push(Output { values: of("policy"), entropy: None });
+            response.tokens.ref_log_probs = vec![of("reference")[0].into()];
+            outputs.push(scores(of("policy")));
         }
         groups.push(group);
     }
@@ -397,8 +398,10 @@ fn dpo_pairing(case: &Case) -> Value {
     };
     let responses: Vec<Response> = case.masks().into_iter().enumerate().map(scored).collect();
     let mut chosen = vec![false; responses.len()];
-    let prepared =
-        prepare("actor.policy_loss.loss_mode=dpo", &[Group { responses, ..Group::default() }]);
+    let prepared = prepare(
+        "actor.policy_loss.loss_mode=dpo",
+        &[ResponseGroup { responses, ..ResponseGroup::default() }],
+    );
     for (id, _) in prepared.actor[0].rows.iter().step_by(2) {
         chosen[id.index] = true;
     }

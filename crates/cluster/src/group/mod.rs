@@ -118,8 +118,7 @@ impl WorkerGroup {
     }
 
     /// The objective has the denominators of the whole mini-batch, so the replicas' gradients add up.
-    fn update(&mut self, mut update: Update) -> Result<Updated> {
-        update.rows.retain(|(_, target)| !update.objective.is_inert(target));
+    fn update(&mut self, update: Update) -> Result<Updated> {
         let sequences = Vec::from_iter(update.rows.iter().map(|(sequence, _)| sequence));
         let requests = balance(&sequences, self.replicas.count()).into_iter().map(|rows| {
             let rows = rows.into_iter().map(|row| update.rows[row].clone()).collect();

@@ -153,16 +153,11 @@ fn adopt(agents: &Agents, episode: &Episode, output: &LoopOutput) -> Result<(), 
         return Err(invalid(format!("response_mask has {mask} entries for {ids} response_ids")));
     }
     let length = response_ids.len().min(episode.params.max_tokens);
-    let (response, response_mask) =
-        (response_ids[..length].to_vec(), response_mask[..length].to_vec());
-    let mut trajectory = episode.trajectory();
-    let recalled =
-        trajectory.recorded_log_probs(prompt_ids, &response).into_iter().zip(&response_mask);
-    let log_probs: Vec<_> =
-        recalled.map(|(found, &own)| if own { found.unwrap_or(f32::NAN) } else { 0.0 }).collect();
-    let unsampled = log_probs.iter().filter(|value| value.is_nan()).count();
+    let (response, mut trajectory) = (response_ids[..length].to_vec(), episode.trajectory());
+    let data = trajectory.recall(prompt_ids, &response, &response_mask[..length]);
+    let unsampled = data.rollout_log_probs.iter().filter(|value| value.is_nan()).count();
     let prompt = prompt_ids.as_slice().into();
-    trajectory.replace(TokenPath { prompt, response, response_mask, log_probs, last_turn: 0 });
+    trajectory.replace(TokenPath { prompt, response, data, last_turn: 0 });
     trajectory.is_cut_off |= length < response_ids.len();
     drop(trajectory);
     episode.stats().add(Counter::UnsampledToken, unsampled);

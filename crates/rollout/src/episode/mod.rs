@@ -14,7 +14,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ferl_base::Stream;
-use ferl_protocol::{Completion, Finish, SamplingParams, Token};
+use ferl_protocol::{Completion, Finish, SamplingParams, Token, TokenData};
 
 pub use self::history::{ChatPrompt, History};
 pub use self::requests::Listener;
@@ -204,7 +204,7 @@ impl<'a> Episode<'a> {
         finish: Option<Finish>,
     ) {
         let State { trajectory, stats, kept, .. } = &mut *self.state.borrow_mut();
-        trajectory.add(turn.number, &turn.prompt, tokens, log_probs);
+        trajectory.add(turn.number, &turn.prompt, tokens, &TokenData::sampled(log_probs));
         trajectory.entropies.extend(entropies);
         if trajectory.paths.last().is_some_and(|path| path.last_turn == turn.number) {
             trajectory.is_cut_off = finish == Some(Finish::Length);

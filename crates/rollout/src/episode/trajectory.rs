@@ -2,17 +2,15 @@
 
 use std::sync::Arc;
 
-use ferl_protocol::Sequence;
+use ferl_protocol::{Sequence, TokenData};
 
 /// A run of turns in which each prompt extends the previous turn's prompt and response.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct TokenPath {
     pub prompt: Arc<[u32]>,
     pub response: Vec<u32>,
-    /// For each token of `response`, whether the model sampled it.
-    pub response_mask: Vec<bool>,
-    /// 0 where the mask is false, and NaN where a custom loop masks in a token that was not sampled.
-    pub log_probs: Vec<f32>,
+    /// The columns of `response`. Its mask is true where the model sampled the token.
+    pub data: TokenData,
     /// The number of its last turn. Turns are numbered in the order in which they begin.
     pub(crate) last_turn: usize,
 }
@@ -32,12 +30,12 @@ impl TokenPath {
     }
 
     /// The positions in the response of the sampled tokens.
-    fn sampled(&self) -> impl Iterator<Item = usize> {
-        (0..self.response.len()).filter(|&position| self.response_mask[position])
+    fn sampled(&self) -> impl Iterator<Item = usize> + Clone {
+        (0..self.response.len()).filter(|&position| self.data.mask[position])
     }
 
     fn sequence(&self) -> Sequence {
-        let runs = self.response_mask.chunk_by(|a, b| a == b).scan(0, |end, run| {
+        let runs = self.data.mask.chunk_by(|a, b| a == b).scan(0, |end, run| {
             *end += run.len();
             Some((!run[0]).then_some(*end - run.len()..*end))
         });
@@ -89,7 +87,7 @@ impl Trajectory {
         turn: usize,
         prompt: &Arc<[u32]>,
         tokens: &[u32],
-        log_probs: &[f32],
+        data: &TokenData,
     ) {
         self.length += self.new_tokens(prompt) + tokens.len();
         if self.opening.as_ref().is_none_or(|(earliest, _)| turn < *earliest)
@@ -104,11 +102,9 @@ impl Trajectory {
         });
         let path = &mut self.paths[index];
         path.response.extend(&prompt[path.len()..]);
-        path.response_mask.resize(path.response.len(), false);
-        path.log_probs.resize(path.response.len(), 0.0);
+        path.data.pad_to(path.response.len());
         path.response.extend(tokens);
-        path.response_mask.resize(path.response.len(), true);
-        path.log_probs.extend(log_probs);
+        path.data.extend_from(data, 0..tokens.len());
         path.last_turn = turn;
         self.paths.sort_by_key(|path| path.last_turn);
     }
@@ -116,25 +112,34 @@ impl Trajectory {
     /// Replaces all turns by the tokens that a custom loop returned.
     pub(crate) fn replace(&mut self, path: TokenPath) {
         (self.opening, self.length) = (Some((0, path.prompt.clone())), path.response.len());
-        self.paths = Vec::from_iter(path.response_mask.contains(&true).then_some(path));
+        self.paths = Vec::from_iter(path.data.mask.contains(&true).then_some(path));
     }
 
     pub fn first_prompt(&self) -> Option<&[u32]> {
         self.opening.as_ref().map(|(_, prompt)| &prompt[..])
     }
 
-    /// The log-prob of each token of `response` that was sampled after exactly the same prefix.
-    pub(crate) fn recorded_log_probs(&self, prompt: &[u32], response: &[u32]) -> Vec<Option<f32>> {
+    /// The columns of a `response` that a custom loop put together. A token in `mask` gets what was
+    /// recorded when it was sampled after exactly the same prefix, or else a log-prob of NaN.
+    pub(crate) fn recall(&self, prompt: &[u32], response: &[u32], mask: &[bool]) -> TokenData {
         let (whole, mut found) = ([prompt, response].concat(), vec![None; response.len()]);
         for path in &self.paths {
             let same = prompt.len()..path.shares(&whole);
             for position in
                 path.sampled().filter(|position| same.contains(&(path.prompt.len() + position)))
             {
-                found[path.prompt.len() + position - prompt.len()] = Some(path.log_probs[position]);
+                found[path.prompt.len() + position - prompt.len()] = Some((&path.data, position));
             }
         }
-        found
+        let (unsampled, mut data) = (TokenData::sampled(&[f32::NAN]), TokenData::default());
+        for (token, (found, &is_own)) in found.into_iter().zip(mask).enumerate() {
+            let (source, position) = found.unwrap_or((&unsampled, 0));
+            match is_own {
+                true => data.extend_from(source, position..position + 1),
+                false => data.pad_to(token + 1),
+            }
+        }
+        data
     }
 
     /// The first prompt, and the conversation after it as the last turn saw it.
@@ -152,12 +157,16 @@ impl Trajectory {
         Sequence { further, ..self.paths[0].sequence() }
     }
 
-    /// The position and log-prob of each sampled token, with the paths' responses laid end to end.
-    pub fn sampled_tokens(&self) -> impl Iterator<Item = (usize, f32)> {
-        let all = self.paths.iter().flat_map(|path| path.response_mask.iter().zip(&path.log_probs));
-        all.enumerate()
-            .filter(|(_, (is_sampled, _))| **is_sampled)
-            .map(|(at, (_, &value))| (at, value))
+    /// The columns of the sampled tokens alone. Their positions count all tokens of the paths'
+    /// responses, laid end to end.
+    pub fn sampled_tokens(&self) -> TokenData {
+        let (mut sampled, mut positions, mut start) = (TokenData::default(), Vec::new(), 0);
+        for path in &self.paths {
+            sampled.extend_from(&path.data, path.sampled());
+            positions.extend(path.sampled().map(|position| start + position));
+            start += path.response.len();
+        }
+        TokenData { positions, ..sampled }
     }
 }
 
@@ -168,21 +177,25 @@ mod tests {
     #[test]
     fn turns_that_extend_one_another_are_joined_and_others_branch_off() {
         let mut trajectory = Trajectory::default();
-        trajectory.add(0, &[1, 2].into(), &[3, 4], &[-0.1, -0.2]);
-        trajectory.add(1, &[1, 2, 3, 9].into(), &[8], &[-0.3]);
-        trajectory.add(2, &[1, 2, 3, 4, 5, 6].into(), &[7], &[-0.4]);
+        trajectory.add(0, &[1, 2].into(), &[3, 4], &TokenData::sampled(&[-0.1, -0.2]));
+        trajectory.add(1, &[1, 2, 3, 9].into(), &[8], &TokenData::sampled(&[-0.3]));
+        trajectory.add(2, &[1, 2, 3, 4, 5, 6].into(), &[7], &TokenData::sampled(&[-0.4]));
 
         let Sequence { prompt, response, further, .. } = trajectory.sequence();
         assert_eq!((&*prompt, &*response), (&[1, 2, 3, 9][..], &[8][..]));
         let [Sequence { response, unscored, .. }] = &further[..] else { panic!("two paths") };
         assert_eq!((&**response, unscored.first()), (&[3, 4, 5, 6, 7][..], Some(&(2..4))));
-        assert!(trajectory.sampled_tokens().eq([(0, -0.3), (1, -0.1), (2, -0.2), (5, -0.4)]));
+        let sampled = TokenData::sampled(&[-0.3, -0.1, -0.2, -0.4]);
+        assert_eq!(
+            trajectory.sampled_tokens(),
+            TokenData { positions: vec![0, 1, 2, 5], ..sampled }
+        );
         assert_eq!(trajectory.conversation(), (&[1, 2][..], vec![3, 4, 5, 6, 7]));
         assert_eq!(trajectory.length, 7);
-        assert_eq!(
-            trajectory.recorded_log_probs(&[1], &[2, 3, 9, 8, 4]),
-            [None, Some(-0.1), None, Some(-0.3), None]
-        );
+        let recalled =
+            trajectory.recall(&[1], &[2, 3, 9, 8, 4, 5], &[true, true, true, true, true, false]);
+        let found = recalled.rollout_log_probs.iter().map(|&x| (!x.is_nan()).then_some(x as f32));
+        assert!(found.eq([None, Some(-0.1), None, Some(-0.3), None, Some(0.0)]));
     }
 
     #[test]
@@ -191,7 +204,12 @@ mod tests {
         let ended = |turns: [usize; 3]| {
             let mut trajectory = Trajectory::default();
             for turn in turns {
-                trajectory.add(turn, &prompts[turn].into(), &[7 + turn as u32], &[-0.5]);
+                trajectory.add(
+                    turn,
+                    &prompts[turn].into(),
+                    &[7 + turn as u32],
+                    &TokenData::sampled(&[-0.5]),
+                );
             }
             trajectory
         };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferl_algo::{Needs, Response, ResponseId};
+use ferl_algo::{Needs, Response, ResponseGroup, ResponseId};
 use ferl_base::Result;
 use ferl_config::Settings;
 use ferl_protocol::{Role, Score, Sequence, Worker};
@@ -15,7 +15,7 @@ use crate::metrics::{MetricsExt, gib, mean, means};
 /// It omits unscored samples, and groups that have no scored one. The algorithm sees an
 /// episode as one response: the model's own tokens, end to end.
 pub(super) struct Batch {
-    pub groups: Vec<ferl_algo::Group>,
+    pub groups: Vec<ResponseGroup>,
     sequences: Vec<Vec<Sequence>>,
     /// Every log-prob is taken at the sampling temperature, or at 1 after greedy sampling.
     pub temperature: f32,
@@ -27,15 +27,13 @@ pub(super) fn is_trained(trajectory: &Trajectory, settings: &Settings) -> bool {
 }
 
 fn response(sample: &Sample, reward: &Reward, settings: &Settings) -> Response {
-    let (places, rollout_log_probs): (Vec<_>, _) = sample.trajectory.sampled_tokens().unzip();
+    let mut tokens = sample.trajectory.sampled_tokens();
+    tokens.mask.fill(is_trained(&sample.trajectory, settings));
     let mut response = Response {
-        mask: vec![is_trained(&sample.trajectory, settings); places.len()],
+        tokens,
         score: reward.value,
         early_rewards: sample.stats.turn_rewards.clone(),
-        places,
         reward_fields: reward.numbers().map(|(name, value)| (name.to_owned(), value)).collect(),
-        rollout_log_probs,
-        ..Response::default()
     };
     if sample.penalty.is_some() {
         // The penalty is all that the episode earns, in every field that is read.
@@ -58,7 +56,7 @@ impl Batch {
             let greedy_score =
                 group.greedy.as_ref().and_then(|greedy| Some(greedy.reward()?.value));
             let left_out = group.samples.len() - responses.len();
-            (ferl_algo::Group { responses, greedy_score, left_out }, sequences)
+            (ResponseGroup { responses, greedy_score, left_out }, sequences)
         };
         let (groups, sequences) =
             groups.iter().map(view).filter(|(group, _)| !group.responses.is_empty()).unzip();
@@ -75,7 +73,9 @@ impl Batch {
         let responses = self.groups.iter_mut().flat_map(|group| &mut group.responses);
         let (lacking, sequences): (Vec<_>, Vec<_>) = (responses
             .zip(self.sequences.iter().flatten()))
-        .filter(|(response, _)| response.rollout_log_probs.iter().any(|value| value.is_nan()))
+        .filter(|(response, _)| {
+            response.tokens.rollout_log_probs.iter().any(|value| value.is_nan())
+        })
         .map(|(response, sequence)| (response, sequence.clone()))
         .unzip();
         if lacking.is_empty() {
@@ -84,8 +84,10 @@ impl Batch {
         let scores =
             worker.score(Score { role: Role::Actor, sequences, temperature: self.temperature })?;
         for (response, scores) in lacking.into_iter().zip(scores) {
-            let pairs = response.rollout_log_probs.iter_mut().zip(scores.values);
-            pairs.filter(|(value, _)| value.is_nan()).for_each(|(value, score)| *value = score);
+            let pairs = response.tokens.rollout_log_probs.iter_mut().zip(scores.values);
+            pairs
+                .filter(|(value, _)| value.is_nan())
+                .for_each(|(value, score)| *value = score.into());
         }
         Ok(())
     }
@@ -97,14 +99,14 @@ impl Batch {
         needs: &Needs,
         metrics: &mut Metrics,
     ) -> Result<()> {
-        for (is_needed, name, role) in [
-            (needs.old_log_probs, "old_log_prob", Role::Actor),
-            (needs.reference, "ref", Role::Reference),
-            (needs.critic, "values", Role::Critic),
-        ] {
-            if is_needed {
-                metrics.time(name, || self.score(worker, role))?;
-            }
+        for &role in &needs.passes {
+            // verl's names for the timings.
+            let name = match role {
+                Role::Actor => "old_log_prob",
+                Role::Critic => "values",
+                other => other.name(),
+            };
+            metrics.time(name, || self.score(worker, role))?;
         }
         Ok(())
     }
@@ -114,14 +116,11 @@ impl Batch {
         let (sequences, temperature) = (self.sequences.concat(), self.temperature);
         let scores = worker.score(Score { role, sequences, temperature })?;
         let responses = self.groups.iter_mut().flat_map(|group| &mut group.responses);
-        for (response, scores) in responses.zip(scores) {
-            match role {
-                Role::Actor => {
-                    (response.old_log_probs, response.sum_pi_squared) =
-                        (Some(scores.values), Some(scores.collision))
-                }
-                Role::Reference => response.ref_log_probs = Some(scores.values),
-                Role::Critic | Role::RewardModel => response.values = Some(scores.values),
+        let widen = |column: Vec<f32>| column.into_iter().map(f64::from).collect();
+        for (Response { tokens, .. }, scores) in responses.zip(scores) {
+            *tokens.outputs_of(role) = widen(scores.values);
+            if role == Role::Actor {
+                tokens.sum_pi_squared = widen(scores.collision);
             }
         }
         Ok(())

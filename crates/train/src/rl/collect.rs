@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use ferl_algo::is_constant;
 use ferl_base::{Error, Purpose, Stream, count};
 use ferl_config::{Settings, Shortfall};
 use ferl_data::PromptSet;
@@ -10,6 +9,7 @@ use ferl_plugins::FailureKind;
 use ferl_protocol::{SamplingParams, Worker};
 use ferl_rollout::{
     BatchSpec, Cause, Collected, Collector, Dropped, EpisodeGroup, Filter, IndexedPrompt, Sampling,
+    is_constant,
 };
 use ferl_runs::Cursor;
 

@@ -130,10 +130,11 @@ impl Trainer for RlTrainer {
         let Components { settings, collector, episodes, failures, eos_ids, training, .. } =
             &mut self.components;
         let Training { data, algorithm } = training.as_mut().expect("a run that trains");
-        let (worker, needs) = (self.worker.as_mut(), algorithm.needs());
+        let (worker, needs) = (self.worker.as_mut(), algorithm.needs().clone());
         let (start, mut metrics) = (Instant::now(), Metrics::new());
 
-        let reference_period = settings.trainer.ref_update_freq.filter(|_| needs.reference);
+        let reference_period =
+            settings.trainer.ref_update_freq.filter(|_| needs.pass_of(Role::Reference));
         if reference_period.is_some_and(|period| step.is_multiple_of(period as u64)) {
             worker.copy(Role::Actor, Role::Reference)?;
         }
@@ -169,7 +170,7 @@ impl Trainer for RlTrainer {
         // Update.
         metrics.extend(data.advance(&collected, settings));
         let mut updater = update::Updater { worker, algorithm, batch: &batch, settings, step, run };
-        if needs.critic {
+        if needs.pass_of(Role::Critic) {
             updater.update(Role::Critic, prepared.critic, &mut metrics)?;
         }
         if step >= settings.trainer.critic_warmup as u64 {

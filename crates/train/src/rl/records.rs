@@ -119,7 +119,7 @@ fn turns(sample: &Sample, tokenizer: &Tokenizer) -> Result<Value> {
         return Ok(json!([]));
     };
     let mut ids = &path.response[..];
-    let turns = path.response_mask.chunk_by(|a, b| a == b).map(|run| {
+    let turns = path.data.mask.chunk_by(|a, b| a == b).map(|run| {
         let turn = ids.split_off(..run.len()).expect("a flag for each id");
         Ok(json!({"own": run[0], "text": tokenizer.decode(turn, true)?}))
     });
@@ -130,8 +130,8 @@ fn tokens(path: &ferl_rollout::TokenPath, is_trained: bool) -> Value {
     json!({
         "prompt_ids": path.prompt,
         "response_ids": path.response,
-        "response_mask": Vec::from_iter(path.response_mask.iter().map(|&is_sampled| u8::from(is_sampled && is_trained))),
-        "log_probs": path.log_probs,
+        "response_mask": Vec::from_iter(path.data.mask.iter().map(|&is_sampled| u8::from(is_sampled && is_trained))),
+        "log_probs": path.data.rollout_log_probs,
     })
 }
 

@@ -1,9 +1,9 @@
 //! The optimiser steps of one model in one training step.
 
-use ferl_algo::{Algorithm, MiniBatch, Output, Tally, learning_rate};
+use ferl_algo::{Algorithm, MiniBatch, learning_rate};
 use ferl_base::Result;
 use ferl_config::Settings;
-use ferl_protocol::{Role, Score, Scores, Updated, Worker};
+use ferl_protocol::{Role, Score, Tally, Updated, Worker};
 
 use super::batch::Batch;
 use crate::Metrics;
@@ -81,13 +81,7 @@ impl Updater<'_> {
         let sequences = mini_batch.rows.iter().map(|(id, _)| self.batch.sequence(*id)).collect();
         let scores =
             self.worker.score(Score { role, sequences, temperature: self.batch.temperature })?;
-        let needs_entropy = mini_batch.objective.needs_entropy();
-        let output = |Scores { values, entropy, .. }| Output {
-            values,
-            entropy: needs_entropy.then_some(entropy),
-        };
-        let outputs = Vec::from_iter(scores.into_iter().map(output));
-        self.algorithm.linearise(mini_batch, &outputs)
+        self.algorithm.linearise(mini_batch, &scores)
     }
 }
 

@@ -8,11 +8,11 @@ mod softmax;
 
 use std::ops::Range;
 
-use ferl_algo::{Objective, Output, Tally, Target};
+use ferl_algo::{empty_tally, evaluate};
 use ferl_base::Result;
 use ferl_kernels::{PackedPass, Qkv, TokenGradient};
 use ferl_model::{Mixer, Model};
-use ferl_protocol::{Group, PassLimits, Score, Scores, Sequence, Update};
+use ferl_protocol::{Group, PassLimits, Score, Scores, Sequence, Tally, TokenData, Update};
 use tch::Tensor;
 
 use self::head::{HeadPass, rows_of};
@@ -83,15 +83,7 @@ fn score_pack(
     offloaded.before_layer(0);
     let hidden = model.forward(&input, &mut Prefetching { mixer: attention, offloaded });
     let all = HeadPass::forward(model, logits, hidden, &pack.targets, temperature).scores;
-    let scores = pack.responses.iter().map(|rows| {
-        let part = |values: &[f32]| values.get(rows.clone()).unwrap_or_default().to_vec();
-        Scores {
-            values: part(&all.values),
-            entropy: part(&all.entropy),
-            collision: part(&all.collision),
-        }
-    });
-    scores.collect()
+    pack.responses.iter().map(|rows| all.slice(rows.clone())).collect()
 }
 
 /// Gives the model the gradient of the loss on every replica's rows. Returns the tally of this
@@ -124,10 +116,9 @@ fn try_to_accumulate(
     limits: &mut PassLimits,
     update: &Update,
 ) -> Result<Option<Tally>> {
-    let active = update.rows.iter().filter(|(_, target)| !update.objective.is_inert(target));
     let (sequences, targets): (Vec<_>, Vec<_>) =
-        active.map(|(sequence, target)| (sequence, target)).unzip();
-    let (mut targets, mut tally) = (&targets[..], update.objective.empty_tally());
+        update.rows.iter().map(|(sequence, tokens)| (sequence, tokens)).unzip();
+    let (mut targets, mut tally) = (&targets[..], empty_tally(&update.objective));
     let (fitting, recompute) = budget::for_training(model, *limits, &sequences);
     for pack in packs(&sequences, fitting) {
         if agree(model, Next::Pass) == Next::Restart {
@@ -182,7 +173,7 @@ fn learn_head(
     logits: &mut Logits,
     pack: &Pack,
     hidden: &Tensor,
-    mut targets: &[&Target],
+    mut targets: &[&TokenData],
     Update { objective, temperature, .. }: &Update,
     tally: &mut Tally,
 ) -> Result<Tensor> {
@@ -197,8 +188,10 @@ fn learn_head(
             *temperature,
         );
         let targets = targets.split_off(..responses.len()).expect("a target for each response");
-        let outputs = outputs(objective, responses, &head.scores);
-        let evaluation = objective.evaluate(targets, &outputs)?;
+        let outputs = responses
+            .iter()
+            .map(|own| head.scores.slice(own.start - rows.start..own.end - rows.start));
+        let evaluation = evaluate(objective, targets, &Vec::from_iter(outputs))?;
         tally.merge(evaluation.tally);
         let gradients = by_token(&evaluation.gradients);
         head.backward(model, logits, &gradients, &rows_of(&d_hidden, &rows));
@@ -215,22 +208,11 @@ fn runs(mut responses: &[Range<usize>], most_rows: usize) -> impl Iterator<Item 
     })
 }
 
-/// Cuts `scores`, which holds those of `responses` end to end.
-fn outputs(objective: &Objective, responses: &[Range<usize>], scores: &Scores) -> Vec<Output> {
-    let start = responses[0].start;
-    let rows = responses.iter().map(|rows| rows.start - start..rows.end - start);
-    rows.map(|rows| Output {
-        values: scores.values[rows.clone()].to_vec(),
-        entropy: objective.needs_entropy().then(|| scores.entropy[rows].to_vec()),
-    })
-    .collect()
-}
-
-fn by_token(gradients: &[Output]) -> Vec<TokenGradient> {
+fn by_token(gradients: &[Scores]) -> Vec<TokenGradient> {
     let tokens = gradients.iter().flat_map(|gradient| {
         gradient.values.iter().enumerate().map(|(token, &log_prob)| TokenGradient {
             log_prob,
-            entropy: gradient.entropy.as_ref().map_or(0.0, |entropy| entropy[token]),
+            entropy: gradient.entropy.get(token).copied().unwrap_or(0.0),
         })
     });
     tokens.collect()

@@ -1,3 +1,4 @@
+use ferl_algo::MiniBatch;
 use ferl_protocol::{Classifier, Failure, Request, Score, Scores};
 use serde_json::Value;
 
@@ -79,7 +80,7 @@ fn the_tally_covers_every_replica_once() {
     let load = actor(&model);
     let loss = |layout| {
         let mut update = update(&load, sequences(1));
-        let masks = update.rows.iter().map(|(_, target)| target.mask().to_vec()).collect();
+        let masks = update.rows.iter().map(|(_, tokens)| tokens.mask.clone()).collect();
         update.objective = MiniBatch::supervised(masks).objective;
         start(layout, &load).update(update).unwrap().tally.finish()["train/loss"]
     };
@@ -182,8 +183,9 @@ fn denominators_cover_the_whole_step_for_any_micro_batch_size_and_worker_count()
         let expected = gradient(Layout::SINGLE, None, &|update| {
             update["objective"]["loss"] = json!({"Fixed": {"has_entropy": false}});
             for (row, (len, divisor)) in lens.into_iter().zip(divisors).enumerate() {
-                update["rows"][row][1]["gradient"] =
-                    json!({"values": vec![-1.0 / divisor as f32; len]});
+                let tokens = &mut update["rows"][row][1];
+                tokens["log_prob_gradients"] = json!(vec![-1.0 / divisor as f32; len]);
+                tokens["entropy_gradients"] = json!([]);
             }
         });
         for (workers, micro_batch) in [(1, 1), (1, 2), (1, 4), (2, 1), (2, 2), (2, 4)] {

@@ -12,12 +12,11 @@ mod toy_backbone;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use ferl_algo::MiniBatch;
 use ferl_base::{Purpose, Stream};
 use ferl_model::{Families, lora_targets};
 use ferl_protocol::{
-    Device, Layout, Load, Lora, Offload, Optimiser, Output, PassLimits, Place, Precision, Role,
-    SamplerLimits, Sequence, Update, Worker, WorkerSpec,
+    Device, Layout, Load, Lora, Loss, Objective, Offload, Optimiser, Output, PassLimits, Place,
+    Precision, Role, SamplerLimits, Sequence, TokenData, Update, Worker, WorkerSpec,
 };
 use ferl_worker::LocalWorker;
 use serde_json::json;
@@ -156,22 +155,22 @@ fn sequences(seed: u64) -> Vec<Sequence> {
 
 /// A loss with a random slope in each token's output and entropy, and no clipping.
 fn update(load: &Load, sequences: Vec<Sequence>) -> Box<Update> {
-    let masks = sequences.iter().map(|sequence| vec![true; sequence.response.len()]).collect();
-    let MiniBatch { objective, rows } = MiniBatch::supervised(masks);
     let has_entropy = load.output == Output::Tokens;
-    let mut objective = json!(objective);
-    objective["loss"] = json!({"Fixed": {"has_entropy": has_entropy}});
-    let targets = rows.into_iter().zip(0..).map(|((_, target), row)| {
-        let slopes = |key| noise(random(row).child(key), target.mask().len());
-        let mut fields = json!(target);
-        fields["gradient"] =
-            json!({"values": slopes(0), "entropy": has_entropy.then(|| slopes(1))});
-        serde_json::from_value(fields).unwrap()
+    let rows = sequences.into_iter().zip(0..).map(|(sequence, row)| {
+        let length = sequence.response.len();
+        let slopes = |key| noise(random(row).child(key), length);
+        let tokens = TokenData {
+            mask: vec![true; length],
+            log_prob_gradients: slopes(0),
+            entropy_gradients: if has_entropy { slopes(1) } else { Vec::new() },
+            ..TokenData::default()
+        };
+        (sequence, tokens)
     });
     Box::new(Update {
         role: load.role,
-        rows: sequences.into_iter().zip(targets).collect(),
-        objective: serde_json::from_value(objective).unwrap(),
+        rows: rows.collect(),
+        objective: Objective { loss: Loss::Fixed { has_entropy }, aggregation: Default::default() },
         temperature: 0.7,
         is_last: false,
         optimiser: Optimiser {

@@ -189,11 +189,11 @@ impl<'a> Planner<'a> {
         let settings @ Settings { model, reward, data, .. } = self.settings;
         self.actor()?;
         let needs = algorithm.map(Algorithm::needs);
-        if needs.is_some_and(|needs| needs.reference) {
+        if needs.is_some_and(|needs| needs.pass_of(Role::Reference)) {
             let offload = settings.r#ref.fsdp_config.param_offload;
             self.models.add_reference(reference_moves(settings, resume), offload);
         }
-        if needs.is_some_and(|needs| needs.critic) {
+        if needs.is_some_and(|needs| needs.pass_of(Role::Critic)) {
             self.critic();
         }
         let Self { models, problems, supervisor, .. } = self;

@@ -4,6 +4,7 @@ use ferl_algo::Algorithm;
 use ferl_base::count;
 use ferl_config::Settings;
 use ferl_data::PromptSet;
+use ferl_protocol::Role;
 use ferl_rollout::RewardSource;
 
 use super::agents;
@@ -79,7 +80,7 @@ fn describe_training(
     for note in algorithm.notes() {
         summary.add("no effect", note);
     }
-    if trainer.ref_update_freq.is_some() && !algorithm.needs().reference {
+    if trainer.ref_update_freq.is_some() && !algorithm.needs().pass_of(Role::Reference) {
         summary.add("no effect", "trainer.ref_update_freq: this run has no reference model");
     }
 }

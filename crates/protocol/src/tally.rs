@@ -10,12 +10,12 @@ pub struct Tally(BTreeMap<String, Figure>);
 
 /// How a metric sums up its observations. Each is 0 when there are none.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Statistic {
+pub enum Statistic {
     Sum,
     Mean,
     Max,
     Min,
-    /// Of the population.
+    /// The population's standard deviation.
     Deviation,
     /// Kish's effective sample size of weights, as a share of their number.
     EffectiveShare,
@@ -42,7 +42,7 @@ impl Tally {
         self.0.iter().map(|(name, figure)| (name.clone(), figure.value())).collect()
     }
 
-    pub(crate) fn add(
+    pub fn add(
         &mut self,
         name: impl Into<String>,
         statistic: Statistic,
@@ -56,25 +56,21 @@ impl Tally {
         self.include(name.into(), figure);
     }
 
-    /// The share of `flags` that are true.
-    pub(crate) fn add_share(
-        &mut self,
-        name: impl Into<String>,
-        flags: impl IntoIterator<Item = bool>,
-    ) {
+    /// Records the share of `flags` that are true.
+    pub fn add_share(&mut self, name: impl Into<String>, flags: impl IntoIterator<Item = bool>) {
         self.add(name, Statistic::Mean, flags.into_iter().map(f64::from));
     }
 
-    /// `PREFIX/mean`, `PREFIX/max` and `PREFIX/min`.
-    pub(crate) fn add_range(&mut self, prefix: &str, values: &[f64]) {
+    /// Records `PREFIX/mean`, `PREFIX/max` and `PREFIX/min`.
+    pub fn add_range(&mut self, prefix: &str, values: &[f64]) {
         use Statistic::{Max, Mean, Min};
         for (suffix, statistic) in [("mean", Mean), ("max", Max), ("min", Min)] {
             self.add(format!("{prefix}/{suffix}"), statistic, values.iter().copied());
         }
     }
 
-    /// A figure that is the same in every part.
-    pub(crate) fn set(&mut self, name: impl Into<String>, value: f64) {
+    /// Records a value that is the same in every tally of the mini-batch.
+    pub fn set(&mut self, name: impl Into<String>, value: f64) {
         self.add(name, Statistic::Max, [value]);
     }
 

@@ -1,5 +1,6 @@
-//! Ragged rows as flat tensors.
+//! Rows of uneven length as flat tensors.
 
+use ferl_protocol::TokenData;
 use tch::{Kind, Tensor};
 
 use crate::statistics::{count_unmasked, spread, unmasked};
@@ -7,23 +8,35 @@ use crate::statistics::{count_unmasked, spread, unmasked};
 /// Lays the unmasked tokens of R rows end to end, as N values.
 ///
 /// Masked positions never enter a tensor, so whatever they hold cannot reach a loss.
-pub(crate) struct Layout<'a> {
+pub(crate) struct Jagged<'a> {
+    pub rows: Vec<&'a TokenData>,
     pub masks: Vec<&'a [bool]>,
-    /// [R]: the unmasked tokens of each row.
-    pub lengths: Vec<usize>,
+    /// [R]: the number of unmasked tokens in each row.
+    lengths: Vec<usize>,
     /// [N]: the row of each token.
     row_of_token: Tensor,
 }
 
-impl<'a> Layout<'a> {
-    pub fn new(masks: impl IntoIterator<Item = &'a Vec<bool>>) -> Self {
-        let masks: Vec<&[bool]> = masks.into_iter().map(Vec::as_slice).collect();
+impl<'a> Jagged<'a> {
+    pub fn new(rows: impl IntoIterator<Item = &'a TokenData>) -> Self {
+        let rows = Vec::from_iter(rows);
+        let masks = rows.iter().map(|row| row.mask.as_slice()).collect();
+        Self::with_masks(rows, masks)
+    }
+
+    /// Takes the tokens that `masks` leave, in place of those that the rows' own masks do.
+    pub fn with_masks(rows: Vec<&'a TokenData>, masks: Vec<&'a [bool]>) -> Self {
         let lengths: Vec<usize> = masks.iter().map(|mask| count_unmasked(mask)).collect();
-        let rows: Vec<i64> = (0..)
+        let owners: Vec<i64> = (0..)
             .zip(&lengths)
             .flat_map(|(row, &length)| std::iter::repeat_n(row, length))
             .collect();
-        Self { masks, lengths, row_of_token: ferl_tensor::vector(&rows, tch::Device::Cpu) }
+        Self { rows, masks, lengths, row_of_token: ferl_tensor::vector(&owners, tch::Device::Cpu) }
+    }
+
+    /// [N]: one column of the rows.
+    pub fn column(&self, pick: impl Fn(&TokenData) -> &Vec<f64>) -> Tensor {
+        self.gather(self.rows.iter().map(|row| pick(row)))
     }
 
     /// Full rows to [N].
@@ -43,7 +56,7 @@ impl<'a> Layout<'a> {
         self.masks.iter().map(|mask| spread(&mut values, mask)).collect()
     }
 
-    /// [N] to [R].
+    /// [N] to [R]: the sum of each row.
     pub fn row_sums(&self, tokens: &Tensor) -> Tensor {
         let zeros = ferl_tensor::zeros([self.masks.len() as i64], (tokens.kind(), tokens.device()));
         zeros.index_add(0, &self.row_of_token, tokens)
