@@ -19,7 +19,7 @@ use ferl_runs::{ERROR, FAULTS, Lock, WORKERS, append_line, latest_checkpoint, wr
 use serde_json::json;
 
 use crate::loggers::Loggers;
-use crate::plan::{Models, Placer, Venue, WorkerSettings, Workload};
+use crate::plan::{Models, Placement, Placer, WorkerSettings, Workload};
 use crate::{Ending, Host, Job, Outcome, Progress, Reporter, Summary};
 
 /// What lasts from one attempt at a run to the next.
@@ -27,7 +27,7 @@ pub(crate) struct Supervisor<'a> {
     pub host: &'a dyn Host,
     pub reporter: &'a dyn Reporter,
     settings: WorkerSettings,
-    venue: Venue,
+    placement: Placement,
     /// `None` until a run has begun.
     pub loggers: RefCell<Option<Loggers>>,
     /// The one version of the plug-ins' files that every attempt uses.
@@ -67,7 +67,7 @@ impl<'a> Supervisor<'a> {
         Ok(Self {
             host,
             reporter,
-            venue: settings.venue(host)?,
+            placement: settings.placement(host)?,
             settings,
             loggers: RefCell::default(),
             sources: PluginFiles::default(),
@@ -113,7 +113,7 @@ impl<'a> Supervisor<'a> {
         {
             self.lock.get_or_init(|| lock);
         }
-        if matches!(self.venue, Venue::ThisProcess) {
+        if matches!(self.placement, Placement::ThisProcess) {
             return attempt(job);
         }
         loop {
@@ -197,9 +197,9 @@ impl<'a> Supervisor<'a> {
         problems: &mut Problems,
         summary: &mut Summary,
     ) -> Option<WorkerSpec> {
-        let Self { host, settings, venue, .. } = self;
+        let Self { host, settings, placement, .. } = self;
         let join = &|address: &str| self.join(address);
-        let mut placer = Placer { host: *host, settings, venue, join, models, workload };
+        let mut placer = Placer { host: *host, settings, placement, join, models, workload };
         placer.place(is_dry_run, problems, summary)
     }
 
@@ -217,14 +217,14 @@ impl<'a> Supervisor<'a> {
 
     /// Checks what each node sees, and only then reads the weights.
     pub fn load(&self, models: Models, spec: &WorkerSpec) -> Result<Box<dyn Worker>> {
-        match self.venue {
-            Venue::ThisProcess => return models.load(spec, self.host),
-            Venue::Private(shape) => {
+        match self.placement {
+            Placement::ThisProcess => return models.load(spec, self.host),
+            Placement::Private(shape) => {
                 models.fetch(self.host)?;
                 self.workers
                     .replace(Some(self.connect(ClusterKind::Private(shape))?.spawn(shape)?));
             }
-            Venue::Joined(_) => {
+            Placement::Joined(_) => {
                 // A download can take an hour, so what can be checked without it is checked first.
                 self.with_workers(|workers| {
                     workers.check_files(models.files(), self.folder.as_deref(), self)
@@ -248,7 +248,7 @@ impl<'a> Supervisor<'a> {
         reward: &RewardSettings,
         files: &[&Path],
     ) -> Result<()> {
-        if !matches!(self.venue, Venue::Joined(_)) {
+        if !matches!(self.placement, Placement::Joined(_)) {
             return Ok(());
         }
         let unable = self.with_workers(|workers| workers.spread(launcher, reward, files, self))?;

@@ -21,7 +21,7 @@ pub(crate) use self::hardware::{Hardware, HardwareHints, precision};
 pub(crate) use self::locate::Located;
 pub(crate) use self::memory::fit;
 pub(crate) use self::models::{Models, OffloadHints, PassHints};
-pub(crate) use self::placement::{Placer, Venue, WorkerSettings};
+pub(crate) use self::placement::{Placement, Placer, WorkerSettings};
 pub(crate) use self::workload::{SamplingLoad, Workload};
 use crate::Summary;
 

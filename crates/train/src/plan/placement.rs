@@ -59,27 +59,28 @@ macro_rules! worker_settings {
 worker_settings!(Settings, rollout);
 worker_settings!(SftSettings, engine);
 
-/// It follows from the settings and this machine alone.
+/// Where the workers run. It follows from the settings and this machine alone.
 #[derive(Clone)]
-pub(crate) enum Venue {
+pub(crate) enum Placement {
     ThisProcess,
+    /// A Ray cluster that ferl starts on this machine, for this run alone.
     Private(Shape),
-    /// At this address.
+    /// The running Ray cluster at this address.
     Joined(String),
 }
 
 impl WorkerSettings {
-    pub fn venue(&self, host: &dyn Host) -> Result<Venue> {
+    pub fn placement(&self, host: &dyn Host) -> Result<Placement> {
         let gpus = machine::cuda_devices();
         let asked = self.sizes.asked(gpus);
         // A head often has no GPU, and a job that wants one must not quietly train on its CPU.
         if (asked.workers() > 1 || (asked.on_gpus && gpus == 0))
             && let Some(address) = self.address(host)?
         {
-            return Ok(Venue::Joined(address));
+            return Ok(Placement::Joined(address));
         }
         let shape = self.sizes.here(gpus, host.ray()?.is_installed);
-        Ok(if shape.workers() > 1 { Venue::Private(shape) } else { Venue::ThisProcess })
+        Ok(if shape.workers() > 1 { Placement::Private(shape) } else { Placement::ThisProcess })
     }
 
     fn address(&self, host: &dyn Host) -> Result<Option<String>> {
@@ -91,7 +92,7 @@ impl WorkerSettings {
 pub(crate) struct Placer<'a> {
     pub host: &'a dyn Host,
     pub settings: &'a WorkerSettings,
-    pub venue: &'a Venue,
+    pub placement: &'a Placement,
     /// Starts the workers on the cluster at an address. Returns the least that any of them has.
     pub join: &'a dyn Fn(&str) -> Result<(Shape, Machine)>,
     pub models: &'a mut Models,
@@ -106,13 +107,13 @@ impl Placer<'_> {
         problems: &mut Problems,
         summary: &mut Summary,
     ) -> Option<WorkerSpec> {
-        let spec = match self.venue {
-            Venue::Joined(address) if is_dry_run => {
+        let spec = match self.placement {
+            Placement::Joined(address) if is_dry_run => {
                 let site = format!("of the Ray cluster at {address}, which was not contacted");
                 self.as_asked(&site, summary)
             }
-            Venue::Joined(_) if !problems.is_empty() => return None,
-            Venue::Joined(address) => self.on_cluster(address, summary),
+            Placement::Joined(_) if !problems.is_empty() => return None,
+            Placement::Joined(address) => self.on_cluster(address, summary),
             _ if is_dry_run => self.rehearse(summary),
             _ => self.here(summary),
         };
@@ -140,10 +141,10 @@ impl Placer<'_> {
     }
 
     fn here(&mut self, summary: &mut Summary) -> Result<WorkerSpec> {
-        let Self { host, settings, venue, .. } = *self;
+        let Self { host, settings, placement, .. } = *self;
         let device = choose_device(settings.sizes.device)?;
-        let shape = match venue {
-            Venue::Private(shape) => *shape,
+        let shape = match placement {
+            Placement::Private(shape) => *shape,
             _ => Shape { nodes: 1, workers_per_node: 1, on_gpus: device != Device::Cpu },
         };
         let most = settings.sizes.here(machine::cuda_devices(), true).workers();
@@ -214,7 +215,7 @@ impl Placer<'_> {
 
     fn describe_workers(&self, hardware: &Hardware, site: &str, summary: &mut Summary) {
         let Hardware { shape, layout: Layout { data, tensor }, .. } = *hardware;
-        if shape.workers() > 1 || matches!(self.venue, Venue::Joined(_)) {
+        if shape.workers() > 1 || matches!(self.placement, Placement::Joined(_)) {
             let (workers, nodes) = (count(shape.workers(), "worker"), count(shape.nodes, "node"));
             let split = format!("{data} data-parallel x {tensor} tensor-parallel");
             summary.add("workers", format!("{workers} ({split}) on {nodes} {site}"));
