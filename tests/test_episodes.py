@@ -163,7 +163,6 @@ def test_eviction_timing_and_resuming_change_nothing(train):
     common = [*TOOLS, "data.max_response_length=300", "trainer.total_training_steps=2"]
     roomy = train(*common, name="roomy")
     tight = ["rollout.gpu_memory_utilization=1e-9", "rollout.max_num_seqs=5"]
-    tight += ["trainer.sizes_as_given=true"]
     train(*common, *tight, "trainer.total_training_steps=1", name="tight")
     evicted = train(*common, *tight, name="tight")
     assert min(evicted.series("agent/recomputed_tokens")) > 0

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,6 +36,8 @@ JOB = [
 ]
 SPLIT_OF_2 = "rollout.tensor_model_parallel_size=2"
 AS_GIVEN = "trainer.sizes_as_given=true"
+CAPPED = "all that rollout.gpu_memory_utilization allows"
+NO_OFFLOAD = ["actor.fsdp_config.optimizer_offload=false", "ref.megatron.param_offload=false"]
 VERL_HINTS = [
     SPLIT_OF_2,
     "rollout.gpu_memory_utilization=0.4",
@@ -90,6 +93,10 @@ def kv_tokens(plan: str) -> int:
     return int(re.search(r"(\d+) tokens of KV cache", plan)[1])
 
 
+def step_seconds(plan: str) -> dict[int, float]:
+    return {int(size): float(time) for time, size in re.findall(r"([\d.]+) s at (\d+)", plan)}
+
+
 @with_and_without_hints
 @pytest.mark.parametrize(
     ("name", "keys"),
@@ -106,6 +113,7 @@ def test_ordinary_jobs_fit_with_a_margin(plan, name, keys, hints):
     assert "assumes nodes with GPUs of 80.0 GB and 1.0 TB of host memory" in found
     peaks = [gigabytes(found, phase) for phase in ["sampling", "scoring", "updating"]]
     assert gigabytes(found, "up to about") == max(peaks) <= 72
+    assert "a tight fit:" not in found
     # Whatever is parked, an update has the actor's bf16 weights and a shard of its f32 gradient.
     workers = int(re.search(r"(\d+) workers", found)[1])
     assert peaks[2] > CONFIGS[name][3] * (2 / split(found) + 4 / workers)
@@ -114,34 +122,101 @@ def test_ordinary_jobs_fit_with_a_margin(plan, name, keys, hints):
 @with_and_without_hints
 @pytest.mark.parametrize("name", ["Qwen3-8B", "Llama-3.1-8B"])
 def test_an_8b_model_on_8_gpus_gets_a_large_kv_cache(plan, name, hints):
-    found = plan(name, *hints)
+    found = plan(name, *hints, *(["rollout.gpu_memory_utilization=0.6"] if hints else []))
     assert kv_tokens(found) >= 2_400_000 and split(found) == 1
     assert "the reference parks weights" in found
     _, (_, _, layers, _, heads), _, billions = CONFIGS[name]
     pool = kv_tokens(found) / 8 * (2 * layers * heads * 128 * 2) / 1e9
     assert pool + 2 * billions < gigabytes(found, "sampling") <= 72
-    for adapted in [f"{SPLIT_OF_2}: the plan chose 1", "gpu_memory_utilization", "param_offload"]:
+    for adapted in [f"{SPLIT_OF_2}: the plan chose 1", CAPPED, "param_offload"]:
         assert (adapted in found) == bool(hints)
     asked = "the actor parks master weights when idle, moments between optimiser steps"
     assert (asked in found) == bool(hints)
 
 
 def test_nothing_is_parked_unless_it_pays(plan):
-    found = plan("Qwen3-8B", "rollout.n=1", "data.max_response_length=64")
+    short = ["rollout.n=1", "data.max_response_length=64"]
+    found = plan("Qwen3-8B", *short, *NO_OFFLOAD)
     assert "all that a batch can fill" in found and "parks" not in found
+    # A GPU's shard of the f32 master weights comes and goes at 25 GB/s, and both ways are charged.
+    parked, shard = plan("Qwen3-8B", *short, "actor.fsdp_config.param_offload=true"), 4 * 8.19 / 8
+    assert f"({shard:.1f} GB of it parked" in parked
+    delay = step_seconds(parked)[1] - step_seconds(found)[1]
+    assert delay == pytest.approx(2 * shard / 25, abs=0.1)
+
+
+def test_offload_keys_that_are_off_are_adapted_aloud_or_kept(plan):
+    found = plan("Qwen3-8B", *NO_OFFLOAD)
+    adapted = re.findall(r"the (\S+ \w+)=false: the plan parks", found)
+    assert adapted == ["actor's optimizer_offload", "reference's param_offload"]
+    assert "park" not in plan("Qwen3-8B", *NO_OFFLOAD, AS_GIVEN)
+    found = plan("Qwen3-8B", "ref.fsdp_config.param_offload=true", AS_GIVEN)
+    assert re.findall(r"the \w+ parks .*", found) == ["the reference parks weights when idle"]
+    found = plan("Qwen3-8B", *NO_OFFLOAD, AS_GIVEN, "trainer.n_gpus_per_node=2")
+    assert "optimizer_offload=false: the job fits only with parking" in found
+
+
+def test_a_job_on_part_of_a_node_pins_more_than_its_share_only_to_fit(plan):
+    def pinned(name: str, gpus: int) -> float:
+        found = plan(name, *PPO, f"trainer.n_gpus_per_node={gpus}")
+        return float(re.search(r"([\d.]+) GB of a node's", found)[1])
+
+    # Two GPUs of eight have a quarter of the 900 GB. There is 231 GB that could be parked.
+    assert 150 < pinned("Qwen3-8B", 2) < 900 / 4
+    assert pinned("Qwen2.5-7B", 1) > 900 / 8
 
 
 def test_the_split_is_raised_beyond_the_smallest_that_fits(plan):
     found = plan("Qwen2.5-32B", "trainer.nnodes=2", SPLIT_OF_2, "data.max_response_length=8192")
-    times = {int(size): float(time) for time, size in re.findall(r"([\d.]+) s at (\d+)", found)}
-    assert "no room at 1" in found and 2 in times
-    assert split(found) == min(times, key=times.get) > 2
+    times = step_seconds(found)
+    assert "no room at 1" in found and times[2] > 1.1 * min(times.values())
+    assert split(found) > 2 and f"a tensor split of {split(found)}, chosen by" in found
+
+
+def test_a_split_is_not_raised_for_a_small_gain(plan):
+    found = plan("Qwen3-8B", "data.max_response_length=32768")
+    times = step_seconds(found)
+    near = [size for size, time in times.items() if time <= 1.1 * min(times.values())]
+    assert split(found) == min(near) < min(times, key=times.get)
+
+
+def test_a_micro_batch_bounds_the_activations(plan):
+    def activations(sequences: int) -> float:
+        found = plan("Qwen3-8B", f"actor.ppo_micro_batch_size_per_gpu={sequences}", AS_GIVEN, *keys)
+        return gigabytes(found, "activations")
+
+    keys = ["actor.use_kl_loss=false", "model.enable_gradient_checkpointing=false"]
+    assert activations(2) == pytest.approx(2 * activations(1), abs=0.15)
+
+
+def test_a_tight_fit_is_named_on_one_gpu(plan):
+    keys = ["trainer.n_gpus_per_node=1", "model.lora_rank=16", "data.max_response_length=2048"]
+    found = plan("Qwen3-32B", *keys)
+    assert 72 < gigabytes(found, "up to about") <= 80 and "a tight fit:" in found
+
+
+def test_the_manuals_table_has_these_plans(plan):
+    manual = (Path(__file__).parents[1] / "docs" / "memory.md").read_text()
+    rows = re.findall(r"^\| (GRPO|PPO), (\S+) \| (\d+) \| ([\d,]+) \| (.*) \|$", manual, re.M)
+    assert len(rows) == 5
+    for method, name, gpus, response, figures in rows:
+        keys = [
+            f"trainer.nnodes={int(gpus) // 8}",
+            f"data.max_response_length={response.replace(',', '')}",
+        ]
+        found = plan(name, *keys, *([*PPO, "rollout.n=1"] if method == "PPO" else []))
+        full = ", all that a batch can fill" * ("all that a batch can fill" in found)
+        pinned = float(re.search(r"([\d.]+) GB of a node's", found)[1])
+        assert (
+            figures
+            == f"{split(found)} | {kv_tokens(found) / 1e6:.1f} million{full} | {pinned:.0f} GB"
+        )
 
 
 def test_sizes_as_given_bind_the_plan(plan):
     found = plan("Qwen3-8B", SPLIT_OF_2, "rollout.gpu_memory_utilization=0.4", AS_GIVEN)
     assert split(found) == 2 and gigabytes(found, "KV cache") == 32
-    assert "chosen by" not in found and "gpu_memory_utilization" not in found
+    assert "chosen by" not in found and CAPPED in found
 
 
 def test_a_job_that_does_not_fit_says_what_it_needs(plan):

@@ -127,7 +127,7 @@ def test_the_seed_decides_the_samples_and_the_batch_size_does_not(train):
 def test_a_small_cache_and_short_prefills_give_the_same_bits(train):
     common = ["data.max_response_length=100", "rollout.ignore_eos=true"]
     roomy = train(*common, name="roomy")
-    least_pool = ["rollout.gpu_memory_utilization=1e-9", "trainer.sizes_as_given=true"]
+    least_pool = ["rollout.gpu_memory_utilization=1e-9"]
     tight = train(*common, *least_pool, "rollout.max_num_batched_tokens=7")
     assert "the KV cache holds 1 sequence" in tight.err
     assert tight.samples() == roomy.samples()

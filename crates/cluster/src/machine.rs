@@ -1,6 +1,7 @@
 //! What a worker has to compute with.
 
 use std::collections::BTreeSet;
+use std::fs;
 
 use ferl_base::{Error, Result};
 use ferl_worker::machine;
@@ -19,6 +20,8 @@ pub struct Machine {
     /// Whether the CPU has instructions for bf16.
     pub has_bf16: bool,
     pub gpu: Option<Gpu>,
+    /// The GPUs that share its memory, those hidden from this process included. 0 if unknown.
+    pub gpu_count: usize,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -41,6 +44,7 @@ impl Machine {
             instruction_set: machine::instruction_set().into(),
             has_bf16: machine::has_bf16_instructions(),
             gpu,
+            gpu_count: fs::read_dir("/proc/driver/nvidia/gpus").map_or(0, Iterator::count),
         })
     }
 
@@ -59,6 +63,7 @@ impl Machine {
             cores: self.cores.min(other.cores),
             threads: self.threads.min(other.threads),
             gpu: self.gpu.into_iter().chain(other.gpu).min_by_key(|gpu| gpu.memory),
+            gpu_count: self.gpu_count.max(other.gpu_count),
             instruction_set: Vec::from_iter(sets).join(", "),
             has_bf16: self.has_bf16 && other.has_bf16,
         }

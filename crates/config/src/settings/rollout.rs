@@ -24,8 +24,7 @@ settings! {
         max_num_seqs: Option<usize>,
         /// Hint: the most prompt tokens in one forward pass of the sampler.
         max_num_batched_tokens: Option<usize>,
-        /// Hint: the most of the device's memory that the KV cache may take. On a GPU it binds only with
-        /// `trainer.sizes_as_given`.
+        /// Hint: the most of the device's memory that the KV cache may take.
         gpu_memory_utilization: Option<f64> => PositiveFraction,
         /// Hint: the tensor-parallel size: devices that share one copy of the model. On GPUs it
         /// binds only with `trainer.sizes_as_given`.

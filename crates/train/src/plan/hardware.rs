@@ -34,9 +34,11 @@ pub(crate) struct Hardware {
     pub memory: u64,
     /// All the memory of a node, which its workers share.
     pub host_memory: u64,
+    /// The GPUs of a node, those of other jobs included.
+    pub node_gpus: usize,
     pub shape: Shape,
     pub layout: Layout,
-    /// Whether the user's tensor split and cap on the KV pool bind the plan.
+    /// Whether the plan keeps the user's tensor split, and parks nothing for speed alone.
     pub sizes_as_given: bool,
 }
 
@@ -85,6 +87,7 @@ impl Hardware {
                 .map_or(share(machine.threads), |threads| threads.clamp(1, share(machine.cores))),
             memory: machine.gpu.as_ref().map_or(host_share, |gpu| gpu.memory),
             host_memory: machine.memory,
+            node_gpus: machine.gpu_count.max(shape.workers_per_node),
             shape,
             layout,
             sizes_as_given: hints.sizes_as_given || !is_gpu,
@@ -97,9 +100,17 @@ impl Hardware {
 
     /// The bytes of host memory that each GPU worker may pin.
     pub(super) fn room_to_park(&self) -> u64 {
+        self.pinnable_for_each_of(self.shape.workers_per_node)
+    }
+
+    /// The part of [`Self::room_to_park`] that leaves the node's other GPUs their share of the host.
+    pub(super) fn share_to_park(&self) -> u64 {
+        self.pinnable_for_each_of(self.node_gpus)
+    }
+
+    fn pinnable_for_each_of(&self, workers: usize) -> u64 {
         let usable = (self.host_memory as f64 * USABLE) as u64;
-        let workers = self.shape.workers_per_node as u64;
-        (usable.saturating_sub(cluster_bytes(self.shape)) / workers)
+        (usable.saturating_sub(cluster_bytes(self.shape)) / workers as u64)
             .saturating_sub(GPU_PROCESS_BYTES)
     }
 

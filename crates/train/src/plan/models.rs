@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, Problems, Purpose, Result, Stream};
 use ferl_cluster::Needed;
-use ferl_config::{ModelSettings, Modules};
+use ferl_config::{Command, ModelSettings, Modules, Resolved};
 use ferl_data::Tokenizer;
 use ferl_model::{Adapter, Families, lora_targets};
 use ferl_params::peft::Base;
@@ -32,18 +32,33 @@ pub(crate) struct PassHints {
     pub recompute: Option<bool>,
 }
 
-/// verl's `param_offload` and `optimizer_offload`.
+/// verl's `param_offload` and `optimizer_offload`. Each is `None` where it is off only by default.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct OffloadHints {
-    pub params: bool,
-    pub optimiser: bool,
+    pub params: Option<bool>,
+    pub optimiser: Option<bool>,
 }
 
 impl OffloadHints {
+    /// From the values of the two keys in the settings' `section`.
+    pub fn new(
+        resolved: &Resolved<impl Command>,
+        section: &str,
+        params: bool,
+        optimiser: bool,
+    ) -> Self {
+        let hint =
+            |key, is_on| (is_on || resolved.is_given(&format!("{section}.{key}"))).then_some(is_on);
+        Self {
+            params: hint("param_offload", params),
+            optimiser: hint("optimizer_offload", optimiser),
+        }
+    }
+
     /// The least that a plan parks, if the host has room. FSDP's parameters are the f32 masters.
     pub(super) fn asked(self) -> Offload {
-        let params = if self.params { Parking::WhenIdle } else { Parking::Never };
-        let moments = if self.optimiser { Parking::Streamed } else { Parking::Never };
+        let params = if self.params == Some(true) { Parking::WhenIdle } else { Parking::Never };
+        let moments = if self.optimiser == Some(true) { Parking::Streamed } else { Parking::Never };
         Offload { weights: params, masters: params, moments }
     }
 }
@@ -130,7 +145,7 @@ impl Models {
 
     /// The actor as it starts. Under LoRA it shares the base model's tensors, and has a copy of the
     /// adapter, unless that is a new one, which changes nothing, and it never `follows_actor`.
-    pub fn add_reference(&mut self, follows_actor: bool, offload: bool) {
+    pub fn add_reference(&mut self, follows_actor: bool, offload: OffloadHints) {
         let actor = &self.planned[0];
         let keeps_adapter = follows_actor || actor.load.adapter.is_some();
         let load = Load {
@@ -143,7 +158,7 @@ impl Models {
         self.planned.push(Planned {
             load,
             hints: PassHints::default(),
-            offload: OffloadHints { params: offload, optimiser: false },
+            offload,
             tokenizer_folder: actor.tokenizer_folder.clone(),
             trained_on: None,
             notes: Vec::new(),

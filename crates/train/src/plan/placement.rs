@@ -16,6 +16,7 @@ use crate::{Host, Summary};
 /// The nodes in the dry run of a GPU job on a machine that has no GPU.
 const ASSUMED_GPU_BYTES: u64 = 80_000_000_000;
 const ASSUMED_HOST_BYTES: u64 = 1_000_000_000_000;
+const ASSUMED_GPUS_PER_NODE: usize = 8;
 
 /// What the settings of RL and of SFT both say about workers.
 #[derive(Clone)]
@@ -230,7 +231,8 @@ fn assumed_node(summary: &mut Summary) -> Result<Machine> {
     );
     summary.add("device", line);
     let gpu = Gpu { name: "assumed".into(), memory: ASSUMED_GPU_BYTES };
-    Ok(Machine { memory: ASSUMED_HOST_BYTES, ..Machine::here(Some(gpu))? })
+    let (memory, gpu_count) = (ASSUMED_HOST_BYTES, ASSUMED_GPUS_PER_NODE);
+    Ok(Machine { memory, gpu_count, ..Machine::here(Some(gpu))? })
 }
 
 fn require_tokens(host: &dyn Host) -> Result<()> {

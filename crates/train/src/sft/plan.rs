@@ -15,7 +15,7 @@ use serde_json::json;
 
 use super::trainer::SftData;
 use crate::checkpoint::{restore_date, saved_model};
-use crate::plan::{self, Epochs, Models, PassHints, Rows, Workload};
+use crate::plan::{self, Epochs, Models, OffloadHints, PassHints, Rows, Workload};
 use crate::run::{RunPlan, passed, resumed_epochs};
 use crate::supervisor::Supervisor;
 use crate::{Job, Summary};
@@ -103,7 +103,8 @@ impl Planner<'_> {
         let (models, host) = (&mut self.models, self.supervisor.host);
         models.seed = trainer.seed;
         let planned = models.add(Role::Actor, "model", model, Output::Tokens, true, host)?;
-        planned.offload.optimiser = settings.engine.optimizer_offload;
+        planned.offload =
+            OffloadHints::new(self.resolved, "engine", false, settings.engine.optimizer_offload);
         planned.hints = PassHints {
             sequences: data.micro_batch_size_per_gpu,
             tokens: data.max_token_len_per_gpu,

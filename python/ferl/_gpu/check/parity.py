@@ -37,7 +37,6 @@ OFFLOADS = {
 # The KV pool then has the fewest blocks that it may.
 SMALLEST_POOL = {
     "rollout.gpu_memory_utilization": 1e-9,
-    "trainer.sizes_as_given": True,
     "trainer.profile": True,
 }
 

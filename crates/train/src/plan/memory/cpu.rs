@@ -24,7 +24,7 @@ pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
     refusal::check_device(sizing, fixed + longest + sizing.pool_bytes(sizing.least_blocks()))?;
 
     let estimate = fixed + limits.activations() + sizing.pool_bytes(limits.sampler.kv_blocks);
-    summary.add("memory", format!("{}: {}", sizing.estimate(estimate), sizing.parts(&limits)));
+    summary.add("memory", format!("{}: {}", sizing.estimate(estimate), sizing.parts(&limits, 0)));
     warn_if_busy(sizing.hardware, estimate, summary);
     Ok(limits)
 }

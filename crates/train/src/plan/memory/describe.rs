@@ -46,14 +46,19 @@ impl Sizing<'_> {
         }
     }
 
-    /// The parts of a worker's memory, as the summary lists them.
-    pub(super) fn parts(&self, limits: &Limits) -> String {
+    /// The parts of a worker's memory, as the summary lists them. It has `parked` bytes of weights
+    /// and optimiser state on the host.
+    pub(super) fn parts(&self, limits: &Limits, parked: u64) -> String {
+        let parked = match parked {
+            0 => String::new(),
+            bytes => format!(" ({} of it parked at times)", Bytes(bytes)),
+        };
         let in_transit = match self.in_transit() {
             0 => String::new(),
             bytes => format!(", gradients in transit {}", Bytes(bytes)),
         };
         format!(
-            "weights and optimiser {}, activations {}, KV cache {}{in_transit}",
+            "weights and optimiser {}{parked}, activations {}, KV cache {}{in_transit}",
             Bytes(self.weights_and_optimiser()),
             Bytes(limits.activations()),
             Bytes(self.pool_bytes(limits.sampler.kv_blocks)),

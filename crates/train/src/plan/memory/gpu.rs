@@ -9,6 +9,7 @@ use super::refusal;
 use super::search::best_parking;
 use super::sizing::{Share, Sizing};
 use crate::Summary;
+use crate::plan::OffloadHints;
 
 pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
     let phases = best_parking(sizing);
@@ -25,11 +26,7 @@ pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
 
 fn describe_hints(sizing: &Sizing, limits: &Limits, summary: &mut Summary) {
     let mut adapt = |line: String| summary.add("adapted", line);
-    let pool = sizing.pool_bytes(limits.sampler.kv_blocks);
-    if !sizing.hardware.sizes_as_given && sizing.asked_pool_bytes().is_some_and(|cap| cap < pool) {
-        adapt("rollout.gpu_memory_utilization: the KV cache takes more, since it is freed before training; trainer.sizes_as_given=true keeps the cap".into());
-    }
-    if sizing.actor().planned.offload.params {
+    if sizing.actor().planned.offload.params == Some(true) {
         adapt(
             "the actor's param_offload: the weights that the sampler computes with stay on the GPU"
                 .into(),
@@ -39,7 +36,27 @@ fn describe_hints(sizing: &Sizing, limits: &Limits, summary: &mut Summary) {
         if model.unmet_hints(offload) > 0 {
             adapt(format!("the {}'s offload keys: the host has no room for it all", name(model)));
         }
+        let reason = match sizing.hardware.sizes_as_given {
+            true => "the job fits only with parking",
+            false => {
+                "the plan parks what pays; with trainer.sizes_as_given=true, only what the job cannot fit without"
+            }
+        };
+        for key in overridden_keys(model.planned.offload, offload) {
+            adapt(format!("the {}'s {key}=false: {reason}", name(model)));
+        }
     }
+}
+
+/// The offload keys that the user turned off, and whose tensors `offload` parks.
+fn overridden_keys(hints: OffloadHints, offload: Offload) -> impl Iterator<Item = &'static str> {
+    let keys = [
+        ("param_offload", hints.params, offload.weights.max(offload.masters)),
+        ("optimizer_offload", hints.optimiser, offload.moments),
+    ];
+    keys.into_iter().filter_map(|(key, hint, parking)| {
+        (hint == Some(false) && parking != Parking::Never).then_some(key)
+    })
 }
 
 fn describe_peaks(phases: &Phases, limits: &Limits, summary: &mut Summary) {
@@ -48,7 +65,11 @@ fn describe_peaks(phases: &Phases, limits: &Limits, summary: &mut Summary) {
     let each = occurring.map(|(name, it)| format!("{name} {}", Bytes(phases.with_context(it))));
     let estimate = sizing.estimate(phases.in_use(peaks));
     summary.add("memory", format!("{estimate}: {}", Vec::from_iter(each).join(", ")));
-    summary.add("memory", format!("not all at once: {}", sizing.parts(limits)));
+    if phases.in_use(peaks) > sizing.hardware.usable_memory() {
+        let usable = Bytes(sizing.hardware.usable_memory());
+        summary.add("memory", format!("a tight fit: the longest sequence takes a GPU past {usable}, into the margin for the allocator's gaps, and may run out of memory; lower the length limits or use more GPUs"));
+    }
+    summary.add("memory", format!("not all at once: {}", sizing.parts(limits, phases.parked())));
 }
 
 fn describe_pool(sizing: &Sizing, blocks: usize, summary: &mut Summary) {
@@ -58,9 +79,14 @@ fn describe_pool(sizing: &Sizing, blocks: usize, summary: &mut Summary) {
     let (sizes, replicas) = (&sizing.actor().sizes, sizing.hardware.layout.data);
     let tokens = sizing.pool_bytes(blocks) / sizes.kv_per_token * replicas as u64;
     let replicas = count(replicas, "replica");
-    let is_enough = blocks >= sizing.wanted_blocks();
-    let enough = if is_enough { ", which is all that a batch can fill" } else { "" };
-    summary.add("memory", format!("{tokens} tokens of KV cache over {replicas}{enough}"));
+    let bound = if blocks >= sizing.wanted_blocks() {
+        ", which is all that a batch can fill"
+    } else if sizing.asked_pool_bytes().is_some_and(|cap| cap < sizing.pool_bytes(blocks + 1)) {
+        ", which is all that rollout.gpu_memory_utilization allows; leave it unset on a GPU that is not shared"
+    } else {
+        ""
+    };
+    summary.add("memory", format!("{tokens} tokens of KV cache over {replicas}{bound}"));
 }
 
 fn describe_parked(phases: &Phases, summary: &mut Summary) {

@@ -73,6 +73,16 @@ impl Sizing<'_> {
         (limits.preferred_tokens.min(workload.group_tokens * groups))
             .max(workload.group_tokens)
             .min(limits.tokens_with_prefix(workload.longest_prompt()))
+            .min(self.micro_batch_tokens(limits).unwrap_or(usize::MAX))
+    }
+
+    /// On a GPU, the tokens of as many sequences as the user allows in a pass. A group with a long
+    /// prompt stays whole.
+    fn micro_batch_tokens(&self, limits: PassLimits) -> Option<usize> {
+        let sequences = limits.asked_sequences.filter(|_| self.hardware.is_gpu)?;
+        let is_whole = self.workload.longest_prompt() >= PassLimits::LONG_PREFIX;
+        let least = if is_whole { self.workload.group_tokens } else { 0 };
+        Some(sequences.saturating_mul(self.workload.longest).max(least))
     }
 
     /// The most responses that one replica samples at once.
@@ -102,7 +112,7 @@ impl Sizing<'_> {
         sampling.batches.iter().map(|&batch| self.blocks_of(sampling, batch)).max().unwrap_or(0)
     }
 
-    /// The bytes to which `rollout.gpu_memory_utilization` would hold the KV pool.
+    /// The bytes to which `rollout.gpu_memory_utilization` holds the KV pool.
     pub(super) fn asked_pool_bytes(&self) -> Option<u64> {
         let share = self.workload.sampling.as_ref()?.memory_share?;
         Some((share * self.hardware.memory as f64) as u64)
@@ -110,7 +120,7 @@ impl Sizing<'_> {
 
     /// With a KV pool of at most `budget` bytes, or else that of the longest sequence.
     pub(super) fn sampler(&self, budget: u64) -> SamplerLimits {
-        let cap = self.asked_pool_bytes().filter(|_| self.hardware.sizes_as_given);
+        let cap = self.asked_pool_bytes();
         let fitting = budget.min(cap.unwrap_or(u64::MAX)) / self.actor().sizes.kv_block;
         let usual_prefill = if self.hardware.is_gpu { 8192 } else { 2048 };
         let sampling = self.workload.sampling.as_ref();

@@ -21,6 +21,8 @@ pub(in crate::plan) struct Prediction {
     margin_taken: u64,
     /// The parts of models that are parked less than the user asked.
     unmet_hints: usize,
+    /// The bytes that a worker parks beyond what it may for speed alone.
+    excess_parking: u64,
     step_nanoseconds: u64,
 }
 
@@ -33,9 +35,25 @@ impl Prediction {
             host_shortfall: phases.parked().saturating_sub(sizing.hardware.room_to_park()),
             margin_taken: least.saturating_sub(sizing.hardware.usable_memory()),
             unmet_hints: models.map(|(model, &offload)| model.unmet_hints(offload)).sum(),
+            excess_parking: excess_parking(phases),
             step_nanoseconds: (step_seconds(sizing, &phases.limits()) * 1e9) as u64,
         }
     }
+
+    pub fn slower_by(self, percent: u64) -> Self {
+        let delay = self.step_nanoseconds / 100 * percent;
+        Self { step_nanoseconds: self.step_nanoseconds.saturating_add(delay), ..self }
+    }
+}
+
+/// For speed alone, a worker may pin its GPU's share of the host. With sizes as given, it may park
+/// only what the offload keys ask for.
+fn excess_parking(phases: &Phases) -> u64 {
+    let Sizing { hardware, models, .. } = phases.sizing;
+    if !hardware.sizes_as_given {
+        return phases.parked().saturating_sub(hardware.share_to_park());
+    }
+    models.iter().zip(&phases.offloads).map(|(model, &offload)| model.unasked_bytes(offload)).sum()
 }
 
 impl fmt::Display for Prediction {
@@ -58,8 +76,9 @@ pub(in crate::plan) fn predict_layouts(
     let predict = |layout| {
         let hardware = Hardware { layout, ..*hardware };
         let sizing = Sizing::new(&hardware, models, workload)?;
-        // Offload keys bind within a layout, and are no reason for a slower one.
-        Ok((layout, Prediction { unmet_hints: 0, ..Prediction::of(&best_parking(&sizing)) }))
+        let best = Prediction::of(&best_parking(&sizing));
+        // These two bind within a layout, and are no reason for a slower one.
+        Ok((layout, Prediction { unmet_hints: 0, excess_parking: 0, ..best }))
     };
     layouts.into_iter().map(predict).collect()
 }
@@ -108,6 +127,14 @@ impl Share<'_> {
             }
         }
         offloads
+    }
+
+    /// The bytes of the parts that `offload` parks more than the user asked.
+    fn unasked_bytes(&self, offload: Offload) -> u64 {
+        let [asked, given] =
+            [self.planned.offload.asked(), offload].map(|it| parts(&self.sizes, it));
+        let parts = asked.into_iter().zip(given);
+        parts.filter_map(|((bytes, asked), (_, given))| (given > asked).then_some(bytes)).sum()
     }
 
     /// How many of its parts `offload` parks less than the user asked and a worker could.

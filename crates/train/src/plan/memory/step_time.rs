@@ -63,9 +63,7 @@ fn updating(sizing: &Sizing, model: &Share, passes: Passes) -> f64 {
         return 0.0;
     }
     let (sizes, limits) = (&model.sizes, passes.limits);
-    let asked =
-        limits.asked_sequences.unwrap_or(usize::MAX).saturating_mul(sizing.workload.longest);
-    let count = replica_tokens(sizing) / passes.tokens(passes.per_token).min(asked).max(1) as f64;
+    let count = replica_tokens(sizing) / passes.tokens(passes.per_token).max(1) as f64;
     // A backward pass is two forward passes' work.
     let forwards = if limits.recompute == Some(true) { 4.0 } else { 3.0 };
     let memory = forwards * (sizes.read_per_pass + sizes.whole_gradient) as f64;
@@ -73,7 +71,8 @@ fn updating(sizing: &Sizing, model: &Share, passes: Passes) -> f64 {
     on_gpu.max(count * reduce_scatter(sizing, sizes.whole_gradient))
 }
 
-/// Copies to and from the host, counted as if no other work hid them.
+/// Copies to and from the host, counted as if no other work hid them. Little does hide a download,
+/// since the next phase waits for the memory that it frees.
 fn copying(sizing: &Sizing, Share { planned, sizes }: &Share, offload: Offload) -> f64 {
     let of_weights = match offload.weights {
         Parking::Never => 0.0,

@@ -128,7 +128,8 @@ impl<'a> Planner<'a> {
         if self.mode == Mode::Train {
             checked.resume = self.resume();
         }
-        checked.tokenizer = self.models(checked.algorithm.as_ref(), checked.resume.as_ref());
+        checked.tokenizer =
+            self.models(resolved, checked.algorithm.as_ref(), checked.resume.as_ref());
         checked.reward_source = self.reward_source(job.reward);
         self.problems.check(restore_templates(&mut checked, resolved));
         if let Some((tokenizer, launcher)) = checked.tokenizer.as_ref().zip(self.launcher.as_ref())
@@ -183,18 +184,20 @@ impl<'a> Planner<'a> {
     /// Plans each model that the run needs. Returns the actor's tokenizer.
     fn models(
         &mut self,
+        resolved: &Resolved<Settings>,
         algorithm: Option<&Algorithm>,
         resume: Option<&Checkpoint>,
     ) -> Option<Arc<Tokenizer>> {
         let settings @ Settings { model, reward, data, .. } = self.settings;
-        self.actor()?;
+        self.actor(resolved)?;
         let needs = algorithm.map(Algorithm::needs);
         if needs.is_some_and(|needs| needs.pass_of(Role::Reference)) {
-            let offload = settings.r#ref.fsdp_config.param_offload;
+            let params = settings.r#ref.fsdp_config.param_offload;
+            let offload = OffloadHints::new(resolved, "ref.fsdp_config", params, false);
             self.models.add_reference(reference_moves(settings, resume), offload);
         }
         if needs.is_some_and(|needs| needs.pass_of(Role::Critic)) {
-            self.critic();
+            self.critic(resolved);
         }
         let Self { models, problems, supervisor, .. } = self;
         if let Some(path) =
@@ -215,7 +218,7 @@ impl<'a> Planner<'a> {
         problems.check(tokenizer).map(Arc::new)
     }
 
-    fn actor(&mut self) -> Option<()> {
+    fn actor(&mut self, resolved: &Resolved<Settings>) -> Option<()> {
         let (Settings { model, actor, .. }, host) = (self.settings, self.supervisor.host);
         let added = self.models.add(Role::Actor, "model", model, Output::Tokens, self.trains, host);
         let planned = self.problems.check(added)?;
@@ -225,21 +228,18 @@ impl<'a> Planner<'a> {
             by_tokens: actor.use_dynamic_bsz,
             ..planned.hints
         };
-        planned.offload = OffloadHints {
-            params: actor.fsdp_config.param_offload,
-            optimiser: actor.fsdp_config.optimizer_offload,
-        };
+        let (params, optimiser) =
+            (actor.fsdp_config.param_offload, actor.fsdp_config.optimizer_offload);
+        planned.offload = OffloadHints::new(resolved, "actor.fsdp_config", params, optimiser);
         Some(())
     }
 
-    fn critic(&mut self) {
+    fn critic(&mut self, resolved: &Resolved<Settings>) {
         let (critic, key, host) = (&self.settings.critic, "critic.model", self.supervisor.host);
         let added = self.models.add(Role::Critic, key, &critic.model, Output::Value, true, host);
         if let Some(planned) = self.problems.check(added) {
-            planned.offload = OffloadHints {
-                params: critic.fsdp.param_offload,
-                optimiser: critic.fsdp.optimizer_offload,
-            };
+            let (params, optimiser) = (critic.fsdp.param_offload, critic.fsdp.optimizer_offload);
+            planned.offload = OffloadHints::new(resolved, "critic.fsdp", params, optimiser);
             planned.hints = PassHints {
                 sequences: critic.ppo_micro_batch_size_per_gpu,
                 tokens: critic.ppo_max_token_len_per_gpu,
