@@ -114,8 +114,9 @@ def test_a_card_that_is_too_small_without_parking(gpu, train, heavy):
     assert_same_training(run, roomy)
     for phase in PHASES:
         assert peak(run, "planned", phase) < peak(roomy, "allocated", phase)
-    pinned = sum(call.size for call in calls if call.kind == "pin")
-    assert in_background(calls, "upload") == pytest.approx(2 * pinned, rel=0.01)
+    # In each of the two steps, the sampler also pins two staging buffers of 128 KiB.
+    parked = sum(call.size for call in calls if call.kind == "pin") - 4 * 2**17
+    assert in_background(calls, "upload") == 2 * parked
 
 
 def test_copies_are_once_a_phase_and_behind_a_pass(gpu, train, model):
@@ -135,6 +136,14 @@ def test_copies_are_once_a_phase_and_behind_a_pass(gpu, train, model):
     hiding = list(itertools.takewhile(lambda call: call.name != "adamw", calls[upload:]))
     assert "swiglu_backward" in [call.name for call in hiding]
     assert "wait" not in [call.kind for call in hiding]
+
+    # In the last optimiser step, each bucket's download starts before the next bucket is stepped.
+    order = [
+        call.name
+        for call in calls
+        if call.name == "adamw" or call[:2] == ("download", "background")
+    ]
+    assert order[-4:] == ["adamw", "background"] * 2
 
 
 def test_a_reward_model_and_the_optimiser_make_way_for_sampling(gpu, train, heavy, tmp_path):

@@ -13,6 +13,8 @@ use crate::{Completion, Reply, Request, Token};
 pub struct Progress {
     pub completions: Vec<Completion>,
     pub tokens: Vec<Token>,
+    /// The blocks of the worker's KV pool, if it has one now. They may be fewer than were planned.
+    pub kv_blocks: Option<usize>,
 }
 
 /// Why a worker has no reply to a request.
@@ -21,6 +23,9 @@ pub enum Failure {
     Own(Error),
     /// An exchange with other workers failed, so the cause may lie with one of them.
     Collective(Error),
+    /// Its own error made it leave a pass of a split model. The replica's other workers have begun
+    /// collectives that any later one would pair with, so none of them can serve again.
+    OutOfSync(Error),
 }
 
 /// What a worker says to the oldest request that it has not answered.
@@ -34,7 +39,7 @@ pub struct Answer {
 /// Each worker serves its requests one at a time, in the order of sending, and answers them all.
 ///
 /// An error from either method means that the workers are lost, and says why. That is also how a
-/// [`Failure::Collective`] is reported.
+/// [`Failure::Collective`] or a [`Failure::OutOfSync`] is reported.
 pub trait Transport {
     /// Queues `request` for each of `ranks`, however busy they are.
     fn send(&mut self, ranks: Range<usize>, request: &Request) -> Result<()>;

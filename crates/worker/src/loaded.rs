@@ -73,7 +73,7 @@ impl LoadedModel {
             .as_mut()
             .ok_or_else(|| Error::internal("worker", "a frozen model cannot be updated"))?;
         let (tally, gradient_norm) = learner::accumulate(model, offloaded, logits, limits, update)?;
-        optimiser.step(model, offloaded, update.optimiser, gradient_norm);
+        optimiser.step(model, offloaded, update, gradient_norm);
         // A CPU would have to page the gradients in again.
         if Gpu::current(model.options().1).is_some() {
             model.params.free_gradients();

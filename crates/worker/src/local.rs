@@ -86,11 +86,6 @@ impl LocalWorker {
     }
 
     fn handle(&mut self, request: Request) -> Result<Reply> {
-        // The driver queues `Sample` requests ahead, and their collectives would pair with those of
-        // the failed pass.
-        if let (Some(error), Request::Sample {}) = (&self.out_of_sync, &request) {
-            return Err(error.clone());
-        }
         let _entered = self.gpu.clone()?.map(|gpu| gpu.enter());
         Ok(match request {
             Request::Load { load } => Reply::Load(self.load(*load)?),
@@ -218,6 +213,10 @@ impl LocalWorker {
 
     /// libtorch's errors arrive as panics. They become errors that keep their text.
     pub fn serve(&mut self, request: Request) -> Result<Reply, Failure> {
+        // The driver queues requests ahead, and their collectives would pair with the last pass's.
+        if let Some(error) = &self.out_of_sync {
+            return Err(Failure::OutOfSync(error.clone()));
+        }
         let subject = format!("worker ({})", request.name());
         // The driver polls with these, so they would fill a trace. The sampler traces its passes.
         let is_poll = matches!(
@@ -245,6 +244,7 @@ impl LocalWorker {
         };
         if self.peers.size(Group::Tensor) > 1 {
             self.out_of_sync = Some(error.clone());
+            return Err(Failure::OutOfSync(error));
         }
         Err(Failure::Own(error))
     }
@@ -252,6 +252,8 @@ impl LocalWorker {
 
 impl Worker for LocalWorker {
     fn call(&mut self, request: Request) -> Result<Reply> {
-        self.serve(request).map_err(|(Failure::Own(error) | Failure::Collective(error))| error)
+        self.serve(request).map_err(
+            |(Failure::Own(error) | Failure::Collective(error) | Failure::OutOfSync(error))| error,
+        )
     }
 }

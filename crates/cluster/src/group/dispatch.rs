@@ -16,7 +16,7 @@ const BURSTS_AHEAD: u64 = 2;
 pub struct Dispatcher {
     /// A replica with this many unfinished samples is given no more.
     capacity: usize,
-    /// The blocks of a replica's KV pool. One whose requests fill it is given no more.
+    /// The planned blocks of a replica's KV pool. One whose requests fill its pool is given no more.
     kv_blocks: usize,
     lengths: Lengths,
     replicas: Vec<Replica>,
@@ -37,6 +37,8 @@ struct Replica {
     /// The KV blocks that its unfinished samples are expected to hold. Kept ones make way, and count
     /// for nothing.
     blocks: usize,
+    /// The blocks of its KV pool, as it last reported them.
+    kv_blocks: Option<usize>,
     bursts_sent: u64,
     bursts_heard: u64,
     /// Placed here, and not yet in the outbox.
@@ -122,7 +124,7 @@ impl Dispatcher {
             let queued = self.queue.remove(index).expect("just found");
             self.place(queued, self.least_busy());
         }
-        let Progress { completions, tokens } = &mut self.arrived;
+        let Progress { completions, tokens, .. } = &mut self.arrived;
         completions.retain(|done| (done.request, done.sample) != (request, sample));
         tokens.retain(|token| (token.request, token.sample) != (request, sample));
         if let Some(replica) = self.finish(request, sample) {
@@ -134,6 +136,9 @@ impl Dispatcher {
     pub fn hear(&mut self, replica: usize, progress: Progress) {
         let burst = self.replicas[replica].bursts_heard;
         self.replicas[replica].bursts_heard += 1;
+        if progress.kv_blocks.is_some() {
+            self.replicas[replica].kv_blocks = progress.kv_blocks;
+        }
         let is_wanted = |request: u64, sample: usize| {
             self.placed.get(&request).is_some_and(|placed| {
                 placed.replica == replica
@@ -141,7 +146,7 @@ impl Dispatcher {
                     && placed.unfinished.contains(&sample)
             })
         };
-        let Progress { mut completions, mut tokens } = progress;
+        let Progress { mut completions, mut tokens, .. } = progress;
         tokens.retain(|token| is_wanted(token.request, token.sample));
         completions.retain(|done| is_wanted(done.request, done.sample));
         for done in &completions {
@@ -181,7 +186,7 @@ impl Dispatcher {
     }
 
     pub fn advance(&mut self) -> Vec<Completion> {
-        let Progress { completions, tokens } = take(&mut self.arrived);
+        let Progress { completions, tokens, .. } = take(&mut self.arrived);
         self.drawn.extend(tokens);
         completions
     }
@@ -194,8 +199,9 @@ impl Dispatcher {
 
     /// The last request may overfill a replica, so an idle one takes a request of any size.
     fn has_room(&self, replica: usize) -> bool {
-        let Replica { unfinished, blocks, .. } = self.replicas[replica];
-        unfinished == 0 || (unfinished < self.capacity && blocks < self.kv_blocks)
+        let Replica { unfinished, blocks, kv_blocks, .. } = self.replicas[replica];
+        let pool = kv_blocks.unwrap_or(self.kv_blocks);
+        unfinished == 0 || (unfinished < self.capacity && blocks < pool)
     }
 
     /// By KV blocks, among those that have room if any has.

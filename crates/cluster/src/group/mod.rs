@@ -187,7 +187,8 @@ impl Worker for WorkerGroup {
             Request::TakeDrawn {} => Reply::TakeDrawn(self.dispatcher.take_drawn()),
             Request::Sample {} => {
                 let completions = self.advance()?;
-                Reply::Sample(Progress { completions, tokens: self.dispatcher.take_drawn().tokens })
+                let tokens = self.dispatcher.take_drawn().tokens;
+                Reply::Sample(Progress { completions, tokens, kv_blocks: None })
             }
             Request::Score { score } => Reply::Score(self.score(&score)?),
             Request::Update { update } => Reply::Update(self.update(*update)?),

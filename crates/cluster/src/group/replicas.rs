@@ -17,11 +17,13 @@ pub struct Replicas {
     unanswered: Vec<usize>,
     /// A worker's error, until all workers are known to be ready for more.
     failure: Option<Error>,
+    /// The transport's error, after which the workers will never be ready for more.
+    loss: Option<Error>,
 }
 
 impl Replicas {
     pub fn new(layout: Layout, transport: Box<dyn Transport>) -> Self {
-        Self { layout, transport, unanswered: vec![0; layout.workers()], failure: None }
+        Self { layout, transport, unanswered: vec![0; layout.workers()], failure: None, loss: None }
     }
 
     pub fn count(&self) -> usize {
@@ -42,9 +44,8 @@ impl Replicas {
     /// no answer or there is none to come. The other workers can add only an error.
     pub fn receive(&mut self, wait: Duration) -> Result<Option<(usize, Reply)>> {
         while self.is_busy()
-            && let Some(Answer { rank, reply }) = self.transport.receive(wait)?
+            && let Some(Answer { rank, reply }) = self.next_answer(wait)?
         {
-            self.unanswered[rank] -= 1;
             let reply = reply.inspect_err(|error| self.failure = Some(error.clone()))?;
             if rank.is_multiple_of(self.layout.tensor) {
                 return Ok(Some((rank / self.layout.tensor, reply)));
@@ -66,17 +67,22 @@ impl Replicas {
     /// After a worker's error, discards the answers that were under way, so that the weights can
     /// still be saved. Returns whether there had been one.
     pub fn recover(&mut self) -> Result<bool> {
-        let Some(error) = &self.failure else { return Ok(false) };
+        self.loss.clone().map_or(Ok(()), Err)?;
+        let Some(error) = self.failure.clone() else { return Ok(false) };
         let start = Instant::now();
         while self.is_busy() {
             if start.elapsed() > GRACE {
-                return Err(error.clone());
+                return Err(error);
             }
-            if let Some(Answer { rank, .. }) = self.transport.receive(WAIT)? {
-                self.unanswered[rank] -= 1;
-            }
+            self.next_answer(WAIT)?;
         }
         self.failure = None;
         Ok(true)
+    }
+
+    fn next_answer(&mut self, wait: Duration) -> Result<Option<Answer>> {
+        let answer =
+            self.transport.receive(wait).inspect_err(|error| self.loss = Some(error.clone()))?;
+        Ok(answer.inspect(|answer| self.unanswered[answer.rank] -= 1))
     }
 }

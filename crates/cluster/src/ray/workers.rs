@@ -223,15 +223,14 @@ impl Transport for SharedMonitor {
     }
 
     fn receive(&mut self, wait: Duration) -> Result<Option<Answer>> {
-        let answer = self.0.borrow_mut().receive(wait)?.map(|(rank, reply)| {
-            let reply = match reply {
-                FromWorker::Served(reply) => Ok(*reply),
-                FromWorker::Failed(Failure::Own(error)) => Err(error),
-                _ => Err(unexpected_reply()),
-            };
-            Answer { rank, reply }
-        });
-        Ok(answer)
+        let Some((rank, reply)) = self.0.borrow_mut().receive(wait)? else { return Ok(None) };
+        let reply = match reply {
+            FromWorker::Served(reply) => Ok(*reply),
+            FromWorker::Failed(Failure::Own(error)) => Err(error),
+            FromWorker::Failed(Failure::OutOfSync(error)) => return Err(error),
+            _ => Err(unexpected_reply()),
+        };
+        Ok(Some(Answer { rank, reply }))
     }
 }
 

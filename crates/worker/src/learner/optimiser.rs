@@ -4,7 +4,7 @@ use std::path::Path;
 use ferl_base::{Error, IoContext, Result};
 use ferl_kernels::{AdamwStep, adamw};
 use ferl_model::Model;
-use ferl_protocol::{Digests, Optimiser};
+use ferl_protocol::{Digests, Update};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
@@ -55,13 +55,14 @@ impl Adamw {
         &mut self,
         model: &mut Model,
         offloaded: &mut Offloaded,
-        settings: Optimiser,
+        update: &Update,
         norm: f64,
     ) {
         if !norm.is_finite() {
             return model.params.discard_gradients();
         }
         self.state.steps += 1;
+        let settings = update.optimiser;
         let step = AdamwStep {
             learning_rate: settings.learning_rate,
             betas: settings.betas,
@@ -70,7 +71,8 @@ impl Adamw {
             number: self.state.steps,
             gradient_scale: (settings.max_gradient_norm / (norm + 1e-6)).min(1.0),
         };
-        offloaded.step_each(model.params.buckets().zip(&mut self.moments), |(bucket, moments)| {
+        let buckets = model.params.buckets().zip(&mut self.moments);
+        offloaded.step_each(buckets, update.is_last, |(bucket, moments)| {
             adamw(&mut bucket.master, &mut bucket.gradient, moments, &step);
             bucket.refresh();
         });

@@ -107,8 +107,14 @@ impl Offloaded {
     }
 
     /// Calls `step` for each of `buckets` when its state and weights may be written. A streamed
-    /// bucket's download runs beside the next one's upload.
-    pub fn step_each<B>(&mut self, buckets: impl Iterator<Item = B>, mut step: impl FnMut(B)) {
+    /// bucket's download runs beside the next one's upload. After the phase's last step, if this
+    /// `is_last`, every bucket's download starts at once, and [`Self::park`] waits for it.
+    pub fn step_each<B>(
+        &mut self,
+        buckets: impl Iterator<Item = B>,
+        is_last: bool,
+        mut step: impl FnMut(B),
+    ) {
         let trained = self.weights.iter_mut().filter(|weights| weights.is_trained);
         trained.for_each(|weights| weights.tensor.before_writing());
         let (mut states, mut leaving) = (self.optimiser.iter_mut(), Vec::new());
@@ -116,8 +122,9 @@ impl Offloaded {
             let mut state = Vec::from_iter(states.next().into_iter().flatten());
             state.iter_mut().for_each(|tensor| tensor.before_writing());
             step(bucket);
-            state.retain(|tensor| tensor.parking == Parking::Streamed);
+            state.retain(|tensor| is_last || tensor.parking == Parking::Streamed);
             state.iter_mut().for_each(|tensor| tensor.start_download());
+            state.retain(|tensor| tensor.parking == Parking::Streamed);
             std::mem::replace(&mut leaving, state).into_iter().for_each(Parkable::park);
         }
         leaving.into_iter().for_each(Parkable::park);

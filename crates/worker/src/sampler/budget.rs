@@ -5,8 +5,10 @@ use ferl_kernels::BLOCK_TOKENS;
 use ferl_kernels::cuda::Gpu;
 use ferl_model::Model;
 use ferl_protocol::{Group, SamplerLimits};
+use tch::Kind;
 
 use crate::free_memory;
+use crate::logits::Logits;
 use crate::memory::Footprint;
 use crate::oom::OutOfMemory;
 
@@ -41,6 +43,22 @@ impl Budget {
             bytes.saturating_sub(pass) / footprint.kv_block(spec)
         });
         self.limits.kv_blocks.min(fitting as usize).max(self.least_blocks())
+    }
+
+    /// Workers that split a model cannot repeat a pass. So beside a new pool of `blocks`, while they
+    /// can still agree on a smaller one, each allocates and frees the memory of its largest pass.
+    /// That size is an upper bound, so it is no reason to refuse the smallest pool.
+    pub fn try_largest_pass(&self, model: &Model, logits: &mut Logits, blocks: usize) {
+        let (footprint, spec) = (Footprint::of(model), model.spec());
+        if !footprint.is_gpu || footprint.layout.tensor == 1 || blocks <= self.least_blocks() {
+            return;
+        }
+        // The buffer of this worker's own logits outlives a pass, and may be there already.
+        logits.reserve(model, Logits::rows_at_once(model));
+        let gathered =
+            footprint.logits(spec, self.limits.max_sequences) - footprint.logits(spec, 0);
+        let bytes = footprint.sampler_pass(spec, self.limits) + gathered;
+        drop(ferl_tensor::empty([bytes as i64], (Kind::Uint8, model.options().1)));
     }
 
     /// Lowers the budget after a KV pool of `blocks` could not be allocated.

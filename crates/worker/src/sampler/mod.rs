@@ -79,7 +79,7 @@ impl Sampler {
 
     /// For timing: fills the pool with noise, which stands for the submitted prompts' keys and values.
     pub fn skip_prefill(&mut self, model: &Model) -> Result<()> {
-        self.start(model)?;
+        self.start(model, &mut Logits::default())?;
         self.runner.iter_mut().for_each(ModelRunner::randomise_pool);
         self.scheduler.skip_prefill();
         Ok(())
@@ -132,7 +132,8 @@ impl Sampler {
                 completions.extend(self.advance(model, logits, weight_version)?);
             }
         }
-        Ok(Progress { completions, tokens: self.scheduler.take_reported() })
+        let kv_blocks = self.runner.as_ref().map(|runner| runner.block_count);
+        Ok(Progress { completions, tokens: self.scheduler.take_reported(), kv_blocks })
     }
 
     /// Runs one pass, or lowers the budget if it runs out of memory. An error ends every request.
@@ -146,7 +147,7 @@ impl Sampler {
             return Ok(Vec::new());
         }
         let _phase = ferl_base::trace::phase("sampler's pass");
-        let outcome = self.start(model).and_then(|()| {
+        let outcome = self.start(model, logits).and_then(|()| {
             catch_oom(|| self.step(model, logits, weight_version))
                 .unwrap_or_else(|oom| self.recover(model, logits, oom).map(|()| vec![]))
         });
@@ -178,10 +179,14 @@ impl Sampler {
     }
 
     /// Makes the KV pool if there is none, as large as every worker of the replica can.
-    fn start(&mut self, model: &Model) -> Result<()> {
+    fn start(&mut self, model: &Model, logits: &mut Logits) -> Result<()> {
         while self.runner.is_none() {
             let blocks = self.budget.pool_blocks(model);
-            let made = catch_oom(|| ModelRunner::new(model, &self.budget, blocks, &self.padding));
+            let made = catch_oom(|| {
+                let runner = ModelRunner::new(model, &self.budget, blocks, &self.padding);
+                self.budget.try_largest_pass(model, logits, blocks);
+                runner
+            });
             let failures = model.peers().total(Group::Tensor, f64::from(made.is_err()));
             if failures == 0.0 {
                 self.scheduler.use_blocks(blocks);

@@ -47,7 +47,7 @@ fn finished(samples: &[(u64, usize)]) -> Progress {
         weight_version: 0,
         computed: 1,
     });
-    Progress { completions: completions.collect(), tokens: vec![] }
+    Progress { completions: completions.collect(), ..Progress::default() }
 }
 
 /// What a refill sends, as `replica:what`.
@@ -165,6 +165,18 @@ fn requests_wait_while_the_pools_are_full_except_for_a_later_turn() {
     dispatcher.hear(0, finished(&[(3, 0), (3, 1)]));
     dispatcher.hear(1, finished(&[(1, 1), (2, 1)]));
     assert_eq!(Vec::from_iter(dispatcher.replicas.iter().map(|replica| replica.blocks)), [0, 10]);
+}
+
+#[test]
+fn a_replica_whose_pool_has_shrunk_is_given_less() {
+    let mut dispatcher = Dispatcher::new(2, 64, 1000);
+    (0..2).for_each(|id| dispatcher.submit(sized(id, 256, 2, 9)));
+    assert_eq!(dealt(&mut dispatcher), [[0], [1]]);
+    dispatcher.hear(0, Progress { kv_blocks: Some(10), ..Progress::default() });
+    // A burst that ends between two pools says nothing of their size.
+    dispatcher.hear(0, Progress::default());
+    (2..5).for_each(|id| dispatcher.submit(sized(id, 256, 2, 9)));
+    assert_eq!(dealt(&mut dispatcher), [vec![0], vec![1, 2, 3, 4]]);
 }
 
 #[test]

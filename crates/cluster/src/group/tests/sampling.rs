@@ -210,15 +210,102 @@ impl Collectives for FailsOnce {
 }
 
 #[test]
-fn a_worker_that_left_its_replica_in_a_pass_starts_no_other() {
-    let model = write_model("qwen2");
+fn a_worker_that_left_its_replica_in_a_pass_starts_no_other_collective() {
+    let (model, folder) = (write_model("qwen2"), TempDir::new().unwrap());
     let collectives = Box::new(FailsOnce(Cell::new(false)));
     let mut worker =
         LocalWorker::with_collectives(&spec(layout(1, 2), Precision::Float32), collectives);
     worker.serve(Request::Load { load: Box::new(actor(&model)) }).unwrap();
     worker.serve(Request::Submit { requests: vec![request(0, 1)] }).unwrap();
-    for _ in 0..2 {
-        let Err(Failure::Own(error)) = worker.serve(Request::Sample {}) else { panic!() };
+    let save = Request::Save { role: Role::Actor, folder: folder.path().into() };
+    for request in [Request::Sample {}, Request::Sample {}, save] {
+        let Err(Failure::OutOfSync(error)) = worker.serve(request) else { panic!() };
         assert!(error.to_string().contains("out of memory"), "{error}");
+    }
+}
+
+/// Returns without hearing from any peer, as NCCL does when it has queued a collective.
+struct OnlyQueues;
+
+impl Collectives for OnlyQueues {
+    fn all_reduce(&self, _: Group, _: &Tensor) -> Result<Pending> {
+        Ok(Box::new(|| Ok(())))
+    }
+
+    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
+        all.view([2, -1]).copy_(own);
+        self.all_reduce(group, all)
+    }
+
+    fn reduce_scatter(&self, group: Group, own: &Tensor, _: &Tensor) -> Result<Pending> {
+        self.all_reduce(group, own)
+    }
+}
+
+#[test]
+fn a_replica_that_is_out_of_sync_is_not_asked_to_save() {
+    let (model, folder) = (write_model("qwen2"), TempDir::new().unwrap());
+    let mut workers: Box<dyn Worker> = Box::new(threads::spawn_with(
+        &spec(layout(1, 2), Precision::Float32),
+        |rank, _| match rank {
+            0 => Box::new(OnlyQueues),
+            _ => Box::new(FailsOnce(Cell::new(false))),
+        },
+    ));
+    workers.load(Box::new(actor(&model))).unwrap();
+    workers.submit(vec![request(0, 1)]).unwrap();
+    let cause = std::iter::repeat_with(|| workers.advance()).find_map(Result::err).unwrap();
+    assert!(cause.to_string().contains("out of memory"), "{cause}");
+    workers.cancel(vec![0]).unwrap();
+    let unsaved = workers.save(Role::Actor, folder.path().into()).unwrap_err();
+    assert_eq!(unsaved.to_string(), cause.to_string());
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+/// In its first all-gather, the vote on a new KV pool, it says that it could not make one.
+struct Vetoes {
+    network: threads::Network,
+    has_voted: Cell<bool>,
+}
+
+impl Collectives for Vetoes {
+    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
+        self.network.all_reduce(group, values)
+    }
+
+    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
+        let own = if self.has_voted.replace(true) { own.shallow_clone() } else { own.ones_like() };
+        self.network.all_gather(group, all, &own)
+    }
+
+    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending> {
+        self.network.reduce_scatter(group, own, all)
+    }
+}
+
+#[test]
+fn split_workers_agree_on_a_smaller_pool_and_report_it() {
+    let model = write_model("qwen2");
+    let (load, spec) = (actor(&model), spec(layout(1, 2), Precision::Float32));
+    let sample = |worker: &mut dyn Worker| {
+        worker.load(Box::new(load.clone())).unwrap();
+        worker.submit(vec![request(1, 3)]).unwrap();
+        worker.sample().unwrap()
+    };
+    let bursts = std::thread::scope(|scope| {
+        let ranks = threads::networks(layout(1, 2)).into_iter().zip(0..).map(|(network, rank)| {
+            let spec = WorkerSpec { place: Place { rank, ..spec.place }, ..spec.clone() };
+            scope.spawn(move || {
+                let collectives = Box::new(Vetoes { network, has_voted: Cell::new(rank == 0) });
+                sample(&mut LocalWorker::with_collectives(&spec, collectives))
+            })
+        });
+        Vec::from_iter(Vec::from_iter(ranks).into_iter().map(|rank| rank.join().unwrap()))
+    });
+    let alone = sample(&mut LocalWorker::new(&super::spec(Layout::SINGLE, Precision::Float32)));
+    let ids = |tokens: &[Token]| Vec::from_iter(tokens.iter().map(|token| token.id));
+    assert!(alone.kv_blocks == Some(40) && !alone.tokens.is_empty());
+    for burst in bursts {
+        assert_eq!((burst.kv_blocks, ids(&burst.tokens)), (Some(30), ids(&alone.tokens)));
     }
 }
