@@ -89,9 +89,10 @@ def test_a_kernel_that_fails_is_replaced_by_its_twin_and_remembered(gpu, train, 
     assert run.err.count("failed its self-check") == 2
     oracle.assert_log_probs(oracle.load(model), run.samples())
 
+    assert any("KERNEL swiglu" in source for source in gpu.sources)
     gpu.sources.clear()
     assert train(name="again").err.count("failed its self-check") == 2
-    assert not any("sigmoid" in source for source in gpu.sources)
+    assert not any("KERNEL swiglu" in source for source in gpu.sources)
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_a_check(gpu, train, tmp_path):
