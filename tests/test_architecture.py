@@ -55,3 +55,8 @@ def test_a_cycle_is_seen_through_re_exports_and_not_in_tests_text_or_children(tm
     assert import_cycles.cycles(tmp_path) == [
         {("a", "b"): ["a.rs:1 crate::Renamed::new"], ("b", "a"): ["b/inner.rs:2 A"]}
     ]
+
+
+def test_no_crate_has_an_import_cycle():
+    found = import_cycles.report([])
+    assert not found, f"\n{found}"
