@@ -91,7 +91,7 @@ impl Peers {
         all
     }
 
-    /// Gathers a tensor whose dimension `dim`, of `len`, is [split](Place::share) by tensor parallelism.
+    /// Gathers a tensor whose dimension `dim`, of `len`, tensor parallelism [splits](Place::share).
     pub fn join(&self, own: &Tensor, dim: usize, len: usize) -> Tensor {
         let mut missing = own.size();
         missing[dim] = len.div_ceil(self.size(Group::Tensor)) as i64 - missing[dim];

@@ -17,9 +17,9 @@ pub struct Params {
     pub output: Output,
     pub peers: Peers,
     pub(crate) lora: Option<Lora>,
-    /// By bucket, in the order of the spec.
+    /// Each bucket's modules, in the order of the spec.
     pub(crate) modules: Vec<Vec<Module>>,
-    /// By their index in the spec. Only those that have a trained parameter exist.
+    /// The flat buffers of the buckets that have a trained parameter, by index in the spec.
     pub(crate) buckets: BTreeMap<usize, Bucket>,
     /// The layers whose gradients the present backward pass has begun to reduce.
     pub(crate) reduced_layers: usize,

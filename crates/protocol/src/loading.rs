@@ -21,7 +21,7 @@ pub enum Role {
 }
 
 impl Role {
-    /// As in verl's folders and metrics.
+    /// The role's name in verl's folders and metrics.
     pub fn name(self) -> &'static str {
         match self {
             Self::Actor => "actor",
@@ -70,7 +70,7 @@ pub struct WorkerSpec {
     pub precision: Precision,
     pub threads: usize,
     pub sampler: SamplerLimits,
-    /// The most that the plan expects tensors to take on a GPU.
+    /// The planner's prediction of each phase's peak on a GPU.
     pub predicted: Option<PhaseBytes>,
 }
 
@@ -79,24 +79,24 @@ pub struct SamplerLimits {
     pub max_sequences: usize,
     /// The most prompt tokens in one pass.
     pub max_prefill_tokens: usize,
-    /// The KV pool's size. It must hold the longest sequence and one block more.
+    /// The KV pool's size in blocks. It must hold the longest sequence and one block more.
     pub kv_blocks: usize,
 }
 
-/// How sequences are cut into passes. None of this changes a result beyond rounding.
+/// How sequences are cut into micro-batches. None of this changes a result beyond rounding.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct PassLimits {
-    /// Whole groups share a pass up to this size.
+    /// Whole groups share a micro-batch up to this many tokens.
     pub preferred_tokens: usize,
-    /// What the activations of a pass may take. A group that needs more is split. One sequence
-    /// never is.
+    /// The memory for a micro-batch's activations. A group that needs more is split, but a
+    /// sequence never is.
     pub bytes: u64,
-    /// A bound like `bytes`, which a worker lowers when it finds less memory than was planned.
+    /// The same bound in tokens, which a worker lowers when it finds less memory than was planned.
     pub max_tokens: usize,
     /// The user's bounds, which give way to a [long prefix](Self::LONG_PREFIX).
     pub asked_tokens: Option<usize>,
     pub asked_sequences: Option<usize>,
-    /// Whether to keep only each block's input for the backward pass. Unset, the worker does so
+    /// Whether to keep only each layer's input for the backward pass. Unset, the worker does so
     /// where that is less work than splitting groups.
     pub recompute: Option<bool>,
 }
@@ -112,11 +112,11 @@ impl PassLimits {
     };
 
     /// Sequences that share this many tokens stay together although the user asked for smaller
-    /// passes, since each further pass would compute those tokens again.
+    /// micro-batches, since each further one would compute those tokens again.
     pub const LONG_PREFIX: usize = 512;
 
-    /// The most tokens in a pass whose sequences begin with the same `shared` tokens. With room
-    /// for twice a long prefix, repeating it never costs more than the rest of the sequences do.
+    /// The most tokens in a micro-batch whose sequences begin with the same `shared` tokens. With
+    /// room for twice a long prefix, repeating it never costs more than the rest of the tokens.
     pub fn tokens_with_prefix(self, shared: usize) -> usize {
         let least = if shared >= Self::LONG_PREFIX { 2 * shared } else { 0 };
         self.asked_tokens.map_or(usize::MAX, |asked| asked.max(least)).min(self.max_tokens)
@@ -130,10 +130,10 @@ pub struct Load {
     /// The name under which an adapter's config refers to `folder`.
     pub base_model: String,
     pub output: Output,
-    /// The embeddings that no token of the tokenizer stands for. They are never drawn.
+    /// The embedding's rows that no token of the tokenizer stands for. They are never sampled.
     pub padding_ids: Vec<u32>,
     pub lora: Option<Lora>,
-    /// The adapter's weights. Without them it is drawn from `random`.
+    /// The folder of the adapter's weights. Without one, a new adapter is drawn from `random`.
     pub adapter: Option<PathBuf>,
     pub random: Stream,
     pub trained: bool,
@@ -179,6 +179,6 @@ pub type Digests = BTreeMap<PathBuf, Digest>;
 pub struct Saved {
     /// The folder of the weights.
     pub weights: PathBuf,
-    /// Of the large files, so that the driver need not read them back.
+    /// The tensor files' digests, so that the driver need not read them back.
     pub digests: Digests,
 }

@@ -22,7 +22,8 @@ pub enum Parking {
 /// What a worker on a GPU parks of one model. Gradients exist only within the model's own update.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Offload {
-    /// In the compute dtype. The actor's stay, and so do those of a model that shares another's.
+    /// The weights in the compute dtype. The actor's are never parked, nor are those of a model
+    /// that shares another's.
     pub weights: Parking,
     /// The f32 master weights. A model that computes in f32 has none besides its weights.
     pub masters: Parking,
@@ -64,9 +65,9 @@ impl PhaseBytes {
 pub struct PeakMemory {
     /// The planner's prediction of `allocated`.
     pub planned: PhaseBytes,
-    /// What tensors took.
+    /// The bytes that tensors took.
     pub allocated: PhaseBytes,
-    /// What torch's allocator held, with its gaps and cached blocks.
+    /// The bytes that torch's allocator held, with its gaps and cached blocks.
     pub reserved: PhaseBytes,
 }
 

@@ -13,14 +13,14 @@ pub struct Layout {
     pub tensor: usize,
 }
 
-/// One worker of a layout.
+/// One worker's rank in a mesh.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Place {
     pub layout: Layout,
     pub rank: usize,
 }
 
-/// The two ways in which a layout falls into groups. A worker is in one group of each kind.
+/// An axis of the mesh. A worker is in one process group along each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Group {
     /// The workers that hold the same part of the model, one from each replica.
@@ -36,7 +36,7 @@ impl Layout {
         self.data * self.tensor
     }
 
-    /// The workers in each group of this kind.
+    /// The number of workers in each process group along this axis.
     pub fn size(self, group: Group) -> usize {
         match group {
             Group::Data => self.data,
@@ -44,7 +44,7 @@ impl Layout {
         }
     }
 
-    /// The ranks of every group of this kind, ascending.
+    /// The ranks of every process group along this axis, ascending.
     pub fn groups(self, group: Group) -> Vec<Vec<usize>> {
         let Self { data, tensor } = self;
         match group {
@@ -59,7 +59,7 @@ impl Layout {
 impl Place {
     pub const ALONE: Self = Self { layout: Layout::SINGLE, rank: 0 };
 
-    /// This worker's position in its group of this kind.
+    /// This worker's rank within its process group along this axis.
     pub fn index(self, group: Group) -> usize {
         match group {
             Group::Data => self.rank / self.layout.tensor,
