@@ -9,7 +9,8 @@ use ferl_protocol::{Completion, Drawn, Generate, Progress, Request, Token};
 
 use self::demand::{Demand, Lengths};
 
-/// A replica has its next burst in hand when it ends one, so it never waits for the driver.
+/// A burst is one `Request::Sample`: several decoding steps. A replica has this many outstanding,
+/// so that it never waits for the driver between two.
 const BURSTS_AHEAD: u64 = 2;
 
 #[derive(Default)]
@@ -26,7 +27,7 @@ pub struct Dispatcher {
     queued: HashSet<u64>,
     placed: HashMap<u64, Placed>,
     outbox: Vec<(usize, Request)>,
-    /// What has arrived since the last `advance`.
+    /// The completions and tokens that have arrived since the last `advance`.
     arrived: Progress,
     drawn: Vec<Token>,
 }
@@ -34,21 +35,21 @@ pub struct Dispatcher {
 #[derive(Clone, Default)]
 struct Replica {
     unfinished: usize,
-    /// The KV blocks that its unfinished samples are expected to hold. Kept ones make way, and count
-    /// for nothing.
+    /// The KV blocks that its unfinished samples are expected to hold. Kept samples' blocks can be
+    /// evicted, and do not count.
     blocks: usize,
     /// The blocks of its KV pool, as it last reported them.
     kv_blocks: Option<usize>,
     bursts_sent: u64,
-    bursts_heard: u64,
-    /// Placed here, and not yet in the outbox.
+    bursts_received: u64,
+    /// Requests that are placed on this replica, and not yet in the outbox.
     unsent: Vec<Generate>,
 }
 
-/// A request of which a replica still has something.
+/// A request that still has unfinished or kept samples on a replica.
 struct Placed {
     replica: usize,
-    /// Earlier bursts can only speak of a cancelled request that had the same id.
+    /// The first burst that can report on it. An earlier one means a cancelled request of that id.
     first_burst: u64,
     demand: Demand,
     unfinished: BTreeSet<usize>,
@@ -58,7 +59,7 @@ struct Placed {
 
 impl Dispatcher {
     pub fn new(replicas: usize, max_sequences: usize, kv_blocks: usize) -> Self {
-        // A few more than run at once fill the places that come free between two bursts.
+        // A few more than run at once fill the slots that come free between two bursts.
         let capacity = max_sequences + max_sequences.div_ceil(8);
         Self {
             capacity,
@@ -68,7 +69,7 @@ impl Dispatcher {
         }
     }
 
-    /// Forgets every request. Returns what makes the replicas do so too.
+    /// Forgets every request. Returns the cancellation to send to the replicas.
     pub fn reset(&mut self) -> Request {
         let requests = self.placed.keys().copied().collect();
         let replicas = vec![Replica::default(); self.replicas.len()];
@@ -85,7 +86,7 @@ impl Dispatcher {
         });
         match continued {
             Some((id, replica)) => {
-                self.forget_if_spent(id);
+                self.forget_if_done(id);
                 self.place(request, replica);
             }
             None => {
@@ -133,9 +134,9 @@ impl Dispatcher {
     }
 
     /// Takes a replica's reply to its oldest burst.
-    pub fn hear(&mut self, replica: usize, progress: Progress) {
-        let burst = self.replicas[replica].bursts_heard;
-        self.replicas[replica].bursts_heard += 1;
+    pub fn receive(&mut self, replica: usize, progress: Progress) {
+        let burst = self.replicas[replica].bursts_received;
+        self.replicas[replica].bursts_received += 1;
         if progress.kv_blocks.is_some() {
             self.replicas[replica].kv_blocks = progress.kv_blocks;
         }
@@ -168,7 +169,7 @@ impl Dispatcher {
             self.post_unsent(index);
             let replica = &mut self.replicas[index];
             while replica.unfinished > 0
-                && replica.bursts_sent < replica.bursts_heard + BURSTS_AHEAD
+                && replica.bursts_sent < replica.bursts_received + BURSTS_AHEAD
             {
                 replica.bursts_sent += 1;
                 self.outbox.push((index, Request::Sample {}));
@@ -181,7 +182,7 @@ impl Dispatcher {
         take(&mut self.outbox)
     }
 
-    pub fn has_news(&self) -> bool {
+    pub fn has_progress(&self) -> bool {
         !self.arrived.completions.is_empty() || !self.arrived.tokens.is_empty()
     }
 
@@ -193,7 +194,7 @@ impl Dispatcher {
 
     pub fn take_drawn(&mut self) -> Drawn {
         let is_running = self.replicas.iter().any(|replica| replica.unfinished > 0);
-        let has_more = is_running || !self.queue.is_empty() || self.has_news();
+        let has_more = is_running || !self.queue.is_empty() || self.has_progress();
         Drawn { tokens: take(&mut self.drawn), has_more }
     }
 
@@ -204,7 +205,7 @@ impl Dispatcher {
         unfinished == 0 || (unfinished < self.capacity && blocks < pool)
     }
 
-    /// By KV blocks, among those that have room if any has.
+    /// The replica with the fewest KV blocks, among those that have room if any has.
     fn least_busy(&self) -> usize {
         let load = |&replica: &usize| (!self.has_room(replica), self.replicas[replica].blocks);
         (0..self.replicas.len()).min_by_key(load).expect("a replica")
@@ -232,11 +233,11 @@ impl Dispatcher {
         self.replicas[replica].unfinished -= 1;
         self.replicas[replica].blocks -=
             placed.demand.blocks(left + 1) - placed.demand.blocks(left);
-        self.forget_if_spent(request);
+        self.forget_if_done(request);
         Some(replica)
     }
 
-    fn forget_if_spent(&mut self, request: u64) {
+    fn forget_if_done(&mut self, request: u64) {
         let placed = &self.placed[&request];
         if placed.unfinished.is_empty() && placed.kept.is_empty() {
             self.placed.remove(&request);

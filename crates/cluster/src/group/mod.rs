@@ -69,7 +69,7 @@ impl WorkerGroup {
     /// Passes a reply about sampling to the dispatcher, and returns any other reply.
     fn route_reply(&mut self, replica: usize, reply: Reply) -> Option<Reply> {
         match reply {
-            Reply::Sample(progress) => self.dispatcher.hear(replica, progress),
+            Reply::Sample(progress) => self.dispatcher.receive(replica, progress),
             Reply::Submit(()) | Reply::Cancel(()) | Reply::CancelSample(()) => {}
             other => return Some(other),
         }
@@ -79,7 +79,7 @@ impl WorkerGroup {
     fn advance(&mut self) -> Result<Vec<Completion>> {
         self.recover()?;
         self.refill()?;
-        let mut wait = if self.dispatcher.has_news() { Duration::ZERO } else { ADVANCE_WAIT };
+        let mut wait = if self.dispatcher.has_progress() { Duration::ZERO } else { ADVANCE_WAIT };
         while let Some((replica, reply)) = self.replicas.receive(wait)? {
             self.route_reply(replica, reply);
             wait = Duration::ZERO;

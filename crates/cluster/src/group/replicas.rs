@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use ferl_base::{Error, Result};
 use ferl_protocol::{Answer, Layout, Reply, Request, Transport};
 
-/// The transport has the deadlines, so this only sets how often it is asked.
+/// How often the transport is polled. The deadlines are the transport's own.
 const WAIT: Duration = Duration::from_millis(50);
 /// How long the others get to finish after a worker's error, before they count as stuck on it.
 const GRACE: Duration = Duration::from_secs(60);
@@ -13,7 +13,7 @@ const GRACE: Duration = Duration::from_secs(60);
 pub struct Replicas {
     layout: Layout,
     transport: Box<dyn Transport>,
-    /// For each rank.
+    /// The number of requests that each rank has yet to answer.
     unanswered: Vec<usize>,
     /// A worker's error, until all workers are known to be ready for more.
     failure: Option<Error>,
@@ -40,7 +40,7 @@ impl Replicas {
         self.transport.send(ranks, request)
     }
 
-    /// The next reply of a replica's first worker, which speaks for it, unless `wait` passes with
+    /// The next reply of a replica's first worker, which replies for all, unless `wait` passes with
     /// no answer or there is none to come. The other workers can add only an error.
     pub fn receive(&mut self, wait: Duration) -> Result<Option<(usize, Reply)>> {
         while self.is_busy()
@@ -54,7 +54,7 @@ impl Replicas {
         Ok(None)
     }
 
-    /// The same, however long it takes. `None` once every request is answered.
+    /// As [`receive`](Self::receive), however long it takes. `None` once every request is answered.
     pub fn next(&mut self) -> Result<Option<(usize, Reply)>> {
         while self.is_busy() {
             if let Some(reply) = self.receive(WAIT)? {

@@ -17,4 +17,4 @@ pub use process::Node;
 pub use shape::Shape;
 pub use waiting::Waiting;
 pub use worker_info::WorkerInfo;
-pub use workers::{Needed, RayWorkers};
+pub use workers::{RayWorkers, RequiredFile};

@@ -32,7 +32,7 @@ pub struct RayWorkers {
 }
 
 /// A file that every node must see as the driver does.
-pub struct Needed {
+pub struct RequiredFile {
     /// The setting that names the file.
     pub key: String,
     pub file: PathBuf,
@@ -85,7 +85,7 @@ impl RayWorkers {
     /// Checks that every node sees these files, and shares the run's folder with the driver.
     pub fn check_files(
         &self,
-        needed: Vec<Needed>,
+        needed: Vec<RequiredFile>,
         run_folder: Option<&Path>,
         waiting: &dyn Waiting,
     ) -> Result<()> {
@@ -96,7 +96,7 @@ impl RayWorkers {
             mark.at(folder, "write to the run's folder")
         };
         let mark = run_folder.map(mark).transpose()?;
-        let marked = run_folder.zip(mark.as_ref()).map(|(folder, mark)| Needed {
+        let marked = run_folder.zip(mark.as_ref()).map(|(folder, mark)| RequiredFile {
             key: FOLDER_KEY.into(),
             file: folder.join(mark.path().file_name().unwrap_or_default()),
         });
@@ -107,7 +107,7 @@ impl RayWorkers {
         for (worker, is_present, can_write) in self.probe_files(&files, run_folder, waiting)? {
             let absent = needed.iter().zip(&is_present).filter(|(_, is_present)| !**is_present);
             let by_key = BTreeMap::from_iter(absent.rev().map(|(it, _)| (it.key.as_str(), it)));
-            for (&key, Needed { file, .. }) in &by_key {
+            for (&key, RequiredFile { file, .. }) in &by_key {
                 let path = if key == FOLDER_KEY { run_folder.unwrap_or(file) } else { file };
                 problems.add(Error::new(
                     key,

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, Problems, Purpose, Result, Stream};
-use ferl_cluster::Needed;
+use ferl_cluster::RequiredFile;
 use ferl_config::{Command, ModelSettings, Modules, Resolved};
 use ferl_data::Tokenizer;
 use ferl_model::{Adapter, Families, lora_targets};
@@ -360,7 +360,7 @@ impl Models {
     }
 
     /// The files that workers will read, as far as they are here yet.
-    pub fn files(&self) -> Vec<Needed> {
+    pub fn files(&self) -> Vec<RequiredFile> {
         let mut needed = Vec::new();
         for Planned { load, key, .. } in &self.planned {
             let saved = load.resume.as_ref().map(|role| weights_folder(role, load.lora.is_some()));
@@ -373,7 +373,7 @@ impl Models {
                 let files = entries.map(|entry| entry.path()).filter(|file| {
                     file.extension().is_some_and(|kind| kind == "json" || kind == "safetensors")
                 });
-                needed.extend(files.map(|file| Needed { key: key.clone(), file }));
+                needed.extend(files.map(|file| RequiredFile { key: key.clone(), file }));
             }
         }
         needed

@@ -28,7 +28,7 @@ fn sized(id: u64, prompt_tokens: usize, samples: usize, max_tokens: usize) -> Ge
 }
 
 /// The requests that each replica has after a refill.
-fn dealt(dispatcher: &mut Dispatcher) -> Vec<Vec<u64>> {
+fn assigned(dispatcher: &mut Dispatcher) -> Vec<Vec<u64>> {
     sent(dispatcher);
     let mut ids = vec![Vec::new(); dispatcher.replicas.len()];
     dispatcher.placed.iter().for_each(|(&id, placed)| ids[placed.replica].push(id));
@@ -74,25 +74,25 @@ fn the_replica_that_finishes_first_gets_the_next_request() {
         sent(&mut dispatcher),
         "0:submit[0] 0:sample 0:sample 1:submit[1] 1:sample 1:sample"
     );
-    dispatcher.hear(1, finished(&[]));
+    dispatcher.receive(1, finished(&[]));
     assert_eq!(sent(&mut dispatcher), "1:sample");
-    dispatcher.hear(1, finished(&[(1, 0), (1, 1)]));
+    dispatcher.receive(1, finished(&[(1, 0), (1, 1)]));
     assert_eq!(sent(&mut dispatcher), "1:submit[2] 1:sample");
     assert_eq!(dispatcher.advance().len(), 2);
 }
 
 #[test]
-fn a_cancelled_request_is_not_heard_of_even_if_its_id_returns() {
+fn a_cancelled_request_is_not_reported_even_if_its_id_returns() {
     let mut dispatcher = Dispatcher::new(1, 8, 1000);
     dispatcher.submit(request(7, 2));
     sent(&mut dispatcher);
-    dispatcher.hear(0, finished(&[(7, 0)]));
+    dispatcher.receive(0, finished(&[(7, 0)]));
     dispatcher.cancel(&[7]);
     dispatcher.submit(request(7, 2));
     assert_eq!(sent(&mut dispatcher), "0:cancel[7] 0:submit[7] 0:sample");
-    dispatcher.hear(0, finished(&[(7, 1)]));
+    dispatcher.receive(0, finished(&[(7, 1)]));
     assert!(dispatcher.advance().is_empty());
-    dispatcher.hear(0, finished(&[(7, 1)]));
+    dispatcher.receive(0, finished(&[(7, 1)]));
     assert_eq!(dispatcher.advance().len(), 1);
 }
 
@@ -102,13 +102,13 @@ fn a_kept_sample_is_continued_and_cancelled_where_it_is() {
     dispatcher.submit(request(0, 1));
     dispatcher.submit(Generate { keep: true, ..request(1, 2) });
     sent(&mut dispatcher);
-    dispatcher.hear(0, finished(&[(0, 0)]));
-    dispatcher.hear(1, finished(&[(1, 0), (1, 1)]));
+    dispatcher.receive(0, finished(&[(0, 0)]));
+    dispatcher.receive(1, finished(&[(1, 0), (1, 1)]));
     dispatcher.submit(Generate { continues: Some((1, 0)), ..request(2, 1) });
     dispatcher.cancel(&[0, 1]);
     assert_eq!(sent(&mut dispatcher), "1:submit[2] 1:cancel[1] 1:sample");
-    dispatcher.hear(1, finished(&[]));
-    dispatcher.hear(1, finished(&[(2, 0)]));
+    dispatcher.receive(1, finished(&[]));
+    dispatcher.receive(1, finished(&[(2, 0)]));
     assert!(dispatcher.placed.is_empty());
 }
 
@@ -119,51 +119,51 @@ fn a_sample_of_a_waiting_request_can_be_cancelled() {
     sent(&mut dispatcher);
     dispatcher.cancel_sample(1, 0);
     assert_eq!(sent(&mut dispatcher), "0:submit[1] 0:cancel_sample");
-    dispatcher.hear(0, finished(&[(0, 0), (0, 1)]));
-    dispatcher.hear(0, finished(&[]));
+    dispatcher.receive(0, finished(&[(0, 0), (0, 1)]));
+    dispatcher.receive(0, finished(&[]));
     sent(&mut dispatcher);
-    dispatcher.hear(0, finished(&[(1, 1)]));
+    dispatcher.receive(0, finished(&[(1, 1)]));
     assert_eq!(dispatcher.advance().len(), 3);
     assert!(!dispatcher.take_drawn().has_more);
 }
 
 #[test]
-fn requests_are_dealt_by_their_blocks() {
+fn requests_are_assigned_by_their_blocks() {
     // Each takes 7 blocks: for its prompt, for its budget, and for its samples.
     for large in [sized(0, 192, 1, 9), sized(0, 1, 1, 400), sized(0, 96, 4, 9)] {
         let mut dispatcher = Dispatcher::new(2, 64, 1000);
         dispatcher.submit(large);
         (1..=8).for_each(|id| dispatcher.submit(request(id, 1)));
-        assert_eq!(dealt(&mut dispatcher), [vec![0, 8], Vec::from_iter(1..8)]);
+        assert_eq!(assigned(&mut dispatcher), [vec![0, 8], Vec::from_iter(1..8)]);
     }
 }
 
 #[test]
-fn a_replica_with_few_blocks_but_no_places_is_passed_over() {
+fn a_replica_with_few_blocks_but_no_slots_is_passed_over() {
     let mut dispatcher = Dispatcher::new(2, 1, 1000);
     [request(0, 2), sized(1, 640, 1, 9), request(2, 1), request(3, 1)]
         .into_iter()
         .for_each(|request| dispatcher.submit(request));
-    assert_eq!(dealt(&mut dispatcher), [vec![0], vec![1, 2]]);
+    assert_eq!(assigned(&mut dispatcher), [vec![0], vec![1, 2]]);
 }
 
 #[test]
 fn requests_wait_while_the_pools_are_full_except_for_a_later_turn() {
     let mut dispatcher = Dispatcher::new(2, 64, 10);
     (0..4).for_each(|id| dispatcher.submit(Generate { keep: true, ..sized(id, 256, 2, 9) }));
-    assert_eq!(dealt(&mut dispatcher), [[0], [1]]);
-    dispatcher.hear(1, finished(&[(1, 0)]));
-    assert_eq!(dealt(&mut dispatcher), [vec![0], vec![1, 2]]);
+    assert_eq!(assigned(&mut dispatcher), [[0], [1]]);
+    dispatcher.receive(1, finished(&[(1, 0)]));
+    assert_eq!(assigned(&mut dispatcher), [vec![0], vec![1, 2]]);
     dispatcher.submit(Generate { continues: Some((1, 0)), ..sized(4, 300, 1, 9) });
-    assert_eq!(dealt(&mut dispatcher), [vec![0], vec![1, 2, 4]]);
+    assert_eq!(assigned(&mut dispatcher), [vec![0], vec![1, 2, 4]]);
     dispatcher.cancel(&[0]);
-    assert_eq!(dealt(&mut dispatcher), [vec![3], vec![1, 2, 4]]);
+    assert_eq!(assigned(&mut dispatcher), [vec![3], vec![1, 2, 4]]);
 
     dispatcher.cancel_sample(2, 0);
     // The bursts that were sent before requests 2 and 3 were placed.
-    [0, 0, 1].into_iter().for_each(|replica| dispatcher.hear(replica, finished(&[])));
-    dispatcher.hear(0, finished(&[(3, 0), (3, 1)]));
-    dispatcher.hear(1, finished(&[(1, 1), (2, 1)]));
+    [0, 0, 1].into_iter().for_each(|replica| dispatcher.receive(replica, finished(&[])));
+    dispatcher.receive(0, finished(&[(3, 0), (3, 1)]));
+    dispatcher.receive(1, finished(&[(1, 1), (2, 1)]));
     assert_eq!(Vec::from_iter(dispatcher.replicas.iter().map(|replica| replica.blocks)), [0, 10]);
 }
 
@@ -171,19 +171,19 @@ fn requests_wait_while_the_pools_are_full_except_for_a_later_turn() {
 fn a_replica_whose_pool_has_shrunk_is_given_less() {
     let mut dispatcher = Dispatcher::new(2, 64, 1000);
     (0..2).for_each(|id| dispatcher.submit(sized(id, 256, 2, 9)));
-    assert_eq!(dealt(&mut dispatcher), [[0], [1]]);
-    dispatcher.hear(0, Progress { kv_blocks: Some(10), ..Progress::default() });
+    assert_eq!(assigned(&mut dispatcher), [[0], [1]]);
+    dispatcher.receive(0, Progress { kv_blocks: Some(10), ..Progress::default() });
     // A burst that ends between two pools says nothing of their size.
-    dispatcher.hear(0, Progress::default());
+    dispatcher.receive(0, Progress::default());
     (2..5).for_each(|id| dispatcher.submit(sized(id, 256, 2, 9)));
-    assert_eq!(dealt(&mut dispatcher), [vec![0], vec![1, 2, 3, 4]]);
+    assert_eq!(assigned(&mut dispatcher), [vec![0], vec![1, 2, 3, 4]]);
 }
 
 #[test]
 fn a_large_budget_holds_requests_back_only_until_responses_prove_short() {
     let mut dispatcher = Dispatcher::new(1, 64, 20);
     (0..9).for_each(|id| dispatcher.submit(sized(id, 32, 1, 576)));
-    assert_eq!(dealt(&mut dispatcher), [[0, 1]]);
-    dispatcher.hear(0, finished(&[(0, 0)]));
-    assert_eq!(dealt(&mut dispatcher), [[1, 2, 3, 4, 5, 6]]);
+    assert_eq!(assigned(&mut dispatcher), [[0, 1]]);
+    dispatcher.receive(0, finished(&[(0, 0)]));
+    assert_eq!(assigned(&mut dispatcher), [[1, 2, 3, 4, 5, 6]]);
 }
