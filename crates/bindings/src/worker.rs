@@ -9,7 +9,7 @@ use std::sync::Arc;
 use ferl_base::{Error, Result};
 use ferl_cluster::{Gpu, Torch};
 use ferl_plugins::{Launcher, PluginFiles};
-use ferl_protocol::{Device, Group, WorkerSpec};
+use ferl_protocol::{Axis, Device, WorkerSpec};
 use ferl_reward::builtin_scorers;
 use ferl_worker::{Collectives, Pending};
 use pyo3::prelude::*;
@@ -18,7 +18,7 @@ use tch::{Kind, Tensor};
 use crate::errors::attached;
 
 /// Python knows a kind of group by its index here.
-const GROUPS: [Group; 2] = [Group::Data, Group::Tensor];
+const AXES: [Axis; 2] = [Axis::Data, Axis::Tensor];
 
 /// Serves the driver. Standard input is the listening socket to which it connects.
 pub fn serve(token: String, python: PathBuf, torch: Py<PyAny>) -> Result<()> {
@@ -48,9 +48,9 @@ impl Torch for PyTorch {
     }
 
     fn join(&self, store: &str, spec: &WorkerSpec) -> Result<Box<dyn Collectives>> {
-        let (rank, layout) = (spec.place.rank, spec.place.layout);
-        let groups = GROUPS.map(|group| layout.groups(group));
-        let arguments = (store, rank, layout.workers(), groups, spec.device != Device::Cpu);
+        let (rank, mesh) = (spec.rank.global, spec.rank.mesh);
+        let groups = AXES.map(|axis| mesh.groups(axis));
+        let arguments = (store, rank, mesh.workers(), groups, spec.device != Device::Cpu);
         Ok(Box::new(PyCollectives(attached(|py| self.0.call_method1(py, "join", arguments))?)))
     }
 }
@@ -59,8 +59,8 @@ struct PyCollectives(Py<PyAny>);
 
 impl PyCollectives {
     /// Python gets the tensors' addresses, so they are kept alive until the collective has ended.
-    fn start(&self, name: &str, group: Group, tensors: &[&Tensor]) -> Result<Pending> {
-        let kind = GROUPS.iter().position(|&known| known == group);
+    fn start(&self, name: &str, axis: Axis, tensors: &[&Tensor]) -> Result<Pending> {
+        let kind = AXES.iter().position(|&known| known == axis);
         let spans = tensors.iter().map(|tensor| span(tensor)).collect::<Result<Vec<_>>>()?;
         let wait = attached(|py| match spans[..] {
             [values] => self.0.call_method1(py, name, (kind, values)),
@@ -91,16 +91,16 @@ impl Drop for InFlight {
 }
 
 impl Collectives for PyCollectives {
-    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
-        self.start("all_reduce", group, &[values])
+    fn all_reduce(&self, axis: Axis, values: &Tensor) -> Result<Pending> {
+        self.start("all_reduce", axis, &[values])
     }
 
-    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
-        self.start("all_gather", group, &[all, own])
+    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending> {
+        self.start("all_gather", axis, &[all, own])
     }
 
-    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending> {
-        self.start("reduce_scatter", group, &[own, all])
+    fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending> {
+        self.start("reduce_scatter", axis, &[own, all])
     }
 }
 

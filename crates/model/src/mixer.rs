@@ -1,6 +1,6 @@
 use ferl_kernels::{DecodePass, Heads, KvBlocks, PackedPass, PagedPass, Qkv};
 use ferl_params::Params;
-use ferl_protocol::{AttentionSpec, Group};
+use ferl_protocol::{AttentionSpec, Axis};
 use tch::Tensor;
 
 /// All that lets one token see another, and so all that sampling and scoring differ in.
@@ -33,6 +33,6 @@ impl Mixer for Paged<'_, DecodePass> {
 /// The attention heads of this tensor-parallel worker.
 pub fn local_heads(params: &Params) -> Heads {
     let AttentionSpec { query_heads, kv_heads, head_width } = params.spec().attention;
-    let workers = params.peers.size(Group::Tensor);
+    let workers = params.process_groups.size(Axis::Tensor);
     Heads { query: query_heads / workers, key_value: kv_heads / workers, width: head_width }
 }

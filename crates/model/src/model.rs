@@ -1,8 +1,8 @@
 use std::rc::Rc;
 
 use ferl_kernels::{Heads, PackedPass, Segment, matmul, matmul_into};
-use ferl_params::{Params, Peers};
-use ferl_protocol::{Group, ModelSpec, Output};
+use ferl_params::{Params, ProcessGroups};
+use ferl_protocol::{Axis, ModelSpec, Output};
 use tch::{Device, Kind, Tensor};
 
 use crate::backbone::{Backbone, Tape};
@@ -20,8 +20,8 @@ impl Model {
         self.params.spec()
     }
 
-    pub fn peers(&self) -> &Peers {
-        &self.params.peers
+    pub fn process_groups(&self) -> &ProcessGroups {
+        &self.params.process_groups
     }
 
     pub fn options(&self) -> (Kind, Device) {
@@ -64,7 +64,7 @@ impl Model {
     /// Adds to the backbone's gradients, from what [`Self::head_backward`] returned.
     pub fn backward(&mut self, tape: Tape, d_hidden: &Tensor) {
         if self.params.output == Output::Tokens {
-            self.peers().all_reduce(Group::Tensor, d_hidden);
+            self.process_groups().all_reduce(Axis::Tensor, d_hidden);
         }
         tape(&mut self.params, d_hidden);
         self.params.end_backward();

@@ -2,19 +2,19 @@
 
 use std::ops::Range;
 
-use ferl_protocol::{Group, Place};
+use ferl_protocol::{Axis, Rank};
 use tch::{Kind, Tensor};
 
 use crate::param::Placement;
 use crate::partition::{Partition, narrow, overlap};
-use crate::peers::{Peers, Pending, wait};
+use crate::process_groups::{Pending, ProcessGroups, wait};
 use crate::storage::Storage;
 
 /// Parameters and shards start at multiples of this, as vector instructions and cuBLAS prefer.
 const ALIGNMENT: usize = 64;
 
 pub struct Bucket {
-    peers: Peers,
+    process_groups: ProcessGroups,
     /// Each parameter with its start, which is the same on every worker.
     members: Vec<(Partition, usize)>,
     /// The whole vector, in the compute dtype. The parameters' values are views of it.
@@ -42,24 +42,29 @@ enum Reduction {
 }
 
 impl Bucket {
-    pub(crate) fn new(partitions: Vec<Partition>, peers: &Peers, placement: Placement) -> Self {
+    pub(crate) fn new(
+        partitions: Vec<Partition>,
+        process_groups: &ProcessGroups,
+        placement: Placement,
+    ) -> Self {
         let (mut members, mut len) = (Vec::new(), 0);
         for partition in partitions {
             let start = len;
             // The first worker's partition is the largest.
             len += partition
                 .spec
-                .local_len(Place { rank: 0, ..peers.place })
+                .local_len(Rank { global: 0, ..process_groups.rank })
                 .next_multiple_of(ALIGNMENT);
             members.push((partition, start));
         }
-        let (replicas, replica) = (peers.size(Group::Data), peers.place.index(Group::Data));
+        let (replicas, replica) =
+            (process_groups.size(Axis::Data), process_groups.rank.index(Axis::Data));
         let shard_len = len.div_ceil(replicas).next_multiple_of(ALIGNMENT);
         let shard = replica * shard_len..(replica + 1) * shard_len;
         let zeros = |len: usize, kind| ferl_tensor::untouched_zeros(len, (kind, placement.device));
         let values = zeros(shard_len * replicas, placement.kind);
         Self {
-            peers: peers.clone(),
+            process_groups: process_groups.clone(),
             members,
             master: match placement.kind {
                 Kind::Float => narrow(&values, 0, &shard),
@@ -115,15 +120,15 @@ impl Bucket {
 
     /// Each parameter's tensor, from every replica's tensor like the shard, which may be offloaded.
     pub(crate) fn gather(&self, shard: &Tensor) -> Vec<Tensor> {
-        self.views(&self.peers.all_gather(Group::Data, shard).view(-1))
+        self.views(&self.process_groups.all_gather(Axis::Data, shard).view(-1))
     }
 
     /// Brings the values up to date after the masters have changed.
     pub fn refresh(&mut self) {
         let kind = self.values.kind();
-        if self.peers.size(Group::Data) > 1 {
+        if self.process_groups.size(Axis::Data) > 1 {
             let own = self.master.to_dtype(kind, false, true);
-            self.peers.all_gather_into(Group::Data, &self.values, &own);
+            self.process_groups.all_gather_into(Axis::Data, &self.values, &own);
         } else if kind != Kind::Float {
             self.values.copy_(&self.master);
         }
@@ -138,7 +143,7 @@ impl Bucket {
 
     /// Where a backward pass adds each parameter's gradient, until [`Self::start_reduction`].
     pub(crate) fn open(&mut self) -> Vec<Tensor> {
-        if self.peers.size(Group::Data) == 1 {
+        if self.process_groups.size(Axis::Data) == 1 {
             return self.views(&self.gradient);
         }
         self.finish_reduction();
@@ -151,7 +156,7 @@ impl Bucket {
     pub(crate) fn start_reduction(&mut self) {
         if let Reduction::Open(whole) = std::mem::take(&mut self.reduction) {
             let received = self.gradient.empty_like();
-            let pending = self.peers.start_reduce_scatter(&received, &whole);
+            let pending = self.process_groups.start_reduce_scatter(&received, &whole);
             self.reduction = Reduction::Started { pending, received, _sent: whole };
         }
     }

@@ -4,7 +4,7 @@
 //! many backward passes as the others, and then calls [`Params::finish_gradients`].
 
 use ferl_kernels::sum_of_squares;
-use ferl_protocol::{Group, Split};
+use ferl_protocol::{Axis, Split};
 use tch::Tensor;
 
 use crate::bucket::Bucket;
@@ -77,11 +77,13 @@ impl Params {
         self.close(0);
         self.buckets().for_each(Bucket::finish_reduction);
         self.sum_replicated_gradients();
-        let counted = self
-            .gradient_pieces()
-            .filter(|(partition, _)| !partition.is_whole() || self.peers.is_first(Group::Tensor));
+        let counted = self.gradient_pieces().filter(|(partition, _)| {
+            !partition.is_whole() || self.process_groups.is_first(Axis::Tensor)
+        });
         let squares = counted.fold(0.0, |sum, (_, piece)| sum + sum_of_squares(&piece));
-        self.peers.total(Group::Tensor, self.peers.total(Group::Data, squares)).sqrt()
+        self.process_groups
+            .total(Axis::Tensor, self.process_groups.total(Axis::Data, squares))
+            .sqrt()
     }
 
     fn gradient_pieces(&self) -> impl Iterator<Item = (&Partition, Tensor)> {
@@ -93,7 +95,7 @@ impl Params {
 
     /// Gradients that should already be equal are averaged, so that copies cannot drift apart.
     fn sum_replicated_gradients(&self) {
-        let workers = self.peers.size(Group::Tensor);
+        let workers = self.process_groups.size(Axis::Tensor);
         if workers == 1 {
             return;
         }
@@ -110,7 +112,7 @@ impl Params {
             return;
         }
         let all = Tensor::cat(&pieces, 0);
-        self.peers.all_reduce(Group::Tensor, &all);
+        self.process_groups.all_reduce(Axis::Tensor, &all);
         let lens: Vec<i64> = pieces.iter().map(|piece| piece.size()[0]).collect();
         for (piece, sum) in pieces.iter_mut().zip(all.split_with_sizes(lens, 0)) {
             piece.copy_(&sum);

@@ -7,8 +7,8 @@ pub mod json;
 mod loading;
 mod param;
 mod partition;
-mod peers;
 pub mod peft;
+mod process_groups;
 mod saving;
 mod storage;
 mod store;
@@ -17,7 +17,7 @@ mod tensor_writer;
 
 pub use bucket::Bucket;
 pub use param::{LowRank, Module, Param, Placement};
-pub use peers::{CollectiveFailed, Collectives, Peers, Pending};
+pub use process_groups::{CollectiveFailed, Collectives, Pending, ProcessGroups};
 pub use saving::GENERATION_FILE;
 pub use storage::Storage;
 pub use store::{Params, Weights};

@@ -113,7 +113,7 @@ impl Params {
         random: Stream,
     ) -> Result<()> {
         let sources = Sources::open(self, adapter)?;
-        let (has_adapter, peers) = (self.has_adapter(), self.peers.clone());
+        let (has_adapter, process_groups) = (self.has_adapter(), self.process_groups.clone());
         // Keyed by a parameter's index, so reordering parameters changes a new adapter's values.
         let mut streams = (0..).map(|index| random.child(index));
         for index in 0..self.modules.len() {
@@ -143,7 +143,7 @@ impl Params {
                 continue;
             }
             let partitions = trained.iter().map(|(param, _)| param.partition.clone()).collect();
-            let mut bucket = Bucket::new(partitions, &peers, placement);
+            let mut bucket = Bucket::new(partitions, &process_groups, placement);
             let places = bucket.values().into_iter().zip(bucket.pieces(&bucket.master));
             for ((param, read), (value, (partition, span, piece))) in
                 trained.into_iter().zip(places)

@@ -1,7 +1,7 @@
 //! One worker's tensors for each module that a `ModelSpec` declares.
 
 use ferl_kernels::add_matmul;
-use ferl_protocol::{Lora, ModuleSpec, ParamSpec, Place};
+use ferl_protocol::{Lora, ModuleSpec, ParamSpec, Rank};
 use tch::{Device, Kind, Tensor};
 
 use crate::partition::{Partition, narrow};
@@ -23,8 +23,8 @@ pub struct Param {
 }
 
 impl Param {
-    fn new(spec: ParamSpec, place: Place) -> Self {
-        let partition = Partition { spec, place };
+    fn new(spec: ParamSpec, rank: Rank) -> Self {
+        let partition = Partition { spec, rank };
         Self { partition, value: Tensor::new(), is_trained: false, gradient: None }
     }
 
@@ -67,18 +67,18 @@ pub struct LowRank {
 }
 
 impl Module {
-    pub(crate) fn new(spec: ModuleSpec, lora: Option<&Lora>, place: Place) -> Self {
+    pub(crate) fn new(spec: ModuleSpec, lora: Option<&Lora>, rank: Rank) -> Self {
         let (mut adapters, mut outputs) = (Vec::new(), 0..0);
-        for (rows, factors) in spec.weight.local_rows(place).zip(spec.adapters(lora)) {
+        for (rows, factors) in spec.weight.local_rows(rank).zip(spec.adapters(lora)) {
             outputs = outputs.end..outputs.end + rows.len();
             if let Some((factors, lora)) = factors.zip(lora) {
-                let [a, b] = factors.map(|factor| Param::new(factor, place));
+                let [a, b] = factors.map(|factor| Param::new(factor, rank));
                 let scale = lora.alpha / lora.rank as f64;
                 adapters.push(LowRank { outputs: outputs.clone(), scale, a, b });
             }
         }
-        let bias = spec.bias.map(|bias| Param::new(bias, place));
-        Self { weight: Param::new(spec.weight, place), bias, adapters }
+        let bias = spec.bias.map(|bias| Param::new(bias, rank));
+        Self { weight: Param::new(spec.weight, rank), bias, adapters }
     }
 
     pub(crate) fn params(&mut self) -> impl Iterator<Item = &mut Param> {

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use ferl_base::Result;
-use ferl_protocol::{ParamSpec, Place, Split};
+use ferl_protocol::{ParamSpec, Rank, Split};
 use tch::Tensor;
 
-use crate::peers::Peers;
+use crate::process_groups::ProcessGroups;
 
 /// The most values that are read or written at once.
 pub(crate) const PIECE: usize = 1 << 22;
@@ -15,7 +15,7 @@ pub(crate) const PIECE: usize = 1 << 22;
 #[derive(Clone)]
 pub(crate) struct Partition {
     pub spec: ParamSpec,
-    pub place: Place,
+    pub rank: Rank,
 }
 
 /// Some rows of a stored tensor.
@@ -51,13 +51,13 @@ impl Partition {
 
     /// The shape of this worker's tensor.
     pub fn shape(&self) -> Vec<i64> {
-        let rows = self.spec.local_rows(self.place).map(|rows| rows.len()).sum();
-        let columns = self.spec.columns.map(|_| self.spec.local_columns(self.place).len());
+        let rows = self.spec.local_rows(self.rank).map(|rows| rows.len()).sum();
+        let columns = self.spec.columns.map(|_| self.spec.local_columns(self.rank).len());
         [rows].into_iter().chain(columns).map(|n: usize| n as i64).collect()
     }
 
     pub fn numel(&self) -> usize {
-        self.spec.local_len(self.place)
+        self.spec.local_len(self.rank)
     }
 
     /// Fills the vector `into` with the values `span` of this worker's tensor, counted row by row.
@@ -68,9 +68,9 @@ impl Partition {
         into: &Tensor,
         read: impl Fn(Rows) -> Result<Tensor>,
     ) -> Result<()> {
-        let columns = self.spec.local_columns(self.place);
+        let columns = self.spec.local_columns(self.rank);
         let (width, mut part_start) = (columns.len(), 0);
-        for ((name, shape), rows) in self.stored().zip(self.spec.local_rows(self.place)) {
+        for ((name, shape), rows) in self.stored().zip(self.spec.local_rows(self.rank)) {
             let wanted = overlap(&span, &(part_start..part_start + rows.len() * width));
             for start in wanted.clone().step_by(PIECE) {
                 let (first, len) = (start - part_start, PIECE.min(wanted.end - start));
@@ -93,13 +93,13 @@ impl Partition {
     pub fn join<'a>(
         &'a self,
         own: &Tensor,
-        peers: &'a Peers,
+        process_groups: &'a ProcessGroups,
     ) -> impl Iterator<Item = Tensor> + use<'a> {
-        let rows = self.spec.local_rows(self.place).map(|rows| rows.len() as i64);
+        let rows = self.spec.local_rows(self.rank).map(|rows| rows.len() as i64);
         let parts = own.split_with_sizes(Vec::from_iter(rows), 0).into_iter().zip(&self.spec.parts);
         parts.map(|(part, &(_, rows))| match self.spec.split {
-            Split::Rows => peers.join(&part, 0, rows),
-            Split::Columns => peers.join(&part, 1, self.spec.columns.expect("a matrix")),
+            Split::Rows => process_groups.join(&part, 0, rows),
+            Split::Columns => process_groups.join(&part, 1, self.spec.columns.expect("a matrix")),
             Split::Replicated | Split::Summed => part,
         })
     }

@@ -5,7 +5,7 @@
 use std::path::Path;
 
 use ferl_base::Result;
-use ferl_protocol::{Digests, Group, Output};
+use ferl_protocol::{Axis, Digests, Output};
 use serde_json::json;
 use tch::{Kind, Tensor};
 
@@ -67,7 +67,7 @@ impl Params {
     }
 
     pub fn writes_files(&self) -> bool {
-        self.peers.place.rank == 0
+        self.process_groups.rank.global == 0
     }
 
     /// `entries` give each of this worker's `tensors` its partition, and its names a prefix and a suffix.
@@ -84,8 +84,8 @@ impl Params {
         let mut file = self.writes_files().then(|| TensorWriter::create(path, kind, stored));
         for ((partition, ..), own) in entries.iter().zip(tensors) {
             // The other replicas have done their part by making `own`.
-            if self.peers.is_first(Group::Data) {
-                for whole in partition.join(&own, &self.peers) {
+            if self.process_groups.is_first(Axis::Data) {
+                for whole in partition.join(&own, &self.process_groups) {
                     file.iter_mut().for_each(|file| file.write(&whole));
                 }
             }

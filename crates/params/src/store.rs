@@ -8,14 +8,14 @@ use tch::{Device, Kind};
 
 use crate::bucket::Bucket;
 use crate::param::{Module, Param};
-use crate::peers::Peers;
+use crate::process_groups::ProcessGroups;
 use crate::storage::Storage;
 
 /// One worker's partition of a model's parameters. It holds no memory until it is loaded.
 pub struct Params {
     pub folder: ModelFolder,
     pub output: Output,
-    pub peers: Peers,
+    pub process_groups: ProcessGroups,
     pub(crate) lora: Option<Lora>,
     /// Each bucket's modules, in the order of the spec.
     pub(crate) modules: Vec<Vec<Module>>,
@@ -43,14 +43,19 @@ impl Index<ModuleId> for Params {
 
 impl Params {
     /// The spec must [split over](ModelSpec::splits_over) the tensor-parallel group of `peers`.
-    pub fn new(folder: &ModelFolder, output: Output, lora: Option<&Lora>, peers: Peers) -> Self {
+    pub fn new(
+        folder: &ModelFolder,
+        output: Output,
+        lora: Option<&Lora>,
+        process_groups: ProcessGroups,
+    ) -> Self {
         let buckets = folder.spec.modules_with_head(output).into_iter();
-        let module = |spec| Module::new(spec, lora, peers.place);
+        let module = |spec| Module::new(spec, lora, process_groups.rank);
         Self {
             modules: buckets.map(|specs| specs.into_iter().map(module).collect()).collect(),
             folder: folder.clone(),
             output,
-            peers,
+            process_groups,
             lora: lora.cloned(),
             buckets: BTreeMap::new(),
             reduced_layers: 0,
@@ -80,7 +85,7 @@ impl Params {
 
     /// The head's outputs that this worker computes.
     pub fn local_outputs(&self) -> Range<usize> {
-        self.head().weight.spec().local_rows(self.peers.place).next().expect("one part")
+        self.head().weight.spec().local_rows(self.process_groups.rank).next().expect("one part")
     }
 
     /// What the optimiser updates. A frozen model has none.

@@ -24,7 +24,7 @@ pub use loading::{
     Device, Digest, Digests, Load, PassLimits, Precision, Role, SamplerLimits, Saved, WorkerSpec,
 };
 pub use memory::{Offload, Parking, PeakMemory, PhaseBytes};
-pub use mesh::{Group, Layout, Place};
+pub use mesh::{Axis, Mesh, Rank};
 pub use modules::{Lora, ModuleSpec, ParamKind, ParamSpec, Split};
 pub use objective::{ActorLoss, Aggregation, Loss, Objective, OldPolicy, PolicyTerm};
 pub use sampling::{

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::folder::ModelFolder;
 use crate::memory::{Offload, PhaseBytes};
-use crate::mesh::Place;
+use crate::mesh::Rank;
 use crate::modules::{Lora, ParamSpec};
 use crate::spec::Output;
 
@@ -65,7 +65,7 @@ impl Precision {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct WorkerSpec {
-    pub place: Place,
+    pub rank: Rank,
     pub device: Device,
     pub precision: Precision,
     pub threads: usize,
@@ -147,19 +147,19 @@ pub struct Load {
 
 impl Load {
     /// How many parameters the worker at `place` holds, and how many of them are trainable.
-    pub fn parameter_counts(&self, place: Place) -> (u64, u64) {
-        let all = self.count_by_bucket(place, |_| true).iter().sum();
-        (all, self.trainable_by_bucket(place).iter().sum())
+    pub fn parameter_counts(&self, rank: Rank) -> (u64, u64) {
+        let all = self.count_by_bucket(rank, |_| true).iter().sum();
+        (all, self.trainable_by_bucket(rank).iter().sum())
     }
 
-    pub fn trainable_by_bucket(&self, place: Place) -> Vec<u64> {
-        self.count_by_bucket(place, |param| param.is_trainable(self.lora.is_some()))
+    pub fn trainable_by_bucket(&self, rank: Rank) -> Vec<u64> {
+        self.count_by_bucket(rank, |param| param.is_trainable(self.lora.is_some()))
     }
 
-    fn count_by_bucket(&self, place: Place, counts: impl Fn(&ParamSpec) -> bool) -> Vec<u64> {
+    fn count_by_bucket(&self, rank: Rank, counts: impl Fn(&ParamSpec) -> bool) -> Vec<u64> {
         let buckets = self.folder.spec.modules_with_head(self.output).into_iter().map(|modules| {
             let params = modules.iter().flat_map(|module| module.params(self.lora.as_ref()));
-            params.filter(&counts).map(|param| param.local_len(place) as u64).sum()
+            params.filter(&counts).map(|param| param.local_len(rank) as u64).sum()
         });
         buckets.collect()
     }

@@ -8,28 +8,29 @@ use serde::{Deserialize, Serialize};
 ///
 /// A replica's ranks are consecutive, so it stays on one node if `tensor` divides a node's workers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Layout {
+pub struct Mesh {
     pub data: usize,
     pub tensor: usize,
 }
 
 /// One worker's rank in a mesh.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place {
-    pub layout: Layout,
-    pub rank: usize,
+pub struct Rank {
+    pub mesh: Mesh,
+    /// Among all workers, as torch.distributed counts them.
+    pub global: usize,
 }
 
 /// An axis of the mesh. A worker is in one process group along each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Group {
+pub enum Axis {
     /// The workers that hold the same part of the model, one from each replica.
     Data,
     /// The workers of one replica.
     Tensor,
 }
 
-impl Layout {
+impl Mesh {
     pub const SINGLE: Self = Self { data: 1, tensor: 1 };
 
     pub fn workers(self) -> usize {
@@ -37,40 +38,40 @@ impl Layout {
     }
 
     /// The number of workers in each process group along this axis.
-    pub fn size(self, group: Group) -> usize {
-        match group {
-            Group::Data => self.data,
-            Group::Tensor => self.tensor,
+    pub fn size(self, axis: Axis) -> usize {
+        match axis {
+            Axis::Data => self.data,
+            Axis::Tensor => self.tensor,
         }
     }
 
     /// The ranks of every process group along this axis, ascending.
-    pub fn groups(self, group: Group) -> Vec<Vec<usize>> {
+    pub fn groups(self, axis: Axis) -> Vec<Vec<usize>> {
         let Self { data, tensor } = self;
-        match group {
-            Group::Data => {
+        match axis {
+            Axis::Data => {
                 (0..tensor).map(|t| (0..data).map(|d| d * tensor + t).collect()).collect()
             }
-            Group::Tensor => (0..data).map(|d| (d * tensor..(d + 1) * tensor).collect()).collect(),
+            Axis::Tensor => (0..data).map(|d| (d * tensor..(d + 1) * tensor).collect()).collect(),
         }
     }
 }
 
-impl Place {
-    pub const ALONE: Self = Self { layout: Layout::SINGLE, rank: 0 };
+impl Rank {
+    pub const ALONE: Self = Self { mesh: Mesh::SINGLE, global: 0 };
 
     /// This worker's rank within its process group along this axis.
-    pub fn index(self, group: Group) -> usize {
-        match group {
-            Group::Data => self.rank / self.layout.tensor,
-            Group::Tensor => self.rank % self.layout.tensor,
+    pub fn index(self, axis: Axis) -> usize {
+        match axis {
+            Axis::Data => self.global / self.mesh.tensor,
+            Axis::Tensor => self.global % self.mesh.tensor,
         }
     }
 
     /// This worker's range of a dimension of `len` that tensor parallelism splits. The last
     /// worker's may be shorter.
     pub fn share(self, len: usize) -> Range<usize> {
-        let (most, index) = (len.div_ceil(self.layout.tensor), self.index(Group::Tensor));
+        let (most, index) = (len.div_ceil(self.mesh.tensor), self.index(Axis::Tensor));
         len.min(index * most)..len.min((index + 1) * most)
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::mesh::Place;
+use crate::mesh::Rank;
 
 /// How the tensor-parallel workers of a replica hold a parameter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,21 +62,21 @@ impl ParamSpec {
     }
 
     /// For each part, the rows that the worker at `place` holds.
-    pub fn local_rows(&self, place: Place) -> impl Iterator<Item = Range<usize>> {
+    pub fn local_rows(&self, rank: Rank) -> impl Iterator<Item = Range<usize>> {
         let is_split = self.split == Split::Rows;
-        self.parts.iter().map(move |&(_, rows)| if is_split { place.share(rows) } else { 0..rows })
+        self.parts.iter().map(move |&(_, rows)| if is_split { rank.share(rows) } else { 0..rows })
     }
 
     /// The columns that the worker at `place` holds. A vector has one.
-    pub fn local_columns(&self, place: Place) -> Range<usize> {
+    pub fn local_columns(&self, rank: Rank) -> Range<usize> {
         let columns = self.columns.unwrap_or(1);
-        if self.split == Split::Columns { place.share(columns) } else { 0..columns }
+        if self.split == Split::Columns { rank.share(columns) } else { 0..columns }
     }
 
     /// The number of values that the worker at `place` holds.
-    pub fn local_len(&self, place: Place) -> usize {
-        let rows: usize = self.local_rows(place).map(|rows| rows.len()).sum();
-        rows * self.local_columns(place).len()
+    pub fn local_len(&self, rank: Rank) -> usize {
+        let rows: usize = self.local_rows(rank).map(|rows| rows.len()).sum();
+        rows * self.local_columns(rank).len()
     }
 }
 

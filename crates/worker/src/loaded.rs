@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use ferl_base::{Error, Purpose, Result, Stream};
 use ferl_kernels::cuda::Gpu;
 use ferl_model::{Adapter, Families, Model};
-use ferl_params::{Params, Peers, Placement};
+use ferl_params::{Params, Placement, ProcessGroups};
 use ferl_protocol::{
-    Load, ModelFolder, Offload, Output, Parking, PassLimits, Place, Precision, Role, Saved, Score,
+    Load, ModelFolder, Offload, Output, Parking, PassLimits, Precision, Rank, Role, Saved, Score,
     Scores, Update, Updated,
 };
 use tch::{Device, Kind};
@@ -35,7 +35,7 @@ impl LoadedModel {
     pub fn load(
         mut load: Load,
         families: Families,
-        peers: Peers,
+        process_groups: ProcessGroups,
         placement: Placement,
         shared: Option<&mut Model>,
     ) -> Result<Self> {
@@ -44,7 +44,7 @@ impl LoadedModel {
             Some(weights) => load.folder.path = weights,
             None => {}
         }
-        let params = Params::new(&load.folder, load.output, load.lora.as_ref(), peers);
+        let params = Params::new(&load.folder, load.output, load.lora.as_ref(), process_groups);
         let mut model = Model { params, backbone: families.backbone(&load.folder)? };
         if let Some(shared) = shared {
             model.params.share_frozen(&mut shared.params);
@@ -127,7 +127,7 @@ pub fn export(
     to: &Path,
 ) -> Result<()> {
     let lora = adapter.map(|adapter| &adapter.lora);
-    let mut params = Params::new(folder, output, lora, Peers::unconnected(Place::ALONE));
+    let mut params = Params::new(folder, output, lora, ProcessGroups::unconnected(Rank::ALONE));
     let adapter = adapter.map(|adapter| adapter.path.as_path());
     params.check_files(adapter)?;
     let kind = machine::kind(precision);

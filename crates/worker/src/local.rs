@@ -5,9 +5,9 @@ use std::rc::Rc;
 use ferl_base::{Error, Result, is_out_of_memory, panic_text, trace};
 use ferl_kernels::cuda::Gpu;
 use ferl_model::Families;
-use ferl_params::{CollectiveFailed, Collectives, Peers, Placement};
+use ferl_params::{CollectiveFailed, Collectives, Placement, ProcessGroups};
 use ferl_protocol::{
-    Failure, Group, Load, Reply, Request, Role, Score, Scores, Update, Updated, Worker, WorkerSpec,
+    Axis, Failure, Load, Reply, Request, Role, Score, Scores, Update, Updated, Worker, WorkerSpec,
 };
 
 use crate::loaded::LoadedModel;
@@ -19,7 +19,7 @@ use crate::sampler::{Padding, Sampler};
 
 /// A worker that computes on the calling thread.
 pub struct LocalWorker {
-    peers: Peers,
+    process_groups: ProcessGroups,
     placement: Placement,
     families: Families,
     models: Models,
@@ -51,12 +51,12 @@ impl Models {
 impl LocalWorker {
     /// A worker that runs alone, with no collectives.
     pub fn new(spec: &WorkerSpec) -> Self {
-        Self::among(Peers::unconnected(spec.place), spec)
+        Self::among(ProcessGroups::unconnected(spec.rank), spec)
     }
 
     /// One of several, which must all be sent the requests that a worker group sends.
     pub fn with_collectives(spec: &WorkerSpec, collectives: Box<dyn Collectives>) -> Self {
-        Self::among(Peers::new(spec.place, machine::device(spec.device), collectives), spec)
+        Self::among(ProcessGroups::new(spec.rank, machine::device(spec.device), collectives), spec)
     }
 
     /// Builds backbones from these families in place of the native ones.
@@ -64,12 +64,12 @@ impl LocalWorker {
         Self { families, ..self }
     }
 
-    fn among(peers: Peers, spec: &WorkerSpec) -> Self {
+    fn among(process_groups: ProcessGroups, spec: &WorkerSpec) -> Self {
         machine::prepare_process(spec.threads);
         let gpu = Gpu::open(machine::device(spec.device));
         let planned = spec.predicted.unwrap_or_default();
         Self {
-            peers,
+            process_groups,
             placement: Placement {
                 device: machine::device(spec.device),
                 kind: machine::kind(spec.precision),
@@ -139,7 +139,7 @@ impl LocalWorker {
                 Reply::TakePeakMemory(self.phases.as_mut().map(Phases::take_peaks))
             }
             Request::Profile { folder } => {
-                Reply::Profile(self.meter.profile(&folder, self.peers.place.rank)?)
+                Reply::Profile(self.meter.profile(&folder, self.process_groups.rank.global)?)
             }
         })
     }
@@ -183,7 +183,7 @@ impl LocalWorker {
         let loaded = LoadedModel::load(
             load,
             self.families,
-            self.peers.clone(),
+            self.process_groups.clone(),
             self.placement,
             shared.map(|loaded| &mut loaded.model),
         )?;
@@ -242,7 +242,7 @@ impl LocalWorker {
         } else {
             Error::internal(subject, text)
         };
-        if self.peers.size(Group::Tensor) > 1 {
+        if self.process_groups.size(Axis::Tensor) > 1 {
             self.out_of_sync = Some(error.clone());
             return Err(Failure::OutOfSync(error));
         }

@@ -38,6 +38,6 @@ impl Logits {
 
     /// The f32 logits [T, V] of the whole vocabulary, gathered from all workers of the replica.
     pub fn whole(&mut self, model: &Model, hidden: &Tensor) -> Tensor {
-        model.peers().join(&self.of(model, hidden), 1, model.output_width()).contiguous()
+        model.process_groups().join(&self.of(model, hidden), 1, model.output_width()).contiguous()
     }
 }

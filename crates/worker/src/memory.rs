@@ -4,7 +4,7 @@ use ferl_kernels::BLOCK_TOKENS;
 use ferl_kernels::cuda::Gpu;
 use ferl_model::Model;
 use ferl_protocol::{
-    BucketSpec, Layout, Load, ModelSpec, Place, Precision, SamplerLimits, Split, Width,
+    BucketSpec, Load, Mesh, ModelSpec, Precision, Rank, SamplerLimits, Split, Width,
 };
 use tch::Kind;
 
@@ -14,7 +14,7 @@ use crate::logits::Logits;
 #[derive(Clone, Copy)]
 pub struct Footprint {
     pub precision: Precision,
-    pub layout: Layout,
+    pub mesh: Mesh,
     pub is_gpu: bool,
 }
 
@@ -69,23 +69,22 @@ impl Footprint {
         let (kind, device) = model.options();
         let precision = if kind == Kind::Float { Precision::Float32 } else { Precision::Bfloat16 };
         let is_gpu = device.is_cuda() || Gpu::current(device).is_some();
-        Self { precision, layout: model.peers().place.layout, is_gpu }
+        Self { precision, mesh: model.process_groups().rank.mesh, is_gpu }
     }
 
     /// All the sizes that the memory planner reads of a model.
     pub fn sizes(self, load: &Load) -> ModelSizes {
-        let (spec, place) = (&load.folder.spec, Place { layout: self.layout, rank: 0 });
-        let (all, trainable) = load.parameter_counts(place);
+        let (spec, rank) = (&load.folder.spec, Rank { mesh: self.mesh, global: 0 });
+        let (all, trainable) = load.parameter_counts(rank);
         let own = match (load.shares_with, &load.lora) {
             (None, _) => all,
             (Some(_), Some(_)) => trainable,
             (Some(_), None) => 0,
         };
-        let buckets = if load.trained { load.trainable_by_bucket(place) } else { Vec::new() };
-        let f32_shard = |weights: u64| 4 * weights.div_ceil(self.layout.data as u64);
+        let buckets = if load.trained { load.trainable_by_bucket(rank) } else { Vec::new() };
+        let f32_shard = |weights: u64| 4 * weights.div_ceil(self.mesh.data as u64);
         let trained: u64 = buckets.iter().sum();
-        let query_width =
-            spec.attention.query_heads / self.layout.tensor * spec.attention.head_width;
+        let query_width = spec.attention.query_heads / self.mesh.tensor * spec.attention.head_width;
         ModelSizes {
             weights: own * self.precision.bytes(),
             masters: if self.precision == Precision::Float32 { 0 } else { f32_shard(trained) },
@@ -120,7 +119,7 @@ impl Footprint {
     /// and a buffer for receiving the largest.
     fn in_transit(self, buckets: &[u64]) -> u64 {
         match *buckets {
-            [embedding, block, .., head] if self.layout.data > 1 => {
+            [embedding, block, .., head] if self.mesh.data > 1 => {
                 4 * (embedding + head + 2 * block + embedding.max(block).max(head))
             }
             _ => 0,
@@ -132,7 +131,7 @@ impl Footprint {
     fn all_reduced_per_token(self, spec: &ModelSpec) -> u64 {
         let row_parallel = spec.weights().filter(|weight| weight.split == Split::Columns);
         let values: usize = row_parallel.map(|weight| weight.parts[0].1).sum();
-        let workers = self.layout.tensor;
+        let workers = self.mesh.tensor;
         (2 * values * (workers - 1) / workers) as u64 * self.precision.bytes()
     }
 
@@ -157,21 +156,21 @@ impl Footprint {
     fn values(self, activations: &[Width]) -> usize {
         let local = |width: &Width| match *width {
             Width::Replicated(values) => values,
-            Width::Partitioned(values) => values.div_ceil(self.layout.tensor),
+            Width::Partitioned(values) => values.div_ceil(self.mesh.tensor),
         };
         activations.iter().map(local).sum()
     }
 
     /// One chunk of this worker's logits, and the `sampled` rows that a replica gathers and joins.
     pub fn logits(self, spec: &ModelSpec, sampled: usize) -> u64 {
-        let (vocabulary, workers) = (spec.vocabulary, self.layout.tensor);
+        let (vocabulary, workers) = (spec.vocabulary, self.mesh.tensor);
         let rows = Logits::rows_on(self.is_gpu, vocabulary);
         let gathered = if workers > 1 { 2 * rows.min(sampled) * vocabulary } else { 0 };
         4 * (rows * vocabulary.div_ceil(workers) + gathered) as u64
     }
 
     pub fn kv_block(self, spec: &ModelSpec) -> u64 {
-        let width = spec.attention.kv_heads / self.layout.tensor * spec.attention.head_width;
+        let width = spec.attention.kv_heads / self.mesh.tensor * spec.attention.head_width;
         (2 * spec.layers() * width * BLOCK_TOKENS) as u64 * self.precision.bytes()
     }
 }

@@ -8,8 +8,8 @@ use ferl_base::{Error, Purpose, Result, Stream};
 use ferl_kernels::cuda::Gpu;
 use ferl_kernels::{BLOCK_TOKENS, Heads, KvBlocks, PagedPass, Span};
 use ferl_model::{Families, Model};
-use ferl_params::{Params, Peers, Placement};
-use ferl_protocol::{Generate, Output, Place, Report, SamplerLimits, SamplingParams};
+use ferl_params::{Params, Placement, ProcessGroups};
+use ferl_protocol::{Generate, Output, Rank, Report, SamplerLimits, SamplingParams};
 use tch::{Device, Kind, Tensor};
 
 use crate::logits::Logits;
@@ -37,7 +37,8 @@ pub fn decode_pass(
     passes: usize,
 ) -> Result<f64> {
     let folder = Families::NATIVE.open(folder, &Default::default())?;
-    let params = Params::new(&folder, Output::Tokens, None, Peers::unconnected(Place::ALONE));
+    let params =
+        Params::new(&folder, Output::Tokens, None, ProcessGroups::unconnected(Rank::ALONE));
     let mut model = Model { params, backbone: Families::NATIVE.backbone(&folder)? };
     gpu.verify(Kind::BFloat16, model.heads())?;
     model.params.randomise(Placement { device, kind: Kind::BFloat16 });

@@ -35,11 +35,11 @@ pub struct WorkerGroup {
 impl WorkerGroup {
     /// `spec` is that of any of the workers.
     pub fn new(spec: &WorkerSpec, transport: Box<dyn Transport>) -> Self {
-        let layout = spec.place.layout;
+        let mesh = spec.rank.mesh;
         Self {
-            replicas: Replicas::new(layout, transport),
+            replicas: Replicas::new(mesh, transport),
             dispatcher: Dispatcher::new(
-                layout.data,
+                mesh.data,
                 spec.sampler.max_sequences,
                 spec.sampler.kv_blocks,
             ),

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use ferl_base::{Error, Result};
-use ferl_protocol::{Answer, Layout, Reply, Request, Transport};
+use ferl_protocol::{Answer, Mesh, Reply, Request, Transport};
 
 /// How often the transport is polled. The deadlines are the transport's own.
 const WAIT: Duration = Duration::from_millis(50);
@@ -11,7 +11,7 @@ const WAIT: Duration = Duration::from_millis(50);
 const GRACE: Duration = Duration::from_secs(60);
 
 pub struct Replicas {
-    layout: Layout,
+    mesh: Mesh,
     transport: Box<dyn Transport>,
     /// The number of requests that each rank has yet to answer.
     unanswered: Vec<usize>,
@@ -22,12 +22,12 @@ pub struct Replicas {
 }
 
 impl Replicas {
-    pub fn new(layout: Layout, transport: Box<dyn Transport>) -> Self {
-        Self { layout, transport, unanswered: vec![0; layout.workers()], failure: None, loss: None }
+    pub fn new(mesh: Mesh, transport: Box<dyn Transport>) -> Self {
+        Self { mesh, transport, unanswered: vec![0; mesh.workers()], failure: None, loss: None }
     }
 
     pub fn count(&self) -> usize {
-        self.layout.data
+        self.mesh.data
     }
 
     pub fn is_busy(&self) -> bool {
@@ -35,7 +35,7 @@ impl Replicas {
     }
 
     pub fn send(&mut self, replica: usize, request: &Request) -> Result<()> {
-        let ranks = replica * self.layout.tensor..(replica + 1) * self.layout.tensor;
+        let ranks = replica * self.mesh.tensor..(replica + 1) * self.mesh.tensor;
         self.unanswered[ranks.clone()].iter_mut().for_each(|count| *count += 1);
         self.transport.send(ranks, request)
     }
@@ -47,8 +47,8 @@ impl Replicas {
             && let Some(Answer { rank, reply }) = self.next_answer(wait)?
         {
             let reply = reply.inspect_err(|error| self.failure = Some(error.clone()))?;
-            if rank.is_multiple_of(self.layout.tensor) {
-                return Ok(Some((rank / self.layout.tensor, reply)));
+            if rank.is_multiple_of(self.mesh.tensor) {
+                return Ok(Some((rank / self.mesh.tensor, reply)));
             }
         }
         Ok(None)

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use ferl_base::{Error, IoContext, Problems, Result};
 use ferl_config::RewardSettings;
 use ferl_plugins::Launcher;
-use ferl_protocol::{Answer, Failure, Place, Request, Transport, WorkerSpec};
+use ferl_protocol::{Answer, Failure, Rank, Request, Transport, WorkerSpec};
 
 use super::fault::Fault;
 use super::monitor::Monitor;
@@ -157,7 +157,7 @@ impl RayWorkers {
         };
         let join = |rank| ToWorker::Join {
             store: store.clone(),
-            spec: Box::new(WorkerSpec { place: Place { rank, ..spec.place }, ..spec.clone() }),
+            spec: Box::new(WorkerSpec { rank: Rank { global: rank, ..spec.rank }, ..spec.clone() }),
         };
         self.ask(&self.ranks, join, waiting)?;
         Ok(Box::new(SharedMonitor(self.monitor.0.clone())))

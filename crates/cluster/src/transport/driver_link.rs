@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use ferl_base::Result;
-use ferl_protocol::Group;
+use ferl_protocol::Axis;
 use ferl_worker::{Collectives, Pending, machine};
 use tch::Tensor;
 
@@ -148,15 +148,15 @@ impl TrackedCollectives {
 }
 
 impl Collectives for TrackedCollectives {
-    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
-        self.track(self.inner.all_reduce(group, values))
+    fn all_reduce(&self, axis: Axis, values: &Tensor) -> Result<Pending> {
+        self.track(self.inner.all_reduce(axis, values))
     }
 
-    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
-        self.track(self.inner.all_gather(group, all, own))
+    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending> {
+        self.track(self.inner.all_gather(axis, all, own))
     }
 
-    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending> {
-        self.track(self.inner.reduce_scatter(group, own, all))
+    fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending> {
+        self.track(self.inner.reduce_scatter(axis, own, all))
     }
 }

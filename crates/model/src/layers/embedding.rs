@@ -1,5 +1,5 @@
 use ferl_params::Params;
-use ferl_protocol::{Group, ModelSpec, ModuleId, ParamSpec, Split};
+use ferl_protocol::{Axis, ModelSpec, ModuleId, ParamSpec, Split};
 use tch::{Kind, Tensor};
 
 /// A table [rows, D], whose rows the tensor-parallel workers divide.
@@ -17,7 +17,7 @@ impl Embedding {
 
     /// A local row for each id, and a mask [T, 1] of the ids whose rows another worker has.
     fn locate(&self, params: &Params, ids: &Tensor) -> (Tensor, Option<Tensor>) {
-        let local = params.peers.place.share(self.rows);
+        let local = params.process_groups.rank.share(self.rows);
         if local.len() == self.rows {
             return (ids.shallow_clone(), None);
         }
@@ -30,7 +30,7 @@ impl Embedding {
     pub fn forward(&self, params: &Params, ids: &Tensor) -> Tensor {
         let (rows, is_foreign) = self.locate(params, ids);
         let x = without(params[self.id].weight.value.index_select(0, &rows), is_foreign);
-        params.peers.all_reduce(Group::Tensor, &x);
+        params.process_groups.all_reduce(Axis::Tensor, &x);
         x
     }
 

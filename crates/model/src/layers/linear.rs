@@ -1,6 +1,6 @@
 use ferl_kernels::{add_matmul, matmul, project, project_scaled, project_with_bias};
 use ferl_params::{LowRank, Module, Params};
-use ferl_protocol::{Group, ModelSpec, ModuleId, ModuleSpec, ParamKind, ParamSpec, Split};
+use ferl_protocol::{Axis, ModelSpec, ModuleId, ModuleSpec, ParamKind, ParamSpec, Split};
 use tch::Tensor;
 
 /// A linear layer, with any LoRA adapters that the parameter store holds for it. A column-parallel
@@ -44,7 +44,7 @@ impl Linear {
     pub fn forward(&self, params: &Params, x: &Tensor) -> Tensor {
         let Module { weight, bias, adapters } = &params[self.id];
         // The all-reduce must count the bias once.
-        let adds_bias = !self.is_row_parallel || params.peers.is_first(Group::Tensor);
+        let adds_bias = !self.is_row_parallel || params.process_groups.is_first(Axis::Tensor);
         let y = match bias.as_ref().filter(|_| adds_bias) {
             Some(bias) => project_with_bias(x, &weight.value, &bias.value),
             None => project(x, &weight.value),
@@ -53,7 +53,7 @@ impl Linear {
             add_matmul(&mut columns(adapter, &y), &low_rank(adapter, x), &adapter.b.value.tr());
         }
         if self.is_row_parallel {
-            params.peers.all_reduce(Group::Tensor, &y);
+            params.process_groups.all_reduce(Axis::Tensor, &y);
         }
         y
     }
@@ -73,7 +73,7 @@ impl Linear {
             add_matmul(&mut d_x, &d_low_rank, &adapter.a.value);
         }
         if !self.is_row_parallel {
-            params.peers.all_reduce(Group::Tensor, &d_x);
+            params.process_groups.all_reduce(Axis::Tensor, &d_x);
         }
         d_x
     }

@@ -3,7 +3,7 @@
 use ferl_base::{Bytes, Error, Result, count};
 use ferl_cluster::{Gpu, Machine, Shape};
 use ferl_config::Dtype;
-use ferl_protocol::{Device, Layout, Precision};
+use ferl_protocol::{Device, Mesh, Precision};
 use ferl_worker::machine;
 
 use crate::{Host, Summary};
@@ -37,7 +37,7 @@ pub(crate) struct Hardware {
     /// The GPUs of a node, those of other jobs included.
     pub node_gpus: usize,
     pub shape: Shape,
-    pub layout: Layout,
+    pub mesh: Mesh,
     /// Whether the plan keeps the user's tensor split, and parks nothing for speed alone.
     pub sizes_as_given: bool,
 }
@@ -61,7 +61,7 @@ impl Hardware {
         let device = choose_device(ferl_config::Device::Auto)?;
         let shape = Shape { nodes: 1, workers_per_node: 1, on_gpus: device != Device::Cpu };
         let machine = this_machine(device, shape, host)?;
-        let hardware = Self::new(hints, &machine, device, shape, Layout::SINGLE);
+        let hardware = Self::new(hints, &machine, device, shape, Mesh::SINGLE);
         hardware.describe(hints, &machine, summary);
         Ok(hardware)
     }
@@ -72,7 +72,7 @@ impl Hardware {
         machine: &Machine,
         device: Device,
         shape: Shape,
-        layout: Layout,
+        mesh: Mesh,
     ) -> Self {
         let (dtype, is_gpu) = (hints.dtype_on(device), machine.gpu.is_some());
         // OpenMP's threads spin, so no worker gets more than its share of the cores.
@@ -89,7 +89,7 @@ impl Hardware {
             host_memory: machine.memory,
             node_gpus: machine.gpu_count.max(shape.workers_per_node),
             shape,
-            layout,
+            mesh,
             sizes_as_given: hints.sizes_as_given || !is_gpu,
         }
     }

@@ -10,9 +10,9 @@ use ferl_config::{Command, ModelSettings, Modules, Resolved};
 use ferl_data::Tokenizer;
 use ferl_model::{Adapter, Families, lora_targets};
 use ferl_params::peft::Base;
-use ferl_params::{Params, Peers};
+use ferl_params::{Params, ProcessGroups};
 use ferl_protocol::{
-    Load, Lora, Offload, Output, Parking, PassLimits, Place, Role, Worker, WorkerSpec,
+    Load, Lora, Offload, Output, Parking, PassLimits, Rank, Role, Worker, WorkerSpec,
 };
 use ferl_runs::Checkpoint;
 use ferl_worker::{LocalWorker, weights_folder};
@@ -306,7 +306,7 @@ impl Models {
 
     pub fn describe(&self, summary: &mut Summary) {
         for Planned { load, notes, .. } in &self.planned {
-            let (all, trainable) = load.parameter_counts(Place::ALONE);
+            let (all, trainable) = load.parameter_counts(Rank::ALONE);
             let mut line = format!(
                 "{} ({}, {} weights)",
                 load.base_model,
@@ -336,15 +336,15 @@ impl Models {
         let loads =
             self.planned.iter().map(|planned| &planned.load).filter(|load| load.role == role);
         let bytes = |load: &Load| {
-            let (_, saved) = load.parameter_counts(Place::ALONE);
+            let (_, saved) = load.parameter_counts(Rank::ALONE);
             saved * if load.trained { 12 } else { 4 }
         };
         loads.map(bytes).sum()
     }
 
     fn check_files(load: &Load) -> Result<()> {
-        let peers = Peers::unconnected(Place::ALONE);
-        Params::new(&load.folder, load.output, load.lora.as_ref(), peers)
+        let process_groups = ProcessGroups::unconnected(Rank::ALONE);
+        Params::new(&load.folder, load.output, load.lora.as_ref(), process_groups)
             .check_files(load.adapter.as_deref())
     }
 

@@ -3,12 +3,12 @@
 use ferl_base::{Bytes, Error, Problems, Result, count};
 use ferl_cluster::{Gpu, Machine, Shape};
 use ferl_config::{Deadlines, RayInitSettings, Settings, SftSettings};
-use ferl_protocol::{Device, Layout, WorkerSpec};
+use ferl_protocol::{Device, Mesh, WorkerSpec};
 use ferl_worker::machine;
 
 use super::hardware::{choose_device, this_machine};
-use super::memory::predict_layouts;
-use super::sizes::{Sizes, layouts};
+use super::memory::predict_meshes;
+use super::sizes::{Sizes, meshes};
 use super::split::Splits;
 use super::{Hardware, HardwareHints, Models, Workload, fit};
 use crate::{Host, Summary};
@@ -197,25 +197,25 @@ impl Placer<'_> {
         let WorkerSettings { sizes, hints, .. } = self.settings;
         let planned = &self.models.planned;
         let splits_over = |n| planned.iter().all(|it| it.load.folder.spec.splits_over(n));
-        let layouts = layouts(shape, splits_over);
-        let mut hardware = Hardware::new(hints, machine, device, shape, sizes.nearest(&layouts));
-        let splits = (!hardware.sizes_as_given && layouts.len() > 1)
-            .then(|| predict_layouts(&hardware, layouts, self.models, self.workload).map(Splits))
+        let meshes = meshes(shape, splits_over);
+        let mut hardware = Hardware::new(hints, machine, device, shape, sizes.nearest(&meshes));
+        let splits = (!hardware.sizes_as_given && meshes.len() > 1)
+            .then(|| predict_meshes(&hardware, meshes, self.models, self.workload).map(Splits))
             .transpose()?;
-        hardware.layout = splits.as_ref().map_or(hardware.layout, Splits::best);
+        hardware.mesh = splits.as_ref().map_or(hardware.mesh, Splits::best);
 
         self.describe_workers(&hardware, site, summary);
         hardware.describe(hints, machine, summary);
         match splits {
             Some(splits) => splits.describe(sizes, summary),
-            None => sizes.describe_lowered_split(shape, hardware.layout, summary),
+            None => sizes.describe_lowered_split(shape, hardware.mesh, summary),
         }
         sizes.describe_adapted(shape, summary);
         fit(&hardware, self.models, self.workload, summary)
     }
 
     fn describe_workers(&self, hardware: &Hardware, site: &str, summary: &mut Summary) {
-        let Hardware { shape, layout: Layout { data, tensor }, .. } = *hardware;
+        let Hardware { shape, mesh: Mesh { data, tensor }, .. } = *hardware;
         if shape.workers() > 1 || matches!(self.placement, Placement::Joined(_)) {
             let (workers, nodes) = (count(shape.workers(), "worker"), count(shape.nodes, "node"));
             let split = format!("{data} data-parallel x {tensor} tensor-parallel");

@@ -3,7 +3,7 @@
 use ferl_base::count;
 use ferl_cluster::{Node, Shape};
 use ferl_config::Device;
-use ferl_protocol::Layout;
+use ferl_protocol::Mesh;
 
 use crate::Summary;
 
@@ -59,9 +59,9 @@ impl Sizes {
     }
 
     /// Of `layouts`, that with the largest split up to the one asked for.
-    pub fn nearest(&self, layouts: &[Layout]) -> Layout {
+    pub fn nearest(&self, meshes: &[Mesh]) -> Mesh {
         let asked = self.tensor.unwrap_or(1);
-        *layouts.iter().rfind(|layout| layout.tensor <= asked).unwrap_or(&layouts[0])
+        *meshes.iter().rfind(|mesh| mesh.tensor <= asked).unwrap_or(&meshes[0])
     }
 
     pub fn describe_adapted(&self, shape: Shape, summary: &mut Summary) {
@@ -82,12 +82,12 @@ impl Sizes {
         adapt("trainer.n_workers_per_node", self.workers_per_node, shape.workers_per_node, each);
     }
 
-    pub fn describe_lowered_split(&self, shape: Shape, layout: Layout, summary: &mut Summary) {
-        if let Some(asked) = self.tensor.filter(|&asked| asked > layout.tensor) {
+    pub fn describe_lowered_split(&self, shape: Shape, mesh: Mesh, summary: &mut Summary) {
+        if let Some(asked) = self.tensor.filter(|&asked| asked > mesh.tensor) {
             let (key, workers) = (self.tensor_key, count(shape.workers_per_node, "worker"));
             let line = format!(
                 "{key}={asked}: it is {}, since it must divide the key-value heads and the {workers} of a node",
-                layout.tensor,
+                mesh.tensor,
             );
             summary.add("adapted", line);
         }
@@ -95,10 +95,10 @@ impl Sizes {
 }
 
 /// The layouts whose split stays on a node and suits the models, from no split upwards.
-pub(super) fn layouts(shape: Shape, splits_over: impl Fn(usize) -> bool) -> Vec<Layout> {
+pub(super) fn meshes(shape: Shape, splits_over: impl Fn(usize) -> bool) -> Vec<Mesh> {
     let suits = |&size: &usize| shape.workers_per_node.is_multiple_of(size) && splits_over(size);
     let splits = [1].into_iter().chain((2..=shape.workers_per_node.min(MOST_SPLIT)).filter(suits));
-    splits.map(|tensor| Layout { data: shape.workers() / tensor, tensor }).collect()
+    splits.map(|tensor| Mesh { data: shape.workers() / tensor, tensor }).collect()
 }
 
 #[cfg(test)]
@@ -142,8 +142,8 @@ mod tests {
         let split = |asked, workers_per_node, heads: usize| {
             let shape = Shape { nodes: 2, workers_per_node, on_gpus: true };
             let sizes = Sizes { tensor: Some(asked), ..Sizes::default() };
-            let Layout { data, tensor } =
-                sizes.nearest(&layouts(shape, |size| heads.is_multiple_of(size)));
+            let Mesh { data, tensor } =
+                sizes.nearest(&meshes(shape, |size| heads.is_multiple_of(size)));
             (data, tensor)
         };
         assert_eq!(split(4, 8, 8), (4, 4));

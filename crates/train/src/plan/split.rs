@@ -1,6 +1,6 @@
 //! Chooses the tensor split on GPUs, by the predicted time of a step.
 
-use ferl_protocol::Layout;
+use ferl_protocol::Mesh;
 
 use super::memory::Prediction;
 use super::sizes::Sizes;
@@ -11,11 +11,11 @@ use crate::Summary;
 const LEAST_GAIN_PERCENT: u64 = 10;
 
 /// The predictions for every layout that the models and a node allow, the smallest split first.
-pub(super) struct Splits(pub Vec<(Layout, Prediction)>);
+pub(super) struct Splits(pub Vec<(Mesh, Prediction)>);
 
 impl Splits {
     /// The smallest split that fits and is nearly the fastest, or else the nearest miss.
-    pub fn best(&self) -> Layout {
+    pub fn best(&self) -> Mesh {
         let best = self.0.iter().map(|&(_, prediction)| prediction).min();
         let bound = best.expect("a split of 1 is always allowed").slower_by(LEAST_GAIN_PERCENT);
         self.0.iter().find(|(_, prediction)| *prediction <= bound).expect("the best is in bound").0
@@ -23,7 +23,7 @@ impl Splits {
 
     pub fn describe(&self, sizes: &Sizes, summary: &mut Summary) {
         let chosen = self.best().tensor;
-        let times = self.0.iter().map(|(layout, time)| format!("{time} at {}", layout.tensor));
+        let times = self.0.iter().map(|(mesh, time)| format!("{time} at {}", mesh.tensor));
         let times = Vec::from_iter(times).join(", ");
         let rule = format!("the smallest within {LEAST_GAIN_PERCENT}% of the best");
         let line = format!("a tensor split of {chosen}, chosen by predicted step time as {rule}");

@@ -6,7 +6,7 @@ use std::panic::resume_unwind;
 use ferl_base::count;
 use ferl_kernels::cuda::Gpu;
 use ferl_model::Model;
-use ferl_protocol::{Group, PassLimits, Sequence};
+use ferl_protocol::{Axis, PassLimits, Sequence};
 
 use super::pack::{Pack, groups, packs, rows_of_group};
 use crate::free_memory;
@@ -72,7 +72,7 @@ impl OutOfMemory {
             format!("a pass of {} in {}", count(tokens, "token"), count(sequences, "sequence"));
         // With tensor parallelism the other workers wait inside this pass, in a collective that
         // cannot be cancelled.
-        let is_alone = model.peers().size(Group::Tensor) == 1;
+        let is_alone = model.process_groups().size(Axis::Tensor) == 1;
         let change = if is_alone && sequences > 1 {
             limits.max_tokens = tokens / 2;
             format!("at most {}", count(limits.max_tokens, "token"))
@@ -92,7 +92,7 @@ impl OutOfMemory {
 #[cfg(test)]
 mod tests {
     use ferl_model::Families;
-    use ferl_protocol::{Layout, Precision};
+    use ferl_protocol::{Mesh, Precision};
     use serde_json::json;
 
     use super::*;
@@ -107,7 +107,7 @@ mod tests {
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         let spec = Families::NATIVE.open(folder.path(), &Default::default()).unwrap().spec;
         let footprint =
-            Footprint { precision: Precision::Float32, layout: Layout::SINGLE, is_gpu: false };
+            Footprint { precision: Precision::Float32, mesh: Mesh::SINGLE, is_gpu: false };
         let bytes = 10_000 * footprint.training_per_token(&spec, false);
         let passes = |prompt: usize, response: usize, recompute| {
             let sample = |n| Sequence::new(vec![0; prompt].into(), vec![n; response].into());

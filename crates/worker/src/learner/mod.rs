@@ -12,7 +12,7 @@ use ferl_algo::{empty_tally, evaluate};
 use ferl_base::Result;
 use ferl_kernels::{PackedPass, Qkv, TokenGradient};
 use ferl_model::{Mixer, Model};
-use ferl_protocol::{Group, PassLimits, Score, Scores, Sequence, Tally, TokenData, Update};
+use ferl_protocol::{Axis, PassLimits, Score, Scores, Sequence, Tally, TokenData, Update};
 use tch::Tensor;
 
 use self::head::{HeadPass, rows_of};
@@ -163,7 +163,7 @@ enum Next {
 /// The next move of all replicas. They have different numbers of micro-batches, so they agree
 /// before each.
 fn agree(model: &Model, own: Next) -> Next {
-    let needs = model.peers().exchange(Group::Data, &[f64::from(own as u8)]);
+    let needs = model.process_groups().exchange(Axis::Data, &[f64::from(own as u8)]);
     [Next::Finish, Next::Pass, Next::Restart][needs.into_iter().fold(0.0, f64::max) as usize]
 }
 

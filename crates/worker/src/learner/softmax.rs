@@ -6,7 +6,7 @@
 
 use ferl_kernels::{TokenGradient, TokenStats, logits_to_gradient, token_stats};
 use ferl_model::Model;
-use ferl_protocol::{Group, Scores};
+use ferl_protocol::{Axis, Scores};
 use tch::{Kind, Tensor};
 
 /// The softmax of one chunk of logits.
@@ -53,7 +53,7 @@ impl Softmax {
             [log_total, log_prob, stats.entropy.into(), stats.collision.into(), has_token]
         });
         let shares: Vec<Share> = shares.collect();
-        let all = model.peers().exchange(Group::Tensor, shares.as_flattened());
+        let all = model.process_groups().exchange(Axis::Tensor, shares.as_flattened());
         let of_row = |row: usize| all.as_chunks().0[row..].iter().step_by(tokens.len()).copied();
         let whole = shares.iter().enumerate().map(|(row, own)| Row::new(own, of_row(row)));
         Self { temperature, columns, own, whole: Some(whole.collect()) }

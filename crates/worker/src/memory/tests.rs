@@ -38,15 +38,15 @@ fn actor(size: &str) -> Load {
 
 #[test]
 fn the_weights_take_four_bytes_for_each_published_parameter() {
-    let layout = Layout { data: 1, tensor: 1 };
-    let footprint = Footprint { precision: Precision::Float32, layout, is_gpu: false };
+    let mesh = Mesh { data: 1, tensor: 1 };
+    let footprint = Footprint { precision: Precision::Float32, mesh, is_gpu: false };
     assert_eq!(footprint.sizes(&actor("0.5B")).weights, 4 * 494_032_768);
 }
 
 #[test]
 fn the_manuals_table_is_what_the_plan_calculates() {
     let manual = include_str!("../../../../docs/parallelism.md");
-    let layouts = [
+    let meshes = [
         ("0.5B", 1, 1),
         ("0.5B", 8, 1),
         ("7B", 4, 1),
@@ -57,9 +57,9 @@ fn the_manuals_table_is_what_the_plan_calculates() {
         ("32B", 8, 4),
         ("32B", 4, 8),
     ];
-    let rows = layouts.map(|(size, data, tensor)| {
-        let (actor, layout) = (actor(size), Layout { data, tensor });
-        let footprint = Footprint { precision: Precision::Bfloat16, layout, is_gpu: true };
+    let rows = meshes.map(|(size, data, tensor)| {
+        let (actor, mesh) = (actor(size), Mesh { data, tensor });
+        let footprint = Footprint { precision: Precision::Bfloat16, mesh, is_gpu: true };
         let spec = &actor.folder.spec;
         let sizes = [
             footprint.sizes(&actor).resident(),
@@ -70,7 +70,7 @@ fn the_manuals_table_is_what_the_plan_calculates() {
         ];
         let sizes =
             sizes.map(|bytes| if bytes == 0 { "none".into() } else { Bytes(bytes).to_string() });
-        format!("| {size} | {} | {data} x {tensor} | {} |\n", layout.workers(), sizes.join(" | "))
+        format!("| {size} | {} | {data} x {tensor} | {} |\n", mesh.workers(), sizes.join(" | "))
     });
     assert!(manual.contains(&rows.concat()), "the table should be:\n{}", rows.concat());
 }
@@ -81,7 +81,7 @@ fn a_trained_weight_takes_two_bytes_and_its_share_of_sixteen() {
     let weights = 7_615_616_512;
     let footprint = Footprint {
         precision: Precision::Bfloat16,
-        layout: Layout { data: 8, tensor: 1 },
+        mesh: Mesh { data: 8, tensor: 1 },
         is_gpu: true,
     };
     let sizes = footprint.sizes(&actor);

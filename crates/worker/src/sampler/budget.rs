@@ -4,7 +4,7 @@ use ferl_base::{Bytes, Error, Result, count};
 use ferl_kernels::BLOCK_TOKENS;
 use ferl_kernels::cuda::Gpu;
 use ferl_model::Model;
-use ferl_protocol::{Group, SamplerLimits};
+use ferl_protocol::{Axis, SamplerLimits};
 use tch::Kind;
 
 use crate::free_memory;
@@ -50,7 +50,7 @@ impl Budget {
     /// That size is an upper bound, so it is no reason to refuse the smallest pool.
     pub fn try_largest_pass(&self, model: &Model, logits: &mut Logits, blocks: usize) {
         let (footprint, spec) = (Footprint::of(model), model.spec());
-        if !footprint.is_gpu || footprint.layout.tensor == 1 || blocks <= self.least_blocks() {
+        if !footprint.is_gpu || footprint.mesh.tensor == 1 || blocks <= self.least_blocks() {
             return;
         }
         // The buffer of this worker's own logits outlives a pass, and may be there already.
@@ -77,7 +77,7 @@ impl Budget {
         prefilling: usize,
         oom: &OutOfMemory,
     ) -> Result<()> {
-        if model.peers().size(Group::Tensor) > 1 {
+        if model.process_groups().size(Axis::Tensor) > 1 {
             // The other workers wait inside the pass, in a collective that cannot be cancelled.
             std::panic::resume_unwind(Box::new(format!(
                 "a sampling pass beside a KV pool of {} does not fit, and workers that split a model cannot repeat one: {}",

@@ -1,7 +1,7 @@
 //! From logits to tokens, without leaving the device.
 
 use ferl_kernels::{mask_padding, sample};
-use ferl_params::Peers;
+use ferl_params::ProcessGroups;
 use tch::{Device, Kind, Tensor};
 
 /// The padding ids [P], on the worker's device: rows of the embedding that no token of the
@@ -28,11 +28,16 @@ impl Padding {
 
 /// [`sample`], with each row drawn by one worker of the replica for all. They get the same tokens,
 /// and so the same schedule.
-pub fn draw(peers: &Peers, logits: &Tensor, draws: &Tensor, padding: &Padding) -> Tensor {
+pub fn draw(
+    process_groups: &ProcessGroups,
+    logits: &Tensor,
+    draws: &Tensor,
+    padding: &Padding,
+) -> Tensor {
     let count = logits.size()[0] as usize;
-    let rows = peers.place.share(count);
+    let rows = process_groups.rank.share(count);
     let own = |all: &Tensor| all.narrow(0, rows.start as i64, rows.len() as i64);
-    peers.join(&sample(&mut own(logits), &own(draws), padding.0.as_ref()), 0, count)
+    process_groups.join(&sample(&mut own(logits), &own(draws), padding.0.as_ref()), 0, count)
 }
 
 /// The likeliest tokens of each row of `logits` [T, V], as many as `counts` says. The f32 vectors

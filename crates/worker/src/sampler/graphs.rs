@@ -6,7 +6,7 @@ use std::rc::Rc;
 use ferl_kernels::cuda::{Gpu, Graph, Kernel};
 use ferl_kernels::{DecodePass, KvBlocks};
 use ferl_model::{Model, Paged};
-use ferl_protocol::Group;
+use ferl_protocol::Axis;
 use tch::Tensor;
 
 use super::draw::{Padding, draw};
@@ -55,7 +55,7 @@ impl Graphs {
     pub fn new(gpu: &Rc<Gpu>, model: &Model, max_sequences: usize) -> Option<Self> {
         let max_rows = Logits::rows_at_once(model) / ROW_STEP * ROW_STEP;
         let is_trusted = gpu.trusts(Kernel::Graph) && gpu.trusts(Kernel::Sample);
-        (is_trusted && model.peers().size(Group::Tensor) == 1).then(|| Self {
+        (is_trusted && model.process_groups().size(Axis::Tensor) == 1).then(|| Self {
             gpu: gpu.clone(),
             max_rows: max_rows.min(padded_rows(max_sequences)),
             captured: BTreeMap::new(),
@@ -106,7 +106,7 @@ impl Captured {
             let input = inputs.for_model(sampled);
             let hidden = model.forward(&input, &mut Paged(&attention, kv_blocks));
             own_logits = logits.of(model, &hidden);
-            let drawn = draw(model.peers(), &own_logits, &inputs.draws, padding);
+            let drawn = draw(model.process_groups(), &own_logits, &inputs.draws, padding);
             sampled.narrow(0, 0, drawn.size()[0]).copy_(&drawn);
         });
         sampled.copy_(&fed);

@@ -13,7 +13,7 @@ mod staging;
 use ferl_base::{Error, Result};
 use ferl_kernels::BLOCK_TOKENS;
 use ferl_model::Model;
-use ferl_protocol::{Completion, Drawn, Generate, Group, Progress, SamplerLimits};
+use ferl_protocol::{Axis, Completion, Drawn, Generate, Progress, SamplerLimits};
 
 use self::budget::Budget;
 pub use self::draw::Padding;
@@ -187,7 +187,7 @@ impl Sampler {
                 self.budget.try_largest_pass(model, logits, blocks);
                 runner
             });
-            let failures = model.peers().total(Group::Tensor, f64::from(made.is_err()));
+            let failures = model.process_groups().total(Axis::Tensor, f64::from(made.is_err()));
             if failures == 0.0 {
                 self.scheduler.use_blocks(blocks);
                 self.runner = made.ok();

@@ -194,7 +194,7 @@ impl ModelRunner {
         let chunks = hidden.split(rows as i64, 0).into_iter().zip(draws.split(rows as i64, 0));
         for ((hidden, draws), counts) in chunks.zip(part.alternatives().chunks(rows)) {
             let logits = logits.whole(model, &hidden);
-            let drawn = draw(model.peers(), &logits, &draws, padding);
+            let drawn = draw(model.process_groups(), &logits, &draws, padding);
             vectors.extend(alternatives(&logits, &drawn, counts, padding));
             sampled.push(drawn);
         }

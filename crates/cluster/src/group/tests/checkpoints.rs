@@ -18,12 +18,12 @@ fn any_layout_writes_back_the_bytes_that_another_saved() {
     let model = write_model("llama");
     for load in [actor(&model), with_lora(actor(&model))] {
         for precision in [Precision::Float32, Precision::Bfloat16] {
-            let mut workers = start_in(precision, layout(2, 2), &load);
+            let mut workers = start_in(precision, mesh(2, 2), &load);
             workers.update(update(&load, sequences(1))).unwrap();
             let (folder, digests) = save(workers.as_mut());
             let resumed = Load { resume: Some(folder.path().into()), ..load.clone() };
-            for layout in [Layout::SINGLE].into_iter().chain(LAYOUTS) {
-                assert_eq!(save(start_in(precision, layout, &resumed).as_mut()).1, digests);
+            for mesh in [Mesh::SINGLE].into_iter().chain(LAYOUTS) {
+                assert_eq!(save(start_in(precision, mesh, &resumed).as_mut()).1, digests);
             }
         }
     }
@@ -37,15 +37,15 @@ fn the_update_after_a_resume_is_the_same() {
         worker.update(update(&load, sequences(2))).unwrap();
         state(worker, Role::Actor)
     };
-    let mut workers = start(layout(2, 1), &load);
+    let mut workers = start(mesh(2, 1), &load);
     workers.update(update(&load, sequences(1))).unwrap();
     let (folder, _) = save(workers.as_mut());
     let (weights, moments) = next(workers.as_mut());
     let resumed = Load { resume: Some(folder.path().into()), ..load.clone() };
-    for (layout, tolerance) in
-        [(layout(2, 1), 0.0), (Layout::SINGLE, 1e-5), (layout(3, 1), 1e-5), (layout(1, 2), 1e-5)]
+    for (mesh, tolerance) in
+        [(mesh(2, 1), 0.0), (Mesh::SINGLE, 1e-5), (mesh(3, 1), 1e-5), (mesh(1, 2), 1e-5)]
     {
-        let actual = next(start(layout, &resumed).as_mut());
+        let actual = next(start(mesh, &resumed).as_mut());
         assert_close(&actual.0, &weights, tolerance, "weights");
         assert_close(&actual.1, &moments, tolerance, "moments");
     }
@@ -54,7 +54,7 @@ fn the_update_after_a_resume_is_the_same() {
 #[test]
 fn a_save_that_fails_leaves_the_workers_in_step() {
     let model = write_model("qwen2");
-    let mut workers = start(layout(2, 2), &actor(&model));
+    let mut workers = start(mesh(2, 2), &actor(&model));
     let error = workers.save(Role::Actor, model.path().join("config.json/inside")).unwrap_err();
     assert!(error.to_string().contains("a file is in the way"), "{error}");
     save(workers.as_mut());

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use ferl_base::Result;
-use ferl_protocol::Group;
+use ferl_protocol::Axis;
 use ferl_worker::{Collectives, Pending};
 
 use super::threads::Network;
@@ -16,21 +16,21 @@ struct OutOfMemory {
 }
 
 impl Collectives for OutOfMemory {
-    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
-        self.network.all_reduce(group, values)
+    fn all_reduce(&self, axis: Axis, values: &Tensor) -> Result<Pending> {
+        self.network.all_reduce(axis, values)
     }
 
-    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
-        self.network.all_gather(group, all, own)
+    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending> {
+        self.network.all_gather(axis, all, own)
     }
 
-    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending> {
+    fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending> {
         let left = self.reductions_left.get();
         self.reductions_left.set(left.and_then(|left| left.checked_sub(1)));
         if left == Some(0) {
             std::panic::resume_unwind(Box::new("CUDA out of memory"));
         }
-        self.network.reduce_scatter(group, own, all)
+        self.network.reduce_scatter(axis, own, all)
     }
 }
 
@@ -43,11 +43,11 @@ fn all_replicas_start_again_and_reach_the_same_update() {
         let updated = worker.update(update(&load, sequences(1))).unwrap();
         (updated.gradient_norm, state(worker.as_mut(), load.role).1)
     };
-    let expected = learn(start(Layout::SINGLE, &load));
+    let expected = learn(start(Mesh::SINGLE, &load));
     // A micro-batch has a reduction for each of the two blocks.
     for (failing_rank, reductions) in [(0, 0), (1, 1), (0, 2), (1, 3)] {
         let workers =
-            threads::spawn_with(&spec(layout(2, 1), Precision::Float32), move |rank, network| {
+            threads::spawn_with(&spec(mesh(2, 1), Precision::Float32), move |rank, network| {
                 let reductions_left = Cell::new((rank == failing_rank).then_some(reductions));
                 Box::new(OutOfMemory { network, reductions_left })
             });

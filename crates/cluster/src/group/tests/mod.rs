@@ -15,8 +15,8 @@ use std::path::Path;
 use ferl_base::{Purpose, Stream};
 use ferl_model::{Families, lora_targets};
 use ferl_protocol::{
-    Device, Layout, Load, Lora, Loss, Objective, Offload, Optimiser, Output, PassLimits, Place,
-    Precision, Role, SamplerLimits, Sequence, TokenData, Update, Worker, WorkerSpec,
+    Device, Load, Lora, Loss, Mesh, Objective, Offload, Optimiser, Output, PassLimits, Precision,
+    Rank, Role, SamplerLimits, Sequence, TokenData, Update, Worker, WorkerSpec,
 };
 use ferl_worker::LocalWorker;
 use serde_json::json;
@@ -27,11 +27,11 @@ const FAMILIES: [&str; 3] = ["llama", "qwen2", "qwen3"];
 /// Neither this nor the feed-forward width divides among workers.
 const VOCABULARY: usize = 37;
 
-const fn layout(data: usize, tensor: usize) -> Layout {
-    Layout { data, tensor }
+const fn mesh(data: usize, tensor: usize) -> Mesh {
+    Mesh { data, tensor }
 }
 
-const LAYOUTS: [Layout; 5] = [layout(2, 1), layout(3, 1), layout(1, 2), layout(2, 2), layout(1, 4)];
+const LAYOUTS: [Mesh; 5] = [mesh(2, 1), mesh(3, 1), mesh(1, 2), mesh(2, 2), mesh(1, 4)];
 
 fn random(key: u64) -> Stream {
     Stream::new(key, Purpose::Initialisation)
@@ -116,10 +116,10 @@ fn with_lora(load: Load) -> Load {
     Load { lora: Some(Lora { rank: 3, alpha: 6.0, targets: lora_targets::all_linear() }), ..load }
 }
 
-fn spec(layout: Layout, precision: Precision) -> WorkerSpec {
+fn spec(mesh: Mesh, precision: Precision) -> WorkerSpec {
     WorkerSpec {
         predicted: None,
-        place: Place { layout, rank: 0 },
+        rank: Rank { mesh, global: 0 },
         device: Device::Cpu,
         precision,
         threads: 1,
@@ -127,18 +127,18 @@ fn spec(layout: Layout, precision: Precision) -> WorkerSpec {
     }
 }
 
-fn start_in(precision: Precision, layout: Layout, load: &Load) -> Box<dyn Worker> {
-    let spec = spec(layout, precision);
-    let mut worker: Box<dyn Worker> = match layout {
-        Layout::SINGLE => Box::new(LocalWorker::new(&spec)),
+fn start_in(precision: Precision, mesh: Mesh, load: &Load) -> Box<dyn Worker> {
+    let spec = spec(mesh, precision);
+    let mut worker: Box<dyn Worker> = match mesh {
+        Mesh::SINGLE => Box::new(LocalWorker::new(&spec)),
         _ => Box::new(threads::spawn(&spec)),
     };
     worker.load(Box::new(load.clone())).unwrap();
     worker
 }
 
-fn start(layout: Layout, load: &Load) -> Box<dyn Worker> {
-    start_in(Precision::Float32, layout, load)
+fn start(mesh: Mesh, load: &Load) -> Box<dyn Worker> {
+    start_in(Precision::Float32, mesh, load)
 }
 
 /// Groups of uneven sizes and lengths.

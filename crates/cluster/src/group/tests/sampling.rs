@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 
 use ferl_base::Result;
 use ferl_protocol::{
-    Completion, Failure, Generate, Group, Report, Request, SamplingParams, Score, Token,
+    Axis, Completion, Failure, Generate, Report, Request, SamplingParams, Score, Token,
 };
 use ferl_worker::{Collectives, Pending};
 
@@ -51,8 +51,8 @@ fn no_layout_samples_or_offers_a_padding_id() {
     // Two tokens are left, which is fewer than the alternatives and the top-k that are asked for.
     let padding_ids = (0..VOCABULARY as u32).filter(|id| ![4, 20].contains(id)).collect();
     let load = Load { padding_ids, ..actor(&model) };
-    for layout in [Layout::SINGLE, layout(2, 2), layout(1, 4)] {
-        let mut worker = start(layout, &load);
+    for mesh in [Mesh::SINGLE, mesh(2, 2), mesh(1, 4)] {
+        let mut worker = start(mesh, &load);
         worker.submit((0..4).map(|id| request(id, 3)).collect()).unwrap();
         let (completions, tokens) = drain(worker.as_mut());
         for token in tokens {
@@ -76,17 +76,17 @@ fn no_layout_samples_or_offers_a_padding_id() {
 fn every_layout_samples_the_tokens_of_one_worker() {
     for family in FAMILIES {
         let model = write_model(family);
-        let sample = |layout| {
-            let mut worker = start(layout, &actor(&model));
+        let sample = |mesh| {
+            let mut worker = start(mesh, &actor(&model));
             worker
                 .submit((0..7).map(|id| request(id, if id == 0 { 8 } else { 3 })).collect())
                 .unwrap();
             drain(worker.as_mut())
         };
-        let (completions, tokens) = sample(Layout::SINGLE);
+        let (completions, tokens) = sample(Mesh::SINGLE);
         assert_eq!(BTreeSet::from_iter(completions[..8].iter().map(|done| &done.tokens)).len(), 8);
-        for layout in LAYOUTS {
-            let actual = sample(layout);
+        for mesh in LAYOUTS {
+            let actual = sample(mesh);
             assert!(
                 actual
                     .0
@@ -109,7 +109,7 @@ fn every_layout_samples_the_tokens_of_one_worker() {
 fn what_is_cancelled_is_not_completed_and_does_not_hold_up_an_update() {
     let model = write_model("qwen2");
     let load = actor(&model);
-    let mut workers = start(layout(2, 2), &load);
+    let mut workers = start(mesh(2, 2), &load);
     workers.submit((0..9).map(|id| request(id, 2)).collect()).unwrap();
     workers.cancel(vec![1, 2, 3, 4, 5, 6, 7]).unwrap();
     workers.cancel_sample(0, 1).unwrap();
@@ -127,8 +127,8 @@ fn what_is_cancelled_is_not_completed_and_does_not_hold_up_an_update() {
 #[test]
 fn a_next_turn_finds_the_keys_and_values_of_the_last() {
     let model = write_model("qwen3");
-    let second_turns = |layout| {
-        let mut worker = start(layout, &actor(&model));
+    let second_turns = |mesh| {
+        let mut worker = start(mesh, &actor(&model));
         worker
             .submit((4..7).map(|id| Generate { keep: true, ..request(id, 1) }).collect())
             .unwrap();
@@ -144,10 +144,10 @@ fn a_next_turn_finds_the_keys_and_values_of_the_last() {
             drain(worker.as_mut()).0.into_iter().map(|done| (done.computed, done.tokens)),
         )
     };
-    let expected = second_turns(Layout::SINGLE);
+    let expected = second_turns(Mesh::SINGLE);
     assert!(expected.iter().all(|(computed, tokens)| *computed == tokens.len() + 2));
-    assert_eq!(second_turns(layout(3, 1)), expected);
-    assert_eq!(second_turns(layout(2, 2)), expected);
+    assert_eq!(second_turns(mesh(3, 1)), expected);
+    assert_eq!(second_turns(mesh(2, 2)), expected);
 }
 
 #[test]
@@ -158,7 +158,7 @@ fn a_turn_that_was_kept_over_an_update_is_computed_again_at_the_new_version() {
         drain(worker).0.remove(0)
     };
     for load in [actor(&model), with_lora(actor(&model))] {
-        let mut worker = start(Layout::SINGLE, &load);
+        let mut worker = start(Mesh::SINGLE, &load);
         let before = draw(worker.as_mut(), Generate { keep: true, ..request(4, 1) });
         let mut large = update(&load, sequences(1));
         large.optimiser.learning_rate = 0.1;
@@ -180,7 +180,7 @@ fn a_turn_that_was_kept_over_an_update_is_computed_again_at_the_new_version() {
 fn weights_that_have_diverged_can_still_be_saved() {
     let model = write_model("qwen2");
     let load = actor(&model);
-    let mut workers = start(layout(2, 2), &load);
+    let mut workers = start(mesh(2, 2), &load);
     let mut ruinous = update(&load, sequences(1));
     ruinous.optimiser.learning_rate = 1e300;
     workers.update(ruinous).unwrap();
@@ -195,17 +195,17 @@ fn weights_that_have_diverged_can_still_be_saved() {
 struct FailsOnce(Cell<bool>);
 
 impl Collectives for FailsOnce {
-    fn all_reduce(&self, _: Group, _: &Tensor) -> Result<Pending> {
+    fn all_reduce(&self, _: Axis, _: &Tensor) -> Result<Pending> {
         let text = if self.0.replace(true) { "out of step" } else { "CUDA out of memory" };
         std::panic::resume_unwind(Box::new(text))
     }
 
-    fn all_gather(&self, group: Group, all: &Tensor, _: &Tensor) -> Result<Pending> {
-        self.all_reduce(group, all)
+    fn all_gather(&self, axis: Axis, all: &Tensor, _: &Tensor) -> Result<Pending> {
+        self.all_reduce(axis, all)
     }
 
-    fn reduce_scatter(&self, group: Group, own: &Tensor, _: &Tensor) -> Result<Pending> {
-        self.all_reduce(group, own)
+    fn reduce_scatter(&self, axis: Axis, own: &Tensor, _: &Tensor) -> Result<Pending> {
+        self.all_reduce(axis, own)
     }
 }
 
@@ -214,7 +214,7 @@ fn a_worker_that_left_its_replica_in_a_pass_starts_no_other_collective() {
     let (model, folder) = (write_model("qwen2"), TempDir::new().unwrap());
     let collectives = Box::new(FailsOnce(Cell::new(false)));
     let mut worker =
-        LocalWorker::with_collectives(&spec(layout(1, 2), Precision::Float32), collectives);
+        LocalWorker::with_collectives(&spec(mesh(1, 2), Precision::Float32), collectives);
     worker.serve(Request::Load { load: Box::new(actor(&model)) }).unwrap();
     worker.serve(Request::Submit { requests: vec![request(0, 1)] }).unwrap();
     let save = Request::Save { role: Role::Actor, folder: folder.path().into() };
@@ -228,17 +228,17 @@ fn a_worker_that_left_its_replica_in_a_pass_starts_no_other_collective() {
 struct OnlyQueues;
 
 impl Collectives for OnlyQueues {
-    fn all_reduce(&self, _: Group, _: &Tensor) -> Result<Pending> {
+    fn all_reduce(&self, _: Axis, _: &Tensor) -> Result<Pending> {
         Ok(Box::new(|| Ok(())))
     }
 
-    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
+    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending> {
         all.view([2, -1]).copy_(own);
-        self.all_reduce(group, all)
+        self.all_reduce(axis, all)
     }
 
-    fn reduce_scatter(&self, group: Group, own: &Tensor, _: &Tensor) -> Result<Pending> {
-        self.all_reduce(group, own)
+    fn reduce_scatter(&self, axis: Axis, own: &Tensor, _: &Tensor) -> Result<Pending> {
+        self.all_reduce(axis, own)
     }
 }
 
@@ -246,7 +246,7 @@ impl Collectives for OnlyQueues {
 fn a_replica_that_is_out_of_sync_is_not_asked_to_save() {
     let (model, folder) = (write_model("qwen2"), TempDir::new().unwrap());
     let mut workers: Box<dyn Worker> = Box::new(threads::spawn_with(
-        &spec(layout(1, 2), Precision::Float32),
+        &spec(mesh(1, 2), Precision::Float32),
         |rank, _| match rank {
             0 => Box::new(OnlyQueues),
             _ => Box::new(FailsOnce(Cell::new(false))),
@@ -269,32 +269,32 @@ struct Vetoes {
 }
 
 impl Collectives for Vetoes {
-    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
-        self.network.all_reduce(group, values)
+    fn all_reduce(&self, axis: Axis, values: &Tensor) -> Result<Pending> {
+        self.network.all_reduce(axis, values)
     }
 
-    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
+    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending> {
         let own = if self.has_voted.replace(true) { own.shallow_clone() } else { own.ones_like() };
-        self.network.all_gather(group, all, &own)
+        self.network.all_gather(axis, all, &own)
     }
 
-    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending> {
-        self.network.reduce_scatter(group, own, all)
+    fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending> {
+        self.network.reduce_scatter(axis, own, all)
     }
 }
 
 #[test]
 fn split_workers_agree_on_a_smaller_pool_and_report_it() {
     let model = write_model("qwen2");
-    let (load, spec) = (actor(&model), spec(layout(1, 2), Precision::Float32));
+    let (load, spec) = (actor(&model), spec(mesh(1, 2), Precision::Float32));
     let sample = |worker: &mut dyn Worker| {
         worker.load(Box::new(load.clone())).unwrap();
         worker.submit(vec![request(1, 3)]).unwrap();
         worker.sample().unwrap()
     };
     let bursts = std::thread::scope(|scope| {
-        let ranks = threads::networks(layout(1, 2)).into_iter().zip(0..).map(|(network, rank)| {
-            let spec = WorkerSpec { place: Place { rank, ..spec.place }, ..spec.clone() };
+        let ranks = threads::networks(mesh(1, 2)).into_iter().zip(0..).map(|(network, rank)| {
+            let spec = WorkerSpec { rank: Rank { global: rank, ..spec.rank }, ..spec.clone() };
             scope.spawn(move || {
                 let collectives = Box::new(Vetoes { network, has_voted: Cell::new(rank == 0) });
                 sample(&mut LocalWorker::with_collectives(&spec, collectives))
@@ -302,7 +302,7 @@ fn split_workers_agree_on_a_smaller_pool_and_report_it() {
         });
         Vec::from_iter(Vec::from_iter(ranks).into_iter().map(|rank| rank.join().unwrap()))
     });
-    let alone = sample(&mut LocalWorker::new(&super::spec(Layout::SINGLE, Precision::Float32)));
+    let alone = sample(&mut LocalWorker::new(&super::spec(Mesh::SINGLE, Precision::Float32)));
     let ids = |tokens: &[Token]| Vec::from_iter(tokens.iter().map(|token| token.id));
     assert!(alone.kv_blocks == Some(40) && !alone.tokens.is_empty());
     for burst in bursts {

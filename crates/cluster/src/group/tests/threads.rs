@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ferl_base::{Error, Result};
-use ferl_protocol::{Answer, Failure, Group, Layout, Place, Request, Transport, WorkerSpec};
+use ferl_protocol::{Answer, Axis, Failure, Mesh, Rank, Request, Transport, WorkerSpec};
 use ferl_worker::{Collectives, LocalWorker, Pending};
 use tch::Tensor;
 
@@ -20,20 +20,21 @@ struct Channels {
 }
 
 pub struct Network {
-    place: Place,
+    rank: Rank,
     channels: [Channels; 2],
 }
 
-pub fn networks(layout: Layout) -> Vec<Network> {
-    let network = |rank| Network { place: Place { layout, rank }, channels: Default::default() };
-    let mut networks = Vec::from_iter((0..layout.workers()).map(network));
-    for group in [Group::Data, Group::Tensor] {
-        for ranks in layout.groups(group) {
+pub fn networks(mesh: Mesh) -> Vec<Network> {
+    let network =
+        |rank| Network { rank: Rank { mesh, global: rank }, channels: Default::default() };
+    let mut networks = Vec::from_iter((0..mesh.workers()).map(network));
+    for axis in [Axis::Data, Axis::Tensor] {
+        for ranks in mesh.groups(axis) {
             for (&from, &to) in ranks.iter().flat_map(|from| ranks.iter().map(move |to| (from, to)))
             {
                 let (sender, receiver) = channel();
-                networks[from].channels[group as usize].to.push(sender);
-                networks[to].channels[group as usize].from.push(receiver);
+                networks[from].channels[axis as usize].to.push(sender);
+                networks[to].channels[axis as usize].from.push(receiver);
             }
         }
     }
@@ -42,8 +43,8 @@ pub fn networks(layout: Layout) -> Vec<Network> {
 
 impl Network {
     /// Every member's vector, stacked. It checks what [`Collectives`] promises.
-    fn exchange(&self, name: &'static str, group: Group, own: &Tensor) -> Result<Tensor> {
-        let Channels { to, from } = &self.channels[group as usize];
+    fn exchange(&self, name: &'static str, axis: Axis, own: &Tensor) -> Result<Tensor> {
+        let Channels { to, from } = &self.channels[axis as usize];
         assert!(to.len() > 1 && own.dim() == 1 && own.is_contiguous());
         to.iter().for_each(|to| drop(to.send((name, own.copy()))));
         let parts = from.iter().map(|from| {
@@ -67,20 +68,17 @@ fn deferred(target: &Tensor, result: Tensor) -> Result<Pending> {
 }
 
 impl Collectives for Network {
-    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
-        deferred(
-            values,
-            self.exchange("all_reduce", group, values)?.sum_dim_intlist(0, false, None),
-        )
+    fn all_reduce(&self, axis: Axis, values: &Tensor) -> Result<Pending> {
+        deferred(values, self.exchange("all_reduce", axis, values)?.sum_dim_intlist(0, false, None))
     }
 
-    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
-        deferred(all, self.exchange("all_gather", group, own)?.view(-1))
+    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending> {
+        deferred(all, self.exchange("all_gather", axis, own)?.view(-1))
     }
 
-    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending> {
-        let sum = self.exchange("reduce_scatter", group, all)?.sum_dim_intlist(0, false, None);
-        deferred(own, sum.view([-1, own.size()[0]]).get(self.place.index(group) as i64))
+    fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending> {
+        let sum = self.exchange("reduce_scatter", axis, all)?.sum_dim_intlist(0, false, None);
+        deferred(own, sum.view([-1, own.size()[0]]).get(self.rank.index(axis) as i64))
     }
 }
 
@@ -119,16 +117,16 @@ pub fn spawn_with(
 ) -> WorkerGroup {
     let (answer, answers) = channel();
     let start = |network: Network| {
-        let (spec, answer) = (WorkerSpec { place: network.place, ..spec.clone() }, answer.clone());
+        let (spec, answer) = (WorkerSpec { rank: network.rank, ..spec.clone() }, answer.clone());
         let (sender, requests) = channel();
         thread::spawn(move || {
-            let mut worker = LocalWorker::with_collectives(&spec, wrap(spec.place.rank, network));
+            let mut worker = LocalWorker::with_collectives(&spec, wrap(spec.rank.global, network));
             for request in requests {
-                drop(answer.send((spec.place.rank, worker.serve(request))));
+                drop(answer.send((spec.rank.global, worker.serve(request))));
             }
         });
         sender
     };
-    let requests = networks(spec.place.layout).into_iter().map(start).collect();
+    let requests = networks(spec.rank.mesh).into_iter().map(start).collect();
     WorkerGroup::new(spec, Box::new(Threads { requests, answers, last_heard: Instant::now() }))
 }

@@ -136,7 +136,7 @@ fn a_toy_backbone_samples_learns_and_resumes() {
     let open = |path: &Path| TOYS.open(path, &Default::default()).unwrap();
     let load = Load { folder: open(model.path()), ..actor(&llama) };
     let start = |load: &Load| -> Box<dyn Worker> {
-        let spec = spec(Layout::SINGLE, Precision::Float32);
+        let spec = spec(Mesh::SINGLE, Precision::Float32);
         let mut worker: Box<dyn Worker> = Box::new(LocalWorker::new(&spec).with_families(TOYS));
         worker.load(Box::new(load.clone())).unwrap();
         worker

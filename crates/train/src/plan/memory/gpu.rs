@@ -76,7 +76,7 @@ fn describe_pool(sizing: &Sizing, blocks: usize, summary: &mut Summary) {
     if blocks == 0 {
         return;
     }
-    let (sizes, replicas) = (&sizing.actor().sizes, sizing.hardware.layout.data);
+    let (sizes, replicas) = (&sizing.actor().sizes, sizing.hardware.mesh.data);
     let tokens = sizing.pool_bytes(blocks) / sizes.kv_per_token * replicas as u64;
     let replicas = count(replicas, "replica");
     let bound = if blocks >= sizing.wanted_blocks() {

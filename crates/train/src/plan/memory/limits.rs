@@ -69,7 +69,7 @@ impl Sizing<'_> {
     fn wanted_tokens(&self, limits: PassLimits) -> usize {
         let workload = self.workload;
         let fitting = limits.preferred_tokens / workload.least_group_tokens.max(1);
-        let groups = fitting.min(workload.groups.div_ceil(self.hardware.layout.data));
+        let groups = fitting.min(workload.groups.div_ceil(self.hardware.mesh.data));
         (limits.preferred_tokens.min(workload.group_tokens * groups))
             .max(workload.group_tokens)
             .min(limits.tokens_with_prefix(workload.longest_prompt()))
@@ -99,7 +99,7 @@ impl Sizing<'_> {
 
     /// The KV blocks that one replica's share of a batch can fill.
     pub(super) fn blocks_of(&self, sampling: &SamplingLoad, batch: (usize, usize)) -> usize {
-        let (prompts, samples) = (batch.0.div_ceil(self.hardware.layout.data), batch.1);
+        let (prompts, samples) = (batch.0.div_ceil(self.hardware.mesh.data), batch.1);
         let with_blocks = if sampling.keeps_turns { usize::MAX } else { self.sampled_at_once() };
         // A response also has the block that it starts in, and one in hand.
         prompts.min(with_blocks) * kv_blocks(sampling.longest_prompt)

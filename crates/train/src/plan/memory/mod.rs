@@ -11,9 +11,9 @@ mod sizing;
 mod step_time;
 
 use ferl_base::Result;
-use ferl_protocol::{Place, WorkerSpec};
+use ferl_protocol::{Rank, WorkerSpec};
 
-pub(super) use self::search::{Prediction, predict_layouts};
+pub(super) use self::search::{Prediction, predict_meshes};
 use self::sizing::Sizing;
 use super::{Hardware, Models, Workload};
 use crate::Summary;
@@ -39,7 +39,7 @@ pub(crate) fn fit(
     for ((planned, passes), offload) in models.planned.iter_mut().zip(passes).zip(offloads) {
         (planned.load.limits, planned.load.offload) = (passes.limits, offload);
     }
-    let Hardware { device, precision, threads, layout, .. } = *hardware;
-    let place = Place { layout, rank: 0 };
-    Ok(WorkerSpec { place, device, precision, threads, sampler, predicted })
+    let Hardware { device, precision, threads, mesh, .. } = *hardware;
+    let rank = Rank { mesh, global: 0 };
+    Ok(WorkerSpec { rank, device, precision, threads, sampler, predicted })
 }

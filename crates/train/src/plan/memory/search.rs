@@ -3,7 +3,7 @@
 use std::fmt;
 
 use ferl_base::Result;
-use ferl_protocol::{Layout, Offload, Parking, Role};
+use ferl_protocol::{Mesh, Offload, Parking, Role};
 
 use super::phases::{Phases, parts};
 use super::sizing::{Share, Sizing};
@@ -67,20 +67,20 @@ impl fmt::Display for Prediction {
 }
 
 /// The best plan's cost in each of `layouts`, on GPUs.
-pub(in crate::plan) fn predict_layouts(
+pub(in crate::plan) fn predict_meshes(
     hardware: &Hardware,
-    layouts: Vec<Layout>,
+    meshes: Vec<Mesh>,
     models: &Models,
     workload: &Workload,
-) -> Result<Vec<(Layout, Prediction)>> {
-    let predict = |layout| {
-        let hardware = Hardware { layout, ..*hardware };
+) -> Result<Vec<(Mesh, Prediction)>> {
+    let predict = |mesh| {
+        let hardware = Hardware { mesh, ..*hardware };
         let sizing = Sizing::new(&hardware, models, workload)?;
         let best = Prediction::of(&best_parking(&sizing));
         // These two bind within a layout, and are no reason for a slower one.
-        Ok((layout, Prediction { unmet_hints: 0, excess_parking: 0, ..best }))
+        Ok((mesh, Prediction { unmet_hints: 0, excess_parking: 0, ..best }))
     };
-    layouts.into_iter().map(predict).collect()
+    meshes.into_iter().map(predict).collect()
 }
 
 /// If none fits, the nearest miss.

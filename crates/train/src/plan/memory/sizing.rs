@@ -58,6 +58,6 @@ impl<'a> Sizing<'a> {
 
 impl Hardware {
     pub(super) fn footprint(&self) -> Footprint {
-        Footprint { precision: self.precision, layout: self.layout, is_gpu: self.is_gpu }
+        Footprint { precision: self.precision, mesh: self.mesh, is_gpu: self.is_gpu }
     }
 }

@@ -29,7 +29,7 @@ pub(super) fn step_seconds(sizing: &Sizing, limits: &Limits) -> f64 {
     let learning = models.map(|((model, &passes), &offload)| {
         scoring(sizing, model) + updating(sizing, model, passes) + copying(sizing, model, offload)
     });
-    let slowdown = 1.0 + SPLIT_SLOWDOWN * (sizing.hardware.layout.tensor as f64).log2();
+    let slowdown = 1.0 + SPLIT_SLOWDOWN * (sizing.hardware.mesh.tensor as f64).log2();
     slowdown * (sampling(sizing, limits.sampler.kv_blocks) + learning.sum::<f64>())
 }
 
@@ -37,8 +37,8 @@ pub(super) fn step_seconds(sizing: &Sizing, limits: &Limits) -> f64 {
 fn sampling(sizing: &Sizing, kv_blocks: usize) -> f64 {
     let Some(sampling) = &sizing.workload.sampling else { return 0.0 };
     let Some(&batch @ (prompts, samples)) = sampling.batches.first() else { return 0.0 };
-    let (sizes, layout) = (&sizing.actor().sizes, sizing.hardware.layout);
-    let prompts = prompts.div_ceil(layout.data) as f64;
+    let (sizes, mesh) = (&sizing.actor().sizes, sizing.hardware.mesh);
+    let prompts = prompts.div_ceil(mesh.data) as f64;
     let responses = (prompts * samples as f64).max(1.0);
     let pool_share = (kv_blocks as f64 / sizing.blocks_of(sampling, batch) as f64).min(1.0);
     let rows = responses.min(sizing.sampled_at_once() as f64) * pool_share;
@@ -47,7 +47,7 @@ fn sampling(sizing: &Sizing, kv_blocks: usize) -> f64 {
     let keys_and_values = (prompt + response / 2.0) * sizes.kv_per_token as f64;
     let on_gpu = (sizes.read_per_pass as f64 + rows * keys_and_values) / MEMORY_BYTES_PER_S
         + rows * forward(sizes, 0.0);
-    let on_host = if layout.tensor > 1 { sizes.layers as f64 * LAYER_LAUNCH_S } else { 0.0 };
+    let on_host = if mesh.tensor > 1 { sizes.layers as f64 * LAYER_LAUNCH_S } else { 0.0 };
     let prefill = prompts * prompt * forward(sizes, prompt / 2.0);
     prefill + responses * response / rows * on_gpu.max(on_host)
 }
@@ -98,14 +98,14 @@ fn forward(sizes: &ModelSizes, context: f64) -> f64 {
 }
 
 fn reduce_scatter(sizing: &Sizing, bytes: u64) -> f64 {
-    let (shape, layout) = (sizing.hardware.shape, sizing.hardware.layout);
-    let replicas_on_node = (shape.workers_per_node / layout.tensor) as f64;
+    let (shape, mesh) = (sizing.hardware.shape, sizing.hardware.mesh);
+    let replicas_on_node = (shape.workers_per_node / mesh.tensor) as f64;
     let between_nodes = (replicas_on_node * NETWORK_BYTES_PER_S).min(NVLINK_BYTES_PER_S);
     let rate = if shape.nodes > 1 { between_nodes } else { NVLINK_BYTES_PER_S };
-    bytes as f64 * (1.0 - 1.0 / layout.data as f64) / rate
+    bytes as f64 * (1.0 - 1.0 / mesh.data as f64) / rate
 }
 
 fn replica_tokens(sizing: &Sizing) -> f64 {
-    let groups = sizing.workload.groups.div_ceil(sizing.hardware.layout.data);
+    let groups = sizing.workload.groups.div_ceil(sizing.hardware.mesh.data);
     groups as f64 * sizing.workload.group_tokens as f64
 }

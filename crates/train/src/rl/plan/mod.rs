@@ -104,7 +104,7 @@ fn components(
         overlong: Overlong::new(&settings.reward)?,
         max_failure_fraction: settings.reward.max_failure_fraction,
         on_failure: settings.reward.on_failure,
-        capacity: spec.sampler.max_sequences * spec.place.layout.data,
+        capacity: spec.sampler.max_sequences * spec.rank.mesh.data,
     };
     let (settings, (episodes, failures)) = (settings.clone(), Default::default());
     Ok(Components { settings, collector, episodes, failures, eos_ids, validation, training })

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use ferl_base::{Error, Result};
-use ferl_protocol::{Group, Place};
+use ferl_protocol::{Axis, Rank};
 use tch::{Device, Tensor};
 
 /// Waits for a collective that was started. Its tensors must be left alone until then.
@@ -16,17 +16,17 @@ pub type Pending = Box<dyn FnOnce() -> Result<()>>;
 /// `all` is as long as the members' `own` end to end. No group of one worker is ever named.
 pub trait Collectives {
     /// Replaces `values` by their sum over the group. Every member gets the same bits.
-    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending>;
+    fn all_reduce(&self, axis: Axis, values: &Tensor) -> Result<Pending>;
     /// Fills `all` with every member's `own`, in the order of their ranks.
-    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending>;
+    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending>;
     /// Fills `own` with this member's part of the sum of every member's `all`, and may spoil `all`.
-    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending>;
+    fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending>;
 }
 
 /// A worker's place in the mesh, and its link to the other workers.
 #[derive(Clone)]
-pub struct Peers {
-    pub place: Place,
+pub struct ProcessGroups {
+    pub rank: Rank,
     link: Option<(Rc<dyn Collectives>, Device)>,
 }
 
@@ -42,22 +42,22 @@ pub(crate) fn wait(pending: Pending) {
     or_unwind(pending());
 }
 
-impl Peers {
-    pub fn new(place: Place, device: Device, collectives: Box<dyn Collectives>) -> Self {
-        Self { place, link: Some((collectives.into(), device)) }
+impl ProcessGroups {
+    pub fn new(rank: Rank, device: Device, collectives: Box<dyn Collectives>) -> Self {
+        Self { rank, link: Some((collectives.into(), device)) }
     }
 
     /// For a worker that is alone, or for checking files.
-    pub fn unconnected(place: Place) -> Self {
-        Self { place, link: None }
+    pub fn unconnected(rank: Rank) -> Self {
+        Self { rank, link: None }
     }
 
-    pub fn size(&self, group: Group) -> usize {
-        self.place.layout.size(group)
+    pub fn size(&self, axis: Axis) -> usize {
+        self.rank.mesh.size(axis)
     }
 
-    pub fn is_first(&self, group: Group) -> bool {
-        self.place.index(group) == 0
+    pub fn is_first(&self, axis: Axis) -> bool {
+        self.rank.index(axis) == 0
     }
 
     fn link(&self) -> &(Rc<dyn Collectives>, Device) {
@@ -65,36 +65,36 @@ impl Peers {
     }
 
     /// Replaces the contiguous `values` by their sum over the group.
-    pub fn all_reduce(&self, group: Group, values: &Tensor) {
-        if self.size(group) > 1 && values.numel() > 0 {
-            wait(or_unwind(self.link().0.all_reduce(group, &values.view(-1))));
+    pub fn all_reduce(&self, axis: Axis, values: &Tensor) {
+        if self.size(axis) > 1 && values.numel() > 0 {
+            wait(or_unwind(self.link().0.all_reduce(axis, &values.view(-1))));
         }
     }
 
     pub(crate) fn start_reduce_scatter(&self, own: &Tensor, all: &Tensor) -> Pending {
-        or_unwind(self.link().0.reduce_scatter(Group::Data, own, all))
+        or_unwind(self.link().0.reduce_scatter(Axis::Data, own, all))
     }
 
-    pub(crate) fn all_gather_into(&self, group: Group, all: &Tensor, own: &Tensor) {
-        wait(or_unwind(self.link().0.all_gather(group, &all.view(-1), &own.view(-1))));
+    pub(crate) fn all_gather_into(&self, axis: Axis, all: &Tensor, own: &Tensor) {
+        wait(or_unwind(self.link().0.all_gather(axis, &all.view(-1), &own.view(-1))));
     }
 
     /// Every member's `own`, along a new first dimension. It may be parked on the host.
-    pub(crate) fn all_gather(&self, group: Group, own: &Tensor) -> Tensor {
-        if self.size(group) == 1 {
+    pub(crate) fn all_gather(&self, axis: Axis, own: &Tensor) -> Tensor {
+        if self.size(axis) == 1 {
             return own.unsqueeze(0);
         }
         let own = own.to_device(self.link().1);
-        let shape = [vec![self.size(group) as i64], own.size()].concat();
+        let shape = [vec![self.size(axis) as i64], own.size()].concat();
         let all = ferl_tensor::empty(shape, (own.kind(), own.device()));
-        self.all_gather_into(group, &all, &own.contiguous());
+        self.all_gather_into(axis, &all, &own.contiguous());
         all
     }
 
     /// Gathers a tensor whose dimension `dim`, of `len`, tensor parallelism [splits](Place::share).
     pub fn join(&self, own: &Tensor, dim: usize, len: usize) -> Tensor {
         let mut missing = own.size();
-        missing[dim] = len.div_ceil(self.size(Group::Tensor)) as i64 - missing[dim];
+        missing[dim] = len.div_ceil(self.size(Axis::Tensor)) as i64 - missing[dim];
         let padded = match missing[dim] {
             0 => own.shallow_clone(),
             _ => Tensor::cat(
@@ -103,21 +103,21 @@ impl Peers {
             ),
         };
         let dim = dim as i64;
-        let all = self.all_gather(Group::Tensor, &padded).movedim([0], [dim]);
+        let all = self.all_gather(Axis::Tensor, &padded).movedim([0], [dim]);
         all.flatten(dim, dim + 1).narrow(dim, 0, len as i64)
     }
 
     /// An all-gather of numbers on the host. Every member gives the same count.
-    pub fn exchange(&self, group: Group, own: &[f64]) -> Vec<f64> {
-        if self.size(group) == 1 {
+    pub fn exchange(&self, axis: Axis, own: &[f64]) -> Vec<f64> {
+        if self.size(axis) == 1 {
             return own.to_vec();
         }
-        let all = self.all_gather(group, &ferl_tensor::vector(own, self.link().1));
+        let all = self.all_gather(axis, &ferl_tensor::vector(own, self.link().1));
         Vec::try_from(all.view(-1)).expect("f64 values")
     }
 
     /// The group's sum, with the same bits on every member, since each adds in the order of the ranks.
-    pub fn total(&self, group: Group, own: f64) -> f64 {
-        self.exchange(group, &[own]).iter().sum()
+    pub fn total(&self, axis: Axis, own: f64) -> f64 {
+        self.exchange(axis, &[own]).iter().sum()
     }
 }
