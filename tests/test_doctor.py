@@ -92,7 +92,7 @@ def test_in_a_bare_python_it_names_everything_that_is_missing(tmp_path):
     assert found["packages"].count("not installed") == len(packages.REQUIRED)
     assert found["wandb"].startswith("absent not installed, and needed for trainer.logger")
     assert {"cpu", "memory", "disk", "ray"} < set(found)
-    assert done.stdout.endswith("until you mend: torch, packages.\n")
+    assert done.stdout.endswith("until you fix: torch, packages.\n")
 
 
 def test_the_wrong_torch_is_one_sentence_at_import_and_the_doctor_names_it(tmp_path):
@@ -184,4 +184,4 @@ def test_it_knows_every_requirement_of_the_project():
 def test_the_help_lists_it(cli):
     assert re.search(r"doctor +Check Python, torch", cli("--help").out)
     assert "usage: ferl doctor" in cli("doctor", "--help").out
-    assert "unrecognized" in cli("doctor", "--mend", status=2).err
+    assert "unrecognized" in cli("doctor", "--fix", status=2).err

@@ -49,7 +49,7 @@ class CustomDataset:
             raise problem(
                 locate(error) or path,
                 f"cannot make the dataset {name}: {describe(error)}",
-                f"mend the class; it is given {usual}, tokenizer, processor, config and "
+                f"fix the class; it is given {usual}, tokenizer, processor, config and "
                 "max_samples, and needs __len__ and __getitem__",
             ) from None
         for hook, reason in _UNCALLED_HOOKS.items():
@@ -66,7 +66,7 @@ class CustomDataset:
         except FerlError:
             raise
         except (Exception, SystemExit) as error:
-            remedy = f"mend the row, or {locate(error) or 'the class and its __getitem__'}"
+            remedy = f"fix the row, or {locate(error) or 'the class and its __getitem__'}"
             raise problem(location, f"the dataset raised {describe(error)}", remedy) from None
         encoded = encode_row(location, row)
         return without_null_fields(encoded) if self._is_columnar else encoded

@@ -88,7 +88,7 @@ class Plugin:
             raise problem(
                 locate(error) or self._place,
                 f"`{self._name}` raised {describe(error)}",
-                "mend the function; its tensors have the shape [responses, positions]",
+                "fix the function; its tensors have the shape [responses, positions]",
             ) from None
 
     def _bad_result(self, what: str) -> FerlError:

@@ -161,11 +161,11 @@ mod tests {
         let mut problems = Problems::default();
         assert_eq!(problems.check(Ok(3)), Some(3));
         for key in ["a", "b", "a"] {
-            problems.add(Problem::new(key, "is wrong", "mend it"));
+            problems.add(Problem::new(key, "is wrong", "fix it"));
         }
         assert_eq!(
             problems.finish().unwrap_err().to_string(),
-            "a: is wrong\n  hint: mend it\nb: is wrong\n  hint: mend it"
+            "a: is wrong\n  hint: fix it\nb: is wrong\n  hint: fix it"
         );
     }
 }

@@ -63,10 +63,10 @@ mod plain {
         ];
         let values = Vec::<f32>::try_from(Tensor::cat(&columns, 1).view(-1)).expect("f32 values");
         let rows = values.as_chunks().0.iter();
-        rows.map(|&[log_prob, entropy, collision, top_logit, log_total]| TokenStats {
+        rows.map(|&[log_prob, entropy, sum_pi_squared, top_logit, log_total]| TokenStats {
             log_prob,
             entropy,
-            collision,
+            sum_pi_squared,
             top_logit,
             log_total,
         })
@@ -130,7 +130,7 @@ mod tuned {
         TokenStats {
             log_prob: (row[token as usize] - top_logit) * scale - log_total,
             entropy: log_total - (weighted / total) as f32 * scale,
-            collision: (squared / (total * total)) as f32,
+            sum_pi_squared: (squared / (total * total)) as f32,
             top_logit,
             log_total,
         }
@@ -187,7 +187,7 @@ mod tests {
             let log_probs = (&leaf / f64::from(temperature)).log_softmax(1, tch::Kind::Double);
             let chosen = log_probs.gather(1, &column(&logits, &tokens, |&t| i64::from(t)), false);
             let entropy = -(log_probs.exp() * &log_probs).sum_dim_intlist(1, true, None);
-            let collision = log_probs.exp().square().sum_dim_intlist(1, true, None);
+            let sum_pi_squared = log_probs.exp().square().sum_dim_intlist(1, true, None);
             let loss = (&chosen * column(&logits, &gradients, |d| d.log_prob) + &entropy * 0.3).sum(None);
             let expected = Tensor::run_backward(&[loss], &[&leaf], false, false).remove(0);
 
@@ -203,7 +203,7 @@ mod tests {
                 }
                 assert_close(&column(&logits, &stats, |s| s.log_prob), &chosen, 1e-5);
                 assert_close(&column(&logits, &stats, |s| s.entropy), &entropy, 1e-5);
-                assert_close(&column(&logits, &stats, |s| s.collision), &collision, 1e-5);
+                assert_close(&column(&logits, &stats, |s| s.sum_pi_squared), &sum_pi_squared, 1e-5);
                 assert_close(&actual, &expected, 1e-5);
             }
         }

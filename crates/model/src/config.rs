@@ -39,7 +39,8 @@ pub(crate) const FIELDS: [&str; 13] = [
     "use_sliding_window",
 ];
 
-/// The other fields that are read or refused, and those known to leave the arithmetic as it is.
+/// The other fields that are read or refused, and those known to leave the arithmetic as it is in
+/// the present families. A new family may read one of these, as Mistral does `sliding_window`.
 const OTHER_KNOWN_FIELDS: &str = "\
     architectures dual_chunk_attention_config hidden_act hidden_size intermediate_size is_causal layer_types \
     model_type num_attention_heads num_hidden_layers num_key_value_heads per_layer_config \

@@ -3,7 +3,8 @@ use ferl_params::Params;
 use ferl_protocol::{AttentionSpec, Axis};
 use tch::Tensor;
 
-/// All that lets one token see another, and so all that sampling and scoring differ in.
+/// The attention backend: over packed sequences in the learner, or the paged KV cache in the
+/// sampler. It is all that lets one token see another, so the rest of a network serves both.
 pub trait Mixer {
     /// Causal attention [T, H d] over one layer's projections.
     fn attend(&mut self, layer: usize, qkv: Qkv) -> Tensor;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use ferl_protocol::{Axis, Rank};
 use tch::{Kind, Tensor};
 
-use crate::param::Placement;
+use crate::param::TensorOptions;
 use crate::partition::{Partition, narrow, overlap};
 use crate::process_groups::{Pending, ProcessGroups, wait};
 use crate::storage::Storage;
@@ -45,7 +45,7 @@ impl Bucket {
     pub(crate) fn new(
         partitions: Vec<Partition>,
         process_groups: &ProcessGroups,
-        placement: Placement,
+        options: TensorOptions,
     ) -> Self {
         let (mut members, mut len) = (Vec::new(), 0);
         for partition in partitions {
@@ -61,12 +61,12 @@ impl Bucket {
             (process_groups.size(Axis::Data), process_groups.rank.index(Axis::Data));
         let shard_len = len.div_ceil(replicas).next_multiple_of(ALIGNMENT);
         let shard = replica * shard_len..(replica + 1) * shard_len;
-        let zeros = |len: usize, kind| ferl_tensor::untouched_zeros(len, (kind, placement.device));
-        let values = zeros(shard_len * replicas, placement.kind);
+        let zeros = |len: usize, kind| ferl_tensor::untouched_zeros(len, (kind, options.device));
+        let values = zeros(shard_len * replicas, options.kind);
         Self {
             process_groups: process_groups.clone(),
             members,
-            master: match placement.kind {
+            master: match options.kind {
                 Kind::Float => narrow(&values, 0, &shard),
                 _ => zeros(shard_len, Kind::Float),
             },

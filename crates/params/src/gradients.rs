@@ -82,7 +82,10 @@ impl Params {
         });
         let squares = counted.fold(0.0, |sum, (_, piece)| sum + sum_of_squares(&piece));
         self.process_groups
-            .total(Axis::Tensor, self.process_groups.total(Axis::Data, squares))
+            .all_reduce_scalar(
+                Axis::Tensor,
+                self.process_groups.all_reduce_scalar(Axis::Data, squares),
+            )
             .sqrt()
     }
 

@@ -16,7 +16,7 @@ pub fn read(path: &Path) -> Result<Object> {
         Error::new(
             path.display(),
             format!("is not a JSON object: {error}"),
-            "mend the file, or download it again",
+            "fix the file, or download it again",
         )
     })
 }

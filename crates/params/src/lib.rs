@@ -16,7 +16,7 @@ mod tensor_file;
 mod tensor_writer;
 
 pub use bucket::Bucket;
-pub use param::{LowRank, Module, Param, Placement};
+pub use param::{LowRank, Module, Param, TensorOptions};
 pub use process_groups::{CollectiveFailed, Collectives, Pending, ProcessGroups};
 pub use saving::GENERATION_FILE;
 pub use storage::Storage;

@@ -8,7 +8,7 @@ use ferl_protocol::{LM_HEAD, Output, ParamKind};
 use tch::{Kind, Tensor};
 
 use crate::bucket::Bucket;
-use crate::param::{Param, Placement};
+use crate::param::{Param, TensorOptions};
 use crate::partition::{PIECE, Rows};
 use crate::peft;
 use crate::store::Params;
@@ -108,7 +108,7 @@ impl Params {
     pub fn load(
         &mut self,
         adapter: Option<&Path>,
-        placement: Placement,
+        options: TensorOptions,
         train: bool,
         random: Stream,
     ) -> Result<()> {
@@ -128,10 +128,8 @@ impl Params {
                 if param.is_trained {
                     trained.push((param, read));
                 } else {
-                    param.value = ferl_tensor::empty(
-                        param.partition.shape(),
-                        (placement.kind, placement.device),
-                    );
+                    param.value =
+                        ferl_tensor::empty(param.partition.shape(), (options.kind, options.device));
                     param.partition.fill(
                         0..param.partition.numel(),
                         &param.value.view(-1),
@@ -143,7 +141,7 @@ impl Params {
                 continue;
             }
             let partitions = trained.iter().map(|(param, _)| param.partition.clone()).collect();
-            let mut bucket = Bucket::new(partitions, &process_groups, placement);
+            let mut bucket = Bucket::new(partitions, &process_groups, options);
             let places = bucket.values().into_iter().zip(bucket.pieces(&bucket.master));
             for ((param, read), (value, (partition, span, piece))) in
                 trained.into_iter().zip(places)
@@ -162,7 +160,7 @@ impl Params {
     }
 
     /// In place of [`Self::load`], for timing: frozen random weights, made on the device.
-    pub fn randomise(&mut self, Placement { kind, device }: Placement) {
+    pub fn randomise(&mut self, TensorOptions { kind, device }: TensorOptions) {
         let deviation = (self.spec().hidden as f64).sqrt().recip();
         for param in self.all() {
             let mut value = ferl_tensor::empty(param.partition.shape(), (kind, device));

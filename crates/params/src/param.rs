@@ -8,7 +8,7 @@ use crate::partition::{Partition, narrow};
 
 /// Where a model computes, and in which dtype.
 #[derive(Debug, Clone, Copy)]
-pub struct Placement {
+pub struct TensorOptions {
     pub device: Device,
     pub kind: Kind,
 }

@@ -11,7 +11,7 @@ use crate::process_groups::ProcessGroups;
 /// The most values that are read or written at once.
 pub(crate) const PIECE: usize = 1 << 22;
 
-/// The part of a parameter that the tensor-parallel worker at `place` holds.
+/// The part of a parameter that the tensor-parallel `rank` holds.
 #[derive(Clone)]
 pub(crate) struct Partition {
     pub spec: ParamSpec,

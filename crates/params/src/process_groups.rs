@@ -91,7 +91,7 @@ impl ProcessGroups {
         all
     }
 
-    /// Gathers a tensor whose dimension `dim`, of `len`, tensor parallelism [splits](Place::share).
+    /// Gathers a tensor whose dimension `dim`, of `len`, tensor parallelism [splits](Rank::share).
     pub fn join(&self, own: &Tensor, dim: usize, len: usize) -> Tensor {
         let mut missing = own.size();
         missing[dim] = len.div_ceil(self.size(Axis::Tensor)) as i64 - missing[dim];
@@ -108,7 +108,7 @@ impl ProcessGroups {
     }
 
     /// An all-gather of numbers on the host. Every member gives the same count.
-    pub fn exchange(&self, axis: Axis, own: &[f64]) -> Vec<f64> {
+    pub fn all_gather_scalars(&self, axis: Axis, own: &[f64]) -> Vec<f64> {
         if self.size(axis) == 1 {
             return own.to_vec();
         }
@@ -117,7 +117,7 @@ impl ProcessGroups {
     }
 
     /// The group's sum, with the same bits on every member, since each adds in the order of the ranks.
-    pub fn total(&self, axis: Axis, own: f64) -> f64 {
-        self.exchange(axis, &[own]).iter().sum()
+    pub fn all_reduce_scalar(&self, axis: Axis, own: f64) -> f64 {
+        self.all_gather_scalars(axis, &[own]).iter().sum()
     }
 }

@@ -42,7 +42,7 @@ impl Index<ModuleId> for Params {
 }
 
 impl Params {
-    /// The spec must [split over](ModelSpec::splits_over) the tensor-parallel group of `peers`.
+    /// The spec must [split over](ModelSpec::splits_over) the tensor-parallel group of `process_groups`.
     pub fn new(
         folder: &ModelFolder,
         output: Output,

@@ -59,7 +59,7 @@ pub struct Scores {
     pub values: Vec<f32>,
     pub entropy: Vec<f32>,
     /// The sum of the squared probabilities.
-    pub collision: Vec<f32>,
+    pub sum_pi_squared: Vec<f32>,
 }
 
 impl Scores {
@@ -69,7 +69,7 @@ impl Scores {
         Self {
             values: cut(&self.values),
             entropy: cut(&self.entropy),
-            collision: cut(&self.collision),
+            sum_pi_squared: cut(&self.sum_pi_squared),
         }
     }
 }

@@ -146,7 +146,7 @@ pub struct Load {
 }
 
 impl Load {
-    /// How many parameters the worker at `place` holds, and how many of them are trainable.
+    /// How many parameters `rank` holds, and how many of them are trainable.
     pub fn parameter_counts(&self, rank: Rank) -> (u64, u64) {
         let all = self.count_by_bucket(rank, |_| true).iter().sum();
         (all, self.trainable_by_bucket(rank).iter().sum())

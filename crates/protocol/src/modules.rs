@@ -61,19 +61,19 @@ impl ParamSpec {
         !has_adapter || self.kind != ParamKind::Base
     }
 
-    /// For each part, the rows that the worker at `place` holds.
+    /// For each part, the rows that `rank` holds.
     pub fn local_rows(&self, rank: Rank) -> impl Iterator<Item = Range<usize>> {
         let is_split = self.split == Split::Rows;
         self.parts.iter().map(move |&(_, rows)| if is_split { rank.share(rows) } else { 0..rows })
     }
 
-    /// The columns that the worker at `place` holds. A vector has one.
+    /// The columns that `rank` holds. A vector has one.
     pub fn local_columns(&self, rank: Rank) -> Range<usize> {
         let columns = self.columns.unwrap_or(1);
         if self.split == Split::Columns { rank.share(columns) } else { 0..columns }
     }
 
-    /// The number of values that the worker at `place` holds.
+    /// The number of values that `rank` holds.
     pub fn local_len(&self, rank: Rank) -> usize {
         let rows: usize = self.local_rows(rank).map(|rows| rows.len()).sum();
         rows * self.local_columns(rank).len()

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use ferl_base::{Error, Purpose, Result, Stream};
 use ferl_kernels::cuda::Gpu;
 use ferl_model::{Adapter, Families, Model};
-use ferl_params::{Params, Placement, ProcessGroups};
+use ferl_params::{Params, ProcessGroups, TensorOptions};
 use ferl_protocol::{
     Load, ModelFolder, Offload, Output, Parking, PassLimits, Precision, Rank, Role, Saved, Score,
     Scores, Update, Updated,
@@ -36,7 +36,7 @@ impl LoadedModel {
         mut load: Load,
         families: Families,
         process_groups: ProcessGroups,
-        placement: Placement,
+        options: TensorOptions,
         shared: Option<&mut Model>,
     ) -> Result<Self> {
         match load.resume.as_ref().map(|folder| weights_folder(folder, load.lora.is_some())) {
@@ -49,10 +49,10 @@ impl LoadedModel {
         if let Some(shared) = shared {
             model.params.share_frozen(&mut shared.params);
         }
-        let gpu = Gpu::current(placement.device);
-        gpu.iter().try_for_each(|gpu| gpu.verify(placement.kind, model.heads()))?;
+        let gpu = Gpu::current(options.device);
+        gpu.iter().try_for_each(|gpu| gpu.verify(options.kind, model.heads()))?;
         let offload = if gpu.is_some() { offload_on_gpu(&load) } else { Offload::NONE };
-        model.params.load(load.adapter.as_deref(), placement, load.trained, load.random)?;
+        model.params.load(load.adapter.as_deref(), options, load.trained, load.random)?;
         let mut optimiser =
             load.trained.then(|| Adamw::new(&mut model, offload.moments != Parking::Never));
         let moments = optimiser.as_ref().map_or(&[][..], |optimiser| &optimiser.moments);
@@ -131,9 +131,11 @@ pub fn export(
     let adapter = adapter.map(|adapter| adapter.path.as_path());
     params.check_files(adapter)?;
     let kind = machine::kind(precision);
-    let placement =
-        Placement { device: Device::Cpu, kind: if adapter.is_some() { Kind::Float } else { kind } };
-    params.load(adapter, placement, false, Stream::new(0, Purpose::Initialisation))?;
+    let options = TensorOptions {
+        device: Device::Cpu,
+        kind: if adapter.is_some() { Kind::Float } else { kind },
+    };
+    params.load(adapter, options, false, Stream::new(0, Purpose::Initialisation))?;
     params.merge_adapter();
     params.save(to, kind, "").map(drop)
 }

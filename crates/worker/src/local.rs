@@ -5,7 +5,7 @@ use std::rc::Rc;
 use ferl_base::{Error, Result, is_out_of_memory, panic_text, trace};
 use ferl_kernels::cuda::Gpu;
 use ferl_model::Families;
-use ferl_params::{CollectiveFailed, Collectives, Placement, ProcessGroups};
+use ferl_params::{CollectiveFailed, Collectives, ProcessGroups, TensorOptions};
 use ferl_protocol::{
     Axis, Failure, Load, Reply, Request, Role, Score, Scores, Update, Updated, Worker, WorkerSpec,
 };
@@ -20,7 +20,7 @@ use crate::sampler::{Padding, Sampler};
 /// A worker that computes on the calling thread.
 pub struct LocalWorker {
     process_groups: ProcessGroups,
-    placement: Placement,
+    options: TensorOptions,
     families: Families,
     models: Models,
     sampler: Sampler,
@@ -70,7 +70,7 @@ impl LocalWorker {
         let planned = spec.predicted.unwrap_or_default();
         Self {
             process_groups,
-            placement: Placement {
+            options: TensorOptions {
                 device: machine::device(spec.device),
                 kind: machine::kind(spec.precision),
             },
@@ -129,7 +129,7 @@ impl LocalWorker {
             Request::Work {} => {
                 // The peak is that of the device's own GEMM, not of a GPU that is emulated on it.
                 drop(_entered);
-                let mut measure = || self.meter.take_work(self.placement);
+                let mut measure = || self.meter.take_work(self.options);
                 Reply::Work(match &mut self.phases {
                     Some(phases) => phases.unmeasured(measure),
                     None => measure(),
@@ -177,14 +177,14 @@ impl LocalWorker {
     fn load(&mut self, load: Load) -> Result<()> {
         let role = load.role;
         if role == Role::Actor {
-            self.sampler.padding = Padding::new(&load.padding_ids, self.placement.device);
+            self.sampler.padding = Padding::new(&load.padding_ids, self.options.device);
         }
         let shared = load.shares_with.map(|other| self.models.get(other)).transpose()?;
         let loaded = LoadedModel::load(
             load,
             self.families,
             self.process_groups.clone(),
-            self.placement,
+            self.options,
             shared.map(|loaded| &mut loaded.model),
         )?;
         self.models.0.insert(role, loaded);

@@ -5,7 +5,7 @@ use std::path::Path;
 use ferl_base::Result;
 use ferl_base::trace::{self, Trace};
 use ferl_kernels::{operations, peak};
-use ferl_params::Placement;
+use ferl_params::TensorOptions;
 use tch::Device;
 
 /// A CPU's peak is the best of this many readings, since other tenants may slow any one of them.
@@ -28,7 +28,7 @@ impl Meter {
 
     /// The seconds that the GEMMs since the last call would take at the device's peak. The peak is
     /// first measured when there have been some, so that it never delays the first token.
-    pub fn take_work(&mut self, Placement { kind, device }: Placement) -> f64 {
+    pub fn take_work(&mut self, TensorOptions { kind, device }: TensorOptions) -> f64 {
         let before = std::mem::replace(&mut self.operations, operations());
         let done = self.operations.wrapping_sub(before);
         if done == 0 {

@@ -8,7 +8,7 @@ use ferl_base::{Error, Purpose, Result, Stream};
 use ferl_kernels::cuda::Gpu;
 use ferl_kernels::{BLOCK_TOKENS, Heads, KvBlocks, PagedPass, Span};
 use ferl_model::{Families, Model};
-use ferl_params::{Params, Placement, ProcessGroups};
+use ferl_params::{Params, ProcessGroups, TensorOptions};
 use ferl_protocol::{Generate, Output, Rank, Report, SamplerLimits, SamplingParams};
 use tch::{Device, Kind, Tensor};
 
@@ -41,7 +41,7 @@ pub fn decode_pass(
         Params::new(&folder, Output::Tokens, None, ProcessGroups::unconnected(Rank::ALONE));
     let mut model = Model { params, backbone: Families::NATIVE.backbone(&folder)? };
     gpu.verify(Kind::BFloat16, model.heads())?;
-    model.params.randomise(Placement { device, kind: Kind::BFloat16 });
+    model.params.randomise(TensorOptions { device, kind: Kind::BFloat16 });
 
     let max_tokens = passes + 2 * UNTIMED_PASSES;
     let mut sampler = Sampler::new(SamplerLimits {

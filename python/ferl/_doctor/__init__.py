@@ -58,7 +58,7 @@ def _verdict(findings: list[Finding]) -> str:
         return ", ".join(dict.fromkeys(one.topic for one in findings if one.level == level))
 
     if errors := topics("error"):
-        return f"ferl cannot train here until you mend: {errors}."
+        return f"ferl cannot train here until you fix: {errors}."
     if warnings := topics("warning"):
         return f"ferl can train here, but look at: {warnings}."
     return "ferl can train here."

@@ -52,7 +52,7 @@ def _why_no_gpu(torch: Torch) -> Finding:
     if not found and not torch.complaint:
         return Finding("absent", "gpu", "there is no NVIDIA driver, so runs use the CPU")
     if torch.version is None:
-        return Finding("warning", "gpu", f"there is {driver}", "mend torch, and ask again")
+        return Finding("warning", "gpu", f"there is {driver}", "fix torch, and ask again")
     if torch.cuda is None:
         cause = "this torch is built for CPUs only"
         remedy = f"install torch {_torch.SERIES} for CUDA, from https://pytorch.org/get-started"

@@ -31,10 +31,8 @@ pub(super) fn couples_rows(loss: &ActorLoss) -> bool {
 }
 
 pub(super) fn has_no_gradient(loss: &ActorLoss, row: &TokenData) -> bool {
-    // On policy, dro's penalty is at its minimum.
-    let flat_at_zero = loss.old_policy == OldPolicy::Current
-        || mode_of(loss).is_some_and(|mode| mode.flat_at_zero);
-    flat_at_zero
+    let is_on_policy = loss.old_policy == OldPolicy::Current;
+    mode_of(loss).is_some_and(|mode| mode.flat_at_zero || is_on_policy && mode.flat_on_policy)
         && !couples_rows(loss)
         && loss.actor.entropy_coeff == 0.0
         && !loss.actor.use_kl_loss

@@ -13,6 +13,8 @@ pub(crate) struct LossMode {
     pub terms: fn(&PolicyInputs, &ActorSettings) -> Terms,
     /// A token with no advantage has no gradient.
     pub flat_at_zero: bool,
+    /// The same holds if only the old policy is the current one, as for a penalty on their gap.
+    pub flat_on_policy: bool,
     /// A row's gradient depends on the other rows of the mini-batch.
     pub couples_rows: bool,
     /// The loss weighs tokens by their ratio to the old policy.
@@ -30,7 +32,7 @@ pub(crate) const MODES: &[LossMode] = &[
     mode("cispo", cispo),
     LossMode { has_ratio: false, ..mode("gpg", gpg) },
     LossMode { per_response: true, ..mode("sapo", sapo) },
-    LossMode { has_ratio: false, flat_at_zero: false, ..mode("dro", dro) },
+    LossMode { has_ratio: false, flat_at_zero: false, flat_on_policy: true, ..mode("dro", dro) },
     mode("dppo_tv", dppo_tv),
     mode("dppo_kl", dppo_kl),
     LossMode { couples_rows: true, ..mode("clip_cov", clip_cov) },
@@ -45,6 +47,7 @@ const fn mode(name: &'static str, terms: fn(&PolicyInputs, &ActorSettings) -> Te
         name,
         terms,
         flat_at_zero: true,
+        flat_on_policy: false,
         couples_rows: false,
         has_ratio: true,
         per_response: false,

@@ -205,10 +205,10 @@ mod tests {
 
     #[test]
     fn an_error_has_a_hint() {
-        let error = Error::new("a.key", "is wrong", "mend it");
+        let error = Error::new("a.key", "is wrong", "fix it");
         assert_eq!(
             shown(|terminal| terminal.error(&error)),
-            ["", "error: a.key: is wrong\nhint: mend it\n"]
+            ["", "error: a.key: is wrong\nhint: fix it\n"]
         );
     }
 }

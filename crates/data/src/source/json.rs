@@ -64,7 +64,7 @@ impl JsonFile {
             }
             Err(fault) => (
                 format!("is {fault}"),
-                "mend or remove the row; JSON Lines has one whole object on each line, \
+                "fix or remove the row; JSON Lines has one whole object on each line, \
                  and a position here counts from the row's start",
             ),
         };

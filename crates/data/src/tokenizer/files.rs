@@ -228,7 +228,7 @@ fn read_object(path: &Path) -> Result<Map<String, Value>> {
         Error::new(
             path.display(),
             format!("is not a JSON object: {error}"),
-            "mend the file, or download it again",
+            "fix the file, or download it again",
         )
     })
 }

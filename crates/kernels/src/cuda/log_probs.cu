@@ -1,13 +1,13 @@
 // A block for each row of logits.
 
-struct Stats { float log_prob, entropy, collision, top_logit, log_total; };
+struct Stats { float log_prob, entropy, sum_pi_squared, top_logit, log_total; };
 
 KERNEL LARGE_BLOCK token_stats(Stats* stats, const float* logits, const int* tokens,
                                int vocabulary, float scale) {
     const Softmax all = softmax(logits, vocabulary, scale);
     const float log_prob = log_weight(all.row, tokens[blockIdx.x]) - all.log_total;
     if (threadIdx.x == 0)
-        stats[blockIdx.x] = {log_prob, all.entropy, all.collision, all.row.top, all.log_total};
+        stats[blockIdx.x] = {log_prob, all.entropy, all.sum_pi_squared, all.row.top, all.log_total};
 }
 
 struct Backward { float entropy, top_logit, log_total, d_log_prob, d_entropy; };

@@ -43,10 +43,10 @@ pub fn stats(logits: &Tensor, tokens: &[u32], temperature: f32) -> Option<Vec<To
     let stats = ferl_tensor::empty([5 * rows.count as i64], options(logits));
     let (tokens, scale) = (rows.tokens(tokens), 1.0 / temperature);
     rows.launch("token_stats", &[&stats, logits, &tokens, &rows.vocabulary, &scale]);
-    Some(download(&stats, |[log_prob, entropy, collision, top_logit, log_total]| TokenStats {
+    Some(download(&stats, |[log_prob, entropy, sum_pi_squared, top_logit, log_total]| TokenStats {
         log_prob,
         entropy,
-        collision,
+        sum_pi_squared,
         top_logit,
         log_total,
     }))

@@ -39,7 +39,7 @@ struct Sums {
 
 struct Softmax {
     Row row;
-    float log_total, entropy, collision;
+    float log_total, entropy, sum_pi_squared;
     // The weight of the tokens that this thread read, which are in its warp's part of the row.
     float own_mass;
 };
@@ -66,7 +66,7 @@ HELPER Softmax softmax(const float* logits, int vocabulary, float scale) {
     }
     sums.raise_top(block_max(sums.top), scale);
     const float total = block_sum(sums.total), weighted = block_sum(sums.weighted);
-    const float collision = block_sum(sums.squared) / (total * total);
+    const float sum_pi_squared = block_sum(sums.squared) / (total * total);
     const Row row = {logits, vocabulary, scale, sums.top};
-    return {row, logf(total), logf(total) - weighted / total, collision, sums.total};
+    return {row, logf(total), logf(total) - weighted / total, sum_pi_squared, sums.total};
 }

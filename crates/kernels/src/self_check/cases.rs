@@ -123,7 +123,7 @@ impl Case {
         let columns = [
             self.column(&stats, |stats| stats.log_prob),
             self.column(&stats, |stats| stats.entropy),
-            self.column(&stats, |stats| stats.collision),
+            self.column(&stats, |stats| stats.sum_pi_squared),
         ];
         results.into_iter().chain(columns).collect()
     }

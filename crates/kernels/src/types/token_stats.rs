@@ -4,7 +4,7 @@ pub struct TokenStats {
     pub log_prob: f32,
     pub entropy: f32,
     /// The sum of the squared probabilities.
-    pub collision: f32,
+    pub sum_pi_squared: f32,
     pub(crate) top_logit: f32,
     /// `ln` of the sum of `exp((logit - top_logit) / temperature)`.
     pub(crate) log_total: f32,

@@ -191,7 +191,7 @@ fn failing_reward(metric: &str, window: &Window, _: &Value) -> Option<Finding> {
          (reward.custom_reward_function.path) return a low score for an answer that it cannot \
          read. With trainer.rollout_data_dir, each one's cause is kept as `reward_error`"
     } else {
-        "they get the lowest score, even if they are right: mend the function \
+        "they get the lowest score, even if they are right: fix the function \
          (reward.custom_reward_function.path), or have it return None where the response is not \
          at fault. With trainer.rollout_data_dir, each one's cause is kept as `reward_error`"
     };

@@ -12,7 +12,7 @@ use ferl_rollout::{EpisodeGroup, Sample, Trajectory};
 use crate::Metrics;
 use crate::metrics::{MetricsExt, gib, mean, means};
 
-/// It omits unscored samples, and groups that have no scored one. The algorithm sees an
+/// A step's scored responses, without unscored samples or empty groups. The algorithm sees an
 /// episode as one response: the model's own tokens, end to end.
 pub(super) struct Batch {
     pub groups: Vec<ResponseGroup>,
@@ -120,7 +120,7 @@ impl Batch {
         for (Response { tokens, .. }, scores) in responses.zip(scores) {
             *tokens.outputs_of(role) = widen(scores.values);
             if role == Role::Actor {
-                tokens.sum_pi_squared = widen(scores.collision);
+                tokens.sum_pi_squared = widen(scores.sum_pi_squared);
             }
         }
         Ok(())

@@ -25,11 +25,11 @@ struct Row {
     log_weight: f64,
     log_prob: f64,
     entropy: f64,
-    collision: f64,
+    sum_pi_squared: f64,
 }
 
 /// What a worker says of a row: `ln` of its sum of `exp(logit / temperature)`; the log-prob, entropy
-/// and collision of its q; and 1 if the token is in its share, or else 0.
+/// and sum_pi_squared of its q; and 1 if the token is in its share, or else 0.
 type Share = [f64; 5];
 
 impl Softmax {
@@ -50,25 +50,27 @@ impl Softmax {
         let shares = own.iter().zip(chosen).zip(tokens).map(|((stats, logit), &token)| -> Share {
             let (log_prob, has_token) = (f64::from(stats.log_prob), f64::from(has(token)));
             let log_total = f64::from(logit) / f64::from(temperature) - log_prob;
-            [log_total, log_prob, stats.entropy.into(), stats.collision.into(), has_token]
+            [log_total, log_prob, stats.entropy.into(), stats.sum_pi_squared.into(), has_token]
         });
         let shares: Vec<Share> = shares.collect();
-        let all = model.process_groups().exchange(Axis::Tensor, shares.as_flattened());
+        let all = model.process_groups().all_gather_scalars(Axis::Tensor, shares.as_flattened());
         let of_row = |row: usize| all.as_chunks().0[row..].iter().step_by(tokens.len()).copied();
         let whole = shares.iter().enumerate().map(|(row, own)| Row::new(own, of_row(row)));
         Self { temperature, columns, own, whole: Some(whole.collect()) }
     }
 
     pub fn append_to(&self, scores: &mut Scores) {
-        let mut push = |log_prob, entropy, collision| {
+        let mut push = |log_prob, entropy, sum_pi_squared| {
             scores.values.push(log_prob);
             scores.entropy.push(entropy);
-            scores.collision.push(collision);
+            scores.sum_pi_squared.push(sum_pi_squared);
         };
         match &self.whole {
-            None => self.own.iter().for_each(|own| push(own.log_prob, own.entropy, own.collision)),
+            None => {
+                self.own.iter().for_each(|own| push(own.log_prob, own.entropy, own.sum_pi_squared))
+            }
             Some(rows) => rows.iter().for_each(|row| {
-                push(row.log_prob as f32, row.entropy as f32, row.collision as f32)
+                push(row.log_prob as f32, row.entropy as f32, row.sum_pi_squared as f32)
             }),
         }
     }
@@ -101,13 +103,13 @@ impl Row {
             log_weight: own_log_total - log_total,
             log_prob: 0.0,
             entropy: 0.0,
-            collision: 0.0,
+            sum_pi_squared: 0.0,
         };
-        for [part, log_prob, entropy, collision, has_token] in shares {
+        for [part, log_prob, entropy, sum_pi_squared, has_token] in shares {
             let log_weight = part - log_total;
             row.log_prob += has_token * (log_prob + log_weight);
             row.entropy += log_weight.exp() * (entropy - log_weight);
-            row.collision += (2.0 * log_weight).exp() * collision;
+            row.sum_pi_squared += (2.0 * log_weight).exp() * sum_pi_squared;
         }
         row
     }

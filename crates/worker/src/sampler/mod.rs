@@ -187,7 +187,8 @@ impl Sampler {
                 self.budget.try_largest_pass(model, logits, blocks);
                 runner
             });
-            let failures = model.process_groups().total(Axis::Tensor, f64::from(made.is_err()));
+            let failures =
+                model.process_groups().all_reduce_scalar(Axis::Tensor, f64::from(made.is_err()));
             if failures == 0.0 {
                 self.scheduler.use_blocks(blocks);
                 self.runner = made.ok();

@@ -1,7 +1,7 @@
 """Keeps a message's text from becoming the tokens that mark turns, in custom loops.
 
 It follows the driver's rule, which `docs/data.md` gives. A marker that a message spells is broken
-by an escape character before the template is rendered, and mended when the text is encoded.
+by an escape character before the template is rendered, and restored when the text is encoded.
 """
 
 import functools

@@ -102,7 +102,7 @@ fn the_optimiser_state_is_sharded() {
 
 fn score(worker: &mut dyn Worker, role: Role) -> Vec<f32> {
     let scores = worker.score(Score { role, sequences: sequences(3), temperature: 0.5 }).unwrap();
-    let numbers = |scores: Scores| [scores.values, scores.entropy, scores.collision].concat();
+    let numbers = |scores: Scores| [scores.values, scores.entropy, scores.sum_pi_squared].concat();
     scores.into_iter().flat_map(numbers).collect()
 }
 
