@@ -153,6 +153,7 @@ fn for_actor(row: &Row) -> (&Row, TokenData) {
 }
 
 fn for_critic(row: &Row) -> (&Row, TokenData) {
-    let TokenData { mask, values, returns, .. } = row.tokens.clone();
+    let TokenData { mask, values, returns, .. } = &row.tokens;
+    let (mask, values, returns) = (mask.clone(), values.clone(), returns.clone());
     (row, TokenData { mask, values, returns, ..TokenData::default() })
 }
