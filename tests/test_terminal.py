@@ -130,6 +130,8 @@ def test_closing_the_terminal_saves(settings, tmp_path):
 
     def take_terminal():
         fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+        # The tests themselves may run under nohup.
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
     options = {"stdout": terminal, "stderr": terminal, "start_new_session": True}
     with started("train", *settings(), *ENDLESS, preexec_fn=take_terminal, **options) as child:
