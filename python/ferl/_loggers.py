@@ -155,6 +155,9 @@ class TensorBoard:
         _client("tensorboard")
         writing = importlib.import_module("torch.utils.tensorboard")
         folder, run_id = self._place(run)
+        # Readers sort the files by name, which gives their order only if their seconds differ.
+        if any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(1 - time.time() % 1)
         # Readers forget what earlier files hold from this step on. Some ignore the first such mark
         # in a folder, so a fresh run writes one too.
         first_step = run.resumed_step() + 1 if run.is_resumed else 0
