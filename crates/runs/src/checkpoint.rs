@@ -6,6 +6,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
+use ferl_protocol::{Digest, Digests};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -21,13 +22,6 @@ pub(crate) const LATEST: &str = "latest_checkpointed_iteration.txt";
 
 /// A fingerprint of each set of weights that the run began from, by the model's name.
 pub type Fingerprints = BTreeMap<String, u32>;
-pub(crate) type Digests = BTreeMap<PathBuf, FileDigest>;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FileDigest {
-    pub bytes: u64,
-    pub crc32: u32,
-}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Checkpoint {
@@ -211,11 +205,11 @@ fn add_files(root: &Path, folder: &Path, written: &Digests, files: &mut Digests)
     Ok(())
 }
 
-fn digest(mut file: &File) -> io::Result<FileDigest> {
+fn digest(mut file: &File) -> io::Result<Digest> {
     let (mut buffer, mut hasher, mut bytes) = (vec![0; 1 << 20], crc32fast::Hasher::new(), 0);
     while let len @ 1.. = file.read(&mut buffer)? {
         hasher.update(&buffer[..len]);
         bytes += len as u64;
     }
-    Ok(FileDigest { bytes, crc32: hasher.finalize() })
+    Ok(Digest { bytes, crc32: hasher.finalize() })
 }

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 
 use ferl_base::{IoContext, Result};
 use ferl_config::ResumeMode;
+use ferl_protocol::Digests;
 
 use crate::Console;
 use crate::alerts::Alerts;
-use crate::checkpoint::{Checkpoint, Digests, LATEST, Snapshot, step_folder, steps_in};
+use crate::checkpoint::{Checkpoint, LATEST, Snapshot, step_folder, steps_in};
 use crate::files::{self, ERROR, METRICS, SETTINGS, partial, publish, stage, write_atomically};
 use crate::inputs::CODE;
 use crate::lock::Lock;

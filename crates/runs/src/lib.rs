@@ -17,9 +17,7 @@ mod spec;
 mod superseded;
 
 pub use alerts::{Alert, Alerts};
-pub use checkpoint::{
-    Checkpoint, FileDigest, Fingerprints, Snapshot, latest_checkpoint, latest_in,
-};
+pub use checkpoint::{Checkpoint, Fingerprints, Snapshot, latest_checkpoint, latest_in};
 pub use cursor::{Cursor, SavedEpochs};
 pub use files::{
     ERROR, FAULTS, METRICS, SETTINGS, WORKERS, append_line, record_file, recorded_steps,

@@ -3,7 +3,6 @@
 mod divergence;
 mod plan;
 
-use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,8 +10,8 @@ use std::time::Instant;
 
 use ferl_base::{Error, Result};
 use ferl_data::Tokenizer;
-use ferl_protocol::{Digest, Role, Worker};
-use ferl_runs::{Alerts, Checkpoint, FileDigest, Fingerprints, RunFolder, Schedule, Snapshot};
+use ferl_protocol::{Digests, Role, Worker};
+use ferl_runs::{Alerts, Checkpoint, Fingerprints, RunFolder, Schedule, Snapshot};
 use serde_json::Value;
 
 use self::divergence::SkippedUpdates;
@@ -73,18 +72,12 @@ struct CheckpointWriter {
 
 impl CheckpointWriter {
     /// Returns the digests of the files that the workers wrote.
-    fn write_models(
-        &self,
-        worker: &mut dyn Worker,
-        folder: &Path,
-    ) -> Result<BTreeMap<PathBuf, FileDigest>> {
-        let mut written = BTreeMap::new();
+    fn write_models(&self, worker: &mut dyn Worker, folder: &Path) -> Result<Digests> {
+        let mut written = Digests::new();
         for &role in &self.roles {
             let saved = worker.save(role, folder.join(role.name()))?;
             self.tokenizer.save(&saved.weights)?;
-            for (file, Digest { bytes, crc32 }) in saved.digests {
-                written.insert(file, FileDigest { bytes, crc32 });
-            }
+            written.extend(saved.digests);
         }
         Ok(written)
     }
