@@ -1,18 +1,17 @@
 use std::fmt::Debug;
 use std::rc::Rc;
 
-use ferl_kernels::PackedPass;
 use ferl_params::Params;
 use tch::Tensor;
 
 use crate::input::DeviceInput;
-use crate::mixer::Mixer;
+use crate::mixer::{Mixer, Packed};
 
 /// A network from token ids to the final norm. It holds no weights, only their ids in [`Params`].
 ///
 /// Its `Debug` text must show every constant of its arithmetic, since that tells models apart.
 pub trait Backbone: Debug {
-    /// The final hidden states [outputs, D]. Each layer calls `mixer` once, in order. No call but
+    /// The final hidden states [outputs, D]. It calls `mixer` as the spec lists. No call but
     /// the first may wait for a GPU, since decoding is captured as a CUDA graph.
     fn forward(&self, params: &Params, input: &DeviceInput, mixer: &mut dyn Mixer) -> Tensor;
 
@@ -22,7 +21,7 @@ pub trait Backbone: Debug {
         self: Rc<Self>,
         params: &Params,
         input: DeviceInput,
-        packed: PackedPass<'a>,
+        packed: Packed<'a>,
         recompute: bool,
     ) -> (Tensor, Tape<'a>);
 }

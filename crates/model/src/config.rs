@@ -12,6 +12,7 @@ pub struct DecoderConfig {
     pub layers: usize,
     pub intermediate: usize,
     pub norm_eps: f64,
+    pub attention: AttentionSpec,
     pub(crate) rope: Rope,
 }
 
@@ -58,7 +59,7 @@ impl DecoderConfig {
     pub fn parse(config: Fields, defaults: Defaults, spec: &mut ModelSpec) -> Result<Self> {
         refuse_what_we_would_misread(config)?;
         spec.hidden = config.size("hidden_size", None)?;
-        spec.attention = parse_attention(config, spec.hidden, defaults.head_dim)?;
+        let attention = parse_attention(config, spec.hidden, defaults.head_dim)?;
         let max_positions =
             config.size("max_position_embeddings", Some(defaults.max_position_embeddings))?;
         let rope = Rope::parse(config, max_positions)?;
@@ -69,6 +70,7 @@ impl DecoderConfig {
             intermediate: config.size("intermediate_size", None)?,
             layers: config.size("num_hidden_layers", None)?,
             norm_eps: config.get("rms_norm_eps")?.unwrap_or(1e-6),
+            attention,
             rope,
         })
     }
@@ -90,7 +92,7 @@ fn parse_attention(
             "`num_key_value_heads` must divide `num_attention_heads`, and `head_dim` must be even",
         ));
     }
-    Ok(AttentionSpec { query_heads, kv_heads, head_width })
+    Ok(AttentionSpec::new(query_heads, kv_heads, head_width))
 }
 
 fn refuse_what_we_would_misread(config: Fields) -> Result<()> {

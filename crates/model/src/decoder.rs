@@ -3,8 +3,8 @@
 use std::cell::OnceCell;
 use std::rc::Rc;
 
+use ferl_kernels::Rotation;
 use ferl_kernels::cuda::Gpu;
-use ferl_kernels::{PackedPass, Rotation};
 use ferl_params::Params;
 use ferl_protocol::{ModelSpec, Split};
 use tch::Tensor;
@@ -15,13 +15,15 @@ use crate::input::DeviceInput;
 use crate::layers::{
     Activations, Attention, Context, DecoderLayer, Embedding, Mlp, Residual, RmsNorm, select_rows,
 };
-use crate::mixer::Mixer;
+use crate::mixer::{Mixer, Packed};
 use crate::rope::Rope;
 
 #[derive(Debug)]
 pub(crate) struct Decoder {
     embedding: Embedding,
     rope: Rope,
+    /// The leading columns of each head that RoPE turns.
+    rotary_width: usize,
     /// RoPE's frequencies [d/2], on the device.
     frequencies: OnceCell<Tensor>,
     layers: Vec<DecoderLayer>,
@@ -51,13 +53,14 @@ impl Decoder {
         spec.begin_bucket();
         let norm =
             RmsNorm::new(spec, "model.norm", spec.hidden, config.norm_eps, Split::Replicated);
-        Self { embedding, rope: config.rope.clone(), frequencies: OnceCell::new(), layers, norm }
+        let (rope, rotary_width) = (config.rope.clone(), config.attention.head_width);
+        Self { embedding, rope, rotary_width, frequencies: OnceCell::new(), layers, norm }
     }
 
-    fn rotation(&self, params: &Params, positions: &Tensor) -> Rotation {
-        let frequencies = self.frequencies.get_or_init(|| {
-            self.rope.frequencies(params.spec().attention.head_width).to_device(positions.device())
-        });
+    fn rotation(&self, positions: &Tensor) -> Rotation {
+        let frequencies = self
+            .frequencies
+            .get_or_init(|| self.rope.frequencies(self.rotary_width).to_device(positions.device()));
         self.rope.rotation(frequencies, positions)
     }
 
@@ -69,7 +72,7 @@ impl Decoder {
 
 impl Backbone for Decoder {
     fn forward(&self, params: &Params, input: &DeviceInput, mixer: &mut dyn Mixer) -> Tensor {
-        let rotation = &self.rotation(params, &input.positions);
+        let rotation = &self.rotation(&input.positions);
         let mut x = Residual::from(self.embedding.forward(params, &input.tokens));
         // Where selecting the wanted rows saves no work, a GPU does it last, in one launch for two.
         let selects_last = input.outputs.numel() >= input.tokens.numel()
@@ -77,7 +80,7 @@ impl Backbone for Decoder {
         for (index, layer) in self.layers.iter().enumerate() {
             let keep = self.kept_rows(index, input).filter(|_| !selects_last);
             let context = Context { params, rotation, keep };
-            let activations = layer.activate(context, x, |qkv| (mixer.attend(index, qkv), ()));
+            let activations = layer.activate(context, x, |id, qkv| (mixer.attend(id, qkv), ()));
             x = layer.output(params, &activations);
         }
         select_rows(self.norm.add_and_forward(params, x).1, selects_last.then_some(&input.outputs))
@@ -87,10 +90,10 @@ impl Backbone for Decoder {
         self: Rc<Self>,
         params: &Params,
         input: DeviceInput,
-        packed: PackedPass<'a>,
+        packed: Packed<'a>,
         recompute: bool,
     ) -> (Tensor, Tape<'a>) {
-        let rotation = self.rotation(params, &input.positions);
+        let rotation = self.rotation(&input.positions);
         let mut x = Residual::from(self.embedding.forward(params, &input.tokens));
         let mut saved = Vec::new();
         for (index, layer) in self.layers.iter().enumerate() {

@@ -21,5 +21,5 @@ pub use adapter::Adapter;
 pub use backbone::{Backbone, Tape};
 pub use families::{Families, Family};
 pub use input::{DeviceInput, Input};
-pub use mixer::{Mixer, Paged, local_heads};
+pub use mixer::{Mixer, Packed, Paged, distinct_heads, local_heads};
 pub use model::Model;

@@ -1,18 +1,45 @@
-use ferl_kernels::{DecodePass, Heads, KvBlocks, PackedPass, PagedPass, Qkv};
+use ferl_kernels::{DecodePass, Heads, KvBlocks, PackedPass, PagedPass, Qkv, Segment};
 use ferl_params::Params;
 use ferl_protocol::{AttentionSpec, Axis};
 use tch::Tensor;
 
 /// The attention backend: over packed sequences in the learner, or the paged KV cache in the
 /// sampler. It is all that lets one token see another, so the rest of a network serves both.
+///
+/// `mixer` is the index that `ModelSpec::declare_mixer` gave the calling layer.
 pub trait Mixer {
     /// Causal attention [T, H d] over one layer's projections.
-    fn attend(&mut self, layer: usize, qkv: Qkv) -> Tensor;
+    fn attend(&mut self, mixer: usize, qkv: Qkv) -> Tensor;
 }
 
-impl Mixer for PackedPass<'_> {
-    fn attend(&mut self, _: usize, qkv: Qkv) -> Tensor {
-        PackedPass::attend(self, qkv).0
+/// The learner's mixer, for one pack.
+pub struct Packed<'a> {
+    pub segments: &'a [Segment],
+    /// One pass for each shape of attention in the model.
+    passes: Vec<PackedPass<'a>>,
+    /// Each mixer's index in `passes`, if it is attention.
+    pass_of: Vec<Option<usize>>,
+}
+
+impl<'a> Packed<'a> {
+    pub fn new(params: &Params, segments: &'a [Segment]) -> Self {
+        let (shapes, mixers) = (distinct_heads(params), &params.spec().mixers);
+        let pass_of = mixers.iter().map(|mixer| {
+            let heads = share(mixer.attention()?, params);
+            shapes.iter().position(|&shape| shape == heads)
+        });
+        let passes = shapes.iter().map(|&heads| PackedPass::new(heads, segments, params.options()));
+        Self { segments, passes: passes.collect(), pass_of: pass_of.collect() }
+    }
+
+    pub fn attention(&self, mixer: usize) -> &PackedPass<'a> {
+        &self.passes[self.pass_of[mixer].expect("an attention layer")]
+    }
+}
+
+impl Mixer for Packed<'_> {
+    fn attend(&mut self, mixer: usize, qkv: Qkv) -> Tensor {
+        self.attention(mixer).attend(qkv).0
     }
 }
 
@@ -20,20 +47,35 @@ impl Mixer for PackedPass<'_> {
 pub struct Paged<'a, Pass>(pub &'a Pass, pub &'a mut KvBlocks);
 
 impl Mixer for Paged<'_, PagedPass<'_>> {
-    fn attend(&mut self, layer: usize, qkv: Qkv) -> Tensor {
-        self.0.attend(qkv, self.1, layer)
+    fn attend(&mut self, mixer: usize, qkv: Qkv) -> Tensor {
+        self.0.attend(qkv, self.1, mixer)
     }
 }
 
 impl Mixer for Paged<'_, DecodePass> {
-    fn attend(&mut self, layer: usize, qkv: Qkv) -> Tensor {
-        self.0.attend(qkv, self.1, layer)
+    fn attend(&mut self, mixer: usize, qkv: Qkv) -> Tensor {
+        self.0.attend(qkv, self.1, mixer)
     }
 }
 
-/// The attention heads of this tensor-parallel worker.
-pub fn local_heads(params: &Params) -> Heads {
-    let AttentionSpec { query_heads, kv_heads, head_width } = params.spec().attention;
+/// This tensor-parallel worker's heads of one attention layer.
+pub fn local_heads(params: &Params, mixer: usize) -> Heads {
+    share(params.spec().mixers[mixer].attention().expect("an attention layer"), params)
+}
+
+/// Each shape of attention that this worker computes, in the order of first use.
+pub fn distinct_heads(params: &Params) -> Vec<Heads> {
+    let mut shapes = Vec::new();
+    for heads in params.spec().attentions().map(|attention| share(attention, params)) {
+        if !shapes.contains(&heads) {
+            shapes.push(heads);
+        }
+    }
+    shapes
+}
+
+fn share(attention: &AttentionSpec, params: &Params) -> Heads {
+    let AttentionSpec { query_heads, kv_heads, head_width, .. } = *attention;
     let workers = params.process_groups.size(Axis::Tensor);
     Heads { query: query_heads / workers, key_value: kv_heads / workers, width: head_width }
 }

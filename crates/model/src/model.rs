@@ -1,13 +1,13 @@
 use std::rc::Rc;
 
-use ferl_kernels::{Heads, PackedPass, Segment, matmul, matmul_into};
+use ferl_kernels::{Heads, Segment, matmul, matmul_into};
 use ferl_params::{Params, ProcessGroups};
-use ferl_protocol::{Axis, ModelSpec, Output};
+use ferl_protocol::{Axis, HeadSpec, ModelSpec, Output};
 use tch::{Device, Kind, Tensor};
 
 use crate::backbone::{Backbone, Tape};
 use crate::input::{DeviceInput, Input};
-use crate::mixer::{Mixer, local_heads};
+use crate::mixer::{Mixer, Packed, distinct_heads};
 
 /// One worker's parameters, the backbone that computes with them, and the linear head on top of it.
 pub struct Model {
@@ -28,9 +28,9 @@ impl Model {
         self.params.options()
     }
 
-    /// The attention heads of this worker.
-    pub fn heads(&self) -> Heads {
-        local_heads(&self.params)
+    /// Each shape of attention that this worker computes.
+    pub fn heads(&self) -> Vec<Heads> {
+        distinct_heads(&self.params)
     }
 
     /// The id that a reward model passes over at the end of a text.
@@ -56,7 +56,7 @@ impl Model {
         segments: &'a [Segment],
         recompute: bool,
     ) -> (Tensor, Tape<'a>) {
-        let packed = PackedPass::new(self.heads(), segments, self.options());
+        let packed = Packed::new(&self.params, segments);
         let input = input.upload(self.options().1);
         self.backbone.clone().forward_with_tape(&self.params, input, packed, recompute)
     }
@@ -77,11 +77,47 @@ impl Model {
         if let Some(bias) = &head.bias {
             *logits += &bias.value;
         }
+        match self.scale_and_cap() {
+            (1.0, None) => {}
+            (scale, None) => *logits *= scale,
+            (scale, Some(cap)) => {
+                *logits *= scale / cap;
+                let _ = logits.tanh_();
+                *logits *= cap;
+            }
+        }
     }
 
-    /// Adds to the head's gradient, and returns that of `hidden` through this worker's logits.
-    pub fn head_backward(&mut self, d_logits: &Tensor, hidden: &Tensor) -> Tensor {
-        let (head, d_logits) = (self.params.head(), d_logits.to_kind(hidden.kind()));
+    /// A scalar head has neither.
+    fn scale_and_cap(&self) -> (f64, Option<f64>) {
+        let HeadSpec { scale, soft_cap, .. } = self.spec().head;
+        if self.params.output == Output::Tokens { (scale, soft_cap) } else { (1.0, None) }
+    }
+
+    /// Adds to the head's gradient, and returns that of `hidden` through this worker's `logits`,
+    /// which `to_gradient` overwrites with their own gradient.
+    pub fn head_backward(
+        &mut self,
+        mut logits: Tensor,
+        hidden: &Tensor,
+        to_gradient: impl FnOnce(&mut Tensor),
+    ) -> Tensor {
+        let (scale, cap) = self.scale_and_cap();
+        // The slope of `cap * tanh(x / cap)` is `1 - (its value / cap)²`.
+        let slopes = cap.map(|cap| {
+            let mut slopes = logits.square();
+            slopes *= -cap.powi(-2);
+            slopes += 1.0;
+            slopes
+        });
+        to_gradient(&mut logits);
+        if let Some(slopes) = slopes {
+            logits *= slopes;
+        }
+        if scale != 1.0 {
+            logits *= scale;
+        }
+        let (head, d_logits) = (self.params.head(), logits.to_kind(hidden.kind()));
         if let Some(bias) = &head.bias {
             bias.add_bias_gradient(&d_logits);
         }

@@ -7,6 +7,7 @@ mod learning;
 mod loading;
 mod memory;
 mod mesh;
+mod mixers;
 mod modules;
 mod objective;
 mod sampling;
@@ -25,6 +26,7 @@ pub use loading::{
 };
 pub use memory::{Offload, Parking, PeakMemory, PhaseBytes};
 pub use mesh::{Axis, Mesh, Rank};
+pub use mixers::{AttentionSpec, MixerSpec, RecurrenceSpec};
 pub use modules::{Lora, ModuleSpec, ParamKind, ParamSpec, Split};
 pub use objective::{ActorLoss, Aggregation, Loss, Objective, OldPolicy, PolicyTerm};
 pub use sampling::{
@@ -32,7 +34,7 @@ pub use sampling::{
     StreamingSampler, Token,
 };
 use serde::{Deserialize, Serialize};
-pub use spec::{AttentionSpec, BucketSpec, LM_HEAD, ModelSpec, ModuleId, Output, Width};
+pub use spec::{BucketSpec, HeadSpec, LM_HEAD, ModelSpec, ModuleId, Output, Width};
 pub use tally::{Statistic, Tally};
 pub use token_data::TokenData;
 pub use transport::{Answer, Failure, Progress, Transport};

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::mixers::{AttentionSpec, MixerSpec};
 use crate::modules::{ModuleSpec, ParamKind, ParamSpec, Split};
 
 /// The stored name of the head that gives logits.
@@ -30,7 +31,9 @@ pub struct ModelSpec {
     pub max_positions: usize,
     /// Whether the token embedding is also the head that gives logits.
     pub tied_embeddings: bool,
-    pub attention: AttentionSpec,
+    pub head: HeadSpec,
+    /// One for each call that a forward pass makes of its mixer, in order.
+    pub mixers: Vec<MixerSpec>,
     /// One that begins with the token embedding, one for each layer, and one for the final norm.
     pub buckets: Vec<BucketSpec>,
     /// A checksum of the backbone, so that specs also differ if only a constant such as RoPE's
@@ -38,12 +41,21 @@ pub struct ModelSpec {
     pub backbone_checksum: u32,
 }
 
-/// The heads of every layer's attention, over all workers.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct AttentionSpec {
-    pub query_heads: usize,
-    pub kv_heads: usize,
-    pub head_width: usize,
+/// The head that gives logits: `scale * (hidden weight' + bias)`, under any soft cap.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct HeadSpec {
+    /// The stored name of its module.
+    pub name: String,
+    pub bias: bool,
+    pub scale: f64,
+    /// A logit becomes `cap * tanh(logit / cap)`.
+    pub soft_cap: Option<f64>,
+}
+
+impl Default for HeadSpec {
+    fn default() -> Self {
+        Self { name: "lm_head".into(), bias: false, scale: 1.0, soft_cap: None }
+    }
 }
 
 /// Modules whose gradients are complete at the same point of a backward pass, and their activations.
@@ -90,6 +102,16 @@ impl ModelSpec {
         id
     }
 
+    /// Adds a call of the mixer, and returns the index by which the layer names it.
+    pub fn declare_mixer(&mut self, mixer: MixerSpec) -> usize {
+        self.mixers.push(mixer);
+        self.mixers.len() - 1
+    }
+
+    pub fn attentions(&self) -> impl Iterator<Item = &AttentionSpec> {
+        self.mixers.iter().filter_map(MixerSpec::attention)
+    }
+
     pub fn layers(&self) -> usize {
         self.buckets.len() - 2
     }
@@ -105,12 +127,23 @@ impl ModelSpec {
     }
 
     /// Each bucket's modules. The head for `output` ends the last, unless it is the embedding.
+    /// A tied head's bias then goes with the embedding.
     pub fn modules_with_head(&self, output: Output) -> Vec<Vec<ModuleSpec>> {
         let scalar = |param| ParamSpec { kind: ParamKind::ScalarHead, ..param };
+        let mut modules = Vec::from_iter(self.buckets.iter().map(|bucket| bucket.modules.clone()));
+        let HeadSpec { name, bias, .. } = &self.head;
+        let bias =
+            bias.then(|| ParamSpec::vector(format!("{name}.bias"), self.vocabulary, Split::Rows));
         let head = match output {
-            Output::Tokens => (!self.tied_embeddings).then(|| {
-                ParamSpec::matrix(LM_HEAD, [self.vocabulary, self.hidden], Split::Rows).into()
-            }),
+            Output::Tokens if self.tied_embeddings => {
+                modules[0][0].bias = bias;
+                None
+            }
+            Output::Tokens => {
+                let shape = [self.vocabulary, self.hidden];
+                let weight = ParamSpec::matrix(format!("{name}.weight"), shape, Split::Rows);
+                Some(ModuleSpec { bias, ..weight.into() })
+            }
             Output::Value | Output::Reward => Some(ModuleSpec {
                 weight: scalar(ParamSpec::matrix(
                     "score.weight",
@@ -121,7 +154,6 @@ impl ModelSpec {
                 takes_lora: false,
             }),
         };
-        let mut modules = Vec::from_iter(self.buckets.iter().map(|bucket| bucket.modules.clone()));
         modules[self.layers() + 1].extend(head);
         modules
     }
@@ -131,7 +163,7 @@ impl ModelSpec {
     pub fn splits_over(&self, workers: usize) -> bool {
         let parts = self.weights().filter(|weight| weight.split == Split::Rows);
         let mut sizes = parts.flat_map(|weight| &weight.parts).map(|&(_, rows)| rows);
-        self.attention.kv_heads.is_multiple_of(workers)
+        self.mixers.iter().all(|mixer| mixer.key_heads().is_multiple_of(workers))
             && sizes.all(|rows| rows.is_multiple_of(workers) || (workers - 1).pow(2) < rows)
     }
 }

@@ -50,7 +50,9 @@ impl LoadedModel {
             model.params.share_frozen(&mut shared.params);
         }
         let gpu = Gpu::current(options.device);
-        gpu.iter().try_for_each(|gpu| gpu.verify(options.kind, model.heads()))?;
+        if let Some(gpu) = &gpu {
+            model.heads().into_iter().try_for_each(|heads| gpu.verify(options.kind, heads))?;
+        }
         let offload = if gpu.is_some() { offload_on_gpu(&load) } else { Offload::NONE };
         model.params.load(load.adapter.as_deref(), options, load.trained, load.random)?;
         let mut optimiser =

@@ -84,7 +84,10 @@ impl Footprint {
         let buckets = if load.trained { load.trainable_by_bucket(rank) } else { Vec::new() };
         let f32_shard = |weights: u64| 4 * weights.div_ceil(self.mesh.data as u64);
         let trained: u64 = buckets.iter().sum();
-        let query_width = spec.attention.query_heads / self.mesh.tensor * spec.attention.head_width;
+        let per_key: usize = spec
+            .attentions()
+            .map(|it| it.query_heads / self.mesh.tensor * (it.head_width + it.value_width))
+            .sum();
         ModelSizes {
             weights: own * self.precision.bytes(),
             masters: if self.precision == Precision::Float32 { 0 } else { f32_shard(trained) },
@@ -101,7 +104,7 @@ impl Footprint {
             read_per_pass: all * self.precision.bytes(),
             all_reduced_per_token: self.all_reduced_per_token(spec),
             flops_per_token: 2 * all,
-            flops_per_key: (4 * spec.layers() * query_width) as u64,
+            flops_per_key: 2 * per_key as u64,
             layers: spec.layers(),
             max_positions: spec.max_positions,
         }
@@ -166,12 +169,16 @@ impl Footprint {
         let (vocabulary, workers) = (spec.vocabulary, self.mesh.tensor);
         let rows = Logits::rows_on(self.is_gpu, vocabulary);
         let gathered = if workers > 1 { 2 * rows.min(sampled) * vocabulary } else { 0 };
-        4 * (rows * vocabulary.div_ceil(workers) + gathered) as u64
+        // A soft cap's slopes exist beside the logits' gradient.
+        let chunks = 1 + usize::from(spec.head.soft_cap.is_some());
+        4 * (chunks * rows * vocabulary.div_ceil(workers) + gathered) as u64
     }
 
     pub fn kv_block(self, spec: &ModelSpec) -> u64 {
-        let width = spec.attention.kv_heads / self.mesh.tensor * spec.attention.head_width;
-        (2 * spec.layers() * width * BLOCK_TOKENS) as u64 * self.precision.bytes()
+        let widths = spec
+            .attentions()
+            .map(|it| it.kv_heads / self.mesh.tensor * (it.head_width + it.value_width));
+        (widths.sum::<usize>() * BLOCK_TOKENS) as u64 * self.precision.bytes()
     }
 }
 

@@ -40,7 +40,7 @@ pub fn decode_pass(
     let params =
         Params::new(&folder, Output::Tokens, None, ProcessGroups::unconnected(Rank::ALONE));
     let mut model = Model { params, backbone: Families::NATIVE.backbone(&folder)? };
-    gpu.verify(Kind::BFloat16, model.heads())?;
+    model.heads().into_iter().try_for_each(|heads| gpu.verify(Kind::BFloat16, heads))?;
     model.params.randomise(TensorOptions { device, kind: Kind::BFloat16 });
 
     let max_tokens = passes + 2 * UNTIMED_PASSES;

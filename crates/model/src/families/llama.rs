@@ -20,7 +20,8 @@ fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
     let (bias, mlp_bias) = (fields.flag("attention_bias")?, fields.flag("mlp_bias")?);
     let options = AttentionOptions { qkv_bias: bias, output_bias: bias, qk_norm_eps: None };
     Ok(Rc::new(Decoder::new(spec, &config, |spec, layer| {
-        let attention = Attention::new(spec, &format!("{layer}.self_attn"), options);
+        let attention =
+            Attention::new(spec, &format!("{layer}.self_attn"), config.attention, options);
         (attention, Mlp::new(spec, &format!("{layer}.mlp"), config.intermediate, mlp_bias))
     })))
 }

@@ -19,7 +19,8 @@ fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
     let config = DecoderConfig::parse(fields, defaults, spec)?;
     let options = AttentionOptions { qkv_bias: true, output_bias: false, qk_norm_eps: None };
     Ok(Rc::new(Decoder::new(spec, &config, |spec, layer| {
-        let attention = Attention::new(spec, &format!("{layer}.self_attn"), options);
+        let attention =
+            Attention::new(spec, &format!("{layer}.self_attn"), config.attention, options);
         (attention, Mlp::new(spec, &format!("{layer}.mlp"), config.intermediate, false))
     })))
 }

@@ -20,7 +20,8 @@ fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
     let (bias, qk_norm_eps) = (fields.flag("attention_bias")?, Some(config.norm_eps));
     let options = AttentionOptions { qkv_bias: bias, output_bias: bias, qk_norm_eps };
     Ok(Rc::new(Decoder::new(spec, &config, |spec, layer| {
-        let attention = Attention::new(spec, &format!("{layer}.self_attn"), options);
+        let attention =
+            Attention::new(spec, &format!("{layer}.self_attn"), config.attention, options);
         (attention, Mlp::new(spec, &format!("{layer}.mlp"), config.intermediate, false))
     })))
 }

@@ -1,15 +1,16 @@
-use ferl_kernels::{HeadNorms, PackedPass, Qkv, Rotary, Rotated, Rotation, SavedTensors};
+use ferl_kernels::{HeadNorms, Qkv, Rotary, Rotated, Rotation, SavedTensors};
 use ferl_params::Params;
-use ferl_protocol::{AttentionSpec, ModelSpec, Split, Width};
+use ferl_protocol::{AttentionSpec, MixerSpec, ModelSpec, Split, Width};
 use tch::Tensor;
 
 use super::linear::Linear;
 use super::norm::RmsNorm;
-use crate::mixer::local_heads;
+use crate::mixer::{Packed, local_heads};
 
 /// Grouped-query attention with RoPE.
 #[derive(Debug)]
 pub struct Attention {
+    mixer: usize,
     qk_norms: Option<[RmsNorm; 2]>,
     qkv: Linear,
     output: Linear,
@@ -40,8 +41,13 @@ pub struct Attended<Saved = (Rotated, SavedTensors)> {
 }
 
 impl Attention {
-    pub fn new(spec: &mut ModelSpec, prefix: &str, options: AttentionOptions) -> Self {
-        let AttentionSpec { query_heads, kv_heads, head_width } = spec.attention;
+    pub fn new(
+        spec: &mut ModelSpec,
+        prefix: &str,
+        heads: AttentionSpec,
+        options: AttentionOptions,
+    ) -> Self {
+        let AttentionSpec { query_heads, kv_heads, head_width, .. } = heads;
         let (query, kv) = (query_heads * head_width, kv_heads * head_width);
         // The projections, the heads' outputs, and the inputs of any norms.
         let saved =
@@ -55,7 +61,7 @@ impl Attention {
         let qkv = Linear::column_parallel(spec, prefix, &qkv, options.qkv_bias);
         let output =
             Linear::row_parallel(spec, &format!("{prefix}.o_proj"), query, options.output_bias);
-        Self { qk_norms, qkv, output }
+        Self { mixer: spec.declare_mixer(MixerSpec::Attention(heads)), qk_norms, qkv, output }
     }
 
     fn rotary<'a>(&self, Context { params, rotation, .. }: Context<'a>) -> Rotary<'a> {
@@ -63,7 +69,7 @@ impl Attention {
             weights: [query.weight(params), key.weight(params)],
             eps: key.eps,
         });
-        Rotary { heads: local_heads(params), rotation, norms }
+        Rotary { heads: local_heads(params, self.mixer), rotation, norms }
     }
 
     /// The output [kept rows, D]. `attend` gets the projections with their norms and RoPE still to
@@ -72,11 +78,11 @@ impl Attention {
         &self,
         context: Context,
         x: Tensor,
-        attend: impl FnOnce(Qkv) -> (Tensor, Saved),
+        attend: impl FnOnce(usize, Qkv) -> (Tensor, Saved),
     ) -> (Tensor, Attended<Saved>) {
         let values = self.qkv.forward(context.params, &x);
         drop(x);
-        let (heads, mixer) = attend(Qkv { values, rotary: Some(self.rotary(context)) });
+        let (heads, mixer) = attend(self.mixer, Qkv { values, rotary: Some(self.rotary(context)) });
         let heads = select_rows(heads, context.keep);
         (self.output.forward(context.params, &heads), Attended { heads, mixer })
     }
@@ -87,13 +93,13 @@ impl Attention {
         context: Context,
         d_y: &Tensor,
         Attended { heads, mixer: (rotated, saved) }: Attended,
-        packed: &PackedPass,
+        packed: &Packed,
         x: impl FnOnce() -> Tensor,
     ) -> Tensor {
         let (params, rows) = (context.params, rotated.qkv.size()[0]);
         let d_heads =
             select_rows_backward(self.output.backward(params, d_y, &heads), context.keep, rows);
-        let mut d_qkv = packed.backward(&d_heads, &rotated.qkv, &saved);
+        let mut d_qkv = packed.attention(self.mixer).backward(&d_heads, &rotated.qkv, &saved);
         let d_weights = self.rotary(context).backward(&mut d_qkv, &rotated);
         for (norm, d_weight) in self.qk_norms.iter().flatten().zip(d_weights) {
             norm.add_gradient(params, d_weight);

@@ -1,4 +1,4 @@
-use ferl_kernels::{PackedPass, Qkv};
+use ferl_kernels::Qkv;
 use ferl_params::Params;
 use ferl_protocol::{ModelSpec, Split, Width};
 use tch::Tensor;
@@ -6,6 +6,7 @@ use tch::Tensor;
 use super::attention::{Attended, Attention, Context, select_rows, select_rows_backward};
 use super::mlp::Mlp;
 use super::norm::{Residual, RmsNorm};
+use crate::mixer::Packed;
 
 /// Attention and then an MLP, each behind a norm and beside a residual connection.
 #[derive(Debug)]
@@ -50,7 +51,7 @@ impl DecoderLayer {
         &self,
         context: Context,
         x: Residual,
-        attend: impl FnOnce(Qkv) -> (Tensor, Saved),
+        attend: impl FnOnce(usize, Qkv) -> (Tensor, Saved),
     ) -> Activations<Attended<Saved>> {
         let params = context.params;
         let (input, normed) = self.attention_norm.add_and_forward(params, x);
@@ -61,15 +62,10 @@ impl DecoderLayer {
     }
 
     /// [`Self::activate`] for [`Self::backward`].
-    pub fn activate_packed(
-        &self,
-        context: Context,
-        x: Residual,
-        packed: &PackedPass,
-    ) -> Activations {
-        self.activate(context, x, |qkv| {
+    pub fn activate_packed(&self, context: Context, x: Residual, packed: &Packed) -> Activations {
+        self.activate(context, x, |mixer, qkv| {
             let rotated = qkv.rotate();
-            let (heads, saved) = packed.attend(&rotated.qkv);
+            let (heads, saved) = packed.attention(mixer).attend(&rotated.qkv);
             (heads, (rotated, saved))
         })
     }
@@ -84,7 +80,7 @@ impl DecoderLayer {
         context: Context,
         d_y: &Tensor,
         saved: Activations,
-        packed: &PackedPass,
+        packed: &Packed,
     ) -> Tensor {
         let (params, Activations { input, attention, middle, mlp }) = (context.params, saved);
         let d_normed =

@@ -60,15 +60,15 @@ impl HeadPass {
     ) {
         for rows in chunks(model, gradients.len()).rev() {
             let (hidden, gradients) = (rows_of(&self.hidden, &rows), &gradients[rows.clone()]);
-            let mut logits = self.last_logits.take().unwrap_or_else(|| buffer.of(model, &hidden));
-            if let Some(softmax) = self.softmaxes.pop() {
-                softmax.backward(&mut logits, gradients);
-            } else {
-                let d_values: Vec<f32> =
-                    gradients.iter().map(|gradient| gradient.log_prob).collect();
-                logits.copy_(&ferl_tensor::vector(&d_values, logits.device()).unsqueeze(1));
-            }
-            rows_of(d_hidden, &rows).copy_(&model.head_backward(&logits, &hidden));
+            let logits = self.last_logits.take().unwrap_or_else(|| buffer.of(model, &hidden));
+            let to_gradient = |logits: &mut Tensor| match self.softmaxes.pop() {
+                Some(softmax) => softmax.backward(logits, gradients),
+                None => {
+                    let d_values = Vec::from_iter(gradients.iter().map(|it| it.log_prob));
+                    logits.copy_(&ferl_tensor::vector(&d_values, logits.device()).unsqueeze(1));
+                }
+            };
+            rows_of(d_hidden, &rows).copy_(&model.head_backward(logits, &hidden, to_gradient));
         }
     }
 }

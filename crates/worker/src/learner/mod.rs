@@ -10,8 +10,8 @@ use std::ops::Range;
 
 use ferl_algo::{empty_tally, evaluate};
 use ferl_base::Result;
-use ferl_kernels::{PackedPass, Qkv, TokenGradient};
-use ferl_model::{Mixer, Model};
+use ferl_kernels::{Qkv, TokenGradient};
+use ferl_model::{Mixer, Model, Packed};
 use ferl_protocol::{Axis, PassLimits, Score, Scores, Sequence, Tally, TokenData, Update};
 use tch::Tensor;
 
@@ -60,14 +60,14 @@ fn without_trailing(pad: u32, text: &Sequence) -> Sequence {
 
 /// Has each layer's parked weights arrive while the layer before it computes.
 struct Prefetching<'a> {
-    mixer: PackedPass<'a>,
+    mixer: Packed<'a>,
     offloaded: &'a mut Offloaded,
 }
 
 impl Mixer for Prefetching<'_> {
     fn attend(&mut self, layer: usize, qkv: Qkv) -> Tensor {
         self.offloaded.before_layer(layer + 1);
-        Mixer::attend(&mut self.mixer, layer, qkv)
+        self.mixer.attend(layer, qkv)
     }
 }
 
@@ -78,7 +78,7 @@ fn score_pack(
     pack: &Pack,
     temperature: f32,
 ) -> Vec<Scores> {
-    let attention = PackedPass::new(model.heads(), &pack.segments, model.options());
+    let attention = Packed::new(&model.params, &pack.segments);
     let input = pack.input.upload(model.options().1);
     offloaded.before_layer(0);
     let hidden = model.forward(&input, &mut Prefetching { mixer: attention, offloaded });

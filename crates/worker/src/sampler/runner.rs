@@ -68,7 +68,8 @@ impl ModelRunner {
         if block_count as u64 * Footprint::of(model).kv_block(spec) > LARGE_POOL_BYTES {
             machine::return_freed_memory();
         }
-        let kv_blocks = KvBlocks::new(block_count, spec.layers(), model.heads(), model.options());
+        let kv_blocks =
+            KvBlocks::new(block_count, spec.mixers.len(), model.heads()[0], model.options());
         let decoding = DecodePass::new(&kv_blocks, ferl_tensor::empty([0], (Kind::Int64, device)));
         let gpu = Gpu::current(device);
         let graphs = (gpu.as_ref().filter(|_| decoding.is_some() && budget.allows_graphs))

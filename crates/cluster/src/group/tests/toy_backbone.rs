@@ -1,15 +1,16 @@
-//! A backbone that is no Llama: learned positions, layers of attention alone, no norm and no RoPE.
-//! The sampler, the learner and checkpoints must serve it as they are. Autograd is the oracle.
+//! A backbone that is no Llama: learned positions, layers of attention alone, no norm, no RoPE,
+//! and a head with a bias, a scale and a soft cap. The sampler,
+//! the learner and checkpoints must serve it as they are. Autograd is the oracle.
 
 use std::rc::Rc;
 
 use ferl_base::Result;
-use ferl_kernels::{PackedPass, Qkv};
+use ferl_kernels::Qkv;
 use ferl_model::layers::{Embedding, Linear};
-use ferl_model::{Backbone, DeviceInput, Family, Mixer, Tape};
+use ferl_model::{Backbone, DeviceInput, Family, Mixer, Packed, Tape};
 use ferl_params::Params;
 use ferl_params::json::Fields;
-use ferl_protocol::{AttentionSpec, ModelSpec, Width};
+use ferl_protocol::{AttentionSpec, HeadSpec, MixerSpec, ModelSpec, Width};
 use tch::Kind;
 
 use super::sampling::{drain, request};
@@ -30,13 +31,14 @@ struct Toy {
 fn build(config: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
     let width = config.size("width", None)?;
     (spec.hidden, spec.vocabulary, spec.max_positions) = (width, VOCABULARY, 64);
-    spec.attention = AttentionSpec { query_heads: 1, kv_heads: 1, head_width: width };
+    spec.head = HeadSpec { name: "head".into(), bias: true, scale: 0.7, soft_cap: Some(3.0) };
     spec.begin_bucket();
     let (tokens, positions) =
         (Embedding::new(spec, "wte", VOCABULARY), Embedding::new(spec, "wpe", 64));
     let layers = (0..LAYERS).map(|layer| {
         spec.begin_bucket();
         spec.bucket().saved.extend([Width::Replicated(width), Width::Partitioned(4 * width)]);
+        spec.declare_mixer(MixerSpec::Attention(AttentionSpec::new(1, 1, width)));
         let qkv = ["q", "k", "v"].map(|name| (name, width));
         let qkv = Linear::column_parallel(spec, &format!("h.{layer}"), &qkv, false);
         (qkv, Linear::row_parallel(spec, &format!("h.{layer}.out"), width, false))
@@ -66,13 +68,13 @@ impl Backbone for Toy {
         self: Rc<Self>,
         params: &Params,
         input: DeviceInput,
-        packed: PackedPass<'a>,
+        packed: Packed<'a>,
         _recompute: bool,
     ) -> (Tensor, Tape<'a>) {
         let (mut x, mut saved) = (self.embed(params, &input), Vec::new());
-        for (qkv, out) in &self.layers {
+        for (layer, (qkv, out)) in self.layers.iter().enumerate() {
             let projected = qkv.forward(params, &x);
-            let (heads, attention) = packed.attend(&projected);
+            let (heads, attention) = packed.attention(layer).attend(&projected);
             let y = out.forward(params, &heads) + &x;
             saved.push((std::mem::replace(&mut x, y), projected, heads, attention));
         }
@@ -83,7 +85,11 @@ impl Backbone for Toy {
                 let (qkv, out) = &self.layers[layer];
                 d_x += params.backward_layer(layer, |params| {
                     let d_heads = out.backward(params, &d_x, heads);
-                    qkv.backward(params, &packed.backward(&d_heads, projected, attention), x)
+                    qkv.backward(
+                        params,
+                        &packed.attention(layer).backward(&d_heads, projected, attention),
+                        x,
+                    )
                 });
             }
             self.tokens.backward(params, &input.tokens, &d_x);
@@ -95,7 +101,7 @@ impl Backbone for Toy {
 
 fn write_toy() -> TempDir {
     let mut rows = vec![("wpe".to_owned(), 64)];
-    rows.extend(["wte", "lm_head"].map(|name| (name.to_owned(), VOCABULARY as i64)));
+    rows.extend(["wte", "head"].map(|name| (name.to_owned(), VOCABULARY as i64)));
     for layer in 0..LAYERS {
         rows.extend(["q", "k", "v", "out"].map(|name| (format!("h.{layer}.{name}"), WIDTH)));
     }
@@ -103,6 +109,8 @@ fn write_toy() -> TempDir {
         let values = Tensor::from_slice(&noise(random(key), (rows * WIDTH) as usize));
         (format!("{name}.weight"), values.view([rows, WIDTH]) * 0.5)
     });
+    let bias = ("head.bias".to_owned(), Tensor::from_slice(&noise(random(99), VOCABULARY)));
+    let tensors = tensors.chain([bias]);
     let (folder, config) = (TempDir::new().unwrap(), json!({"model_type": "toy", "width": WIDTH}));
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     Tensor::write_safetensors(&Vec::from_iter(tensors), folder.path().join("model.safetensors"))
@@ -124,7 +132,8 @@ fn oracle(weights: &Tensors, prompt: &[u32], response: &[u32], temperature: f32)
         x = project("out", &scores.softmax(1, Kind::Float).matmul(&v)) + x;
     }
     let (start, count) = (prompt.len() as i64, response.len() as i64);
-    let logits = x.narrow(0, start - 1, count).matmul(&weight("lm_head").tr());
+    let logits = x.narrow(0, start - 1, count).matmul(&weight("head").tr()) + &weights["head.bias"];
+    let logits = (logits * 0.7 / 3.0).tanh() * 3.0;
     let all = (logits / f64::from(temperature)).log_softmax(1, Kind::Float);
     let chosen = all.gather(1, &ids.narrow(0, start, count).unsqueeze(1), false).view(-1);
     [chosen, -(all.exp() * &all).sum_dim_intlist(1, false, Kind::Float)]
