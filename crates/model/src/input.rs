@@ -1,4 +1,8 @@
+use std::rc::Rc;
+
 use tch::{Device, Tensor};
+
+use crate::routers::Routers;
 
 /// The tokens of one pass, from any number of sequences.
 #[derive(Debug, Default)]
@@ -14,6 +18,7 @@ pub struct DeviceInput {
     pub tokens: Tensor,
     pub positions: Tensor,
     pub outputs: Tensor,
+    pub routers: Rc<Routers>,
 }
 
 impl Input {
@@ -23,6 +28,6 @@ impl Input {
         let lens = lists.map(|list| list.len() as i64);
         let parts = ferl_tensor::vector(&values, device).split_with_sizes(lens, 0);
         let [tokens, positions, outputs] = parts.try_into().expect("three parts");
-        DeviceInput { tokens, positions, outputs }
+        DeviceInput { tokens, positions, outputs, routers: Rc::default() }
     }
 }

@@ -16,6 +16,7 @@ pub mod lora_targets;
 mod mixer;
 mod model;
 mod rope;
+mod routers;
 
 pub use adapter::Adapter;
 pub use backbone::{Backbone, Tape};
@@ -23,3 +24,4 @@ pub use families::{Families, Family};
 pub use input::{DeviceInput, Input};
 pub use mixer::{Mixer, Packed, Paged, distinct_heads, local_heads};
 pub use model::Model;
+pub use routers::Routers;

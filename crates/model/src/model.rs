@@ -6,7 +6,7 @@ use ferl_protocol::{Axis, HeadSpec, ModelSpec, Output};
 use tch::{Device, Kind, Tensor};
 
 use crate::backbone::{Backbone, Tape};
-use crate::input::{DeviceInput, Input};
+use crate::input::DeviceInput;
 use crate::mixer::{Mixer, Packed, distinct_heads};
 
 /// One worker's parameters, the backbone that computes with them, and the linear head on top of it.
@@ -52,12 +52,11 @@ impl Model {
     /// [`Self::forward`] on packed sequences, saving what [`Self::backward`] needs.
     pub fn forward_with_tape<'a>(
         &self,
-        input: &Input,
+        input: DeviceInput,
         segments: &'a [Segment],
         recompute: bool,
     ) -> (Tensor, Tape<'a>) {
         let packed = Packed::new(&self.params, segments);
-        let input = input.upload(self.options().1);
         self.backbone.clone().forward_with_tape(&self.params, input, packed, recompute)
     }
 

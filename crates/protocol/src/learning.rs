@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ferl_base::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::{Objective, Role, Tally, TokenData, Worker};
+use crate::{Objective, Role, Routes, Tally, TokenData, Worker};
 
 /// A prompt and a response, neither of them empty.
 /// A model's output for a response token is read one position before it.
@@ -19,11 +19,24 @@ pub struct Sequence {
     pub unscored: Vec<Range<usize>>,
     /// The episode's other sequences, which do not extend this one. Their outputs follow its own.
     pub further: Vec<Sequence>,
+    /// For a mixture of experts: the routes of its [inputs](Self::inputs).
+    pub routes: Routes,
 }
 
 impl Sequence {
     pub fn new(prompt: Arc<[u32]>, response: Arc<[u32]>) -> Self {
-        Self { prompt, response, unscored: Vec::new(), further: Vec::new() }
+        Self {
+            prompt,
+            response,
+            unscored: Vec::new(),
+            further: Vec::new(),
+            routes: Routes::default(),
+        }
+    }
+
+    /// The tokens that go through the model: all but the last, which predicts nothing.
+    pub fn inputs(&self) -> impl Iterator<Item = u32> {
+        self.prompt.iter().chain(&self.response[..self.response.len() - 1]).copied()
     }
 
     /// This sequence and its further ones.
@@ -80,6 +93,8 @@ pub struct Update {
     /// Only the rows that need a pass. The others count in the objective's denominators.
     pub rows: Vec<(Sequence, TokenData)>,
     pub objective: Objective,
+    /// The coefficient of the auxiliary loss that balances the load on the experts.
+    pub balance_coefficient: f64,
     pub temperature: f32,
     pub optimiser: Optimiser,
     /// Whether sampling comes before this model's next update, so that what it parks may leave.

@@ -10,6 +10,7 @@ mod mesh;
 mod mixers;
 mod modules;
 mod objective;
+mod routes;
 mod sampling;
 mod spec;
 mod tally;
@@ -29,12 +30,13 @@ pub use mesh::{Axis, Mesh, Rank};
 pub use mixers::{AttentionSpec, MixerSpec, RecurrenceSpec};
 pub use modules::{Lora, ModuleSpec, ParamKind, ParamSpec, Split};
 pub use objective::{ActorLoss, Aggregation, Loss, Objective, OldPolicy, PolicyTerm};
+pub use routes::{RouteNode, RouteSource, RouteTree, Routes, UNROUTED};
 pub use sampling::{
     Alternatives, Completion, Drawn, Finish, Generate, Report, Sampler, SamplingParams,
     StreamingSampler, Token,
 };
 use serde::{Deserialize, Serialize};
-pub use spec::{BucketSpec, HeadSpec, LM_HEAD, ModelSpec, ModuleId, Output, Width};
+pub use spec::{BucketSpec, HeadSpec, LM_HEAD, ModelSpec, ModuleId, Output, RoutingSpec, Width};
 pub use tally::{Statistic, Tally};
 pub use token_data::TokenData;
 pub use transport::{Answer, Failure, Progress, Transport};
@@ -98,6 +100,10 @@ requests! {
     TakeDrawn, fn take_drawn() -> Drawn;
     /// Log-probs or values, without gradients.
     Score, fn score(score: Score) -> Vec<Scores>;
+    /// From now on, records the experts that the actor's tokens are routed to.
+    RecordRoutes, fn record_routes(source: RouteSource) -> ();
+    /// Ends the recording.
+    TakeRoutes, fn take_routes() -> RouteTree;
     /// One optimiser step.
     Update, fn update(update: Box<Update>) -> Updated;
     /// The seconds that the multiplications since the last call would take at the devices' peak.

@@ -67,6 +67,15 @@ pub struct BucketSpec {
     pub saved: Vec<Width>,
     /// The further activations that exist only while this layer computes.
     pub transient: Vec<Width>,
+    /// Set if the layer is a mixture of experts.
+    pub routing: Option<RoutingSpec>,
+}
+
+/// A router, which sends each token to `top_k` of the layer's experts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RoutingSpec {
+    pub experts: usize,
+    pub top_k: usize,
 }
 
 /// The values for each token in one activation.
@@ -110,6 +119,11 @@ impl ModelSpec {
 
     pub fn attentions(&self) -> impl Iterator<Item = &AttentionSpec> {
         self.mixers.iter().filter_map(MixerSpec::attention)
+    }
+
+    /// Each router, with the index of its bucket.
+    pub fn routers(&self) -> impl Iterator<Item = (usize, RoutingSpec)> {
+        self.buckets.iter().enumerate().filter_map(|(index, bucket)| Some((index, bucket.routing?)))
     }
 
     pub fn layers(&self) -> usize {

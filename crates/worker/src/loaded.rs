@@ -7,8 +7,8 @@ use ferl_kernels::cuda::Gpu;
 use ferl_model::{Adapter, Families, Model};
 use ferl_params::{Params, ProcessGroups, TensorOptions};
 use ferl_protocol::{
-    Load, ModelFolder, Offload, Output, Parking, PassLimits, Precision, Rank, Role, Saved, Score,
-    Scores, Update, Updated,
+    Load, ModelFolder, Offload, Output, Parking, PassLimits, Precision, Rank, Role, RouteTree,
+    Saved, Score, Scores, Update, Updated,
 };
 use tch::{Device, Kind};
 
@@ -65,8 +65,13 @@ impl LoadedModel {
         Ok(Self { model, optimiser, limits: load.limits, offloaded, base_model: load.base_model })
     }
 
-    pub fn score(&mut self, logits: &mut Logits, request: &Score) -> Vec<Scores> {
-        learner::score(&self.model, &mut self.offloaded, logits, &mut self.limits, request)
+    pub fn score(
+        &mut self,
+        logits: &mut Logits,
+        request: &Score,
+        routes: Option<&mut RouteTree>,
+    ) -> Vec<Scores> {
+        learner::score(&self.model, &mut self.offloaded, logits, &mut self.limits, request, routes)
     }
 
     pub fn update(&mut self, logits: &mut Logits, update: &Update) -> Result<Updated> {

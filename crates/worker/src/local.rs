@@ -7,7 +7,8 @@ use ferl_kernels::cuda::Gpu;
 use ferl_model::Families;
 use ferl_params::{CollectiveFailed, Collectives, ProcessGroups, TensorOptions};
 use ferl_protocol::{
-    Axis, Failure, Load, Reply, Request, Role, Score, Scores, Update, Updated, Worker, WorkerSpec,
+    Axis, Failure, Load, Reply, Request, Role, RouteSource, RouteTree, Score, Scores, Update,
+    Updated, Worker, WorkerSpec,
 };
 
 use crate::loaded::LoadedModel;
@@ -15,7 +16,7 @@ use crate::logits::Logits;
 use crate::machine;
 use crate::meter::Meter;
 use crate::phase::{Phase, Phases};
-use crate::sampler::{Padding, Sampler};
+use crate::sampler::{Padding, RouteRecorder, Sampler};
 
 /// A worker that computes on the calling thread.
 pub struct LocalWorker {
@@ -24,6 +25,8 @@ pub struct LocalWorker {
     families: Families,
     models: Models,
     sampler: Sampler,
+    /// Set while the routes of the actor's scoring are recorded.
+    scored_routes: Option<RouteTree>,
     logits: Logits,
     meter: Meter,
     /// The GPU, or `None` on a CPU. A failure to open it is the reply to every request.
@@ -77,6 +80,7 @@ impl LocalWorker {
             families: Families::NATIVE,
             models: Models::default(),
             sampler: Sampler::new(spec.sampler),
+            scored_routes: None,
             logits: Logits::default(),
             meter: Meter::new(),
             phases: gpu.clone().ok().flatten().map(|gpu| Phases::new(gpu, planned)),
@@ -125,6 +129,19 @@ impl LocalWorker {
                 )?)
             }
             Request::Score { score } => Reply::Score(self.score(&score)?),
+            Request::RecordRoutes { source } => {
+                match source {
+                    RouteSource::Sampler { requests } => {
+                        self.sampler.routes = RouteRecorder::new(requests)
+                    }
+                    RouteSource::Scoring => self.scored_routes = Some(RouteTree::default()),
+                }
+                Reply::RecordRoutes(())
+            }
+            Request::TakeRoutes {} => {
+                let sampled = std::mem::take(&mut self.sampler.routes).tree;
+                Reply::TakeRoutes(self.scored_routes.take().unwrap_or(sampled))
+            }
             Request::Update { update } => Reply::Update(self.update(&update)?),
             Request::Work {} => {
                 // The peak is that of the device's own GEMM, not of a GPU that is emulated on it.
@@ -171,7 +188,8 @@ impl LocalWorker {
         } else {
             Phase::Sampling
         });
-        Ok(self.models.get(score.role)?.score(&mut self.logits, score))
+        let routes = self.scored_routes.as_mut().filter(|_| score.role == Role::Actor);
+        Ok(self.models.get(score.role)?.score(&mut self.logits, score, routes))
     }
 
     fn load(&mut self, load: Load) -> Result<()> {

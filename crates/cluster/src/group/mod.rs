@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use ferl_base::{Error, Result};
 use ferl_protocol::{
-    Completion, PeakMemory, Progress, Reply, Request, Score, Scores, Transport, Update, Updated,
-    Worker, WorkerSpec,
+    Completion, PeakMemory, Progress, Reply, Request, RouteTree, Score, Scores, Transport, Update,
+    Updated, Worker, WorkerSpec,
 };
 
 use self::balance::balance;
@@ -138,6 +138,15 @@ impl WorkerGroup {
         Ok(whole)
     }
 
+    fn take_routes(&mut self) -> Result<RouteTree> {
+        let mut all = RouteTree::default();
+        for reply in self.ask(vec![Request::TakeRoutes {}; self.replicas.count()])? {
+            let Reply::TakeRoutes(routes) = reply else { return Err(mismatch()) };
+            all.merge(routes);
+        }
+        Ok(all)
+    }
+
     /// The mean of the replicas' replies to `Work`. The workers of a replica have equal shares.
     fn work(&mut self) -> Result<f64> {
         let count = self.replicas.count();
@@ -167,6 +176,7 @@ impl Worker for WorkerGroup {
             Request::Load { .. }
             | Request::Save { .. }
             | Request::Copy { .. }
+            | Request::RecordRoutes { .. }
             | Request::Profile { .. } => {
                 self.ask(vec![request; self.replicas.count()])?.swap_remove(0)
             }
@@ -191,6 +201,7 @@ impl Worker for WorkerGroup {
                 Reply::Sample(Progress { completions, tokens, kv_blocks: None })
             }
             Request::Score { score } => Reply::Score(self.score(&score)?),
+            Request::TakeRoutes {} => Reply::TakeRoutes(self.take_routes()?),
             Request::Update { update } => Reply::Update(self.update(*update)?),
             Request::Work {} => Reply::Work(self.work()?),
             Request::TakePeakMemory {} => Reply::TakePeakMemory(self.take_peak_memory()?),

@@ -54,8 +54,8 @@ pub const REFUSED: &[Refused] = &[
         keys: &["@engine.{qat.enable,real_nvfp4.enable,override_transformer_config.fp8}=false"],
     },
     Refused {
-        feature: "replaying the routing of a mixture of experts",
-        instead: None,
+        feature: "router replay in this section",
+        instead: Some("the actor of an RL run has `actor.router_replay.mode`"),
         keys: &["@engine.router_replay.mode=disabled"],
     },
     Refused {
@@ -64,12 +64,11 @@ pub const REFUSED: &[Refused] = &[
         keys: &["@engine.use_dist_checkpointing=false"],
     },
     Refused {
-        feature: "dropout, auxiliary losses or load balancing of experts",
+        feature: "dropout, a z-loss, or routers' biases that follow the load",
         instead: None,
         keys: &[
-            "@engine.override_transformer_config.{attention_dropout,hidden_dropout,moe_aux_loss_coeff,moe_z_loss_coeff}=0",
+            "@engine.override_transformer_config.{attention_dropout,hidden_dropout,moe_z_loss_coeff}=0",
             "@engine.override_transformer_config.{moe_router_bias_update_rate,dsa_indexer_loss_coeff}=0",
-            "@engine.override_transformer_config.moe_router_load_balancing_type=none",
         ],
     },
     Refused {

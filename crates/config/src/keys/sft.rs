@@ -21,6 +21,14 @@ pub const TABLES: Tables = Tables {
         ),
         ("data.chat_template", "model.custom_chat_template"),
         ("model.partial_pretrain", "model.path"),
+        (
+            "engine.override_transformer_config.moe_{aux_loss_coeff,router_load_balancing_type}",
+            "model.moe_{aux_loss_coeff,router_load_balancing_type}",
+        ),
+        (
+            "engine.override_mcore_model_config.moe_config.freeze_moe_router",
+            "model.freeze_moe_router",
+        ),
         ("optim.warmup_steps_ratio", "optim.lr_warmup_steps_ratio"),
         ("optim.lr_scheduler", "optim.lr_scheduler_type"),
         ("trainer.checkpoint", "checkpoint"),

@@ -45,6 +45,15 @@ pub const TABLES: Tables = Tables {
             "{actor.fsdp_config,critic.fsdp}.{optimizer,param}_offload",
         ),
         ("ref.megatron.param_offload", "ref.fsdp_config.param_offload"),
+        ("actor.{megatron,veomni}.router_replay.mode", "actor.router_replay.mode"),
+        (
+            "{actor,critic}.megatron.override_transformer_config.moe_{aux_loss_coeff,router_load_balancing_type}",
+            "@model.moe_{aux_loss_coeff,router_load_balancing_type}",
+        ),
+        (
+            "{actor,critic}.megatron.override_mcore_model_config.moe_config.freeze_moe_router",
+            "@model.freeze_moe_router",
+        ),
         ("custom_reward_function", "reward.custom_reward_function"),
         ("reward_manager", "reward.reward_manager"),
         ("reward_model.reward_manager", "reward.reward_manager.name"),
@@ -155,6 +164,13 @@ const INERT: &[Inert] = &[
         ],
     },
     Inert {
+        reason: "The reference model is not trained.",
+        keys: &[
+            "ref.megatron.override_transformer_config.moe_{aux_loss_coeff,router_load_balancing_type}",
+            "ref.megatron.override_mcore_model_config.moe_config.freeze_moe_router",
+        ],
+    },
+    Inert {
         reason: "They only tune a feature whose switch is refused.",
         keys: &[
             "{distillation,skip,trainer.v1,actor.qat,rollout.qat,rollout.mtp,reward.sandbox_fusion}.*",
@@ -210,12 +226,9 @@ const REFUSED: &[Refused] = &[
         keys: &["actor.qat.enable=false", "rollout.{quantization,quantization_config_file}"],
     },
     Refused {
-        feature: "replaying the routing of a mixture of experts",
+        feature: "router replay for the reference model",
         instead: None,
-        keys: &[
-            "{actor,ref}.router_replay.mode=disabled",
-            "rollout.enable_rollout_routing_replay=false",
-        ],
+        keys: &["ref.router_replay.mode=disabled"],
     },
     Refused {
         feature: "this change to sampling",

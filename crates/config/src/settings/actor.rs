@@ -45,8 +45,15 @@ settings! {
         /// Hint: the most tokens in one micro-batch.
         ppo_max_token_len_per_gpu: Option<usize>,
         policy_loss: PolicyLossSettings,
+        router_replay: RouterReplaySettings,
         optim: OptimSettings,
         fsdp_config: OffloadSettings,
+    }
+
+    pub struct RouterReplaySettings {
+        /// For a mixture of experts, whose routes the updates use: with `R2` those of the pass for
+        /// old log-probs, and with `R3` the sampler's. See [experts](experts.md).
+        mode: RouterReplay,
     }
 
     pub struct OffloadSettings {
@@ -114,6 +121,12 @@ settings! {
 }
 
 choices! {
+    pub enum RouterReplay {
+        Disabled = "disabled",
+        R2 = "R2",
+        R3 = "R3",
+    }
+
     pub enum LossAggMode {
         TokenMean = "token-mean",
         TokenSum = "token-sum",

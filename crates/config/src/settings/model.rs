@@ -25,6 +25,12 @@ settings! {
         exclude_modules: Option<Modules>,
         /// A PEFT adapter to go on training.
         lora_adapter_path: Option<PathBuf>,
+        /// Leave the routers of a [mixture of experts](experts.md) as they are.
+        freeze_moe_router: bool,
+        /// `aux_loss` adds a loss that evens out the load on the experts.
+        moe_router_load_balancing_type: LoadBalancing,
+        /// The coefficient of that loss.
+        moe_aux_loss_coeff: f64 => NonNegative,
         /// Hint: recompute activations in the backward pass, to save memory.
         enable_gradient_checkpointing: Option<bool>,
     }
@@ -55,7 +61,22 @@ settings! {
     }
 }
 
+impl ModelSettings {
+    /// The coefficient of the experts' auxiliary loss, or 0 if that is switched off.
+    pub fn balance_coefficient(&self) -> f64 {
+        match self.moe_router_load_balancing_type {
+            LoadBalancing::None => 0.0,
+            LoadBalancing::AuxLoss => self.moe_aux_loss_coeff,
+        }
+    }
+}
+
 choices! {
+    pub enum LoadBalancing {
+        None = "none",
+        AuxLoss = "aux_loss" | "global_aux_loss",
+    }
+
     pub enum Schedule {
         Constant = "constant",
         Cosine = "cosine",

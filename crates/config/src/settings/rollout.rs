@@ -16,6 +16,8 @@ settings! {
         do_sample: bool = true,
         /// Go on to the length limit after an end-of-sequence token.
         ignore_eos: bool,
+        /// Record the experts of every sampled token, and not just of a few prompts. `R3` implies it.
+        enable_rollout_routing_replay: bool,
         /// The seed of sampling.
         seed: u64 = 42,
         /// Hint: the precision of sampler and learner. Unset, it is bf16 on a GPU and f32 on a CPU.

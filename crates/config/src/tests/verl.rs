@@ -171,15 +171,13 @@ fn users_commands_resolve_at_any_batch_size() {
 #[test]
 fn an_engines_key_that_changes_what_is_learned_is_refused() {
     for key in [
-        "router_replay.mode=R3",
         "use_dist_checkpointing=True",
         "real_nvfp4.enable=true",
-        "override_transformer_config.moe_aux_loss_coeff=0.01",
+        "override_transformer_config.moe_z_loss_coeff=0.01",
         "override_transformer_config.attention_dropout=0.1",
         "override_transformer_config.moe_expert_capacity_factor=1.2",
         "override_transformer_config.num_layers=2",
         "override_transformer_config={fp8:hybrid}",
-        "override_mcore_model_config.moe_config.freeze_moe_router=true",
         "a_key_of_the_next_release=1",
     ] {
         let name = key.split('=').next().unwrap();
@@ -196,6 +194,22 @@ fn an_engines_key_that_changes_what_is_learned_is_refused() {
     ] {
         assert_problem(&sources(key), &["not supported yet"]);
     }
+}
+
+#[test]
+fn megatrons_keys_for_routers_work() {
+    let Settings { model, actor, critic, .. } = settings(
+        "actor_rollout_ref.actor.megatron.router_replay.mode=R3 \
+         +actor.megatron.override_transformer_config.recompute_method=block \
+         +actor.megatron.override_transformer_config={moe_aux_loss_coeff:0.5,moe_router_load_balancing_type:aux_loss} \
+         ref.megatron.override_transformer_config=${actor.megatron.override_transformer_config} \
+         +critic.megatron.override_transformer_config.moe_aux_loss_coeff=0.5 \
+         +critic.megatron.override_mcore_model_config.moe_config.freeze_moe_router=true",
+    );
+    assert_eq!(actor.router_replay.mode.name(), "R3");
+    assert_eq!((model.balance_coefficient(), model.freeze_moe_router), (0.5, false));
+    assert_eq!((critic.model.balance_coefficient(), critic.model.freeze_moe_router), (0.0, true));
+    assert_problem(&sources("critic.megatron.router_replay.mode=R2"), &["not supported yet"]);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod locate;
 mod memory;
 mod models;
 mod placement;
+mod routers;
 mod sizes;
 mod split;
 mod workload;
@@ -22,6 +23,7 @@ pub(crate) use self::locate::Located;
 pub(crate) use self::memory::fit;
 pub(crate) use self::models::{Models, OffloadHints, PassHints};
 pub(crate) use self::placement::{Placement, Placer, WorkerSettings};
+pub(crate) use self::routers::check_has_routers;
 pub(crate) use self::workload::{SamplingLoad, Workload};
 use crate::Summary;
 

@@ -9,6 +9,7 @@ use ferl_protocol::{Role, Score, Sequence, Worker};
 use ferl_reward::Reward;
 use ferl_rollout::{EpisodeGroup, Sample, Trajectory};
 
+use super::routes::{Stage, StepRoutes};
 use crate::Metrics;
 use crate::metrics::{MetricsExt, gib, mean, means};
 
@@ -17,6 +18,7 @@ use crate::metrics::{MetricsExt, gib, mean, means};
 pub(super) struct Batch {
     pub groups: Vec<ResponseGroup>,
     sequences: Vec<Vec<Sequence>>,
+    routes: StepRoutes,
     /// Every log-prob is taken at the sampling temperature, or at 1 after greedy sampling.
     pub temperature: f32,
 }
@@ -46,7 +48,12 @@ fn response(sample: &Sample, reward: &Reward, settings: &Settings) -> Response {
 }
 
 impl Batch {
-    pub fn new(groups: &[EpisodeGroup], settings: &Settings, sampled_at: f32) -> Self {
+    pub fn new(
+        groups: &[EpisodeGroup],
+        routes: StepRoutes,
+        settings: &Settings,
+        sampled_at: f32,
+    ) -> Self {
         let view = |group: &EpisodeGroup| {
             let (responses, sequences): (Vec<_>, _) = (group.scored())
                 .map(|(sample, reward)| {
@@ -61,11 +68,11 @@ impl Batch {
         let (groups, sequences) =
             groups.iter().map(view).filter(|(group, _)| !group.responses.is_empty()).unzip();
         let temperature = if sampled_at > 0.0 { sampled_at } else { 1.0 };
-        Self { groups, sequences, temperature }
+        Self { groups, sequences, routes, temperature }
     }
 
-    pub fn sequence(&self, id: ResponseId) -> Sequence {
-        self.sequences[id.group][id.index].clone()
+    pub fn sequence(&self, role: Role, id: ResponseId) -> Sequence {
+        self.routes.attach(role, self.sequences[id.group][id.index].clone())
     }
 
     /// Fills in the actor's log-probs for tokens that a custom loop marked, but that were not sampled.
@@ -76,7 +83,7 @@ impl Batch {
         .filter(|(response, _)| {
             response.tokens.rollout_log_probs.iter().any(|value| value.is_nan())
         })
-        .map(|(response, sequence)| (response, sequence.clone()))
+        .map(|(response, sequence)| (response, self.routes.attach(Role::Actor, sequence.clone())))
         .unzip();
         if lacking.is_empty() {
             return Ok(());
@@ -113,8 +120,12 @@ impl Batch {
 
     /// Gives every response the outputs of one model.
     fn score(&mut self, worker: &mut dyn Worker, role: Role) -> Result<()> {
-        let (sequences, temperature) = (self.sequences.concat(), self.temperature);
-        let scores = worker.score(Score { role, sequences, temperature })?;
+        let sequences = self.sequences.iter().flatten();
+        let sequences = sequences.map(|it| self.routes.attach(role, it.clone())).collect();
+        let stage = Stage::Scoring(role);
+        self.routes.begin(stage, worker)?;
+        let scores = worker.score(Score { role, sequences, temperature: self.temperature })?;
+        self.routes.end(stage, worker)?;
         let responses = self.groups.iter_mut().flat_map(|group| &mut group.responses);
         let widen = |column: Vec<f32>| column.into_iter().map(f64::from).collect();
         for (Response { tokens, .. }, scores) in responses.zip(scores) {

@@ -5,6 +5,7 @@ mod collect;
 mod episodes;
 mod plan;
 mod records;
+mod routes;
 mod statistics;
 mod update;
 mod validate;
@@ -28,6 +29,7 @@ use self::batch::Batch;
 use self::collect::{FailureWarnings, TrainingData};
 use self::episodes::EpisodeWarnings;
 use self::plan::{Mode, RlPlan, evaluation};
+use self::routes::{Stage, StepRoutes};
 use crate::metrics::MetricsExt;
 use crate::run::{Halt, Run, TrainerState, announce};
 use crate::supervisor::Supervisor;
@@ -111,6 +113,7 @@ struct Components {
 struct Training {
     data: TrainingData,
     algorithm: Algorithm,
+    routes: StepRoutes,
 }
 
 /// The driver's part of a checkpoint.
@@ -129,7 +132,7 @@ impl Trainer for RlTrainer {
     fn step(&mut self, step: u64, run: &mut Run) -> Result<Metrics, Halt> {
         let Components { settings, collector, episodes, failures, eos_ids, training, .. } =
             &mut self.components;
-        let Training { data, algorithm } = training.as_mut().expect("a run that trains");
+        let Training { data, algorithm, routes } = training.as_mut().expect("a run that trains");
         let (worker, needs) = (self.worker.as_mut(), algorithm.needs().clone());
         let (start, mut metrics) = (Instant::now(), Metrics::new());
 
@@ -141,8 +144,11 @@ impl Trainer for RlTrainer {
 
         // Collect and score.
         let sampling = collect::training_sampling(settings, eos_ids, needs.greedy_baseline);
+        let mut routes = routes.clone();
+        routes.begin(Stage::Sampling, worker)?;
         let collected =
             metrics.time("gen", || data.collect(collector, worker, &sampling, settings, run))?;
+        routes.end(Stage::Sampling, worker)?;
         failures.report(&collected, run.reporter);
         // First, since a broken tool may be why too few groups survive.
         metrics.extend(episodes.report(&collected.episode_stats, "agent", run.reporter));
@@ -151,7 +157,8 @@ impl Trainer for RlTrainer {
             records::write(folder, step, &collected.groups, settings, &collector.tokenizer)
                 .map_err(Halt::Stopped)?;
         }
-        let mut batch = Batch::new(&collected.groups, settings, sampling.params.temperature);
+        let mut batch =
+            Batch::new(&collected.groups, routes, settings, sampling.params.temperature);
         batch.complete_log_probs(worker).map_err(Halt::Stopped)?;
 
         run.show("scoring", None);

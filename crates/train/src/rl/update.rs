@@ -35,14 +35,15 @@ impl Updater<'_> {
     }
 
     fn take_steps(&mut self, role: Role, mini_batches: Vec<MiniBatch>) -> Result<Metrics> {
-        let Settings { actor, critic, trainer, .. } = self.settings;
-        let (optim, first_step, phase) = match role {
-            Role::Critic => (&critic.optim, 1, "updating the critic"),
-            _ => (&actor.optim, trainer.critic_warmup.max(1) as u64, "updating"),
+        let Settings { model, actor, critic, trainer, .. } = self.settings;
+        let (model, optim, first_step, phase) = match role {
+            Role::Critic => (&critic.model, &critic.optim, 1, "updating the critic"),
+            _ => (model, &actor.optim, trainer.critic_warmup.max(1) as u64, "updating"),
         };
         let rate =
             |step: u64| learning_rate(optim, step - first_step, self.run.schedule.total_steps);
-        let optimiser = OptimiserStep::new(role, optim, rate(self.step), self.batch.temperature);
+        let optimiser =
+            OptimiserStep::new(role, model, optim, rate(self.step), self.batch.temperature);
         let (count, mut parts) = (mini_batches.len(), Vec::new());
         let mut memory = Metrics::new();
         if count == 0 {
@@ -57,7 +58,7 @@ impl Updater<'_> {
                 continue;
             }
             let (mini_batch, mut tally) = self.decouple_rows(role, mini_batch)?;
-            let (sequence, is_last) = (|id| self.batch.sequence(id), number + 1 == count);
+            let (sequence, is_last) = (|id| self.batch.sequence(role, id), number + 1 == count);
             let updated = optimiser.take(self.worker, mini_batch, sequence, is_last, self.run)?;
             memory = memory_metrics(role, &updated);
             tally.merge(updated.tally);
@@ -78,7 +79,8 @@ impl Updater<'_> {
         if !self.algorithm.needs_whole_batch(&mini_batch) {
             return Ok((mini_batch, Tally::default()));
         }
-        let sequences = mini_batch.rows.iter().map(|(id, _)| self.batch.sequence(*id)).collect();
+        let sequences =
+            mini_batch.rows.iter().map(|(id, _)| self.batch.sequence(role, *id)).collect();
         let scores =
             self.worker.score(Score { role, sequences, temperature: self.batch.temperature })?;
         self.algorithm.linearise(mini_batch, &scores)

@@ -52,7 +52,13 @@ impl Trainer for SftTrainer {
         let rate = |earlier_steps| {
             learning_rate(&self.settings.optim, earlier_steps, run.schedule.total_steps)
         };
-        let optimiser = OptimiserStep::new(Role::Actor, &self.settings.optim, rate(step - 1), 1.0);
+        let optimiser = OptimiserStep::new(
+            Role::Actor,
+            &self.settings.model,
+            &self.settings.optim,
+            rate(step - 1),
+            1.0,
+        );
         let mut metrics = Metrics::new();
         if !optimiser.skips(&batch, run.reporter) {
             let sequence = |id: ResponseId| sequences[id.group].clone();

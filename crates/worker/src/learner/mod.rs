@@ -4,32 +4,37 @@ mod budget;
 mod head;
 mod optimiser;
 mod pack;
+mod routers;
 mod softmax;
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use ferl_algo::{empty_tally, evaluate};
 use ferl_base::Result;
 use ferl_kernels::{Qkv, TokenGradient};
-use ferl_model::{Mixer, Model, Packed};
-use ferl_protocol::{Axis, PassLimits, Score, Scores, Sequence, Tally, TokenData, Update};
+use ferl_model::{DeviceInput, Mixer, Model, Packed, Routers};
+use ferl_protocol::{
+    Axis, PassLimits, RouteTree, Score, Scores, Sequence, Tally, TokenData, Update,
+};
 use tch::Tensor;
 
 use self::head::{HeadPass, rows_of};
 pub use self::optimiser::Adamw;
 use self::pack::{Pack, packs};
+use self::routers::ExpertLoad;
 use crate::logits::Logits;
 use crate::offload::Offloaded;
 use crate::oom::catch_oom;
 
-/// Scores the request's sequences, a micro-batch at a time. If one runs out of memory, `limits` are
-/// lowered for the rest of the run.
+/// Scores the request's sequences, a micro-batch at a time, and adds their routes to any `routes`.
 pub fn score(
     model: &Model,
     offloaded: &mut Offloaded,
     logits: &mut Logits,
     limits: &mut PassLimits,
     request: &Score,
+    mut routes: Option<&mut RouteTree>,
 ) -> Vec<Scores> {
     offloaded.allocate_weights();
     let trimmed = model.ignored_pad().map(|pad| {
@@ -37,19 +42,36 @@ pub fn score(
     });
     let sequences: Vec<_> = trimmed.as_ref().unwrap_or(&request.sequences).iter().collect();
     let mut scores = Vec::new();
-    while scores.len() < sequences.len() {
-        let fitting = budget::for_scoring(model, *limits);
-        for pack in packs(&sequences[scores.len()..], fitting) {
-            match catch_oom(|| score_pack(model, offloaded, logits, &pack, request.temperature)) {
-                Ok(of_pack) => scores.extend(of_pack),
-                Err(oom) => {
-                    oom.lower_limits(model, &pack, limits, false);
-                    break;
-                }
+    for_each_pack(model, limits, &sequences, |pack| {
+        let routers = Rc::new(routers::replaying(model, pack));
+        let hidden = forward(model, offloaded, pack, &routers);
+        let all =
+            HeadPass::forward(model, logits, hidden, &pack.targets, request.temperature).scores;
+        if let Some(tree) = &mut routes {
+            routers::record(pack, &routers, tree);
+        }
+        scores.extend(pack.responses.iter().map(|rows| all.slice(rows.clone())));
+    });
+    scores
+}
+
+/// Runs a `pass` without gradients on each micro-batch. If one runs out of memory, `limits` are
+/// lowered for the rest of the run, and its sequences are packed anew.
+fn for_each_pack(
+    model: &Model,
+    limits: &mut PassLimits,
+    mut sequences: &[&Sequence],
+    mut pass: impl FnMut(&Pack),
+) {
+    while !sequences.is_empty() {
+        for pack in packs(sequences, budget::for_scoring(model, *limits)) {
+            if let Err(oom) = catch_oom(|| pass(&pack)) {
+                oom.lower_limits(model, &pack, limits, false);
+                break;
             }
+            sequences = &sequences[pack.responses.len()..];
         }
     }
-    scores
 }
 
 /// transformers reads a classifier at the last token that is not the pad, or else at the first.
@@ -71,19 +93,16 @@ impl Mixer for Prefetching<'_> {
     }
 }
 
-fn score_pack(
-    model: &Model,
-    offloaded: &mut Offloaded,
-    logits: &mut Logits,
-    pack: &Pack,
-    temperature: f32,
-) -> Vec<Scores> {
-    let attention = Packed::new(&model.params, &pack.segments);
-    let input = pack.input.upload(model.options().1);
+fn input_of(model: &Model, pack: &Pack, routers: &Rc<Routers>) -> DeviceInput {
+    DeviceInput { routers: routers.clone(), ..pack.input.upload(model.options().1) }
+}
+
+/// The final hidden states [outputs, D], without a tape.
+fn forward(model: &Model, offloaded: &mut Offloaded, pack: &Pack, routers: &Rc<Routers>) -> Tensor {
+    let (mixer, input) =
+        (Packed::new(&model.params, &pack.segments), input_of(model, pack, routers));
     offloaded.before_layer(0);
-    let hidden = model.forward(&input, &mut Prefetching { mixer: attention, offloaded });
-    let all = HeadPass::forward(model, logits, hidden, &pack.targets, temperature).scores;
-    pack.responses.iter().map(|rows| all.slice(rows.clone())).collect()
+    model.forward(&input, &mut Prefetching { mixer, offloaded })
 }
 
 /// Gives the model the gradient of the loss on every replica's rows. Returns the tally of this
@@ -98,10 +117,26 @@ pub fn accumulate(
     update: &Update,
 ) -> Result<(Tally, f64)> {
     offloaded.before_update();
+    let mut load = ExpertLoad::new(model);
+    if update.balance_coefficient != 0.0 {
+        // The loss reads each expert's share of the whole mini-batch, so a pass must count it first.
+        let sequences = Vec::from_iter(update.rows.iter().map(|(sequence, _)| sequence));
+        for_each_pack(model, limits, &sequences, |pack| {
+            let routers = load.routers(model, pack);
+            drop(forward(model, offloaded, pack, &routers));
+            load.add(&routers);
+        });
+        load.balance(model, update.balance_coefficient);
+    }
     model.params.begin_gradients();
     loop {
-        match try_to_accumulate(model, offloaded, logits, limits, update)? {
-            Some(tally) => return Ok((tally, model.params.finish_gradients())),
+        load.reset();
+        match try_to_accumulate(model, offloaded, logits, limits, update, &mut load)? {
+            Some(mut tally) => {
+                let norm = model.params.finish_gradients();
+                load.report(model, update.role.name(), &mut tally);
+                return Ok((tally, norm));
+            }
             None => model.params.discard_gradients(),
         }
     }
@@ -115,6 +150,7 @@ fn try_to_accumulate(
     logits: &mut Logits,
     limits: &mut PassLimits,
     update: &Update,
+    load: &mut ExpertLoad,
 ) -> Result<Option<Tally>> {
     let (sequences, targets): (Vec<_>, Vec<_>) =
         update.rows.iter().map(|(sequence, tokens)| (sequence, tokens)).unzip();
@@ -127,7 +163,10 @@ fn try_to_accumulate(
         let targets =
             targets.split_off(..pack.responses.len()).expect("a target for each response");
         let learn = || -> Result<()> {
-            let (hidden, tape) = model.forward_with_tape(&pack.input, &pack.segments, recompute);
+            let routers = load.routers(model, &pack);
+            let input = input_of(model, &pack, &routers);
+            let (hidden, tape) = model.forward_with_tape(input, &pack.segments, recompute);
+            load.add(&routers);
             let d_hidden = learn_head(model, logits, &pack, &hidden, targets, update, &mut tally)?;
             offloaded.start_optimiser_upload();
             model.backward(tape, &d_hidden);

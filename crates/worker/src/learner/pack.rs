@@ -5,13 +5,17 @@ use std::ops::Range;
 
 use ferl_kernels::Segment;
 use ferl_model::Input;
-use ferl_protocol::{PassLimits, Sequence};
+use ferl_protocol::{PassLimits, Routes, Sequence};
 
 /// One packed micro-batch. Its outputs are those of each scored token of each sequence in turn.
 #[derive(Default)]
 pub struct Pack {
     pub input: Input,
     pub segments: Vec<Segment>,
+    /// For each segment, the routes of the sequence that it belongs to.
+    pub routes: Vec<Routes>,
+    /// For each row, the number of sequences that share it.
+    pub multiplicities: Vec<f32>,
     /// The token that each output predicts.
     pub targets: Vec<u32>,
     /// Each sequence's range of outputs.
@@ -21,16 +25,11 @@ pub struct Pack {
     children: HashMap<(Option<u32>, u32), u32>,
 }
 
-/// The tokens of a sequence that go through the model: all but the last, which predicts nothing.
-fn inputs(sequence: &Sequence) -> impl Iterator<Item = u32> {
-    sequence.prompt.iter().chain(&sequence.response[..sequence.response.len() - 1]).copied()
-}
-
 /// The most rows that a sequence adds to those of its prompt.
 fn beyond_prompt(sequence: &Sequence) -> usize {
     let further = sequence.parts().zip(&sequence.further).map(|(before, part)| {
-        let shared = inputs(before).zip(inputs(part)).take_while(|(a, b)| a == b).count();
-        inputs(part).count() - shared
+        let shared = before.inputs().zip(part.inputs()).take_while(|(a, b)| a == b).count();
+        part.inputs().count() - shared
     });
     sequence.response.len() - 1 + further.sum::<usize>()
 }
@@ -49,7 +48,7 @@ impl Pack {
     /// The rows that already hold the start of `sequence`.
     fn shared_rows(&self, sequence: &Sequence) -> Vec<u32> {
         let mut parent = None;
-        let rows = inputs(sequence).map_while(|token| {
+        let rows = sequence.inputs().map_while(|token| {
             parent = self.children.get(&(parent, token)).copied();
             parent
         });
@@ -84,7 +83,7 @@ impl Pack {
         let prefix = rows.chunk_by(|row, next| row + 1 == *next);
         let prefix = prefix.map(|run| run[0] as usize..run[0] as usize + run.len()).collect();
         let first_new = self.input.tokens.len();
-        for token in inputs(sequence).skip(rows.len()) {
+        for token in sequence.inputs().skip(rows.len()) {
             let row = self.input.tokens.len() as u32;
             self.children.insert((rows.last().copied(), token), row);
             self.input.tokens.push(token);
@@ -93,7 +92,10 @@ impl Pack {
         }
         if self.input.tokens.len() > first_new {
             self.segments.push(Segment { rows: first_new..self.input.tokens.len(), prefix });
+            self.routes.push(sequence.routes.clone());
         }
+        self.multiplicities.resize(self.input.tokens.len(), 0.0);
+        rows.iter().for_each(|&row| self.multiplicities[row as usize] += 1.0);
         for place in sequence.scored() {
             self.targets.push(sequence.response[place]);
             self.input.outputs.push(rows[sequence.prompt.len() - 1 + place]);

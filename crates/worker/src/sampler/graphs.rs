@@ -11,6 +11,7 @@ use tch::Tensor;
 
 use super::draw::{Padding, draw};
 use super::inputs::HostInputs;
+use super::routes::routed_tokens;
 use super::staging::Staging;
 use crate::logits::Logits;
 
@@ -41,12 +42,13 @@ pub struct Graphs {
     captured: BTreeMap<usize, Captured>,
 }
 
-struct Captured {
+pub struct Captured {
     graph: Graph,
     /// The graph's inputs on the GPU, which each replay overwrites first.
     input_buffer: Tensor,
     /// A view of the worker's logits buffer, which keeps that buffer alive.
-    logits: Tensor,
+    pub logits: Tensor,
+    pub routes: Option<Tensor>,
 }
 
 impl Graphs {
@@ -63,14 +65,14 @@ impl Graphs {
     }
 
     /// Uploads a pass of `rows`, and launches it. Its draws replace the first of `state.sampled`.
-    /// Returns its logits [rows, V], valid until the next pass.
+    /// Returns its logits [rows, V] and its routes, valid until the next pass.
     pub fn replay(
         &mut self,
         (model, logits): (&Model, &mut Logits),
         state: &mut State,
         (inputs, rows): (&HostInputs, usize),
         staging: &mut Staging,
-    ) -> &Tensor {
+    ) -> &Captured {
         let words = inputs.words();
         let captured = self.captured.entry(rows).or_insert_with(|| {
             // The logits buffer is allocated once, and on this stream rather than the capture's.
@@ -79,7 +81,7 @@ impl Graphs {
         });
         staging.upload(&captured.input_buffer, &words);
         captured.graph.replay();
-        &captured.logits
+        captured
     }
 }
 
@@ -99,17 +101,18 @@ impl Captured {
         // A capture begins with a real run. That stores the same keys and values as the replay
         // will, but draws over the tokens that the replay must be fed.
         let fed = sampled.copy();
-        let mut own_logits = Tensor::new();
+        let (mut own_logits, mut routes) = (Tensor::new(), None);
         // While it captures, torch cannot free the memory that it has cached.
         gpu.empty_cache();
         let graph = gpu.capture(|| {
             let input = inputs.for_model(sampled);
             let hidden = model.forward(&input, &mut Paged(&attention, kv_blocks));
+            routes = routed_tokens(&input);
             own_logits = logits.of(model, &hidden);
             let drawn = draw(model.process_groups(), &own_logits, &inputs.draws, padding);
             sampled.narrow(0, 0, drawn.size()[0]).copy_(&drawn);
         });
         sampled.copy_(&fed);
-        Self { graph, input_buffer, logits: own_logits }
+        Self { graph, input_buffer, logits: own_logits, routes }
     }
 }

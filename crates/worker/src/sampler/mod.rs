@@ -6,6 +6,7 @@ mod draw;
 mod graphs;
 mod inputs;
 mod output;
+mod routes;
 mod runner;
 mod scheduler;
 mod staging;
@@ -18,6 +19,7 @@ use ferl_protocol::{Axis, Completion, Drawn, Generate, Progress, SamplerLimits};
 use self::budget::Budget;
 pub use self::draw::Padding;
 use self::output::Output;
+pub use self::routes::RouteRecorder;
 use self::runner::ModelRunner;
 use self::scheduler::{PassId, Scheduler};
 use crate::logits::Logits;
@@ -33,6 +35,7 @@ pub struct Sampler {
     scheduler: Scheduler,
     /// The actor's padding ids, which are never sampled.
     pub padding: Padding,
+    pub routes: RouteRecorder,
     /// Holds the KV pool. The first pass makes it, and it is released when the learner needs the
     /// memory.
     runner: Option<ModelRunner>,
@@ -56,6 +59,7 @@ impl Sampler {
             budget: Budget::new(limits),
             scheduler: Scheduler::new(limits),
             padding: Padding::default(),
+            routes: RouteRecorder::default(),
             runner: None,
             in_flight: None,
             computed: 0,
@@ -73,6 +77,7 @@ impl Sampler {
         if self.runner.as_ref().is_some_and(|it| it.block_count < self.budget.least_blocks()) {
             self.release_cache();
         }
+        self.routes.notice(request.id);
         self.scheduler.submit(request);
         Ok(())
     }
@@ -168,14 +173,14 @@ impl Sampler {
         let runner = self.runner.as_mut().expect("the sampler has started");
         let batch = self.scheduler.schedule();
         self.computed += batch.token_count();
-        let output = runner.execute(model, logits, &batch);
+        let output = runner.execute(model, logits, &batch, &mut self.routes);
         let mut pass =
             output.map(|output| Pass { id: self.scheduler.launch(), output, weight_version });
         if runner.is_asynchronous() {
             pass = std::mem::replace(&mut self.in_flight, pass);
         }
         let Some(Pass { id, output, weight_version }) = pass else { return Ok(Vec::new()) };
-        self.scheduler.record(id, runner.wait_for(output), weight_version)
+        self.scheduler.record(id, runner.wait_for(output, &mut self.routes), weight_version)
     }
 
     /// Makes the KV pool if there is none, as large as every worker of the replica can.

@@ -4,6 +4,7 @@ use ferl_kernels::Sampled;
 use ferl_protocol::Alternatives;
 use tch::Tensor;
 
+use super::routes::{RouteRecorder, Run};
 use super::staging::Staging;
 
 /// Which draw one sampled row answers, and how to report it.
@@ -14,7 +15,8 @@ pub struct Row {
     pub temperature: f32,
 }
 
-/// An f32 vector: the sampled rows [N, 3], and then their [alternatives](super::draw::alternatives).
+/// An f32 vector: the sampled rows [N, 3], their [alternatives](super::draw::alternatives), and
+/// any [routes](super::routes::routed_tokens).
 pub enum Values {
     OnHost(Tensor),
     Downloading(Staging),
@@ -22,12 +24,14 @@ pub enum Values {
 
 pub struct Output {
     pub rows: Vec<Row>,
+    /// Empty unless the pass's routes are recorded.
+    pub runs: Vec<Run>,
     pub values: Values,
 }
 
 impl Output {
     /// Waits for the pass, and gives its draws in the batch's order.
-    pub fn read(&mut self) -> Vec<(Sampled, Alternatives)> {
+    pub fn read(&mut self, recorder: &mut RouteRecorder) -> Vec<(Sampled, Alternatives)> {
         let values = match &mut self.values {
             Values::OnHost(values) => Vec::try_from(&*values).expect("f32 values"),
             Values::Downloading(staging) => staging.downloaded(),
@@ -41,6 +45,7 @@ impl Output {
             let alternatives = ids.iter().zip(gaps).map(|(&id, &gap)| (id as u32, log_prob(gap)));
             drawn[row.draw] = (sampled, alternatives.collect());
         }
+        recorder.record(&self.runs, rest);
         drawn
     }
 }

@@ -10,9 +10,10 @@ use tch::{Kind, Tensor};
 
 use super::budget::Budget;
 use super::draw::{Padding, alternatives, draw};
-use super::graphs::{Graphs, State, padded_rows};
+use super::graphs::{Captured, Graphs, State, padded_rows};
 use super::inputs::HostInputs;
 use super::output::{Output, Row, Values};
+use super::routes::{RouteRecorder, Run, routed_tokens};
 use super::scheduler::{Batch, Sequence};
 use super::staging::Staging;
 use crate::logits::Logits;
@@ -45,6 +46,8 @@ pub struct ModelRunner {
 struct Part<'a> {
     sequences: Vec<&'a Sequence>,
     rows: Vec<Row>,
+    /// Its [`routed_tokens`], once it is launched.
+    routes: Option<Tensor>,
 }
 
 impl<'a> Part<'a> {
@@ -107,19 +110,25 @@ impl ModelRunner {
     }
 
     /// Launches a batch, unless it is empty. Its tokens in flight are those of the last call.
-    pub fn execute(&mut self, model: &Model, logits: &mut Logits, batch: &Batch) -> Option<Output> {
+    pub fn execute(
+        &mut self,
+        model: &Model,
+        logits: &mut Logits,
+        batch: &Batch,
+        recorder: &mut RouteRecorder,
+    ) -> Option<Output> {
         if batch.sequences.is_empty() {
             return None;
         }
         batch.copies.iter().for_each(|&(from, to)| self.state.kv_blocks.copy_block(from, to));
-        let (replayed, eager) = self.divide(model, batch);
+        let (mut replayed, mut eager) = self.divide(model, batch);
         let mut staging = (self.gpu.as_ref())
             .map(|gpu| self.spare_staging.pop().unwrap_or_else(|| Staging::new(gpu)));
 
         // Prompts go first: a replayed row may share a block that one of them fills.
-        let (chunks, later_alternatives) = self.run_eagerly(model, logits, &eager);
+        let (chunks, later_alternatives) = self.run_eagerly(model, logits, &mut eager);
         let mut vectors = (staging.as_mut())
-            .map_or_else(Vec::new, |staging| self.replay(model, logits, &replayed, staging));
+            .map_or_else(Vec::new, |staging| self.replay(model, logits, &mut replayed, staging));
         // Both parts took their input tokens from these rows, so they are overwritten only now.
         let mut filled = replayed.rows.len() as i64;
         for chunk in chunks {
@@ -128,12 +137,25 @@ impl ModelRunner {
         }
         vectors.insert(0, self.state.sampled.narrow(0, 0, filled).view(-1));
         vectors.extend(later_alternatives);
-        Some(self.output(replayed.rows.into_iter().chain(eager.rows).collect(), vectors, staging))
+        let runs = recorder.runs(replayed.sequences.into_iter().chain(eager.sequences));
+        if !runs.is_empty() {
+            vectors.extend(replayed.routes.iter().chain(&eager.routes).map(|it| it.view(-1)));
+        }
+        Some(self.output(
+            replayed.rows.into_iter().chain(eager.rows).collect(),
+            runs,
+            vectors,
+            staging,
+        ))
     }
 
     /// Waits for a pass, and gives its draws in the order of its batch.
-    pub fn wait_for(&mut self, mut output: Output) -> Vec<(Sampled, Alternatives)> {
-        let drawn = output.read();
+    pub fn wait_for(
+        &mut self,
+        mut output: Output,
+        recorder: &mut RouteRecorder,
+    ) -> Vec<(Sampled, Alternatives)> {
+        let drawn = output.read(recorder);
         if let Values::Downloading(staging) = output.values {
             self.spare_staging.push(staging);
         }
@@ -163,7 +185,7 @@ impl ModelRunner {
         &mut self,
         model: &Model,
         logits: &mut Logits,
-        part: &Part,
+        part: &mut Part,
         staging: &mut Staging,
     ) -> Vec<Tensor> {
         let (Some(graphs), Some(tables), count @ 1..) =
@@ -174,7 +196,9 @@ impl ModelRunner {
         let rows = padded_rows(count);
         let attention = part.describe_attention(tables, rows);
         let inputs = HostInputs::new(&part.sequences, &self.rows_of_draws, rows - count, attention);
-        let logits = graphs.replay((model, logits), &mut self.state, (&inputs, rows), staging);
+        let Captured { logits, routes, .. } =
+            graphs.replay((model, logits), &mut self.state, (&inputs, rows), staging);
+        part.routes = routes.as_ref().map(|routes| routes.narrow(0, 0, count as i64));
         alternatives(logits, &self.state.sampled, &part.alternatives(), &self.state.padding)
     }
 
@@ -184,7 +208,7 @@ impl ModelRunner {
         &mut self,
         model: &Model,
         logits: &mut Logits,
-        part: &Part,
+        part: &mut Part,
     ) -> (Vec<Tensor>, Vec<Tensor>) {
         let (mut sampled, mut vectors) = (Vec::new(), Vec::new());
         if part.sequences.is_empty() {
@@ -203,7 +227,7 @@ impl ModelRunner {
     }
 
     /// The final hidden state [N, D] and the settings [N, 4] of each of the part's draws.
-    fn forward(&mut self, model: &Model, part: &Part) -> (Tensor, Tensor) {
+    fn forward(&mut self, model: &Model, part: &mut Part) -> (Tensor, Tensor) {
         let spans = part.spans();
         self.prefilling = spans.iter().map(|it| it.positions.len()).filter(|&len| len > 1).sum();
         // The tables on the device serve the graphs if there are any, and else a pass of no prompt.
@@ -223,11 +247,18 @@ impl ModelRunner {
             }
         };
         self.prefilling = 0;
+        part.routes = routed_tokens(&input);
         (hidden, inputs.draws)
     }
 
     /// Starts the one download of the `vectors`, and notes where the next pass finds each draw.
-    fn output(&mut self, rows: Vec<Row>, vectors: Vec<Tensor>, staging: Option<Staging>) -> Output {
+    fn output(
+        &mut self,
+        rows: Vec<Row>,
+        runs: Vec<Run>,
+        vectors: Vec<Tensor>,
+        staging: Option<Staging>,
+    ) -> Output {
         self.rows_of_draws.resize(rows.len(), 0);
         rows.iter().enumerate().for_each(|(index, row)| self.rows_of_draws[row.draw] = index);
         let values = match &vectors[..] {
@@ -241,6 +272,6 @@ impl ModelRunner {
             }
             None => Values::OnHost(values),
         };
-        Output { rows, values }
+        Output { rows, runs, values }
     }
 }

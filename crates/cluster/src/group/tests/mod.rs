@@ -171,6 +171,7 @@ fn update(load: &Load, sequences: Vec<Sequence>) -> Box<Update> {
         role: load.role,
         rows: rows.collect(),
         objective: Objective { loss: Loss::Fixed { has_entropy }, aggregation: Default::default() },
+        balance_coefficient: 0.0,
         temperature: 0.7,
         is_last: false,
         optimiser: Optimiser {

@@ -17,6 +17,7 @@ use serde_json::{Map, json};
 use super::{Mode, agents};
 use crate::checkpoint::{CheckpointExt, restore_date};
 use crate::plan::{self, Epochs, Models, OffloadHints, PassHints, Rows, SamplingLoad, Workload};
+use crate::rl::routes::StepRoutes;
 use crate::run::resumed_epochs;
 use crate::supervisor::Supervisor;
 use crate::{Job, Summary};
@@ -38,6 +39,7 @@ pub(super) struct Planner<'a> {
 #[derive(Default)]
 pub(super) struct Checked {
     pub algorithm: Option<Algorithm>,
+    pub routes: StepRoutes,
     pub filter: Option<Filter>,
     pub resume: Option<Checkpoint>,
     pub tokenizer: Option<Arc<Tokenizer>>,
@@ -130,6 +132,12 @@ impl<'a> Planner<'a> {
         }
         checked.tokenizer =
             self.models(resolved, checked.algorithm.as_ref(), checked.resume.as_ref());
+        if let Some(algorithm) = checked.algorithm.as_ref().filter(|_| self.models.has(Role::Actor))
+        {
+            let routes =
+                StepRoutes::new(self.settings, &self.models.actor().folder.spec, algorithm.needs());
+            checked.routes = self.problems.check(routes).unwrap_or_default();
+        }
         checked.reward_source = self.reward_source(job.reward);
         self.problems.check(restore_templates(&mut checked, resolved));
         if let Some((tokenizer, launcher)) = checked.tokenizer.as_ref().zip(self.launcher.as_ref())

@@ -86,7 +86,7 @@ fn components(
     models: &Models,
     spec: &WorkerSpec,
 ) -> Result<Components> {
-    let Checked { algorithm, filter, prompts, epochs, validation, .. } = checked;
+    let Checked { algorithm, routes, filter, prompts, epochs, validation, .. } = checked;
     let cursor = Cursor::default();
     let data = prompts.zip(epochs).map(|(prompts, epochs)| TrainingData {
         prompts,
@@ -94,7 +94,8 @@ fn components(
         cursor,
         filter,
     });
-    let training = data.zip(algorithm).map(|(data, algorithm)| Training { data, algorithm });
+    let training =
+        data.zip(algorithm).map(|(data, algorithm)| Training { data, algorithm, routes });
     let (tokenizer, reward_source) = passed(checked.tokenizer.zip(checked.reward_source))?;
     let eos_ids = models.eos_ids(&tokenizer);
     let collector = Collector {

@@ -26,7 +26,7 @@ pub struct Sequence {
     /// An id that is new at each admission and fork, so that under one id only the last block ever
     /// changes.
     pub id: u64,
-    pub(super) request: u64,
+    pub request: u64,
     pub(super) params: Arc<SamplingParams>,
     pub(super) report: Report,
     pub(super) keep: bool,
@@ -34,7 +34,7 @@ pub struct Sequence {
     /// The number of tokens that have gone through the model for this sequence.
     pub(super) computed: usize,
     pub(super) samples: Vec<(usize, Stream)>,
-    pub(super) tokens: Vec<u32>,
+    pub tokens: Vec<u32>,
     /// The tokens in flight that follow `tokens`, oldest first.
     pub(super) placeholders: VecDeque<Placeholder>,
     pub(super) log_probs: Vec<f32>,

@@ -1,0 +1,79 @@
+//! Records the experts that the sampler's passes choose, for the learner to replay or compare.
+
+use std::collections::{HashMap, HashSet};
+
+use ferl_model::DeviceInput;
+use ferl_protocol::{RouteNode, RouteTree};
+use tch::{Kind, Tensor};
+
+use super::scheduler::Sequence;
+
+/// f32 [T, 1 + routes]: each token of a pass, and then its routes. The tokens are there because the
+/// host does not know those in flight. `None` for a model without experts.
+pub fn routed_tokens(input: &DeviceInput) -> Option<Tensor> {
+    Some(Tensor::cat(&[input.tokens.unsqueeze(1), input.routers.routes()?], 1).to_kind(Kind::Float))
+}
+
+#[derive(Default)]
+pub struct RouteRecorder {
+    pub tree: RouteTree,
+    /// How many more of the requests to come are recorded.
+    requests_left: usize,
+    requests: HashSet<u64>,
+    /// For each sequence of the last pass, by id: a length, and the node at which that prefix ends.
+    cursors: HashMap<u64, (usize, RouteNode)>,
+}
+
+/// One sequence's rows in a pass.
+pub struct Run {
+    rows: usize,
+    /// The node before its first row, if it is recorded.
+    parent: Option<RouteNode>,
+}
+
+impl RouteRecorder {
+    pub fn new(requests: usize) -> Self {
+        Self { requests_left: requests, ..Self::default() }
+    }
+
+    pub fn notice(&mut self, request: u64) {
+        if self.requests_left > 0 {
+            self.requests_left -= 1;
+            self.requests.insert(request);
+        }
+    }
+
+    /// Describes a pass as it is launched, from its sequences in the order of their rows. Empty if
+    /// none of them is recorded.
+    pub fn runs<'a>(&mut self, sequences: impl Iterator<Item = &'a Sequence>) -> Vec<Run> {
+        let earlier = std::mem::take(&mut self.cursors);
+        let runs = Vec::from_iter(sequences.map(|sequence| {
+            let parent = self.requests.contains(&sequence.request).then(|| {
+                let (known, node) = earlier.get(&sequence.id).copied().unwrap_or_default();
+                let tokens = sequence.tokens[known..sequence.planned.start].iter();
+                let parent = tokens.fold(node, |parent, &token| self.tree.add(parent, token, &[]));
+                self.cursors.insert(sequence.id, (sequence.planned.start, parent));
+                parent
+            });
+            Run { rows: sequence.planned.len(), parent }
+        }));
+        if self.cursors.is_empty() { Vec::new() } else { runs }
+    }
+
+    /// Takes the pass's [`routed_tokens`], once they are on the host.
+    pub fn record(&mut self, runs: &[Run], values: &[f32]) {
+        if values.is_empty() {
+            return;
+        }
+        let width = values.len() / runs.iter().map(|run| run.rows).sum::<usize>();
+        let mut rest = values;
+        for run in runs {
+            let rows = rest.split_off(..run.rows * width).expect("a row for each token");
+            let Some(parent) = run.parent else { continue };
+            rows.chunks(width).fold(parent, |parent, row| {
+                let routes = Vec::from_iter(row[1..].iter().map(|&expert| expert as i16));
+                self.tree.add(parent, row[0] as u32, &routes)
+            });
+        }
+    }
+}
