@@ -9,7 +9,7 @@
 //! Imports run one way: `self_check`, then the operations, `backend`, `cuda`, `types` and `cpu`.
 //!
 //! Shapes: T tokens, D hidden width, I feed-forward width, V vocabulary, H query heads,
-//! G key/value heads, d head width.
+//! G key/value heads, d head width, E experts, k experts for each token, N = T k.
 
 #![cfg_attr(test, allow(clippy::disallowed_methods))]
 
@@ -19,7 +19,9 @@ mod attention;
 mod backend;
 mod cpu;
 pub mod cuda;
+mod dispatch;
 mod flops;
+mod grouped;
 mod log_probs;
 mod matmul;
 mod norm;
@@ -40,6 +42,7 @@ pub use attention::{
 };
 pub use cpu::{has_bf16_instructions, instruction_set};
 pub use flops::operations;
+pub use grouped::{add_grouped_gradient, add_grouped_matmul, grouped_matmul};
 pub use log_probs::{logits_to_gradient, token_stats};
 pub use matmul::{add_matmul, matmul, matmul_into, project, project_scaled, project_with_bias};
 pub use norm::{add_rms_norm, add_rms_norm_backward, rms_norm, rms_norm_backward};
@@ -49,6 +52,6 @@ pub use sample::{Draw, Sampled, mask_padding, sample};
 pub use self_check::Verdicts;
 pub use swiglu::{swiglu, swiglu_backward};
 pub use types::{
-    AdamwStep, BLOCK_TOKENS, HeadNorms, Heads, KvBlocks, Rotary, Rotation, Segment, Span,
+    AdamwStep, BLOCK_TOKENS, Dispatch, HeadNorms, Heads, KvBlocks, Rotary, Rotation, Segment, Span,
     TokenGradient, TokenStats,
 };

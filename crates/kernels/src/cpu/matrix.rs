@@ -85,6 +85,17 @@ impl<'a, T: Element> Mat<'a, T> {
         }
     }
 
+    /// Each matrix of a tensor of rank 3.
+    pub fn stacked_in(tensor: &'a Tensor) -> impl Iterator<Item = Self> {
+        let (count, stride) = (tensor.size()[0] as usize, tensor.stride()[0] as usize);
+        let first = tensor.get(0);
+        let Mat { data, rows, cols, row_stride, col_stride, .. } = Mat::<T>::of(&first);
+        (0..count).map(move |index| {
+            let data = data.wrapping_add(index * stride);
+            Self { data, rows, cols, row_stride, col_stride, borrow: PhantomData }
+        })
+    }
+
     /// The same view, if `T` is f32.
     #[inline(always)]
     pub fn as_f32(self) -> Option<Mat<'a>> {

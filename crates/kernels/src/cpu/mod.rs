@@ -15,7 +15,7 @@ mod transposing_tile;
 mod vector;
 
 pub(crate) use element::{Bf16, Element, with_element};
-pub(crate) use gemm::gemm;
+pub(crate) use gemm::{Product, gemm, grouped_gemm};
 pub(crate) use isa::Isa;
 pub(crate) use matrix::{Mat, MatMut, Matrix, values, values_mut};
 pub(crate) use pack::convert;

@@ -75,6 +75,8 @@ pub struct Gpu {
     pub properties: Properties,
     pub(crate) disabled: RefCell<BTreeSet<Kernel>>,
     pub(super) functions: RefCell<HashMap<(Variant, &'static str), Handle>>,
+    /// Borrowed for as long as a capture runs, however it ends.
+    capturing: RefCell<()>,
 }
 
 impl Drop for Gpu {
@@ -106,7 +108,7 @@ impl Gpu {
 
     pub fn new(device: Device, torch: Box<dyn Torch>) -> Result<Rc<Self>> {
         let (properties, driver) = (torch.properties()?, torch.driver()?);
-        let (disabled, functions) = Default::default();
+        let (disabled, functions, capturing) = Default::default();
         let mut background_stream = null_mut();
         // SAFETY: the driver writes one handle.
         let status = unsafe { (driver.create_stream)(&mut background_stream, NON_BLOCKING) };
@@ -121,6 +123,7 @@ impl Gpu {
             properties,
             disabled,
             functions,
+            capturing,
         }))
     }
 
@@ -173,13 +176,18 @@ impl Gpu {
     /// Runs `work`, and captures it as a CUDA graph. It must neither read a tensor nor make one
     /// from host values, and every tensor that it uses must outlive the graph.
     pub fn capture(&self, mut work: impl FnMut()) -> Graph {
-        let mut operations = 0;
+        let (_capturing, mut operations) = (self.capturing.borrow_mut(), 0);
         let replay = or_unwind(self.torch.capture(&mut || {
             let before = flops::operations();
             work();
             operations = flops::operations().wrapping_sub(before);
         }));
         Graph { replay, operations }
+    }
+
+    /// Whether this is within [`Self::capture`], where nothing may wait for the device.
+    pub(crate) fn is_capturing(&self) -> bool {
+        self.capturing.try_borrow().is_err()
     }
 }
 

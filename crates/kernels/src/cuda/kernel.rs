@@ -13,6 +13,10 @@ pub enum Kernel {
     Epilogue,
     /// A GEMM of bf16 operands into an f32 result.
     WideProduct,
+    /// Sorts tokens by expert.
+    Sort,
+    /// The grouped product, and the sum of each token's experts.
+    Experts,
     FlashAttention,
     PagedAttention,
     Graph,
@@ -20,7 +24,7 @@ pub enum Kernel {
 
 impl Kernel {
     /// In the order of the self-check, in which each kernel's case uses only the kernels before it.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 13] = [
         Self::Norm,
         Self::Rope,
         Self::Swiglu,
@@ -29,6 +33,8 @@ impl Kernel {
         Self::Adamw,
         Self::Epilogue,
         Self::WideProduct,
+        Self::Sort,
+        Self::Experts,
         Self::FlashAttention,
         Self::PagedAttention,
         Self::Graph,
@@ -44,6 +50,8 @@ impl Kernel {
             Self::Adamw => "AdamW",
             Self::Epilogue => "product with a bias, scale or sum",
             Self::WideProduct => "bf16 product into f32",
+            Self::Sort => "sorting by expert",
+            Self::Experts => "experts",
             Self::FlashAttention => "flash attention",
             Self::PagedAttention => "paged attention",
             Self::Graph => "graph replay",
@@ -62,6 +70,8 @@ impl Kernel {
             Self::LogProbs => joined!("softmax.cuh", "log_probs.cu"),
             Self::Sample => joined!("softmax.cuh", "sample.cu"),
             Self::Adamw => joined!("adamw.cu"),
+            Self::Sort => joined!("sort.cu"),
+            Self::Experts => joined!("combine.cu", "grouped.cu"),
             Self::PagedAttention => {
                 joined!("rope.cuh", "paged.cu", "paged_f32.cu", "paged_bf16.cu")
             }

@@ -9,6 +9,7 @@
 pub(crate) mod adamw;
 mod dispatcher;
 mod driver;
+pub(crate) mod experts;
 pub(crate) mod flash;
 pub(crate) mod gemm;
 mod gpu;

@@ -13,7 +13,7 @@ impl Argument for Option<&Tensor> {
 }
 
 /// The blocks and their threads that give each eight values of a row one thread.
-fn across(width: usize) -> (usize, usize) {
+pub(super) fn across(width: usize) -> (usize, usize) {
     let threads = threads_for(width / 8, 128);
     (width.div_ceil(8 * threads), threads)
 }

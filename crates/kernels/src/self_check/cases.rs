@@ -39,6 +39,8 @@ impl Case {
             Kernel::Adamw => self.wide().adamw(),
             Kernel::Epilogue => self.epilogues(),
             Kernel::WideProduct => self.wide_gemms(),
+            Kernel::Sort => self.sort(),
+            Kernel::Experts => self.experts(),
             Kernel::FlashAttention => self.packed_attention(),
             Kernel::PagedAttention => self.paged_attention(),
             Kernel::Graph => self.graph(),

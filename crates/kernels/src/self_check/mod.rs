@@ -1,6 +1,7 @@
 //! The self-check: before a GPU's fast versions are used, each is compared with its plain twin.
 
 mod cases;
+mod experts;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -93,9 +94,10 @@ impl Gpu {
             (Kernel::FlashAttention | Kernel::PagedAttention | Kernel::Graph, Kind::BFloat16) => {
                 3e-2
             }
-            (Kernel::Norm | Kernel::Rope | Kernel::Swiglu | Kernel::Epilogue, Kind::BFloat16) => {
-                1e-2
-            }
+            (
+                Kernel::Norm | Kernel::Rope | Kernel::Swiglu | Kernel::Epilogue | Kernel::Experts,
+                Kind::BFloat16,
+            ) => 1e-2,
             _ => 1e-4,
         };
         let errors = caught(|| Vec::from_iter(case.run(kernel).iter().zip(&expected).map(error)))?;

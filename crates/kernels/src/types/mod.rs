@@ -1,6 +1,7 @@
 //! The arguments and results that an operation shares with its versions for each backend.
 
 mod adamw_step;
+mod dispatch;
 mod heads;
 mod kv_cache;
 mod rotary;
@@ -8,6 +9,8 @@ mod segment;
 mod token_stats;
 
 pub use adamw_step::AdamwStep;
+pub use dispatch::Dispatch;
+pub(crate) use dispatch::indices;
 pub use heads::Heads;
 pub use kv_cache::{BLOCK_TOKENS, KvBlocks, Span};
 pub use rotary::{HeadNorms, Rotary, Rotation};

@@ -32,6 +32,9 @@ pub fn stream_rows<T: Element, C: Element>(
 ) {
     let depths = depth_parts::<T>(a.cols);
     let tasks = Task::all(isa, threads, c, a, b, &depths);
+    if threads == 1 {
+        return tasks.iter().for_each(|task| task.run(isa, store));
+    }
     for_each(0..tasks.len() + threads - 1, |index| match tasks.get(index) {
         Some(task) => task.run(isa, store),
         None => std::iter::from_fn(|| Task::half_of_longest(&tasks))

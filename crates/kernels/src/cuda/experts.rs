@@ -1,0 +1,72 @@
+//! Launches of the kernels for a mixture of experts. None of them waits for the device.
+
+use tch::{Kind, Tensor};
+
+use super::Kernel;
+use super::launch::{Argument, Module, WARP, options, rows_and_width, threads_for};
+use super::rows::across;
+use crate::types::Dispatch;
+
+/// As in `sort.cu`.
+const MAX_SORTING_THREADS: usize = 256;
+/// The warps of a block of the grouped product, which take neighbouring outputs of the same rows.
+const WARPS: usize = 4;
+
+/// The lists of [`Dispatch::from_lists`], for the contiguous `ids` [T, k].
+pub fn sort(ids: &Tensor, experts: usize) -> Option<Tensor> {
+    let module = Module::new(Kernel::Sort, (Kind::Float, ids.device()))?;
+    assert_eq!(ids.kind(), Kind::Int64);
+    let (count, top_k) = (ids.numel(), rows_and_width(ids).1);
+    let lists = ferl_tensor::empty([(experts + 1 + 3 * count) as i64], options(ids));
+    let threads = threads_for(count / 4, MAX_SORTING_THREADS);
+    module.launch("sort_by_expert", [experts + 1, 1, 1], threads, &[&lists, ids, &count, &top_k]);
+    Some(lists)
+}
+
+pub fn combine(dispatch: &Dispatch, rows: &Tensor, weights: Option<&Tensor>) -> Option<Tensor> {
+    let ((tokens, top_k), (count, width)) = (rows_and_width(&dispatch.rows), rows_and_width(rows));
+    let module = Module::on_eights(Kernel::Experts, &[rows], width)?;
+    let suits = |x: &Tensor| x.kind() == Kind::Float && x.is_contiguous() && x.numel() == count;
+    assert!(count == tokens * top_k && weights.is_none_or(suits));
+    let y = ferl_tensor::empty([tokens as i64, width as i64], options(rows));
+    let (blocks, threads) = across(width);
+    let arguments: [&dyn Argument; 6] = [&y, rows, &dispatch.rows, &weights, &top_k, &width];
+    module.launch("combine", [tokens, blocks, 1], threads, &arguments);
+    Some(y)
+}
+
+/// The grouped product `y = x w[e]'`, with weights [E, outputs, depth].
+pub struct Projection {
+    module: Module,
+    y: Tensor,
+    x: Tensor,
+    weights: Tensor,
+}
+
+impl Projection {
+    /// For `c = a b[e]`, if `b` is the transposed view of such weights.
+    pub fn new(c: &Tensor, a: &Tensor, b: &Tensor) -> Option<Self> {
+        let (y, x, weights) = (c.shallow_clone(), a.shallow_clone(), b.transpose(1, 2));
+        let module = Module::on(Kernel::Experts, &[&x, &weights])?;
+        assert_eq!(y.size(), [x.size()[0], weights.size()[1]]);
+        (options(&y) == options(&x) && y.stride()[1] == 1).then_some(Self { module, y, x, weights })
+    }
+
+    pub fn launch(self, dispatch: &Dispatch, adds: bool) {
+        let Self { module, y, x, weights } = self;
+        let ((rows, outputs), depth) = (rows_and_width(&y), rows_and_width(&x).1);
+        let is_aligned = Module::on_eights(Kernel::Experts, &[&x, &weights], depth).is_some();
+        // The rows and the outputs that a warp takes at a time, as in `grouped.cu`.
+        let (name, tile) = match x.kind() {
+            Kind::BFloat16 if is_aligned => ("project_on_tensor_cores", [32, 16]),
+            _ => ("project", [8, 1]),
+        };
+        // An expert with over twice the mean number of rows takes them in several turns.
+        let row_blocks = (2 * rows).div_ceil(dispatch.experts() * tile[0]).min(u16::MAX.into());
+        let grid = [outputs.div_ceil(WARPS * tile[1]), dispatch.experts(), row_blocks];
+        let (stride, adds) = (y.stride()[0] as usize, usize::from(adds));
+        let arguments: [&dyn Argument; 8] =
+            [&y, &stride, &adds, &x, &weights, &dispatch.offsets, &outputs, &depth];
+        module.launch(name, grid, WARPS * WARP, &arguments);
+    }
+}
