@@ -10,9 +10,12 @@ use crate::rope::Rope;
 /// What a decoder's layers are built from, beside the sizes in its [`ModelSpec`].
 pub struct DecoderConfig {
     pub layers: usize,
-    pub intermediate: usize,
     pub norm_eps: f64,
     pub attention: AttentionSpec,
+    /// What the token embeddings are multiplied by.
+    pub embedding_multiplier: f64,
+    /// What each branch is multiplied by before it joins the residual stream.
+    pub residual_multiplier: f64,
     pub(crate) rope: Rope,
 }
 
@@ -23,14 +26,12 @@ pub struct Defaults {
     pub max_position_embeddings: usize,
 }
 
-/// The fields that are read or refused here or by a family, which an override may therefore add.
-pub(crate) const FIELDS: [&str; 13] = [
-    "attention_bias",
+/// The fields that are read or refused here, which an override may add to any family's config.
+pub(crate) const FIELDS: [&str; 11] = [
     "attention_dropout",
     "eos_token_id",
     "head_dim",
     "max_position_embeddings",
-    "mlp_bias",
     "original_max_position_embeddings",
     "partial_rotary_factor",
     "rms_norm_eps",
@@ -40,24 +41,30 @@ pub(crate) const FIELDS: [&str; 13] = [
     "use_sliding_window",
 ];
 
-/// The other fields that are read or refused, and those known to leave the arithmetic as it is in
-/// the present families. A new family may read one of these, as Mistral does `sliding_window`.
+/// The other fields that are read or refused here, and those that transformers ignores in a family
+/// that does not list them as its own. Llama ignores `sliding_window`, and Mistral would list it.
 const OTHER_KNOWN_FIELDS: &str = "\
-    architectures dual_chunk_attention_config hidden_act hidden_size intermediate_size is_causal layer_types \
+    architectures dual_chunk_attention_config hidden_act hidden_size is_causal layer_types \
     model_type num_attention_heads num_hidden_layers num_key_value_heads per_layer_config \
     quantization_config rope_interleaved transformers_weights vocab_size \
-    _name_or_path auto_map bos_token_id chunk_size_feed_forward classifier_dropout dtype id2label \
-    initializer_range is_llama_config label2id max_window_layers num_labels output_attentions \
-    output_hidden_states pad_token_id pretraining_tp problem_type return_dict sliding_window \
-    torch_dtype transformers.js_config transformers_version unsloth_fixed unsloth_version use_cache";
+    _name_or_path attention_bias auto_map bos_token_id chunk_size_feed_forward classifier_dropout \
+    dtype id2label initializer_range intermediate_size is_llama_config label2id max_window_layers \
+    mlp_bias num_labels output_attentions output_hidden_states output_router_logits pad_token_id \
+    pretraining_tp problem_type return_dict router_aux_loss_coef sliding_window torch_dtype \
+    transformers.js_config transformers_version unsloth_fixed unsloth_version use_cache";
 
-/// The newest transformers whose code for these families is known to read no field but those above.
+/// The newest transformers whose code for these families is known to read no other field.
 const CHECKED_TRANSFORMERS: [u32; 2] = [5, 27];
 
 impl DecoderConfig {
-    /// Also fills in the sizes of `spec`.
-    pub fn parse(config: Fields, defaults: Defaults, spec: &mut ModelSpec) -> Result<Self> {
-        refuse_what_we_would_misread(config)?;
+    /// Also fills in the sizes of `spec`. The family reads or refuses its `own` fields itself.
+    pub fn parse(
+        config: Fields,
+        own: &[&str],
+        defaults: Defaults,
+        spec: &mut ModelSpec,
+    ) -> Result<Self> {
+        refuse_what_we_would_misread(config, own)?;
         spec.hidden = config.size("hidden_size", None)?;
         let attention = parse_attention(config, spec.hidden, defaults.head_dim)?;
         let max_positions =
@@ -67,10 +74,11 @@ impl DecoderConfig {
         spec.vocabulary = config.size("vocab_size", None)?;
         spec.tied_embeddings = config.flag("tie_word_embeddings")?;
         Ok(Self {
-            intermediate: config.size("intermediate_size", None)?,
             layers: config.size("num_hidden_layers", None)?,
             norm_eps: config.get("rms_norm_eps")?.unwrap_or(1e-6),
             attention,
+            embedding_multiplier: 1.0,
+            residual_multiplier: 1.0,
             rope,
         })
     }
@@ -95,7 +103,7 @@ fn parse_attention(
     Ok(AttentionSpec::new(query_heads, kv_heads, head_width))
 }
 
-fn refuse_what_we_would_misread(config: Fields) -> Result<()> {
+fn refuse_what_we_would_misread(config: Fields, own: &[&str]) -> Result<()> {
     let layer_types = config.get::<Vec<String>>("layer_types")?.unwrap_or_default();
     let only_full = json!(vec!["full_attention"; layer_types.len()]);
     let other_model = "choose a model without it";
@@ -121,12 +129,13 @@ fn refuse_what_we_would_misread(config: Fields) -> Result<()> {
             "save the model again in transformers, without that field",
         ),
     ] {
-        problems.check(config.allow_only(name, &supported, remedy));
+        if !own.contains(&name) {
+            problems.check(config.allow_only(name, &supported, remedy));
+        }
     }
     if may_read_unknown_fields(config)? {
-        let is_known = |name: &str| {
-            FIELDS.contains(&name) || OTHER_KNOWN_FIELDS.split(' ').any(|known| known == name)
-        };
+        let known = OTHER_KNOWN_FIELDS.split(' ').chain(FIELDS).chain(own.iter().copied());
+        let is_known = |name: &str| known.clone().any(|known| known == name);
         let remedy = "upgrade ferl, or remove the field if you know that it changes no result";
         problems.check(config.refuse_unknown(is_known, remedy));
     }

@@ -13,7 +13,8 @@ use crate::backbone::{Backbone, Tape};
 use crate::config::DecoderConfig;
 use crate::input::DeviceInput;
 use crate::layers::{
-    Activations, Attention, Context, DecoderLayer, Embedding, Mlp, Residual, RmsNorm, select_rows,
+    Activations, Attention, Context, DecoderLayer, Embedding, FeedForward, Residual, RmsNorm,
+    scaled, select_rows,
 };
 use crate::mixer::{Mixer, Packed};
 use crate::rope::Rope;
@@ -21,6 +22,7 @@ use crate::rope::Rope;
 #[derive(Debug)]
 pub(crate) struct Decoder {
     embedding: Embedding,
+    embedding_multiplier: f64,
     rope: Rope,
     /// The leading columns of each head that RoPE turns.
     rotary_width: usize,
@@ -38,23 +40,39 @@ enum Saved {
 }
 
 impl Decoder {
-    /// `parts` builds one layer's attention and MLP, given the layer's prefix in tensor names.
-    pub fn new(
+    /// `parts` builds one layer's attention and feed-forward part, given the layer's prefix in tensor
+    /// names and its index.
+    pub fn new<F: Into<FeedForward>>(
         spec: &mut ModelSpec,
         config: &DecoderConfig,
-        parts: impl Fn(&mut ModelSpec, &str) -> (Attention, Mlp),
+        parts: impl Fn(&mut ModelSpec, &str, usize) -> (Attention, F),
     ) -> Self {
         spec.begin_bucket();
         let embedding = Embedding::new(spec, "model.embed_tokens", spec.vocabulary);
         let layer = |index| {
-            DecoderLayer::new(spec, &format!("model.layers.{index}"), config.norm_eps, &parts)
+            DecoderLayer::new(spec, &format!("model.layers.{index}"), config, |spec, prefix| {
+                let (attention, mlp) = parts(spec, prefix, index);
+                (attention, mlp.into())
+            })
         };
         let layers = (0..config.layers).map(layer).collect();
         spec.begin_bucket();
         let norm =
             RmsNorm::new(spec, "model.norm", spec.hidden, config.norm_eps, Split::Replicated);
         let (rope, rotary_width) = (config.rope.clone(), config.attention.head_width);
-        Self { embedding, rope, rotary_width, frequencies: OnceCell::new(), layers, norm }
+        Self {
+            embedding,
+            embedding_multiplier: config.embedding_multiplier,
+            rope,
+            rotary_width,
+            frequencies: OnceCell::new(),
+            layers,
+            norm,
+        }
+    }
+
+    fn embed(&self, params: &Params, tokens: &Tensor) -> Residual {
+        scaled(&self.embedding.forward(params, tokens), self.embedding_multiplier).into()
     }
 
     fn rotation(&self, positions: &Tensor) -> Rotation {
@@ -73,7 +91,7 @@ impl Decoder {
 impl Backbone for Decoder {
     fn forward(&self, params: &Params, input: &DeviceInput, mixer: &mut dyn Mixer) -> Tensor {
         let rotation = &self.rotation(&input.positions);
-        let mut x = Residual::from(self.embedding.forward(params, &input.tokens));
+        let mut x = self.embed(params, &input.tokens);
         // Where selecting the wanted rows saves no work, a GPU does it last, in one launch for two.
         let selects_last = input.outputs.numel() >= input.tokens.numel()
             && Gpu::current(input.tokens.device()).is_some();
@@ -94,7 +112,7 @@ impl Backbone for Decoder {
         recompute: bool,
     ) -> (Tensor, Tape<'a>) {
         let rotation = self.rotation(&input.positions);
-        let mut x = Residual::from(self.embedding.forward(params, &input.tokens));
+        let mut x = self.embed(params, &input.tokens);
         let mut saved = Vec::new();
         for (index, layer) in self.layers.iter().enumerate() {
             let context =
@@ -121,7 +139,11 @@ impl Backbone for Decoder {
                     layer.backward(Context { params, rotation, keep }, &d_x, activations, &packed)
                 });
             }
-            self.embedding.backward(params, &input.tokens, &d_x);
+            self.embedding.backward(
+                params,
+                &input.tokens,
+                &scaled(&d_x, self.embedding_multiplier),
+            );
         };
         (hidden, Box::new(tape))
     }

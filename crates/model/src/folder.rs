@@ -52,7 +52,8 @@ impl Families {
     ) -> Result<ModelFolder> {
         let (config_path, generation_path) = (path.join("config.json"), path.join(GENERATION_FILE));
         rope::normalise(&mut config);
-        apply_overrides(&mut config, overrides.clone())?;
+        let family = self.find(Fields { path: &config_path, object: &config })?;
+        apply_overrides(&mut config, overrides.clone(), family.fields)?;
         let fields = Fields { path: &config_path, object: &config };
         let (spec, _) = self.build(fields)?;
 
@@ -67,13 +68,14 @@ impl Families {
     }
 }
 
-fn apply_overrides(config: &mut Object, mut overrides: Object) -> Result<()> {
+/// `own` are the fields that the model's family reads beside the common ones.
+fn apply_overrides(config: &mut Object, mut overrides: Object, own: &[&str]) -> Result<()> {
     rope::normalise(&mut overrides);
     for (name, value) in overrides {
         if HARMLESS_OVERRIDES.contains(&name.as_str()) && !config.contains_key(&name) {
             continue;
         }
-        if !config.contains_key(&name) && !FIELDS.contains(&name.as_str()) {
+        if !config.contains_key(&name) && !FIELDS.iter().chain(own).any(|&read| read == name) {
             return Err(Error::new(
                 format!("override_config.{name}"),
                 "the model's config.json has no such field, so it would change nothing",

@@ -13,10 +13,19 @@ use ferl_protocol::{ModelFolder, ModelSpec};
 use crate::backbone::Backbone;
 
 pub struct Family {
-    /// The name with which transformers' classes begin. In lower case it is the `model_type`.
+    /// The name with which transformers' classes begin.
     pub name: &'static str,
+    pub model_type: &'static str,
+    /// The fields of `config.json` that it reads or refuses itself. An override may add them.
+    pub fields: &'static [&'static str],
     /// Builds the backbone that `config.json` describes, and declares its sizes in the spec.
     pub build: fn(Fields, &mut ModelSpec) -> Result<Rc<dyn Backbone>>,
+}
+
+impl Family {
+    fn has_class(&self, class: &str) -> bool {
+        TASKS.iter().any(|task| class.eq_ignore_ascii_case(&format!("{}For{task}", self.name)))
+    }
 }
 
 /// The families among which a config's `model_type` chooses.
@@ -24,7 +33,7 @@ pub struct Family {
 pub struct Families(pub &'static [Family]);
 
 const SUPPORTED: &str = "ferl trains Llama, Qwen2, Qwen2.5 and Qwen3 models; choose one of those";
-const TASKS: [&str; 3] = ["forcausallm", "forsequenceclassification", "fortokenclassification"];
+const TASKS: [&str; 3] = ["CausalLM", "SequenceClassification", "TokenClassification"];
 
 impl Families {
     pub const NATIVE: Self = Self(&[llama::FAMILY, qwen2::FAMILY, qwen3::FAMILY]);
@@ -42,17 +51,16 @@ impl Families {
         Ok((spec, backbone))
     }
 
-    fn find(self, config: Fields) -> Result<&'static Family> {
+    pub(crate) fn find(self, config: Fields) -> Result<&'static Family> {
         let model_type: String = config.require("model_type")?;
         let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
-        let is_known = |class: &String| {
-            class.to_lowercase().strip_prefix(&model_type).is_some_and(|task| TASKS.contains(&task))
-        };
-        let family = self.0.iter().find(|family| family.name.to_lowercase() == model_type);
-        family.filter(|_| classes.iter().all(is_known)).ok_or_else(|| {
-            let class = classes.first().map_or(String::new(), |class| format!(" ({class})"));
-            let cause = format!("the architecture `{model_type}`{class} is not supported");
-            config.error(cause, SUPPORTED)
-        })
+        let family = self.0.iter().find(|family| family.model_type == model_type);
+        family.filter(|family| classes.iter().all(|class| family.has_class(class))).ok_or_else(
+            || {
+                let class = classes.first().map_or(String::new(), |class| format!(" ({class})"));
+                let cause = format!("the architecture `{model_type}`{class} is not supported");
+                config.error(cause, SUPPORTED)
+            },
+        )
     }
 }

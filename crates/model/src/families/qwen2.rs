@@ -12,15 +12,16 @@ use crate::config::{DecoderConfig, Defaults};
 use crate::decoder::Decoder;
 use crate::layers::{Attention, AttentionOptions, Mlp};
 
-pub const FAMILY: Family = Family { name: "Qwen2", build };
+pub const FAMILY: Family = Family { name: "Qwen2", model_type: "qwen2", fields: &[], build };
 
 fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
     let defaults = Defaults { head_dim: None, max_position_embeddings: 32_768 };
-    let config = DecoderConfig::parse(fields, defaults, spec)?;
+    let config = DecoderConfig::parse(fields, FAMILY.fields, defaults, spec)?;
+    let intermediate = fields.size("intermediate_size", None)?;
     let options = AttentionOptions { qkv_bias: true, output_bias: false, qk_norm_eps: None };
-    Ok(Rc::new(Decoder::new(spec, &config, |spec, layer| {
+    Ok(Rc::new(Decoder::new(spec, &config, |spec, layer, _| {
         let attention =
             Attention::new(spec, &format!("{layer}.self_attn"), config.attention, options);
-        (attention, Mlp::new(spec, &format!("{layer}.mlp"), config.intermediate, false))
+        (attention, Mlp::new(spec, &format!("{layer}.mlp"), intermediate, false))
     })))
 }

@@ -12,16 +12,18 @@ use crate::config::{DecoderConfig, Defaults};
 use crate::decoder::Decoder;
 use crate::layers::{Attention, AttentionOptions, Mlp};
 
-pub const FAMILY: Family = Family { name: "Qwen3", build };
+pub const FAMILY: Family =
+    Family { name: "Qwen3", model_type: "qwen3", fields: &["attention_bias"], build };
 
 fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
     let defaults = Defaults { head_dim: Some(128), max_position_embeddings: 32_768 };
-    let config = DecoderConfig::parse(fields, defaults, spec)?;
+    let config = DecoderConfig::parse(fields, FAMILY.fields, defaults, spec)?;
+    let intermediate = fields.size("intermediate_size", None)?;
     let (bias, qk_norm_eps) = (fields.flag("attention_bias")?, Some(config.norm_eps));
     let options = AttentionOptions { qkv_bias: bias, output_bias: bias, qk_norm_eps };
-    Ok(Rc::new(Decoder::new(spec, &config, |spec, layer| {
+    Ok(Rc::new(Decoder::new(spec, &config, |spec, layer, _| {
         let attention =
             Attention::new(spec, &format!("{layer}.self_attn"), config.attention, options);
-        (attention, Mlp::new(spec, &format!("{layer}.mlp"), config.intermediate, false))
+        (attention, Mlp::new(spec, &format!("{layer}.mlp"), intermediate, false))
     })))
 }

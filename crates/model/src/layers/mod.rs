@@ -4,13 +4,15 @@
 mod attention;
 mod decoder_layer;
 mod embedding;
+mod feed_forward;
 mod linear;
 mod mlp;
 mod norm;
 
 pub(crate) use attention::{Attention, AttentionOptions, Context, select_rows};
-pub(crate) use decoder_layer::{Activations, DecoderLayer};
+pub(crate) use decoder_layer::{Activations, DecoderLayer, scaled};
 pub use embedding::Embedding;
+pub(crate) use feed_forward::FeedForward;
 pub use linear::Linear;
 pub(crate) use mlp::Mlp;
 pub(crate) use norm::{Residual, RmsNorm};
