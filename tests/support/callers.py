@@ -38,6 +38,11 @@ THOUGHTS = [f"<think>{number}</think>" for number in range(64)]
 def write_model(folder: Path, family: str, phrases: list[str], **options) -> Path:
     """Each of `phrases` is one token, about as likely as any other."""
     tiny.write_model(folder, family, vocab_size=tiny.VOCABULARY + len(phrases), **options)
+    return add_phrases(folder, family, phrases)
+
+
+def add_phrases(folder: Path, family: str, phrases: list[str]) -> Path:
+    """Gives the tokenizer a token for each phrase, and a template that shows the tools."""
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens([AddedToken(phrase, normalized=False) for phrase in phrases])
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -106,7 +106,7 @@ def randomise(model: torch.nn.Module) -> None:
         elif weight.ndim == 1:
             weight.normal_(std=0.3)
         else:
-            weight.normal_(std=weight.shape[1] ** -0.5)
+            weight.normal_(std=weight.shape[-1] ** -0.5)
 
 
 def write_model(folder: Path, family: str, kind=AutoModelForCausalLM, seed=0, **fields) -> Path:

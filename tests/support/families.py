@@ -1,0 +1,30 @@
+"""Tiny random models of the families beyond `tiny.FAMILIES`, each of which is tested once."""
+
+import json
+from copy import deepcopy
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from support import callers, tiny
+
+VOCABULARY = tiny.VOCABULARY + len(callers.SUMS)
+
+# Each model's config, over `tiny.SHAPE`. Its name is its `model_type`, unless it gives another.
+CONFIGS: dict[str, dict] = {}
+# The models that only the slow tests train.
+SLOW: set[str] = set()
+
+
+def write_model(folder: Path, name: str, kind=AutoModelForCausalLM, **fields) -> Path:
+    """It has Qwen3's tokenizer and template, and calls a tool in about one token of six."""
+    torch.manual_seed(0)
+    config = {"model_type": name, **tiny.SHAPE, "vocab_size": VOCABULARY, **CONFIGS[name], **fields}
+    model = kind.from_config(AutoConfig.for_model(**deepcopy(config)))
+    tiny.randomise(model)
+    model.save_pretrained(folder)
+    endings = {"eos_token_id": list(tiny.EOS_IDS)}
+    (folder / "generation_config.json").write_text(json.dumps(endings))
+    tiny.write_tokenizer(folder, "qwen3")
+    return callers.add_phrases(folder, "qwen3", callers.SUMS)
