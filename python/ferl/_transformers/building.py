@@ -1,0 +1,144 @@
+"""Builds transformers' model for a config, without weights, the hub or the model's own code."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import huggingface_hub.constants
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+)
+
+from .refusals import Refusal, failing
+
+Json = dict[str, Any]
+
+IMPLEMENTATION = "ferl"
+"""The name under which ferl's attention and experts are registered."""
+
+_CODE_FIELDS = {"auto_map", "custom_pipelines", "fusion_config"}
+"""With those that end in `_implementation`, the fields through which a config chooses code."""
+
+_TASKS = ("ForCausalLM", "ForSequenceClassification", "ForTokenClassification")
+_LANGUAGE_HEADS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "WithLMHeadModel")
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Keeps transformers from fetching kernels or configs, and from printing."""
+    hub, logging = huggingface_hub.constants, transformers.logging
+    was_offline, kernels = hub.HF_HUB_OFFLINE, os.environ.get("USE_HUB_KERNELS")
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    hub.HF_HUB_OFFLINE, os.environ["USE_HUB_KERNELS"] = True, "NO"
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        hub.HF_HUB_OFFLINE = was_offline
+        del os.environ["USE_HUB_KERNELS"]
+        if kernels is not None:
+            os.environ["USE_HUB_KERNELS"] = kernels
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def parse(fields: Json) -> PreTrainedConfig:
+    """The contents of a `config.json`, as transformers' own class for its `model_type`."""
+    fields = _without_code(fields)
+    if fields.get("model_type") == "mistral" and "layer_types" in fields:
+        fields["model_type"] = "ministral"  # As AutoConfig has it.
+    if fields.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise Refusal(
+            f"transformers {transformers.__version__} does not have it, "
+            "and ferl never runs a model's own code",
+            "upgrade transformers, or choose a family that it has",
+        )
+    with failing("transformers cannot read its config"):
+        config: PreTrainedConfig
+        config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+    return config
+
+
+def family(model: type[PreTrainedModel]) -> str:
+    """The name with which the family's classes begin."""
+    name = model.__name__
+    return min((name.removesuffix(head) for head in _LANGUAGE_HEADS), key=len)
+
+
+def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
+    """The class that predicts tokens for this config, with any vision tower that it describes."""
+    mappings = (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    with failing("transformers cannot import it"):
+        classes: list[type[PreTrainedModel]]
+        classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    if not classes:
+        raise Refusal("transformers has no causal language model for it")
+    named = config.architectures or []
+    stems = [*map(family, classes), type(config).__name__.removesuffix("Config")]
+    known = [c.__name__ for c in classes] + [stem + task for stem in stems for task in _TASKS]
+    for name in named:
+        if name.lower() not in map(str.lower, known):
+            raise Refusal(f"its class {name} is not transformers' {classes[0].__name__}")
+    return min(classes, key=lambda c: (c.__name__ not in named, _takes_text_part(c, config)))
+
+
+def construct(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """The model as transformers computes it eagerly, on the default device."""
+    chosen = model_class(config)
+    if _takes_text_part(chosen, config):
+        config = config.get_text_config()
+    with failing("transformers cannot build it"):
+        model: PreTrainedModel = chosen._from_config(
+            config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+        )
+    return model.eval()
+
+
+def build(fields: Json, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """The model that calls ferl's attention and experts. What a checkpoint holds is on the meta
+    device, and the other buffers are on the CPU.
+    """
+    with offline():
+        with torch.device("meta"):
+            model = construct(parse(fields), dtype)
+        with failing("transformers cannot fill its buffers"):
+            _fill_buffers(model)
+        choose_implementation(model, IMPLEMENTATION)
+    return model
+
+
+def choose_implementation(model: PreTrainedModel, name: str) -> None:
+    # The setter on the model would refuse families that it does not know to support the interface.
+    for module in model.modules():
+        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+            config._attn_implementation_internal = name
+            config._experts_implementation_internal = name
+
+
+def _fill_buffers(model: PreTrainedModel) -> None:
+    """Computes what no checkpoint holds, such as RoPE's frequencies, as `from_pretrained` does."""
+    for tensor in model.state_dict(keep_vars=True).values():
+        vars(tensor)["_is_hf_initialized"] = True
+    for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, torch.zeros(buffer.shape, dtype=buffer.dtype))
+    model.initialize_weights()
+
+
+def _takes_text_part(model: type[PreTrainedModel], config: PreTrainedConfig) -> bool:
+    return model.config_class is type(getattr(config, "text_config", None))
+
+
+def _without_code(fields: Json) -> Json:
+    return {
+        name: _without_code(value) if isinstance(value, dict) else value
+        for name, value in fields.items()
+        if name not in _CODE_FIELDS and not str(name).endswith("_implementation")
+    }

@@ -1,0 +1,124 @@
+"""Describes a causal language model of transformers to the planner, from its config alone."""
+
+import functools
+import json
+
+import torch
+
+from .building import Json, build, family, offline
+from .checkpoint import Weight, carried, parts_of
+from .lengths import max_positions, rope_limits
+from .modules import Bucket, buckets_of, embedding_of
+from .refusals import Refusal, failing, naming
+from .tracing import TOKENS, Trace
+
+_TRACED_DTYPE = torch.bfloat16
+"""An activation that stays in f32 then counts twice, so the memory plan holds in either dtype."""
+
+_NO_ARITHMETIC = {
+    *("architectures", "dtype", "torch_dtype", "transformers_version", "_name_or_path"),
+    *("id2label", "label2id", "num_labels", "problem_type", "classifier_dropout", "use_cache"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "quantization_config"),
+}
+"""The fields in which a model and its checkpoints may differ."""
+
+
+@functools.lru_cache(maxsize=8)
+def describe(config_json: str) -> str:
+    """A JSON object of the `spec`, a `ModelSpec`; the `tensors` in memory for each of its modules;
+    the path of each of its `layers`; and the `constants` of its arithmetic.
+    """
+    fields = json.loads(config_json)
+    with naming(fields.get("model_type")), offline():
+        trace = trace_of(fields)
+        buckets = buckets_of(trace)
+        description = {
+            "spec": _spec(trace, buckets),
+            "tensors": [[module.tensors() for module in bucket.modules] for bucket in buckets],
+            "layers": [bucket.layer for bucket in buckets[1:-1]],
+            "constants": json.dumps(_constants(trace.model.config.to_dict()), default=str),
+        }
+    return json.dumps(description)
+
+
+def trace_of(fields: Json) -> Trace:
+    """Traces just past the model's longest text, or at its end if the model can go no further."""
+    model = build(fields, _TRACED_DTYPE)
+    longest, limits = max_positions(model), dict(rope_limits(model))
+    with failing("its forward pass fails on text alone"):
+        try:
+            trace = Trace(model, longest + TOKENS)
+        except (IndexError, RuntimeError):
+            trace = Trace(build(fields, _TRACED_DTYPE), max(longest - TOKENS, 0))
+            limits[longest] = "its table of positions ends there"
+    if trace.reads_last_position and not limits:
+        raise Refusal("what it computes for a token depends on the length of the whole text")
+    if not trace.attentions:
+        raise Refusal("it has no attention that ferl can take over")
+    trace.limits |= limits
+    return trace
+
+
+def _spec(trace: Trace, buckets: list[Bucket]) -> Json:
+    model, head = trace.model, trace.paths[trace.head]
+    weights = [weight for b in buckets for module in b.modules for weight in module.weights()]
+    of_head = [
+        Weight(name, tuple(tensor.shape))
+        for own, tensor in trace.head.named_parameters(head)
+        for name in next(names for names in trace.tied.values() if own in names)
+        if name not in (weight.name for weight in weights)
+    ]
+    parts = parts_of(model, weights + of_head)
+    stored = {name: [f["name"] for part in parts[name] for f in part["forms"]] for name in parts}
+    unused = [name for name in trace.tied if name not in parts]
+    limit = min(trace.limits, default=None)
+    return {
+        "family": family(type(model)),
+        "vocabulary": trace.head.out_features,
+        "hidden": trace.head.in_features,
+        "max_positions": min(max_positions(model), *trace.limits, 1 << 40),
+        "position_limit": limit and {"positions": limit, "cause": trace.limits[limit]},
+        "tied_embeddings": f"{head}.weight" in trace.tied[embedding_of(trace)],
+        "head": {
+            "name": head,
+            "bias": trace.head.bias is not None,
+            "scale": trace.scale,
+            "soft_cap": trace.soft_cap,
+        },
+        "mixers": [{"Attention": attention} for attention in trace.attentions],
+        "buckets": [_bucket_spec(bucket, parts) for bucket in buckets],
+        "prefixes": _prefixes(trace, {weight.name: stored[weight.name] for weight in of_head}),
+        "carried": carried(model, unused, (name for names in stored.values() for name in names)),
+    }
+
+
+def _prefixes(trace: Trace, of_head: dict[str, list[str]]) -> list[tuple[str, str]]:
+    """The head's other names, and those in a checkpoint of the decoder alone."""
+    head = trace.paths[trace.head]
+    pairs = [
+        (f"{head}.{name.rpartition('.')[2]}", other)
+        for name, stored in of_head.items()
+        for other in stored
+    ]
+    pairs.append((f"{trace.model.base_model_prefix}.", ""))
+    return [(name, other) for name, other in pairs if name != other]
+
+
+def _bucket_spec(bucket: Bucket, parts: dict[str, list[Json]]) -> Json:
+    def width(size: int) -> Json:
+        return {"Replicated": size // (TOKENS * _TRACED_DTYPE.itemsize)}
+
+    return {
+        "modules": [module.spec(parts) for module in bucket.modules],
+        "saved": [width(sum(bucket.stage.saved.values()))],
+        # An operation's input, its output, and the gradient of one.
+        "transient": [width(3 * bucket.stage.largest)],
+    }
+
+
+def _constants(fields: Json) -> list[tuple[str, object]]:
+    return sorted(
+        (str(name), _constants(value) if isinstance(value, dict) else value)
+        for name, value in fields.items()
+        if name not in _NO_ARITHMETIC
+    )

@@ -1,0 +1,106 @@
+"""Runs a transformers model up to its head, on rows that see each other only through `attend`."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from .building import IMPLEMENTATION
+from .positions import count_positions_in, first_position
+from .refusals import Refusal
+
+Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor | None], Tensor]
+"""From a mixer's index, queries [T, H, d], keys [T, G, d], values [T, G, dv] and any sinks [H],
+to the output [T, H, dv].
+"""
+
+
+class AttentionCall(NamedTuple):
+    """What a module asks of its attention function. Tensors are [1, heads, T, width]."""
+
+    module: nn.Module
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    options: dict[str, Any]
+
+
+class _ReachedHead(BaseException):
+    """Ends a forward pass with the head's input."""
+
+
+class Network:
+    """A model from `build`, in which a pack of T tokens is one sequence of T rows."""
+
+    attend: Attend
+    positions: Tensor
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self.head = head_of(model)
+        self.first_position = first_position(model)
+        self.calls = 0
+        """The index of the next attention call. Set it before running a layer again."""
+        this = weakref.proxy(self)
+        for module in model.modules():
+            vars(module)["_network"] = this
+        count_positions_in(model, lambda: this.positions)
+
+    def hidden_states(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, for_logits: bool = True
+    ) -> Tensor:
+        """The input [T, D] of the head that gives logits, or else of a scalar head."""
+        self.attend = attend
+        if not for_logits:
+            body = self.model.base_model
+            body = self.model.get_decoder() if body is self.model else body
+            hidden: Tensor = self.run(body, tokens, positions)[0]
+            return hidden[0]
+        with self.head.register_forward_pre_hook(_stop):
+            try:
+                self.run(self.model, tokens, positions)
+            except _ReachedHead as reached:
+                hidden = reached.args[0]
+                return hidden[0]
+        raise Refusal("it does not compute its logits with its output embeddings")
+
+    def run(self, module: nn.Module, tokens: Tensor, positions: Tensor) -> Any:
+        self.calls, self.positions = 0, positions
+        ids = positions + self.first_position if self.first_position else positions
+        return module(input_ids=tokens[None], position_ids=ids[None], use_cache=False)
+
+    def attention(self, call: AttentionCall) -> Tensor:
+        """[1, T, H, dv]"""
+        self.calls += 1
+        query, key, value = (x[0].transpose(0, 1) for x in (call.query, call.key, call.value))
+        return self.attend(self.calls - 1, query, key, value, call.options.get("s_aux"))[None]
+
+
+def head_of(model: PreTrainedModel) -> nn.Linear:
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear:
+        raise Refusal("its head is not one linear layer")
+    return head
+
+
+def attention_function(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    call = AttentionCall(module, query, key, value, attention_mask, options)
+    return vars(module)["_network"].attention(call), None
+
+
+def _stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> NoReturn:
+    raise _ReachedHead(inputs[0])
+
+
+# With no mask function under this name, transformers builds no masks.
+AttentionInterface.register(IMPLEMENTATION, attention_function)
