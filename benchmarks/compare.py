@@ -14,6 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import psutil
+import random_models
 from goals import GOALS
 from measure import Figures, Trial
 from transformers import AutoTokenizer
@@ -58,6 +59,9 @@ class Results:
 
 def prepare(name: str, folder: Path, args) -> Trial:
     workload = replace(WORKLOADS[name], model=args.model or WORKLOADS[name].model)
+    if workload.model in random_models.CONFIGS:
+        random_models.write(workload.model, folder / workload.model)
+        workload = replace(workload, model=str(folder / workload.model))
     trial = Trial(name, workload, min(args.steps, workload.most_steps or args.steps), folder)
     count = workload.prompts * trial.steps
     if workload.is_natural:
@@ -124,7 +128,7 @@ def compare(names: list[str], results: Results, args) -> None:
     for key in entries:
         figures = results.measurements[key]
         parts = (text.format(figures[f]) for f, text in FORMATS.items() if f in figures)
-        print(f"  {key:<15}{', '.join(parts)}", flush=True)
+        print(f"  {key:<19}{', '.join(parts)}", flush=True)
 
 
 def cpu_field(name: str) -> str:

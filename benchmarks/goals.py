@@ -49,4 +49,9 @@ GOALS = [
     Goal("response: tokens in a response that trained", "response ferl tokens", least=4096),
     Goal("startup: seconds to the first token", "startup ferl first_token", most=5),
     faster("bf16: speed over TRL's", "bf16", 4),
+    faster("experts: speed over TRL's", "experts", 3),
+    Goal("experts: peak memory over TRL's", "experts ferl peak_gb", "experts trl peak_gb", most=1),
+    faster("hybrid: speed over TRL's", "hybrid", 4),
+    Goal("hybrid: peak memory over TRL's", "hybrid ferl peak_gb", "hybrid trl peak_gb", most=1),
+    Goal("transformers: time over short's", "transformers ferl step", "short ferl step", most=1.5),
 ]

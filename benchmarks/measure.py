@@ -89,7 +89,8 @@ class Trial:
         }
         if workload.kl_coefficient:
             settings |= {"actor.use_kl_loss": True, "actor.kl_loss_coef": workload.kl_coefficient}
-        return [program, "train", *(f"{key}={value}" for key, value in settings.items())]
+        overrides = (f"{key}={value}" for key, value in settings.items())
+        return [program, "train", *overrides, *workload.settings]
 
     def figures(self, job: Job) -> Figures:
         """Of a job that has ended: medians over the steps after the first, if there are any."""

@@ -38,9 +38,12 @@ class Workload:
     prompt_tokens: int | None
     samples: int
     response_tokens: int
+    # A name on the hub, or one of `random_models`.
     model: str = MODEL
     dtype: str = "float32"
     kl_coefficient: float = 0.0
+    # Further settings for ferl.
+    settings: tuple[str, ...] = ()
     tools: dict[str, Share] = field(default_factory=dict)
     # The workload that it is judged against, and so takes turns with.
     beside: str | None = None
@@ -65,6 +68,16 @@ WORKLOADS = {
     "short": SHORT,
     "long": Workload(2, 820, samples=8, response_tokens=32, tools=FERL | {"trl": Share(11, 10)}),
     "bf16": replace(SHORT, dtype="bfloat16", tools=FERL | {"trl": Share(4, 7)}),
+    "experts": replace(
+        SHORT, model="random-qwen3-moe", tools={"ferl": Share(1, 8), "trl": Share(3, 12)}
+    ),
+    "hybrid": replace(SHORT, model="random-qwen3.5", tools=FERL | {"trl": Share(4, 14)}),
+    "transformers": replace(
+        SHORT,
+        settings=("model.backbone=transformers",),
+        tools={"ferl": Share(1.5, 5)},
+        beside="short",
+    ),
     "batch": replace(SHORT, prompts=40, tools={"ferl": Share(5, 6)}, most_steps=2, beside="short"),
     "response": Workload(1, 110, samples=2, response_tokens=4096, tools=FERL, most_steps=1),
     "natural": replace(
