@@ -6,6 +6,7 @@
 
 mod adapter;
 mod backbone;
+mod cache;
 mod config;
 mod decoder;
 mod families;
@@ -20,8 +21,9 @@ mod routers;
 
 pub use adapter::Adapter;
 pub use backbone::{Backbone, Tape};
+pub use cache::{Cache, Paged, Reach, paged_hidden_states};
 pub use families::{Families, Family};
 pub use input::{DeviceInput, Input};
-pub use mixer::{Mixer, Packed, Paged, distinct_heads, local_heads};
+pub use mixer::{Mixer, Packed, distinct_heads, local_heads};
 pub use model::Model;
 pub use routers::Routers;

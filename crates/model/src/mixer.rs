@@ -1,4 +1,4 @@
-use ferl_kernels::{DecodePass, Heads, KvBlocks, PackedPass, PagedPass, Qkv, Segment};
+use ferl_kernels::{Heads, PackedPass, Qkv, Segment};
 use ferl_params::Params;
 use ferl_protocol::{AttentionSpec, Axis};
 use tch::Tensor;
@@ -40,21 +40,6 @@ impl<'a> Packed<'a> {
 impl Mixer for Packed<'_> {
     fn attend(&mut self, mixer: usize, qkv: Qkv) -> Tensor {
         self.attention(mixer).attend(qkv).0
-    }
-}
-
-/// A pass that stores its keys and values in the KV pool, and attends to those there.
-pub struct Paged<'a, Pass>(pub &'a Pass, pub &'a mut KvBlocks);
-
-impl Mixer for Paged<'_, PagedPass<'_>> {
-    fn attend(&mut self, mixer: usize, qkv: Qkv) -> Tensor {
-        self.0.attend(qkv, self.1, mixer)
-    }
-}
-
-impl Mixer for Paged<'_, DecodePass> {
-    fn attend(&mut self, mixer: usize, qkv: Qkv) -> Tensor {
-        self.0.attend(qkv, self.1, mixer)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The block tables of decoding sequences, which stay on the device from pass to pass.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 
@@ -65,8 +66,12 @@ impl BlockTables {
         let queries = spans.iter().zip(tables).enumerate().map(|(row, (span, table))| {
             query(row, span, span.positions.start, address(table * width))
         });
-        let padding = (spans.len()..rows).map(|row| [row as i64, -1, 0, 0]);
-        queries.chain(padding).flatten().collect()
+        queries.flatten().chain(Self::padding(spans.len()..rows)).collect()
+    }
+
+    /// The description of `rows` that store nothing and attend to nothing.
+    pub fn padding(rows: Range<usize>) -> impl Iterator<Item = i64> {
+        rows.flat_map(|row| [row as i64, -1, 0, 0])
     }
 
     /// Makes room for `count` tables of `longest` entries, and returns the entries of each.

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use ferl_kernels::cuda::{Gpu, Graph, Kernel};
-use ferl_kernels::{DecodePass, KvBlocks};
-use ferl_model::{Model, Paged};
+use ferl_model::{Cache, Model};
 use ferl_protocol::Axis;
 use tch::Tensor;
 
@@ -27,7 +26,7 @@ pub fn padded_rows(rows: usize) -> usize {
 
 /// What every pass reads and writes. Its addresses are in the graphs, so it outlives them.
 pub struct State {
-    pub kv_blocks: KvBlocks,
+    pub cache: Cache,
     /// f32 [rows, 3]: what the last pass drew, from row 0 on.
     pub sampled: Tensor,
     pub padding: Padding,
@@ -77,7 +76,7 @@ impl Graphs {
         let captured = self.captured.entry(rows).or_insert_with(|| {
             // The logits buffer is allocated once, and on this stream rather than the capture's.
             let _ = logits.reserve(model, self.max_rows);
-            Captured::new(&self.gpu, model, logits, state, inputs)
+            Captured::new(&self.gpu, model, logits, state, rows)
         });
         staging.upload(&captured.input_buffer, &words);
         captured.graph.replay();
@@ -86,27 +85,21 @@ impl Graphs {
 }
 
 impl Captured {
-    fn new(
-        gpu: &Gpu,
-        model: &Model,
-        logits: &mut Logits,
-        state: &mut State,
-        first: &HostInputs,
-    ) -> Self {
-        let State { kv_blocks, sampled, padding } = state;
+    fn new(gpu: &Gpu, model: &Model, logits: &mut Logits, state: &mut State, rows: usize) -> Self {
+        let State { cache, sampled, padding } = state;
+        // A capture begins with a real run. That is of padding, since a recurrent state must not
+        // take a token twice, and it draws over the tokens that the replay must be fed.
+        let first = HostInputs::new(&[], &[], rows, cache.describe_padding(rows));
         let input_buffer = ferl_tensor::vector(&first.words(), sampled.device());
         let inputs = first.views(&input_buffer);
-        let attention = DecodePass::new(kv_blocks, inputs.attention.shallow_clone());
-        let attention = attention.expect("the runner has found the kernel");
-        // A capture begins with a real run. That stores the same keys and values as the replay
-        // will, but draws over the tokens that the replay must be fed.
+        let mut pass = cache.decode_pass(&inputs.groups).expect("the runner has found the kernels");
         let fed = sampled.copy();
         let (mut own_logits, mut routes) = (Tensor::new(), None);
         // While it captures, torch cannot free the memory that it has cached.
         gpu.empty_cache();
         let graph = gpu.capture(|| {
             let input = inputs.for_model(sampled);
-            let hidden = model.forward(&input, &mut Paged(&attention, kv_blocks));
+            let hidden = model.forward(&input, &mut pass);
             routes = routed_tokens(&input);
             own_logits = logits.of(model, &hidden);
             let drawn = draw(model.process_groups(), &own_logits, &inputs.draws, padding);

@@ -9,7 +9,7 @@ use tch::{Device, Kind, Tensor};
 use super::scheduler::Sequence;
 
 /// The parts of [`Inputs`] on the host.
-pub struct HostInputs([Vec<i64>; 6]);
+pub struct HostInputs(Vec<Vec<i64>>);
 
 /// Views of an uploaded [`HostInputs`].
 pub struct Inputs {
@@ -22,8 +22,8 @@ pub struct Inputs {
     outputs: Tensor,
     /// f64 [N, 4].
     pub draws: Tensor,
-    /// The queries that `DecodePass` reads, or empty if the pass does not use it.
-    pub attention: Tensor,
+    /// What `Cache::decode_pass` reads of each cache group, or empty if the pass does not use it.
+    pub groups: Vec<Tensor>,
 }
 
 impl HostInputs {
@@ -33,7 +33,7 @@ impl HostInputs {
         sequences: &[&Sequence],
         rows_of_draws: &[usize],
         padding: usize,
-        attention: Vec<i64>,
+        groups: Vec<Vec<i64>>,
     ) -> Self {
         let rows = padding + sequences.iter().map(|it| it.planned.len()).sum::<usize>();
         let [mut tokens, mut positions, mut outputs, mut draws] = [const { Vec::new() }; 4];
@@ -52,7 +52,7 @@ impl HostInputs {
         draws.resize(4 * outputs.len(), 0);
         tokens.resize(rows, 0);
         positions.resize(rows, 0);
-        Self([tokens, sources, positions, outputs, draws, attention])
+        Self([tokens, sources, positions, outputs, draws].into_iter().chain(groups).collect())
     }
 
     pub fn words(&self) -> Vec<i64> {
@@ -61,11 +61,13 @@ impl HostInputs {
 
     /// The parts of `words`, which is a copy of this or of any description of the same sizes.
     pub fn views(&self, words: &Tensor) -> Inputs {
-        let parts = words.split_with_sizes(self.0.each_ref().map(|part| part.len() as i64), 0);
-        let [known_tokens, sources, positions, outputs, draws, attention] =
-            parts.try_into().expect("six parts");
+        let sizes = Vec::from_iter(self.0.iter().map(|part| part.len() as i64));
+        let mut parts = words.split_with_sizes(sizes, 0);
+        let groups = parts.split_off(5);
+        let [known_tokens, sources, positions, outputs, draws] =
+            parts.try_into().expect("five parts");
         let draws = draws.view_dtype(Kind::Double).view([outputs.size()[0], 4]);
-        Inputs { known_tokens, sources, positions, outputs, draws, attention }
+        Inputs { known_tokens, sources, positions, outputs, draws, groups }
     }
 
     pub fn upload(&self, device: Device) -> Inputs {

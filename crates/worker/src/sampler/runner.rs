@@ -2,9 +2,9 @@
 
 use std::rc::Rc;
 
-use ferl_kernels::cuda::{BlockTables, Gpu};
-use ferl_kernels::{DecodePass, KvBlocks, PagedPass, Sampled, Span};
-use ferl_model::{Model, Paged};
+use ferl_kernels::cuda::Gpu;
+use ferl_kernels::{Sampled, Span};
+use ferl_model::{Cache, Model};
 use ferl_protocol::Alternatives;
 use tch::{Kind, Tensor};
 
@@ -34,8 +34,8 @@ pub struct ModelRunner {
     state: State,
     /// The row of `state.sampled` that holds each draw of the last pass.
     rows_of_draws: Vec<usize>,
-    /// The block tables on the GPU. `None` without the GPU's attention kernel.
-    tables: Option<BlockTables>,
+    /// Whether the GPU has the kernels that decode from tables which stay on the device.
+    can_decode: bool,
     gpu: Option<Rc<Gpu>>,
     /// Pinned buffers for reuse, from passes whose tokens have been read.
     spare_staging: Vec<Staging>,
@@ -51,17 +51,19 @@ struct Part<'a> {
 }
 
 impl<'a> Part<'a> {
-    fn spans(&self) -> Vec<Span<'a>> {
-        self.sequences.iter().map(|sequence| sequence.span()).collect()
+    /// The sequences' spans in each cache group.
+    fn spans(&self, cache: &Cache) -> Vec<Vec<Span<'a>>> {
+        let of_group = |group| self.sequences.iter().map(|sequence| sequence.span(group)).collect();
+        (0..cache.group_count()).map(of_group).collect()
     }
 
     fn alternatives(&self) -> Vec<usize> {
         self.rows.iter().map(|row| row.alternatives).collect()
     }
 
-    fn describe_attention(&self, tables: &mut BlockTables, rows: usize) -> Vec<i64> {
+    fn describe(&self, cache: &mut Cache, rows: usize) -> Vec<Vec<i64>> {
         let ids = Vec::from_iter(self.sequences.iter().map(|sequence| sequence.id));
-        tables.describe(&self.spans(), &ids, rows)
+        cache.describe(&self.spans(cache), &ids, rows)
     }
 }
 
@@ -71,11 +73,10 @@ impl ModelRunner {
         if block_count as u64 * Footprint::of(model).kv_block(spec) > LARGE_POOL_BYTES {
             machine::return_freed_memory();
         }
-        let kv_blocks =
-            KvBlocks::new(block_count, spec.mixers.len(), model.heads()[0], model.options());
-        let decoding = DecodePass::new(&kv_blocks, ferl_tensor::empty([0], (Kind::Int64, device)));
+        let mut cache = Cache::new(&model.params, |_| block_count);
+        let can_decode = cache.can_decode(device);
         let gpu = Gpu::current(device);
-        let graphs = (gpu.as_ref().filter(|_| decoding.is_some() && budget.allows_graphs))
+        let graphs = (gpu.as_ref().filter(|_| can_decode && budget.allows_graphs))
             .and_then(|gpu| Graphs::new(gpu, model, limits.max_sequences));
         let rows = padded_rows(limits.max_sequences) as i64;
         let sampled = ferl_tensor::zeros([rows, 3], (Kind::Float, device));
@@ -83,9 +84,9 @@ impl ModelRunner {
             block_count,
             prefilling: 0,
             graphs,
-            state: State { kv_blocks, sampled, padding: padding.clone() },
+            state: State { cache, sampled, padding: padding.clone() },
             rows_of_draws: Vec::new(),
-            tables: decoding.map(|_| BlockTables::new(device)),
+            can_decode,
             gpu,
             spare_staging: Vec::new(),
         }
@@ -101,7 +102,7 @@ impl ModelRunner {
     }
 
     pub fn randomise_pool(&mut self) {
-        self.state.kv_blocks.randomise();
+        self.state.cache.randomise();
     }
 
     /// Whether a pass may still be running when [`Self::execute`] returns.
@@ -120,7 +121,10 @@ impl ModelRunner {
         if batch.sequences.is_empty() {
             return None;
         }
-        batch.copies.iter().for_each(|&(from, to)| self.state.kv_blocks.copy_block(from, to));
+        for &(from, to) in &batch.copies {
+            (0..self.state.cache.group_count())
+                .for_each(|group| self.state.cache.copy_block(group, from, to));
+        }
         let (mut replayed, mut eager) = self.divide(model, batch);
         let mut staging = (self.gpu.as_ref())
             .map(|gpu| self.spare_staging.pop().unwrap_or_else(|| Staging::new(gpu)));
@@ -188,14 +192,12 @@ impl ModelRunner {
         part: &mut Part,
         staging: &mut Staging,
     ) -> Vec<Tensor> {
-        let (Some(graphs), Some(tables), count @ 1..) =
-            (&mut self.graphs, &mut self.tables, part.rows.len())
-        else {
+        let (Some(graphs), count @ 1..) = (&mut self.graphs, part.rows.len()) else {
             return Vec::new();
         };
         let rows = padded_rows(count);
-        let attention = part.describe_attention(tables, rows);
-        let inputs = HostInputs::new(&part.sequences, &self.rows_of_draws, rows - count, attention);
+        let groups = part.describe(&mut self.state.cache, rows);
+        let inputs = HostInputs::new(&part.sequences, &self.rows_of_draws, rows - count, groups);
         let Captured { logits, routes, .. } =
             graphs.replay((model, logits), &mut self.state, (&inputs, rows), staging);
         part.routes = routes.as_ref().map(|routes| routes.narrow(0, 0, count as i64));
@@ -228,24 +230,21 @@ impl ModelRunner {
 
     /// The final hidden state [N, D] and the settings [N, 4] of each of the part's draws.
     fn forward(&mut self, model: &Model, part: &mut Part) -> (Tensor, Tensor) {
-        let spans = part.spans();
-        self.prefilling = spans.iter().map(|it| it.positions.len()).filter(|&len| len > 1).sum();
+        let lengths = part.sequences.iter().map(|sequence| sequence.planned.len());
+        self.prefilling = lengths.filter(|&len| len > 1).sum();
+        let State { cache, sampled, .. } = &mut self.state;
         // The tables on the device serve the graphs if there are any, and else a pass of no prompt.
-        let tables = self.tables.as_mut().filter(|_| self.graphs.is_none() && self.prefilling == 0);
-        let queries = tables.map(|tables| part.describe_attention(tables, spans.len()));
-        let is_described = queries.is_some();
-        let State { kv_blocks, sampled, .. } = &mut self.state;
-        let inputs =
-            HostInputs::new(&part.sequences, &self.rows_of_draws, 0, queries.unwrap_or_default())
-                .upload(sampled.device());
+        let is_described = self.can_decode && self.graphs.is_none() && self.prefilling == 0;
+        let groups = if is_described { part.describe(cache, part.sequences.len()) } else { vec![] };
+        let inputs = HostInputs::new(&part.sequences, &self.rows_of_draws, 0, groups)
+            .upload(sampled.device());
         let input = inputs.for_model(&sampled.narrow(0, 0, self.rows_of_draws.len() as i64));
-        let hidden = match DecodePass::new(kv_blocks, inputs.attention).filter(|_| is_described) {
-            Some(pass) => model.forward(&input, &mut Paged(&pass, kv_blocks)),
-            None => {
-                let pass = PagedPass::new(kv_blocks, &spans);
-                model.forward(&input, &mut Paged(&pass, kv_blocks))
-            }
+        let spans = part.spans(cache);
+        let mut pass = match is_described {
+            true => cache.decode_pass(&inputs.groups).expect("the runner has found the kernels"),
+            false => cache.pass(&spans),
         };
+        let hidden = model.forward(&input, &mut pass);
         self.prefilling = 0;
         part.routes = routed_tokens(&input);
         (hidden, inputs.draws)

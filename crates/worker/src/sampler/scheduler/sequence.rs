@@ -64,7 +64,7 @@ impl Sequence {
         }
     }
 
-    pub fn span(&self) -> Span<'_> {
+    pub fn span(&self, _group: usize) -> Span<'_> {
         Span { positions: self.planned.clone(), blocks: &self.blocks }
     }
 
