@@ -11,8 +11,8 @@ from support import oracle
 from support.emulator import operators
 
 
-def failures(is_bf16=True, heads=(4, 2, 16)) -> dict[str, str]:
-    verdicts = json.loads(_native.check_kernels(None, is_bf16, heads))
+def failures(is_bf16=True, heads=(4, 2, 16), **attention) -> dict[str, str]:
+    verdicts = json.loads(_native.check_kernels(None, is_bf16, heads, **attention))
     assert len(verdicts) == 13
     return {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, str)}
 
@@ -32,6 +32,46 @@ def test_every_kernel_matches_its_twin_and_compiles_for_ampere_and_hopper(gpu, i
 @pytest.mark.parametrize("heads", [(2, 2, 256), (10, 1, 72)], ids=str)
 def test_attention_takes_any_group_and_width(gpu, heads):
     assert failures(heads=heads) == {}
+
+
+@pytest.mark.parametrize(
+    ("is_bf16", "heads", "attention"),
+    [
+        (True, (2, 1, 96), {"value_width": 72, "window": 128}),
+        (False, (2, 2, 32), {"value_width": 40, "window": 128, "soft_cap": 50}),
+        pytest.param(True, (2, 2, 32), {"value_width": 136, "window": 9}, marks=pytest.mark.slow),
+    ],
+    ids=["bf16", "f32", "wide values"],
+)
+def test_attention_takes_windows_caps_and_values_of_another_width(gpu, is_bf16, heads, attention):
+    assert failures(is_bf16, heads, **attention) == {}
+    assert gpu.counts["replays"] == 3 and (gpu.counts["_flash_attention_backward"] > 0) == is_bf16
+    [source] = [source for source in gpu.sources if "KERNEL merge_splits" in source]
+    for architecture in ["sm_80", "sm_90"]:
+        assert compile_cubin(source, architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        (None, "", ""),
+        *(
+            pytest.param(*fault, marks=pytest.mark.slow)
+            for fault in [
+                ("paged attention", "query.length - window - start", "-1"),
+                ("paged attention", "return max(query.length - window, 0)", "return 0"),
+                ("paged attention", "return cap > 0", "return false"),
+                ("paged attention", "total = expf(sink - top)", "total = 0"),
+                ("RoPE", "pair + angles : pair + HALF", "pair + HALF : pair + HALF"),
+            ]
+        ),
+    ],
+)
+def test_the_self_check_tries_the_window_the_cap_sinks_and_a_partial_rotation(
+    gpu, name, right, wrong
+):
+    gpu.edit = lambda source: source.replace(right, wrong)
+    assert list(failures(heads=(2, 1, 32), window=4096, soft_cap=50)) == ([name] if name else [])
 
 
 def test_nvrtc_says_why_it_fails():

@@ -17,7 +17,7 @@ import ferl
 from ferl._gpu import check
 from ferl._gpu.check import process
 from ferl._gpu.check.shape import Shape
-from ferl._gpu.check.sizes import FULL_SIZE, Size
+from ferl._gpu.check.sizes import FULL_SIZE, KernelShape, Size
 from ferl._gpu.check.workload import Workload
 from support.emulator import EmulatedGpu, Toolchain
 
@@ -29,7 +29,7 @@ LLAMA, QWEN2, QWEN3 = (
 STEP = Workload(QWEN2, (5,) * 2, 4, 4)
 TINY = Size(
     device="cpu",
-    kernel_shapes=[(True, HEADS)],
+    kernel_shapes=[KernelShape(True, HEADS)],
     copy_bytes=2**14,
     matrix_side=32,
     families=[Workload(shape, (40, 2), 4, 12, 8) for shape in (LLAMA, QWEN2, QWEN3)],

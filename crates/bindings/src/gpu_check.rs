@@ -36,19 +36,25 @@ fn on_gpu<T: Send>(
 }
 
 fn to_heads([query, key_value, width]: [usize; 3]) -> Heads {
-    Heads { query, key_value, width }
+    Heads::new(query, key_value, width)
 }
 
 /// A JSON object of each kernel's verdict for H, G and d, from a self-check that ignores the cache.
 #[pyfunction]
+#[pyo3(signature = (gpu, is_bf16, heads, value_width=None, window=None, soft_cap=None))]
 pub fn check_kernels(
     py: Python<'_>,
     gpu: Option<usize>,
     is_bf16: bool,
     heads: [usize; 3],
+    value_width: Option<usize>,
+    window: Option<usize>,
+    soft_cap: Option<f64>,
 ) -> PyResult<String> {
+    let value_width = value_width.unwrap_or(heads[2]);
+    let heads = Heads { value_width, window, soft_cap, ..to_heads(heads) };
     let kind = if is_bf16 { Kind::BFloat16 } else { Kind::Float };
-    let verdicts = on_gpu(py, gpu, |gpu, _| gpu.check(kind, to_heads(heads)))?.into_iter();
+    let verdicts = on_gpu(py, gpu, |gpu, _| gpu.check(kind, heads))?.into_iter();
     let named = verdicts
         .map(|(kernel, verdict)| (kernel.name(), verdict.map_or_else(Value::from, Value::from)));
     Ok(Value::from_iter(named).to_string())

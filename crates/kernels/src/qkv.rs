@@ -3,7 +3,7 @@
 //! A GPU does both in one launch, which in decoding also stores the keys and values in the cache.
 //! The twin, which the CPU runs too, is the norm and the rotation one after the other.
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use crate::cuda::rope::{Fused, Operands};
 use crate::flops::kernel_span;
@@ -14,37 +14,48 @@ use crate::types::{HeadNorms, Rotary};
 /// A layer's query, key and value projections, with any norms and rotation that are still to be
 /// applied.
 pub struct Qkv<'a> {
-    /// [T, (H + 2G) d]. `rotary` is applied in place.
+    /// [T, H d + G d + G e]. `rotary` is applied in place.
     pub values: Tensor,
     pub rotary: Option<Rotary<'a>>,
+    /// [H]: for each query head, a logit that takes part in its softmax and has no value.
+    pub sinks: Option<&'a Tensor>,
 }
 
 /// Projections after their norms and rotation, ready for attention.
 pub struct Rotated {
     pub qkv: Tensor,
+    /// f32 [H].
+    pub(crate) sinks: Option<Tensor>,
     /// The queries [T, H d] and the keys [T, G d] before their norms, if they have any.
     norm_inputs: Vec<Tensor>,
 }
 
 impl From<&Tensor> for Qkv<'_> {
     fn from(rotated: &Tensor) -> Self {
-        Self { values: rotated.shallow_clone(), rotary: None }
+        Self { values: rotated.shallow_clone(), rotary: None, sinks: None }
+    }
+}
+
+impl<'a> From<&'a Rotated> for Qkv<'a> {
+    fn from(rotated: &'a Rotated) -> Self {
+        Self { sinks: rotated.sinks.as_ref(), ..Self::from(&rotated.qkv) }
     }
 }
 
 impl<'a> Qkv<'a> {
     pub fn rotate(self) -> Rotated {
-        let Self { values: mut qkv, rotary } = self;
+        let Self { values: mut qkv, rotary, sinks } = self;
         let norm_inputs = rotary.map_or_else(Vec::new, |rotary| rotary.forward(&mut qkv));
-        Rotated { qkv, norm_inputs }
+        let sinks = sinks.map(|sinks| sinks.detach().to_kind(Kind::Float).contiguous());
+        Rotated { qkv, sinks, norm_inputs }
     }
 
     /// The projections, and the operands with which the GPU rotates them as it fills the KV cache.
     /// Where that kernel cannot, they are rotated here, and the operands rotate nothing.
-    pub(crate) fn defer_rotation(self) -> (Tensor, Operands<'a>) {
+    pub(crate) fn defer_rotation(self) -> (Rotated, Operands<'a>) {
         match self.rotary.and_then(|rotary| Fused::new(&self.values, rotary)) {
-            Some(fused) => (self.values, fused.operands),
-            None => (self.rotate().qkv, Operands::default()),
+            Some(fused) => (Self { rotary: None, ..self }.rotate(), fused.operands),
+            None => (self.rotate(), Operands::default()),
         }
     }
 }
@@ -62,7 +73,7 @@ impl Rotary<'_> {
             input
         };
         let inputs = self.normalised_columns(qkv).into_iter().map(normalise).collect();
-        rotate(qkv, self.heads.query + self.heads.key_value, self.rotation);
+        rotate(qkv, self.heads, self.rotation);
         inputs
     }
 
@@ -73,7 +84,7 @@ impl Rotary<'_> {
             let _span = kernel_span("RoPE");
             return fused.backward(d_qkv, &saved.norm_inputs);
         }
-        rotate(d_qkv, self.heads.query + self.heads.key_value, &self.rotation.transposed());
+        rotate(d_qkv, self.heads, &self.rotation.transposed());
         let norms = self.normalised_columns(d_qkv).into_iter().zip(&saved.norm_inputs);
         let d_weights = norms.map(|((mut d_columns, weight, eps), input)| {
             let (d_input, d_weight) =
@@ -87,12 +98,8 @@ impl Rotary<'_> {
     /// For each norm: its columns of `qkv`, its weight and its epsilon.
     fn normalised_columns(&self, qkv: &Tensor) -> Vec<(Tensor, &Tensor, f64)> {
         let Some(HeadNorms { weights, eps }) = self.norms else { return Vec::new() };
-        let (queries, keys) =
-            (self.heads.query_width() as i64, self.heads.key_value_width() as i64);
-        vec![
-            (qkv.narrow(1, 0, queries), weights[0], eps),
-            (qkv.narrow(1, queries, keys), weights[1], eps),
-        ]
+        let [queries, keys, _] = self.heads.split(qkv);
+        vec![(queries, weights[0], eps), (keys, weights[1], eps)]
     }
 
     /// [T, heads * d] as [T * heads, d].
@@ -109,26 +116,34 @@ mod tests {
 
     #[test]
     fn the_twin_agrees_with_autograd() {
-        let heads = Heads { query: 4, key_value: 2, width: 6 };
+        agrees_with_autograd(Heads::new(4, 2, 6), 3);
+        agrees_with_autograd(Heads { value_width: 5, ..Heads::new(4, 2, 6) }, 2);
+    }
+
+    /// With `half` angles for each token.
+    fn agrees_with_autograd(heads: Heads, half: i64) {
         let inputs = [noise(1, &[5, heads.qkv_width()]), noise(2, &[6]), noise(3, &[6])];
-        let (mut d_qkv, angles) = (noise(4, &[5, heads.qkv_width()]), noise(5, &[5, 3]));
+        let (mut d_qkv, angles) =
+            (noise(4, &[5, heads.qkv_width()]), noise(5, &[5, half as usize]));
 
         let leaves = inputs.each_ref().map(|input| input.copy().set_requires_grad(true));
-        let parts = leaves[0].view([5, 8, 6]).split_with_sizes([4, 2, 2], 1);
+        let parts = heads.split(&leaves[0]);
         let both_halves = angles.repeat([1, 2]).unsqueeze(1);
         let [q, k] = [0, 1].map(|part| {
-            let x = parts[part].rms_norm([6], Some(&leaves[1 + part]), 0.1);
-            let turned = Tensor::cat(&[-x.narrow(2, 3, 3), x.narrow(2, 0, 3)], 2);
-            x * both_halves.cos() + turned * both_halves.sin()
+            let x = parts[part].unflatten(1, [-1, 6]).rms_norm([6], Some(&leaves[1 + part]), 0.1);
+            let (x, rest) = (x.narrow(2, 0, 2 * half), x.narrow(2, 2 * half, 6 - 2 * half));
+            let turned = Tensor::cat(&[-x.narrow(2, half, half), x.narrow(2, 0, half)], 2);
+            Tensor::cat(&[x * both_halves.cos() + turned * both_halves.sin(), rest], 2)
+                .flatten(1, 2)
         });
-        let expected = Tensor::cat(&[&q, &k, &parts[2]], 1).flatten(1, 2);
+        let expected = Tensor::cat(&[&q, &k, &parts[2]], 1);
         let d_expected =
             Tensor::run_backward(&[(&expected * &d_qkv).sum(None)], &leaves, false, false);
 
         let rotation = Rotation { cos: angles.cos(), sin: angles.sin() };
         let norms = Some(HeadNorms { weights: [&inputs[1], &inputs[2]], eps: 0.1 });
         let rotary = Rotary { heads, rotation: &rotation, norms };
-        let rotated = Qkv { values: inputs[0].copy(), rotary: Some(rotary) }.rotate();
+        let rotated = Qkv { values: inputs[0].copy(), rotary: Some(rotary), sinks: None }.rotate();
         assert_close(&rotated.qkv, &expected, 1e-6);
         let d_weights = rotary.backward(&mut d_qkv, &rotated);
         for (actual, expected) in [&d_qkv, &d_weights[0], &d_weights[1]].iter().zip(&d_expected) {

@@ -3,11 +3,12 @@ use tch::Tensor;
 use crate::backend::Backend;
 use crate::cpu::with_element;
 use crate::flops::kernel_span;
-use crate::types::Rotation;
+use crate::types::{Heads, Rotation};
 
-/// Rotates the first `heads` heads of each row of `x` in place, pairing value i with i + d/2.
-pub fn rotate(x: &mut Tensor, heads: usize, rotation: &Rotation) {
+/// Rotates the queries and keys in the projections `x`, in place.
+pub fn rotate(x: &mut Tensor, heads: Heads, rotation: &Rotation) {
     let _span = kernel_span("RoPE");
+    assert!(2 * rotation.cos.size()[1] as usize <= heads.width, "more angles than pairs");
     match Backend::of(x) {
         Backend::Cpu(isa) => with_element!(x, T => tuned::rotate::<T>(isa, x, heads, rotation)),
         Backend::Plain => plain::rotate(x, heads, rotation),
@@ -17,9 +18,13 @@ pub fn rotate(x: &mut Tensor, heads: usize, rotation: &Rotation) {
 mod plain {
     use tch::Tensor;
 
-    pub fn rotate(x: &mut Tensor, heads: usize, rotation: &super::Rotation) {
-        let (heads, half) = (heads as i64, rotation.cos.size()[1]);
-        let mut pairs = x.narrow(1, 0, heads * 2 * half).unflatten(1, [heads, 2, half]);
+    use super::{Heads, Rotation};
+
+    pub fn rotate(x: &mut Tensor, heads: Heads, rotation: &Rotation) {
+        let (count, width) = ((heads.query + heads.key_value) as i64, heads.width as i64);
+        let (by_head, half) =
+            (x.narrow(1, 0, count * width).unflatten(1, [count, width]), rotation.cos.size()[1]);
+        let mut pairs = by_head.narrow(2, 0, 2 * half).unflatten(2, [2, half]);
         let (low, high) = (pairs.select(2, 0), pairs.select(2, 1));
         let (cos, sin) = (rotation.cos.unsqueeze(1), rotation.sin.unsqueeze(1));
         pairs.copy_(&Tensor::stack(&[&low * &cos - &high * &sin, high * cos + low * sin], 2));
@@ -29,9 +34,10 @@ mod plain {
 mod tuned {
     use tch::Tensor;
 
+    use super::{Heads, Rotation};
     use crate::cpu::{Element, Isa, for_each, rows_per_task, values, values_mut};
 
-    pub fn rotate<T: Element>(isa: Isa, x: &mut Tensor, heads: usize, rotation: &super::Rotation) {
+    pub fn rotate<T: Element>(isa: Isa, x: &mut Tensor, heads: Heads, rotation: &Rotation) {
         let (width, half) = (x.size()[1] as usize, rotation.cos.size()[1] as usize);
         let rows = rows_per_task(width);
         let angles = values::<f32>(&rotation.cos)
@@ -44,8 +50,9 @@ mod tuned {
                     for ((row, cos), sin) in
                         x.chunks_mut(width).zip(cos.chunks(half)).zip(sin.chunks(half))
                     {
-                        for head in row.chunks_mut(2 * half).take(heads) {
-                            let (low, high) = head.split_at_mut(half);
+                        for head in row.chunks_mut(heads.width).take(heads.query + heads.key_value)
+                        {
+                            let (low, high) = head[..2 * half].split_at_mut(half);
                             for ((low, high), (cos, sin)) in
                                 low.iter_mut().zip(high).zip(cos.iter().zip(sin))
                             {
@@ -74,9 +81,11 @@ mod tests {
 
         #[test]
         fn agrees_with_its_twin_and_is_undone_by_its_transpose(
-            rows in 1..200usize, half in 1..40usize, heads in 1..6usize,
+            rows in 1..200usize, half in 1..40usize, query in 1..5usize,
+            unturned in prop_oneof![Just(0), 1..9usize],
         ) {
-            let x = coarse_noise(1, &[rows, (heads + 1) * 2 * half]);
+            let heads = Heads { value_width: 3, ..Heads::new(query, 1, 2 * half + unturned) };
+            let x = coarse_noise(1, &[rows, heads.qkv_width()]);
             let angles = noise(2, &[rows, half]);
             let rotation = Rotation { cos: angles.cos(), sin: angles.sin() };
             let mut expected = x.copy();

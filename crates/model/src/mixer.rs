@@ -8,7 +8,7 @@ use tch::Tensor;
 ///
 /// `mixer` is the index that `ModelSpec::declare_mixer` gave the calling layer.
 pub trait Mixer {
-    /// Causal attention [T, H d] over one layer's projections.
+    /// Causal attention [T, H e] over one layer's projections.
     fn attend(&mut self, mixer: usize, qkv: Qkv) -> Tensor;
 }
 
@@ -60,7 +60,9 @@ pub fn distinct_heads(params: &Params) -> Vec<Heads> {
 }
 
 fn share(attention: &AttentionSpec, params: &Params) -> Heads {
-    let AttentionSpec { query_heads, kv_heads, head_width, .. } = *attention;
+    let AttentionSpec { query_heads, kv_heads, head_width, value_width, scale, window, soft_cap } =
+        *attention;
     let workers = params.process_groups.size(Axis::Tensor);
-    Heads { query: query_heads / workers, key_value: kv_heads / workers, width: head_width }
+    let (query, key_value) = (query_heads / workers, kv_heads / workers);
+    Heads { query, key_value, width: head_width, value_width, scale, window, soft_cap }
 }

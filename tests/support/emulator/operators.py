@@ -62,46 +62,52 @@ def runs(q, k, v, query_starts, key_starts, most_queries, most_keys) -> list[tup
     return [(slice(*queries), slice(*keys)) for queries, keys in both]
 
 
-def attend(q, k, v):
+def attend(q, k, v, scale, window_size_left=None, window_size_right=None):
     """One run: its output, logsumexp and scores, and the keys and values of each query head."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     # torch implements this bias by passing is_causal to flash attention.
     sees = causal_lower_right(len(q), len(k))._materialize()
-    scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[2] ** -0.5
+    if window_size_left is not None:
+        assert window_size_left >= 0 and window_size_right == 0
+        sees = sees.triu(len(k) - len(q) - window_size_left)
+    scores = torch.einsum("qhd,khd->hqk", q, k) * scale
     scores = scores.masked_fill(~sees, -torch.inf)
     return torch.einsum("hqk,khd->qhd", scores.softmax(2), v), scores.logsumexp(2), scores, k, v
 
 
 def flash_forward(*args, **options):
     q, k, v, *_, dropout, is_causal, debug_mask = args
-    assert (dropout, is_causal, debug_mask) == (0, True, False) and not options
-    results = [attend(q[i].float(), k[j].float(), v[j].float()) for i, j in runs(*args[:7])]
+    assert (dropout, is_causal, debug_mask) == (0, True, False)
+    results = [
+        attend(q[i].float(), k[j].float(), v[j].float(), **options) for i, j in runs(*args[:7])
+    ]
     output, log_totals = (torch.cat([result[n] for result in results], n) for n in (0, 1))
-    expected = on_meta(aten._flash_attention_forward, *args)
+    expected = on_meta(aten._flash_attention_forward, *args, **options)
     unused = [torch.zeros(tensor.shape) for tensor in expected[2:]]
     return as_meta_says([output, log_totals, *unused], expected)
 
 
 def flash_backward(*args, **options):
     d_output, q, k, v, output, log_totals, *sizes, dropout, is_causal, seed, unused = args
-    assert (dropout, is_causal) == (0, True) and not options
+    assert (dropout, is_causal) == (0, True)
     assert d_output.shape == output.shape == q.shape and d_output.dtype == output.dtype == q.dtype
+    assert d_output.stride(2) == output.stride(2) == 1 and log_totals.dtype == torch.float32
     assert log_totals.shape == (q.shape[1], len(q)) and log_totals.is_contiguous()
     assert seed.dtype == unused.dtype == torch.uint64
     gradients = []
     for i, j in runs(q, k, v, *sizes):
-        _, _, scores, keys, values = attend(q[i].float(), k[j].float(), v[j].float())
+        _, _, scores, keys, values = attend(q[i].float(), k[j].float(), v[j].float(), **options)
         # Like the real one, it relies on the output and the logsumexp that it is given.
         weights, d = (scores - log_totals[:, i, None]).exp(), d_output[i].float()
         along = (d * output[i]).sum(2).T[:, :, None]
-        d_scores = weights * (torch.einsum("qhd,khd->hqk", d, values) - along) * q.shape[2] ** -0.5
+        d_scores = weights * (torch.einsum("qhd,khd->hqk", d, values) - along) * options["scale"]
         d_k, d_v = (
             torch.einsum("hqk,qhd->khd", a, b).bfloat16().unflatten(1, (k.shape[1], -1)).sum(2)
             for a, b in [(d_scores, q[i].float()), (weights, d)]
         )
         gradients.append((torch.einsum("hqk,khd->qhd", d_scores, keys), d_k, d_v))
     results = [torch.cat(parts) for parts in zip(*gradients, strict=True)]
-    return as_meta_says(results, on_meta(aten._flash_attention_backward, *args))
+    return as_meta_says(results, on_meta(aten._flash_attention_backward, *args, **options))
 
 
 def wide_product(a, b, out_dtype, *, out):

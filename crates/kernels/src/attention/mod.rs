@@ -1,5 +1,6 @@
 //! Causal grouped-query attention: over packed sequences for training, and over a paged KV cache
-//! for sampling. Both take queries, keys and values side by side, as `qkv` [T, (H + 2G) d].
+//! for sampling. Both take queries, keys and values side by side, as `qkv` [T, H d + G d + G e],
+//! and any sinks as f32 [H].
 
 mod packed;
 mod packed_tuned;
@@ -8,6 +9,8 @@ mod paged_tuned;
 mod passes;
 mod plain;
 mod softmax;
+#[cfg(test)]
+mod testing;
 
 pub use packed::{packed_attention, packed_attention_backward};
 pub use paged::paged_attention;

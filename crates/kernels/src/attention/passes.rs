@@ -5,7 +5,7 @@ use tch::{Device, Kind, Tensor};
 use super::{packed, paged, paged_tuned};
 use crate::cpu::Isa;
 use crate::cuda::{self, flash};
-use crate::qkv::Qkv;
+use crate::qkv::{Qkv, Rotated};
 use crate::types::{Heads, KvBlocks, Segment, Span};
 
 /// [`packed_attention`](super::packed_attention) and its backward pass.
@@ -15,34 +15,44 @@ pub struct PackedPass<'a> {
     flash: Option<flash::Varlen>,
 }
 
-/// The tensors that one layer's attention saves for its backward pass, beside `qkv`. Only flash
-/// attention saves any.
+/// The tensors that one layer's attention saves for its backward pass, beside `qkv`.
 #[derive(Default)]
-pub struct SavedTensors(Option<flash::Saved>);
+pub struct SavedTensors {
+    sinks: Option<Tensor>,
+    flash: Option<flash::Saved>,
+}
 
 impl<'a> PackedPass<'a> {
     pub fn new(heads: Heads, segments: &'a [Segment], options: (Kind, Device)) -> Self {
         Self { heads, segments, flash: flash::Varlen::new(heads, segments, options) }
     }
 
-    /// The attention output [T, H d], and what [`Self::backward`] needs beside the
+    /// The attention output [T, H e], and what [`Self::backward`] needs beside the
     /// [rotated](Qkv::rotate) projections.
     pub fn attend<'b>(&self, qkv: impl Into<Qkv<'b>>) -> (Tensor, SavedTensors) {
-        let qkv = &qkv.into().rotate().qkv;
+        let Rotated { qkv, sinks, .. } = qkv.into().rotate();
         let Some(flash) = &self.flash else {
-            return (packed::packed_attention(qkv, self.heads, self.segments), SavedTensors(None));
+            let y = packed::packed_attention(&qkv, sinks.as_ref(), self.heads, self.segments);
+            return (y, SavedTensors { sinks, flash: None });
         };
         let _span = packed::forward_span(self.heads, self.segments);
-        let saved = flash.forward(qkv);
-        (saved.output.shallow_clone(), SavedTensors(Some(saved)))
+        let saved = flash.forward(&qkv, sinks.as_ref());
+        (saved.output.shallow_clone(), SavedTensors { sinks, flash: Some(saved) })
     }
 
-    pub fn backward(&self, d_y: &Tensor, qkv: &Tensor, saved: &SavedTensors) -> Tensor {
-        let (Some(flash), Some(saved)) = (&self.flash, &saved.0) else {
-            return packed::packed_attention_backward(d_y, qkv, self.heads, self.segments);
+    /// The gradient of the rotated projections `qkv`, and the f32 gradient [H] of any sinks.
+    pub fn backward(
+        &self,
+        d_y: &Tensor,
+        qkv: &Tensor,
+        saved: &SavedTensors,
+    ) -> (Tensor, Option<Tensor>) {
+        let sinks = saved.sinks.as_ref();
+        let (Some(flash), Some(saved)) = (&self.flash, &saved.flash) else {
+            return packed::packed_attention_backward(d_y, qkv, sinks, self.heads, self.segments);
         };
         let _span = packed::backward_span(self.heads, self.segments);
-        flash.backward(d_y, qkv, saved)
+        flash.backward(d_y, qkv, sinks, saved)
     }
 }
 
@@ -70,11 +80,19 @@ impl<'a> PagedPass<'a> {
     ) -> Tensor {
         let qkv = qkv.into();
         let Some(on_gpu) = &self.on_gpu else {
-            return paged::attend(&qkv.rotate().qkv, cache, layer, self.spans, self.tuned.as_ref());
+            let Rotated { qkv, sinks, .. } = qkv.rotate();
+            return paged::attend(
+                &qkv,
+                sinks.as_ref(),
+                cache,
+                layer,
+                self.spans,
+                self.tuned.as_ref(),
+            );
         };
         let _span = paged::trace_span(cache.heads, self.spans);
-        let (qkv, rotation) = qkv.defer_rotation();
-        on_gpu.attend(&qkv, &rotation, cache, layer)
+        let (Rotated { qkv, sinks, .. }, rotation) = qkv.defer_rotation();
+        on_gpu.attend(&qkv, sinks.as_ref(), &rotation, cache, layer)
     }
 }
 
@@ -98,8 +116,8 @@ impl DecodePass {
         cache: &mut KvBlocks,
         layer: usize,
     ) -> Tensor {
-        let (qkv, rotation) = qkv.into().defer_rotation();
+        let (Rotated { qkv, sinks, .. }, rotation) = qkv.into().defer_rotation();
         self.0.store(&qkv, &rotation, cache, layer);
-        self.0.attend(&qkv, cache, layer)
+        self.0.attend(&qkv, sinks.as_ref(), cache, layer)
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! Reductions keep a fixed number of partial results, so every instruction set rounds alike.
 
+use std::ops::Range;
+
 use super::element::Element;
 
 const LANES: usize = 32;
@@ -90,15 +92,36 @@ pub fn exp(x: f32) -> f32 {
     if x < -50.0 { 0.0 } else { series * power_of_two }
 }
 
+/// `tanh(x)`, within a few units in the last place. NaN stays NaN.
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    // Near 0 the exponentials would cancel, so Lambert's continued fraction serves there.
+    let (square, decay) = (x * x, exp(-2.0 * x.abs()));
+    let (above, below) = match square < 0.5 {
+        true => (
+            x * (square + 105.0).mul_add(square, 945.0),
+            square.mul_add(15.0, 420.0).mul_add(square, 945.0),
+        ),
+        false => ((1.0 - decay).copysign(x), 1.0 + decay),
+    };
+    above / below
+}
+
 /// Rows of attention scores are padded to a multiple of this, so that no loop has a scalar tail.
 pub const PADDED: usize = 16;
 
-/// Replaces the first `seen` scores by their `softmax(scale * scores)`, and the rest by 0.
+/// Replaces the `seen` scores by their `softmax(scale * scores)`, and the rest by 0. A `sink` is
+/// one more logit in the softmax, whose weight is returned.
 #[inline(always)]
-pub fn softmax(scores: &mut [f32], seen: usize, scale: f32) {
-    let (scores, later) = scores.split_at_mut(seen.next_multiple_of(PADDED));
+pub fn softmax(scores: &mut [f32], seen: Range<usize>, scale: f32, sink: Option<f32>) -> f32 {
+    let (scores, later) = scores.split_at_mut(seen.end.next_multiple_of(PADDED));
     later.fill(0.0);
-    scores[seen..].fill(f32::NEG_INFINITY);
+    scores[seen.end..].fill(f32::NEG_INFINITY);
+    let (earlier, scores) = scores.split_at_mut(seen.start / PADDED * PADDED);
+    if seen.start > 0 {
+        earlier.fill(0.0);
+        scores[..seen.start % PADDED].fill(f32::NEG_INFINITY);
+    }
     let scores = scores.as_chunks_mut::<PADDED>().0;
     let larger = |best: f32, value: f32| if value > best { value } else { best };
     let mut tops = [f32::NEG_INFINITY; PADDED];
@@ -113,10 +136,14 @@ pub fn softmax(scores: &mut [f32], seen: usize, scale: f32) {
     for weights in scores.iter() {
         sums = std::array::from_fn(|lane| sums[lane] + weights[lane]);
     }
-    let share = 1.0 / fold_padded(&sums, |a, b| a + b);
+    let total = fold_padded(&sums, |a, b| a + b);
+    // This may be infinite, and then the sink has all the weight.
+    let of_sink = sink.map(|sink| (sink - top * scale).exp());
+    let share = 1.0 / (total + of_sink.unwrap_or(0.0));
     for weight in scores.as_flattened_mut() {
         *weight *= share;
     }
+    of_sink.map_or(0.0, |of_sink| 1.0 / (1.0 + total / of_sink))
 }
 
 #[inline(never)]
@@ -138,5 +165,15 @@ mod tests {
         assert_eq!(super::exp(0.0), 1.0);
         assert_eq!(super::exp(f32::NEG_INFINITY), 0.0);
         assert!(super::exp(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn tanh_is_accurate_near_zero_and_far_from_it() {
+        for x in (0..3000).flat_map(|i| [1.0, -1.0].map(|sign| sign * 1e-8 * 1.01_f32.powi(i))) {
+            let exact = f64::from(x).tanh();
+            assert!((f64::from(super::tanh(x)) / exact - 1.0).abs() < 3e-7, "at {x}");
+        }
+        assert_eq!(super::tanh(f32::NEG_INFINITY), -1.0);
+        assert!(super::tanh(f32::NAN).is_nan());
     }
 }

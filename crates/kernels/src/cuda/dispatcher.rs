@@ -24,11 +24,11 @@ unsafe extern "C" {
 #[derive(Clone, Copy)]
 pub enum Value<'a> {
     Tensor(&'a Tensor),
-    /// For a parameter of type `Tensor?`.
-    SomeTensor(&'a Tensor),
     Int(i64),
     Float(f64),
     Bool(bool),
+    /// For a parameter of an optional type, such as `Tensor?`.
+    Some(&'a Value<'a>),
     None,
 }
 
@@ -38,9 +38,9 @@ impl Value<'_> {
         match self {
             Self::Tensor(tensor) => ManuallyDrop::new(tensor.shallow_clone()).as_ptr() as u64,
             // SAFETY: the new box has the size and the alignment of a u64.
-            Self::SomeTensor(tensor) => unsafe {
+            Self::Some(value) => unsafe {
                 let boxed = operator_new(size_of::<u64>());
-                boxed.write(Self::Tensor(tensor).encode());
+                boxed.write(value.encode());
                 boxed as u64
             },
             Self::Int(value) => value as u64,

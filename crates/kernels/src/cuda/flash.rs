@@ -1,7 +1,8 @@
 //! torch's flash attention, on runs of queries that are each the last tokens of their own context.
 //!
 //! That is the causal mask of its CUDA kernel, which aligns bottom-right. It has no block table, so
-//! the keys and values of a shared prefix are gathered again for each run that sees them.
+//! the keys and values of a shared prefix are gathered again for each run that sees them. It has no
+//! soft cap either. Sinks, and values of another width than keys, are added around it.
 
 use std::ops::Range;
 
@@ -18,8 +19,13 @@ use crate::types::{Heads, Segment};
 const MAX_KEYS: usize = 1 << 16;
 const MAX_RUNS: usize = 256;
 
+/// Whether flash attention takes keys and values this wide. Our paged kernels take the same.
+pub fn takes_widths(heads: Heads) -> bool {
+    [heads.width, heads.value_width].iter().all(|&width| width.is_multiple_of(8) && width <= 256)
+}
+
 pub fn is_available(heads: Heads, (kind, device): (Kind, Device)) -> bool {
-    let suits = kind == Kind::BFloat16 && heads.width.is_multiple_of(8) && heads.width <= 256;
+    let suits = kind == Kind::BFloat16 && takes_widths(heads) && heads.soft_cap.is_none();
     suits && Gpu::trusting(Kernel::FlashAttention, device).is_some()
 }
 
@@ -34,7 +40,8 @@ pub struct Call {
     most_keys: i64,
 }
 
-/// What the backward operator needs beside the output: the logsumexp and two unused states.
+/// What the backward operator needs beside the output: the logsumexp [H, queries] and two unused
+/// states.
 type State = [Tensor; 3];
 
 /// Groups runs into calls. Each of `runs` is a number of queries and a number of keys.
@@ -72,6 +79,27 @@ fn part(all: &Tensor, rows: &Range<usize>) -> Tensor {
     all.narrow(0, rows.start as i64, rows.len() as i64)
 }
 
+/// The queries [T, H, d], keys [T, G, d] and values [T, G, e] in `qkv`, as views.
+pub fn by_head(qkv: &Tensor, heads: Heads) -> [Tensor; 3] {
+    let [q, k, v] = heads.split(qkv);
+    [(q, heads.query), (k, heads.key_value), (v, heads.key_value)]
+        .map(|(x, count)| x.unflatten(1, [count as i64, -1]))
+}
+
+/// The operator has one width for all its tensors. Zeros fill the narrower, and change no result.
+fn padded(x: &Tensor, heads: Heads) -> Tensor {
+    match heads.width.max(heads.value_width) as i64 - x.size()[2] {
+        0 => x.shallow_clone(),
+        missing => x.constant_pad_nd([0, missing]),
+    }
+}
+
+/// How far a query sees to its left, and to its right.
+fn window_sides(heads: Heads) -> [Option<i64>; 2] {
+    let left = heads.window.map(|window| window.min(i32::MAX as usize) as i64 - 1);
+    [left, left.map(|_| 0)]
+}
+
 impl Call {
     pub fn queries(&self, all: &Tensor) -> Tensor {
         part(all, &self.queries)
@@ -81,24 +109,52 @@ impl Call {
         part(all, &self.keys)
     }
 
-    /// `q` is [queries, H, d], as is the output. `k` and `v` are [keys, G, d].
-    pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> (Tensor, State) {
+    /// The output [queries, H, e], of operands that are laid out [`by_head`].
+    ///
+    /// A sink only adds to the softmax's denominator, so it shrinks the output and raises the
+    /// logsumexp. The backward operator rebuilds the weights from those two, and so needs no more.
+    pub fn forward(
+        &self,
+        qkv: [&Tensor; 3],
+        sinks: Option<&Tensor>,
+        heads: Heads,
+    ) -> (Tensor, State) {
+        let (output, mut state) = self.operator(&qkv.map(|x| padded(x, heads)), heads);
+        let mut output = output.narrow(2, 0, heads.value_width as i64);
+        if let Some(sinks) = sinks {
+            let with_sinks = state[0].logaddexp(&sinks.unsqueeze(1));
+            output *= (&state[0] - &with_sinks).exp().tr().unsqueeze(2);
+            state[0] = with_sinks;
+        }
+        (output, state)
+    }
+
+    fn operator(&self, [q, k, v]: &[Tensor; 3], heads: Heads) -> (Tensor, State) {
         let [dropout, is_causal, debug_mask] =
             [Value::Float(0.0), Value::Bool(true), Value::Bool(false)];
-        let mut arguments = vec![
+        let starts = [&self.query_starts, &self.key_starts].map(Value::Tensor);
+        let (scale, sides) =
+            (Value::Float(heads.scale), window_sides(heads).map(|side| side.map(Value::Int)));
+        let [left, right] =
+            sides.each_ref().map(|side| side.as_ref().map_or(Value::None, Value::Some));
+        let [used_keys, alibi] = [Value::None; 2];
+        let arguments = [
             Value::Tensor(q),
             Value::Tensor(k),
             Value::Tensor(v),
-            Value::SomeTensor(&self.query_starts),
-            Value::SomeTensor(&self.key_starts),
+            Value::Some(&starts[0]),
+            Value::Some(&starts[1]),
             Value::Int(self.most_queries),
             Value::Int(self.most_keys),
             dropout,
             is_causal,
             debug_mask,
+            Value::Some(&scale),
+            left,
+            right,
+            used_keys,
+            alibi,
         ];
-        // The scale (1 / sqrt(d)), the window's two sides, `seqused_k` and ALiBi.
-        arguments.extend([Value::None; 5]);
         // SAFETY: that is the schema in torch 2.11, the only version that ferl loads with.
         let results = unsafe { dispatcher::call(c"aten::_flash_attention_forward", &arguments) };
         let Some([output, log_totals, seed, unused, _debug_mask]) = results else {
@@ -107,6 +163,39 @@ impl Call {
             fail("torch's flash attention failed, and has printed why".into());
         };
         (output, [log_totals, seed, unused])
+    }
+
+    /// The gradients of the operands, from the output `y` and its gradient.
+    fn backward(
+        &self,
+        [d_y, y]: [&Tensor; 2],
+        [q, k, v]: [&Tensor; 3],
+        [log_totals, seed, unused]: &State,
+        heads: Heads,
+    ) -> [Tensor; 3] {
+        let ([d_y, y, q, k, v], [left, right]) =
+            ([d_y, y, q, k, v].map(|x| padded(x, heads)), window_sides(heads));
+        let (d_q, d_k, d_v) = Tensor::internal_flash_attention_backward(
+            &d_y,
+            &q,
+            &k,
+            &v,
+            &y,
+            log_totals,
+            &self.query_starts,
+            &self.key_starts,
+            self.most_queries,
+            self.most_keys,
+            0.0,
+            true,
+            seed,
+            unused,
+            heads.scale,
+            left,
+            right,
+        );
+        [(d_q, heads.width), (d_k, heads.width), (d_v, heads.value_width)]
+            .map(|(x, width)| x.narrow(2, 0, width as i64))
     }
 }
 
@@ -129,72 +218,61 @@ impl Varlen {
         if !is_available(heads, options) || segments.is_empty() {
             return None;
         }
-        let keys = |segment: &Segment| segment.context().map(|rows| rows.len()).sum();
+        let segments = Vec::from_iter(segments.iter().map(|segment| segment.windowed(heads)));
         let runs: Vec<_> =
-            segments.iter().map(|segment| (segment.rows.len(), keys(segment))).collect();
+            segments.iter().map(|segment| (segment.rows.len(), segment.positions().end)).collect();
         let rows = segments.iter().flat_map(Segment::context).flatten().map(|row| row as i64);
         let contexts = ferl_tensor::vector(&Vec::from_iter(rows), options.1);
         Some(Self { heads, calls: calls(&runs, options.1), contexts })
     }
 
-    /// The queries [T, H, d] and the keys beside the values [T, 2G, d], as views.
-    fn split(&self, qkv: &Tensor) -> (Tensor, Tensor) {
-        let (all, queries) = (self.by_head(qkv), self.heads.query as i64);
-        (all.narrow(1, 0, queries), all.narrow(1, queries, 2 * self.heads.key_value as i64))
+    /// A call's queries, and the keys and values of its contexts.
+    fn operands(&self, call: &Call, qkv: &Tensor) -> [Tensor; 3] {
+        let ([q, k, v], contexts) = (by_head(qkv, self.heads), call.keys(&self.contexts));
+        [call.queries(&q), k.index_select(0, &contexts), v.index_select(0, &contexts)]
     }
 
-    fn by_head(&self, x: &Tensor) -> Tensor {
-        x.unflatten(1, [-1, self.heads.width as i64])
-    }
-
-    fn keys_and_values(&self, call: &Call, both: &Tensor) -> Vec<Tensor> {
-        both.index_select(0, &call.keys(&self.contexts)).chunk(2, 1)
-    }
-
-    pub fn forward(&self, qkv: &Tensor) -> Saved {
-        let (q, both) = self.split(qkv);
-        let results = self.calls.iter().map(|call| {
-            let context = self.keys_and_values(call, &both);
-            call.forward(&call.queries(&q), &context[0], &context[1])
-        });
-        let (mut outputs, states): (Vec<_>, _) = results.unzip();
+    pub fn forward(&self, qkv: &Tensor, sinks: Option<&Tensor>) -> Saved {
+        let forward =
+            |call: &Call| call.forward(self.operands(call, qkv).each_ref(), sinks, self.heads);
+        let (mut outputs, states): (Vec<_>, _) = self.calls.iter().map(forward).unzip();
         let output = if outputs.len() == 1 { outputs.remove(0) } else { Tensor::cat(&outputs, 0) };
-        Saved { output: output.flatten(1, 2), states }
+        Saved { output: output.contiguous().flatten(1, 2), states }
     }
 
-    pub fn backward(&self, d_y: &Tensor, qkv: &Tensor, saved: &Saved) -> Tensor {
-        let d_qkv = ferl_tensor::empty(qkv.size(), options(qkv));
-        let ((q, both), (d_q, mut d_both)) = (self.split(qkv), self.split(&d_qkv));
+    pub fn backward(
+        &self,
+        d_y: &Tensor,
+        qkv: &Tensor,
+        sinks: Option<&Tensor>,
+        saved: &Saved,
+    ) -> (Tensor, Option<Tensor>) {
+        let (heads, d_qkv) = (self.heads, ferl_tensor::empty(qkv.size(), options(qkv)));
+        let outputs = [d_y, &saved.output].map(|x| x.unflatten(1, [heads.query as i64, -1]));
+        let [d_q, mut d_context @ ..] = by_head(&d_qkv, heads);
         // A prefix gets a gradient from every run that sees it.
-        let mut sums = ferl_tensor::zeros(both.size(), (Kind::Float, qkv.device()));
-        for (call, [log_totals, seed, unused]) in self.calls.iter().zip(&saved.states) {
-            let context = self.keys_and_values(call, &both);
-            let (d_queries, d_keys, d_values) = Tensor::internal_flash_attention_backward(
-                &call.queries(&self.by_head(d_y)),
-                &call.queries(&q),
-                &context[0],
-                &context[1],
-                &call.queries(&self.by_head(&saved.output)),
-                log_totals,
-                &call.query_starts,
-                &call.key_starts,
-                call.most_queries,
-                call.most_keys,
-                0.0,
-                true,
-                seed,
-                unused,
-                None,
-                None,
-                None,
-            );
+        let mut sums =
+            d_context.each_ref().map(|x| ferl_tensor::zeros(x.size(), (Kind::Float, x.device())));
+        for (call, state) in self.calls.iter().zip(&saved.states) {
+            let (outputs, operands) =
+                (outputs.each_ref().map(|x| call.queries(x)), self.operands(call, qkv));
+            let [d_queries, parts @ ..] =
+                call.backward(outputs.each_ref(), operands.each_ref(), state, heads);
             call.queries(&d_q).copy_(&d_queries);
-            let d_context = Tensor::cat(&[d_keys, d_values], 1).to_kind(Kind::Float);
-            let _ = sums.index_add_(0, &call.keys(&self.contexts), &d_context);
+            for (sum, part) in sums.iter_mut().zip(parts) {
+                let _ = sum.index_add_(0, &call.keys(&self.contexts), &part.to_kind(Kind::Float));
+            }
         }
-        d_both.copy_(&sums);
-        d_qkv
+        d_context.iter_mut().zip(sums).for_each(|(gradient, sum)| gradient.copy_(&sum));
+        (d_qkv, sinks.map(|sinks| sinks_backward(&outputs, sinks, &saved.states)))
     }
+}
+
+/// Raising a sink shrinks each output `y` [T, H, e] at the rate of the sink's weight.
+fn sinks_backward([d_y, y]: &[Tensor; 2], sinks: &Tensor, states: &[State]) -> Tensor {
+    let log_totals = Tensor::cat(&Vec::from_iter(states.iter().map(|state| &state[0])), 1);
+    let along_y = (d_y.to_kind(Kind::Float) * y).sum_dim_intlist(2, false, None);
+    -((sinks - log_totals.tr()).exp() * along_y).sum_dim_intlist(0, false, None)
 }
 
 #[cfg(test)]

@@ -85,13 +85,13 @@ impl Kernel {
 pub struct Variant {
     pub kernel: Kernel,
     pub is_bf16: bool,
-    /// H, G, d, and the query heads of one warp.
-    pub heads: Option<[usize; 4]>,
+    /// H, G, d, e, and the query heads of one warp.
+    pub heads: Option<[usize; 5]>,
 }
 
 impl Variant {
     pub fn source(self) -> String {
-        let names = ["QUERY_HEADS", "KEY_VALUE_HEADS", "WIDTH", "HEADS"];
+        let names = ["QUERY_HEADS", "KEY_VALUE_HEADS", "WIDTH", "VALUE_WIDTH", "HEADS"];
         let sizes = names.iter().zip(self.heads.into_iter().flatten());
         let sizes: String = sizes.map(|(name, size)| format!("#define {name} {size}\n")).collect();
         let (is_bf16, source) = (u8::from(self.is_bf16), self.kernel.source());

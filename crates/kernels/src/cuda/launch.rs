@@ -71,7 +71,8 @@ impl Module {
     }
 
     pub fn for_heads(mut self, heads: Heads, of_a_warp: usize) -> Self {
-        self.variant.heads = Some([heads.query, heads.key_value, heads.width, of_a_warp]);
+        self.variant.heads =
+            Some([heads.query, heads.key_value, heads.width, heads.value_width, of_a_warp]);
         self
     }
 

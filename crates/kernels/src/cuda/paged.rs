@@ -15,6 +15,8 @@ const _: () = assert!(BLOCK_TOKENS == WARP, "a warp scores one block");
 const MAX_HEADS: usize = 8;
 /// The most warps that share one query's context, as in flash-decoding's split-KV.
 pub const MAX_SPLITS: usize = 64;
+/// A window that no sequence fills, and whose arithmetic fits in an i32.
+const MAX_WINDOW: usize = 1 << 30;
 /// The i64 values of one [`Query`].
 const QUERY_LEN: usize = size_of::<Query>() / size_of::<i64>();
 
@@ -26,8 +28,7 @@ fn heads_of_a_warp(heads: Heads) -> usize {
 fn module(cache: &KvBlocks) -> Option<Module> {
     let heads = cache.heads;
     let module = Module::new(Kernel::PagedAttention, options(&cache.keys))?;
-    (heads.width.is_multiple_of(8) && heads.width <= 256)
-        .then(|| module.for_heads(heads, heads_of_a_warp(heads)))
+    flash::takes_widths(heads).then(|| module.for_heads(heads, heads_of_a_warp(heads)))
 }
 
 /// The paged-attention kernels, with the queries of one pass.
@@ -56,49 +57,59 @@ impl Launches {
         assert_eq!(qkv.size(), [rows as i64, heads.qkv_width() as i64]);
         assert!(qkv.is_contiguous() && options(qkv) == options(&cache.keys));
         let (keys, values, stride) = of_layer(cache, layer);
-        let threads = threads_for(heads.key_value_width().max(threads_of_a_row(heads)), 256);
+        let threads = threads_for(heads.widths()[1].max(threads_of_a_row(heads)), 256);
         let arguments = rotation.after(&[&keys, &values, &stride, qkv, &self.queries]);
         self.module.launch("store_in_cache", [rows, 1, 1], threads, &arguments);
     }
 
-    /// The output [T, H d], of which the rows that do not attend are left unset.
-    pub fn attend(&self, qkv: &Tensor, cache: &KvBlocks, layer: usize) -> Tensor {
+    /// The output [T, H e], of which the rows that do not attend are left unset.
+    pub fn attend(
+        &self,
+        qkv: &Tensor,
+        sinks: Option<&Tensor>,
+        cache: &KvBlocks,
+        layer: usize,
+    ) -> Tensor {
         let (Self { module, queries, attending: count }, heads) = (self, cache.heads);
         let (keys, values, stride) = of_layer(cache, layer);
         // With few queries, several warps share each context, so that the GPU is still full.
         let warps = heads.query / heads_of_a_warp(heads);
         let wanted = 32 * module.gpu.properties.multiprocessors;
-        let splits = (wanted / (count * warps).max(1)).clamp(1, MAX_SPLITS);
+        let window = heads.window.unwrap_or(MAX_WINDOW).min(MAX_WINDOW);
+        let most_splits = MAX_SPLITS.min(window.div_ceil(BLOCK_TOKENS) + 1);
+        let splits = (wanted / (count * warps).max(1)).clamp(1, most_splits);
         let (part_count, wide) =
             ((count * heads.query * splits) as i64, (Kind::Float, qkv.device()));
-        let parts = ferl_tensor::empty([part_count, heads.width as i64], wide);
+        let parts = ferl_tensor::empty([part_count, heads.value_width as i64], wide);
         let log_totals = ferl_tensor::empty([part_count], wide);
-        let y = ferl_tensor::empty([qkv.size()[0], heads.query_width() as i64], options(qkv));
-        let scale = heads.scale() as f32;
+        let y = ferl_tensor::empty([qkv.size()[0], heads.output_width() as i64], options(qkv));
+        let (scale, cap) = (heads.scale as f32, heads.soft_cap.unwrap_or(0.0) as f32);
+        assert!(sinks.is_none_or(|sinks| options(sinks) == wide && sinks.numel() == heads.query));
         module.launch(
             "attend_to_split",
             [*count, warps, splits],
             WARP,
-            &[&parts, &log_totals, &keys, &values, &stride, qkv, queries, &scale],
+            &[&parts, &log_totals, &keys, &values, &stride, qkv, queries, &scale, &cap, &window],
         );
         let grid = [*count, heads.query, 1];
         module.launch(
             "merge_splits",
             grid,
-            heads.width,
-            &[&y, &parts, &log_totals, queries, &splits],
+            heads.value_width,
+            &[&y, &parts, &log_totals, queries, &sinks, &window, &splits],
         );
         y
     }
 }
 
-/// A layer's keys and values, and the elements from one of its blocks to the next.
+/// A layer's keys and values, and how many keys lie from one of its blocks to the next.
 fn of_layer(cache: &KvBlocks, layer: usize) -> (Tensor, Tensor, usize) {
     let [keys, values] = [&cache.keys, &cache.values].map(|all| all.select(1, layer as i64));
-    (keys, values, cache.keys.stride()[0] as usize)
+    (keys, values, cache.keys.stride()[0] as usize / cache.heads.width)
 }
 
-/// The spans of several tokens. Their contexts are copied out of the cache for flash attention.
+/// The spans of several tokens. The blocks that they see are copied out of the cache for flash
+/// attention.
 struct Prompts {
     calls: Vec<flash::Call>,
     rows: Tensor,
@@ -109,12 +120,13 @@ struct Prompts {
 
 impl Prompts {
     /// `spans` has each span with its first row of `qkv`.
-    fn new(spans: &[(usize, &Span)], device: Device) -> Self {
+    fn new(spans: &[(usize, &Span)], heads: Heads, device: Device) -> Self {
         let (mut runs, mut rows, mut blocks, mut places) = (vec![], vec![], vec![], vec![]);
         for &(first_row, span) in spans {
+            let span = span.windowed(heads);
             runs.push((span.positions.len(), span.positions.end));
             rows.extend((first_row as i64..).take(span.positions.len()));
-            for (block, place) in (Span { positions: 0..span.positions.end, ..*span }).slots() {
+            for (block, place) in (Span { positions: 0..span.positions.end, ..span }).slots() {
                 blocks.push(block as i64);
                 places.push(place as i64);
             }
@@ -124,18 +136,24 @@ impl Prompts {
         Self { calls: flash::calls(&runs, device), rows, blocks, places }
     }
 
-    fn attend(&self, y: &Tensor, qkv: &Tensor, cache: &KvBlocks, layer: usize) {
-        let Heads { query, width, .. } = cache.heads;
-        let by_head = |x: &Tensor| x.unflatten(1, [-1, width as i64]).narrow(1, 0, query as i64);
-        // Both as [blocks, B, G, d].
+    fn attend(
+        &self,
+        y: &Tensor,
+        qkv: &Tensor,
+        sinks: Option<&Tensor>,
+        cache: &KvBlocks,
+        layer: usize,
+    ) {
+        let [q, ..] = flash::by_head(qkv, cache.heads);
+        // Both as [blocks, B, G, width].
         let keys = cache.keys.select(1, layer as i64).permute([0, 3, 1, 2]);
         let values = cache.values.select(1, layer as i64).permute([0, 2, 1, 3]);
         for call in &self.calls {
             let slots = [Some(call.keys(&self.blocks)), Some(call.keys(&self.places))];
             let [k, v] = [&keys, &values].map(|all| all.index(&slots).contiguous());
             let rows = call.queries(&self.rows);
-            let (output, _) = call.forward(&by_head(qkv).index_select(0, &rows), &k, &v);
-            let _ = by_head(y).index_copy_(0, &rows, &output);
+            let (output, _) = call.forward([&q.index_select(0, &rows), &k, &v], sinks, cache.heads);
+            let _ = y.shallow_clone().index_copy_(0, &rows, &output.flatten(1, 2));
         }
     }
 }
@@ -166,7 +184,7 @@ impl Metadata {
         let queries = ferl_tensor::vector(queries.as_flattened(), device);
         Some(Self {
             launches: Launches { module, queries, attending },
-            prompts: (!prompts.is_empty()).then(|| Prompts::new(&prompts, device)),
+            prompts: (!prompts.is_empty()).then(|| Prompts::new(&prompts, cache.heads, device)),
             _tables: tables,
         })
     }
@@ -174,13 +192,14 @@ impl Metadata {
     pub fn attend(
         &self,
         qkv: &Tensor,
+        sinks: Option<&Tensor>,
         rotation: &Operands,
         cache: &KvBlocks,
         layer: usize,
     ) -> Tensor {
         self.launches.store(qkv, rotation, cache, layer);
-        let y = self.launches.attend(qkv, cache, layer);
-        self.prompts.iter().for_each(|prompts| prompts.attend(&y, qkv, cache, layer));
+        let y = self.launches.attend(qkv, sinks, cache, layer);
+        self.prompts.iter().for_each(|prompts| prompts.attend(&y, qkv, sinks, cache, layer));
         y
     }
 }

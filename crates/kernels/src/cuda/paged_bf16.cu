@@ -5,7 +5,7 @@
 // The rows are query heads. Tokens and features may come in any order, so they come as loads suit.
 #if IS_BF16
 
-constexpr int STEPS = (WIDTH + 15) / 16, STRIPS = (WIDTH + 63) / 64;
+constexpr int STEPS = (WIDTH + 15) / 16, STRIPS = (VALUE_WIDTH + 63) / 64;
 
 struct alignas(8) FourBf16 { unsigned pairs[2]; };
 
@@ -35,10 +35,12 @@ HELPER FourBf16 narrow(const float* x) {
 }
 
 KERNEL attend_to_split(float* parts, float* log_totals, const Bf16* keys, const Bf16* values,
-                       Offset block_stride, const Bf16* qkv, const Query* queries, float scale) {
+                       Offset block_stride, const Bf16* qkv, const Query* queries, float scale,
+                       float soft_cap, int window) {
     const Query query = queries[blockIdx.x];
     const int line = threadIdx.x / 4, quarter = threadIdx.x % 4, split = blockIdx.z;
-    if (split * WARP >= query.length) return;
+    const int first_start = window_start(query, window) + split * WARP;
+    if (first_start >= query.length) return;
     const int head = blockIdx.y * HEADS + min(line, HEADS - 1);
     const int key_value_head = blockIdx.y * HEADS / (QUERY_HEADS / KEY_VALUE_HEADS);
 
@@ -52,15 +54,16 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Bf16* keys, const 
     float top = MINUS_INFINITY, total = 0;
     // Features 64 * strip + 16 * quarter on.
     Eight output[STRIPS][2] = {};
-    for (int start = split * WARP; start < query.length; start += gridDim.z * WARP) {
-        const Offset tile = query.table[start / WARP] * block_stride + key_value_head * WIDTH * WARP;
-        // Places past this one were never written, and may hold NaN.
-        const int last = query.length - 1 - start;
+    for (int start = first_start; start < query.length; start += gridDim.z * WARP) {
+        const Offset tile = query.table[start / WARP] * block_stride + key_value_head * WARP;
+        // The places that the query sees. Later ones were never written, and may hold NaN.
+        const int first = query.length - window - start, last = query.length - 1 - start;
 
         // Tokens 8 * quarter on.
         float scores[8] = {};
         UNROLLED for (int step = 0; step < STEPS; step++) {
-            const Bf16* from = keys + tile + min(16 * step + 4 * quarter, WIDTH - 4) * WARP + 4 * line;
+            const int feature = min(16 * step + 4 * quarter, WIDTH - 4);
+            const Bf16* from = keys + tile * WIDTH + feature * WARP + 4 * line;
             FourBf16 key[4];
             UNROLLED for (int i = 0; i < 4; i++)
                 key[i] = *reinterpret_cast<const FourBf16*>(from + i * WARP);
@@ -69,15 +72,16 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Bf16* keys, const 
         }
         EightBf16 value[STRIPS][8];
         UNROLLED for (int strip = 0; strip < STRIPS; strip++) {
-            const Bf16* from = values + tile + min(64 * strip + 8 * line, WIDTH - 8);
+            const Bf16* from = values + tile * VALUE_WIDTH + min(64 * strip + 8 * line, VALUE_WIDTH - 8);
             UNROLLED for (int i = 0; i < 8; i++)
-                value[strip][i] =
-                    *reinterpret_cast<const EightBf16*>(from + min(8 * quarter + i, last) * WIDTH);
+                value[strip][i] = *reinterpret_cast<const EightBf16*>(
+                    from + min(8 * quarter + i, last) * VALUE_WIDTH);
         }
 
         float new_top = top;
         UNROLLED for (int i = 0; i < 8; i++) {
-            scores[i] = 8 * quarter + i <= last ? scores[i] * scale : MINUS_INFINITY;
+            const bool is_seen = first <= 8 * quarter + i && 8 * quarter + i <= last;
+            scores[i] = is_seen ? soft_capped(scores[i] * scale, soft_cap) : MINUS_INFINITY;
             new_top = fmaxf(new_top, scores[i]);
         }
         UNROLLED for (int lanes = 1; lanes < 4; lanes *= 2)
@@ -105,7 +109,7 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Bf16* keys, const 
         Eight& own = output[eight / 2][eight % 2];
         UNROLLED for (int i = 0; i < 8; i++) own.at[i] *= 1.0f / total;
         const int feature = eight / 2 * 64 + 16 * quarter + eight % 2 * 8;
-        if (feature < WIDTH) store(parts + part * WIDTH + feature, own);
+        if (feature < VALUE_WIDTH) store(parts + part * VALUE_WIDTH + feature, own);
     }
 }
 

@@ -2,7 +2,7 @@
 #if !IS_BF16
 
 // The lanes that read one token's value together.
-constexpr int VALUE_LANES = WIDTH > 128 ? 32 : WIDTH > 64 ? 16 : WIDTH > 32 ? 8 : 4;
+constexpr int VALUE_LANES = VALUE_WIDTH > 128 ? 32 : VALUE_WIDTH > 64 ? 16 : VALUE_WIDTH > 32 ? 8 : 4;
 
 // Lanes 4 apart hold parts of the same eight scores. Each exchange halves those that a lane keeps,
 // until it has the whole of number lane / 4.
@@ -20,10 +20,12 @@ HELPER float own_score(Eight parts) {
 }
 
 KERNEL attend_to_split(float* parts, float* log_totals, const Element* keys, const Element* values,
-                       Offset block_stride, const Element* qkv, const Query* queries, float scale) {
+                       Offset block_stride, const Element* qkv, const Query* queries, float scale,
+                       float soft_cap, int window) {
     const Query query = queries[blockIdx.x];
     const int lane = threadIdx.x, first_head = blockIdx.y * HEADS, split = blockIdx.z;
-    if (split * WARP >= query.length) return;
+    const int first_start = window_start(query, window) + split * WARP;
+    if (first_start >= query.length) return;
 
     __shared__ float q[HEADS * WIDTH], weights[HEADS][WARP];
     for (int i = lane; i < HEADS * WIDTH; i += WARP)
@@ -36,23 +38,23 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Element* keys, con
     Eight output[HEADS] = {};
     UNROLLED for (int h = 0; h < HEADS; h++) top[h] = MINUS_INFINITY;
 
-    for (int start = split * WARP; start < query.length; start += gridDim.z * WARP) {
-        const Offset tile = query.table[start / WARP] * block_stride + key_value_head * WIDTH * WARP;
-        // Places past this one were never written, and may hold NaN.
-        const int last = query.length - 1 - start;
+    for (int start = first_start; start < query.length; start += gridDim.z * WARP) {
+        const Offset tile = query.table[start / WARP] * block_stride + key_value_head * WARP;
+        // The places that the query sees. Later ones were never written, and may hold NaN.
+        const int first = query.length - window - start, last = query.length - 1 - start;
 
         // A lane has eight tokens, and every eighth feature of them.
         Eight scores[HEADS] = {};
         _Pragma("unroll 8") for (int step = 0; step < WIDTH / 8; step++) {
-            const Eight key = load(keys + tile + 8 * (step * WARP + lane));
+            const Eight key = load(keys + tile * WIDTH + 8 * (step * WARP + lane));
             UNROLLED for (int h = 0; h < HEADS; h++) {
                 const float feature = q[h * WIDTH + 8 * step + lane / 4];
                 UNROLLED for (int i = 0; i < 8; i++) scores[h].at[i] += feature * key.at[i];
             }
         }
         UNROLLED for (int h = 0; h < HEADS; h++) {
-            const float unmasked = own_score(scores[h]);
-            const float score = scored <= last ? unmasked : MINUS_INFINITY;
+            const float unmasked = soft_capped(own_score(scores[h]), soft_cap);
+            const float score = first <= scored && scored <= last ? unmasked : MINUS_INFINITY;
             const float new_top = fmaxf(top[h], warp_max(score));
             const float fade = expf(top[h] - new_top), weight = expf(score - new_top);
             top[h] = new_top;
@@ -66,7 +68,7 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Element* keys, con
         _Pragma("unroll 8") for (int step = 0; step < VALUE_LANES; step++) {
             const int token = (step * WARP + lane) / VALUE_LANES;
             const Eight value =
-                load(values + tile + min(token, last) * WIDTH + min(column, WIDTH - 8));
+                load(values + (tile + min(token, last)) * VALUE_WIDTH + min(column, VALUE_WIDTH - 8));
             UNROLLED for (int h = 0; h < HEADS; h++) {
                 const float weight = weights[h][token];
                 UNROLLED for (int i = 0; i < 8; i++) output[h].at[i] += weight * value.at[i];
@@ -83,7 +85,7 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Element* keys, con
             output[h].at[i] *= 1.0f / sum;
         }
         const Offset part = (Offset(blockIdx.x) * QUERY_HEADS + first_head + h) * gridDim.z + split;
-        if (8 * lane < WIDTH) store(parts + part * WIDTH + column, output[h]);
+        if (8 * lane < VALUE_WIDTH) store(parts + part * VALUE_WIDTH + column, output[h]);
         if (lane == 0) log_totals[part] = top[h] + logf(sum);
     }
 }

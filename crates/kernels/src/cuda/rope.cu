@@ -1,22 +1,24 @@
 // A block for each row.
 KERNEL rotate(Element* qkv, Element* raw_queries, Element* raw_keys, const float* cosines,
-              const float* sines, const Element* query_weight, const Element* key_weight,
-              float eps) {
-    rotate_row(qkv, raw_queries, raw_keys, blockIdx.x, cosines, sines, query_weight, key_weight, eps);
+              const float* sines, int angles, const Element* query_weight,
+              const Element* key_weight, float eps) {
+    rotate_row(qkv, raw_queries, raw_keys, blockIdx.x, cosines, sines, angles, query_weight,
+               key_weight, eps);
 }
 
 // In place. Block (i, j) takes every gridDim.x-th row from i, and the j-th run of a row's shares.
 // With norms, row i of `parts` [gridDim.x, H + G, d] is those rows' gradient of each head's weight.
 KERNEL rotate_backward(Element* d_qkv, float* parts, const Element* raw_queries,
                        const Element* raw_keys, int rows, const float* cosines, const float* sines,
-                       const Element* query_weight, const Element* key_weight, float eps) {
-    const Share share = share_of(blockIdx.y * blockDim.x + threadIdx.x);
+                       int angles, const Element* query_weight, const Element* key_weight,
+                       float eps) {
+    const Share share = share_of(blockIdx.y * blockDim.x + threadIdx.x, angles);
     Pairs w = {}, d_weight = {};
     if (query_weight) w = load_pairs(share.head < QUERY_HEADS ? query_weight : key_weight, share);
     for (Offset row = blockIdx.x; row < rows; row += gridDim.x) {
         Element* head = d_qkv + row * QKV_WIDTH + share.head * WIDTH;
         Pairs d = load_pairs(head, share);
-        turn(d, cosines, sines, row, share, -1.0f);
+        turn(d, cosines, sines, angles, row, share, -1.0f);
         if (query_weight) {
             const Pairs x = load_pairs(head_in(raw_queries, raw_keys, row, share), share);
             const float scale = head_inverse_rms(x, eps);

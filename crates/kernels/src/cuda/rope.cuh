@@ -1,35 +1,39 @@
-// The norm and the rotation of each query head and key head in qkv [T, (H + 2G) d].
+// The norm and the rotation of each query head and key head in qkv [T, H d + G d + G e].
 //
-// Given: QUERY_HEADS H, KEY_VALUE_HEADS G and WIDTH d, which 16 divides and which is at most 256.
-// Cosines and sines are [T, d/2]. The norms' weights are [d], or null for a model without them.
+// Given: QUERY_HEADS H, KEY_VALUE_HEADS G, WIDTH d, which 16 divides and which is at most 256, and
+// VALUE_WIDTH e, which 8 divides. Cosines and sines are [T, angles], where 8 divides `angles`, and
+// turn a head's first 2 * angles features. The norms' weights are [d], or null for a model without.
 
-constexpr int QKV_WIDTH = (QUERY_HEADS + 2 * KEY_VALUE_HEADS) * WIDTH;
 constexpr int ROTATED_HEADS = QUERY_HEADS + KEY_VALUE_HEADS, HALF = WIDTH / 2;
+constexpr int QKV_WIDTH = ROTATED_HEADS * WIDTH + KEY_VALUE_HEADS * VALUE_WIDTH;
 // The neighbouring lanes that share one head.
 constexpr int HEAD_LANES = HALF > 64 ? 16 : HALF > 32 ? 8 : HALF > 16 ? 4 : HALF > 8 ? 2 : 1;
 
-// A thread's eight features from `feature` on, and their partners d/2 later. An idle thread holds
-// zeros, and still takes part in every shuffle.
-struct Share { int head, feature; bool is_idle; };
+// A thread's eight pairs of features, from the head's pair number `pair` on. Their first and second
+// features begin at `features`. An idle thread holds zeros, and still takes part in every shuffle.
+struct Share { int head, pair, features[2]; bool is_idle; };
 struct Pairs { Eight halves[2]; };
 
 #define EACH_OF_PAIRS UNROLLED for (int h = 0; h < 2; h++) UNROLLED for (int i = 0; i < 8; i++)
 
-HELPER Share share_of(int thread) {
-    const int head = thread / HEAD_LANES, feature = 8 * (thread % HEAD_LANES);
-    return {head, feature, head >= ROTATED_HEADS || feature >= HALF};
+// The features that turn are paired half with half, and so are the others.
+HELPER Share share_of(int thread, int angles) {
+    const int head = thread / HEAD_LANES, pair = 8 * (thread % HEAD_LANES);
+    const int first = pair < angles ? pair : pair + angles;
+    const int second = pair < angles ? pair + angles : pair + HALF;
+    return {head, pair, {first, second}, head >= ROTATED_HEADS || pair >= HALF};
 }
 
 HELPER Pairs load_pairs(const Element* head, Share share) {
     Pairs x = {};
     if (share.is_idle) return x;
-    UNROLLED for (int h = 0; h < 2; h++) x.halves[h] = load(head + h * HALF + share.feature);
+    UNROLLED for (int h = 0; h < 2; h++) x.halves[h] = load(head + share.features[h]);
     return x;
 }
 
 template <class To> HELPER void store_pairs(To* head, Share share, const Pairs& x) {
     if (share.is_idle) return;
-    UNROLLED for (int h = 0; h < 2; h++) store(head + h * HALF + share.feature, x.halves[h]);
+    UNROLLED for (int h = 0; h < 2; h++) store(head + share.features[h], x.halves[h]);
 }
 
 // The thread's head in queries [T, H d] or in keys [T, G d].
@@ -52,10 +56,10 @@ HELPER float head_inverse_rms(const Pairs& x, float eps) {
 }
 
 // By a row's angles if `direction` is 1, and back if it is -1.
-HELPER void turn(Pairs& x, const float* cosines, const float* sines, Offset row, Share share,
-                 float direction) {
-    if (share.is_idle) return;
-    const Offset angle = row * HALF + share.feature;
+HELPER void turn(Pairs& x, const float* cosines, const float* sines, int angles, Offset row,
+                 Share share, float direction) {
+    if (share.is_idle || share.pair >= angles) return;
+    const Offset angle = row * angles + share.pair;
     const Eight c = load(cosines + angle), s = load(sines + angle);
     UNROLLED for (int i = 0; i < 8; i++) {
         const float a = x.halves[0].at[i], b = x.halves[1].at[i], sine = direction * s.at[i];
@@ -67,10 +71,10 @@ HELPER void turn(Pairs& x, const float* cosines, const float* sines, Offset row,
 // The whole block does one row in place. The norms' inputs go to `raw_queries` [T, H d] and
 // `raw_keys` [T, G d], unless those are null.
 HELPER void rotate_row(Element* qkv, Element* raw_queries, Element* raw_keys, Offset row,
-                       const float* cosines, const float* sines, const Element* query_weight,
-                       const Element* key_weight, float eps) {
+                       const float* cosines, const float* sines, int angles,
+                       const Element* query_weight, const Element* key_weight, float eps) {
     for (int first = 0; first < ROTATED_HEADS * HEAD_LANES; first += blockDim.x) {
-        const Share share = share_of(first + threadIdx.x);
+        const Share share = share_of(first + threadIdx.x, angles);
         Element* head = qkv + row * QKV_WIDTH + share.head * WIDTH;
         Pairs x = load_pairs(head, share);
         if (raw_queries) store_pairs(head_in(raw_queries, raw_keys, row, share), share, x);
@@ -79,7 +83,7 @@ HELPER void rotate_row(Element* qkv, Element* raw_queries, Element* raw_keys, Of
             const float scale = head_inverse_rms(x, eps);
             EACH_OF_PAIRS x.halves[h].at[i] = x.halves[h].at[i] * scale * w.halves[h].at[i];
         }
-        turn(x, cosines, sines, row, share, 1.0f);
+        turn(x, cosines, sines, angles, row, share, 1.0f);
         store_pairs(head, share, x);
     }
 }

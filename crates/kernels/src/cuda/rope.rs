@@ -20,13 +20,15 @@ pub struct Fused<'a> {
 pub struct Operands<'a> {
     /// The cosines, the sines, and the weights of the queries' and of the keys' norm.
     tensors: [Option<&'a Tensor>; 4],
+    /// The angles of each token.
+    angles: usize,
     eps: f32,
 }
 
 impl Operands<'_> {
     pub fn after<'a>(&'a self, first: &[&'a dyn Argument]) -> Vec<&'a dyn Argument> {
         let [cos, sin, query_weight, key_weight] = &self.tensors;
-        [first, &[cos, sin, query_weight, key_weight, &self.eps]].concat()
+        [first, &[cos, sin, &self.angles, query_weight, key_weight, &self.eps]].concat()
     }
 }
 
@@ -37,17 +39,19 @@ pub fn threads_of_a_row(heads: Heads) -> usize {
 
 impl<'a> Fused<'a> {
     pub fn new(qkv: &Tensor, Rotary { heads, rotation, norms }: Rotary<'a>) -> Option<Self> {
-        let (Rotation { cos, sin }, half) = (rotation, heads.width / 2);
-        Module::on_eights(Kernel::Rope, &[cos, sin], half).filter(|_| heads.width <= 256)?;
+        let (Rotation { cos, sin }, (tokens, angles)) = (rotation, rows_and_width(&rotation.cos));
+        let suits = heads.width.is_multiple_of(16) && heads.width <= 256;
+        Module::on_eights(Kernel::Rope, &[cos, sin], angles).filter(|_| suits)?;
         let [query_weight, key_weight] = norms.map_or([None; 2], |norms| norms.weights.map(Some));
         let alike = Vec::from_iter([Some(qkv), query_weight, key_weight].into_iter().flatten());
-        let module = Module::on_eights(Kernel::Rope, &alike, half)?.for_heads(heads, 1);
+        let module =
+            Module::on_eights(Kernel::Rope, &alike, heads.value_width)?.for_heads(heads, 1);
         let (rows, width) = rows_and_width(qkv);
         assert!(width == heads.qkv_width() && alike[1..].iter().all(|w| w.numel() == heads.width));
-        assert!(rows_and_width(cos) == (rows, half) && cos.kind() == Kind::Float);
+        assert!(tokens == rows && 2 * angles <= heads.width && cos.kind() == Kind::Float);
         let tensors = [Some(cos), Some(sin), query_weight, key_weight];
         let eps = norms.map_or(0.0, |norms| norms.eps as f32);
-        Some(Self { module, heads, operands: Operands { tensors, eps } })
+        Some(Self { module, heads, operands: Operands { tensors, angles, eps } })
     }
 
     fn has_norms(&self) -> bool {
@@ -57,7 +61,7 @@ impl<'a> Fused<'a> {
     /// Normalises and rotates `qkv` in place. Returns the norms' inputs, for the backward pass.
     pub fn forward(&self, qkv: &Tensor) -> Vec<Tensor> {
         let (rows, _) = rows_and_width(qkv);
-        let widths = [self.heads.query_width(), self.heads.key_value_width()];
+        let [widths @ .., _] = self.heads.widths();
         let empty = |width: usize| ferl_tensor::empty([rows as i64, width as i64], options(qkv));
         let raw = if self.has_norms() { widths.map(empty).into() } else { Vec::new() };
         let threads = threads_for(threads_of_a_row(self.heads), MAX_THREADS);
@@ -69,7 +73,8 @@ impl<'a> Fused<'a> {
 
     /// Returns the gradients of the norms' weights. `raw` are the norms' contiguous inputs.
     pub fn backward(&self, d_qkv: &Tensor, raw: &[Tensor]) -> Vec<Tensor> {
-        let ((rows, _), Heads { query, key_value, width }) = (rows_and_width(d_qkv), self.heads);
+        let ((rows, _), Heads { query, key_value, width, .. }) =
+            (rows_and_width(d_qkv), self.heads);
         assert!(raw.len() == 2 * usize::from(self.has_norms()));
         let part_count = if self.has_norms() { rows.div_ceil(16).min(1024) } else { rows };
         let size = [part_count, query + key_value, width].map(|len| len as i64);

@@ -1,23 +1,16 @@
 //! Small inputs for each kernel, whose sizes fill no block, warp or tile evenly.
 
-use std::ops::Range;
+mod attention;
 
 use ferl_base::{Purpose, Stream};
 use tch::{Device, Kind, Tensor};
 
-use crate::cuda::paged::MAX_SPLITS;
-use crate::cuda::tables::MIN_WIDTH;
-use crate::cuda::{BlockTables, Gpu, Kernel};
-use crate::{
-    AdamwStep, BLOCK_TOKENS, DecodePass, Draw, HeadNorms, Heads, KvBlocks, PackedPass, PagedPass,
-    Qkv, Rotary, Rotation, Sampled, Segment, Span, TokenGradient,
-};
+pub use self::attention::stand_in;
+use crate::cuda::Kernel;
+use crate::{AdamwStep, Draw, Heads, Sampled, TokenGradient};
 
 /// A vocabulary size that is odd, and long enough for the largest thread block.
 const VOCABULARY: usize = 16_411;
-
-/// The block tables of three sequences, of which two share their first block.
-const TABLES: [&[u32]; 3] = [&[7, 0, 5, 2], &[7, 6, 3], &[1, 4]];
 
 #[derive(Clone, Copy)]
 pub struct Case {
@@ -72,31 +65,6 @@ impl Case {
             let of_sum = crate::add_rms_norm(&mut sum, &addend, &weight, 0.1);
             let (d_sum, _) = crate::add_rms_norm_backward(&d_y, &addend, &x, &weight, 0.1);
             [crate::rms_norm(&x, &weight, 0.1), d_x, d_weight, of_sum, sum, d_sum]
-        });
-        results.into_iter().flatten().collect()
-    }
-
-    /// Angles for `rows` tokens, and the weights of two head norms.
-    fn rotary_operands(self, rows: usize) -> (Rotation, [Tensor; 2]) {
-        let angles = self.wide().noise(2, &[rows, self.heads.width / 2]);
-        let weights = [6, 7].map(|seed| self.noise(seed, &[self.heads.width]));
-        (Rotation { cos: angles.cos(), sin: angles.sin() }, weights)
-    }
-
-    fn rotary(self, (rotation, weights): &(Rotation, [Tensor; 2]), has_norms: bool) -> Rotary<'_> {
-        let norms = has_norms.then(|| HeadNorms { weights: weights.each_ref(), eps: 0.3 });
-        Rotary { heads: self.heads, rotation, norms }
-    }
-
-    fn rope(self) -> Vec<Tensor> {
-        let operands = self.rotary_operands(19);
-        let results = [false, true].map(|has_norms| {
-            let [values, mut d_qkv] =
-                [1, 3].map(|seed| self.noise(seed, &[19, self.heads.qkv_width()]));
-            let rotary = self.rotary(&operands, has_norms);
-            let rotated = Qkv { values, rotary: Some(rotary) }.rotate();
-            let d_weights = rotary.backward(&mut d_qkv, &rotated);
-            [rotated.qkv, d_qkv].into_iter().chain(d_weights)
         });
         results.into_iter().flatten().collect()
     }
@@ -200,99 +168,4 @@ impl Case {
         crate::add_matmul(&mut sum, &self.noise(4, &[37, 131]).tr(), &x);
         vec![product, sum]
     }
-
-    fn packed_attention(self) -> Vec<Tensor> {
-        let segments = [
-            (0..131, vec![]),
-            (131..140, vec![(0, 70)]),
-            (140..141, vec![(0, 70), (131, 135)]),
-            (141..150, vec![]),
-        ]
-        .map(|(rows, prefix)| Segment {
-            rows,
-            prefix: prefix.iter().map(|&(a, b)| a..b).collect(),
-        });
-        let qkv = self.noise(1, &[150, self.heads.qkv_width()]);
-        let d_y = self.noise(2, &[150, self.heads.query_width()]);
-        let pass = PackedPass::new(self.heads, &segments, (self.kind, self.device));
-        let (y, saved) = pass.attend(&qkv);
-        vec![y, pass.backward(&d_y, &qkv, &saved)]
-    }
-
-    /// A KV cache of two layers, with NaN wherever nothing has been stored.
-    fn cache(self) -> KvBlocks {
-        let mut cache = KvBlocks::new(8, 2, self.heads, (self.kind, self.device));
-        let _ = (cache.keys.fill_(f64::NAN), cache.values.fill_(f64::NAN));
-        cache
-    }
-
-    fn attend(self, cache: &mut KvBlocks, positions: [Range<usize>; 3]) -> Tensor {
-        let (seed, rows) = (positions[0].start as u64, positions.iter().map(Range::len).sum());
-        let (qkv, spans) = (self.noise(seed, &[rows, self.heads.qkv_width()]), spans(positions));
-        let operands = self.rotary_operands(rows);
-        let rotary = Some(self.rotary(&operands, seed % 2 == 0));
-        PagedPass::new(cache, &spans).attend(Qkv { values: qkv, rotary }, cache, 1)
-    }
-
-    fn paged_attention(self) -> Vec<Tensor> {
-        let passes = [[0..95, 32..40, 0..1], [95..96, 40..66, 1..2], [96..97, 66..67, 2..3]];
-        let mut cache = self.cache();
-        let mut results = Vec::from(passes.map(|positions| self.attend(&mut cache, positions)));
-        // So long that every warp reads several blocks, however many share the context.
-        let blocks = [TABLES[0][..3].repeat(MAX_SPLITS), vec![2]].concat();
-        let position = (blocks.len() - 1) * BLOCK_TOKENS + 1;
-        let long = [Span { positions: position..position + 1, blocks: &blocks }];
-        let qkv = self.noise(1, &[1, self.heads.qkv_width()]);
-        results.push(PagedPass::new(&cache, &long).attend(&qkv, &mut cache, 1));
-        results
-    }
-
-    /// Captures a GEMM, a norm and padded attention, and replays them on other values. The first
-    /// sequence enters a new block. In the last pass, a sequence so long that the block tables move
-    /// joins it.
-    fn graph(self) -> Vec<Tensor> {
-        let (mut cache, width) = (self.cache(), self.heads.qkv_width());
-        drop(self.attend(&mut cache, [0..63, 32..34, 0..2]));
-        let (weight, bias) = (self.noise(1, &[width, 64]), self.noise(2, &[width]));
-        let project = |x: &Tensor| {
-            crate::rms_norm(&crate::project_with_bias(x, &weight, &bias), &bias, 0.1) / 2.0
-        };
-        let long = [vec![7; MIN_WIDTH], vec![2]].concat();
-        let end = MIN_WIDTH * BLOCK_TOKENS + 1;
-        let mut passes: [[Span; 3]; 3] =
-            [[63..64, 34..35, 2..3], [64..65, 35..36, 3..4], [65..66, 36..37, 4..5]].map(spans);
-        // Block 3 holds NaN, so the table must take the block that replaces it.
-        passes[0][0].blocks = &[7, 0, 3];
-        passes[2][1] = Span { positions: end - 1..end, blocks: &long };
-        let inputs = [3, 4, 5].map(|seed| self.noise(seed, &[4, 64]));
-        let steps = passes.iter().zip(&inputs);
-
-        let mut tables = BlockTables::new(self.device);
-        let mut describe = |spans: &[Span]| {
-            ferl_tensor::vector(&tables.describe(spans, &[0, 1, 2], 4), self.device)
-        };
-        let mut description = describe(&passes[0]);
-        let gpu = Gpu::trusting(Kernel::Graph, self.device);
-        let Some((gpu, decoding)) = gpu.zip(DecodePass::new(&cache, description.shallow_clone()))
-        else {
-            let directly = |(spans, x): (&[Span; 3], &Tensor)| {
-                PagedPass::new(&cache, spans).attend(&project(&x.narrow(0, 0, 3)), &mut cache, 1)
-            };
-            return steps.map(directly).collect();
-        };
-        let (mut x, mut y) = (inputs[0].copy(), None);
-        let graph = gpu.capture(|| y = Some(decoding.attend(&project(&x), &mut cache, 1)));
-        let y = y.expect("the work has run").narrow(0, 0, 3);
-        let replayed = |(spans, input): (&[Span; 3], &Tensor)| {
-            x.copy_(input);
-            description.copy_(&describe(spans));
-            graph.replay();
-            y.copy()
-        };
-        steps.map(replayed).collect()
-    }
-}
-
-fn spans(positions: [Range<usize>; 3]) -> [Span<'static>; 3] {
-    std::array::from_fn(|i| Span { positions: positions[i].clone(), blocks: TABLES[i] })
 }

@@ -13,7 +13,7 @@ use std::rc::Rc;
 use ferl_base::{Error, Result, is_out_of_memory, panic_text};
 use tch::{Kind, Tensor};
 
-use self::cases::Case;
+use self::cases::{Case, stand_in};
 use crate::cuda::{Gpu, Kernel};
 use crate::types::Heads;
 
@@ -54,7 +54,7 @@ impl Gpu {
 
     fn complete(self: &Rc<Self>, verdicts: &mut Verdicts, kind: Kind, heads: Heads) -> Result<()> {
         let _entered = self.enter();
-        let case = Case { kind, device: self.device, heads };
+        let case = Case { kind, device: self.device, heads: stand_in(heads) };
         for kernel in Kernel::ALL {
             if self.trusts(kernel) && !verdicts.contains_key(&kernel) {
                 let verdict = self.compare(kernel, case);
@@ -109,7 +109,7 @@ impl Gpu {
 
     fn verdicts_path(&self, kind: Kind, heads: Heads) -> PathBuf {
         let mut hasher = DefaultHasher::new();
-        let model = (kind, heads.query, heads.key_value, heads.width);
+        let model = (kind, format!("{:?}", stand_in(heads)));
         let code = (env!("CARGO_PKG_VERSION"), Kernel::ALL.map(Kernel::source));
         (&self.properties.identity, model, code).hash(&mut hasher);
         self.properties.cache_folder.join(format!("{:016x}.json", hasher.finish()))

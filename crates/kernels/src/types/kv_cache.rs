@@ -11,18 +11,19 @@ pub const BLOCK_TOKENS: usize = 32;
 pub struct KvBlocks {
     /// [blocks, layers, G, d, B]. Tokens come last, so that a block's scores are one small GEMM.
     pub(crate) keys: Tensor,
-    /// [blocks, layers, G, B, d].
+    /// [blocks, layers, G, B, e].
     pub(crate) values: Tensor,
     pub(crate) heads: Heads,
 }
 
 impl KvBlocks {
     pub fn new(blocks: usize, layers: usize, heads: Heads, options: (Kind, Device)) -> Self {
-        let [blocks, layers, groups, width, tokens] =
-            [blocks, layers, heads.key_value, heads.width, BLOCK_TOKENS].map(|n| n as i64);
+        let [blocks, layers, groups, width, value_width, tokens] =
+            [blocks, layers, heads.key_value, heads.width, heads.value_width, BLOCK_TOKENS]
+                .map(|n| n as i64);
         Self {
             keys: ferl_tensor::empty([blocks, layers, groups, width, tokens], options),
-            values: ferl_tensor::empty([blocks, layers, groups, tokens, width], options),
+            values: ferl_tensor::empty([blocks, layers, groups, tokens, value_width], options),
             heads,
         }
     }
@@ -44,10 +45,20 @@ impl KvBlocks {
 pub struct Span<'a> {
     pub positions: Range<usize>,
     /// The sequence's block table: the block of each `BLOCK_TOKENS` positions, from position 0.
+    /// An entry that lies wholly before the first new token's window is never read.
     pub blocks: &'a [u32],
 }
 
 impl Span<'_> {
+    /// The same tokens, in a sequence that begins with the first block that any of them sees.
+    /// Attention depends only on distances, so it gives the same result.
+    pub(crate) fn windowed(&self, heads: Heads) -> Self {
+        let Range { start, end } = self.positions;
+        let unseen = heads.first_seen(start) / BLOCK_TOKENS;
+        let skipped = unseen * BLOCK_TOKENS;
+        Self { positions: start - skipped..end - skipped, blocks: &self.blocks[unseen..] }
+    }
+
     /// The slot of each new token: its block, and its offset in that block.
     pub(crate) fn slots(&self) -> impl Iterator<Item = (usize, usize)> {
         self.positions.clone().map(|p| (self.blocks[p / BLOCK_TOKENS] as usize, p % BLOCK_TOKENS))

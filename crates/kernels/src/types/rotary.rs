@@ -2,7 +2,8 @@ use tch::Tensor;
 
 use super::Heads;
 
-/// The rotary angles of each token, as f32 cosines and sines [T, d/2].
+/// The rotary angles of each token, as f32 cosines and sines [T, r/2]. They turn the first r <= d
+/// features of each head, pairing feature i with i + r/2.
 pub struct Rotation {
     pub cos: Tensor,
     pub sin: Tensor,

@@ -82,7 +82,8 @@ impl Attention {
     ) -> (Tensor, Attended<Saved>) {
         let values = self.qkv.forward(context.params, &x);
         drop(x);
-        let (heads, mixer) = attend(self.mixer, Qkv { values, rotary: Some(self.rotary(context)) });
+        let qkv = Qkv { values, rotary: Some(self.rotary(context)), sinks: None };
+        let (heads, mixer) = attend(self.mixer, qkv);
         let heads = select_rows(heads, context.keep);
         (self.output.forward(context.params, &heads), Attended { heads, mixer })
     }
@@ -99,7 +100,7 @@ impl Attention {
         let (params, rows) = (context.params, rotated.qkv.size()[0]);
         let d_heads =
             select_rows_backward(self.output.backward(params, d_y, &heads), context.keep, rows);
-        let mut d_qkv = packed.attention(self.mixer).backward(&d_heads, &rotated.qkv, &saved);
+        let (mut d_qkv, _) = packed.attention(self.mixer).backward(&d_heads, &rotated.qkv, &saved);
         let d_weights = self.rotary(context).backward(&mut d_qkv, &rotated);
         for (norm, d_weight) in self.qk_norms.iter().flatten().zip(d_weights) {
             norm.add_gradient(params, d_weight);

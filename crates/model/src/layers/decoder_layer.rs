@@ -74,7 +74,7 @@ impl DecoderLayer {
     pub fn activate_packed(&self, context: Context, x: Residual, packed: &Packed) -> Activations {
         self.activate(context, x, |mixer, qkv| {
             let rotated = qkv.rotate();
-            let (heads, saved) = packed.attention(mixer).attend(&rotated.qkv);
+            let (heads, saved) = packed.attention(mixer).attend(&rotated);
             (heads, (rotated, saved))
         })
     }

@@ -10,9 +10,8 @@ from .stages import Result
 
 
 def kernels(size: Size, _: Path) -> Iterator[Result]:
-    for is_bf16, heads in size.kernel_shapes:
-        case = "{}, {} and {} heads of {}".format("bf16" if is_bf16 else "f32", *heads)
-        verdicts = json.loads(_native.check_kernels(size.gpu, is_bf16, heads))
+    for shape in size.kernel_shapes:
+        case, verdicts = str(shape), json.loads(_native.check_kernels(size.gpu, *shape))
         errors = {name: error for name, error in verdicts.items() if not isinstance(error, str)}
         for name in verdicts.keys() - errors.keys():
             yield Result(f"{case}, {name}", verdicts[name], passed=False)

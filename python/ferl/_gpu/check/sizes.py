@@ -1,6 +1,7 @@
 """How large each stage's work is. The tests rehearse the same stages with smaller values."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -8,11 +9,28 @@ from .shape import Shape
 from .workload import Workload
 
 
+class KernelShape(NamedTuple):
+    is_bf16: bool
+    # H, G and d.
+    heads: tuple[int, int, int]
+    value_width: int | None = None
+    window: int | None = None
+    soft_cap: float | None = None
+
+    def __str__(self) -> str:
+        text = "{}, {} and {} heads of {}".format("bf16" if self.is_bf16 else "f32", *self.heads)
+        traits = {
+            f"values of {self.value_width}": self.value_width,
+            "a window": self.window,
+            "a soft cap": self.soft_cap,
+        }
+        return ", ".join([text, *(trait for trait, value in traits.items() if value)])
+
+
 @dataclass(frozen=True)
 class Size:
     device: str
-    # Whether in bf16, and H, G and d.
-    kernel_shapes: list[tuple[bool, tuple[int, int, int]]]
+    kernel_shapes: list[KernelShape]
     # Of the copy and of the square matrices that measure the card's limits.
     copy_bytes: int
     matrix_side: int
@@ -61,13 +79,15 @@ SMALL = Shape("Qwen3", 4000, 512, 1024, 2, (16, 8, 128))
 
 FULL_SIZE = Size(
     device="cuda",
-    # Qwen2.5-1.5B, Qwen2.5-0.5B, Qwen2.5-7B, Llama-3-8B, and SmolLM2-135M in f32.
     kernel_shapes=[
-        (True, (12, 2, 128)),
-        (True, (14, 2, 64)),
-        (True, (28, 4, 128)),
-        (True, (32, 8, 128)),
-        (False, (9, 3, 64)),
+        KernelShape(True, (12, 2, 128)),  # Qwen2.5-1.5B
+        KernelShape(True, (14, 2, 64)),  # Qwen2.5-0.5B
+        KernelShape(True, (28, 4, 128)),  # Qwen2.5-7B
+        KernelShape(True, (32, 8, 128)),  # Llama-3-8B
+        KernelShape(False, (9, 3, 64)),  # SmolLM2-135M
+        KernelShape(True, (64, 8, 64), window=128),  # gpt-oss
+        KernelShape(True, (8, 4, 256), window=4096, soft_cap=50),  # Gemma 2 2B
+        KernelShape(True, (16, 16, 192), value_width=128),  # An eighth of DeepSeek-V3's heads
     ],
     copy_bytes=2**30,
     matrix_side=8192,

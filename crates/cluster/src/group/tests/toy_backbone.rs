@@ -87,7 +87,7 @@ impl Backbone for Toy {
                     let d_heads = out.backward(params, &d_x, heads);
                     qkv.backward(
                         params,
-                        &packed.attention(layer).backward(&d_heads, projected, attention),
+                        &packed.attention(layer).backward(&d_heads, projected, attention).0,
                         x,
                     )
                 });

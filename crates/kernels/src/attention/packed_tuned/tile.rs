@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::super::softmax::causal_softmax;
 use crate::cpu::{
     Isa, Mat, MatMut, Matrix, Prefetcher, Store, for_each, lanes, multiply, transpose,
 };
@@ -10,9 +9,9 @@ use crate::types::{Heads, Segment};
 
 /// One key/value head's keys or values, and their transpose.
 pub struct Operand {
-    /// [T, d].
+    /// [T, width].
     by_token: Matrix,
-    /// [d, T].
+    /// [width, T].
     by_feature: Matrix,
 }
 
@@ -20,7 +19,8 @@ pub struct Operand {
 pub fn operands(isa: Isa, qkv: Mat, heads: Heads) -> Vec<Operand> {
     let mut operands: Vec<Option<Operand>> = (0..2 * heads.key_value).map(|_| None).collect();
     for_each(operands.iter_mut().enumerate(), |(index, operand)| {
-        let source = qkv.cols(heads.key_columns(index));
+        let (part, head) = (index / heads.key_value, index % heads.key_value);
+        let source = qkv.cols(heads.key_value_columns(head)[part].clone());
         let mut by_token = Matrix::zeros(source.height(), source.width());
         let mut by_feature = Matrix::zeros(source.width(), source.height());
         by_token.view_mut().copy_from(source);
@@ -45,7 +45,8 @@ pub struct QueryTile {
 
 impl QueryTile {
     pub fn all(isa: Isa, heads: Heads, segments: &[Segment]) -> Vec<Self> {
-        let tiles = segments.iter().flat_map(|segment| segment.split(heads.tokens_at_once()));
+        let tiles =
+            segments.iter().flat_map(|segment| segment.split(heads.tokens_at_once(), heads));
         tiles.map(|tile| Self::new(isa, heads, &tile)).collect()
     }
 
@@ -79,8 +80,9 @@ impl QueryTile {
         self.rows() * self.stride()
     }
 
+    /// The most floats of a stacked matrix.
     pub fn stacked_len(&self) -> usize {
-        self.rows() * self.heads.width
+        self.rows() * self.heads.width.max(self.heads.value_width)
     }
 
     /// Splits a matrix for the scores off the start of `scratch`.
@@ -91,11 +93,18 @@ impl QueryTile {
     }
 
     /// Splits a stacked matrix off the start of `scratch`, and fills it with this tile's rows of
-    /// `x` [T, group * d].
-    pub fn stack<'a>(&self, scratch: &mut &'a mut [f32], x: Mat) -> Mat<'a> {
+    /// the `head`th group in `x`, which begins with H heads of `width`.
+    pub fn stack<'a>(
+        &self,
+        scratch: &mut &'a mut [f32],
+        x: Mat,
+        head: usize,
+        width: usize,
+    ) -> Mat<'a> {
+        let x = x.cols(self.heads.group_columns(head, width));
         let room = scratch.split_off_mut(..self.stacked_len()).expect("room for the queries");
         MatMut::new(room, self.tokens.len(), x.width()).copy_from(x.rows(self.tokens.clone()));
-        Mat::new(room, self.rows(), self.heads.width)
+        Mat::new(room, self.rows(), width)
     }
 
     /// `scores = x operand'` over the context.
@@ -106,19 +115,14 @@ impl QueryTile {
         }
     }
 
-    pub fn weights(&self, weights: &mut MatMut, q: Mat, keys: &Operand) {
-        self.score(weights, q, keys);
-        causal_softmax(self.isa, weights, self.keys, self.heads);
-    }
-
-    /// `y = weights operand` over the context, where `y` is [tokens, group * d].
+    /// `y = weights operand` over the context, where `y` is [tokens, group * width].
     pub fn mix(&self, y: &mut MatMut, weights: Mat, operand: &Operand, scratch: &mut [f32]) {
         for (part, (tokens, columns)) in self.context.iter().cloned().enumerate() {
-            let sum = MatMut::new(scratch, self.rows(), self.heads.width);
             let operand = operand.by_token.view().rows(tokens);
+            let sum = MatMut::new(scratch, self.rows(), operand.width());
             self.multiply(sum, weights.cols(columns), operand, Store::Overwrite.for_part(part));
         }
-        y.copy_from(Mat::new(scratch, self.tokens.len(), self.heads.group_width()));
+        y.copy_from(Mat::new(scratch, self.tokens.len(), y.view().width()));
     }
 
     /// `sums += weights' x` over the context.
@@ -135,7 +139,7 @@ impl QueryTile {
 
 /// The gradient of one head's keys or values, for only the tokens that some tiles see.
 pub struct Sums {
-    /// Ranges of tokens with their gradients [tokens, d], in order and with gaps between them.
+    /// Ranges of tokens with their gradients [tokens, width], in order and with gaps between them.
     pub ranges: Vec<(Range<usize>, Matrix)>,
 }
 

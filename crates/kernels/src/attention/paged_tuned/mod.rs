@@ -1,13 +1,16 @@
 //! Paged attention on the CPU. A block that neighbouring sequences share is read once for them all.
 
+mod store;
+
 use std::ops::Range;
 
 use tch::Tensor;
 
-use super::softmax::causal_softmax;
+use self::store::store;
+use super::softmax::Softmax;
 use crate::cpu::{
-    Element, Isa, Mat, MatMut, Prefetcher, Store, convert, for_each, multiply_fetching, pieces,
-    threads, values, values_mut, with_scratch,
+    Element, Isa, Mat, MatMut, Store, convert, for_each, multiply_fetching, pieces, threads,
+    values, with_scratch,
 };
 use crate::types::{BLOCK_TOKENS, Heads, KvBlocks, Span};
 
@@ -25,10 +28,11 @@ impl Schedule {
 }
 
 /// Consecutive tokens of the pass that are scored together, from one sequence or several.
+/// Its positions are those of [windowed](Span::windowed) spans.
 #[derive(Default)]
 struct Batch {
     tokens: Range<usize>,
-    /// For each sequence, its tokens within the batch and how many keys the last of them sees.
+    /// For each sequence, its tokens within the batch and how many keys there are up to the last.
     members: Vec<(Range<usize>, usize)>,
     /// The blocks to read. For any one token, they are in order of position.
     reads: Vec<Read>,
@@ -50,13 +54,15 @@ impl Batch {
         let mut batches: Vec<Vec<Span>> = Vec::new();
         for span in spans {
             for positions in pieces(span.positions.clone(), most) {
+                let span = Span { positions, ..*span }.windowed(heads);
                 let fits = |batch: &[Span]| {
                     let held: usize = batch.iter().map(|span| span.positions.len()).sum();
-                    batch[0].blocks[0] == span.blocks[0] && held + positions.len() <= most_shared
+                    batch[0].blocks[0] == span.blocks[0]
+                        && held + span.positions.len() <= most_shared
                 };
                 match batches.last_mut() {
-                    Some(batch) if fits(batch) => batch.push(Span { positions, ..*span }),
-                    _ => batches.push(vec![Span { positions, ..*span }]),
+                    Some(batch) if fits(batch) => batch.push(span),
+                    _ => batches.push(vec![span]),
                 }
             }
         }
@@ -95,7 +101,8 @@ impl Batch {
         self.members.iter().map(|(_, keys)| *keys).max().unwrap_or(0)
     }
 
-    /// `y` [tokens, heads * group * d] from `q` of the same shape, for the key/value heads of `cache`.
+    /// `y` [tokens, heads * group * e] from `q` [tokens, heads * group * d], for the key/value heads
+    /// of `cache`.
     fn attend<T: Element>(
         &self,
         isa: Isa,
@@ -104,22 +111,23 @@ impl Batch {
         cache: &[Head<T>],
         heads: Heads,
     ) {
-        let (group, width) = (heads.group(), heads.width);
+        let (group, Heads { width, value_width, .. }) = (heads.group(), heads);
         // One row for each key/value head, token and query head.
         let rows_of = |head: usize, tokens: &Range<usize>| {
             let first = head * self.tokens.len();
             (first + tokens.start) * group..(first + tokens.end) * group
         };
-        let (rows, group_width) = (cache.len() * self.tokens.len() * group, heads.group_width());
+        let (rows, widest) = (cache.len() * self.tokens.len() * group, width.max(value_width));
         let stride = self.longest().next_multiple_of(BLOCK_TOKENS) + 16;
-        with_scratch(rows * (stride + width) + BLOCK_TOKENS * width, |scratch| {
+        with_scratch(rows * (stride + widest) + BLOCK_TOKENS * widest, |scratch| {
             let (scores, scratch) = scratch.split_at_mut(rows * stride);
             // First the queries, then the output.
-            let (mixed, widened) = scratch.split_at_mut(rows * width);
+            let (mixed, widened) = scratch.split_at_mut(rows * widest);
             let mut scores = MatMut::new(scores, rows, stride);
-            for (head, mixed) in mixed.chunks_mut(q.height() * group_width).enumerate() {
-                let mixed = MatMut::new(mixed, q.height(), group_width);
-                convert(isa, mixed, q.cols(heads.group_columns(head)), Store::Overwrite);
+            for (head, mixed) in (0..cache.len()).zip(mixed.chunks_mut(q.height() * group * width))
+            {
+                let mixed = MatMut::new(mixed, q.height(), group * width);
+                convert(isa, mixed, q.cols(heads.group_columns(head, width)), Store::Overwrite);
             }
 
             // A block's heads lie end to end in memory.
@@ -139,11 +147,10 @@ impl Batch {
                 let scores = scores.block(rows, read.positions.clone());
                 multiply_fetching(isa, scores, q, k, Store::Overwrite, next());
             }
-            for head in 0..cache.len() {
+            for (head, Head { softmax, .. }) in cache.iter().enumerate() {
                 for (tokens, keys) in &self.members {
                     let padded = keys.next_multiple_of(BLOCK_TOKENS);
-                    let mut scores = scores.block(rows_of(head, tokens), 0..padded);
-                    causal_softmax(isa, &mut scores, *keys, heads);
+                    softmax.forward(&mut scores.block(rows_of(head, tokens), 0..padded), *keys);
                 }
             }
             for (read, head) in reads() {
@@ -152,13 +159,21 @@ impl Batch {
                     as_floats(isa, cache[head].values(read), widened),
                 );
                 let weights = scores.view().rows(rows.clone()).cols(read.positions.clone());
-                let sum = MatMut::new(&mut mixed[rows.start * width..], rows.len(), width);
+                let sum =
+                    MatMut::new(&mut mixed[rows.start * value_width..], rows.len(), value_width);
                 let store = Store::Overwrite.for_part(read.positions.start);
                 multiply_fetching(isa, sum, weights, v, store, next());
             }
-            for (head, mixed) in mixed.chunks(q.height() * group_width).enumerate() {
-                let mixed = Mat::new(mixed, q.height(), group_width);
-                convert(isa, y.cols(heads.group_columns(head)), mixed, Store::Overwrite);
+            for (head, mixed) in
+                (0..cache.len()).zip(mixed.chunks(q.height() * group * value_width))
+            {
+                let mixed = Mat::new(mixed, q.height(), group * value_width);
+                convert(
+                    isa,
+                    y.cols(heads.group_columns(head, value_width)),
+                    mixed,
+                    Store::Overwrite,
+                );
             }
         });
     }
@@ -178,21 +193,22 @@ fn heads_in_a_task(batches: &[Batch], heads: Heads) -> usize {
     if are_enough && batches.iter().all(is_small) { heads.key_value } else { 1 }
 }
 
-/// One head of one layer in every block: its keys [blocks, d B] and its values [blocks, B d].
-#[derive(Clone, Copy)]
+/// One head of one layer in every block: its keys [blocks, d B] and its values [blocks, B e].
 struct Head<'a, T> {
     keys: Mat<'a, T>,
     values: Mat<'a, T>,
-    width: usize,
+    softmax: Softmax<'a>,
 }
 
 impl<'a, T: Element> Head<'a, T> {
-    fn keys(self, read: &Read) -> Mat<'a, T> {
-        Mat::new(self.keys.row(read.block), self.width, BLOCK_TOKENS).cols(0..read.positions.len())
+    fn keys(&self, read: &Read) -> Mat<'a, T> {
+        let width = self.keys.width() / BLOCK_TOKENS;
+        Mat::new(self.keys.row(read.block), width, BLOCK_TOKENS).cols(0..read.positions.len())
     }
 
-    fn values(self, read: &Read) -> Mat<'a, T> {
-        Mat::new(self.values.row(read.block), read.positions.len(), self.width)
+    fn values(&self, read: &Read) -> Mat<'a, T> {
+        let width = self.values.width() / BLOCK_TOKENS;
+        Mat::new(self.values.row(read.block), read.positions.len(), width)
     }
 }
 
@@ -206,31 +222,40 @@ fn as_floats<'a, T: Element>(isa: Isa, block: Mat<'a, T>, buffer: &'a mut [f32])
 pub fn attend<T: Element>(
     isa: Isa,
     qkv: &Tensor,
+    sinks: Option<&Tensor>,
     cache: &mut KvBlocks,
     layer: usize,
     spans: &[Span],
     schedule: &Schedule,
 ) -> Tensor {
     let heads = cache.heads;
-    let mut output =
-        ferl_tensor::empty([qkv.size()[0], heads.query_width() as i64], (qkv.kind(), qkv.device()));
+    let mut output = ferl_tensor::empty(
+        [qkv.size()[0], heads.output_width() as i64],
+        (qkv.kind(), qkv.device()),
+    );
     let qkv = Mat::<T>::of(qkv);
     store(qkv, cache, layer, spans);
 
-    let (blocks, head_len) = (cache.keys.size()[0] as usize, heads.width * BLOCK_TOKENS);
+    let blocks = cache.keys.size()[0] as usize;
     let [keys, values] = [&cache.keys, &cache.values]
         .map(|all| Mat::new(values::<T>(all), blocks, all.numel() / blocks));
-    let cache: Vec<_> = (layer * heads.key_value..(layer + 1) * heads.key_value)
-        .map(|head| [keys, values].map(|all| all.cols(head * head_len..(head + 1) * head_len)))
-        .map(|[keys, values]| Head { keys, values, width: heads.width })
-        .collect();
-    let task_width = schedule.heads_in_a_task * heads.group_width();
+    let of_head = |(head, softmax): (usize, _)| {
+        let [keys, values] =
+            [(keys, heads.width), (values, heads.value_width)].map(|(all, width)| {
+                all.cols(head * width * BLOCK_TOKENS..(head + 1) * width * BLOCK_TOKENS)
+            });
+        Head { keys, values, softmax }
+    };
+    let cache = (layer * heads.key_value..).zip(Softmax::all(isa, heads, sinks)).map(of_head);
+    let cache = Vec::from_iter(cache);
+    let task_heads = schedule.heads_in_a_task * heads.group();
     // By head first: neighbouring tasks are then of one prompt, and find it in the CPU's cache.
     let mut rest = MatMut::of(&mut output);
     let mut tasks = Vec::new();
     for (index, cache) in cache.chunks(schedule.heads_in_a_task).enumerate() {
-        let (mut y, q) =
-            (rest.take_cols(task_width), qkv.cols(index * task_width..(index + 1) * task_width));
+        let (mut y, width) =
+            (rest.take_cols(task_heads * heads.value_width), task_heads * heads.width);
+        let q = qkv.cols(index * width..(index + 1) * width);
         for batch in &schedule.batches {
             let rows = batch.tokens.clone();
             tasks.push((batch, y.take_rows(rows.len()), q.rows(rows), cache));
@@ -238,56 +263,4 @@ pub fn attend<T: Element>(
     }
     for_each(tasks, |(batch, y, q, cache)| batch.attend(isa, y, q, cache, heads));
     output
-}
-
-/// Puts the new keys and values in their blocks.
-fn store<T: Element>(qkv: Mat<T>, cache: &mut KvBlocks, layer: usize, spans: &[Span]) {
-    /// The features of a key that one task stores. A key is a column of its block, so each feature
-    /// lands on a cache line of its own. Those misses are most of the work, so it is cut finely.
-    const FEATURES: usize = 16;
-    /// How many tokens ahead a slot is prefetched.
-    const LEAD: usize = 2;
-    let (heads, blocks) = (cache.heads, cache.keys.size()[0] as usize);
-    let mut tasks = Vec::new();
-    // The column of `qkv`'s first head, and whether a token is a column of its block or a row.
-    for (all, first, is_column) in [
-        (&mut cache.keys, heads.query_width(), true),
-        (&mut cache.values, heads.query_width() + heads.key_value_width(), false),
-    ] {
-        let block_len = all.numel() / blocks;
-        let mut rest = MatMut::new(values_mut::<T>(all), blocks, block_len);
-        rest.take_cols(layer * heads.key_value_width() * BLOCK_TOKENS);
-        let width = if is_column { FEATURES } else { heads.width };
-        for features in pieces(first..first + heads.key_value_width(), width) {
-            tasks.push((
-                rest.take_cols(features.len() * BLOCK_TOKENS),
-                qkv.cols(features),
-                is_column,
-            ));
-        }
-    }
-    let slots: Vec<_> = spans.iter().flat_map(Span::slots).collect();
-    for_each(tasks, |(mut part, new, is_column)| {
-        for (row, &(block, place)) in slots.iter().enumerate() {
-            if let Some(&(block, place)) = slots.get(row + LEAD) {
-                Prefetcher::fetch_to_write(slot(part.row(block), place, is_column));
-            }
-            let (mut slot, new) = (slot(part.row(block), place, is_column), new.row(row));
-            match is_column {
-                true => new.iter().enumerate().for_each(|(at, &value)| slot.row(at)[0] = value),
-                false => slot.row(0).copy_from_slice(new),
-            }
-        }
-    });
-}
-
-/// One token's slot in a block of n features: [n, 1] or [1, n].
-fn slot<T: Element>(block: &mut [T], place: usize, is_column: bool) -> MatMut<'_, T> {
-    let width = block.len() / BLOCK_TOKENS;
-    if !is_column {
-        return MatMut::new(&mut block[place * width..], 1, width);
-    }
-    let mut block = MatMut::new(block, width, BLOCK_TOKENS);
-    block.take_cols(place);
-    block.take_cols(1)
 }
