@@ -60,7 +60,8 @@ def adapter(base, tmp_path) -> Path:
         {"init_lora_weights": "gaussian", "lora_dropout": 0.05, "task_type": "CAUSAL_LM"},
         {"init_lora_weights": "orthogonal"},
         {"target_modules": "all-linear", "exclude_modules": ["k_proj"]},
-        {"exclude_modules": ".*mlp.*"},
+        {"target_modules": r".*\.1\..*_proj", "exclude_modules": ".*mlp.*"},
+        {"rank_pattern": {"1.mlp.up_proj": 6}, "alpha_pattern": {"q_proj": 3}},
     ],
     ids=str,
 )
@@ -78,7 +79,7 @@ def test_an_adapter_is_applied_as_peft_applies_it(model, tmp_path, options):
         ("layers_to_transform", 0),
         ("modules_to_save", ["embed_tokens"]),
         ("trainable_token_indices", [3]),
-        ("target_parameters", ["mlp.up_proj.weight"]),
+        ("target_parameters", ["input_layernorm.weight"]),
         ("task_type", "SEQ_2_SEQ_LM"),
         ("added_by_a_later_peft", 0.5),
     ],

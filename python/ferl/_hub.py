@@ -21,10 +21,13 @@ _CONFIGS = [
     "config.json",
     "generation_config.json",
     "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
+    "video_preprocessor_config.json",
     "vocab.json",
 ]
 _WEIGHTS = ["*.safetensors", "model.safetensors.index.json"]

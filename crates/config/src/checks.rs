@@ -123,6 +123,7 @@ fn model(model: &mut ModelSettings, review: &mut Review) {
     if model.lora_rank == 0 && model.lora_adapter_path.is_none() {
         review.unread("model.lora_alpha");
         review.unread("model.target_modules");
+        review.unread("model.target_parameters");
     }
 }
 

@@ -4,15 +4,18 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Problems, Result};
-use ferl_params::json::{self, Fields};
+use ferl_config::Modules;
+use ferl_params::json::{self, Fields, Object};
 use ferl_params::peft::CONFIG_FILE;
-use ferl_protocol::{Lora, Output};
+use ferl_protocol::{Lora, ModelSpec, Output, selects};
+use regex::Regex;
 use serde_json::json;
 
-use crate::lora_targets::{self, refusal};
+use crate::lora_targets::{LoraTargets, TargetsOrigin};
 
 /// The fields of an adapter's config that `Adapter::open` reads or checks.
-const READ_FIELDS: [&str; 12] = [
+const READ_FIELDS: [&str; 15] = [
+    "alpha_pattern",
     "base_model_name_or_path",
     "bias",
     "exclude_modules",
@@ -22,18 +25,22 @@ const READ_FIELDS: [&str; 12] = [
     "modules_to_save",
     "peft_type",
     "r",
+    "rank_pattern",
     "revision",
     "target_modules",
+    "target_parameters",
     "task_type",
 ];
 
 /// The fields that change nothing, or only tune an initialisation or a method that is itself checked.
-const HARMLESS_FIELDS: [&str; 14] = [
+const HARMLESS_FIELDS: [&str; 15] = [
     "astra_config",
     "auto_mapping",
     "corda_config",
     "ensure_weight_tying",
     "eva_config",
+    // PEFT corrects it from the type of each layer.
+    "fan_in_fan_out",
     "inference_mode",
     "layers_pattern",
     "loftq_config",
@@ -49,7 +56,12 @@ const HARMLESS_FIELDS: [&str; 14] = [
 #[derive(Debug, Clone)]
 pub struct Adapter {
     pub path: PathBuf,
-    pub lora: Lora,
+    rank: usize,
+    alpha: f64,
+    /// The ranks and alphas of the targets whose names these patterns match. The first match counts.
+    ranks: Vec<(Regex, NonZeroUsize)>,
+    alphas: Vec<(Regex, f64)>,
+    targets: LoraTargets,
     /// The folder or hub name of the model that it was trained on.
     pub base_model: Option<String>,
     /// The base's commit or branch on the hub.
@@ -68,30 +80,18 @@ impl Adapter {
         let path = folder.join(CONFIG_FILE);
         let fields = Fields { path: &path, object: &json::read(&path)? };
         refuse_what_we_would_misread(fields)?;
-        let subject = path.display().to_string();
-        // An adapter that skips some layers shows later, as tensors that are missing.
-        let select = |field: &str, is_strict: bool| match fields.require::<String>(field) {
-            Ok(all) if all == "all-linear" => Ok(lora_targets::all_linear()),
-            Ok(pattern) => lora_targets::matching(&pattern, 1, &subject),
-            Err(_) => {
-                let names: Vec<String> = fields.get(field)?.unwrap_or_default();
-                let last_part = |name: &String| name.rsplit('.').next().unwrap_or(name).to_owned();
-                let mut names = Vec::from_iter(names.iter().map(last_part));
-                names.retain(|name| is_strict || lora_targets::all_linear().contains(name));
-                lora_targets::named(&names, &subject)
-            }
-        };
-        let targets = &select("target_modules", true)? - &select("exclude_modules", false)?;
-        if targets.is_empty() {
-            return Err(refusal(&subject, "`target_modules` selects no layer".into()));
-        }
         let is_critic = fields.get::<String>("task_type")?.is_some_and(|task| task == "TOKEN_CLS");
         Ok(Self {
             path: folder.to_owned(),
-            lora: Lora {
-                rank: fields.require::<NonZeroUsize>("r")?.get(),
-                alpha: fields.require("lora_alpha")?,
-                targets,
+            rank: fields.require::<NonZeroUsize>("r")?.get(),
+            alpha: fields.require("lora_alpha")?,
+            ranks: patterns(fields, "rank_pattern", |patterns, key| patterns.require(key))?,
+            alphas: patterns(fields, "alpha_pattern", |patterns, key| patterns.require(key))?,
+            targets: LoraTargets {
+                modules: modules(fields, "target_modules")?,
+                excluded: Some(modules(fields, "exclude_modules")?),
+                parameters: fields.get("target_parameters")?.unwrap_or_default(),
+                origin: TargetsOrigin::File(path.display().to_string()),
             },
             base_model: fields.get("base_model_name_or_path")?,
             revision: fields.get("revision")?,
@@ -99,6 +99,51 @@ impl Adapter {
             output: if is_critic { Output::Value } else { Output::Tokens },
         })
     }
+
+    /// The adapter's shape on the model that `spec` describes.
+    pub fn lora(&self, spec: &ModelSpec) -> Result<Lora> {
+        let mut lora = self.targets.resolve(self.rank, self.alpha, spec)?;
+        for weight in spec.tensors() {
+            if let Some(target) = lora.targets.get_mut(weight.name) {
+                let is_parameter =
+                    self.targets.parameters.iter().any(|it| selects(it, weight.name));
+                let key = if is_parameter { weight.name } else { weight.key() };
+                target.rank = first_match(&self.ranks, key).map_or(self.rank, NonZeroUsize::get);
+                target.alpha = first_match(&self.alphas, key).unwrap_or(self.alpha);
+            }
+        }
+        Ok(lora)
+    }
+}
+
+fn modules(fields: Fields, field: &str) -> Result<Modules> {
+    Ok(match fields.require::<String>(field) {
+        Ok(all) if all == "all-linear" => Modules::AllLinear,
+        Ok(pattern) => Modules::Pattern(pattern),
+        Err(_) => Modules::Names(fields.get(field)?.unwrap_or_default()),
+    })
+}
+
+/// An object whose keys are patterns for the end of a name, and whose values `read` reads.
+fn patterns<T>(
+    fields: Fields,
+    field: &str,
+    read: impl Fn(Fields, &str) -> Result<T>,
+) -> Result<Vec<(Regex, T)>> {
+    let object = fields.get::<Object>(field)?.unwrap_or_default();
+    let entry = |key: &String| {
+        let regex = Regex::new(&format!(r"^(.*\.)?({key})$")).map_err(|_| {
+            let cause =
+                format!("`{field}` has `{key}`, not a regular expression that ferl can read");
+            fields.error(cause, "name the layers plainly")
+        })?;
+        Ok((regex, read(Fields { object: &object, ..fields }, key)?))
+    };
+    object.keys().map(entry).collect()
+}
+
+fn first_match<T: Copy>(patterns: &[(Regex, T)], key: &str) -> Option<T> {
+    patterns.iter().find(|(regex, _)| regex.is_match(key)).map(|&(_, value)| value)
 }
 
 fn refuse_what_we_would_misread(fields: Fields) -> Result<()> {

@@ -3,26 +3,14 @@
 use std::path::Path;
 
 use ferl_base::{Error, Result};
-use ferl_params::GENERATION_FILE;
 use ferl_params::json::{self, Fields, Object};
 use ferl_params::peft::Base;
+use ferl_params::{GENERATION_FILE, Quantisation};
 use ferl_protocol::ModelFolder;
 use serde_json::Value;
 
-use crate::config::FIELDS;
 use crate::families::Families;
-use crate::rope;
-
-/// Fields that verl's users set for transformers' sake, and that change no result.
-const HARMLESS_OVERRIDES: [&str; 7] = [
-    "embd_pdrop",
-    "resid_pdrop",
-    "attn_implementation",
-    "_attn_implementation",
-    "use_cache",
-    "bos_token_id",
-    "pad_token_id",
-];
+use crate::{overrides, rope};
 
 impl Families {
     /// Reads no weights. `overrides` replace fields of `config.json`.
@@ -51,48 +39,25 @@ impl Families {
         overrides: &Object,
     ) -> Result<ModelFolder> {
         let (config_path, generation_path) = (path.join("config.json"), path.join(GENERATION_FILE));
+        let own = self.find(Fields { path: &config_path, object: &config })?.fields;
         rope::normalise(&mut config);
-        let family = self.find(Fields { path: &config_path, object: &config })?;
-        apply_overrides(&mut config, overrides.clone(), family.fields)?;
+        overrides::apply(&mut config, overrides.clone(), own)?;
+        let quantisation = Quantisation::take(&config_path, &mut config)?.map(|it| it.to_string());
         let fields = Fields { path: &config_path, object: &config };
         let (spec, _) = self.build(fields)?;
 
         let mut eos_ids = declared_eos_ids(fields)?;
+        if let Some(Value::Object(object)) = config.get("text_config") {
+            eos_ids.extend(declared_eos_ids(Fields { object, ..fields })?);
+        }
         if let Some(object) = &generation_config {
             eos_ids.extend(declared_eos_ids(Fields { path: &generation_path, object })?);
         }
         eos_ids.sort_unstable();
         eos_ids.dedup();
         let (path, checksum) = (path.to_owned(), Default::default());
-        Ok(ModelFolder { path, spec, eos_ids, config, generation_config, checksum })
+        Ok(ModelFolder { path, spec, eos_ids, config, generation_config, quantisation, checksum })
     }
-}
-
-/// `own` are the fields that the model's family reads beside the common ones.
-fn apply_overrides(config: &mut Object, mut overrides: Object, own: &[&str]) -> Result<()> {
-    rope::normalise(&mut overrides);
-    for (name, value) in overrides {
-        if HARMLESS_OVERRIDES.contains(&name.as_str()) && !config.contains_key(&name) {
-            continue;
-        }
-        if !config.contains_key(&name) && !FIELDS.iter().chain(own).any(|&read| read == name) {
-            return Err(Error::new(
-                format!("override_config.{name}"),
-                "the model's config.json has no such field, so it would change nothing",
-                "check its spelling, or remove it",
-            ));
-        }
-        match (config.get_mut(&name), value) {
-            // A scaling of another type starts afresh; other objects keep the fields not named.
-            (Some(Value::Object(old)), Value::Object(new))
-                if !new.contains_key("type") && !new.contains_key("rope_type") =>
-            {
-                old.extend(new)
-            }
-            (_, value) => drop(config.insert(name, value)),
-        }
-    }
-    Ok(())
 }
 
 fn declared_eos_ids(fields: Fields) -> Result<Vec<u32>> {

@@ -35,8 +35,7 @@ impl Model {
 
     /// The id that a reward model passes over at the end of a text.
     pub fn ignored_pad(&self) -> Option<u32> {
-        let pad = self.params.folder.config.get("pad_token_id")?.as_u64()?;
-        u32::try_from(pad).ok().filter(|_| self.params.output == Output::Reward)
+        self.params.folder.pad_id().filter(|_| self.params.output == Output::Reward)
     }
 
     /// The number of logits at each position, over all workers.

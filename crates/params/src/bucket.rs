@@ -6,8 +6,9 @@ use ferl_protocol::{Axis, Rank};
 use tch::{Kind, Tensor};
 
 use crate::param::TensorOptions;
-use crate::partition::{Partition, narrow, overlap};
+use crate::partition::Partition;
 use crate::process_groups::{Pending, ProcessGroups, wait};
+use crate::ranges::{narrow, overlap};
 use crate::storage::Storage;
 
 /// Parameters and shards start at multiples of this, as vector instructions and cuBLAS prefer.

@@ -1,24 +1,34 @@
 //! A model's parameters: sharded over workers, and read and written in Hugging Face's and PEFT's
 //! formats. All that it knows of the network is a `ModelSpec`.
 
+mod assembler;
 mod bucket;
+mod carried;
+mod checksums;
 mod gradients;
 pub mod json;
 mod loading;
 mod param;
 mod partition;
 pub mod peft;
+mod placement;
 mod process_groups;
+mod quantisation;
+mod ranges;
+mod raw_tensor;
 mod saving;
+mod sources;
 mod storage;
 mod store;
+mod stored_tensor;
 mod tensor_file;
 mod tensor_writer;
 
 pub use bucket::Bucket;
+pub use checksums::{checksum, fingerprint};
 pub use param::{LowRank, Module, Param, TensorOptions};
 pub use process_groups::{CollectiveFailed, Collectives, Pending, ProcessGroups};
+pub use quantisation::Quantisation;
 pub use saving::GENERATION_FILE;
 pub use storage::Storage;
 pub use store::{Params, Weights};
-pub use tensor_file::{checksum, fingerprint};

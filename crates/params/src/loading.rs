@@ -1,105 +1,33 @@
 //! Reads a worker's partition of a model from Hugging Face's and PEFT's files.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use ferl_base::{Error, Result, Stream};
-use ferl_protocol::{LM_HEAD, Output, ParamKind};
-use tch::{Kind, Tensor};
+use ferl_base::{Result, Stream};
+use ferl_protocol::{Frozen, Output};
+use tch::Tensor;
 
 use crate::bucket::Bucket;
+use crate::carried::Carried;
+use crate::checksums::checksum;
 use crate::param::{Param, TensorOptions};
-use crate::partition::{PIECE, Rows};
-use crate::peft;
+use crate::sources::Sources;
 use crate::store::Params;
-use crate::tensor_file::{TensorFiles, checksum};
-
-/// The files that a model's parameters come from.
-struct Sources {
-    base: TensorFiles,
-    adapter: Option<TensorFiles>,
-    output: Output,
-    /// The stored name of the token embedding.
-    embedding: String,
-}
-
-impl Sources {
-    fn open(params: &Params, adapter: Option<&Path>) -> Result<Self> {
-        Ok(Self {
-            base: TensorFiles::of_model(&params.folder.path)?,
-            adapter: adapter
-                .map(|folder| TensorFiles::open(&folder.join(peft::WEIGHTS_FILE)))
-                .transpose()?,
-            output: params.output,
-            embedding: params.spec().embedding().into(),
-        })
-    }
-
-    /// Where a part of a parameter is stored, or `None` if it starts afresh.
-    fn find(&self, name: &str, kind: ParamKind) -> Option<(&TensorFiles, String)> {
-        let in_adapter =
-            self.adapter.as_ref().map(|files| (files, format!("{}{name}", peft::PREFIX)));
-        let in_base = (&self.base, name.to_owned());
-        let exists = |(files, name): &(&TensorFiles, String)| files.contains(name);
-        match kind {
-            ParamKind::LoraA | ParamKind::LoraB => in_adapter,
-            ParamKind::ScalarHead if self.output == Output::Reward && name == "score.weight" => {
-                in_adapter.filter(exists).or(Some(in_base))
-            }
-            ParamKind::ScalarHead => in_adapter.filter(exists).or(Some(in_base).filter(exists)),
-            // Of two tied tensors, some writers keep the head.
-            ParamKind::Base
-                if name == self.embedding && !exists(&in_base) && self.base.contains(LM_HEAD) =>
-            {
-                Some((&self.base, LM_HEAD.into()))
-            }
-            ParamKind::Base => Some(in_base),
-        }
-    }
-
-    /// A new adapter's A is drawn from `random`, and anything else that is not stored is zero.
-    fn read(&self, rows: Rows, kind: ParamKind, random: Stream) -> Result<Tensor> {
-        match self.find(rows.name, kind) {
-            Some((files, name)) => files.read(Rows { name: &name, ..rows }),
-            None if kind == ParamKind::LoraA => Ok(uniform(&rows, random)),
-            None => {
-                let len = rows.range.len() as i64 * rows.shape[1..].iter().product::<i64>();
-                Ok(ferl_tensor::zeros([len], tch::kind::FLOAT_CPU))
-            }
-        }
-    }
-}
+use crate::tensor_file::{TensorFiles, Values};
 
 impl Params {
     /// Checks the files' headers against the config: nothing missing, misshapen or left over.
     pub fn check_files(&mut self, adapter: Option<&Path>) -> Result<()> {
-        let sources = Sources::open(self, adapter)?;
-        let mut used = std::collections::HashSet::new();
-        for param in self.all() {
-            for (name, shape) in param.partition.stored() {
-                if let Some((files, name)) = sources.find(name, param.spec().kind) {
-                    files.check(&name, &shape)?;
-                    used.insert(name);
-                }
-            }
+        self.open_sources(adapter)?.check(self.all().map(|param| &param.partition))
+    }
+
+    /// Also gives each parameter the form that it has in those files.
+    fn open_sources(&mut self, adapter: Option<&Path>) -> Result<Sources> {
+        let sources = Sources::open(&self.folder, self.output, adapter)?;
+        for Param { partition, .. } in self.all() {
+            partition.forms = sources.forms(&partition.spec);
         }
-        let is_harmless = |name: &str| {
-            name == LM_HEAD || name.starts_with("score.") || name.ends_with("rotary_emb.inv_freq")
-        };
-        for files in [&sources.base].into_iter().chain(&sources.adapter) {
-            if let Some(name) =
-                files.names().find(|&name| !used.contains(name) && !is_harmless(name))
-            {
-                return Err(Error::new(
-                    files.path.display(),
-                    format!(
-                        "the tensor `{name}` has no place in the model that the config describes"
-                    ),
-                    "check that the weights and their config belong together",
-                ));
-            }
-        }
-        Ok(())
+        Ok(sources)
     }
 
     /// Reads the weights. A new adapter is drawn from `random`.
@@ -112,8 +40,8 @@ impl Params {
         train: bool,
         random: Stream,
     ) -> Result<()> {
-        let sources = Sources::open(self, adapter)?;
-        let (has_adapter, process_groups) = (self.has_adapter(), self.process_groups.clone());
+        let sources = self.open_sources(adapter)?;
+        let (frozen, process_groups) = (self.frozen(), self.process_groups.clone());
         // Keyed by a parameter's index, so reordering parameters changes a new adapter's values.
         let mut streams = (0..).map(|index| random.child(index));
         for index in 0..self.modules.len() {
@@ -123,13 +51,12 @@ impl Params {
                     continue;
                 }
                 let (sources, kind) = (&sources, param.spec().kind);
-                let read = move |rows: Rows| sources.read(rows, kind, random);
-                param.is_trained = train && param.spec().is_trainable(has_adapter);
+                let read = move |values: Values| sources.read(values, kind, random);
+                param.is_trained = train && param.spec().is_trainable(frozen);
                 if param.is_trained {
                     trained.push((param, read));
                 } else {
-                    param.value =
-                        ferl_tensor::empty(param.partition.shape(), (options.kind, options.device));
+                    param.value = param.allocate(options);
                     param.partition.fill(
                         0..param.partition.numel(),
                         &param.value.view(-1),
@@ -152,18 +79,41 @@ impl Params {
             bucket.refresh();
             self.buckets.insert(index, bucket);
         }
-        if has_adapter && train && self.writes_files() {
-            // For the adapter's checkpoints, while the files still hold what was just read.
-            checksum(&self.folder)?;
+        if self.writes_files() {
+            self.carried = self.find_carried(&sources)?;
+            if self.has_adapter() && train {
+                // For the adapter's checkpoints, while the files still hold what was just read.
+                checksum(&self.folder)?;
+            }
         }
-        self.check_tie(&sources.base)
+        match self.output {
+            Output::Tokens => sources.check_tie(self.local_outputs()),
+            Output::Value | Output::Reward => Ok(()),
+        }
+    }
+
+    /// What is never trained is saved from its file, since the compute dtype may have rounded it.
+    fn find_carried(&mut self, sources: &Sources) -> Result<Carried> {
+        let whole_model = Frozen { base: false, ..self.frozen() };
+        let (mut frozen, mut written) = (HashSet::new(), HashSet::new());
+        for Param { partition, .. } in self.all() {
+            let is_written = partition.spec.is_trainable(whole_model);
+            let names = if is_written { &mut written } else { &mut frozen };
+            names.extend(partition.stored().map(|(name, _)| name));
+        }
+        Carried::new(&self.folder.path, sources.carried(&frozen, &written))
+    }
+
+    /// Lets the model be saved after the folder that it was loaded from is removed.
+    pub fn detach_from_files(&mut self) -> Result<()> {
+        self.carried.detach()
     }
 
     /// In place of [`Self::load`], for timing: frozen random weights, made on the device.
-    pub fn randomise(&mut self, TensorOptions { kind, device }: TensorOptions) {
+    pub fn randomise(&mut self, options: TensorOptions) {
         let deviation = (self.spec().hidden as f64).sqrt().recip();
         for param in self.all() {
-            let mut value = ferl_tensor::empty(param.partition.shape(), (kind, device));
+            let mut value = param.allocate(options);
             // A norm's weights are near 1.
             param.value = value.normal_(if value.dim() == 1 { 1.0 } else { 0.0 }, deviation);
         }
@@ -179,8 +129,8 @@ impl Params {
         let files = TensorFiles::open(path)?;
         for (bucket, shards) in self.buckets.values().zip(state) {
             for (suffix, shard) in suffixes.iter().zip(shards) {
-                let read = |rows: Rows| {
-                    files.read(Rows { name: &format!("{}{suffix}", rows.name), ..rows })
+                let read = |values: Values| {
+                    files.read(Values { name: &format!("{}{suffix}", values.name), ..values })
                 };
                 for (partition, span, piece) in bucket.pieces(shard) {
                     partition.fill(span, &piece, read)?;
@@ -218,46 +168,4 @@ impl Params {
             }
         }
     }
-
-    /// A config that ties two different tensors has no one meaning.
-    fn check_tie(&self, files: &TensorFiles) -> Result<()> {
-        let (spec, embedding) = (self.spec(), self.spec().embedding());
-        if !(self.output == Output::Tokens
-            && spec.tied_embeddings
-            && files.contains(LM_HEAD)
-            && files.contains(embedding))
-        {
-            return Ok(());
-        }
-        let shape = [spec.vocabulary as i64, spec.hidden as i64];
-        let (own, step) = (self.local_outputs(), PIECE.div_ceil(spec.hidden));
-        for start in own.clone().step_by(step) {
-            let read = |name| {
-                let range = start..own.end.min(start + step);
-                files
-                    .read(Rows { name, shape: &shape, range })
-                    .map(|rows| rows.to_kind(Kind::Float))
-            };
-            if !read(LM_HEAD)?.equal(&read(embedding)?) {
-                return Err(Error::new(
-                    self.folder.path.display(),
-                    format!(
-                        "`tie_word_embeddings` is true, but `{LM_HEAD}` differs from `{embedding}`"
-                    ),
-                    "keep both with +model.override_config.tie_word_embeddings=false",
-                ));
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Uniform within 1/sqrt(inputs), which is how PEFT starts its A.
-fn uniform(rows: &Rows, random: Stream) -> Tensor {
-    let inputs = rows.shape[1] as usize;
-    let bound = (inputs as f64).sqrt().recip();
-    let indices = rows.range.start * inputs..rows.range.end * inputs;
-    let values: Vec<f64> =
-        indices.map(|i| (2.0 * random.uniform(i as u64) - 1.0) * bound).collect();
-    ferl_tensor::vector(&values, tch::Device::Cpu)
 }

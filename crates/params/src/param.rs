@@ -1,10 +1,13 @@
 //! One worker's tensors for each module that a `ModelSpec` declares.
 
-use ferl_kernels::add_matmul;
-use ferl_protocol::{Lora, ModuleSpec, ParamSpec, Rank};
+use std::ops::Range;
+
+use ferl_kernels::{add_matmul, matmul, project_scaled};
+use ferl_protocol::{Factors, Lora, ModuleSpec, ParamKind, ParamSpec, Rank};
 use tch::{Device, Kind, Tensor};
 
-use crate::partition::{Partition, narrow};
+use crate::partition::Partition;
+use crate::ranges::narrow;
 
 /// Where a model computes, and in which dtype.
 #[derive(Debug, Clone, Copy)]
@@ -16,7 +19,7 @@ pub struct TensorOptions {
 /// This worker's partition of one parameter.
 pub struct Param {
     pub(crate) partition: Partition,
-    /// In the compute dtype. Undefined until the model is loaded.
+    /// In the compute dtype, or in f32 for a buffer. Undefined until the model is loaded.
     pub value: Tensor,
     pub(crate) is_trained: bool,
     pub(crate) gradient: Option<Tensor>,
@@ -24,8 +27,14 @@ pub struct Param {
 
 impl Param {
     fn new(spec: ParamSpec, rank: Rank) -> Self {
-        let partition = Partition { spec, rank };
+        let partition = Partition::new(spec, rank);
         Self { partition, value: Tensor::new(), is_trained: false, gradient: None }
+    }
+
+    /// An unset tensor for its value.
+    pub(crate) fn allocate(&self, TensorOptions { kind, device }: TensorOptions) -> Tensor {
+        let kind = if self.spec().kind == ParamKind::Buffer { Kind::Float } else { kind };
+        ferl_tensor::empty(self.partition.shape(), (kind, device))
     }
 
     pub fn spec(&self) -> &ParamSpec {
@@ -58,25 +67,79 @@ pub struct Module {
     pub adapters: Vec<LowRank>,
 }
 
-/// A LoRA adapter, which adds `scale * x a' b'` to some of a linear layer's `outputs`.
+/// A LoRA adapter, which adds `scale * x a' b'` to some of a linear layer's outputs. The adapter of
+/// experts has an `a` [E, rank, inputs] and a `b` [E, outputs, rank], and covers all outputs.
 pub struct LowRank {
-    pub outputs: std::ops::Range<usize>,
+    /// The layer's local outputs that the rows of `b` add to, in their order.
+    pub outputs: Vec<Range<usize>>,
     pub scale: f64,
     pub a: Param,
     pub b: Param,
 }
 
-impl Module {
-    pub(crate) fn new(spec: ModuleSpec, lora: Option<&Lora>, rank: Rank) -> Self {
-        let (mut adapters, mut outputs) = (Vec::new(), 0..0);
-        for (rows, factors) in spec.weight.local_rows(rank).zip(spec.adapters(lora)) {
-            outputs = outputs.end..outputs.end + rows.len();
-            if let Some((factors, lora)) = factors.zip(lora) {
-                let [a, b] = factors.map(|factor| Param::new(factor, rank));
-                let scale = lora.alpha / lora.rank as f64;
-                adapters.push(LowRank { outputs: outputs.clone(), scale, a, b });
+impl LowRank {
+    fn new(Factors { weight, scale, a, b }: Factors, rank: Rank) -> Self {
+        let (layer, mut outputs, mut end) = (&weight.module.weight, Vec::<Range<usize>>::new(), 0);
+        for (part, rows) in layer.parts.iter().zip(layer.local_rows(rank)) {
+            let start = end;
+            end += rows.len();
+            match outputs.last_mut() {
+                _ if part.name() != weight.name => {}
+                Some(last) if last.end == start => last.end = end,
+                _ => outputs.push(start..end),
             }
         }
+        Self { outputs, scale, a: Param::new(a, rank), b: Param::new(b, rank) }
+    }
+
+    /// Each range of outputs with its rows of the matrix `b`.
+    fn blocks(&self, b: &Tensor) -> impl Iterator<Item = (&Range<usize>, Tensor)> + use<'_> {
+        let lens = Vec::from_iter(self.outputs.iter().map(|outputs| outputs.len() as i64));
+        self.outputs.iter().zip(b.split_with_sizes(lens, 0))
+    }
+
+    /// `scale * x a'`, [T, rank].
+    fn low_rank(&self, x: &Tensor) -> Tensor {
+        project_scaled(x, &self.a.value, self.scale)
+    }
+
+    /// Adds to the output `y` of a layer without experts.
+    pub fn add_output(&self, y: &Tensor, x: &Tensor) {
+        let low_rank = self.low_rank(x);
+        for (outputs, b) in self.blocks(&self.b.value) {
+            add_matmul(&mut narrow(y, 1, outputs), &low_rank, &b.tr());
+        }
+    }
+
+    /// The backward pass of [`Self::add_output`], which adds to `d_x`.
+    pub fn backward(&self, d_y: &Tensor, x: &Tensor, d_x: &mut Tensor) {
+        let d_y = match &self.outputs[..] {
+            [outputs] => narrow(d_y, 1, outputs),
+            all => Tensor::cat(&Vec::from_iter(all.iter().map(|each| narrow(d_y, 1, each))), 1),
+        };
+        let d_low_rank = matmul(&d_y, &self.b.value) * self.scale;
+        self.b.add_product_gradient(&d_y, &self.low_rank(x));
+        self.a.add_product_gradient(&d_low_rank, x);
+        add_matmul(d_x, &d_low_rank, &self.a.value);
+    }
+
+    fn merge_into(&self, weight: &Param) {
+        let matrices = |param: &Param| match param.spec().experts {
+            Some(_) => param.value.unbind(0),
+            None => vec![param.value.shallow_clone()],
+        };
+        let factors = matrices(&self.a).into_iter().zip(matrices(&self.b));
+        for (weight, (a, b)) in matrices(weight).into_iter().zip(factors) {
+            for (outputs, b) in self.blocks(&b) {
+                add_matmul(&mut narrow(&weight, 0, outputs), &(b * self.scale), &a);
+            }
+        }
+    }
+}
+
+impl Module {
+    pub(crate) fn new(spec: ModuleSpec, lora: Option<&Lora>, rank: Rank) -> Self {
+        let adapters = spec.adapters(lora).map(|factors| LowRank::new(factors, rank)).collect();
         let bias = spec.bias.map(|bias| Param::new(bias, rank));
         Self { weight: Param::new(spec.weight, rank), bias, adapters }
     }
@@ -88,8 +151,6 @@ impl Module {
     }
 
     pub(crate) fn merge_adapters(&mut self) {
-        for LowRank { outputs, scale, a, b } in self.adapters.drain(..) {
-            add_matmul(&mut narrow(&self.weight.value, 0, &outputs), &(&b.value * scale), &a.value);
-        }
+        self.adapters.drain(..).for_each(|adapter| adapter.merge_into(&self.weight));
     }
 }

@@ -3,57 +3,52 @@
 use std::ops::Range;
 
 use ferl_base::Result;
-use ferl_protocol::{ParamSpec, Rank, Split};
+use ferl_protocol::{ParamSpec, Rank, Split, Stored};
 use tch::Tensor;
 
+use crate::placement::Placement;
 use crate::process_groups::ProcessGroups;
-
-/// The most values that are read or written at once.
-pub(crate) const PIECE: usize = 1 << 22;
+use crate::ranges::{PIECE, narrow, overlap, pieces};
+use crate::tensor_file::Values;
 
 /// The part of a parameter that the tensor-parallel `rank` holds.
 #[derive(Clone)]
 pub(crate) struct Partition {
     pub spec: ParamSpec,
     pub rank: Rank,
-}
-
-/// Some rows of a stored tensor.
-pub(crate) struct Rows<'a> {
-    pub name: &'a str,
-    /// The shape of the whole stored tensor.
-    pub shape: &'a [i64],
-    pub range: Range<usize>,
-}
-
-pub(crate) fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
-    let start = a.start.max(b.start);
-    start..a.end.min(b.end).max(start)
-}
-
-pub(crate) fn narrow(tensor: &Tensor, dim: i64, range: &Range<usize>) -> Tensor {
-    tensor.narrow(dim, range.start as i64, range.len() as i64)
+    /// Each part's form in the model's files, in which it is also saved.
+    pub forms: Vec<Stored>,
 }
 
 impl Partition {
+    pub fn new(spec: ParamSpec, rank: Rank) -> Self {
+        Self { forms: spec.parts.iter().map(|part| part.forms[0].clone()).collect(), spec, rank }
+    }
+
     /// Whether every tensor-parallel worker has the whole parameter.
     pub fn is_whole(&self) -> bool {
         matches!(self.spec.split, Split::Replicated | Split::Summed)
     }
 
-    /// The name and the shape of each stored tensor.
-    pub fn stored(&self) -> impl Iterator<Item = (&str, Vec<i64>)> {
-        self.spec.parts.iter().map(|(name, rows)| {
-            let shape = [*rows].into_iter().chain(self.spec.columns);
-            (name.as_str(), shape.map(|n| n as i64).collect())
+    fn placements(&self) -> impl Iterator<Item = Placement<'_>> {
+        self.forms.iter().map(|stored| Placement::new(&self.spec, stored))
+    }
+
+    fn experts(&self) -> usize {
+        self.spec.experts.unwrap_or(1)
+    }
+
+    /// For each part in turn, the name of each tensor that stores it, and its place there.
+    pub fn stored(&self) -> impl Iterator<Item = (String, Placement<'_>)> {
+        self.forms.iter().flat_map(|stored| {
+            let tensors = if stored.is_per_expert() { self.experts() } else { 1 };
+            (0..tensors).map(|expert| (stored.name_for(expert), Placement::new(&self.spec, stored)))
         })
     }
 
     /// The shape of this worker's tensor.
     pub fn shape(&self) -> Vec<i64> {
-        let rows = self.spec.local_rows(self.rank).map(|rows| rows.len()).sum();
-        let columns = self.spec.columns.map(|_| self.spec.local_columns(self.rank).len());
-        [rows].into_iter().chain(columns).map(|n: usize| n as i64).collect()
+        self.spec.local_shape(self.rank).into_iter().map(|len| len as i64).collect()
     }
 
     pub fn numel(&self) -> usize {
@@ -66,41 +61,51 @@ impl Partition {
         &self,
         span: Range<usize>,
         into: &Tensor,
-        read: impl Fn(Rows) -> Result<Tensor>,
+        read: impl Fn(Values) -> Result<Tensor>,
     ) -> Result<()> {
         let columns = self.spec.local_columns(self.rank);
-        let (width, mut part_start) = (columns.len(), 0);
-        for ((name, shape), rows) in self.stored().zip(self.spec.local_rows(self.rank)) {
-            let wanted = overlap(&span, &(part_start..part_start + rows.len() * width));
-            for start in wanted.clone().step_by(PIECE) {
-                let (first, len) = (start - part_start, PIECE.min(wanted.end - start));
-                let range = rows.start + first / width..rows.start + (first + len).div_ceil(width);
-                let count = range.len() as i64;
-                let stored = read(Rows { name, shape: &shape, range })?.view([count, -1]);
-                let values = narrow(&stored, 1, &columns).reshape(-1);
-                into.narrow(0, (start - span.start) as i64, len as i64).copy_(&values.narrow(
-                    0,
-                    (first % width) as i64,
-                    len as i64,
-                ));
+        let (width, mut part) = (columns.len(), 0..0);
+        // The name and the range of what was read last, and its values.
+        let (mut last, mut values) = ((String::new(), 0..0), Tensor::new());
+        for expert in 0..self.experts() {
+            for (place, local) in self.placements().zip(self.spec.local_rows(self.rank)) {
+                part = part.end..part.end + local.len() * width;
+                for piece in pieces(overlap(&span, &part), PIECE) {
+                    let (first, end) = (piece.start - part.start, piece.end - part.start);
+                    let rows = local.start + first / width..local.start + end.div_ceil(width);
+                    let wanted = (place.stored.name_for(expert), place.window(expert, &rows));
+                    if wanted != last {
+                        let (name, range) = (&wanted.0, wanted.1.clone());
+                        values = read(Values { name, shape: &place.shape, range })?;
+                        last = wanted;
+                    }
+                    let rows = narrow(&place.select(&values, expert, &rows), 1, &columns);
+                    let len = piece.len() as i64;
+                    into.narrow(0, (piece.start - span.start) as i64, len)
+                        .copy_(&rows.reshape(-1).narrow(0, (first % width) as i64, len));
+                }
             }
-            part_start += rows.len() * width;
         }
         Ok(())
     }
 
-    /// The stored tensors, one at a time, from each worker's tensor `own`.
+    /// The values [E, rows, C] for each of [`Self::stored`], from each worker's tensor `own`.
     pub fn join<'a>(
         &'a self,
         own: &Tensor,
         process_groups: &'a ProcessGroups,
     ) -> impl Iterator<Item = Tensor> + use<'a> {
-        let rows = self.spec.local_rows(self.rank).map(|rows| rows.len() as i64);
-        let parts = own.split_with_sizes(Vec::from_iter(rows), 0).into_iter().zip(&self.spec.parts);
-        parts.map(|(part, &(_, rows))| match self.spec.split {
-            Split::Rows => process_groups.join(&part, 0, rows),
-            Split::Columns => process_groups.join(&part, 1, self.spec.columns.expect("a matrix")),
-            Split::Replicated | Split::Summed => part,
+        let rows = Vec::from_iter(self.spec.local_rows(self.rank).map(|rows| rows.len() as i64));
+        let width = self.spec.local_columns(self.rank).len() as i64;
+        let own = own.view([self.experts() as i64, rows.iter().sum(), width]);
+        let parts = own.split_with_sizes(rows, 1).into_iter().zip(&self.spec.parts);
+        parts.zip(&self.forms).flat_map(|((own, part), stored)| {
+            let whole = match self.spec.split {
+                Split::Rows => process_groups.join(&own, 1, part.rows),
+                Split::Columns => process_groups.join(&own, 2, self.spec.width()),
+                Split::Replicated | Split::Summed => own,
+            };
+            if stored.is_per_expert() { whole.split(1, 0) } else { vec![whole] }
         })
     }
 }

@@ -1,13 +1,16 @@
 //! The files of a LoRA adapter: PEFT's two, and a record of the model that it was trained on.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use ferl_base::Result;
-use ferl_protocol::{Lora, ModelFolder, Output};
+use ferl_protocol::{Layout, Lora, ModelFolder, ModelSpec, Output, Weight, selects};
+use regex::Regex;
 use serde_json::json;
 
+use crate::checksums::{checksum, checksum_of};
 use crate::json::{self, Fields, Object};
-use crate::tensor_file::{TensorFiles, checksum};
+use crate::tensor_file::TensorFiles;
 
 pub const CONFIG_FILE: &str = "adapter_config.json";
 pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
@@ -52,12 +55,26 @@ impl Base {
 
 pub(crate) fn write_config(
     lora: &Lora,
+    spec: &ModelSpec,
     folder: &Path,
     base_model: &str,
     output: Output,
 ) -> Result<()> {
     let is_causal = output == Output::Tokens;
-    let config = json!({
+    let (mut modules, mut parameters) = (BTreeSet::new(), BTreeSet::new());
+    let (mut ranks, mut alphas, mut is_transposed) = (BTreeMap::new(), BTreeMap::new(), false);
+    for (name, weight) in target_names(lora, spec) {
+        let target = &lora.targets[weight.name];
+        ranks.extend((target.rank != lora.rank).then(|| (regex::escape(name), target.rank)));
+        alphas.extend((target.alpha != lora.alpha).then(|| (regex::escape(name), target.alpha)));
+        if weight.is_bare_parameter() {
+            parameters.insert(name);
+        } else {
+            modules.insert(name);
+            is_transposed |= weight.parts().any(|part| part.forms[0].layout == Layout::Transposed);
+        }
+    }
+    let mut config = json!({
         "peft_type": "LORA",
         "task_type": if is_causal { "CAUSAL_LM" } else { "TOKEN_CLS" },
         "base_model_name_or_path": base_model,
@@ -65,13 +82,57 @@ pub(crate) fn write_config(
         "lora_alpha": lora.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": lora.targets,
+        "target_modules": modules,
         "modules_to_save": (!is_causal).then_some(["score"]),
     });
+    for (name, value) in [
+        ("target_parameters", (!parameters.is_empty()).then(|| json!(parameters))),
+        ("rank_pattern", (!ranks.is_empty()).then(|| json!(ranks))),
+        ("alpha_pattern", (!alphas.is_empty()).then(|| json!(alphas))),
+        ("fan_in_fan_out", (is_transposed && parameters.is_empty()).then(|| json!(true))),
+        ("exclude_modules", carried_modules(spec).map(|pattern| json!(pattern))),
+    ] {
+        value.into_iter().for_each(|value| config[name] = value);
+    }
     json::write(&folder.join(CONFIG_FILE), config.as_object().expect("an object"))
+}
+
+/// The shortest names by which PEFT selects exactly the adapter's targets, each with the first of
+/// the weights that it selects. Those have one rank and one alpha.
+pub fn target_names<'a>(lora: &Lora, spec: &'a ModelSpec) -> Vec<(&'a str, Weight<'a>)> {
+    let weights = Vec::from_iter(spec.tensors());
+    let shape = |weight: &Weight| {
+        let target = lora.targets.get(weight.name)?;
+        Some((target.rank, target.alpha, weight.is_bare_parameter()))
+    };
+    // PEFT takes a plain `gate_proj` to mean the experts' too.
+    let skipped = usize::from(weights.iter().any(|weight| weight.is_experts()));
+    let mut names = Vec::<(&str, Weight)>::new();
+    for weight in weights.iter().filter(|weight| shape(weight).is_some()) {
+        let key = weight.key();
+        if names.iter().any(|(name, _)| selects(name, key)) {
+            continue;
+        }
+        let is_exact = |name: &&str| {
+            let mut selected = weights.iter().filter(|other| selects(name, other.key()));
+            selected.all(|other| shape(other) == shape(weight))
+        };
+        let suffixes = key.rmatch_indices('.').map(|(dot, _)| &key[dot + 1..]);
+        names.push((suffixes.skip(skipped).find(is_exact).unwrap_or(key), *weight));
+    }
+    names
+}
+
+/// A pattern for the modules that ferl does not compute, where a target's name may occur too.
+fn carried_modules(spec: &ModelSpec) -> Option<String> {
+    let is_foreign = |pattern: &&str| {
+        Regex::new(pattern).is_ok_and(|regex| !spec.tensors().any(|own| regex.is_match(own.name)))
+    };
+    let patterns = Vec::from_iter(spec.carried.iter().map(String::as_str).filter(is_foreign));
+    (!patterns.is_empty()).then(|| format!(".*(?:{}).*", patterns.join("|")))
 }
 
 /// Tells one adapter's weights from another's. `None` if they cannot be read.
 pub fn fingerprint(folder: &Path) -> Option<u32> {
-    TensorFiles::open(&folder.join(WEIGHTS_FILE)).and_then(|file| file.checksum(|_| true)).ok()
+    checksum_of(&TensorFiles::open(&folder.join(WEIGHTS_FILE)).ok()?, |_| true).ok()
 }

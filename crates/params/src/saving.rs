@@ -6,12 +6,14 @@ use std::path::Path;
 
 use ferl_base::Result;
 use ferl_protocol::{Axis, Digests, Output};
-use serde_json::json;
+use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 
+use crate::assembler::Assembler;
+use crate::carried::Carried;
 use crate::partition::Partition;
 use crate::store::Params;
-use crate::tensor_writer::TensorWriter;
+use crate::tensor_writer::{Entry, TensorWriter, dtype};
 use crate::{json, peft};
 
 pub const GENERATION_FILE: &str = "generation_config.json";
@@ -20,28 +22,27 @@ impl Params {
     /// Writes the adapter in PEFT's format if there is one, naming `base_model` as its base, and
     /// otherwise the whole model in Hugging Face's.
     pub fn save(&mut self, folder: &Path, kind: Kind, base_model: &str) -> Result<Digests> {
-        let has_adapter = self.has_adapter();
-        let (file, prefix) = if has_adapter {
-            (peft::WEIGHTS_FILE, peft::PREFIX)
-        } else {
-            ("model.safetensors", "")
-        };
+        let frozen = self.frozen();
         let (partitions, values): (Vec<_>, Vec<_>) = (self.all())
-            .filter(|param| param.spec().is_trainable(has_adapter))
+            .filter(|param| param.spec().is_trainable(frozen))
             .map(|param| (param.partition.clone(), param.value.shallow_clone()))
             .unzip();
+        let (file, prefix, carried) = match self.has_adapter() {
+            true => (peft::WEIGHTS_FILE, peft::PREFIX, &Carried::default()),
+            false => ("model.safetensors", "", &self.carried),
+        };
         let path = folder.join(file);
         let entries = partitions.iter().map(|partition| (partition, prefix, "")).collect();
         let digests = if self.buckets.is_empty() || self.options().0 == Kind::Float {
-            self.write(&path, kind, entries, values)
+            self.write(&path, kind, entries, values, carried)
         } else {
             let masters = self.buckets.values().flat_map(|bucket| bucket.gather(&bucket.master));
-            self.write(&path, kind, entries, masters)
+            self.write(&path, kind, entries, masters, carried)
         }?;
         match &self.lora {
             _ if !self.writes_files() => {}
             Some(lora) => {
-                peft::write_config(lora, folder, base_model, self.output)?;
+                peft::write_config(lora, self.spec(), folder, base_model, self.output)?;
                 peft::Base::write(&self.folder, folder)?;
             }
             None => self.write_configs(folder, kind)?,
@@ -63,7 +64,7 @@ impl Params {
             bucket.partitions().map(move |partition| (partition, "", suffix))
         });
         let tensors = shards.flat_map(|(bucket, _, shard)| bucket.gather(shard));
-        self.write(path, Kind::Float, entries.collect(), tensors)
+        self.write(path, Kind::Float, entries.collect(), tensors, &Carried::default())
     }
 
     pub fn writes_files(&self) -> bool {
@@ -71,37 +72,53 @@ impl Params {
     }
 
     /// `entries` give each of this worker's `tensors` its partition, and its names a prefix and a suffix.
-    fn write(
+    fn write<'a>(
         &self,
         path: &Path,
         kind: Kind,
-        entries: Vec<(&Partition, &str, &str)>,
+        entries: Vec<(&'a Partition, &'a str, &'a str)>,
         tensors: impl IntoIterator<Item = Tensor>,
+        carried: &Carried,
     ) -> Result<Digests> {
-        let stored = entries.iter().flat_map(|&(partition, prefix, suffix)| {
-            partition.stored().map(move |(name, size)| (format!("{prefix}{name}{suffix}"), size))
-        });
-        let mut file = self.writes_files().then(|| TensorWriter::create(path, kind, stored));
-        for ((partition, ..), own) in entries.iter().zip(tensors) {
+        let parts = |&(partition, prefix, suffix): &(&'a Partition, &'a str, &'a str)| {
+            partition.stored().map(move |(name, place)| (format!("{prefix}{name}{suffix}"), place))
+        };
+        let (mut assembler, order) = Assembler::new(entries.iter().flat_map(parts), kind);
+        let (before, after) = carried.around(dtype(kind));
+        let header = (before.iter().map(|tensor| tensor.entry.clone()))
+            .chain(order.into_iter().map(|(name, shape)| Entry { name, dtype: dtype(kind), shape }))
+            .chain(after.iter().map(|tensor| tensor.entry.clone()));
+        let mut file = self.writes_files().then(|| TensorWriter::create(path, kind, header));
+        file.iter_mut().for_each(|file| before.iter().for_each(|tensor| tensor.write(file)));
+        for (entry, own) in entries.iter().zip(tensors) {
             // The other replicas have done their part by making `own`.
-            if self.process_groups.is_first(Axis::Data) {
-                for whole in partition.join(&own, &self.process_groups) {
-                    file.iter_mut().for_each(|file| file.write(&whole));
+            if !self.process_groups.is_first(Axis::Data) {
+                continue;
+            }
+            for (part, (name, place)) in entry.0.join(&own, &self.process_groups).zip(parts(entry))
+            {
+                if let Some(file) = &mut file
+                    && let Some(whole) = assembler.add(name, &place, part)
+                {
+                    file.write(&whole);
                 }
             }
         }
+        file.iter_mut().for_each(|file| after.iter().for_each(|tensor| tensor.write(file)));
         file.into_iter().map(|file| Ok((path.to_owned(), file.finish()?))).collect()
     }
 
     fn write_configs(&self, folder: &Path, kind: Kind) -> Result<()> {
         let mut config = self.folder.config.clone();
-        let mut set = |name: &str, value| config.insert(name.into(), value);
         let dtype = if kind == Kind::BFloat16 { "bfloat16" } else { "float32" };
         // transformers renamed the field in version 4.56.
-        set("torch_dtype", json!(dtype));
-        set("dtype", json!(dtype));
-        let task = if self.output == Output::Tokens { "CausalLM" } else { "TokenClassification" };
-        set("architectures", json!([format!("{}For{task}", self.spec().family)]));
+        let dtypes = ["torch_dtype", "dtype"].map(|name| (name.to_owned(), json!(dtype)));
+        config.extend(dtypes.clone());
+        if let Some(Value::Object(text)) = config.get_mut("text_config") {
+            text.extend(dtypes);
+        }
+        let mut set = |name: &str, value| config.insert(name.into(), value);
+        set("architectures", json!([self.folder.class_for(self.output)]));
         if self.output != Output::Tokens {
             set("id2label", json!({"0": "LABEL_0"}));
             set("label2id", json!({"LABEL_0": 0}));
@@ -109,6 +126,7 @@ impl Params {
         } else if let Some(generation_config) = &self.folder.generation_config {
             json::write(&folder.join(GENERATION_FILE), generation_config)?;
         }
+        self.carried.write_files(folder)?;
         json::write(&folder.join("config.json"), &config)
     }
 }

@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use crate::partition::narrow;
+use crate::ranges::narrow;
 
 /// A tensor with all the lasting views of its memory.
 pub struct Storage {

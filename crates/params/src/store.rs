@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::{Index, Range};
 
-use ferl_protocol::{Lora, ModelFolder, ModelSpec, ModuleId, Output};
+use ferl_protocol::{Frozen, Lora, ModelFolder, ModelSpec, ModuleId, Output};
 use tch::{Device, Kind};
 
 use crate::bucket::Bucket;
+use crate::carried::Carried;
 use crate::param::{Module, Param};
 use crate::process_groups::ProcessGroups;
 use crate::storage::Storage;
@@ -17,6 +18,10 @@ pub struct Params {
     pub output: Output,
     pub process_groups: ProcessGroups,
     pub(crate) lora: Option<Lora>,
+    /// Whether [`Self::load`] leaves the routers of a trained model frozen.
+    pub freezes_routers: bool,
+    /// Empty except on the worker that writes files.
+    pub(crate) carried: Carried,
     /// Each bucket's modules, in the order of the spec.
     pub(crate) modules: Vec<Vec<Module>>,
     /// The flat buffers of the buckets that have a trained parameter, by index in the spec.
@@ -57,6 +62,8 @@ impl Params {
             output,
             process_groups,
             lora: lora.cloned(),
+            freezes_routers: false,
+            carried: Carried::default(),
             buckets: BTreeMap::new(),
             reduced_layers: 0,
         }
@@ -68,6 +75,10 @@ impl Params {
 
     pub fn has_adapter(&self) -> bool {
         self.lora.is_some()
+    }
+
+    pub(crate) fn frozen(&self) -> Frozen {
+        Frozen { base: self.has_adapter(), routers: self.freezes_routers }
     }
 
     /// The compute dtype and the device of a loaded model.

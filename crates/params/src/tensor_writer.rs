@@ -1,46 +1,54 @@
 //! Writes a safetensors file as its tensors arrive, and takes its checksum on the way.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use ferl_base::{IoContext, Result};
+use ferl_base::{Error, IoContext, Result};
 use ferl_protocol::Digest;
+use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use tch::{Device, Kind, Tensor};
 
-use crate::partition::PIECE;
-use crate::tensor_file::DTYPES;
+use crate::ranges::PIECE;
+use crate::raw_tensor::FLOATS;
 
 /// One sync at the end could wait for many gigabytes, which a heartbeat cannot tell from a hang.
 const SYNC_BYTES: u64 = 256 << 20;
+
+const ACTION: &str = "write the weights";
+
+/// What a file's header says of a tensor.
+#[derive(Clone)]
+pub(crate) struct Entry {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+}
 
 /// An error is kept until [`Self::finish`], so that the writer stays in step with the other workers.
 pub(crate) struct TensorWriter {
     path: PathBuf,
     kind: Kind,
-    file: io::Result<File>,
+    file: Result<File>,
     checksum: crc32fast::Hasher,
     bytes: u64,
 }
 
 impl TensorWriter {
-    /// `tensors` are the names and shapes of those that will be written, in order.
-    pub fn create(
-        path: &Path,
-        kind: Kind,
-        tensors: impl Iterator<Item = (String, Vec<i64>)>,
-    ) -> Self {
+    /// `entries` are those of the tensors that will be written, in order.
+    pub fn create(path: &Path, kind: Kind, entries: impl Iterator<Item = Entry>) -> Self {
         let folder = path.parent().map_or(Ok(()), fs::create_dir_all);
-        let file = folder.and_then(|()| File::create(path));
+        let file = folder.and_then(|()| File::create(path)).at(path, ACTION);
         let mut writer =
             Self { path: path.to_owned(), kind, file, checksum: Default::default(), bytes: 0 };
-        let header = header(kind, tensors);
+        let header = header(entries);
         writer.append(&(header.len() as u64).to_le_bytes());
         writer.append(&header);
         writer
     }
 
+    /// Appends values in the writer's `kind`.
     pub fn write(&mut self, tensor: &Tensor) {
         let mut bytes = Vec::new();
         for piece in tensor.reshape(-1).split(PIECE as i64, 0) {
@@ -50,11 +58,12 @@ impl TensorWriter {
         }
     }
 
-    fn append(&mut self, bytes: &[u8]) {
+    pub fn append(&mut self, bytes: &[u8]) {
         let is_due = self.bytes % SYNC_BYTES + bytes.len() as u64 >= SYNC_BYTES;
         let sync = |file: &File| if is_due { file.sync_data() } else { Ok(()) };
         if let Ok(file) = &mut self.file
-            && let Err(error) = file.write_all(bytes).and_then(|()| sync(file))
+            && let Err(error) =
+                file.write_all(bytes).and_then(|()| sync(file)).at(&self.path, ACTION)
         {
             self.file = Err(error);
         }
@@ -62,23 +71,30 @@ impl TensorWriter {
         self.bytes += bytes.len() as u64;
     }
 
+    /// Gives up the file, because what it should hold could not be read.
+    pub fn fail(&mut self, error: Error) {
+        if self.file.is_ok() {
+            self.file = Err(error);
+        }
+    }
+
     /// Makes the file durable. One that could not be written whole is removed.
     pub fn finish(self) -> Result<Digest> {
-        let synced = self.file.and_then(|file| file.sync_all());
-        synced
-            .inspect_err(|_| drop(fs::remove_file(&self.path)))
-            .at(&self.path, "write the weights")?;
+        let synced = self.file.and_then(|file| file.sync_all().at(&self.path, ACTION));
+        synced.inspect_err(|_| drop(fs::remove_file(&self.path)))?;
         Ok(Digest { bytes: self.bytes, crc32: self.checksum.finalize() })
     }
 }
 
-fn header(kind: Kind, tensors: impl Iterator<Item = (String, Vec<i64>)>) -> Vec<u8> {
-    let dtype = DTYPES.iter().find(|(_, known)| *known == kind).expect("a floating-point type").0;
+pub(crate) fn dtype(kind: Kind) -> Dtype {
+    FLOATS.iter().find(|(_, known)| *known == kind).expect("a floating-point type").0
+}
+
+fn header(entries: impl Iterator<Item = Entry>) -> Vec<u8> {
     let mut end = 0;
-    let tensors = tensors.map(|(name, shape)| {
-        let shape: Vec<usize> = shape.into_iter().map(|n| n as usize).collect();
+    let tensors = entries.map(|Entry { name, dtype, shape }| {
         let start = end;
-        end += shape.iter().product::<usize>() * kind.elt_size_in_bytes();
+        end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
         (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
     });
     let format = [("format".to_owned(), "pt".to_owned())].into();

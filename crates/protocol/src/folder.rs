@@ -13,18 +13,43 @@ pub struct ModelFolder {
     pub spec: ModelSpec,
     /// Every end-of-sequence id in `config.json` and `generation_config.json`.
     pub eos_ids: Vec<u32>,
-    /// `config.json` with the overrides applied, which is what a checkpoint gets.
+    /// `config.json` with the overrides applied, which is what a checkpoint gets. It has no
+    /// `quantization_config`.
     pub config: Map<String, Value>,
     pub generation_config: Option<Map<String, Value>>,
+    /// The name of the quantised format from which the weights are converted.
+    pub quantisation: Option<String>,
     /// The weights' checksum once it is known. Clones share it, so a process computes it once.
     #[serde(skip)]
     pub checksum: Arc<OnceLock<u32>>,
 }
 
 impl ModelFolder {
+    fn class(&self) -> Option<&str> {
+        self.config.get("architectures")?[0].as_str()
+    }
+
     fn is_for(&self, task: &str) -> bool {
-        let classes = self.config.get("architectures");
-        classes.and_then(|classes| classes[0].as_str()).is_some_and(|class| class.ends_with(task))
+        self.class().is_some_and(|class| class.ends_with(task))
+    }
+
+    /// The class that a saved model names. A critic's marks it as one, whether or not transformers
+    /// has that class.
+    pub fn class_for(&self, output: Output) -> String {
+        match (output, self.class()) {
+            (Output::Tokens, Some(own)) if !self.is_for("Classification") => own.to_owned(),
+            (Output::Tokens, _) => format!("{}ForCausalLM", self.spec.family),
+            _ => format!("{}ForTokenClassification", self.spec.family),
+        }
+    }
+
+    /// The language model's `pad_token_id`.
+    pub fn pad_id(&self) -> Option<u32> {
+        let pad = match self.config.get("text_config") {
+            Some(Value::Object(text)) => text.get("pad_token_id"),
+            _ => self.config.get("pad_token_id"),
+        };
+        u32::try_from(pad?.as_u64()?).ok()
     }
 
     /// Whether the model gives one score for a whole text, as a reward model does.

@@ -5,11 +5,13 @@
 mod folder;
 mod learning;
 mod loading;
+mod lora;
 mod memory;
 mod mesh;
 mod mixers;
 mod modules;
 mod objective;
+mod parts;
 mod routes;
 mod sampling;
 mod spec;
@@ -25,18 +27,20 @@ pub use learning::{Classifier, Optimiser, Score, Scores, Sequence, Update, Updat
 pub use loading::{
     Device, Digest, Digests, Load, PassLimits, Precision, Role, SamplerLimits, Saved, WorkerSpec,
 };
+pub use lora::{Factors, Lora, LoraTarget, Weight, selects};
 pub use memory::{Offload, Parking, PeakMemory, PhaseBytes};
 pub use mesh::{Axis, Mesh, Rank};
 pub use mixers::{AttentionSpec, MixerSpec, RecurrenceSpec};
-pub use modules::{Lora, ModuleSpec, ParamKind, ParamSpec, Split};
+pub use modules::{Frozen, ModuleSpec, ParamKind, ParamSpec, Split};
 pub use objective::{ActorLoss, Aggregation, Loss, Objective, OldPolicy, PolicyTerm};
+pub use parts::{Layout, Part, Stored};
 pub use routes::{RouteNode, RouteSource, RouteTree, Routes, UNROUTED};
 pub use sampling::{
     Alternatives, Completion, Drawn, Finish, Generate, Report, Sampler, SamplingParams,
     StreamingSampler, Token,
 };
 use serde::{Deserialize, Serialize};
-pub use spec::{BucketSpec, HeadSpec, LM_HEAD, ModelSpec, ModuleId, Output, RoutingSpec, Width};
+pub use spec::{BucketSpec, HeadSpec, ModelSpec, ModuleId, Output, RoutingSpec, Width};
 pub use tally::{Statistic, Tally};
 pub use token_data::TokenData;
 pub use transport::{Answer, Failure, Progress, Transport};

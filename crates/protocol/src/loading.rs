@@ -6,9 +6,10 @@ use ferl_base::Stream;
 use serde::{Deserialize, Serialize};
 
 use crate::folder::ModelFolder;
+use crate::lora::Lora;
 use crate::memory::{Offload, PhaseBytes};
 use crate::mesh::Rank;
-use crate::modules::{Lora, ParamSpec};
+use crate::modules::{Frozen, ParamSpec};
 use crate::spec::Output;
 
 /// Names one of a worker's models.
@@ -137,6 +138,8 @@ pub struct Load {
     pub adapter: Option<PathBuf>,
     pub random: Stream,
     pub trained: bool,
+    /// Whether the routers of a mixture of experts stay as they are.
+    pub freeze_routers: bool,
     /// A loaded model of the same base, whose frozen weights this one uses too.
     pub shares_with: Option<Role>,
     /// A folder that `Save` wrote, whose weights and optimiser state replace the initial ones.
@@ -153,7 +156,8 @@ impl Load {
     }
 
     pub fn trainable_by_bucket(&self, rank: Rank) -> Vec<u64> {
-        self.count_by_bucket(rank, |param| param.is_trainable(self.lora.is_some()))
+        let frozen = Frozen { base: self.lora.is_some(), routers: self.freeze_routers };
+        self.count_by_bucket(rank, |param| param.is_trainable(frozen))
     }
 
     fn count_by_bucket(&self, rank: Rank, counts: impl Fn(&ParamSpec) -> bool) -> Vec<u64> {

@@ -2,11 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::lora::Weight;
 use crate::mixers::{AttentionSpec, MixerSpec};
 use crate::modules::{ModuleSpec, ParamKind, ParamSpec, Split};
-
-/// The stored name of the head that gives logits.
-pub const LM_HEAD: &str = "lm_head.weight";
 
 /// What a model's head gives at each position.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,6 +34,11 @@ pub struct ModelSpec {
     pub mixers: Vec<MixerSpec>,
     /// One that begins with the token embedding, one for each layer, and one for the final norm.
     pub buckets: Vec<BucketSpec>,
+    /// Pairs of a prefix of the declared names, and what a checkpoint may have in its place.
+    pub prefixes: Vec<(String, String)>,
+    /// Regular expressions that occur in the names of stored tensors which the backbone does not
+    /// use, such as a vision tower's. Those are saved as they came.
+    pub carried: Vec<String>,
     /// A checksum of the backbone, so that specs also differ if only a constant such as RoPE's
     /// base does. It is never stored.
     pub backbone_checksum: u32,
@@ -135,7 +138,33 @@ impl ModelSpec {
         self.buckets.iter().flat_map(|bucket| &bucket.modules).map(|module| &module.weight)
     }
 
-    /// The stored name of the token embedding.
+    /// transformers' tensors in those weights.
+    pub fn tensors(&self) -> impl Iterator<Item = Weight<'_>> {
+        self.buckets.iter().flat_map(|bucket| &bucket.modules).flat_map(ModuleSpec::tensors)
+    }
+
+    /// A declared name, and then what it becomes under each of the other [prefixes](Self::prefixes).
+    pub fn spellings(&self, name: &str) -> impl Iterator<Item = String> + use<> {
+        let others = (self.prefixes.iter())
+            .filter_map(|(own, other)| Some(format!("{other}{}", name.strip_prefix(own)?)));
+        Vec::from_iter([name.to_owned()].into_iter().chain(others)).into_iter()
+    }
+
+    /// Replaces the prefix `from` in the names of all modules that were declared.
+    pub fn rename_prefix(&mut self, from: &str, to: &str) {
+        let modules = self.buckets.iter_mut().flat_map(|bucket| &mut bucket.modules);
+        let params = modules.flat_map(|it| [&mut it.weight].into_iter().chain(&mut it.bias));
+        for form in params.flat_map(ParamSpec::forms_mut).filter(|it| it.name.starts_with(from)) {
+            form.name.replace_range(..from.len(), to);
+        }
+    }
+
+    /// The name of the weight of the head that gives logits.
+    pub fn head_weight(&self) -> String {
+        format!("{}.weight", self.head.name)
+    }
+
+    /// The name of the token embedding.
     pub fn embedding(&self) -> &str {
         self.buckets[0].modules[0].weight.name()
     }
@@ -143,7 +172,7 @@ impl ModelSpec {
     /// Each bucket's modules. The head for `output` ends the last, unless it is the embedding.
     /// A tied head's bias then goes with the embedding.
     pub fn modules_with_head(&self, output: Output) -> Vec<Vec<ModuleSpec>> {
-        let scalar = |param| ParamSpec { kind: ParamKind::ScalarHead, ..param };
+        let scalar = |param: ParamSpec| param.of_kind(ParamKind::ScalarHead);
         let mut modules = Vec::from_iter(self.buckets.iter().map(|bucket| bucket.modules.clone()));
         let HeadSpec { name, bias, .. } = &self.head;
         let bias =
@@ -155,7 +184,7 @@ impl ModelSpec {
             }
             Output::Tokens => {
                 let shape = [self.vocabulary, self.hidden];
-                let weight = ParamSpec::matrix(format!("{name}.weight"), shape, Split::Rows);
+                let weight = ParamSpec::matrix(self.head_weight(), shape, Split::Rows);
                 Some(ModuleSpec { bias, ..weight.into() })
             }
             Output::Value | Output::Reward => Some(ModuleSpec {
@@ -176,7 +205,7 @@ impl ModelSpec {
     /// the others. Other sizes need not divide, if they leave the last worker at least one row.
     pub fn splits_over(&self, workers: usize) -> bool {
         let parts = self.weights().filter(|weight| weight.split == Split::Rows);
-        let mut sizes = parts.flat_map(|weight| &weight.parts).map(|&(_, rows)| rows);
+        let mut sizes = parts.flat_map(|weight| &weight.parts).map(|part| part.rows);
         self.mixers.iter().all(|mixer| mixer.key_heads().is_multiple_of(workers))
             && sizes.all(|rows| rows.is_multiple_of(workers) || (workers - 1).pow(2) < rows)
     }

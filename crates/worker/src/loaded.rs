@@ -44,7 +44,8 @@ impl LoadedModel {
             Some(weights) => load.folder.path = weights,
             None => {}
         }
-        let params = Params::new(&load.folder, load.output, load.lora.as_ref(), process_groups);
+        let mut params = Params::new(&load.folder, load.output, load.lora.as_ref(), process_groups);
+        params.freezes_routers = load.freeze_routers;
         let mut model = Model { params, backbone: families.backbone(&load.folder)? };
         if let Some(shared) = shared {
             model.params.share_frozen(&mut shared.params);
@@ -55,6 +56,10 @@ impl LoadedModel {
         }
         let offload = if gpu.is_some() { offload_on_gpu(&load) } else { Offload::NONE };
         model.params.load(load.adapter.as_deref(), options, load.trained, load.random)?;
+        if load.resume.is_some() && load.lora.is_none() {
+            // The run may prune that checkpoint.
+            model.params.detach_from_files()?;
+        }
         let mut optimiser =
             load.trained.then(|| Adamw::new(&mut model, offload.moments != Parking::Never));
         let moments = optimiser.as_ref().map_or(&[][..], |optimiser| &optimiser.moments);
@@ -133,8 +138,9 @@ pub fn export(
     precision: Precision,
     to: &Path,
 ) -> Result<()> {
-    let lora = adapter.map(|adapter| &adapter.lora);
-    let mut params = Params::new(folder, output, lora, ProcessGroups::unconnected(Rank::ALONE));
+    let lora = adapter.map(|adapter| adapter.lora(&folder.spec)).transpose()?;
+    let mut params =
+        Params::new(folder, output, lora.as_ref(), ProcessGroups::unconnected(Rank::ALONE));
     let adapter = adapter.map(|adapter| adapter.path.as_path());
     params.check_files(adapter)?;
     let kind = machine::kind(precision);

@@ -133,7 +133,7 @@ impl Footprint {
     /// 2 (N - 1) / N of a tensor.
     fn all_reduced_per_token(self, spec: &ModelSpec) -> u64 {
         let row_parallel = spec.weights().filter(|weight| weight.split == Split::Columns);
-        let values: usize = row_parallel.map(|weight| weight.parts[0].1).sum();
+        let values: usize = row_parallel.map(|weight| weight.rows()).sum();
         let workers = self.mesh.tensor;
         (2 * values * (workers - 1) / workers) as u64 * self.precision.bytes()
     }

@@ -51,9 +51,9 @@ pub const REFUSED: &[Refused] = &[
         keys: &["@model.lora.rank=0", "@model.lora.adapter_path"],
     },
     Refused {
-        feature: "LoRA dropout, or adapters on anything but linear layers",
+        feature: "LoRA dropout, or other kinds of adapter",
         instead: None,
-        keys: &["@model.lora.dropout=0", "@model.lora.type=lora", "@model.target_parameters"],
+        keys: &["@model.lora.dropout=0", "@model.lora.type=lora"],
     },
     Refused {
         feature: "model code or a `config.json` from elsewhere",

@@ -23,6 +23,8 @@ settings! {
         target_modules: Modules,
         /// Layers that get no adapter, although `target_modules` names them.
         exclude_modules: Option<Modules>,
+        /// More weights that get an adapter, by the end of their names, such as `experts.down_proj`.
+        target_parameters: Option<Vec<String>>,
         /// A PEFT adapter to go on training.
         lora_adapter_path: Option<PathBuf>,
         /// Leave the routers of a [mixture of experts](experts.md) as they are.

@@ -1,6 +1,6 @@
-use ferl_kernels::{add_matmul, matmul, project, project_scaled, project_with_bias};
-use ferl_params::{LowRank, Module, Params};
-use ferl_protocol::{Axis, ModelSpec, ModuleId, ModuleSpec, ParamKind, ParamSpec, Split};
+use ferl_kernels::{matmul, project, project_with_bias};
+use ferl_params::{Module, Params};
+use ferl_protocol::{Axis, ModelSpec, ModuleId, ModuleSpec, ParamSpec, Part, Split};
 use tch::Tensor;
 
 /// A linear layer, with any LoRA adapters that the parameter store holds for it. A column-parallel
@@ -20,13 +20,19 @@ impl Linear {
         outputs: &[(&str, usize)],
         bias: bool,
     ) -> Self {
-        let stacked = |suffix: &str, columns| {
-            let parts =
-                outputs.iter().map(|(name, rows)| (format!("{prefix}.{name}.{suffix}"), *rows));
-            ParamSpec { parts: parts.collect(), columns, split: Split::Rows, kind: ParamKind::Base }
-        };
-        let (weight, bias) =
-            (stacked("weight", Some(spec.hidden)), bias.then(|| stacked("bias", None)));
+        let part =
+            |&(name, rows): &(&str, usize)| Part::whole(format!("{prefix}.{name}.weight"), rows);
+        Self::stacked(spec, outputs.iter().map(part), bias)
+    }
+
+    /// [`Self::column_parallel`] for any parts, such as the blocks of a fused projection.
+    pub fn stacked(
+        spec: &mut ModelSpec,
+        parts: impl IntoIterator<Item = Part>,
+        bias: bool,
+    ) -> Self {
+        let weight = ParamSpec::stacked(parts, &[spec.hidden], Split::Rows);
+        let bias = bias.then(|| weight.bias());
         let id = spec.declare(ModuleSpec { weight, bias, takes_lora: true });
         Self { id, is_row_parallel: false }
     }
@@ -35,8 +41,7 @@ impl Linear {
     pub fn row_parallel(spec: &mut ModelSpec, name: &str, inputs: usize, bias: bool) -> Self {
         let hidden = spec.hidden;
         let weight = ParamSpec::matrix(format!("{name}.weight"), [hidden, inputs], Split::Columns);
-        let bias =
-            bias.then(|| ParamSpec::vector(format!("{name}.bias"), hidden, Split::Replicated));
+        let bias = bias.then(|| weight.bias());
         let id = spec.declare(ModuleSpec { weight, bias, takes_lora: true });
         Self { id, is_row_parallel: true }
     }
@@ -49,9 +54,7 @@ impl Linear {
             Some(bias) => project_with_bias(x, &weight.value, &bias.value),
             None => project(x, &weight.value),
         };
-        for adapter in adapters {
-            add_matmul(&mut columns(adapter, &y), &low_rank(adapter, x), &adapter.b.value.tr());
-        }
+        adapters.iter().for_each(|adapter| adapter.add_output(&y, x));
         if self.is_row_parallel {
             params.process_groups.all_reduce(Axis::Tensor, &y);
         }
@@ -65,26 +68,10 @@ impl Linear {
         if let Some(bias) = bias {
             bias.add_bias_gradient(d_y);
         }
-        for adapter in adapters {
-            let d_y = columns(adapter, d_y);
-            let d_low_rank = matmul(&d_y, &adapter.b.value) * adapter.scale;
-            adapter.b.add_product_gradient(&d_y, &low_rank(adapter, x));
-            adapter.a.add_product_gradient(&d_low_rank, x);
-            add_matmul(&mut d_x, &d_low_rank, &adapter.a.value);
-        }
+        adapters.iter().for_each(|adapter| adapter.backward(d_y, x, &mut d_x));
         if !self.is_row_parallel {
             params.process_groups.all_reduce(Axis::Tensor, &d_x);
         }
         d_x
     }
-}
-
-/// The columns of the layer's output that `adapter` adds to.
-fn columns(adapter: &LowRank, y: &Tensor) -> Tensor {
-    y.narrow(1, adapter.outputs.start as i64, adapter.outputs.len() as i64)
-}
-
-/// `scale * x a'`, [T, rank].
-fn low_rank(adapter: &LowRank, x: &Tensor) -> Tensor {
-    project_scaled(x, &adapter.a.value, adapter.scale)
 }

@@ -1,18 +1,17 @@
 //! The models that a run's worker will hold.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, Problems, Purpose, Result, Stream};
 use ferl_cluster::RequiredFile;
-use ferl_config::{Command, ModelSettings, Modules, Resolved};
+use ferl_config::{Command, ModelSettings, Resolved};
 use ferl_data::Tokenizer;
-use ferl_model::{Adapter, Families, lora_targets};
-use ferl_params::peft::Base;
+use ferl_model::{Adapter, Families, LoraTargets, TargetsOrigin};
+use ferl_params::peft::{self, Base};
 use ferl_params::{Params, ProcessGroups};
 use ferl_protocol::{
-    Load, Lora, Offload, Output, Parking, PassLimits, Rank, Role, Worker, WorkerSpec,
+    Load, Lora, ModelSpec, Offload, Output, Parking, PassLimits, Rank, Role, Worker, WorkerSpec,
 };
 use ferl_runs::Checkpoint;
 use ferl_worker::{LocalWorker, weights_folder};
@@ -112,6 +111,7 @@ impl Models {
             located.tokenizer_folder = folder_of(name, &format!("{key}.tokenizer_path"), host)?;
         }
         let lora = choose_lora(key, settings, &located)?;
+        check_frozen_routers(key, settings, lora.as_ref(), &located.folder.spec)?;
         let planned = Planned {
             is_on_hub: located.is_on_hub(),
             notes: notes(&located, overrides, trained),
@@ -133,6 +133,7 @@ impl Models {
                 adapter: located.adapter.map(|adapter| adapter.path),
                 random: Stream::new(self.seed, Purpose::Initialisation).child(role as u64),
                 trained,
+                freeze_routers: settings.freeze_moe_router,
                 shares_with: None,
                 resume: None,
                 offload: Offload::NONE,
@@ -199,7 +200,9 @@ impl Models {
                         let base = base
                             .map(|base| Families::NATIVE.open_base(&base, &weights, &Map::new()))
                             .transpose()?;
-                        Adapter::open(&weights)?.lora == *lora
+                        Adapter::open(&weights)?
+                            .lora(&load.folder.spec)
+                            .is_ok_and(|saved| saved == *lora)
                             && base.is_none_or(|base| base.spec == load.folder.spec)
                     }
                     None => Families::NATIVE.open(&weights, &Map::new())?.spec == load.folder.spec,
@@ -327,6 +330,9 @@ impl Models {
                 }
                 Role::Reference => summary.add("reference", "a frozen copy of the model"),
             }
+            if let Some(lora) = load.lora.as_ref().filter(|_| load.role != Role::Reference) {
+                summary.add("adapter", describe_targets(lora, &load.folder.spec));
+            }
             notes.iter().for_each(|note| summary.add("note", note));
         }
     }
@@ -425,8 +431,15 @@ fn path_key(role: Role, section: &str) -> String {
 
 /// Where the model is not quite what its files say.
 fn notes(located: &Located, overrides: &Map<String, Value>, trained: bool) -> Vec<String> {
-    let Located { folder, adapter: Some(adapter), .. } = located else { return Vec::new() };
-    let (mut notes, path) = (Vec::new(), adapter.path.display());
+    let Located { folder, adapter, .. } = located;
+    let mut notes = Vec::from_iter(folder.quantisation.iter().map(|format| {
+        format!(
+            "the {format} weights of {} are converted on loading, and saved unquantised",
+            located.base_model
+        )
+    }));
+    let Some(adapter) = adapter else { return notes };
+    let path = adapter.path.display();
     if Families::NATIVE.open(&folder.path, overrides).is_ok_and(|own| own.spec != folder.spec) {
         notes.push(format!("{path} brings the config that it was trained with, which differs from its base's config.json"));
     }
@@ -441,7 +454,9 @@ fn notes(located: &Located, overrides: &Map<String, Value>, trained: bool) -> Ve
 
 /// An adapter on disk brings its own shape.
 fn choose_lora(key: &str, settings: &ModelSettings, located: &Located) -> Result<Option<Lora>> {
-    if let Some(Adapter { lora, path, .. }) = &located.adapter {
+    let spec = &located.folder.spec;
+    if let Some(adapter) = &located.adapter {
+        let (lora, path) = (adapter.lora(spec)?, &adapter.path);
         if ![0, lora.rank].contains(&settings.lora_rank) {
             return Err(Error::new(
                 format!("{key}.lora_rank"),
@@ -454,31 +469,47 @@ fn choose_lora(key: &str, settings: &ModelSettings, located: &Located) -> Result
                 "remove the key: the adapter's own rank, alpha and layers are used",
             ));
         }
-        return Ok(Some(lora.clone()));
+        return Ok(Some(lora));
     }
     if settings.lora_rank == 0 {
         return Ok(None);
     }
-    let select = |modules: &Modules, name: &str| match modules {
-        Modules::AllLinear => Ok(lora_targets::all_linear()),
-        Modules::Names(names) => lora_targets::named(names, &format!("{key}.{name}")),
-        Modules::Pattern(pattern) => {
-            lora_targets::matching(pattern, located.folder.spec.layers(), &format!("{key}.{name}"))
-        }
+    let targets = LoraTargets {
+        modules: settings.target_modules.clone(),
+        excluded: settings.exclude_modules.clone(),
+        parameters: settings.target_parameters.clone().unwrap_or_default(),
+        origin: TargetsOrigin::Settings(key.into()),
     };
-    let excluded = settings
-        .exclude_modules
-        .as_ref()
-        .map_or(Ok(BTreeSet::new()), |modules| select(modules, "exclude_modules"))?;
-    let targets = &select(&settings.target_modules, "target_modules")? - &excluded;
-    if targets.is_empty() {
-        return Err(Error::new(
-            format!("{key}.target_modules"),
-            "it selects no layer",
-            "use all-linear, or a list such as [q_proj,v_proj]",
-        ));
+    targets.resolve(settings.lora_rank, settings.lora_alpha, spec).map(Some)
+}
+
+/// An adapter on a router would train it.
+fn check_frozen_routers(
+    key: &str,
+    settings: &ModelSettings,
+    lora: Option<&Lora>,
+    spec: &ModelSpec,
+) -> Result<()> {
+    let mut routers = spec.tensors().filter(|weight| weight.is_router());
+    match routers.find(|router| lora.is_some_and(|lora| lora.targets.contains_key(router.name))) {
+        Some(router) if settings.freeze_moe_router => Err(Error::new(
+            format!("{key}.freeze_moe_router"),
+            format!("the adapter would train the router `{}`", router.name),
+            "remove this key, or use an adapter that leaves the routers out",
+        )),
+        _ => Ok(()),
     }
-    Ok(Some(Lora { rank: settings.lora_rank, alpha: settings.lora_alpha, targets }))
+}
+
+/// The adapted weights, by the names that the adapter's config will have.
+fn describe_targets(lora: &Lora, spec: &ModelSpec) -> String {
+    let names = peft::target_names(lora, spec).into_iter().map(|(name, weight)| {
+        match lora.targets[weight.name].rank {
+            rank if rank == lora.rank => name.to_owned(),
+            rank => format!("{name} (rank {rank})"),
+        }
+    });
+    format!("on {}", Vec::from_iter(names).join(", "))
 }
 
 fn short_count(count: u64) -> String {

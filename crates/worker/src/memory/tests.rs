@@ -29,6 +29,7 @@ fn actor(size: &str) -> Load {
         adapter: None,
         random: Stream::new(0, Purpose::Initialisation),
         trained: true,
+        freeze_routers: false,
         shares_with: None,
         resume: None,
         offload: Offload::NONE,

@@ -13,10 +13,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use ferl_base::{Purpose, Stream};
-use ferl_model::{Families, lora_targets};
+use ferl_model::{Families, LoraTargets};
 use ferl_protocol::{
-    Device, Load, Lora, Loss, Mesh, Objective, Offload, Optimiser, Output, PassLimits, Precision,
-    Rank, Role, SamplerLimits, Sequence, TokenData, Update, Worker, WorkerSpec,
+    Device, Load, Loss, Mesh, Objective, Offload, Optimiser, Output, PassLimits, Precision, Rank,
+    Role, SamplerLimits, Sequence, TokenData, Update, Worker, WorkerSpec,
 };
 use ferl_worker::LocalWorker;
 use serde_json::json;
@@ -104,6 +104,7 @@ fn actor(model: &TempDir) -> Load {
         adapter: None,
         random: random(1),
         trained: true,
+        freeze_routers: false,
         shares_with: None,
         resume: None,
         offload: Offload::NONE,
@@ -113,7 +114,8 @@ fn actor(model: &TempDir) -> Load {
 }
 
 fn with_lora(load: Load) -> Load {
-    Load { lora: Some(Lora { rank: 3, alpha: 6.0, targets: lora_targets::all_linear() }), ..load }
+    let lora = LoraTargets::default().resolve(3, 6.0, &load.folder.spec).unwrap();
+    Load { lora: Some(lora), ..load }
 }
 
 fn spec(mesh: Mesh, precision: Precision) -> WorkerSpec {
