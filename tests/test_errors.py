@@ -79,7 +79,7 @@ def test_a_model_too_large_for_memory(refused):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "gpt2"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "longrope", "factor": 2.0}}, "longrope"),
-        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}, "sliding"),
+        ({"layer_types": ["sliding_attention"] * 2}, "sliding"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

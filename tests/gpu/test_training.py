@@ -5,7 +5,7 @@ import re
 import pytest
 from safetensors.torch import load_file
 
-from support import oracle, tiny
+from support import families, oracle, tiny
 from support.runs import KL_LOSS, PPO, assert_same_weights, gradient_error, tokens
 
 BF16 = "rollout.dtype=bfloat16"
@@ -29,7 +29,15 @@ def test_a_step_in_f32_is_that_of_transformers(gpu, train, models, family):
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_step_in_bf16_is_near_that_of_transformers(gpu, train, model, recompute):
-    run = train(BF16, f"model.enable_gradient_checkpointing={recompute}")
+    assert_near_in_bf16(gpu, train(BF16, f"model.enable_gradient_checkpointing={recompute}"), model)
+
+
+def test_a_step_with_windows_in_bf16_is_near_that_of_transformers(gpu, train, tmp_path):
+    model = families.write_model(tmp_path / "model", "qwen2_windows")
+    assert_near_in_bf16(gpu, train(BF16, f"model.path={model}"), model)
+
+
+def assert_near_in_bf16(gpu, run, model):
     assert "warning" not in run.err and gpu.counts["_flash_attention_backward"] >= 2
     oracle.assert_log_probs(oracle.load(model), run.samples(), atol=0.08)
     moments = load_file(run.checkpoint() / "actor" / "optimizer.safetensors")

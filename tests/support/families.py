@@ -12,9 +12,24 @@ from support import callers, tiny
 VOCABULARY = tiny.VOCABULARY + len(callers.SUMS)
 
 # Each model's config, over `tiny.SHAPE`. Its name is its `model_type`, unless it gives another.
-CONFIGS: dict[str, dict] = {}
+CONFIGS: dict[str, dict] = {
+    "mistral": {"sliding_window": 37, "head_dim": 24},
+    "qwen2_windows": {
+        "model_type": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "max_window_layers": 1,
+    },
+    "qwen3_windows": {
+        "model_type": "qwen3",
+        "head_dim": 16,
+        "use_sliding_window": True,
+        "sliding_window": 64,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+}
 # The models that only the slow tests train.
-SLOW: set[str] = set()
+SLOW: set[str] = {"qwen3_windows"}
 
 
 def write_model(folder: Path, name: str, kind=AutoModelForCausalLM, **fields) -> Path:

@@ -42,7 +42,7 @@ pub(crate) const FIELDS: [&str; 11] = [
 ];
 
 /// The other fields that are read or refused here, and those that transformers ignores in a family
-/// that does not list them as its own. Llama ignores `sliding_window`, and Mistral would list it.
+/// that does not list them as its own. Llama ignores `sliding_window`, and Mistral lists it.
 const OTHER_KNOWN_FIELDS: &str = "\
     architectures dual_chunk_attention_config hidden_act hidden_size is_causal layer_types \
     model_type num_attention_heads num_hidden_layers num_key_value_heads per_layer_config \

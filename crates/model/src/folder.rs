@@ -99,7 +99,7 @@ mod tests {
     #[test]
     fn what_would_be_misread_is_refused_by_name() {
         for (fields, name) in [
-            (json!({"model_type": "mistral"}), "mistral"),
+            (json!({"model_type": "falcon"}), "falcon"),
             (json!({"architectures": ["LlamaBidirectionalModel"]}), "LlamaBidirectionalModel"),
             (json!({"hidden_act": "gelu"}), "hidden_act"),
             (json!({"attention_dropout": 0.1}), "attention_dropout"),

@@ -62,15 +62,16 @@ fn plain_runs(
     segments: &[Segment],
 ) -> impl Iterator<Item = (Segment, Tensor, plain::Run)> {
     let [q, k, v] = heads.split(qkv);
-    segments.iter().flat_map(move |segment| segment.split(plain::QUERIES, heads)).map(
-        move |piece| {
-            let rows = Vec::from_iter(piece.context().flatten().map(|row| row as i64));
-            let context = ferl_tensor::vector(&rows, qkv.device());
-            let [k, v] = [&k, &v].map(|x| x.index_select(0, &context));
-            let run = plain::Run::new([&rows_of(&piece, &q), &k, &v], sinks, heads);
-            (piece, context, run)
-        },
-    )
+    let pieces = segments.iter().flat_map(move |segment| {
+        segment.split(plain::queries_at_once(heads, segment.positions().end), heads)
+    });
+    pieces.map(move |piece| {
+        let rows = Vec::from_iter(piece.context().flatten().map(|row| row as i64));
+        let context = ferl_tensor::vector(&rows, qkv.device());
+        let [k, v] = [&k, &v].map(|x| x.index_select(0, &context));
+        let run = plain::Run::new([&rows_of(&piece, &q), &k, &v], sinks, heads);
+        (piece, context, run)
+    })
 }
 
 fn plain_forward(

@@ -82,7 +82,9 @@ mod plain {
             let blocks = index(span.blocks.iter().map(|&block| block.into()).collect());
             let [k, v] =
                 [&keys, &values].map(|x| x.index_select(0, &blocks).flatten(2, 3).flatten(0, 1));
-            for piece in pieces(span.positions.clone(), plain::QUERIES) {
+            for piece in
+                pieces(span.positions.clone(), plain::queries_at_once(heads, span.positions.end))
+            {
                 let (first, end) = (heads.first_seen(piece.start) as i64, piece.end as i64);
                 let [k, v] = [&k, &v].map(|x| x.slice(0, first, end, 1));
                 let q = q.narrow(0, row, piece.len() as i64);

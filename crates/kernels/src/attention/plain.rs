@@ -4,8 +4,13 @@ use tch::{Kind, Tensor};
 
 use crate::types::Heads;
 
-/// Queries that are scored at once, so that no tokens x tokens buffer exists.
-pub const QUERIES: usize = 256;
+/// The queries that are scored at once in a sequence of `tokens`, so that no tokens x tokens buffer
+/// exists. A GPU's learner runs this under a soft cap, so a buffer is also held to about 128 MB.
+pub fn queries_at_once(heads: Heads, tokens: usize) -> usize {
+    const MAX_SCORES: usize = 1 << 25;
+    let keys = tokens.min(heads.window.unwrap_or(tokens));
+    (MAX_SCORES / (heads.query * keys).max(1)).clamp(16, 256)
+}
 
 /// [T, heads * width] as [G, heads / G, T, width].
 fn by_head(x: &Tensor, heads: Heads, width: usize) -> Tensor {

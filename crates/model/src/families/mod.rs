@@ -1,8 +1,10 @@
 //! One short file for each family, which reads its own config fields and chooses its layers.
 
 mod llama;
+mod mistral;
 mod qwen2;
 mod qwen3;
+mod windows;
 
 use std::rc::Rc;
 
@@ -32,11 +34,12 @@ impl Family {
 #[derive(Clone, Copy)]
 pub struct Families(pub &'static [Family]);
 
-const SUPPORTED: &str = "ferl trains Llama, Qwen2, Qwen2.5 and Qwen3 models; choose one of those";
+const SUPPORTED: &str =
+    "ferl trains Llama, Mistral, Qwen2, Qwen2.5 and Qwen3 models; choose one of those";
 const TASKS: [&str; 3] = ["CausalLM", "SequenceClassification", "TokenClassification"];
 
 impl Families {
-    pub const NATIVE: Self = Self(&[llama::FAMILY, qwen2::FAMILY, qwen3::FAMILY]);
+    pub const NATIVE: Self = Self(&[llama::FAMILY, mistral::FAMILY, qwen2::FAMILY, qwen3::FAMILY]);
 
     /// The backbone of a folder that [`Self::open`] returned, in this process or another.
     pub fn backbone(self, folder: &ModelFolder) -> Result<Rc<dyn Backbone>> {

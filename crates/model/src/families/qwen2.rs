@@ -4,24 +4,30 @@ use std::rc::Rc;
 
 use ferl_base::Result;
 use ferl_params::json::Fields;
-use ferl_protocol::ModelSpec;
+use ferl_protocol::{AttentionSpec, ModelSpec};
 
-use super::Family;
+use super::{Family, windows};
 use crate::backbone::Backbone;
 use crate::config::{DecoderConfig, Defaults};
 use crate::decoder::Decoder;
 use crate::layers::{Attention, AttentionOptions, Mlp};
 
-pub const FAMILY: Family = Family { name: "Qwen2", model_type: "qwen2", fields: &[], build };
+pub const FAMILY: Family = Family {
+    name: "Qwen2",
+    model_type: "qwen2",
+    fields: &["layer_types", "max_window_layers", "sliding_window", "use_sliding_window"],
+    build,
+};
 
 fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
     let defaults = Defaults { head_dim: None, max_position_embeddings: 32_768 };
     let config = DecoderConfig::parse(fields, FAMILY.fields, defaults, spec)?;
     let intermediate = fields.size("intermediate_size", None)?;
     let options = AttentionOptions { qkv_bias: true, output_bias: false, qk_norm_eps: None };
-    Ok(Rc::new(Decoder::new(spec, &config, |spec, layer, _| {
-        let attention =
-            Attention::new(spec, &format!("{layer}.self_attn"), config.attention, options);
+    let windows = windows::of_qwen(fields, config.layers)?;
+    Ok(Rc::new(Decoder::new(spec, &config, |spec, layer, index| {
+        let heads = AttentionSpec { window: windows[index], ..config.attention };
+        let attention = Attention::new(spec, &format!("{layer}.self_attn"), heads, options);
         (attention, Mlp::new(spec, &format!("{layer}.mlp"), intermediate, false))
     })))
 }
