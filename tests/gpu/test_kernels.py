@@ -13,7 +13,7 @@ from support.emulator import operators
 
 def failures(is_bf16=True, heads=(4, 2, 16), **attention) -> dict[str, str]:
     verdicts = json.loads(_native.check_kernels(None, is_bf16, heads, **attention))
-    assert len(verdicts) == 13
+    assert len(verdicts) == 14
     return {name: verdict for name, verdict in verdicts.items() if isinstance(verdict, str)}
 
 
@@ -22,7 +22,7 @@ def failures(is_bf16=True, heads=(4, 2, 16), **attention) -> dict[str, str]:
 )
 def test_every_kernel_matches_its_twin_and_compiles_for_ampere_and_hopper(gpu, is_bf16, heads):
     assert failures(is_bf16, heads) == {}
-    assert len(gpu.sources) == 9 and gpu.counts["replays"] == 3
+    assert len(gpu.sources) == 10 and gpu.counts["replays"] == 3
     assert all(gpu.counts[name] > 0 for name in operators.KERNELS) == is_bf16
     for source in gpu.sources:
         for architecture in ["sm_80", "sm_90"]:
@@ -90,6 +90,7 @@ def test_nvrtc_says_why_it_fails():
         ("SwiGLU", "(1 - open)", "open"),
         ("log-probs", "log_prob + row.entropy", "log_prob"),
         ("sampling", "highest_floor(row, draw.top_k,", "highest_floor(row, draw.top_k + 1,"),
+        ("delta rule", "older = is_new ? 0 :", "older = false ? 0 :"),
         ("AdamW", "gradients[i] = 0;", ""),
         ("sorting by expert", "other < thread ?", "other > thread ?"),
         ("experts", "first += rows * gridDim.z", "first += 2 * rows * gridDim.z"),

@@ -19,6 +19,7 @@ mod attention;
 mod backend;
 mod cpu;
 pub mod cuda;
+mod delta;
 mod dispatch;
 mod flops;
 mod grouped;
@@ -41,6 +42,7 @@ pub use attention::{
     paged_attention,
 };
 pub use cpu::{has_bf16_instructions, instruction_set};
+pub use delta::{DecodeScan, PackedScan, PagedScan};
 pub use flops::operations;
 pub use grouped::{add_grouped_gradient, add_grouped_matmul, grouped_matmul};
 pub use log_probs::{logits_to_gradient, token_stats};
@@ -52,6 +54,6 @@ pub use sample::{Draw, Sampled, mask_padding, sample};
 pub use self_check::Verdicts;
 pub use swiglu::{swiglu, swiglu_backward};
 pub use types::{
-    AdamwStep, BLOCK_TOKENS, Dispatch, HeadNorms, Heads, KvBlocks, Rotary, Rotation, Segment, Span,
-    TokenGradient, TokenStats,
+    AdamwStep, BLOCK_TOKENS, DeltaHeads, Dispatch, HeadNorms, Heads, KvBlocks, Recurrence, Rotary,
+    Rotation, Segment, Span, StateSlots, StateSpan, TokenGradient, TokenStats,
 };

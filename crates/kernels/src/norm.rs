@@ -59,7 +59,7 @@ fn on_gpu<T>(x: &Tensor, name: &'static str, launch: impl FnOnce() -> Option<T>)
     launch()
 }
 
-mod plain {
+pub(crate) mod plain {
     use tch::{Kind, Tensor};
 
     fn inverse_rms(x: &Tensor, eps: f64) -> Tensor {
@@ -83,13 +83,8 @@ mod tuned {
     use tch::Tensor;
 
     use crate::cpu::{
-        Element, Isa, for_each, lanes, rows_per_task, values, values_mut, with_scratch,
+        Element, Isa, for_each, lanes, pointwise, rows_per_task, values, values_mut, with_scratch,
     };
-
-    #[inline(always)]
-    fn inverse_rms<T: Element>(x: &[T], eps: f64) -> f32 {
-        1.0 / (lanes::dot(x, x) / x.len() as f32 + eps as f32).sqrt()
-    }
 
     pub fn forward<T: Element>(isa: Isa, x: &Tensor, weight: &Tensor, eps: f64) -> Tensor {
         let mut y = ferl_tensor::empty(x.size(), (x.kind(), x.device()));
@@ -102,7 +97,7 @@ mod tuned {
                     #[inline(always)]
                     || {
                         for (y, x) in y.chunks_mut(width).zip(x.chunks(width)) {
-                            let scale = inverse_rms(x, eps);
+                            let scale = pointwise::inverse_rms(x, eps as f32);
                             for ((y, x), weight) in y.iter_mut().zip(x).zip(weight) {
                                 *y = T::narrow(x.widen() * scale * weight.widen());
                             }
@@ -137,7 +132,7 @@ mod tuned {
                         for ((d_x, d_y), x) in
                             d_x.chunks_mut(width).zip(d_y.chunks(width)).zip(x.chunks(width))
                         {
-                            let scale = inverse_rms(x, eps);
+                            let scale = pointwise::inverse_rms(x, eps as f32);
                             for ((d_unit, d_y), weight) in d_unit.iter_mut().zip(d_y).zip(weight) {
                                 *d_unit = d_y.widen() * weight.widen();
                             }

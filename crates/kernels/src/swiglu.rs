@@ -42,13 +42,8 @@ mod plain {
 mod tuned {
     use tch::Tensor;
 
-    use crate::cpu::{Element, Isa, for_each, lanes, rows_per_task, values, values_mut};
-
-    #[inline(always)]
-    fn sigmoid(x: f32) -> f32 {
-        let small = lanes::exp(-x.abs());
-        (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
-    }
+    use crate::cpu::pointwise::sigmoid;
+    use crate::cpu::{Element, Isa, for_each, rows_per_task, values, values_mut};
 
     pub fn forward<T: Element>(isa: Isa, gate_up: &Tensor) -> Tensor {
         let size = gate_up.size();

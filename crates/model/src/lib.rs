@@ -27,6 +27,6 @@ pub use cache::{Cache, Paged, Reach, paged_hidden_states};
 pub use families::{Families, Family};
 pub use input::{DeviceInput, Input};
 pub use lora_targets::{LoraTargets, TargetsOrigin};
-pub use mixer::{Mixer, Packed, distinct_heads, local_heads};
+pub use mixer::{Mixer, Packed, delta_heads, distinct_heads, local_heads};
 pub use model::Model;
 pub use routers::Routers;

@@ -1,6 +1,8 @@
-use ferl_kernels::{Heads, PackedPass, Qkv, Segment};
+use std::cell::OnceCell;
+
+use ferl_kernels::{DeltaHeads, Heads, PackedPass, PackedScan, Qkv, Recurrence, Segment};
 use ferl_params::Params;
-use ferl_protocol::{AttentionSpec, Axis};
+use ferl_protocol::{AttentionSpec, Axis, RecurrenceSpec};
 use tch::Tensor;
 
 /// The attention backend: over packed sequences in the learner, or the paged KV cache in the
@@ -10,6 +12,9 @@ use tch::Tensor;
 pub trait Mixer {
     /// Causal attention [T, H e] over one layer's projections.
     fn attend(&mut self, mixer: usize, qkv: Qkv) -> Tensor;
+
+    /// The gated delta rule [T, Hv dv] over one layer's projections.
+    fn scan(&mut self, mixer: usize, recurrence: Recurrence) -> Tensor;
 }
 
 /// The learner's mixer, for one pack.
@@ -19,6 +24,8 @@ pub struct Packed<'a> {
     passes: Vec<PackedPass<'a>>,
     /// Each mixer's index in `passes`, if it is attention.
     pass_of: Vec<Option<usize>>,
+    /// Made when a recurrent layer first asks for it.
+    scan: OnceCell<PackedScan>,
 }
 
 impl<'a> Packed<'a> {
@@ -29,11 +36,21 @@ impl<'a> Packed<'a> {
             shapes.iter().position(|&shape| shape == heads)
         });
         let passes = shapes.iter().map(|&heads| PackedPass::new(heads, segments, params.options()));
-        Self { segments, passes: passes.collect(), pass_of: pass_of.collect() }
+        Self {
+            segments,
+            passes: passes.collect(),
+            pass_of: pass_of.collect(),
+            scan: OnceCell::new(),
+        }
     }
 
     pub fn attention(&self, mixer: usize) -> &PackedPass<'a> {
         &self.passes[self.pass_of[mixer].expect("an attention layer")]
+    }
+
+    /// The scan that all recurrent layers share, on the dtype and the device of `like`.
+    pub fn recurrence(&self, like: &Tensor) -> &PackedScan {
+        self.scan.get_or_init(|| PackedScan::new(self.segments, (like.kind(), like.device())))
     }
 }
 
@@ -41,11 +58,22 @@ impl Mixer for Packed<'_> {
     fn attend(&mut self, mixer: usize, qkv: Qkv) -> Tensor {
         self.attention(mixer).attend(qkv).0
     }
+
+    fn scan(&mut self, _: usize, recurrence: Recurrence) -> Tensor {
+        self.recurrence(recurrence.projections).scan(recurrence)
+    }
 }
 
 /// This tensor-parallel worker's heads of one attention layer.
 pub fn local_heads(params: &Params, mixer: usize) -> Heads {
     share(params.spec().mixers[mixer].attention().expect("an attention layer"), params)
+}
+
+/// The heads of a recurrent layer that each of the tensor-parallel `workers` has.
+pub fn delta_heads(recurrence: &RecurrenceSpec, workers: usize) -> DeltaHeads {
+    let RecurrenceSpec { key_heads, value_heads, key_width, value_width, conv_width } = *recurrence;
+    let (key, value) = (key_heads / workers, value_heads / workers);
+    DeltaHeads { key, value, key_width, value_width, conv_width }
 }
 
 /// Each shape of attention that this worker computes, in the order of first use.

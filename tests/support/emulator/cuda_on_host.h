@@ -19,6 +19,7 @@ void emulate_product(float& even, float& odd, const unsigned* a, const unsigned*
 #define expf __builtin_expf
 #define logf __builtin_logf
 #define tanhf __builtin_tanhf
+#define log1pf __builtin_log1pf
 #define sqrtf __builtin_sqrtf
 #define fmaxf __builtin_fmaxf
 

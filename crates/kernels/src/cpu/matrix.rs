@@ -278,6 +278,16 @@ impl Matrix {
     pub fn view_mut(&mut self) -> MatMut<'_> {
         MatMut::new(&mut self.data, self.rows, self.stride).take_cols(self.cols)
     }
+
+    #[inline(always)]
+    pub fn row(&self, row: usize) -> &[f32] {
+        &self.data[row * self.stride..][..self.cols]
+    }
+
+    #[inline(always)]
+    pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
+        &mut self.data[row * self.stride..][..self.cols]
+    }
 }
 
 /// Floats in a cache line.
@@ -285,7 +295,7 @@ pub(super) const LINE: usize = 16;
 
 /// Floats that start on a cache line.
 #[derive(Default)]
-pub(super) struct Aligned {
+pub(crate) struct Aligned {
     data: Vec<f32>,
     start: usize,
 }
@@ -296,6 +306,12 @@ impl Aligned {
         let start = data.as_ptr().align_offset(LINE * size_of::<f32>()).min(LINE);
         data.truncate(start + len);
         Self { data, start }
+    }
+
+    pub fn copy_of(values: &[f32]) -> Self {
+        let mut copy = Self::zeros(values.len());
+        copy.copy_from_slice(values);
+        copy
     }
 }
 

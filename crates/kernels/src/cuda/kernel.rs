@@ -19,12 +19,13 @@ pub enum Kernel {
     Experts,
     FlashAttention,
     PagedAttention,
+    DeltaRule,
     Graph,
 }
 
 impl Kernel {
     /// In the order of the self-check, in which each kernel's case uses only the kernels before it.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Norm,
         Self::Rope,
         Self::Swiglu,
@@ -37,6 +38,7 @@ impl Kernel {
         Self::Experts,
         Self::FlashAttention,
         Self::PagedAttention,
+        Self::DeltaRule,
         Self::Graph,
     ];
 
@@ -54,6 +56,7 @@ impl Kernel {
             Self::Experts => "experts",
             Self::FlashAttention => "flash attention",
             Self::PagedAttention => "paged attention",
+            Self::DeltaRule => "delta rule",
             Self::Graph => "graph replay",
         }
     }
@@ -75,6 +78,7 @@ impl Kernel {
             Self::PagedAttention => {
                 joined!("rope.cuh", "paged.cu", "paged_f32.cu", "paged_bf16.cu")
             }
+            Self::DeltaRule => joined!("delta.cu"),
             Self::Epilogue | Self::WideProduct | Self::FlashAttention | Self::Graph => "",
         }
     }

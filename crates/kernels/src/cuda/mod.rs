@@ -7,6 +7,7 @@
 //! CPU tensors, with a [`Torch`] whose driver is an emulator.
 
 pub(crate) mod adamw;
+pub(crate) mod delta;
 mod dispatcher;
 mod driver;
 pub(crate) mod experts;

@@ -36,6 +36,7 @@ impl Case {
             Kernel::Experts => self.experts(),
             Kernel::FlashAttention => self.packed_attention(),
             Kernel::PagedAttention => self.paged_attention(),
+            Kernel::DeltaRule => self.delta_step(),
             Kernel::Graph => self.graph(),
         }
     }

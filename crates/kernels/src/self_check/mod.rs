@@ -1,6 +1,7 @@
 //! The self-check: before a GPU's fast versions are used, each is compared with its plain twin.
 
 mod cases;
+mod delta;
 mod experts;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -95,7 +96,12 @@ impl Gpu {
                 3e-2
             }
             (
-                Kernel::Norm | Kernel::Rope | Kernel::Swiglu | Kernel::Epilogue | Kernel::Experts,
+                Kernel::Norm
+                | Kernel::Rope
+                | Kernel::Swiglu
+                | Kernel::Epilogue
+                | Kernel::Experts
+                | Kernel::DeltaRule,
                 Kind::BFloat16,
             ) => 1e-2,
             _ => 1e-4,

@@ -7,7 +7,7 @@ mod reach;
 mod teacher_forcing;
 
 use ferl_kernels::cuda::BlockTables;
-use ferl_kernels::{DecodePass, KvBlocks, PagedPass, Qkv, Span};
+use ferl_kernels::{DecodePass, KvBlocks, PagedPass, Qkv, Recurrence, Span};
 use ferl_params::Params;
 use tch::{Kind, Tensor};
 
@@ -130,5 +130,9 @@ impl Mixer for Paged<'_> {
     fn attend(&mut self, mixer: usize, qkv: Qkv) -> Tensor {
         let (store, layer) = self.places[mixer];
         self.passes[store](qkv, layer)
+    }
+
+    fn scan(&mut self, _: usize, _: Recurrence) -> Tensor {
+        unreachable!("the cache is made for attention layers alone")
     }
 }

@@ -12,7 +12,7 @@ use std::rc::Rc;
 
 use ferl_algo::{empty_tally, evaluate};
 use ferl_base::Result;
-use ferl_kernels::{Qkv, TokenGradient};
+use ferl_kernels::{Qkv, Recurrence, TokenGradient};
 use ferl_model::{DeviceInput, Mixer, Model, Packed, Routers};
 use ferl_protocol::{
     Axis, PassLimits, RouteTree, Score, Scores, Sequence, Tally, TokenData, Update,
@@ -90,6 +90,11 @@ impl Mixer for Prefetching<'_> {
     fn attend(&mut self, layer: usize, qkv: Qkv) -> Tensor {
         self.offloaded.before_layer(layer + 1);
         self.mixer.attend(layer, qkv)
+    }
+
+    fn scan(&mut self, layer: usize, recurrence: Recurrence) -> Tensor {
+        self.offloaded.before_layer(layer + 1);
+        self.mixer.scan(layer, recurrence)
     }
 }
 
