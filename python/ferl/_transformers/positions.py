@@ -36,6 +36,11 @@ def count_positions_in(model: nn.Module, positions: Callable[[], Tensor]) -> Non
             module.forward = _Renumbering(code, positions).around(module.forward)
 
 
+def is_uncounted_attention(module: nn.Module) -> bool:
+    """Whether this is an attention layer that `count_positions_in` left as it was."""
+    return type(module).__name__.endswith("Attention") and "forward" not in vars(module)
+
+
 class _Renumbering(TorchFunctionMode):
     """Within one function, `torch.arange` over the rows gives their positions."""
 

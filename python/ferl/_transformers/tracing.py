@@ -18,7 +18,8 @@ from .head import scale_and_cap
 from .hollow import Hollow, address
 from .masks import reach_of, traced_mask
 from .network import AttentionCall, Network, attention_function
-from .refusals import Refusal
+from .positions import is_uncounted_attention
+from .refusals import Refusal, outside_attention
 
 TOKENS = 23
 """The length of the traced text: a prime that is no model's count of anything else."""
@@ -114,6 +115,8 @@ class Trace(Network):
         return tensor
 
     def _observe(self, operation: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if operation is torch.ops.aten.convolution:
+            raise outside_attention(self.paths[self._running[-1]], "a convolution")
         addresses = list(map(address, inputs))
         for names in filter(None, map(self._hollow.names.get, addresses)):
             self._stage.weights[names[0]] = None
@@ -121,6 +124,10 @@ class Trace(Network):
             self._stage.largest = max(self._stage.largest, output.untyped_storage().nbytes())
         if operation is torch.ops.aten.max and self._positions in addresses:
             self.reads_last_position = True
+        module, counts = self._running[-1], operation is torch.ops.aten.arange
+        if counts and len(outputs[0]) == TOKENS and is_uncounted_attention(module):
+            # Its effect may begin at a position that the check's short texts never reach.
+            raise Refusal(f"`{self.paths[module]}` takes the rows of a pack for positions")
 
     def attention(self, call: AttentionCall) -> Tensor:
         (batch, heads, rows, width), (_, kv_heads, keys, value_width) = (
