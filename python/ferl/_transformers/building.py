@@ -114,12 +114,12 @@ def build(fields: Json, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     return model
 
 
-def choose_implementation(model: PreTrainedModel, name: str) -> None:
+def choose_implementation(model: PreTrainedModel, name: str, experts: str | None = None) -> None:
     # The setter on the model would refuse families that it does not know to support the interface.
     for module in model.modules():
         if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
             config._attn_implementation_internal = name
-            config._experts_implementation_internal = name
+            config._experts_implementation_internal = experts or name
 
 
 def _fill_buffers(model: PreTrainedModel) -> None:

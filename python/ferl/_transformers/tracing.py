@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -86,7 +86,7 @@ class Trace(Network):
                 stack.enter_context(module.register_forward_pre_hook(self._enter))
                 stack.enter_context(module.register_forward_hook(self._leave))
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, lambda x: x))
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, _never))
             stack.enter_context(self._hollow)
             yield
 
@@ -109,10 +109,11 @@ class Trace(Network):
             self._stage = self.after
         self._running.pop()
 
-    def _save(self, tensor: Tensor) -> Tensor:
+    def _save(self, tensor: Tensor) -> torch.UntypedStorage:
+        """Keeps the memory, so that no later tensor has its address."""
         if address(tensor) not in self._hollow.names and _has_rows(tensor):
             self._stage.saved[address(tensor)] = tensor.untyped_storage().nbytes()
-        return tensor
+        return tensor.untyped_storage()
 
     def _observe(self, operation: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if operation is torch.ops.aten.convolution:
@@ -166,6 +167,10 @@ def merge(stage: Stage, other: Stage) -> None:
     stage.weights |= other.weights
     stage.saved |= other.saved
     stage.largest = max(stage.largest, other.largest)
+
+
+def _never(_: object) -> NoReturn:
+    raise AssertionError("a trace has no backward pass")
 
 
 def _has_rows(tensor: Tensor) -> bool:
