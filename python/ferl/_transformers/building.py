@@ -8,7 +8,9 @@ from typing import Any
 import huggingface_hub.constants
 import torch
 import transformers
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -93,7 +95,7 @@ def construct(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> P
     """The model as transformers computes it eagerly, on the default device."""
     chosen = model_class(config)
     if _takes_text_part(chosen, config):
-        config = config.get_text_config()
+        config = config.get_text_config(decoder=True)
     with failing("transformers cannot build it"):
         model: PreTrainedModel = chosen._from_config(
             config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
@@ -110,16 +112,32 @@ def build(fields: Json, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
             model = construct(parse(fields), dtype)
         with failing("transformers cannot fill its buffers"):
             _fill_buffers(model)
-        choose_implementation(model, IMPLEMENTATION)
+        choose_attention(model, IMPLEMENTATION)
+        choose_experts(model, IMPLEMENTATION)
     return model
 
 
-def choose_implementation(model: PreTrainedModel, name: str, experts: str | None = None) -> None:
+def choose_attention(model: PreTrainedModel, name: str) -> None:
     # The setter on the model would refuse families that it does not know to support the interface.
-    for module in model.modules():
-        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
-            config._attn_implementation_internal = name
-            config._experts_implementation_internal = experts or name
+    for config in _configs(model):
+        config._attn_implementation_internal = name
+
+
+def choose_experts(model: PreTrainedModel, name: str) -> None:
+    for config in _configs(model):
+        config._experts_implementation_internal = name
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """The modules that transformers would recompute, or in the oldest families the longest list."""
+    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    return [*(layers or max(lists, key=len, default=nn.ModuleList()))]
+
+
+def _configs(model: PreTrainedModel) -> list[PreTrainedConfig]:
+    configs = (getattr(module, "config", None) for module in model.modules())
+    return [config for config in configs if isinstance(config, PreTrainedConfig)]
 
 
 def _fill_buffers(model: PreTrainedModel) -> None:
@@ -133,7 +151,7 @@ def _fill_buffers(model: PreTrainedModel) -> None:
 
 
 def _takes_text_part(model: type[PreTrainedModel], config: PreTrainedConfig) -> bool:
-    return model.config_class is type(getattr(config, "text_config", None))
+    return model.config_class in (type(getattr(config, name)) for name in config.sub_configs)
 
 
 def _without_code(fields: Json) -> Json:

@@ -4,10 +4,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from .building import IMPLEMENTATION
+from .alibi import slopes_of, with_alibi
+from .building import IMPLEMENTATION, choose_attention
+from .interception import Scores, intercept_attention
 from .positions import count_positions_in, first_position
 from .refusals import Refusal
 
@@ -15,6 +18,9 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """From a mixer's index, queries [T, H, d], keys [T, G, d], values [T, G, dv] and any sinks [H],
 to the output [T, H, dv].
 """
+
+_WITH_BLANK_MASKS = "ferl_blank_masks"
+"""Code that attends by hand expects a mask, although what it does with one is not computed."""
 
 
 class AttentionCall(NamedTuple):
@@ -24,7 +30,7 @@ class AttentionCall(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
-    mask: Tensor | None
+    masks: list[Tensor]
     options: dict[str, Any]
 
 
@@ -42,12 +48,15 @@ class Network:
         self.model = model
         self.head = head_of(model)
         self.first_position = first_position(model)
+        self.slopes = slopes_of(model)
         self.calls = 0
         """The index of the next attention call. Set it before running a layer again."""
         this = weakref.proxy(self)
         for module in model.modules():
             vars(module)["_network"] = this
         count_positions_in(model, lambda: this.positions)
+        if intercept_attention(model, lambda *arguments: this._intercepted(*arguments)):
+            choose_attention(model, _WITH_BLANK_MASKS)
 
     def hidden_states(
         self, tokens: Tensor, positions: Tensor, attend: Attend, for_logits: bool = True
@@ -78,11 +87,21 @@ class Network:
         query, key, value = (x[0].transpose(0, 1) for x in (call.query, call.key, call.value))
         return self.attend(self.calls - 1, query, key, value, call.options.get("s_aux"))[None]
 
+    def _intercepted(self, module: nn.Module, scores: Scores, value: Tensor) -> Tensor:
+        query, key = scores.query.to(value.dtype), scores.key.to(value.dtype)
+        if self.slopes is not None:
+            self.slopes = self.slopes.to(value.device)
+            query, key = with_alibi(query, key, self.slopes / scores.scale, self.positions)
+        options = {"scaling": scores.scale}
+        return self.attention(AttentionCall(module, query, key, value, scores.terms, options))
+
 
 def head_of(model: PreTrainedModel) -> nn.Linear:
     head = model.get_output_embeddings()
-    if type(head) is not nn.Linear:
+    if not isinstance(head, nn.Linear):
         raise Refusal("its head is not one linear layer")
+    if others := sorted(head.state_dict().keys() - {"weight", "bias"}):
+        raise Refusal(f"its head has `{others[0]}` beside a weight and a bias")
     return head
 
 
@@ -94,8 +113,13 @@ def attention_function(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    call = AttentionCall(module, query, key, value, attention_mask, options)
+    masks = [] if attention_mask is None else [attention_mask]
+    call = AttentionCall(module, query, key, value, masks, options)
     return vars(module)["_network"].attention(call), None
+
+
+def _blank_mask(q_length: int, kv_length: int, device: torch.device, **_: Any) -> Tensor:
+    return torch.zeros((), device=device).expand(1, 1, q_length, kv_length)
 
 
 def _stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> NoReturn:
@@ -104,3 +128,5 @@ def _stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> NoReturn:
 
 # With no mask function under this name, transformers builds no masks.
 AttentionInterface.register(IMPLEMENTATION, attention_function)
+AttentionInterface.register(_WITH_BLANK_MASKS, attention_function)
+AttentionMaskInterface.register(_WITH_BLANK_MASKS, _blank_mask)

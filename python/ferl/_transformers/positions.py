@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .interception import run_within
 from .refusals import Refusal
 
 _MAY_COUNT_ROWS = ("Attention", "Decoder", "Embedding", "Embeddings", "Encoder", "Model")
@@ -28,12 +29,12 @@ def count_positions_in(model: nn.Module, positions: Callable[[], Tensor]) -> Non
     """Adapts each module that takes no position ids, and numbers its rows with `torch.arange`."""
     for module in model.modules():
         code = inspect.unwrap(type(module).forward).__code__
-        if (
-            type(module).__name__.endswith(_MAY_COUNT_ROWS)
-            and "arange" in code.co_names
-            and "position_ids" not in code.co_varnames[: code.co_argcount]
-        ):
-            module.forward = _Renumbering(code, positions).around(module.forward)
+        # The owner of an embedding may leave out the position ids that it could pass.
+        is_told = "position_ids" in code.co_varnames[: code.co_argcount]
+        is_told = is_told and not isinstance(module, nn.Embedding)
+        counts = "arange" in code.co_names and type(module).__name__.endswith(_MAY_COUNT_ROWS)
+        if counts and not is_told:
+            run_within(_Renumbering(type(module).__name__, code, positions), module)
 
 
 def is_uncounted_attention(module: nn.Module) -> bool:
@@ -44,16 +45,9 @@ def is_uncounted_attention(module: nn.Module) -> bool:
 class _Renumbering(TorchFunctionMode):
     """Within one function, `torch.arange` over the rows gives their positions."""
 
-    def __init__(self, code: CodeType, positions: Callable[[], Tensor]) -> None:
+    def __init__(self, name: str, code: CodeType, positions: Callable[[], Tensor]) -> None:
         super().__init__()
-        self.code, self.positions = code, positions
-
-    def around(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        def renumbered(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return forward(*args, **kwargs)
-
-        return renumbered
+        self.name, self.code, self.positions = name, code, positions
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -61,7 +55,7 @@ class _Renumbering(TorchFunctionMode):
             return result
         positions = self.positions()
         if len(result) != len(positions):
-            raise Refusal(f"`{self.code.co_name}` counts something that ferl takes for positions")
+            raise Refusal(f"{self.name} numbers other rows than those of the tokens")
         return (result[0] + positions.to(result.device)).to(result.dtype)
 
 

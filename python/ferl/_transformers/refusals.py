@@ -16,10 +16,6 @@ class Refusal(Exception):
         self.cause, self.remedy = cause, remedy
 
 
-def outside_attention(path: str, means: str) -> Refusal:
-    return Refusal(f"it mixes tokens outside attention, by {means} in `{path}`")
-
-
 @contextmanager
 def failing(what: str) -> Iterator[None]:
     """Turns whatever transformers raises into a refusal that says `what` went wrong."""

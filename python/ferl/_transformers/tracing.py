@@ -11,15 +11,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .building import Json, choose_implementation
+from .building import Json, choose_attention, choose_experts, layers_of
 from .head import scale_and_cap
 from .hollow import Hollow, address
-from .masks import reach_of, traced_mask
+from .masks import pass_on_rule, reach_of, traced_mask
 from .network import AttentionCall, Network, attention_function
 from .positions import is_uncounted_attention
-from .refusals import Refusal, outside_attention
+from .refusals import Refusal
 
 TOKENS = 23
 """The length of the traced text: a prime that is no model's count of anything else."""
@@ -29,8 +28,15 @@ _IMPLEMENTATION = "ferl_trace"
 _KNOWN_OPTIONS = {
     *("scaling", "softcap", "s_aux", "sliding_window", "is_causal", "dropout"),
     *("position_ids", "use_cache", "output_attentions", "output_router_logits", "return_dict"),
+    *("output_hidden_states", "logits_to_keep"),
 }
 """What an attention function may be given: what ferl implements, and what changes nothing."""
+
+_OTHER_OPTIONS = {
+    "indices": "a sparse choice of keys",
+    "block_indices": "a sparse choice of keys",
+    "position_bias": "a bias on its scores",
+}
 
 
 @dataclass
@@ -51,7 +57,9 @@ class Trace(Network):
 
     def __init__(self, model: PreTrainedModel, start: int) -> None:
         super().__init__(model)
-        choose_implementation(model, _IMPLEMENTATION)
+        choose_attention(model, _IMPLEMENTATION)
+        choose_experts(model, _IMPLEMENTATION)
+        self._layers = set(layers_of(model))
         self.paths = {module: path for path, module in model.named_modules()}
         self.before, self.after = Stage(), Stage()
         self.layers: dict[str, Stage] = {}
@@ -91,9 +99,8 @@ class Trace(Network):
             yield
 
     def _is_layer(self, module: nn.Module) -> bool:
-        """Whether this is the outermost running module that transformers would recompute."""
-        layers = [m for m in self._running if isinstance(m, GradientCheckpointingLayer)]
-        return layers == [module]
+        """Whether this is a layer, and not within another."""
+        return [running for running in self._running if running in self._layers] == [module]
 
     def _enter(self, module: nn.Module, *_: Any) -> None:
         self._running.append(module)
@@ -116,16 +123,19 @@ class Trace(Network):
         return tensor.untyped_storage()
 
     def _observe(self, operation: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        module = self._running[-1]
         if operation is torch.ops.aten.convolution:
-            raise outside_attention(self.paths[self._running[-1]], "a convolution")
+            raise Refusal(f"it mixes tokens outside attention: `{self.paths[module]}` convolves")
         addresses = list(map(address, inputs))
         for names in filter(None, map(self._hollow.names.get, addresses)):
             self._stage.weights[names[0]] = None
         for output in filter(_has_rows, outputs):
             self._stage.largest = max(self._stage.largest, output.untyped_storage().nbytes())
+        if operation is torch.ops.aten._to_copy:
+            pass_on_rule(inputs[0], outputs[0])
         if operation is torch.ops.aten.max and self._positions in addresses:
-            self.reads_last_position = True
-        module, counts = self._running[-1], operation is torch.ops.aten.arange
+            self.reads_last_position |= getattr(module, "rope_type", None) != "default"
+        counts = operation is torch.ops.aten.arange
         if counts and len(outputs[0]) == TOKENS and is_uncounted_attention(module):
             # Its effect may begin at a position that the check's short texts never reach.
             raise Refusal(f"`{self.paths[module]}` takes the rows of a pack for positions")
@@ -138,10 +148,11 @@ class Trace(Network):
         options = {name: value for name, value in call.options.items() if value is not None}
         place = f"its attention (`{self.paths[call.module]}`)"
         if unknown := sorted(options.keys() - _KNOWN_OPTIONS):
-            raise Refusal(f"{place} takes `{unknown[0]}`, which ferl's attention does not have")
+            what = _OTHER_OPTIONS.get(unknown[0], f"`{unknown[0]}`")
+            raise Refusal(f"{place} takes {what}, which ferl's attention does not")
         if (batch, rows, keys) != (1, TOKENS, TOKENS):
             raise Refusal(f"{place} does not have one query and one key for each token")
-        window, exact_for = reach_of(call.mask)
+        window, exact_for = reach_of(call.masks)
         if exact_for is not None:
             self.limits[exact_for] = "its attention works in chunks of that length"
         if (asked := options.get("sliding_window")) not in (None, window):
