@@ -23,6 +23,8 @@ mod store;
 mod stored_tensor;
 mod tensor_file;
 mod tensor_writer;
+#[cfg(test)]
+mod tests;
 
 pub use bucket::Bucket;
 pub use checksums::{checksum, fingerprint};
