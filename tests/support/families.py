@@ -27,6 +27,26 @@ CONFIGS: dict[str, dict] = {
         "sliding_window": 64,
         "layer_types": ["sliding_attention", "full_attention"],
     },
+    # Layers 1 and 5 have experts, whose weights are not normalised.
+    "qwen3_moe": {
+        "num_hidden_layers": 6,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+        "num_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 20,
+        "use_sliding_window": True,
+        "sliding_window": 40,
+    },
+    "granitemoe": {
+        "intermediate_size": 24,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.4,
+        "logits_scaling": 1.5,
+    },
 }
 # The models that only the slow tests train.
 SLOW: set[str] = {"qwen3_windows"}

@@ -28,19 +28,23 @@ impl Dispatch {
     /// Copies each token of `x` [T, width] to its rows [N, width].
     pub fn permute(&self, x: &Tensor) -> Tensor {
         let _span = kernel_span("permute");
-        let size = [self.tokens.size()[0], x.size()[1]];
-        x.index_select_out(&ferl_tensor::empty(size, (x.kind(), x.device())), 0, &self.tokens)
+        assert_eq!(x.size()[0], self.rows.size()[0]);
+        cuda::experts::sum_rows(x, &self.tokens.unsqueeze(1), None).unwrap_or_else(|| {
+            let size = [self.tokens.size()[0], x.size()[1]];
+            x.index_select_out(&ferl_tensor::empty(size, (x.kind(), x.device())), 0, &self.tokens)
+        })
     }
 
     /// Each token's sum [T, width] of its `rows` [N, width], times any f32 `weights` [T, k].
     /// Without weights it is the gradient of [`Self::permute`].
     pub fn combine(&self, rows: &Tensor, weights: Option<&Tensor>) -> Tensor {
         let _span = kernel_span("combine");
+        assert_eq!(rows.size()[0], self.slots.size()[0]);
         match Backend::of(rows) {
             Backend::Cpu(isa) => {
                 with_element!(rows, T => tuned::combine::<T>(isa, self, rows, weights))
             }
-            Backend::Plain => cuda::experts::combine(self, rows, weights)
+            Backend::Plain => cuda::experts::sum_rows(rows, &self.rows, weights)
                 .unwrap_or_else(|| plain::combine(self, rows, weights)),
         }
     }
@@ -75,7 +79,7 @@ mod plain {
     /// The lists of [`Dispatch::from_lists`].
     pub fn sort(ids: &Tensor, experts: usize) -> Tensor {
         let (top_k, ids) = (ids.size()[1], ids.view(-1));
-        let zeros = ferl_tensor::zeros([experts as i64 + 1], (Kind::Int64, ids.device()));
+        let zeros = ids.new_zeros([experts as i64 + 1], (Kind::Int64, ids.device()));
         let offsets = zeros.index_add(0, &(&ids + 1), &ids.ones_like()).cumsum(0, Kind::Int64);
         let slots = ids.argsort_stable(true, 0, false);
         let (tokens, rows) = (slots.floor_divide_scalar(top_k), slots.argsort(0, false));

@@ -14,7 +14,7 @@ use crate::config::DecoderConfig;
 use crate::input::DeviceInput;
 use crate::layers::{
     Activations, Attention, Context, DecoderLayer, Embedding, FeedForward, Residual, RmsNorm,
-    scaled, select_rows,
+    scaled, select_rows, select_rows_backward,
 };
 use crate::mixer::{Mixer, Packed};
 use crate::rope::Rope;
@@ -82,9 +82,26 @@ impl Decoder {
         self.rope.rotation(frequencies, positions)
     }
 
-    /// After the last attention no row informs another, so only the wanted rows go on.
-    fn kept_rows<'a>(&self, layer: usize, input: &'a DeviceInput) -> Option<&'a Tensor> {
-        (layer + 1 == self.layers.len()).then_some(&input.outputs)
+    /// After the last attention no row informs another, so only the `wanted` rows need go on.
+    fn kept_rows<'a>(&self, layer: usize, wanted: Option<&'a Tensor>) -> Option<&'a Tensor> {
+        wanted.filter(|_| layer + 1 == self.layers.len())
+    }
+}
+
+/// The wanted rows, to be selected either after the last attention or after the final norm.
+struct Selection<'a> {
+    early: Option<&'a Tensor>,
+    late: Option<&'a Tensor>,
+}
+
+impl<'a> Selection<'a> {
+    /// Routers must see every row, since their routes and their load are recorded.
+    fn new(params: &Params, input: &'a DeviceInput, prefers_late: bool) -> Self {
+        let is_late = prefers_late || params.spec().routers().next().is_some();
+        Self {
+            early: (!is_late).then_some(&input.outputs),
+            late: is_late.then_some(&input.outputs),
+        }
     }
 }
 
@@ -95,13 +112,14 @@ impl Backbone for Decoder {
         // Where selecting the wanted rows saves no work, a GPU does it last, in one launch for two.
         let selects_last = input.outputs.numel() >= input.tokens.numel()
             && Gpu::current(input.tokens.device()).is_some();
+        let Selection { early, late } = Selection::new(params, input, selects_last);
         for (index, layer) in self.layers.iter().enumerate() {
-            let keep = self.kept_rows(index, input).filter(|_| !selects_last);
-            let context = Context { params, rotation, keep };
+            let keep = self.kept_rows(index, early);
+            let context = Context { params, rotation, routers: &input.routers, keep };
             let activations = layer.activate(context, x, |id, qkv| (mixer.attend(id, qkv), ()));
             x = layer.output(params, &activations);
         }
-        select_rows(self.norm.add_and_forward(params, x).1, selects_last.then_some(&input.outputs))
+        select_rows(self.norm.add_and_forward(params, x).1, late)
     }
 
     fn forward_with_tape<'a>(
@@ -114,9 +132,10 @@ impl Backbone for Decoder {
         let rotation = self.rotation(&input.positions);
         let mut x = self.embed(params, &input.tokens);
         let mut saved = Vec::new();
+        let Selection { early, late } = Selection::new(params, &input, false);
         for (index, layer) in self.layers.iter().enumerate() {
-            let context =
-                Context { params, rotation: &rotation, keep: self.kept_rows(index, &input) };
+            let keep = self.kept_rows(index, early);
+            let context = Context { params, rotation: &rotation, routers: &input.routers, keep };
             let activations = layer.activate_packed(context, x, &packed);
             x = layer.output(params, &activations);
             saved.push(match recompute {
@@ -125,18 +144,30 @@ impl Backbone for Decoder {
             });
         }
         let (last_output, hidden) = self.norm.add_and_forward(params, x);
+        let hidden = select_rows(hidden, late);
         let tape = move |params: &mut Params, d_hidden: &Tensor| {
-            let mut d_x = self.norm.backward(params, d_hidden, None, &last_output);
+            let Selection { early, late } = Selection::new(params, &input, false);
+            let d_hidden =
+                select_rows_backward(d_hidden.shallow_clone(), late, last_output.size()[0]);
+            let mut d_x = self.norm.backward(params, &d_hidden, None, &last_output);
             for (index, (layer, saved)) in self.layers.iter().zip(saved).enumerate().rev() {
-                let (rotation, keep) = (&rotation, self.kept_rows(index, &input));
+                let (rotation, routers, keep) =
+                    (&rotation, &*input.routers, self.kept_rows(index, early));
                 let activations = match saved {
                     Saved::Activations(activations) => activations,
-                    Saved::Input(x) => {
-                        layer.activate_packed(Context { params, rotation, keep }, x.into(), &packed)
-                    }
+                    Saved::Input(x) => layer.activate_packed(
+                        Context { params, rotation, routers, keep },
+                        x.into(),
+                        &packed,
+                    ),
                 };
                 d_x = params.backward_layer(index, |params| {
-                    layer.backward(Context { params, rotation, keep }, &d_x, activations, &packed)
+                    layer.backward(
+                        Context { params, rotation, routers, keep },
+                        &d_x,
+                        activations,
+                        &packed,
+                    )
                 });
             }
             self.embedding.backward(

@@ -55,6 +55,16 @@ impl Fields<'_> {
         }
     }
 
+    /// A positive number, which is 1 if the field is absent or null.
+    pub fn factor(self, name: &str) -> Result<f64> {
+        match self.get(name)?.unwrap_or(1.0) {
+            factor if factor > 0.0 => Ok(factor),
+            factor => {
+                Err(self.error(format!("`{name}` is {factor}, not positive"), "correct that field"))
+            }
+        }
+    }
+
     /// False if the field is absent or null.
     pub fn flag(self, name: &str) -> Result<bool> {
         Ok(self.get(name)?.unwrap_or(false))

@@ -1,17 +1,17 @@
-// y [T, D] is each token's sum of its k rows of x [N, D], times `weights` [T, k] unless that is
-// null. `rows` [T, k] says which they are. blockIdx.x is the token.
+// Row i of y is the sum of the `len` rows of x that rows[i] lists, times weights[i] unless `weights`
+// is null. It copies tokens to their experts, and combines the results. blockIdx.x is i.
 
-KERNEL combine(Element* y, const Element* x, const Offset* rows, const float* weights, int top_k,
-               int width) {
+KERNEL sum_rows(Element* y, const Element* x, const Offset* rows, const float* weights, int len,
+                int width) {
     const int column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
     if (column >= width) return;
-    const Offset token = blockIdx.x;
+    const Offset list = blockIdx.x;
     Eight sum = {};
-    for (Offset slot = token * top_k; slot < (token + 1) * top_k; slot++) {
-        const Eight term = load(x + rows[slot] * width + column);
-        const float weight = weights ? weights[slot] : 1.0f;
+    for (Offset at = list * len; at < (list + 1) * len; at++) {
+        const Eight term = load(x + rows[at] * width + column);
+        const float weight = weights ? weights[at] : 1.0f;
         UNROLLED for (int i = 0; i < 8; i++) sum.at[i] += weight * term.at[i];
     }
-    store(y + token * width + column, sum);
+    store(y + list * width + column, sum);
 }
 

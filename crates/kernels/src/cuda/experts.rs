@@ -23,15 +23,16 @@ pub fn sort(ids: &Tensor, experts: usize) -> Option<Tensor> {
     Some(lists)
 }
 
-pub fn combine(dispatch: &Dispatch, rows: &Tensor, weights: Option<&Tensor>) -> Option<Tensor> {
-    let ((tokens, top_k), (count, width)) = (rows_and_width(&dispatch.rows), rows_and_width(rows));
-    let module = Module::on_eights(Kernel::Experts, &[rows], width)?;
-    let suits = |x: &Tensor| x.kind() == Kind::Float && x.is_contiguous() && x.numel() == count;
-    assert!(count == tokens * top_k && weights.is_none_or(suits));
-    let y = ferl_tensor::empty([tokens as i64, width as i64], options(rows));
+/// For each list in `rows` [lists, len], the sum of those rows of `x`, times any `weights` [lists, len].
+pub fn sum_rows(x: &Tensor, rows: &Tensor, weights: Option<&Tensor>) -> Option<Tensor> {
+    let ((lists, len), width) = (rows_and_width(rows), rows_and_width(x).1);
+    let module = Module::on_eights(Kernel::Experts, &[x], width)?;
+    let suits =
+        |w: &Tensor| w.kind() == Kind::Float && w.is_contiguous() && w.size() == rows.size();
+    assert!(weights.is_none_or(suits));
+    let y = ferl_tensor::empty([lists as i64, width as i64], options(x));
     let (blocks, threads) = across(width);
-    let arguments: [&dyn Argument; 6] = [&y, rows, &dispatch.rows, &weights, &top_k, &width];
-    module.launch("combine", [tokens, blocks, 1], threads, &arguments);
+    module.launch("sum_rows", [lists, blocks, 1], threads, &[&y, x, rows, &weights, &len, &width]);
     Some(y)
 }
 

@@ -40,7 +40,7 @@ impl Case {
             sum,
             crate::grouped_matmul(&low_rank, &factor, &dispatch),
             dispatch.combine(&x, Some(&shares)),
-            dispatch.combine(&x, None),
+            dispatch.permute(&dispatch.combine(&x, None)),
         ]
     }
 }

@@ -1,9 +1,11 @@
 //! One short file for each family, which reads its own config fields and chooses its layers.
 
+mod granite_moe;
 mod llama;
 mod mistral;
 mod qwen2;
 mod qwen3;
+mod qwen3_moe;
 mod windows;
 
 use std::rc::Rc;
@@ -34,12 +36,17 @@ impl Family {
 #[derive(Clone, Copy)]
 pub struct Families(pub &'static [Family]);
 
-const SUPPORTED: &str =
-    "ferl trains Llama, Mistral, Qwen2, Qwen2.5 and Qwen3 models; choose one of those";
 const TASKS: [&str; 3] = ["CausalLM", "SequenceClassification", "TokenClassification"];
 
 impl Families {
-    pub const NATIVE: Self = Self(&[llama::FAMILY, mistral::FAMILY, qwen2::FAMILY, qwen3::FAMILY]);
+    pub const NATIVE: Self = Self(&[
+        granite_moe::FAMILY,
+        llama::FAMILY,
+        mistral::FAMILY,
+        qwen2::FAMILY,
+        qwen3::FAMILY,
+        qwen3_moe::FAMILY,
+    ]);
 
     /// The backbone of a folder that [`Self::open`] returned, in this process or another.
     pub fn backbone(self, folder: &ModelFolder) -> Result<Rc<dyn Backbone>> {
@@ -62,7 +69,8 @@ impl Families {
             || {
                 let class = classes.first().map_or(String::new(), |class| format!(" ({class})"));
                 let cause = format!("the architecture `{model_type}`{class} is not supported");
-                config.error(cause, SUPPORTED)
+                let names = Vec::from_iter(self.0.iter().map(|family| family.name)).join(", ");
+                config.error(cause, &format!("choose a model of one of these families: {names}"))
             },
         )
     }

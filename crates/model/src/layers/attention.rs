@@ -6,6 +6,7 @@ use tch::Tensor;
 use super::linear::Linear;
 use super::norm::RmsNorm;
 use crate::mixer::{Packed, local_heads};
+use crate::routers::Routers;
 
 /// Grouped-query attention with RoPE.
 #[derive(Debug)]
@@ -29,6 +30,7 @@ pub struct AttentionOptions {
 pub struct Context<'a> {
     pub params: &'a Params,
     pub rotation: &'a Rotation,
+    pub routers: &'a Routers,
     /// The rows that go on after attention. `None` keeps all.
     pub keep: Option<&'a Tensor>,
 }

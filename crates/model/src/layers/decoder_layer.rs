@@ -67,7 +67,7 @@ impl DecoderLayer {
         let branch = scaled(&branch, self.residual_multiplier);
         let skip = Some(select_rows(input.shallow_clone(), context.keep));
         let (middle, normed) = self.mlp_norm.add_and_forward(params, Residual { branch, skip });
-        Activations { input, attention, middle, mlp: self.mlp.activate(params, &normed) }
+        Activations { input, attention, middle, mlp: self.mlp.activate(context, &normed) }
     }
 
     /// [`Self::activate`] for [`Self::backward`].
@@ -95,7 +95,7 @@ impl DecoderLayer {
         let d_branch = |d_sum| scaled(d_sum, self.residual_multiplier);
         let d_normed = self
             .mlp
-            .backward(params, &d_branch(d_y), mlp, || self.mlp_norm.forward(params, &middle));
+            .backward(context, &d_branch(d_y), mlp, || self.mlp_norm.forward(params, &middle));
         let d_middle = self.mlp_norm.backward(params, &d_normed, Some(d_y), &middle);
         let normed = || self.attention_norm.forward(params, &input);
         let d_normed =

@@ -47,6 +47,23 @@ impl Linear {
     }
 
     pub fn forward(&self, params: &Params, x: &Tensor) -> Tensor {
+        let y = self.forward_local(params, x);
+        if self.is_row_parallel {
+            params.process_groups.all_reduce(Axis::Tensor, &y);
+        }
+        y
+    }
+
+    pub fn backward(&self, params: &Params, d_y: &Tensor, x: &Tensor) -> Tensor {
+        let d_x = self.backward_local(params, d_y, x);
+        if !self.is_row_parallel {
+            params.process_groups.all_reduce(Axis::Tensor, &d_x);
+        }
+        d_x
+    }
+
+    /// [`Self::forward`] without its all-reduce, for a caller that first adds other terms.
+    pub(super) fn forward_local(&self, params: &Params, x: &Tensor) -> Tensor {
         let Module { weight, bias, adapters } = &params[self.id];
         // The all-reduce must count the bias once.
         let adds_bias = !self.is_row_parallel || params.process_groups.is_first(Axis::Tensor);
@@ -55,13 +72,11 @@ impl Linear {
             None => project(x, &weight.value),
         };
         adapters.iter().for_each(|adapter| adapter.add_output(&y, x));
-        if self.is_row_parallel {
-            params.process_groups.all_reduce(Axis::Tensor, &y);
-        }
         y
     }
 
-    pub fn backward(&self, params: &Params, d_y: &Tensor, x: &Tensor) -> Tensor {
+    /// [`Self::backward`] without its all-reduce.
+    pub(super) fn backward_local(&self, params: &Params, d_y: &Tensor, x: &Tensor) -> Tensor {
         let Module { weight, bias, adapters } = &params[self.id];
         let mut d_x = matmul(d_y, &weight.value);
         weight.add_product_gradient(d_y, x);
@@ -69,9 +84,6 @@ impl Linear {
             bias.add_bias_gradient(d_y);
         }
         adapters.iter().for_each(|adapter| adapter.backward(d_y, x, &mut d_x));
-        if !self.is_row_parallel {
-            params.process_groups.all_reduce(Axis::Tensor, &d_x);
-        }
         d_x
     }
 }

@@ -8,8 +8,8 @@ use super::linear::Linear;
 /// A SwiGLU feed-forward network.
 #[derive(Debug)]
 pub struct Mlp {
-    gate_up: Linear,
-    down: Linear,
+    pub(super) gate_up: Linear,
+    pub(super) down: Linear,
 }
 
 impl Mlp {

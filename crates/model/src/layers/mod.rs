@@ -7,12 +7,17 @@ mod embedding;
 mod feed_forward;
 mod linear;
 mod mlp;
+mod moe;
 mod norm;
 
-pub(crate) use attention::{Attention, AttentionOptions, Context, select_rows};
+pub(crate) use attention::{
+    Attention, AttentionOptions, Context, select_rows, select_rows_backward,
+};
 pub(crate) use decoder_layer::{Activations, DecoderLayer, scaled};
 pub use embedding::Embedding;
 pub(crate) use feed_forward::FeedForward;
 pub use linear::Linear;
 pub(crate) use mlp::Mlp;
+pub use moe::GroupedLinear;
+pub(crate) use moe::{Moe, MoeOptions};
 pub(crate) use norm::{Residual, RmsNorm};

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::*;
 
 /// Two updates, since a new adapter's A has no gradient in the first.
-fn assert_learns_alike(load: &Load, precision: Precision, meshes: &[Mesh], tolerance: f64) {
+pub fn assert_learns_alike(load: &Load, precision: Precision, meshes: &[Mesh], tolerance: f64) {
     let learn = |mesh| {
         let mut worker = start_in(precision, mesh, load);
         let (before, _) = state(worker.as_mut(), load.role);

@@ -3,6 +3,7 @@
 #![allow(clippy::disallowed_methods)]
 
 mod checkpoints;
+mod families;
 mod learning;
 mod memory;
 mod sampling;
@@ -81,16 +82,20 @@ fn write_model(family: &str) -> TempDir {
         add("self_attn.q_norm.weight".into(), vec![width]);
         add("self_attn.k_norm.weight".into(), vec![width]);
     }
+    let folder = TempDir::new().unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    write_weights(&folder, shapes);
+    folder
+}
+
+fn write_weights(folder: &TempDir, shapes: impl IntoIterator<Item = (String, Vec<i64>)>) {
     let tensors = shapes.into_iter().zip(0..).map(|((name, shape), key)| {
         let values = noise(random(key), shape.iter().product::<i64>() as usize);
         let centre = if name.contains("norm") { 1.0 } else { 0.0 };
         (name, Tensor::from_slice(&values).view(&shape[..]) * 0.4 + centre)
     });
-    let folder = TempDir::new().unwrap();
-    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     Tensor::write_safetensors(&Vec::from_iter(tensors), folder.path().join("model.safetensors"))
         .unwrap();
-    folder
 }
 
 fn actor(model: &TempDir) -> Load {

@@ -75,32 +75,33 @@ fn no_layout_samples_or_offers_a_padding_id() {
 #[test]
 fn every_layout_samples_the_tokens_of_one_worker() {
     for family in FAMILIES {
-        let model = write_model(family);
-        let sample = |mesh| {
-            let mut worker = start(mesh, &actor(&model));
-            worker
-                .submit((0..7).map(|id| request(id, if id == 0 { 8 } else { 3 })).collect())
-                .unwrap();
-            drain(worker.as_mut())
-        };
-        let (completions, tokens) = sample(Mesh::SINGLE);
-        assert_eq!(BTreeSet::from_iter(completions[..8].iter().map(|done| &done.tokens)).len(), 8);
-        for mesh in LAYOUTS {
-            let actual = sample(mesh);
-            assert!(
-                actual
-                    .0
-                    .iter()
-                    .map(|done| &done.tokens)
-                    .eq(completions.iter().map(|done| &done.tokens))
-            );
-            assert_eq!(actual.1.len(), tokens.len());
-            for (actual, expected) in actual.1.iter().zip(&tokens) {
-                let ids = |token: &Token| (token.id, token.finish, token.alternatives[2].0);
-                assert_eq!(ids(actual), ids(expected));
-                assert!((actual.log_prob - expected.log_prob).abs() < 2e-5);
-                assert!((actual.entropy - expected.entropy).abs() < 2e-5);
-            }
+        assert_samples_alike(&write_model(family), &LAYOUTS);
+    }
+}
+
+pub fn assert_samples_alike(model: &TempDir, meshes: &[Mesh]) {
+    let sample = |mesh| {
+        let mut worker = start(mesh, &actor(model));
+        worker.submit((0..7).map(|id| request(id, if id == 0 { 8 } else { 3 })).collect()).unwrap();
+        drain(worker.as_mut())
+    };
+    let (completions, tokens) = sample(Mesh::SINGLE);
+    assert_eq!(BTreeSet::from_iter(completions[..8].iter().map(|done| &done.tokens)).len(), 8);
+    for &mesh in meshes {
+        let actual = sample(mesh);
+        assert!(
+            actual
+                .0
+                .iter()
+                .map(|done| &done.tokens)
+                .eq(completions.iter().map(|done| &done.tokens))
+        );
+        assert_eq!(actual.1.len(), tokens.len());
+        for (actual, expected) in actual.1.iter().zip(&tokens) {
+            let ids = |token: &Token| (token.id, token.finish, token.alternatives[2].0);
+            assert_eq!(ids(actual), ids(expected));
+            assert!((actual.log_prob - expected.log_prob).abs() < 2e-5);
+            assert!((actual.entropy - expected.entropy).abs() < 2e-5);
         }
     }
 }
