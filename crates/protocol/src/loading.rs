@@ -82,6 +82,18 @@ pub struct SamplerLimits {
     pub max_prefill_tokens: usize,
     /// The KV pool's size in blocks. It must hold the longest sequence and one block more.
     pub kv_blocks: usize,
+    /// The sequences whose sliding windows and recurrent states the cache has room for, be they
+    /// running, kept or snapshots. At least 1.
+    pub resident_sequences: usize,
+}
+
+impl SamplerLimits {
+    /// The limits for a pool of `kv_blocks`. A smaller one has fewer resident sequences in proportion.
+    pub fn with_kv_blocks(self, kv_blocks: usize) -> Self {
+        let all = self.resident_sequences;
+        let share = all.saturating_mul(kv_blocks).div_ceil(self.kv_blocks.max(1));
+        Self { kv_blocks, resident_sequences: share.max(1).min(all), ..self }
+    }
 }
 
 /// How sequences are cut into micro-batches. None of this changes a result beyond rounding.

@@ -1,6 +1,8 @@
 //! What a worker's tensors take, from a model's config alone.
 
-use ferl_kernels::BLOCK_TOKENS;
+mod cache;
+
+pub use ferl_kernels::BLOCK_TOKENS;
 use ferl_kernels::cuda::Gpu;
 use ferl_model::Model;
 use ferl_protocol::{
@@ -8,6 +10,8 @@ use ferl_protocol::{
 };
 use tch::Kind;
 
+pub use self::cache::CacheSizes;
+pub(crate) use self::cache::pool_blocks;
 use crate::logits::Logits;
 
 /// The memory formula. Its sizes are in bytes, for the worker of a layout that holds the most.
@@ -19,7 +23,7 @@ pub struct Footprint {
 }
 
 /// One worker's share of one model. Sizes are in bytes, and 0 for a part that the model lacks.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct ModelSizes {
     /// The parameters in the compute dtype, without those that it shares with another model.
     pub weights: u64,
@@ -41,16 +45,15 @@ pub struct ModelSizes {
     pub training_per_token: u64,
     /// Activations of a forward and backward pass with recomputation.
     pub recomputing_per_token: u64,
-    pub kv_block: u64,
-    pub kv_per_token: u64,
-    /// The weights that a forward pass reads, shared ones included.
-    pub read_per_pass: u64,
+    pub cache: CacheSizes,
+    /// The weights that a forward pass can read, shared ones included.
+    readable: u64,
+    /// Those of them that are experts', and how much of that one token reads.
+    experts: (u64, u64),
     /// What a forward pass sends to the other workers of its replica.
     pub all_reduced_per_token: u64,
-    /// FLOPs of a forward pass's GEMMs with weights.
+    /// FLOPs of a forward pass's GEMMs with weights, of which a token meets only its own experts'.
     pub flops_per_token: u64,
-    /// FLOPs of a forward pass's attention, for each token and each key that it attends to.
-    pub flops_per_key: u64,
     pub layers: usize,
     /// The longest sequence that the model is meant for, in tokens.
     pub max_positions: usize,
@@ -60,6 +63,13 @@ impl ModelSizes {
     /// The bytes of the model's parameters, gradients and optimiser state.
     pub fn resident(&self) -> u64 {
         self.weights + self.masters + self.gradients + self.moments
+    }
+
+    /// The bytes of weights that a pass of `tokens` reads, if those choose their experts at random.
+    pub fn read_per_pass(&self, tokens: f64) -> f64 {
+        let (all, active) = (self.experts.0 as f64, self.experts.1 as f64);
+        let unchosen = if all > 0.0 { all * (1.0 - active / all).powf(tokens) } else { 0.0 };
+        self.readable as f64 - unchosen
     }
 }
 
@@ -84,10 +94,7 @@ impl Footprint {
         let buckets = if load.trained { load.trainable_by_bucket(rank) } else { Vec::new() };
         let f32_shard = |weights: u64| 4 * weights.div_ceil(self.mesh.data as u64);
         let trained: u64 = buckets.iter().sum();
-        let per_key: usize = spec
-            .attentions()
-            .map(|it| it.query_heads / self.mesh.tensor * (it.head_width + it.value_width))
-            .sum();
+        let (of_experts, active) = expert_counts(load, rank);
         ModelSizes {
             weights: own * self.precision.bytes(),
             masters: if self.precision == Precision::Float32 { 0 } else { f32_shard(trained) },
@@ -99,12 +106,11 @@ impl Footprint {
             forward_per_token: self.forward_per_token(spec),
             training_per_token: self.training_per_token(spec, false),
             recomputing_per_token: self.training_per_token(spec, true),
-            kv_block: self.kv_block(spec),
-            kv_per_token: self.kv_block(spec) / BLOCK_TOKENS as u64,
-            read_per_pass: all * self.precision.bytes(),
+            cache: self.cache(spec),
+            readable: all * self.precision.bytes(),
+            experts: (of_experts * self.precision.bytes(), active * self.precision.bytes()),
             all_reduced_per_token: self.all_reduced_per_token(spec),
-            flops_per_token: 2 * all,
-            flops_per_key: 2 * per_key as u64,
+            flops_per_token: 2 * (all - of_experts + active),
             layers: spec.layers(),
             max_positions: spec.max_positions,
         }
@@ -118,12 +124,13 @@ impl Footprint {
         (tokens as u64).saturating_mul(2 * self.forward_per_token(spec))
     }
 
-    /// Gradients on their way to other replicas: those of the embedding, the head and two blocks,
+    /// Gradients on their way to other replicas: those of the embedding, the head and two layers,
     /// and a buffer for receiving the largest.
     fn in_transit(self, buckets: &[u64]) -> u64 {
         match *buckets {
-            [embedding, block, .., head] if self.mesh.data > 1 => {
-                4 * (embedding + head + 2 * block + embedding.max(block).max(head))
+            [embedding, ref layers @ .., head] if self.mesh.data > 1 => {
+                let layer = layers.iter().copied().max().unwrap_or(0);
+                4 * (embedding + head + 2 * layer + embedding.max(layer).max(head))
             }
             _ => 0,
         }
@@ -174,12 +181,19 @@ impl Footprint {
         4 * (chunks * rows * vocabulary.div_ceil(workers) + gathered) as u64
     }
 
-    pub fn kv_block(self, spec: &ModelSpec) -> u64 {
-        let widths = spec
-            .attentions()
-            .map(|it| it.kv_heads / self.mesh.tensor * (it.head_width + it.value_width));
-        (widths.sum::<usize>() * BLOCK_TOKENS) as u64 * self.precision.bytes()
+    pub fn cache(self, spec: &ModelSpec) -> CacheSizes {
+        CacheSizes::new(spec, self.mesh.tensor, self.precision.bytes())
     }
+}
+
+/// The parameters that `rank` holds of all experts, and of those that one token is routed to.
+fn expert_counts(load: &Load, rank: Rank) -> (u64, u64) {
+    let spec = &load.folder.spec;
+    spec.routers().fold((0, 0), |(all, active), (bucket, routing)| {
+        let params = spec.buckets[bucket].modules.iter().flat_map(|it| it.params(load.lora.as_ref()));
+        let count: usize = params.filter(|it| it.experts.is_some()).map(|it| it.local_len(rank)).sum();
+        (all + count as u64, active + (count / routing.experts * routing.top_k) as u64)
+    })
 }
 
 pub fn kv_blocks(tokens: usize) -> usize {

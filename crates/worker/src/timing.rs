@@ -36,12 +36,8 @@ pub fn decode_pass(
     batch: Batch,
     passes: usize,
 ) -> Result<f64> {
-    let folder = Families::NATIVE.open(folder, &Default::default())?;
-    let params =
-        Params::new(&folder, Output::Tokens, None, ProcessGroups::unconnected(Rank::ALONE));
-    let mut model = Model { params, backbone: Families::NATIVE.backbone(&folder)? };
+    let model = random_model(folder, TensorOptions { device, kind: Kind::BFloat16 })?;
     model.heads().into_iter().try_for_each(|heads| gpu.verify(Kind::BFloat16, heads))?;
-    model.params.randomise(TensorOptions { device, kind: Kind::BFloat16 });
 
     let max_tokens = passes + 2 * UNTIMED_PASSES;
     let mut sampler = Sampler::new(SamplerLimits {
@@ -49,6 +45,7 @@ pub fn decode_pass(
         max_prefill_tokens: batch.rows * batch.context,
         // The scheduler wants a spare block for each sequence that it starts.
         kv_blocks: batch.rows * ((batch.context + max_tokens).div_ceil(BLOCK_TOKENS) + 1),
+        resident_sequences: batch.rows,
     });
     for id in 0..batch.rows as u64 {
         sampler.submit(request(id, batch.context, max_tokens, model.output_width()))?;
@@ -68,7 +65,22 @@ pub fn decode_pass(
     Ok((ends[UNTIMED_PASSES + passes] - ends[UNTIMED_PASSES]).as_secs_f64() / passes as f64)
 }
 
-fn request(id: u64, prompt_tokens: usize, max_tokens: usize, vocabulary: usize) -> Generate {
+/// A model of random weights, from a `config.json` alone.
+pub(crate) fn random_model(folder: &Path, options: TensorOptions) -> Result<Model> {
+    let folder = Families::NATIVE.open(folder, &Default::default())?;
+    let mut params =
+        Params::new(&folder, Output::Tokens, None, ProcessGroups::unconnected(Rank::ALONE));
+    params.randomise(options);
+    Ok(Model { params, backbone: Families::NATIVE.backbone(&folder)? })
+}
+
+/// One response to a random prompt.
+pub(crate) fn request(
+    id: u64,
+    prompt_tokens: usize,
+    max_tokens: usize,
+    vocabulary: usize,
+) -> Generate {
     let random = Stream::new(id, Purpose::Initialisation);
     Generate {
         id,

@@ -37,6 +37,10 @@ fn actor(size: &str) -> Load {
     }
 }
 
+fn limits(kv_blocks: usize, resident_sequences: usize) -> SamplerLimits {
+    SamplerLimits { max_sequences: 8, max_prefill_tokens: 64, kv_blocks, resident_sequences }
+}
+
 #[test]
 fn the_weights_take_four_bytes_for_each_published_parameter() {
     let mesh = Mesh { data: 1, tensor: 1 };
@@ -67,7 +71,7 @@ fn the_manuals_table_is_what_the_plan_calculates() {
             footprint.sizes(&Load { trained: false, ..actor.clone() }).resident(),
             footprint.sizes(&actor).in_transit,
             footprint.training_per_token(spec, true) * 16_384,
-            footprint.kv_block(spec) * kv_blocks(100_000) as u64,
+            footprint.cache(spec).bytes(limits(kv_blocks(100_000), 1)),
         ];
         let sizes =
             sizes.map(|bytes| if bytes == 0 { "none".into() } else { Bytes(bytes).to_string() });

@@ -34,15 +34,14 @@ impl Budget {
         self.longest.div_ceil(BLOCK_TOKENS) + 1
     }
 
-    /// The blocks of a new KV pool, which are as many on all workers of a replica.
-    pub fn pool_blocks(&self, model: &Model) -> usize {
+    /// The limits for a new KV pool, which are the same on all workers of a replica.
+    pub fn fit(&self, model: &Model) -> SamplerLimits {
         Gpu::current(model.options().1).inspect(|gpu| gpu.empty_cache());
-        let fitting = free_memory::beside_logits(model).map_or(u64::MAX, |bytes| {
-            let (footprint, spec) = (Footprint::of(model), model.spec());
-            let pass = footprint.sampler_pass(spec, self.limits);
-            bytes.saturating_sub(pass) / footprint.kv_block(spec)
+        let (footprint, spec) = (Footprint::of(model), model.spec());
+        let bytes = free_memory::beside_logits(model).map_or(u64::MAX, |free| {
+            free.saturating_sub(footprint.sampler_pass(spec, self.limits))
         });
-        self.limits.kv_blocks.min(fitting as usize).max(self.least_blocks())
+        footprint.cache(spec).fit(self.limits, self.least_blocks(), bytes)
     }
 
     /// Workers that split a model cannot repeat a pass. So beside a new pool of `blocks`, while they
@@ -99,7 +98,7 @@ impl Budget {
 
     fn smaller_pool(&mut self, blocks: usize) -> Option<String> {
         (blocks > self.least_blocks()).then(|| {
-            self.limits.kv_blocks = (blocks * 3 / 4).max(self.least_blocks());
+            self.limits = self.limits.with_kv_blocks((blocks * 3 / 4).max(self.least_blocks()));
             format!("a KV pool of {}", count(self.limits.kv_blocks * BLOCK_TOKENS, "token"))
         })
     }
@@ -107,19 +106,20 @@ impl Budget {
     fn smaller_batch(&mut self) -> Option<String> {
         if self.limits.max_sequences > 1 {
             self.limits.max_sequences /= 2;
+            self.limits.resident_sequences = self.limits.resident_sequences.div_ceil(2);
             return Some(format!("at most {}", count(self.limits.max_sequences, "sequence")));
         }
         std::mem::take(&mut self.allows_graphs).then(|| "no CUDA graphs".into())
     }
 
     fn too_long(&self, model: &Model, oom: &OutOfMemory) -> Error {
-        let block = Footprint::of(model).kv_block(model.spec());
+        let least = self.limits.with_kv_blocks(self.least_blocks());
         Error::new(
             "sampler",
             format!(
                 "one sequence of up to {}, whose KV cache takes {}, does not fit: {}",
                 count(self.longest, "token"),
-                Bytes(self.least_blocks() as u64 * block),
+                Bytes(Footprint::of(model).cache(model.spec()).bytes(least)),
                 oom.0
             ),
             "stop whatever else uses this device's memory, or lower data.max_response_length",

@@ -1,7 +1,7 @@
 //! Sampling: the scheduler plans a pass, the model runner launches it, and its tokens are recorded.
 
-mod blocks;
 mod budget;
+mod cache_manager;
 mod draw;
 mod graphs;
 mod inputs;
@@ -13,7 +13,7 @@ mod staging;
 
 use ferl_base::{Error, Result};
 use ferl_kernels::BLOCK_TOKENS;
-use ferl_model::Model;
+use ferl_model::{Model, Reach};
 use ferl_protocol::{Axis, Completion, Drawn, Generate, Progress, SamplerLimits};
 
 use self::budget::Budget;
@@ -23,6 +23,7 @@ pub use self::routes::RouteRecorder;
 use self::runner::ModelRunner;
 use self::scheduler::{PassId, Scheduler};
 use crate::logits::Logits;
+use crate::memory::pool_blocks;
 use crate::oom::{OutOfMemory, catch_oom};
 
 /// The most passes that run before the worker reads the driver's next request.
@@ -186,16 +187,20 @@ impl Sampler {
     /// Makes the KV pool if there is none, as large as every worker of the replica can.
     fn start(&mut self, model: &Model, logits: &mut Logits) -> Result<()> {
         while self.runner.is_none() {
-            let blocks = self.budget.pool_blocks(model);
+            let limits = self.budget.fit(model);
+            let blocks = limits.kv_blocks;
             let made = catch_oom(|| {
-                let runner = ModelRunner::new(model, &self.budget, blocks, &self.padding);
+                let runner =
+                    ModelRunner::new(model, limits, self.budget.allows_graphs, &self.padding);
                 self.budget.try_largest_pass(model, logits, blocks);
                 runner
             });
             let failures =
                 model.process_groups().all_reduce_scalar(Axis::Tensor, f64::from(made.is_err()));
             if failures == 0.0 {
-                self.scheduler.use_blocks(blocks);
+                let groups = Reach::groups(model.spec()).into_iter();
+                self.scheduler
+                    .use_cache(&Vec::from_iter(groups.map(|it| (it, pool_blocks(it, limits)))));
                 self.runner = made.ok();
             } else {
                 let oom = made.err().unwrap_or(OutOfMemory("another worker ran out".into()));
@@ -214,3 +219,6 @@ impl Sampler {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -5,10 +5,10 @@ use std::rc::Rc;
 use ferl_kernels::cuda::Gpu;
 use ferl_kernels::{Sampled, Span};
 use ferl_model::{Cache, Model};
-use ferl_protocol::Alternatives;
+use ferl_protocol::{Alternatives, SamplerLimits};
 use tch::{Kind, Tensor};
 
-use super::budget::Budget;
+use super::cache_manager::BlockCopy;
 use super::draw::{Padding, alternatives, draw};
 use super::graphs::{Captured, Graphs, State, padded_rows};
 use super::inputs::HostInputs;
@@ -18,7 +18,7 @@ use super::scheduler::{Batch, Sequence};
 use super::staging::Staging;
 use crate::logits::Logits;
 use crate::machine;
-use crate::memory::Footprint;
+use crate::memory::{Footprint, pool_blocks};
 
 /// Before a larger KV pool is made, the heap is trimmed, so that the pool takes the place of the
 /// last update's activations. A step that fills such a pool is long, so paging those in again costs
@@ -68,20 +68,25 @@ impl<'a> Part<'a> {
 }
 
 impl ModelRunner {
-    pub fn new(model: &Model, budget: &Budget, block_count: usize, padding: &Padding) -> Self {
-        let (spec, device, limits) = (model.spec(), model.options().1, budget.limits);
-        if block_count as u64 * Footprint::of(model).kv_block(spec) > LARGE_POOL_BYTES {
+    pub fn new(
+        model: &Model,
+        limits: SamplerLimits,
+        allows_graphs: bool,
+        padding: &Padding,
+    ) -> Self {
+        let device = model.options().1;
+        if Footprint::of(model).cache(model.spec()).bytes(limits) > LARGE_POOL_BYTES {
             machine::return_freed_memory();
         }
-        let mut cache = Cache::new(&model.params, |_| block_count);
+        let mut cache = Cache::new(&model.params, |reach| pool_blocks(reach, limits));
         let can_decode = cache.can_decode(device);
         let gpu = Gpu::current(device);
-        let graphs = (gpu.as_ref().filter(|_| can_decode && budget.allows_graphs))
+        let graphs = (gpu.as_ref().filter(|_| can_decode && allows_graphs))
             .and_then(|gpu| Graphs::new(gpu, model, limits.max_sequences));
         let rows = padded_rows(limits.max_sequences) as i64;
         let sampled = ferl_tensor::zeros([rows, 3], (Kind::Float, device));
         Self {
-            block_count,
+            block_count: limits.kv_blocks,
             prefilling: 0,
             graphs,
             state: State { cache, sampled, padding: padding.clone() },
@@ -121,9 +126,8 @@ impl ModelRunner {
         if batch.sequences.is_empty() {
             return None;
         }
-        for &(from, to) in &batch.copies {
-            (0..self.state.cache.group_count())
-                .for_each(|group| self.state.cache.copy_block(group, from, to));
+        for &BlockCopy { group, from, to } in &batch.copies {
+            self.state.cache.copy_block(group, from, to);
         }
         let (mut replayed, mut eager) = self.divide(model, batch);
         let mut staging = (self.gpu.as_ref())

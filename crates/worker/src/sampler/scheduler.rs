@@ -4,6 +4,7 @@
 //! [recorded](Scheduler::record). The next may be scheduled before that, as in vLLM's asynchronous
 //! scheduling: each token in flight has a placeholder, and is assumed not to be a stop token.
 
+mod admission;
 mod retained;
 mod sequence;
 mod waiting;
@@ -11,19 +12,20 @@ mod waiting;
 use std::collections::HashSet;
 
 use ferl_base::{Error, Result};
-use ferl_kernels::{BLOCK_TOKENS, Sampled};
+use ferl_kernels::Sampled;
+use ferl_model::Reach;
 use ferl_protocol::{Alternatives, Completion, Generate, SamplerLimits, Token};
 
 use self::retained::Retained;
 use self::sequence::Placeholder;
 pub use self::sequence::Sequence;
 use self::waiting::Waiting;
-use super::blocks::BlockPool;
+use super::cache_manager::{BlockCopy, CacheManager, Shortage};
 
 /// The work of one pass.
 pub struct Batch<'a> {
-    /// The (from, to) blocks to copy first, for samples about to write into a block that they share.
-    pub copies: Vec<(u32, u32)>,
+    /// The blocks to copy first, for samples about to write into a block that they share.
+    pub copies: Vec<BlockCopy>,
     pub sequences: Vec<&'a Sequence>,
 }
 
@@ -39,7 +41,7 @@ pub struct PassId(u64);
 
 pub struct Scheduler {
     limits: SamplerLimits,
-    pool: BlockPool,
+    cache: CacheManager,
     waiting: Waiting,
     /// The running sequences, oldest first. When blocks run out, the youngest is preempted and
     /// later computed anew.
@@ -56,7 +58,7 @@ impl Scheduler {
     pub fn new(limits: SamplerLimits) -> Self {
         Self {
             limits,
-            pool: BlockPool::new(limits.kv_blocks),
+            cache: CacheManager::default(),
             waiting: Waiting::default(),
             running: Vec::new(),
             retained: Retained::default(),
@@ -65,9 +67,9 @@ impl Scheduler {
         }
     }
 
-    /// Starts on a new KV cache of `count` blocks. No block may be in use.
-    pub fn use_blocks(&mut self, count: usize) {
-        self.pool = BlockPool::new(count);
+    /// Starts on a new cache, given the blocks of each of its groups. No block may be in use.
+    pub fn use_cache(&mut self, groups: &[(Reach, usize)]) {
+        self.cache = CacheManager::new(groups);
     }
 
     pub fn is_idle(&self) -> bool {
@@ -89,7 +91,7 @@ impl Scheduler {
     /// Preempts every sequence, because the KV cache's content is lost. They go on under `limits`.
     pub fn restart(&mut self, limits: SamplerLimits) {
         self.limits = limits;
-        self.retained.forget(&mut self.pool, ..);
+        self.retained.forget(&mut self.cache, ..);
         while !self.running.is_empty() {
             self.preempt_youngest();
         }
@@ -102,7 +104,7 @@ impl Scheduler {
     pub fn abort(&mut self, requests: &[u64]) {
         for &request in requests {
             self.waiting.retain_of(request, |_| false);
-            self.retained.forget(&mut self.pool, (request, 0)..=(request, usize::MAX));
+            self.retained.forget(&mut self.cache, (request, 0)..=(request, usize::MAX));
         }
         let requests: HashSet<_> = requests.iter().collect();
         self.retain_running(|sequence| !requests.contains(&sequence.request));
@@ -126,29 +128,26 @@ impl Scheduler {
 
     fn retain_running(&mut self, keeps: impl Fn(&mut Sequence) -> bool) {
         for sequence in self.running.extract_if(.., |sequence| !keeps(sequence)) {
-            self.pool.release(&sequence.blocks);
+            self.cache.release(sequence.tables);
         }
     }
 
     /// Frees the blocks of a sample that has ended, or retains them for its episode's next turn.
     fn retire(&mut self, sequence: &mut Sequence) {
-        let blocks = std::mem::take(&mut sequence.blocks);
-        match sequence.sample_id().filter(|_| sequence.keep) {
-            Some(name) => self.retained.add(
-                &mut self.pool,
-                name,
-                &sequence.tokens[..sequence.planned.end],
-                blocks,
-            ),
-            None => self.pool.release(&blocks),
-        }
+        let tables = std::mem::take(&mut sequence.tables);
+        let Some(name) = sequence.sample_id().filter(|_| sequence.keep) else {
+            return self.cache.release(tables);
+        };
+        // A pass in flight may have been fed the stop token, which a state cannot give back.
+        let length = tables.rewound(sequence.planned.end).map_or(tables.length, |it| it.length);
+        self.retained.add(&mut self.cache, name, &sequence.tokens[..length], tables);
     }
 
     pub fn take_reported(&mut self) -> Vec<Token> {
         std::mem::take(&mut self.reported)
     }
 
-    /// Sets `planned` and `blocks` of every running sequence. At most one pass is in flight, and the
+    /// Sets `planned` and `tables` of every running sequence. At most one pass is in flight, and the
     /// batch is empty only if one is, or if nothing is left to do.
     pub fn schedule(&mut self) -> Batch<'_> {
         let mut copies = Vec::new();
@@ -156,9 +155,11 @@ impl Scheduler {
         let mut index = 0;
         let mut has_preempted = false;
         while index < self.running.len() || (!has_preempted && prefill_left > 0 && self.admit()) {
-            if self.plan_sequence(index, &mut prefill_left, &mut copies) {
+            let Err(shortage) = self.plan_sequence(index, &mut prefill_left, &mut copies) else {
                 index += 1;
-            } else if !self.retained.evict(&mut self.pool, None) {
+                continue;
+            };
+            if !self.evict(shortage) {
                 self.preempt_youngest();
                 has_preempted = true;
             }
@@ -172,7 +173,8 @@ impl Scheduler {
         while self.admit() {
             let sequence = self.running.last_mut().expect("the sequence that was admitted");
             let end = sequence.tokens.len() - 1;
-            sequence.blocks.resize_with(end.div_ceil(BLOCK_TOKENS), || self.pool.allocate());
+            self.cache.extend(&mut sequence.tables, end, &mut Vec::new()).expect("a pool for all");
+            sequence.snapshots.clear();
             sequence.planned = end..end;
         }
     }
@@ -182,113 +184,36 @@ impl Scheduler {
         self.last_id
     }
 
-    /// Starts a waiting sequence if there is room for it and its samples' first tokens.
-    ///
-    /// The first in line goes first, which leaves the fewest turns for the end. But once the pool is
-    /// full, later turns overtake it, so that no more episodes are begun than keep the sampler busy.
-    fn admit(&mut self) -> bool {
-        let Some(first) = self.waiting.first() else {
-            return false;
-        };
-        if !self.has_slots_for(&self.waiting[first]) {
-            return false;
-        }
-        let overtaking = self.waiting.first_later_turn();
-        let index =
-            overtaking.filter(|_| !self.has_blocks_for(&self.waiting[first])).unwrap_or(first);
-        if !self.has_slots_for(&self.waiting[index]) {
-            return false;
-        }
-        while !self.has_blocks_for(&self.waiting[index]) {
-            if !self.retained.evict(&mut self.pool, self.waiting[index].continues) {
-                if !self.running.is_empty() {
-                    return false;
-                }
-                break;
-            }
-        }
-        let next = self.waiting.remove(index);
-        let (computed, blocks) = self.cached(&next);
-        self.pool.share(&blocks);
-        if let Some(name) = next.continues {
-            self.retained.forget(&mut self.pool, name..=name);
-        }
-        let id = self.new_id();
-        self.running.push(Sequence { id, blocks, planned: computed..computed, ..next });
-        true
-    }
-
-    /// How many of a waiting sequence's tokens the cache holds, and in which blocks.
-    fn cached(&self, sequence: &Sequence) -> (usize, Vec<u32>) {
-        // The last token is always computed, since its logits are needed.
-        let tokens = &sequence.tokens[..sequence.tokens.len() - 1];
-        // The usual later turn, which needs no search through its whole history.
-        if let Some((length, blocks)) =
-            sequence.continues.and_then(|name| self.retained.whole_prefix(name, tokens))
-        {
-            return (length, blocks.to_vec());
-        }
-        let cached = self.pool.cached_prefix(tokens);
-        match sequence.continues.and_then(|name| self.retained.common_prefix(name, tokens)) {
-            Some((length, blocks)) if length >= cached.len() * BLOCK_TOKENS => {
-                (length, blocks.to_vec())
-            }
-            _ => (cached.len() * BLOCK_TOKENS, cached),
-        }
-    }
-
-    fn samples_with(&self, next: &Sequence) -> usize {
-        self.running.iter().chain([next]).map(|sequence| sequence.samples.len()).sum()
-    }
-
-    fn has_slots_for(&self, next: &Sequence) -> bool {
-        self.samples_with(next) <= self.limits.max_sequences
-    }
-
-    fn has_blocks_for(&self, next: &Sequence) -> bool {
-        let missing = next.tokens.len().div_ceil(BLOCK_TOKENS) - self.cached(next).1.len();
-        missing + self.samples_with(next) <= self.pool.free_count()
-    }
-
     /// Chooses the tokens that the next pass computes of a running sequence, and allocates their
-    /// blocks. False if too few blocks are free.
+    /// blocks.
     fn plan_sequence(
         &mut self,
         index: usize,
         prefill_left: &mut usize,
-        copies: &mut Vec<(u32, u32)>,
-    ) -> bool {
+        copies: &mut Vec<BlockCopy>,
+    ) -> Result<(), Shortage> {
         let sequence = &mut self.running[index];
         let start = sequence.planned.end;
         if sequence.awaits_last_token() {
             sequence.planned = start..start;
-            return true;
+            return Ok(());
         }
-        let end = sequence.length().min(start + (*prefill_left).max(1));
-        let begun = sequence.blocks.get(start / BLOCK_TOKENS).copied();
-        let shared = begun.filter(|&block| self.pool.is_shared(block));
-        let missing = end.div_ceil(BLOCK_TOKENS) - sequence.blocks.len();
-        if missing + usize::from(shared.is_some()) > self.pool.free_count() {
-            return false;
-        }
-        if let Some(shared) = shared {
-            let own = self.pool.allocate();
-            self.pool.release(&[shared]);
-            sequence.blocks[start / BLOCK_TOKENS] = own;
-            copies.push((shared, own));
-        } else if let Some(own) = begun {
-            // The block is in the prefix cache if this turn diverges from a retained response in
-            // mid-block.
-            self.pool.uncache(own);
-        }
-        sequence.blocks.extend((0..missing).map(|_| self.pool.allocate()));
+        let pause = sequence.snapshots.first().copied().unwrap_or(sequence.length());
+        let end = pause.min(start + (*prefill_left).max(1));
+        self.cache.extend(&mut sequence.tables, end, copies)?;
         sequence.planned = start..end;
         sequence.computed += end - start;
         if end - start > 1 {
             *prefill_left -= end - start;
-            self.pool.cache_full_blocks(&sequence.tokens[..end], &sequence.blocks);
+            self.cache.cache_prefix(&sequence.tokens[..end], &sequence.tables);
         }
-        true
+        Ok(())
+    }
+
+    /// Evicts a snapshot or a retained response. False if none is left that could help.
+    fn evict(&mut self, Shortage(reach): Shortage) -> bool {
+        (reach != Reach::Full && self.cache.evict_snapshot())
+            || self.retained.evict(&mut self.cache, None)
     }
 
     /// Frees the youngest sequence's blocks, and queues it first. Any token that it has in flight
@@ -296,7 +221,7 @@ impl Scheduler {
     fn preempt_youngest(&mut self) {
         drop(ferl_base::trace::kernel("preemption", 0.0));
         let mut youngest = self.running.pop().expect("a running sequence");
-        self.pool.release(&std::mem::take(&mut youngest.blocks));
+        self.cache.release(std::mem::take(&mut youngest.tables));
         youngest.placeholders.clear();
         self.waiting.push_front(youngest);
     }
@@ -305,7 +230,12 @@ impl Scheduler {
     /// sequence of its own, with a placeholder. Draws are numbered in the batch's order.
     pub fn launch(&mut self) -> PassId {
         let (pass, mut draws) = (PassId(self.new_id()), 0..);
-        for sequence in std::mem::take(&mut self.running) {
+        for mut sequence in std::mem::take(&mut self.running) {
+            self.cache.slide_windows(&mut sequence.tables);
+            if sequence.snapshots.first() == Some(&sequence.tables.length) {
+                let length = sequence.snapshots.remove(0);
+                self.cache.snapshot(&sequence.tokens[..length], &sequence.tables);
+            }
             if sequence.draw_count() == 0 {
                 self.running.push(sequence);
                 continue;
@@ -326,7 +256,7 @@ impl Scheduler {
         }
         let mut forks = vec![sequence];
         for sample in others {
-            self.pool.share(&forks[0].blocks);
+            self.cache.share(&forks[0].tables);
             let id = self.new_id();
             forks.push(Sequence { id, samples: vec![sample], computed: 0, ..forks[0].clone() });
         }
@@ -374,5 +304,7 @@ fn not_finite() -> Error {
     )
 }
 
+#[cfg(test)]
+mod stand_in;
 #[cfg(test)]
 mod tests;

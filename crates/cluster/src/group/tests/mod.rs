@@ -130,7 +130,12 @@ fn spec(mesh: Mesh, precision: Precision) -> WorkerSpec {
         device: Device::Cpu,
         precision,
         threads: 1,
-        sampler: SamplerLimits { max_sequences: 5, max_prefill_tokens: 16, kv_blocks: 40 },
+        sampler: SamplerLimits {
+            max_sequences: 5,
+            max_prefill_tokens: 16,
+            kv_blocks: 40,
+            resident_sequences: 8,
+        },
     }
 }
 

@@ -21,9 +21,9 @@ pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
 
     let per_token = limits.passes.iter().map(|passes| passes.per_token).max().unwrap_or(0);
     let longest = sizing.workload.longest as u64 * per_token;
-    refusal::check_device(sizing, fixed + longest + sizing.pool_bytes(sizing.least_blocks()))?;
+    refusal::check_device(sizing, fixed + longest + sizing.pool_bytes(sizing.sampler(0)))?;
 
-    let estimate = fixed + limits.activations() + sizing.pool_bytes(limits.sampler.kv_blocks);
+    let estimate = fixed + limits.activations() + sizing.pool_bytes(limits.sampler);
     summary.add("memory", format!("{}: {}", sizing.estimate(estimate), sizing.parts(&limits, 0)));
     warn_if_busy(sizing.hardware, estimate, summary);
     Ok(limits)

@@ -61,7 +61,7 @@ impl Sizing<'_> {
             "weights and optimiser {}{parked}, activations {}, KV cache {}{in_transit}",
             Bytes(self.weights_and_optimiser()),
             Bytes(limits.activations()),
-            Bytes(self.pool_bytes(limits.sampler.kv_blocks)),
+            Bytes(self.pool_bytes(limits.sampler)),
         )
     }
 

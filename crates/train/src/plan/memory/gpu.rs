@@ -1,7 +1,9 @@
 //! The plan for GPU workers, and what the summary says of it.
 
 use ferl_base::{Bytes, Result, count};
-use ferl_protocol::{Offload, Parking, Role};
+use ferl_protocol::{Offload, Parking, Role, SamplerLimits};
+
+use ferl_worker::memory::BLOCK_TOKENS;
 
 use super::limits::Limits;
 use super::phases::Phases;
@@ -19,7 +21,7 @@ pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
     sizing.describe_adapted(&limits, summary);
     describe_hints(sizing, &limits, summary);
     describe_peaks(&phases, &limits, summary);
-    describe_pool(sizing, limits.sampler.kv_blocks, summary);
+    describe_pool(sizing, limits.sampler, summary);
     describe_parked(&phases, summary);
     Ok(limits)
 }
@@ -72,21 +74,29 @@ fn describe_peaks(phases: &Phases, limits: &Limits, summary: &mut Summary) {
     summary.add("memory", format!("not all at once: {}", sizing.parts(limits, phases.parked())));
 }
 
-fn describe_pool(sizing: &Sizing, blocks: usize, summary: &mut Summary) {
+fn describe_pool(sizing: &Sizing, sampler: SamplerLimits, summary: &mut Summary) {
+    let blocks = sampler.kv_blocks;
     if blocks == 0 {
         return;
     }
     let (sizes, replicas) = (&sizing.actor().sizes, sizing.hardware.mesh.data);
-    let tokens = sizing.pool_bytes(blocks) / sizes.kv_per_token * replicas as u64;
+    let tokens = blocks * BLOCK_TOKENS * replicas;
+    let residents = match sizes.cache.is_bounded() {
+        true => format!(
+            " and the windows or states of {}",
+            count(sampler.resident_sequences * replicas, "sequence")
+        ),
+        false => String::new(),
+    };
     let replicas = count(replicas, "replica");
     let bound = if blocks >= sizing.wanted_blocks() {
         ", which is all that a batch can fill"
-    } else if sizing.asked_pool_bytes().is_some_and(|cap| cap < sizing.pool_bytes(blocks + 1)) {
+    } else if blocks == sizing.sampler(u64::MAX).kv_blocks {
         ", which is all that rollout.gpu_memory_utilization allows; leave it unset on a GPU that is not shared"
     } else {
         ""
     };
-    summary.add("memory", format!("{tokens} tokens of KV cache over {replicas}{bound}"));
+    summary.add("memory", format!("{tokens} tokens of KV cache{residents} over {replicas}{bound}"));
 }
 
 fn describe_parked(phases: &Phases, summary: &mut Summary) {

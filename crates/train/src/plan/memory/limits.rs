@@ -6,6 +6,9 @@ use ferl_worker::memory::kv_blocks;
 use super::sizing::{Share, Sizing};
 use crate::plan::SamplingLoad;
 
+/// The snapshots that are planned for starts that prompts share, such as a system prompt.
+const SHARED_PREFIXES: usize = 4;
+
 /// What a plan tells the workers. The lists have an entry for each model.
 pub(super) struct Limits {
     pub passes: Vec<Passes>,
@@ -118,21 +121,36 @@ impl Sizing<'_> {
         Some((share * self.hardware.memory as f64) as u64)
     }
 
-    /// With a KV pool of at most `budget` bytes, or else that of the longest sequence.
+    /// The sequences whose windows and states the largest batch can keep in the cache.
+    fn wanted_residents(&self) -> usize {
+        let Some(sampling) = &self.workload.sampling else { return 0 };
+        let of_batch = |&(prompts, samples): &(usize, usize)| {
+            let prompts = prompts.div_ceil(self.hardware.mesh.data);
+            match sampling.keeps_turns {
+                // A group has a snapshot of its prompt, and an episode those of two turns.
+                true => prompts * (1 + 3 * samples),
+                false => (prompts * samples).min(self.sampled_at_once()),
+            }
+        };
+        SHARED_PREFIXES + sampling.batches.iter().map(of_batch).max().unwrap_or(0)
+    }
+
+    /// With a cache of at most `budget` bytes, or else that of the longest sequence.
     pub(super) fn sampler(&self, budget: u64) -> SamplerLimits {
-        let cap = self.asked_pool_bytes();
-        let fitting = budget.min(cap.unwrap_or(u64::MAX)) / self.actor().sizes.kv_block;
         let usual_prefill = if self.hardware.is_gpu { 8192 } else { 2048 };
         let sampling = self.workload.sampling.as_ref();
         let prefill = sampling.map_or(1, |it| it.max_prefill_tokens.unwrap_or(usual_prefill));
-        SamplerLimits {
+        let wanted = SamplerLimits {
             max_sequences: self.sampled_at_once().max(1),
             max_prefill_tokens: prefill.max(1),
-            kv_blocks: self.wanted_blocks().min(fitting as usize).max(self.least_blocks()),
-        }
+            kv_blocks: self.wanted_blocks(),
+            resident_sequences: self.wanted_residents(),
+        };
+        let budget = budget.min(self.asked_pool_bytes().unwrap_or(u64::MAX));
+        self.actor().sizes.cache.fit(wanted, self.least_blocks(), budget)
     }
 
-    pub(super) fn pool_bytes(&self, blocks: usize) -> u64 {
-        blocks as u64 * self.actor().sizes.kv_block
+    pub(super) fn pool_bytes(&self, limits: SamplerLimits) -> u64 {
+        self.actor().sizes.cache.bytes(limits)
     }
 }

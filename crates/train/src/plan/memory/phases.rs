@@ -67,7 +67,7 @@ impl Phases<'_> {
     fn peaks(&self, passes: &[Passes], sampler: SamplerLimits) -> PhaseBytes {
         let mut peaks = PhaseBytes::default();
         if self.sizing.workload.sampling.is_some() {
-            let pool = self.sizing.pool_bytes(sampler.kv_blocks);
+            let pool = self.sizing.pool_bytes(sampler);
             peaks.sampling = self.fixed(Phase::Sampling).saturating_add(pool);
         }
         for (index, (model, passes)) in self.sizing.models.iter().zip(passes).enumerate() {

@@ -44,8 +44,8 @@ fn sampling(sizing: &Sizing, kv_blocks: usize) -> f64 {
     let rows = responses.min(sizing.sampled_at_once() as f64) * pool_share;
 
     let (prompt, response) = (sampling.longest_prompt as f64, sampling.response_tokens as f64);
-    let keys_and_values = (prompt + response / 2.0) * sizes.kv_per_token as f64;
-    let on_gpu = (sizes.read_per_pass as f64 + rows * keys_and_values) / MEMORY_BYTES_PER_S
+    let cached = sizes.cache.traffic(prompt + response / 2.0);
+    let on_gpu = (sizes.read_per_pass(rows) + rows * cached) / MEMORY_BYTES_PER_S
         + rows * forward(sizes, 0.0);
     let on_host = if mesh.tensor > 1 { sizes.layers as f64 * LAYER_LAUNCH_S } else { 0.0 };
     let prefill = prompts * prompt * forward(sizes, prompt / 2.0);
@@ -63,10 +63,11 @@ fn updating(sizing: &Sizing, model: &Share, passes: Passes) -> f64 {
         return 0.0;
     }
     let (sizes, limits) = (&model.sizes, passes.limits);
-    let count = replica_tokens(sizing) / passes.tokens(passes.per_token).max(1) as f64;
+    let tokens = passes.tokens(passes.per_token).max(1) as f64;
+    let count = replica_tokens(sizing) / tokens;
     // A backward pass is two forward passes' work.
     let forwards = if limits.recompute == Some(true) { 4.0 } else { 3.0 };
-    let memory = forwards * (sizes.read_per_pass + sizes.whole_gradient) as f64;
+    let memory = forwards * (sizes.read_per_pass(tokens) + sizes.whole_gradient as f64);
     let on_gpu = forwards * scoring(sizing, model) + count * memory / MEMORY_BYTES_PER_S;
     on_gpu.max(count * reduce_scatter(sizing, sizes.whole_gradient))
 }
@@ -93,7 +94,7 @@ fn copying(sizing: &Sizing, Share { planned, sizes }: &Share, offload: Offload) 
 
 /// The seconds for one token that attends to `context` others, with a split's all-reduces.
 fn forward(sizes: &ModelSizes, context: f64) -> f64 {
-    (sizes.flops_per_token as f64 + context * sizes.flops_per_key as f64) / FLOPS_PER_S
+    (sizes.flops_per_token as f64 + sizes.cache.flops(context)) / FLOPS_PER_S
         + sizes.all_reduced_per_token as f64 / NVLINK_BYTES_PER_S
 }
 

@@ -10,6 +10,7 @@ use ferl_protocol::{Alternatives, Completion, Finish, Generate, Report, Sampling
 
 use super::PassId;
 use super::retained::SampleId;
+use crate::sampler::cache_manager::{Demand, Tables};
 
 /// A token that a pass in flight draws, and that the host has not read.
 #[derive(Clone, Copy)]
@@ -39,7 +40,9 @@ pub struct Sequence {
     pub(super) placeholders: VecDeque<Placeholder>,
     pub(super) log_probs: Vec<f32>,
     pub(super) entropies: Vec<f32>,
-    pub(super) blocks: Vec<u32>,
+    pub(super) tables: Tables,
+    /// The lengths at which its prefill pauses for a snapshot, in order.
+    pub(super) snapshots: Vec<usize>,
     /// The positions that the last scheduled pass computes. All before them are in the cache.
     pub planned: Range<usize>,
 }
@@ -59,13 +62,14 @@ impl Sequence {
             placeholders: VecDeque::new(),
             log_probs: Vec::new(),
             entropies: Vec::new(),
-            blocks: Vec::new(),
+            tables: Tables::default(),
+            snapshots: Vec::new(),
             planned: 0..0,
         }
     }
 
-    pub fn span(&self, _group: usize) -> Span<'_> {
-        Span { positions: self.planned.clone(), blocks: &self.blocks }
+    pub fn span(&self, group: usize) -> Span<'_> {
+        Span { positions: self.planned.clone(), blocks: self.tables.blocks(group) }
     }
 
     /// The tokens at the planned positions, or none if that is [a token in flight](Self::fed_draw).
@@ -118,6 +122,20 @@ impl Sequence {
         self.tokens.len() + self.placeholders.len()
     }
 
+    pub(super) fn prompt_len(&self) -> usize {
+        self.tokens.len() - self.log_probs.len()
+    }
+
+    /// The tokens that the cache could hold already. The last is always computed, for its logits.
+    pub(super) fn reusable_tokens(&self) -> &[u32] {
+        &self.tokens[..self.tokens.len() - 1]
+    }
+
+    /// What it asks of the cache, if it has these `tables`.
+    pub(super) fn demand<'a>(&self, tables: &'a Tables) -> Demand<'a> {
+        Demand { tables, length: self.tokens.len(), samples: self.samples.len() }
+    }
+
     /// The id of its sample, or `None` while it stands for several.
     pub(super) fn sample_id(&self) -> Option<SampleId> {
         match self.samples[..] {
@@ -168,7 +186,7 @@ impl Sequence {
         Completion {
             request: self.request,
             sample: self.samples[0].0,
-            tokens: self.tokens.split_off(self.tokens.len() - self.log_probs.len()),
+            tokens: self.tokens.split_off(self.prompt_len()),
             log_probs: self.log_probs,
             entropies: self.entropies,
             finish,

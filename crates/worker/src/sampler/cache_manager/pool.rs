@@ -1,4 +1,4 @@
-//! Allocates the KV cache's blocks, with reference counts and a prefix cache.
+//! Allocates one cache group's blocks, with reference counts and a prefix cache.
 
 use std::collections::HashMap;
 
@@ -32,6 +32,10 @@ impl BlockPool {
 
     pub fn is_shared(&self, block: u32) -> bool {
         self.ref_counts[block as usize] > 1
+    }
+
+    pub fn is_cached(&self, block: u32) -> bool {
+        self.content.contains_key(&block)
     }
 
     /// Takes a free block. The caller has checked `free_count`.
@@ -68,7 +72,7 @@ impl BlockPool {
     pub fn cache_full_blocks(&mut self, tokens: &[u32], blocks: &[u32]) {
         // The blocks that are already cached come first, so an episode's history is not hashed at
         // each turn.
-        let cached = blocks.partition_point(|block| self.content.contains_key(block));
+        let cached = blocks.partition_point(|&block| self.is_cached(block));
         let mut parent = blocks[..cached].last().copied();
         for (tokens, &block) in tokens.as_chunks().0.iter().zip(blocks).skip(cached) {
             if *self.by_content.entry((parent, *tokens)).or_insert(block) != block {
