@@ -39,13 +39,7 @@ def thinker(tmp_path_factory):
 
 @pytest.fixture
 def doubter(tmp_path):
-    entry = {"name": "doubter", "class_name": "support.turn_plugins.Doubter", "config": {}}
-    (tmp_path / "support").symlink_to(PLUGINS.parent)
-    (tmp_path / "interactions.yaml").write_text(json.dumps({"interaction": [entry]}))
-    return [
-        "rollout.multi_turn.interaction_config_path=interactions.yaml",
-        "rollout.agent.default_agent_loop=tool_agent",
-    ]
+    return callers.doubter(tmp_path)
 
 
 def words(tokenizer, turn: list[int]) -> str:

@@ -51,6 +51,17 @@ def add_phrases(folder: Path, family: str, phrases: list[str]) -> Path:
     return folder
 
 
+def doubter(folder: Path) -> list[str]:
+    """The settings of a user who keeps asking, for a command that runs in `folder`."""
+    entry = {"name": "doubter", "class_name": "support.turn_plugins.Doubter", "config": {}}
+    (folder / "support").symlink_to(PLUGINS.parent)
+    (folder / "interactions.yaml").write_text(json.dumps({"interaction": [entry]}))
+    return [
+        "rollout.multi_turn.interaction_config_path=interactions.yaml",
+        "rollout.agent.default_agent_loop=tool_agent",
+    ]
+
+
 def assert_grpo_step(run, model: Path, temperature=1.0) -> None:
     """The first step, redone from its rollout file to the tolerances of a single turn."""
     samples, actor = run.samples(), oracle.Learner(oracle.load(model))

@@ -18,6 +18,7 @@ use ferl_worker::{LocalWorker, weights_folder};
 use serde_json::{Map, Value, json};
 
 use super::locate::{Located, TrainedOn, folder_of};
+use super::routers::check_routers;
 use crate::checkpoint::CheckpointExt;
 use crate::origins::Origin;
 use crate::{Download, Host, Reporter, Summary};
@@ -111,10 +112,11 @@ impl Models {
             located.tokenizer_folder = folder_of(name, &format!("{key}.tokenizer_path"), host)?;
         }
         let lora = choose_lora(key, settings, &located)?;
-        check_frozen_routers(key, settings, lora.as_ref(), &located.folder.spec)?;
+        let mut notes = notes(&located, overrides, trained);
+        notes.extend(check_routers(key, settings, lora.as_ref(), &located.folder.spec)?);
         let planned = Planned {
             is_on_hub: located.is_on_hub(),
-            notes: notes(&located, overrides, trained),
+            notes,
             trained_on: located.trained_on,
             tokenizer_folder: located.tokenizer_folder,
             hints: PassHints {
@@ -481,24 +483,6 @@ fn choose_lora(key: &str, settings: &ModelSettings, located: &Located) -> Result
         origin: TargetsOrigin::Settings(key.into()),
     };
     targets.resolve(settings.lora_rank, settings.lora_alpha, spec).map(Some)
-}
-
-/// An adapter on a router would train it.
-fn check_frozen_routers(
-    key: &str,
-    settings: &ModelSettings,
-    lora: Option<&Lora>,
-    spec: &ModelSpec,
-) -> Result<()> {
-    let mut routers = spec.tensors().filter(|weight| weight.is_router());
-    match routers.find(|router| lora.is_some_and(|lora| lora.targets.contains_key(router.name))) {
-        Some(router) if settings.freeze_moe_router => Err(Error::new(
-            format!("{key}.freeze_moe_router"),
-            format!("the adapter would train the router `{}`", router.name),
-            "remove this key, or use an adapter that leaves the routers out",
-        )),
-        _ => Ok(()),
-    }
 }
 
 /// The adapted weights, by the names that the adapter's config will have.
