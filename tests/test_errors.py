@@ -85,7 +85,7 @@ def test_a_model_too_large_for_memory(refused):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_model_that_would_be_misread(refused, config, named):
-    assert named in refused(**config).lower()
+    assert named in refused("model.backbone=native", **config).lower()
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has CUDA")

@@ -48,8 +48,57 @@ CONFIGS: dict[str, dict] = {
         "logits_scaling": 1.5,
     },
 }
+
+# These run through transformers. Every window is shorter than the prompts.
+GEMMA3 = {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 20,
+    "sliding_window": 9,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1000.0},
+    },
+}
+CONFIGS |= {
+    "gemma2": {"head_dim": 32, "sliding_window": 9, "attn_logit_softcapping": 0.5},
+    "gemma3_text": GEMMA3 | {"final_logit_softcapping": 3.0},
+    "gemma3": {
+        "text_config": tiny.SHAPE | GEMMA3 | {"vocab_size": VOCABULARY},
+        "vision_config": {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 1,
+            "image_size": 28,
+        },
+        "mm_tokens_per_image": 4,
+    },
+    "gpt_oss": {
+        "head_dim": 16,
+        "sliding_window": 9,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+    },
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 24,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 16,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 24,
+        "n_routed_experts": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+    },
+    "gpt2": {},
+}
 # The models that only the slow tests train.
-SLOW: set[str] = {"qwen3_windows"}
+SLOW: set[str] = {"qwen3_windows", "gemma2", "gemma3_text", "gpt2"}
 
 
 def write_model(folder: Path, name: str, kind=AutoModelForCausalLM, **fields) -> Path:
@@ -58,6 +107,9 @@ def write_model(folder: Path, name: str, kind=AutoModelForCausalLM, **fields) ->
     config = {"model_type": name, **tiny.SHAPE, "vocab_size": VOCABULARY, **CONFIGS[name], **fields}
     model = kind.from_config(AutoConfig.for_model(**deepcopy(config)))
     tiny.randomise(model)
+    for buffer_name, buffer in model.named_buffers():
+        if buffer_name.endswith("correction_bias"):
+            buffer.normal_(std=0.1)
     model.save_pretrained(folder)
     endings = {"eos_token_id": list(tiny.EOS_IDS)}
     (folder / "generation_config.json").write_text(json.dumps(endings))

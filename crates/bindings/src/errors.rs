@@ -1,7 +1,10 @@
 //! Crosses between Rust and Python, and carries errors along as `ferl.FerlError`.
 
-use ferl_base::{Error, Problem, Problems, Result};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use ferl_base::{Error, Problem, Problems, Result, panic_text};
 use ferl_config::scrub;
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 /// Runs Rust for Python, without the GIL.
@@ -12,6 +15,12 @@ pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send
 /// Runs Python for Rust, on any thread.
 pub fn attached<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
     Python::attach(|py| work(py).map_err(|error| to_rust(py, &error)))
+}
+
+/// Turns a panic, such as libtorch's when memory runs out, into an exception with the same text.
+pub fn raising<T>(work: impl FnOnce() -> T) -> PyResult<T> {
+    catch_unwind(AssertUnwindSafe(work))
+        .map_err(|panic| PyRuntimeError::new_err(panic_text(&*panic)))
 }
 
 /// The error for JSON from the Python side that cannot be parsed.

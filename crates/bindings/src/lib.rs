@@ -1,7 +1,8 @@
 //! The Python extension module, `ferl._native`.
 //!
 //! Rust runs without the GIL, and calls back into the objects of `ferl._session` for whatever needs
-//! Python. Settings and rows cross as JSON text, and tensors as bytes.
+//! Python. Settings and rows cross as JSON text, and tensors as bytes, or as handles
+//! for the transformers backbone.
 
 mod errors;
 mod gpu;
@@ -9,6 +10,7 @@ mod gpu_check;
 mod host;
 mod plugins;
 mod session;
+mod transformers;
 mod worker;
 
 use pyo3::prelude::*;
@@ -24,10 +26,13 @@ mod _native {
     use crate::gpu_check::{check_kernels, print_stack_on, time_attention, time_decode};
     #[pymodule_export]
     use crate::session::Session;
+    #[pymodule_export]
+    use crate::transformers::{PyDispatch, PyOperators};
 
     #[pymodule_init]
     fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
         ferl_kernels::cuda::provide_torch(crate::gpu::open);
+        ferl_model::provide_transformers(&crate::transformers::PyTransformers);
         Ok(())
     }
 

@@ -92,7 +92,7 @@ impl Session {
                 let cause = format!("`{dtype}` is not supported");
                 Error::new("dtype", cause, "give `float32` or `bfloat16`")
             })?;
-            ferl_train::export(source, &output, dtype, base_model, &self.host)
+            ferl_train::export(source, &output, dtype, base_model, Default::default(), &self.host)
         })
     }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
-use ferl_config::{Dtype, Sources, config_file, recipe_names};
+use ferl_config::{BackboneChoice, Dtype, Sources, config_file, recipe_names};
 
 /// Trains language models with reinforcement learning, from verl's settings, data and plug-ins.
 #[derive(Debug, Parser)]
@@ -142,6 +142,10 @@ pub struct Export {
     /// The model to merge an adapter into, in place of the one that it names
     #[arg(long, value_name = "MODEL")]
     pub base_model: Option<String>,
+
+    /// Whose code describes the model, as for model.backbone
+    #[arg(long, default_value = "auto", value_parser = backbone())]
+    pub backbone: BackboneChoice,
 }
 
 #[derive(Debug, Args)]
@@ -176,6 +180,10 @@ pub struct Serve {
     /// The type to compute in [default: float32 on a CPU, bfloat16 on a GPU]
     #[arg(long)]
     pub dtype: Option<DtypeName>,
+
+    /// Whose code computes the model, as for model.backbone
+    #[arg(long, default_value = "auto", value_parser = backbone())]
+    pub backbone: BackboneChoice,
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
@@ -259,6 +267,11 @@ impl From<DtypeName> for Dtype {
             DtypeName::Bfloat16 => Self::Bfloat16,
         }
     }
+}
+
+fn backbone() -> impl TypedValueParser<Value = BackboneChoice> {
+    PossibleValuesParser::new(BackboneChoice::ALL.iter().map(|choice| choice.name()))
+        .map(|name| BackboneChoice::from_name(&name).expect("one of the names"))
 }
 
 /// Hydra's short flags have two letters, which clap would read as two flags.

@@ -118,7 +118,14 @@ impl Context<'_> {
         });
         let Export { source, output, .. } = export;
         let base_model = export.base_model.as_deref();
-        ferl_train::export(source, output, export.dtype.into(), base_model, self.host)?;
+        ferl_train::export(
+            source,
+            output,
+            export.dtype.into(),
+            base_model,
+            export.backbone,
+            self.host,
+        )?;
         self.terminal.note(&format!("Wrote {}", output.display()));
         Ok(Status::Success)
     }

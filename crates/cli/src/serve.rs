@@ -23,8 +23,14 @@ pub fn serve(options: Serve, host: &dyn Host, terminal: &Terminal) -> Result<()>
     }
     let context = options.max_model_len.map(|tokens| tokens as usize);
     let dtype = options.dtype.map(Into::into);
-    let (mut worker, mut model) =
-        ferl_train::load_to_serve(&options.model, context, dtype, host, terminal)?;
+    let (mut worker, mut model) = ferl_train::load_to_serve(
+        &options.model,
+        context,
+        dtype,
+        options.backbone,
+        host,
+        terminal,
+    )?;
     model.name = options.served_model_name.unwrap_or(options.model);
     // Asking also tells the host that from here on a signal is ours to act on.
     if host.is_interrupted() {

@@ -11,8 +11,7 @@ use crate::mixer::{Mixer, Packed};
 ///
 /// Its `Debug` text must show every constant of its arithmetic, since that tells models apart.
 pub trait Backbone: Debug {
-    /// The final hidden states [outputs, D]. It calls `mixer` as the spec lists. No call but
-    /// the first may wait for a GPU, since decoding is captured as a CUDA graph.
+    /// The final hidden states [outputs, D]. It calls `mixer` as the spec lists.
     fn forward(&self, params: &Params, input: &DeviceInput, mixer: &mut dyn Mixer) -> Tensor;
 
     /// [`Self::forward`] on packed sequences, and its backward pass. With `recompute`, the tape
@@ -24,6 +23,12 @@ pub trait Backbone: Debug {
         packed: Packed<'a>,
         recompute: bool,
     ) -> (Tensor, Tape<'a>);
+
+    /// Whether [`Self::forward`] never waits for a GPU after its first call, so that decoding can
+    /// be captured as a CUDA graph.
+    fn can_be_captured(&self, _params: &Params) -> bool {
+        true
+    }
 }
 
 /// A backward pass with its saved tensors. Given the gradient of the final hidden states, it adds to

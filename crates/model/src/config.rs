@@ -144,7 +144,7 @@ fn refuse_what_we_would_misread(config: Fields, own: &[&str]) -> Result<()> {
 
 /// Tools leave all sorts of fields in a config, and transformers ignores them. But a later version
 /// may have added one, and the model's own code may read one.
-fn may_read_unknown_fields(config: Fields) -> Result<bool> {
+pub(crate) fn may_read_unknown_fields(config: Fields) -> Result<bool> {
     let version = config.get::<String>("transformers_version")?.unwrap_or_default();
     let version = version.split('.').map_while(|number| number.parse::<u32>().ok()).take(2);
     let own_classes = config.get::<Object>("auto_map")?.unwrap_or_default();

@@ -39,8 +39,12 @@ impl Families {
         overrides: &Object,
     ) -> Result<ModelFolder> {
         let (config_path, generation_path) = (path.join("config.json"), path.join(GENERATION_FILE));
-        let own = self.find(Fields { path: &config_path, object: &config })?.fields;
-        rope::normalise(&mut config);
+        let family = self.find(Fields { path: &config_path, object: &config }).ok();
+        // Other families may read the two spellings differently.
+        if family.is_some() {
+            rope::normalise(&mut config);
+        }
+        let own = family.map_or(&[][..], |family| family.fields);
         overrides::apply(&mut config, overrides.clone(), own)?;
         let quantisation = Quantisation::take(&config_path, &mut config)?.map(|it| it.to_string());
         let fields = Fields { path: &config_path, object: &config };

@@ -1,8 +1,8 @@
 //! The networks. A model is `Params`, a [`Backbone`] and a head, and a [`Family`] builds a backbone
 //! from shared [`layers`].
 //!
-//! Backward passes are written out, layer by layer, and add into f32 gradients. Autograd is not
-//! involved. Shapes use the letters of `ferl_kernels`.
+//! Native backward passes are written out, layer by layer, and add into f32 gradients. Any other
+//! family runs through [`Transformers`] and autograd. Shapes use the letters of `ferl_kernels`.
 
 mod adapter;
 mod backbone;
@@ -20,6 +20,7 @@ pub mod multimodal;
 mod overrides;
 mod rope;
 mod routers;
+mod transformers;
 
 pub use adapter::Adapter;
 pub use backbone::{Backbone, Tape};
@@ -30,3 +31,4 @@ pub use lora_targets::{LoraTargets, TargetsOrigin};
 pub use mixer::{Mixer, Packed, delta_heads, distinct_heads, local_heads};
 pub use model::Model;
 pub use routers::Routers;
+pub use transformers::{Operators, TorchModule, TorchTape, Transformers, provide_transformers};

@@ -44,11 +44,40 @@ impl Params {
     /// Runs one layer's `backward` pass, in which alone its parameters have gradients to add to.
     /// A backbone calls this for every layer, from the last to the first.
     pub fn backward_layer<T>(&mut self, layer: usize, backward: impl FnOnce(&Self) -> T) -> T {
-        self.open(1 + layer);
+        self.begin_layer(layer);
         let result = backward(self);
+        self.open_layer = None;
         self.close(1 + layer);
         self.reduced_layers += 1;
         result
+    }
+
+    fn begin_layer(&mut self, layer: usize) {
+        if self.open_layer != Some(layer) {
+            self.open(1 + layer);
+            self.open_layer = Some(layer);
+        }
+    }
+
+    /// [`Self::backward_layer`] for a backward pass that autograd drives: ends the layers after
+    /// that of `bucket`, and lets gradients be added to the bucket's parameters.
+    pub fn reach_bucket(&mut self, bucket: usize) {
+        let layers = self.spec().layers();
+        if (1..=layers).contains(&bucket) {
+            assert!(
+                bucket <= layers - self.reduced_layers,
+                "a gradient came after its layer's end"
+            );
+            self.end_layers_from(bucket);
+            self.begin_layer(bucket - 1);
+        }
+    }
+
+    /// Ends each layer from the last to `first` that has not ended in this backward pass.
+    pub fn end_layers_from(&mut self, first: usize) {
+        for layer in (first..self.spec().layers() - self.reduced_layers).rev() {
+            self.backward_layer(layer, |_| ());
+        }
     }
 
     /// Marks the end of a backward pass that went through every layer.
@@ -60,9 +89,7 @@ impl Params {
     /// Joins the reductions of a backward pass that only other replicas have, or the remaining ones
     /// of a pass that has failed.
     pub fn skip_backward(&mut self) {
-        for layer in (0..self.spec().layers() - self.reduced_layers).rev() {
-            self.backward_layer(layer, |_| ());
-        }
+        self.end_layers_from(0);
         self.end_backward();
     }
 

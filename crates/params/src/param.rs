@@ -41,6 +41,10 @@ impl Param {
         &self.partition.spec
     }
 
+    pub fn is_trained(&self) -> bool {
+        self.is_trained
+    }
+
     /// The f32 tensor that a backward pass adds to. `None` for a frozen parameter.
     pub fn gradient(&self) -> Option<Tensor> {
         self.gradient.as_ref().map(Tensor::shallow_clone)

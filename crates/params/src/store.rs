@@ -28,6 +28,8 @@ pub struct Params {
     pub(crate) buckets: BTreeMap<usize, Bucket>,
     /// The layers whose gradients the present backward pass has begun to reduce.
     pub(crate) reduced_layers: usize,
+    /// The layer whose gradients may be added to now.
+    pub(crate) open_layer: Option<usize>,
 }
 
 /// Some of a model's weights, in the compute dtype.
@@ -66,6 +68,7 @@ impl Params {
             carried: Carried::default(),
             buckets: BTreeMap::new(),
             reduced_layers: 0,
+            open_layer: None,
         }
     }
 

@@ -40,7 +40,10 @@ pub use sampling::{
     StreamingSampler, Token,
 };
 use serde::{Deserialize, Serialize};
-pub use spec::{BucketSpec, HeadSpec, ModelSpec, ModuleId, Output, RoutingSpec, Width};
+pub use spec::{
+    BackboneKind, BucketSpec, HeadSpec, ModelSpec, ModuleId, Output, PositionLimit,
+    RoutingSpec, Width,
+};
 pub use tally::{Statistic, Tally};
 pub use token_data::TokenData;
 pub use transport::{Answer, Failure, Progress, Transport};

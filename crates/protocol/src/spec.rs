@@ -17,16 +17,34 @@ pub enum Output {
     Reward,
 }
 
+/// Whose code computes a network.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BackboneKind {
+    #[default]
+    Native,
+    Transformers,
+}
+
+/// A length beyond which a backbone would not compute what its model's definition says.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct PositionLimit {
+    pub positions: usize,
+    pub cause: String,
+}
+
 /// A backbone's sizes, which its layers declare as they are built. They hold for any head, adapter
 /// and mesh.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct ModelSpec {
     /// The name with which transformers' classes begin, such as `Qwen3`.
     pub family: String,
+    pub backbone: BackboneKind,
     pub vocabulary: usize,
     pub hidden: usize,
     /// The longest sequence that the model is meant for, in tokens.
     pub max_positions: usize,
+    pub position_limit: Option<PositionLimit>,
     /// Whether the token embedding is also the head that gives logits.
     pub tied_embeddings: bool,
     pub head: HeadSpec,
@@ -203,10 +221,12 @@ impl ModelSpec {
 
     /// Whether `workers` can hold the model by tensor parallelism. Each needs as many KV heads as
     /// the others. Other sizes need not divide, if they leave the last worker at least one row.
+    /// A model that cannot be split at all has a replicated embedding.
     pub fn splits_over(&self, workers: usize) -> bool {
         let parts = self.weights().filter(|weight| weight.split == Split::Rows);
         let mut sizes = parts.flat_map(|weight| &weight.parts).map(|part| part.rows);
-        self.mixers.iter().all(|mixer| mixer.key_heads().is_multiple_of(workers))
+        (workers == 1 || self.buckets[0].modules[0].weight.split == Split::Rows)
+            && self.mixers.iter().all(|mixer| mixer.key_heads().is_multiple_of(workers))
             && sizes.all(|rows| rows.is_multiple_of(workers) || (workers - 1).pow(2) < rows)
     }
 }

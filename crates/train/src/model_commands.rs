@@ -4,11 +4,11 @@ use std::fs;
 use std::path::Path;
 
 use ferl_base::{Error, IoContext, Problems, Result};
-use ferl_config::{Dtype, ModelSettings};
+use ferl_config::{BackboneChoice, Dtype, ModelSettings};
 use ferl_data::Tokenizer;
 use ferl_protocol::{Output, Role, Score, Sequence};
 
-use crate::plan::{self, Hardware, HardwareHints, Located, Models, Workload};
+use crate::plan::{self, Hardware, HardwareHints, Located, Models, Reading, Workload};
 use crate::{Host, Summary};
 
 /// Writes a run's folder, a checkpoint, an adapter or a model as a plain Hugging Face model.
@@ -18,13 +18,16 @@ pub fn export(
     output: &Path,
     dtype: Dtype,
     base_model: Option<&str>,
+    backbone: BackboneChoice,
     host: &dyn Host,
 ) -> Result<()> {
     if fs::read_dir(output).is_ok_and(|mut entries| entries.next().is_some()) || output.is_file() {
         let remedy = "give --output a new or empty folder";
         return Err(Error::new(output.display(), "this already exists", remedy));
     }
-    let located = Located::find(source, "the source", &Default::default(), base_model, host)?;
+    let overrides = Default::default();
+    let located =
+        Located::find(source, "the source", Reading::new(backbone, &overrides), base_model, host)?;
     if base_model.is_some() && located.adapter.is_none() {
         let cause = format!("{source} is a whole model, with no adapter to merge");
         return Err(Error::new("--base-model", cause, "leave the option out"));

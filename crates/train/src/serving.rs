@@ -1,7 +1,7 @@
 //! Loads a model that only samples, for requests that are not known in advance.
 
 use ferl_base::{Error, Result};
-use ferl_config::{Dtype, ModelSettings};
+use ferl_config::{BackboneChoice, Dtype, ModelSettings};
 use ferl_protocol::{Output, Role, Worker};
 use ferl_serve::ServedModel;
 
@@ -17,10 +17,11 @@ pub fn load_to_serve(
     model: &str,
     context: Option<usize>,
     dtype: Option<Dtype>,
+    backbone: BackboneChoice,
     host: &dyn Host,
     reporter: &dyn Reporter,
 ) -> Result<(Box<dyn Worker>, ServedModel)> {
-    let settings = ModelSettings { path: model.into(), ..Default::default() };
+    let settings = ModelSettings { path: model.into(), backbone, ..Default::default() };
     let mut models = Models::default();
     models.add(Role::Actor, "model", &settings, Output::Tokens, false, host)?;
     let tokenizer = models.tokenizer(Role::Actor, None, &Default::default())?;

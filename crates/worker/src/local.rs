@@ -77,7 +77,7 @@ impl LocalWorker {
                 device: machine::device(spec.device),
                 kind: machine::kind(spec.precision),
             },
-            families: Families::NATIVE,
+            families: Families::ALL,
             models: Models::default(),
             sampler: Sampler::new(spec.sampler),
             scored_routes: None,

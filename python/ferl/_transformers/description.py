@@ -10,6 +10,7 @@ from .checkpoint import Weight, carried, parts_of
 from .lengths import max_positions, rope_limits
 from .modules import Bucket, buckets_of, embedding_of
 from .refusals import Refusal, failing, naming
+from .splits import splits_of
 from .tracing import TOKENS, Trace
 
 _TRACED_DTYPE = torch.bfloat16
@@ -26,16 +27,18 @@ _NO_ARITHMETIC = {
 @functools.lru_cache(maxsize=8)
 def describe(config_json: str) -> str:
     """A JSON object of the `spec`, a `ModelSpec`; the `tensors` in memory for each of its modules;
-    the path of each of its `layers`; and the `constants` of its arithmetic.
+    the path of each of its `layers`, and of each bucket's entry in `routers`; and
+    the `constants` of its arithmetic.
     """
     fields = json.loads(config_json)
     with naming(fields.get("model_type")), offline():
         trace = trace_of(fields)
         buckets = buckets_of(trace)
         description = {
-            "spec": _spec(trace, buckets),
+            "spec": _spec(trace, buckets, splits_of(trace, fields)),
             "tensors": [[module.tensors() for module in bucket.modules] for bucket in buckets],
             "layers": [bucket.layer for bucket in buckets[1:-1]],
+            "routers": [bucket.router and bucket.router.path for bucket in buckets],
             "constants": json.dumps(_constants(trace.model.config.to_dict()), default=str),
         }
     return json.dumps(description)
@@ -59,7 +62,7 @@ def trace_of(fields: Json) -> Trace:
     return trace
 
 
-def _spec(trace: Trace, buckets: list[Bucket]) -> Json:
+def _spec(trace: Trace, buckets: list[Bucket], splits: dict[str, str]) -> Json:
     model, head = trace.model, trace.paths[trace.head]
     weights = [weight for b in buckets for module in b.modules for weight in module.weights()]
     of_head = [
@@ -71,6 +74,11 @@ def _spec(trace: Trace, buckets: list[Bucket]) -> Json:
     parts = parts_of(model, weights + of_head)
     stored = {name: [f["name"] for part in parts[name] for f in part["forms"]] for name in parts}
     unused = [name for name in trace.tied if name not in parts]
+    # Workers would divide each part of a weight, and the module expects one run of its rows.
+    if splits and all(len(parts[name]) == 1 for name in splits.keys() & parts.keys()):
+        splits = splits | {embedding_of(trace): "Rows"}
+    else:
+        splits = {}
     limit = min(trace.limits, default=None)
     return {
         "family": family(type(model)),
@@ -86,7 +94,7 @@ def _spec(trace: Trace, buckets: list[Bucket]) -> Json:
             "soft_cap": trace.soft_cap,
         },
         "mixers": [{"Attention": attention} for attention in trace.attentions],
-        "buckets": [_bucket_spec(bucket, parts) for bucket in buckets],
+        "buckets": [_bucket_spec(bucket, parts, splits) for bucket in buckets],
         "prefixes": _prefixes(trace, {weight.name: stored[weight.name] for weight in of_head}),
         "carried": carried(model, unused, (name for names in stored.values() for name in names)),
     }
@@ -104,15 +112,16 @@ def _prefixes(trace: Trace, of_head: dict[str, list[str]]) -> list[tuple[str, st
     return [(name, other) for name, other in pairs if name != other]
 
 
-def _bucket_spec(bucket: Bucket, parts: dict[str, list[Json]]) -> Json:
+def _bucket_spec(bucket: Bucket, parts: dict[str, list[Json]], splits: dict[str, str]) -> Json:
     def width(size: int) -> Json:
         return {"Replicated": size // (TOKENS * _TRACED_DTYPE.itemsize)}
 
     return {
-        "modules": [module.spec(parts) for module in bucket.modules],
+        "modules": [module.spec(parts, splits) for module in bucket.modules],
         "saved": [width(sum(bucket.stage.saved.values()))],
         # An operation's input, its output, and the gradient of one.
         "transient": [width(3 * bucket.stage.largest)],
+        "routing": bucket.router and bucket.router.spec,
     }
 
 

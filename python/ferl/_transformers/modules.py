@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from .building import Json
 from .checkpoint import Weight
 from .refusals import Refusal
+from .routers import Router, find_router
 from .tracing import Stage, Trace, merge
 
 _EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
@@ -26,7 +27,7 @@ class Module(NamedTuple):
     def weights(self) -> list[Weight]:
         return [self.weight] if self.bias is None else [self.weight, self.bias]
 
-    def spec(self, parts: dict[str, list[Json]]) -> Json:
+    def spec(self, parts: dict[str, list[Json]], splits: dict[str, str]) -> Json:
         """As a `ModuleSpec`."""
 
         def param(weight: Weight) -> Json:
@@ -34,7 +35,7 @@ class Module(NamedTuple):
                 "experts": weight.shape[0] if weight.has_experts else None,
                 "parts": parts[weight.name],
                 "columns": weight.held_shape[1:],
-                "split": "Replicated",
+                "split": splits.get(weight.name, "Replicated"),
                 "kind": self.param_kind,
             }
 
@@ -55,6 +56,7 @@ class Bucket(NamedTuple):
     layer: str | None
     stage: Stage
     modules: list[Module]
+    router: Router | None
 
 
 def buckets_of(trace: Trace) -> list[Bucket]:
@@ -71,14 +73,13 @@ def buckets_of(trace: Trace) -> list[Bucket]:
     stages: list[tuple[str | None, Stage]] = [(None, first), *layers.items(), (None, trace.after)]
     uses = Counter(name for _, stage in stages for name in stage.weights)
     first.weights |= {name: None for name, count in uses.items() if count > 1}
-    return [
-        Bucket(
-            path,
-            stage,
-            _modules(trace, [n for n in stage.weights if stage is first or uses[n] == 1]),
-        )
-        for path, stage in stages
-    ]
+
+    def bucket(path: str | None, stage: Stage) -> Bucket:
+        modules = _modules(trace, [n for n in stage.weights if stage is first or uses[n] == 1])
+        routers = [module.weight.name for module in modules if module.param_kind == "Router"]
+        return Bucket(path, stage, modules, find_router(trace.model, routers) if path else None)
+
+    return [bucket(path, stage) for path, stage in stages]
 
 
 def embedding_of(trace: Trace) -> str:

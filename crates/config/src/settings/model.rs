@@ -15,6 +15,9 @@ settings! {
         custom_chat_template: Option<String>,
         /// Fields that replace those of the model's `config.json`, such as `rope_scaling`.
         override_config: Map<String, Value>,
+        /// Whose code computes the model: see [models](models.md). `auto` is ferl's own where it
+        /// can, and otherwise transformers'.
+        backbone: BackboneChoice,
         /// The rank of the LoRA adapter. 0 trains all the parameters.
         lora_rank: usize,
         /// The adapter's output is scaled by `lora_alpha / lora_rank`.
@@ -77,6 +80,12 @@ choices! {
     pub enum LoadBalancing {
         None = "none",
         AuxLoss = "aux_loss" | "global_aux_loss",
+    }
+
+    pub enum BackboneChoice {
+        Auto = "auto",
+        Native = "native",
+        Transformers = "transformers",
     }
 
     pub enum Schedule {

@@ -2,6 +2,8 @@ use std::path::PathBuf;
 
 use serde_json::{Map, Value};
 
+use super::BackboneChoice;
+
 settings! {
     pub struct RewardSettings {
         /// The most processes that run Python rewards at once. Unset, it suits the machine.
@@ -59,6 +61,8 @@ settings! {
         enable: bool,
         /// The reward model's folder, or its name on the hub.
         model_path: Option<String>,
+        /// Whose code computes the reward model, as for `model.backbone`.
+        backbone: BackboneChoice,
     }
 
     pub struct SqlSettings {

@@ -12,9 +12,11 @@ use std::rc::Rc;
 
 use ferl_base::Result;
 use ferl_params::json::Fields;
-use ferl_protocol::{ModelFolder, ModelSpec};
+use ferl_protocol::{BackboneKind, ModelFolder, ModelSpec};
 
 use crate::backbone::Backbone;
+use crate::config::may_read_unknown_fields;
+use crate::transformers;
 
 pub struct Family {
     /// The name with which transformers' classes begin.
@@ -32,14 +34,18 @@ impl Family {
     }
 }
 
-/// The families among which a config's `model_type` chooses.
+/// The backbones among which a config chooses.
 #[derive(Clone, Copy)]
-pub struct Families(pub &'static [Family]);
+pub struct Families {
+    native: &'static [Family],
+    /// `None` is a native family if one accepts the config, and otherwise transformers.
+    forced: Option<BackboneKind>,
+}
 
 const TASKS: [&str; 3] = ["CausalLM", "SequenceClassification", "TokenClassification"];
 
 impl Families {
-    pub const NATIVE: Self = Self(&[
+    pub const ALL: Self = Self::with_native(&[
         granite_moe::FAMILY,
         llama::FAMILY,
         mistral::FAMILY,
@@ -47,30 +53,65 @@ impl Families {
         qwen3::FAMILY,
         qwen3_moe::FAMILY,
     ]);
+    pub const NATIVE: Self = Self::only(BackboneKind::Native);
+
+    pub const fn with_native(native: &'static [Family]) -> Self {
+        Self { native, forced: None }
+    }
+
+    pub const fn only(kind: BackboneKind) -> Self {
+        Self { forced: Some(kind), ..Self::ALL }
+    }
 
     /// The backbone of a folder that [`Self::open`] returned, in this process or another.
     pub fn backbone(self, folder: &ModelFolder) -> Result<Rc<dyn Backbone>> {
-        Ok(self.build(Fields { path: &folder.path.join("config.json"), object: &folder.config })?.1)
+        let config = Fields { path: &folder.path.join("config.json"), object: &folder.config };
+        Ok(Self { forced: Some(folder.spec.backbone), ..self }.build(config)?.1)
+    }
+
+    /// Why the automatic choice passed over the folder's native family, if it did.
+    pub fn native_refusal(self, folder: &ModelFolder) -> Option<String> {
+        let config = Fields { path: &folder.path, object: &folder.config };
+        self.find(config).ok().filter(|_| self.forced.is_none())?;
+        self.build_native(config).err().map(|error| error.problems()[0].cause.clone())
     }
 
     pub(crate) fn build(self, config: Fields) -> Result<(ModelSpec, Rc<dyn Backbone>)> {
+        let (mut spec, backbone) = match self.forced {
+            Some(BackboneKind::Native) => self.build_native(config),
+            None if self.find(config).is_ok() => self.build_native(config).or_else(|refusal| {
+                // transformers would pass over the unknown fields that are refused in such a config.
+                if may_read_unknown_fields(config)? {
+                    return Err(refusal);
+                }
+                transformers::build(config).map_err(|_| refusal)
+            }),
+            _ => transformers::build(config),
+        }?;
+        spec.backbone_checksum = crc32fast::hash(format!("{backbone:?}").as_bytes());
+        Ok((spec, backbone))
+    }
+
+    fn build_native(self, config: Fields) -> Result<(ModelSpec, Rc<dyn Backbone>)> {
         let family = self.find(config)?;
         let mut spec = ModelSpec { family: family.name.into(), ..ModelSpec::default() };
         let backbone = (family.build)(config, &mut spec)?;
-        spec.backbone_checksum = crc32fast::hash(format!("{backbone:?}").as_bytes());
         Ok((spec, backbone))
     }
 
     pub(crate) fn find(self, config: Fields) -> Result<&'static Family> {
         let model_type: String = config.require("model_type")?;
         let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
-        let family = self.0.iter().find(|family| family.model_type == model_type);
+        let family = self.native.iter().find(|family| family.model_type == model_type);
         family.filter(|family| classes.iter().all(|class| family.has_class(class))).ok_or_else(
             || {
                 let class = classes.first().map_or(String::new(), |class| format!(" ({class})"));
-                let cause = format!("the architecture `{model_type}`{class} is not supported");
-                let names = Vec::from_iter(self.0.iter().map(|family| family.name)).join(", ");
-                config.error(cause, &format!("choose a model of one of these families: {names}"))
+                let cause =
+                    format!("the architecture `{model_type}`{class} has no native backbone");
+                config.error(
+                    cause,
+                    "leave the choice of backbone at `auto`, to run it through transformers",
+                )
             },
         )
     }

@@ -15,6 +15,12 @@ impl Embedding {
         Self { id: spec.declare(weight), rows }
     }
 
+    /// The token embedding, with which every spec begins.
+    pub(crate) fn of_tokens(params: &Params) -> Self {
+        let id = ModuleId { bucket: 0, index: 0 };
+        Self { id, rows: params[id].weight.spec().rows() }
+    }
+
     /// A local row for each id, and a mask [T, 1] of the ids whose rows another worker has.
     fn locate(&self, params: &Params, ids: &Tensor) -> (Tensor, Option<Tensor>) {
         let local = params.process_groups.rank.share(self.rows);

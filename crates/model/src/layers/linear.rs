@@ -8,10 +8,15 @@ use tch::Tensor;
 #[derive(Debug)]
 pub struct Linear {
     id: ModuleId,
-    is_row_parallel: bool,
+    split: Split,
 }
 
 impl Linear {
+    /// The layer of a module that is declared already.
+    pub(crate) fn of(params: &Params, id: ModuleId) -> Self {
+        Self { id, split: params[id].weight.spec().split }
+    }
+
     /// Projections of the hidden state, side by side, each with its name under `prefix` and its
     /// width. The tensor-parallel workers divide the outputs of each.
     pub fn column_parallel(
@@ -34,7 +39,7 @@ impl Linear {
         let weight = ParamSpec::stacked(parts, &[spec.hidden], Split::Rows);
         let bias = bias.then(|| weight.bias());
         let id = spec.declare(ModuleSpec { weight, bias, takes_lora: true });
-        Self { id, is_row_parallel: false }
+        Self { id, split: Split::Rows }
     }
 
     /// A projection back to the hidden state. The tensor-parallel workers divide its `inputs`.
@@ -43,12 +48,12 @@ impl Linear {
         let weight = ParamSpec::matrix(format!("{name}.weight"), [hidden, inputs], Split::Columns);
         let bias = bias.then(|| weight.bias());
         let id = spec.declare(ModuleSpec { weight, bias, takes_lora: true });
-        Self { id, is_row_parallel: true }
+        Self { id, split: Split::Columns }
     }
 
     pub fn forward(&self, params: &Params, x: &Tensor) -> Tensor {
         let y = self.forward_local(params, x);
-        if self.is_row_parallel {
+        if self.split == Split::Columns {
             params.process_groups.all_reduce(Axis::Tensor, &y);
         }
         y
@@ -56,7 +61,7 @@ impl Linear {
 
     pub fn backward(&self, params: &Params, d_y: &Tensor, x: &Tensor) -> Tensor {
         let d_x = self.backward_local(params, d_y, x);
-        if !self.is_row_parallel {
+        if self.split == Split::Rows {
             params.process_groups.all_reduce(Axis::Tensor, &d_x);
         }
         d_x
@@ -65,8 +70,9 @@ impl Linear {
     /// [`Self::forward`] without its all-reduce, for a caller that first adds other terms.
     pub(super) fn forward_local(&self, params: &Params, x: &Tensor) -> Tensor {
         let Module { weight, bias, adapters } = &params[self.id];
+        let is_row_parallel = self.split == Split::Columns;
         // The all-reduce must count the bias once.
-        let adds_bias = !self.is_row_parallel || params.process_groups.is_first(Axis::Tensor);
+        let adds_bias = !is_row_parallel || params.process_groups.is_first(Axis::Tensor);
         let y = match bias.as_ref().filter(|_| adds_bias) {
             Some(bias) => project_with_bias(x, &weight.value, &bias.value),
             None => project(x, &weight.value),

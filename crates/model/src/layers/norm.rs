@@ -27,6 +27,11 @@ impl RmsNorm {
         Self { id: spec.declare(ParamSpec::vector(format!("{name}.weight"), width, split)), eps }
     }
 
+    /// The norm of a module that is declared already.
+    pub(crate) fn of(id: ModuleId, eps: f64) -> Self {
+        Self { id, eps }
+    }
+
     pub fn weight<'a>(&self, params: &'a Params) -> &'a Tensor {
         &params[self.id].weight.value
     }

@@ -5,8 +5,9 @@ mod trained_on;
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
+use ferl_config::BackboneChoice;
 use ferl_model::{Adapter, Families};
-use ferl_protocol::{ModelFolder, Output, Role};
+use ferl_protocol::{BackboneKind, ModelFolder, Output, Role};
 use ferl_runs::latest_in;
 use ferl_worker::weights_folder;
 use serde_json::{Map, Value};
@@ -24,19 +25,42 @@ pub(crate) struct Located {
     is_on_hub: bool,
 }
 
+/// How a model's config is read.
+#[derive(Clone, Copy)]
+pub(crate) struct Reading<'a> {
+    pub families: Families,
+    /// They replace fields of `config.json`.
+    pub overrides: &'a Map<String, Value>,
+}
+
+impl<'a> Reading<'a> {
+    pub fn new(backbone: BackboneChoice, overrides: &'a Map<String, Value>) -> Self {
+        let families = match backbone {
+            BackboneChoice::Auto => Families::ALL,
+            BackboneChoice::Native => Families::NATIVE,
+            BackboneChoice::Transformers => Families::only(BackboneKind::Transformers),
+        };
+        Self { families, overrides }
+    }
+
+    pub fn open(self, path: &Path) -> Result<ModelFolder> {
+        self.families.open(path, self.overrides)
+    }
+}
+
 impl Located {
     /// `name` is a hub name, or the folder of a model, an adapter, a checkpoint or a run.
     /// `base_model` replaces the one that an adapter names. Downloads no weights.
     pub fn find(
         name: &str,
         key: &str,
-        overrides: &Map<String, Value>,
+        reading: Reading,
         base_model: Option<&str>,
         host: &dyn Host,
     ) -> Result<Self> {
         let path = weights_in(&folder_of(name, key, host)?);
         if !Adapter::is_in(&path) {
-            return Self::whole(name, &path, Families::NATIVE.open(&path, overrides)?);
+            return Self::whole(name, &path, reading.open(&path)?);
         }
         if base_model.is_none() && path.join("config.json").exists() {
             return Err(both_in_one_folder(&path));
@@ -57,7 +81,7 @@ impl Located {
             _ => return refuse("this adapter does not name its base model".into()),
         };
         let base_path = weights_in(&folder_of(&base, &format!("the base model of {name}"), host)?);
-        let located = Self::adapted(&base, &base_path, adapter, overrides)?;
+        let located = Self::adapted(&base, &base_path, adapter, reading)?;
         if is_hub_name(name) {
             host.download(name, Download::Weights)?;
         }
@@ -68,24 +92,19 @@ impl Located {
     pub fn with_adapter(
         name: &str,
         key: &str,
-        overrides: &Map<String, Value>,
+        reading: Reading,
         adapter: &Path,
         host: &dyn Host,
     ) -> Result<Self> {
         let path = weights_in(&folder_of(name, key, host)?);
         let adapter = Adapter::open(&weights_in(adapter))?;
         if is_same_folder(&path, &adapter.path) && !path.join("config.json").exists() {
-            return Self::find(name, key, overrides, None, host);
+            return Self::find(name, key, reading, None, host);
         }
-        Self::adapted(name, &path, adapter, overrides)
+        Self::adapted(name, &path, adapter, reading)
     }
 
-    fn adapted(
-        name: &str,
-        path: &Path,
-        adapter: Adapter,
-        overrides: &Map<String, Value>,
-    ) -> Result<Self> {
+    fn adapted(name: &str, path: &Path, adapter: Adapter, reading: Reading) -> Result<Self> {
         let trained_on = TrainedOn::read(&adapter.path)?;
         if Adapter::is_in(path) && !path.join("config.json").exists() {
             return Err(Error::new(
@@ -102,8 +121,8 @@ impl Located {
             return Err(both_in_one_folder(path));
         }
         let folder = match &trained_on {
-            Some(trained_on) => trained_on.open(path, overrides)?,
-            None => Families::NATIVE.open(path, overrides)?,
+            Some(trained_on) => trained_on.open(path, reading)?,
+            None => reading.open(path)?,
         };
         let mut located = Self::whole(name, path, folder)?;
         if adapter.path.join("tokenizer.json").exists() {

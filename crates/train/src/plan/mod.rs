@@ -19,7 +19,7 @@ use ferl_config::{Command, Resolved};
 
 pub(crate) use self::data::{Epochs, Rows};
 pub(crate) use self::hardware::{Hardware, HardwareHints, precision};
-pub(crate) use self::locate::Located;
+pub(crate) use self::locate::{Located, Reading};
 pub(crate) use self::memory::fit;
 pub(crate) use self::models::{Models, OffloadHints, PassHints};
 pub(crate) use self::placement::{Placement, Placer, WorkerSettings};

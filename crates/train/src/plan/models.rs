@@ -11,13 +11,14 @@ use ferl_model::{Adapter, Families, LoraTargets, TargetsOrigin};
 use ferl_params::peft::{self, Base};
 use ferl_params::{Params, ProcessGroups};
 use ferl_protocol::{
-    Load, Lora, ModelSpec, Offload, Output, Parking, PassLimits, Rank, Role, Worker, WorkerSpec,
+    BackboneKind, Load, Lora, ModelSpec, Offload, Output, Parking, PassLimits, PositionLimit, Rank, Role,
+    Worker, WorkerSpec,
 };
 use ferl_runs::Checkpoint;
 use ferl_worker::{LocalWorker, weights_folder};
 use serde_json::{Map, Value, json};
 
-use super::locate::{Located, TrainedOn, folder_of};
+use super::locate::{Located, Reading, TrainedOn, folder_of};
 use super::routers::check_routers;
 use crate::checkpoint::CheckpointExt;
 use crate::origins::Origin;
@@ -96,10 +97,11 @@ impl Models {
         host: &dyn Host,
     ) -> Result<&mut Planned> {
         let path_key = path_key(role, key);
-        let (path, overrides) = (&settings.path, &settings.override_config);
+        let path = &settings.path;
+        let reading = Reading::new(settings.backbone, &settings.override_config);
         let mut located = match &settings.lora_adapter_path {
-            Some(adapter) => Located::with_adapter(path, &path_key, overrides, adapter, host)?,
-            None => Located::find(path, &path_key, overrides, None, host)?,
+            Some(adapter) => Located::with_adapter(path, &path_key, reading, adapter, host)?,
+            None => Located::find(path, &path_key, reading, None, host)?,
         };
         if output == Output::Reward && !located.folder.is_scorer() {
             return Err(Error::new(
@@ -112,7 +114,7 @@ impl Models {
             located.tokenizer_folder = folder_of(name, &format!("{key}.tokenizer_path"), host)?;
         }
         let lora = choose_lora(key, settings, &located)?;
-        let mut notes = notes(&located, overrides, trained);
+        let mut notes = notes(&located, reading, trained);
         notes.extend(check_routers(key, settings, lora.as_ref(), &located.folder.spec)?);
         let planned = Planned {
             is_on_hub: located.is_on_hub(),
@@ -195,25 +197,45 @@ impl Models {
                 continue;
             };
             let weights = weights_folder(folder, load.lora.is_some());
+            let families = Families::only(load.folder.spec.backbone);
             let is_alike = weights.exists()
                 && match &load.lora {
                     Some(lora) => {
                         let base = Base::of_adapter(&weights)?;
                         let base = base
-                            .map(|base| Families::NATIVE.open_base(&base, &weights, &Map::new()))
+                            .map(|base| families.open_base(&base, &weights, &Map::new()))
                             .transpose()?;
                         Adapter::open(&weights)?
                             .lora(&load.folder.spec)
                             .is_ok_and(|saved| saved == *lora)
                             && base.is_none_or(|base| base.spec == load.folder.spec)
                     }
-                    None => Families::NATIVE.open(&weights, &Map::new())?.spec == load.folder.spec,
+                    None => families.open(&weights, &Map::new())?.spec == load.folder.spec,
                 };
             if !is_alike {
                 return Err(mismatch(format!(
                     "its {} is not the model or adapter that `{key}.*` describes",
                     load.role.name()
                 )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses sequences of `longest` tokens if a model would compute them wrongly.
+    pub(super) fn check_length(&self, longest: usize) -> Result<()> {
+        for Planned { load, key, .. } in &self.planned {
+            let limit = load.folder.spec.position_limit.as_ref();
+            if let Some(PositionLimit { positions, cause }) =
+                limit.filter(|it| it.positions < longest)
+            {
+                return Err(Error::new(
+                    path_key(load.role, key),
+                    format!(
+                        "sequences may reach {longest} tokens, and the model's limit is {positions}: {cause}"
+                    ),
+                    format!("keep a prompt and its response within {positions} tokens"),
+                ));
             }
         }
         Ok(())
@@ -312,8 +334,12 @@ impl Models {
     pub fn describe(&self, summary: &mut Summary) {
         for Planned { load, notes, .. } in &self.planned {
             let (all, trainable) = load.parameter_counts(Rank::ALONE);
+            let through = match load.folder.spec.backbone {
+                BackboneKind::Native => "",
+                BackboneKind::Transformers => " through transformers",
+            };
             let mut line = format!(
-                "{} ({}, {} weights)",
+                "{} ({}{through}, {} weights)",
                 load.base_model,
                 load.folder.spec.family,
                 short_count(all)
@@ -432,17 +458,22 @@ fn path_key(role: Role, section: &str) -> String {
 }
 
 /// Where the model is not quite what its files say.
-fn notes(located: &Located, overrides: &Map<String, Value>, trained: bool) -> Vec<String> {
-    let Located { folder, adapter, .. } = located;
-    let mut notes = Vec::from_iter(folder.quantisation.iter().map(|format| {
-        format!(
-            "the {format} weights of {} are converted on loading, and saved unquantised",
-            located.base_model
-        )
-    }));
+fn notes(located: &Located, reading: Reading, trained: bool) -> Vec<String> {
+    let (Located { folder, adapter, base_model: model, .. }, mut notes) = (located, Vec::new());
+    if let Some(cause) = reading.families.native_refusal(folder) {
+        notes.push(format!("{model} runs through transformers, since for ferl's own code {cause}"));
+    }
+    if let Some(format) = &folder.quantisation {
+        notes.push(format!(
+            "the {format} weights of {model} are converted on loading, and saved unquantised"
+        ));
+    }
+    if let Some((field, rate)) = dropout(&folder.config).filter(|_| trained) {
+        notes.push(format!("{model} has {field}={rate}, and ferl trains without dropout"));
+    }
     let Some(adapter) = adapter else { return notes };
     let path = adapter.path.display();
-    if Families::NATIVE.open(&folder.path, overrides).is_ok_and(|own| own.spec != folder.spec) {
+    if reading.open(&folder.path).is_ok_and(|own| own.spec != folder.spec) {
         notes.push(format!("{path} brings the config that it was trained with, which differs from its base's config.json"));
     }
     if trained && adapter.dropout > 0.0 {
@@ -452,6 +483,15 @@ fn notes(located: &Located, overrides: &Map<String, Value>, trained: bool) -> Ve
         ));
     }
     notes
+}
+
+/// The first field of a config that has transformers drop some of the backbone's values in training.
+fn dropout(config: &Map<String, Value>) -> Option<(&String, f64)> {
+    let is_rate = |name: &str| {
+        (name.ends_with("dropout") || name.ends_with("pdrop")) && !name.starts_with("classifier")
+    };
+    let mut rates = config.iter().filter_map(|(name, value)| Some((name, value.as_f64()?)));
+    rates.find(|&(name, rate)| is_rate(name) && rate > 0.0)
 }
 
 /// An adapter on disk brings its own shape.

@@ -51,12 +51,13 @@ pub struct Captured {
 }
 
 impl Graphs {
-    /// `None` if a pass cannot be captured: a plain twin waits for the host, and tensor
+    /// `None` if a pass cannot be captured: a plain twin or the backbone waits for the host, or tensor
     /// parallelism's collectives are not recorded.
     pub fn new(gpu: &Rc<Gpu>, model: &Model, max_sequences: usize) -> Option<Self> {
         let max_rows = Logits::rows_at_once(model) / ROW_STEP * ROW_STEP;
+        let is_alone = model.process_groups().size(Axis::Tensor) == 1;
         let is_trusted = gpu.trusts(Kernel::Graph) && gpu.trusts(Kernel::Sample);
-        (is_trusted && model.process_groups().size(Axis::Tensor) == 1).then(|| Self {
+        (is_trusted && is_alone && model.backbone.can_be_captured(&model.params)).then(|| Self {
             gpu: gpu.clone(),
             max_rows: max_rows.min(padded_rows(max_sequences)),
             captured: BTreeMap::new(),

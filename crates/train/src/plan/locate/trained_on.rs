@@ -4,12 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, Result};
-use ferl_model::Families;
 use ferl_params::peft::Base;
 use ferl_params::{checksum, fingerprint};
 use ferl_protocol::{ModelFolder, Role};
 use ferl_worker::weights_folder;
 use serde_json::{Map, Value};
+
+use super::Reading;
 
 #[derive(Clone)]
 pub(crate) struct TrainedOn {
@@ -35,12 +36,14 @@ impl TrainedOn {
         Ok(record.map(|record| Self { adapter: adapter.to_owned(), record }))
     }
 
-    /// The model in `path` as the adapter knew it, with `overrides` on top.
-    pub fn open(&self, path: &Path, overrides: &Map<String, Value>) -> Result<ModelFolder> {
+    /// The model in `path` as the adapter knew it, with the overrides on top.
+    pub fn open(&self, path: &Path, reading: Reading) -> Result<ModelFolder> {
+        let Reading { families, overrides } = reading;
         match &self.record {
-            Record::Beside(base) => Families::NATIVE.open_base(base, path, overrides),
-            Record::Manifest { overrides: earlier, .. } => Families::NATIVE
-                .open(path, &earlier.clone().into_iter().chain(overrides.clone()).collect()),
+            Record::Beside(base) => families.open_base(base, path, overrides),
+            Record::Manifest { overrides: earlier, .. } => {
+                families.open(path, &earlier.clone().into_iter().chain(overrides.clone()).collect())
+            }
         }
     }
 

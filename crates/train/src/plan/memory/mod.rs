@@ -26,6 +26,7 @@ pub(crate) fn fit(
     workload: &Workload,
     summary: &mut Summary,
 ) -> Result<WorkerSpec> {
+    models.check_length(workload.longest)?;
     let sizing = Sizing::new(hardware, models, workload)?;
     let (longest, meant) = (workload.longest, sizing.actor().sizes.max_positions);
     if longest > meant {

@@ -211,8 +211,8 @@ impl<'a> Planner<'a> {
         if let Some(path) =
             reward.reward_model.model_path.clone().filter(|_| reward.reward_model.enable)
         {
-            let (key, model) =
-                ("reward.reward_model", ModelSettings { path, ..Default::default() });
+            let (key, backbone) = ("reward.reward_model", reward.reward_model.backbone);
+            let model = ModelSettings { path, backbone, ..Default::default() };
             let added =
                 models.add(Role::RewardModel, key, &model, Output::Reward, false, supervisor.host);
             problems.check(added);

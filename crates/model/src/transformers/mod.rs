@@ -1,0 +1,49 @@
+//! The backbone for every other decoder: transformers' own module, on ferl's parameters and mixers.
+//!
+//! The module runs in Python, behind [`Transformers`] and [`TorchModule`]. It holds no weights, and
+//! calls back into [`Operators`] for its parameters, its linear layers and its attention.
+
+mod backbone;
+mod module;
+mod operators;
+
+use std::cell::OnceCell;
+use std::rc::Rc;
+use std::sync::OnceLock;
+
+use ferl_base::{Error, Result};
+use ferl_params::json::Fields;
+use ferl_protocol::{BackboneKind, ModelSpec};
+use serde::Deserialize;
+
+use self::backbone::TransformersBackbone;
+pub use self::module::{TorchModule, TorchTape, Transformers};
+pub use self::operators::Operators;
+use crate::backbone::Backbone;
+
+static LIBRARY: OnceLock<&'static dyn Transformers> = OnceLock::new();
+
+/// Makes the transformers backbone available in this process. It imports nothing yet.
+pub fn provide_transformers(library: &'static dyn Transformers) {
+    LIBRARY.get_or_init(|| library);
+}
+
+#[derive(Deserialize)]
+struct Description {
+    spec: ModelSpec,
+    /// The config's fields that enter the arithmetic, as text.
+    constants: String,
+}
+
+pub(crate) fn build(config: Fields) -> Result<(ModelSpec, Rc<dyn Backbone>)> {
+    let library = *LIBRARY.get().ok_or_else(|| {
+        config.error("this program cannot run transformers".into(), "use ferl's Python package")
+    })?;
+    let text = serde_json::Value::from(config.object.clone()).to_string();
+    let Description { spec, constants } =
+        serde_json::from_str(&library.describe(config.path, &text)?)
+            .map_err(|error| Error::internal("the description of a model", error))?;
+    let backbone =
+        TransformersBackbone { library, config: text, constants, module: OnceCell::new() };
+    Ok((ModelSpec { backbone: BackboneKind::Transformers, ..spec }, Rc::new(backbone)))
+}

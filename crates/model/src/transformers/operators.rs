@@ -1,0 +1,158 @@
+//! All that transformers' module may ask of ferl during one pass.
+
+use std::collections::BTreeMap;
+
+use ferl_kernels::{Dispatch, Qkv, SavedTensors};
+use ferl_params::{Param, Params};
+use ferl_protocol::ModuleId;
+use tch::Tensor;
+
+use crate::input::DeviceInput;
+use crate::layers::{Embedding, GroupedLinear, Linear, RmsNorm};
+use crate::mixer::{Mixer, Packed};
+use crate::routers::Routers;
+
+/// What each call of attention has saved for its backward pass, by the mixer's index.
+pub(super) type Attentions = BTreeMap<usize, SavedTensors>;
+
+pub struct Operators<'a> {
+    store: Store<'a>,
+    mixing: Mixing<'a>,
+    pub routers: &'a Routers,
+}
+
+pub(super) enum Store<'a> {
+    Forward(&'a Params),
+    /// A backward pass may run layers forward again.
+    Backward(&'a mut Params),
+}
+
+pub(super) enum Mixing<'a> {
+    Unsaved(&'a mut dyn Mixer),
+    Saved(&'a Packed<'a>, &'a mut Attentions),
+}
+
+impl<'a> Operators<'a> {
+    pub(super) fn new(store: Store<'a>, mixing: Mixing<'a>, input: &'a DeviceInput) -> Self {
+        Self { store, mixing, routers: &input.routers }
+    }
+
+    fn params(&self) -> &Params {
+        match &self.store {
+            Store::Forward(params) => params,
+            Store::Backward(params) => params,
+        }
+    }
+
+    /// The parameters, with the gradients of module `id` open. On one thread, autograd runs
+    /// operations in the reverse of their order, so all later layers are complete by now.
+    fn reach(&mut self, id: ModuleId) -> &Params {
+        let Store::Backward(params) = &mut self.store else { panic!("not a backward pass") };
+        params.reach_bucket(id.bucket);
+        params
+    }
+
+    /// A weight or a bias, and whether it is trained.
+    pub fn parameter(&self, id: ModuleId, is_bias: bool) -> (&Tensor, bool) {
+        let param = param(self.params(), id, is_bias);
+        (&param.value, param.is_trained())
+    }
+
+    /// The f32 tensor to which a trained parameter's gradient is added.
+    pub fn gradient(&mut self, id: ModuleId, is_bias: bool) -> Tensor {
+        param(self.reach(id), id, is_bias).gradient().expect("a trained parameter")
+    }
+
+    /// The token embedding's rows [T, D].
+    pub fn embed(&self, ids: &Tensor) -> Tensor {
+        Embedding::of_tokens(self.params()).forward(self.params(), ids)
+    }
+
+    /// The first bucket's gradients are open for the whole backward pass.
+    pub fn embed_backward(&self, ids: &Tensor, d_rows: &Tensor) {
+        Embedding::of_tokens(self.params()).backward(self.params(), ids, d_rows);
+    }
+
+    /// Module `id` as a linear layer on `x` [T, inputs].
+    pub fn linear(&self, id: ModuleId, x: &Tensor) -> Tensor {
+        let params = self.params();
+        Linear::of(params, id).forward(params, &operand(params, x))
+    }
+
+    /// Adds to the layer's gradients, and returns that of `x`.
+    pub fn linear_backward(&mut self, id: ModuleId, d_y: &Tensor, x: &Tensor) -> Tensor {
+        let params = self.reach(id);
+        Linear::of(params, id).backward(params, &operand(params, d_y), &operand(params, x))
+    }
+
+    /// Module `id` as the RMS norm of each row of `x`.
+    pub fn rms_norm(&self, id: ModuleId, x: &Tensor, eps: f64) -> Tensor {
+        RmsNorm::of(id, eps).forward(self.params(), &operand(self.params(), x))
+    }
+
+    /// Adds to the weight's gradient, and returns that of `x`.
+    pub fn rms_norm_backward(
+        &mut self,
+        id: ModuleId,
+        d_y: &Tensor,
+        x: &Tensor,
+        eps: f64,
+    ) -> Tensor {
+        let params = self.reach(id);
+        RmsNorm::of(id, eps).backward(params, &operand(params, d_y), None, &operand(params, x))
+    }
+
+    /// Module `id` as one linear layer for each expert, on the sorted `rows` [T k, inputs].
+    pub fn experts(&self, id: ModuleId, rows: &Tensor, dispatch: &Dispatch) -> Tensor {
+        let params = self.params();
+        GroupedLinear(id).forward(params, &operand(params, rows), dispatch)
+    }
+
+    /// Adds to the layers' gradients, and returns that of `rows`.
+    pub fn experts_backward(
+        &mut self,
+        id: ModuleId,
+        d_y: &Tensor,
+        rows: &Tensor,
+        dispatch: &Dispatch,
+    ) -> Tensor {
+        let params = self.reach(id);
+        GroupedLinear(id).backward(params, &operand(params, d_y), &operand(params, rows), dispatch)
+    }
+
+    /// Attention [T, H dv] over the rotated projections `qkv` [T, H d + G d + G dv].
+    pub fn attend(&mut self, mixer: usize, qkv: &Tensor, sinks: Option<&Tensor>) -> Tensor {
+        let qkv = Qkv { sinks, ..Qkv::from(&operand(self.params(), qkv)) };
+        match &mut self.mixing {
+            Mixing::Unsaved(unsaved) => unsaved.attend(mixer, qkv),
+            Mixing::Saved(packed, saved) => {
+                let (y, for_backward) = packed.attention(mixer).attend(qkv);
+                saved.insert(mixer, for_backward);
+                y
+            }
+        }
+    }
+
+    /// The gradients of `qkv` and of any sinks.
+    pub fn attend_backward(
+        &mut self,
+        mixer: usize,
+        d_y: &Tensor,
+        qkv: &Tensor,
+    ) -> (Tensor, Option<Tensor>) {
+        let [d_y, qkv] = [d_y, qkv].map(|x| operand(self.params(), x));
+        let Mixing::Saved(packed, saved) = &mut self.mixing else { panic!("not a backward pass") };
+        let saved = saved.remove(&mixer).expect("attention has run forward");
+        packed.attention(mixer).backward(&d_y, &qkv, &saved)
+    }
+}
+
+fn param(params: &Params, id: ModuleId, is_bias: bool) -> &Param {
+    let module = &params[id];
+    if is_bias { module.bias.as_ref().expect("a module with a bias") } else { &module.weight }
+}
+
+/// As the kernels take it. A model may compute some steps in f32, and a gradient may be a view.
+fn operand(params: &Params, x: &Tensor) -> Tensor {
+    x.to_kind(params.options().0).contiguous()
+}

@@ -1,0 +1,84 @@
+"""transformers' experts on ferl's grouped products: T tokens become N = T k rows, sorted by expert.
+
+The activation, the biases and any norm stay the module's own.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from .._native import Dispatch
+from .passes import ModuleId, Pass
+
+
+def adopt_experts(module: nn.Module, name: str, current: Pass, id: ModuleId) -> None:
+    """Has ferl multiply by the module's tensor `name`, such as `down_proj`."""
+    vars(module).setdefault("ferl_products", {})[name] = current, id
+
+
+def _forward(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """The sum [T, D] of the experts `ids` [T, k] of each token, times their `weights` [T, k]."""
+    dispatch = Dispatch(ids.long(), module.num_experts)
+
+    def project(name: str, rows: Tensor) -> Tensor:
+        current, id = module.ferl_products[name]
+        y: Tensor = _Product.apply(rows, current.anchor, current, id, dispatch)  # type: ignore[no-untyped-call]
+        if module.has_bias:
+            # In f32, so that the gradient is summed in f32.
+            y += getattr(module, f"{name}_bias").float().index_select(0, dispatch.row_experts())
+        return y
+
+    rows = _Permute.apply(x, dispatch)  # type: ignore[no-untyped-call]
+    if module.has_gate:
+        rows = module._apply_gate(project("gate_up_proj", rows))
+    else:
+        rows = module.act_fn(project("up_proj", rows))
+    rows = project("down_proj", rows)
+    if module.has_post_expert_norm:
+        rows = module._apply_post_expert_norm(rows, dispatch.row_experts())
+    y: Tensor = _Combine.apply(rows.contiguous(), weights.float().contiguous(), dispatch)  # type: ignore[no-untyped-call]
+    return y.to(x.dtype)
+
+
+ALL_EXPERTS_FUNCTIONS.register("ferl", _forward)
+
+
+class _Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dispatch: Dispatch) -> Tensor:
+        ctx.dispatch = dispatch
+        return dispatch.permute(x)
+
+    @staticmethod
+    def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.dispatch.combine(d_rows.contiguous(), None), None
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, anchor: Tensor, current: Pass, id: ModuleId, dispatch: Dispatch
+    ) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.current, ctx.id, ctx.dispatch = current, id, dispatch
+        return current.operators.experts(id, rows, dispatch)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,) = ctx.saved_tensors
+        d_rows = ctx.current.operators.experts_backward(ctx.id, d_y, rows, ctx.dispatch)
+        return d_rows, None, None, None, None
+
+
+class _Combine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, dispatch: Dispatch) -> Tensor:
+        ctx.save_for_backward(rows, weights)
+        ctx.dispatch = dispatch
+        return dispatch.combine(rows, weights)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.dispatch.combine_backward(d_y, *ctx.saved_tensors), None

@@ -1,0 +1,108 @@
+"""transformers' module for a config, with ferl's parameters, linear layers and attention in it."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .building import build
+from .capture import HostWatch
+from .description import describe
+from .embedding import adopt_embedding
+from .experts import adopt_experts
+from .linear import linear
+from .mixer import attend
+from .network import Network
+from .norm import adopt_norm
+from .parameters import Parameter, bind
+from .passes import ModuleId, Pass
+from .routers import adopt_router
+
+if TYPE_CHECKING:
+    from .._native import Operators
+
+# The tokens [T], their positions [T], and the rows whose hidden states are wanted.
+Input = tuple[Tensor, Tensor, Tensor]
+
+
+class Runtime:
+    """The Python half of `ferl_model::TorchModule`."""
+
+    def __init__(self, config: str, like: Tensor, for_logits: bool) -> None:
+        """The module computes in the dtype and on the device of `like`."""
+        model, description = build(json.loads(config), like.dtype), json.loads(describe(config))
+        self._network, self._current, self._for_logits = Network(model), Pass(), for_logits
+        parameters = {}
+        for bucket, modules in enumerate(description["tensors"]):
+            for index, module in enumerate(modules):
+                parameters |= self._adopt(model, (bucket, index), module)
+        bind(model, parameters, like.device)
+        adopt_embedding(model.get_input_embeddings(), self._current)
+        for bucket, path in enumerate(description["routers"]):
+            if path is not None:
+                adopt_router(model.get_submodule(path), self._current, bucket)
+        for layer in map(model.get_submodule, description["layers"]):
+            layer.forward = partial(self._run_layer, layer.forward)
+
+    def _adopt(
+        self, model: nn.Module, id: ModuleId, module: dict[str, Any]
+    ) -> dict[str, Parameter]:
+        """Has ferl compute one module of the spec, if it can. Returns its parameters by name."""
+        path, _, name = module["weight"]["name"].rpartition(".")
+        owner = model.get_submodule(path)
+        if module["kind"] == "linear":
+            owner.forward = partial(linear, self._current, id)
+        elif module["kind"] == "experts":
+            adopt_experts(owner, name, self._current, id)
+        else:
+            adopt_norm(owner, self._current, id)
+        return {
+            it["name"]: Parameter(self._current, id, is_bias, it["shape"], it["transposed"])
+            for is_bias, it in ((False, module["weight"]), (True, module["bias"]))
+            if it is not None
+        }
+
+    def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not (self._current.recomputes and torch.is_grad_enabled()):
+            return forward(*args, **kwargs)
+        first_mixer = self._network.calls
+
+        def run(*args: Any) -> Any:
+            self._network.calls = first_mixer
+            return forward(*args, **kwargs)
+
+        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+
+    def _hidden_states(self, input: Input) -> Tensor:
+        tokens, positions, outputs = input
+        mixer = partial(attend, self._current)
+        hidden = self._network.hidden_states(tokens, positions, mixer, self._for_logits)
+        return hidden.index_select(0, outputs)
+
+    def forward(self, operators: "Operators", input: Input) -> Tensor:
+        with self._current.running(operators, records=False):
+            return self._hidden_states(input)
+
+    def forward_with_tape(
+        self, operators: "Operators", input: Input, recompute: bool
+    ) -> tuple[Tensor, Callable[["Operators", Tensor], None]]:
+        self._current.recomputes = recompute
+        with self._current.running(operators, records=True):
+            hidden = self._hidden_states(input)
+
+        def backward(operators: "Operators", d_hidden: Tensor) -> None:
+            with self._current.running(operators, records=False):
+                torch.autograd.backward(hidden, d_hidden)
+
+        return hidden.detach(), backward
+
+    def stays_on_device(self, operators: "Operators", input: Input) -> bool:
+        # A module may set itself up in its first pass, which is never the one that is captured.
+        self.forward(operators, input)
+        with HostWatch() as watch:
+            self.forward(operators, input)
+        return not watch.has_seen_host

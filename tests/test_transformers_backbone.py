@@ -1,0 +1,163 @@
+"""What runs on transformers' own module: the choice of it, and every role and command."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
+
+from support import families, oracle
+from support.runs import (
+    KL_LOSS,
+    PPO,
+    assert_same_weights,
+    gradient_error,
+    read_tensors,
+    steps,
+    tokens,
+)
+
+FORCED = "model.backbone=transformers"
+RECOMPUTED = "model.enable_gradient_checkpointing=true"
+
+
+@pytest.fixture(scope="module")
+def gemma2(tmp_path_factory):
+    return families.write_model(tmp_path_factory.mktemp("gemma2"), "gemma2")
+
+
+def changed(model, folder, **fields):
+    config = shutil.copytree(model, folder) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | fields))
+    return folder
+
+
+def assert_redone(run, model, trained, **options):
+    actor = oracle.Learner(model)
+    oracle.assert_log_probs(model, run.samples())
+    oracle.update_actor(actor, oracle.with_grpo_advantages(run.samples()), **options)
+    actor.assert_metrics(run.metrics[1])
+    actor.assert_same_change(trained)
+
+
+def test_forced_it_gives_the_native_step_and_resumes_exactly(train):
+    native = train(name="native")
+    run = train(FORCED, RECOMPUTED, "actor.ppo_micro_batch_size_per_gpu=3")
+    assert "(Qwen2 through transformers," in run.err and "through" not in native.err
+    assert tokens(run) == tokens(native) and gradient_error(run, native) < 1e-5
+
+    settings = [FORCED, RECOMPUTED, "actor.ppo_micro_batch_size_per_gpu=3", steps(2)]
+    assert_same_weights(train(*settings), train(*settings, name="whole"))
+
+
+def test_it_takes_a_config_that_the_native_family_refuses(train, model, tmp_path):
+    folder = changed(model, tmp_path / "gelu", hidden_act="gelu", attention_dropout=0.1)
+    run = train(f"model.path={folder}")
+    assert "runs through transformers" in run.err and "trains without dropout" in run.err
+    assert_redone(run, oracle.load(folder), oracle.load(run.model()))
+    refused = train(f"model.path={folder}", "model.backbone=native", name="native", status=1)
+    assert "hidden_act" in refused.err
+
+
+def test_rope_that_depends_on_the_batch_is_kept_within_its_fixed_part(train, gemma2, tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0}
+    folder = changed(gemma2, tmp_path / "dynamic", rope_parameters=rope, max_position_embeddings=40)
+    assert "limit is 40" in train(f"model.path={folder}", status=1).err
+
+
+def test_as_critic_and_reward_model(train, cli, gemma2, tmp_path):
+    kinds = AutoModelForTokenClassification, AutoModelForSequenceClassification
+    start, scorer = (
+        families.write_model(tmp_path / kind.__name__, "gemma2", kind, num_labels=1)
+        for kind in kinds
+    )
+    run = train(
+        *PPO,
+        f"model.path={gemma2}",
+        f"critic.model.path={start}",
+        "custom_reward_function.path=null",
+        "reward.reward_model.enable=true",
+        f"reward.reward_model.model_path={scorer}",
+    )
+    assert run.err.count("Gemma2 through transformers") == 3
+    assert len({sample["score"] for sample in run.samples()}) > 8
+    critic = oracle.Learner(oracle.load(start, kinds[0]))
+    samples = oracle.with_gae_advantages(run.samples(), critic.model, gamma=1.0, lam=1.0)
+    oracle.update_critic(critic, samples)
+    critic.assert_metrics(run.metrics[1], "critic")
+    critic.assert_same_change(oracle.load(run.model(role="critic"), kinds[0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+        pytest.param(
+            "gpt_oss",
+            {
+                "target_modules": ["q_proj"],
+                "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+            },
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_step_from_an_adapter_and_its_export(train, cli, tmp_path, name, options):
+    model, start = families.write_model(tmp_path / "model", name), tmp_path / "adapter"
+    config = LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM", **options)
+    get_peft_model(oracle.load(model), config).save_pretrained(start)
+
+    def adapted(adapter, **options):
+        return PeftModel.from_pretrained(oracle.load(model), adapter, **options).eval()
+
+    run = train(*KL_LOSS, RECOMPUTED, f"model.path={model}", f"model.lora_adapter_path={start}")
+    trained = adapted(run.adapter())
+    assert_redone(
+        run, adapted(start, is_trainable=True), trained, kl_coef=0.5, reference=adapted(start)
+    )
+    cli("export", run.folder, "--output", "merged")
+    merged = oracle.load(tmp_path / "merged").state_dict()
+    torch.testing.assert_close(merged, trained.merge_and_unload().state_dict())
+
+
+def test_a_routers_bias_is_used_and_never_trained(train, tmp_path):
+    model = families.write_model(tmp_path / "model", "deepseek_v3")
+    run = train(
+        f"model.path={model}",
+        RECOMPUTED,
+        "actor.megatron.router_replay.mode=R3",
+        "rollout.enable_rollout_routing_replay=true",
+    )
+    assert_redone(run, oracle.load(model), oracle.load(run.model()))
+    assert run.metrics[1]["actor/moe/route_mismatch"] == 0 < run.metrics[1]["actor/moe/max_load"]
+    before, after = read_tensors(model), read_tensors(run.model())
+    biases = [name for name in before if "correction_bias" in name]
+    assert biases and all(before[name].any() and before[name].equal(after[name]) for name in biases)
+
+
+def test_an_exception_in_the_module_is_an_error_with_its_place(train, gemma2, monkeypatch):
+    from ferl._transformers import runtime
+
+    train(f"model.path={gemma2}", "--dry-run")
+
+    def fail(*_):
+        raise ValueError("no such layer")
+
+    monkeypatch.setattr(runtime, "linear", fail)
+    assert "ValueError: no such layer" in train(f"model.path={gemma2}", status=1).err
+
+
+def test_a_native_run_needs_no_transformers_and_another_says_what_to_install(settings, gemma2):
+    program = (
+        "import sys, ferl\n"
+        "assert ferl.cli(['train', *sys.argv[2:]]) == 0 and 'transformers' not in sys.modules\n"
+        "sys.modules['transformers'] = None\n"
+        "assert ferl.cli(['train', *sys.argv[2:], 'model.path=' + sys.argv[1]]) == 1\n"
+    )
+    command = [sys.executable, "-c", program, gemma2, *settings()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 and "ferl[transformers]" in result.stderr, result.stderr
