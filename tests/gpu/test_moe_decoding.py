@@ -21,9 +21,9 @@ def launches(gpu, name: str) -> set[int]:
     ("keys", "products"), [([], 2), pytest.param(LORA, 6, marks=pytest.mark.slow)], ids=["", "lora"]
 )
 def test_a_layer_decodes_with_no_loop_over_experts(gpu, train, model, keys, products):
-    settings = ["data.max_response_length=4", *keys]
+    settings = ["data.max_response_length=4", "actor.router_replay.mode=R3", *keys]
     run = train(*settings)
-    assert "self-check" not in run.err
+    assert "self-check" not in run.err and run.metrics[1]["actor/moe/route_mismatch"] == 0
     assert launches(gpu, "sort_by_expert") == {2} and launches(gpu, "project") == {2 * products}
     oracle.assert_log_probs(oracle.load(model), run.samples())
     gpu.is_used = False

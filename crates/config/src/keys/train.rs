@@ -164,6 +164,10 @@ const INERT: &[Inert] = &[
         ],
     },
     Inert {
+        reason: "ferl trains on text, so a checkpoint's vision tower is always saved as it came.",
+        keys: &["actor.freeze_vision_tower"],
+    },
+    Inert {
         reason: "The reference model is not trained.",
         keys: &[
             "ref.megatron.override_transformer_config.moe_{aux_loss_coeff,router_load_balancing_type}",
@@ -216,7 +220,6 @@ const REFUSED: &[Refused] = &[
             "data.image_patch_size=14",
             "data.mm_processor_kwargs.*",
             "rollout.limit_images",
-            "actor.freeze_vision_tower=false",
         ],
     },
     Refused { feature: "distillation", instead: None, keys: &["distillation.enabled=false"] },

@@ -13,8 +13,10 @@ pub(super) fn check_routers(
 ) -> Result<Option<String>> {
     if settings.freeze_moe_router {
         let key = format!("{key}.freeze_moe_router");
-        check_has_routers(&key, spec)?;
-        let mut routers = spec.tensors().filter(|weight| weight.is_router());
+        let mut routers = spec.tensors().filter(|weight| weight.is_router()).peekable();
+        if routers.peek().is_none() {
+            return Err(no_routers(&key, spec));
+        }
         if let Some(router) =
             lora.and_then(|lora| routers.find(|it| lora.targets.contains_key(it.name)))
         {
@@ -38,11 +40,16 @@ pub(super) fn check_routers(
     })
 }
 
-/// `key` is set, and would change nothing in a model without experts.
+/// `key` is set, and needs routers whose choices ferl sees.
 pub(crate) fn check_has_routers(key: &str, spec: &ModelSpec) -> Result<()> {
-    if spec.routers().next().is_some() {
-        return Ok(());
-    }
-    let cause = format!("it acts on a mixture of experts, and this {} model has none", spec.family);
-    Err(Error::new(key, cause, "remove it"))
+    spec.routers().next().map(drop).ok_or_else(|| no_routers(key, spec))
+}
+
+fn no_routers(key: &str, spec: &ModelSpec) -> Error {
+    let lack = match spec.weights().any(|weight| weight.experts.is_some()) {
+        true => "routes its tokens in a way that ferl cannot follow",
+        false => "has none",
+    };
+    let cause = format!("it acts on the routers of experts, and this {} model {lack}", spec.family);
+    Error::new(key, cause, "remove it")
 }
