@@ -38,7 +38,7 @@ mod _native {
 
     #[pyfunction]
     fn call_builtin(py: Python<'_>, name: &str, arguments: &str) -> PyResult<String> {
-        detached(py, || Ok(ferl_reward::call_builtin(name, arguments)))
+        detached(py, || Ok(ferl_train::call_host_function(name, arguments)))
     }
 
     /// Runs this process as a worker until its driver shuts it down.

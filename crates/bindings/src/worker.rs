@@ -10,7 +10,7 @@ use ferl_base::{Error, Result};
 use ferl_cluster::{Gpu, Torch};
 use ferl_plugins::{Launcher, PluginFiles};
 use ferl_protocol::{Axis, Device, WorkerSpec};
-use ferl_reward::builtin_scorers;
+use ferl_train::host_functions;
 use ferl_worker::{Collectives, Pending};
 use pyo3::prelude::*;
 use tch::{Kind, Tensor};
@@ -25,7 +25,7 @@ pub fn serve(token: String, python: PathBuf, torch: Py<PyAny>) -> Result<()> {
     let socket = io::stdin().as_fd().try_clone_to_owned();
     let listener = TcpListener::from(socket.map_err(|error| Error::internal("worker", error))?);
     let new_launcher = Arc::new(move |reward: &_| {
-        Ok(Launcher::new(&python, builtin_scorers(reward)?, PluginFiles::default()))
+        Ok(Launcher::new(&python, host_functions(reward)?, PluginFiles::default()))
     });
     ferl_cluster::serve(listener, token, new_launcher, &PyTorch(torch))
 }

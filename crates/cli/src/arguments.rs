@@ -177,6 +177,14 @@ pub struct Serve {
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..))]
     pub max_requests: u32,
 
+    /// The format of the model's tool calls, such as hermes [default: the chat template's]
+    #[arg(long, value_name = "FORMAT")]
+    pub tool_call_parser: Option<String>,
+
+    /// Return reasoning in <think> tags as reasoning_content, and not as content
+    #[arg(long)]
+    pub separate_reasoning: bool,
+
     /// The type to compute in [default: float32 on a CPU, bfloat16 on a GPU]
     #[arg(long)]
     pub dtype: Option<DtypeName>,

@@ -23,15 +23,18 @@ pub fn serve(options: Serve, host: &dyn Host, terminal: &Terminal) -> Result<()>
     }
     let context = options.max_model_len.map(|tokens| tokens as usize);
     let dtype = options.dtype.map(Into::into);
+    let (backbone, format) = (options.backbone, options.tool_call_parser.as_deref());
     let (mut worker, mut model) = ferl_train::load_to_serve(
         &options.model,
         context,
         dtype,
-        options.backbone,
+        backbone,
+        format,
         host,
         terminal,
     )?;
     model.name = options.served_model_name.unwrap_or(options.model);
+    model.separates_reasoning |= options.separate_reasoning;
     // Asking also tells the host that from here on a signal is ours to act on.
     if host.is_interrupted() {
         return Ok(());

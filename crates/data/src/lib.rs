@@ -32,4 +32,4 @@ pub use prompts::{
 pub use source::{MemoryRows, Row, RowSource, open_files};
 pub use table::{Lengths, Scan};
 pub use tokenizer::{Conversation, Rendered, Speakers, Tokenizer};
-pub use turn_suffix::TurnSuffix;
+pub use turn_suffix::{Endings, TurnSuffix};

@@ -11,8 +11,8 @@ use ferl_base::Result;
 use serde_json::Value;
 
 use crate::conversation::Chat;
-use crate::message::{content, is_assistant, message};
-use crate::tokenizer::{probe_absent_from, unescape};
+use crate::message::{calls, content, is_assistant, message, reasoning};
+use crate::tokenizer::{ProbedCalls, common_prefix, probe_absent_from, unescape};
 
 pub(crate) struct Turn<'a> {
     /// The message's place in the conversation, from 1.
@@ -25,13 +25,9 @@ pub(crate) struct Turn<'a> {
 impl Turn<'_> {
     /// Whether the render holds all of the message's reasoning and content.
     pub fn is_whole(&self, text: &str) -> bool {
-        let reasoning =
-            ["reasoning_content", "thinking", "reasoning"].map(|name| self.message[name].as_str());
         let pieces = content(self.message).split("<think>").flat_map(|part| part.split("</think>"));
         let shown = unescape(&text[self.span.clone()]);
-        pieces
-            .chain(reasoning.into_iter().flatten().take(1))
-            .all(|piece| shown.contains(piece.trim()))
+        pieces.chain(reasoning(self.message)).all(|piece| shown.contains(piece.trim()))
     }
 }
 
@@ -50,12 +46,19 @@ pub(crate) fn assistant_turns<'a>(
         indices.iter().for_each(|&index| probed[index] = message("assistant", &frame.probe));
         chat.render_closed(&probed).map(|rendered| rendered.0)
     };
-    let at_once = render_probed(&indices).ok().and_then(|probed| frame.locate_all(text, &probed));
+    let needs_its_calls =
+        |&index: &usize| !calls(&messages[index]).is_empty() && chat.tokenizer.results_need_calls();
+    let all_probed = (!indices.iter().any(needs_its_calls)).then(|| render_probed(&indices).ok());
+    let at_once = all_probed.flatten().and_then(|probed| frame.locate_all(text, &probed));
     let mut spans = at_once.filter(|spans| spans.len() == indices.len()).unwrap_or_default();
     for &index in &indices[spans.len()..] {
         let floor = spans.last().map_or(0, |span| span.end);
         let number = index + 1;
-        spans.push(frame.locate(text, &render_probed(&[index])?, floor).ok_or_else(|| {
+        let span = match needs_its_calls(&index) {
+            true => frame.locate_calls(chat, messages, index, text, floor),
+            false => frame.locate(text, &render_probed(&[index])?, floor),
+        };
+        spans.push(span.ok_or_else(|| {
             chat.record.error(
                 column,
                 format!("has an assistant message (number {number}) that cannot be found in the chat template's output"),
@@ -121,6 +124,29 @@ impl Frame {
         (floor <= start && start <= end && !after.contains(&self.probe)).then_some(start..end)
     }
 
+    /// The same for message number `index`, whose calls must stay for their results to be shown.
+    fn locate_calls(
+        &self,
+        chat: &Chat,
+        messages: &[Value],
+        index: usize,
+        text: &str,
+        floor: usize,
+    ) -> Option<Range<usize>> {
+        let ProbedCalls { before, after, closing } =
+            chat.tokenizer.probe_calls(chat.conversation(messages), index, &self.probe, false)?;
+        let end = text.strip_suffix(&after[after[..closing].trim_end().len()..])?.len();
+        let start = if !self.header.is_empty() && before.get(floor..)?.contains(&self.header) {
+            common_prefix(text, self.through_header(&before))
+        } else {
+            // The generation prompt may go on to open reasoning that the message lacks.
+            let earlier = &messages[..index];
+            let start = common_prefix(text, &chat.render_prompt(earlier).ok()?.0);
+            text.starts_with(chat.render_closed(earlier).ok()?.0.trim_end()).then_some(start)?
+        };
+        (floor <= start && start <= end).then_some(start..end)
+    }
+
     /// What the template adds after the header, such as an empty reasoning block, is learned.
     fn through_header<'t>(&self, before: &'t str) -> &'t str {
         before.rfind(&self.header).map_or(before, |at| &before[..at + self.header.len()])
@@ -131,10 +157,4 @@ impl Frame {
         let mut closings = [self.closing.as_str()].into_iter().chain(self.closing.lines().take(1));
         closings.find_map(|closing| after.strip_prefix(closing)).unwrap_or(after)
     }
-}
-
-/// In bytes, and on a character's boundary.
-fn common_prefix(a: &str, b: &str) -> usize {
-    let shared = a.chars().zip(b.chars()).take_while(|(a, b)| a == b);
-    shared.map(|(character, _)| character.len_utf8()).sum()
 }

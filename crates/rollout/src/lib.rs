@@ -6,8 +6,8 @@ mod episode;
 mod executor;
 mod failures;
 mod filter;
+pub mod formats;
 mod group;
-pub mod hermes;
 mod hosts;
 mod reward_source;
 #[cfg(test)]

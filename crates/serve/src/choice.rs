@@ -1,13 +1,13 @@
-//! One response, from its tokens to its content, tool calls and log-probs.
+//! One response, from its tokens to its message and log-probs.
 
 use std::sync::Arc;
 
 use ferl_base::Result;
 use ferl_data::Tokenizer;
 use ferl_protocol::{Finish, Token};
-use ferl_rollout::hermes::{self, Part, ToolCall};
 
 use crate::detokenizer::Detokenizer;
+use crate::message::{Message, MessageParser, ParseOptions};
 use crate::token_bytes::{is_special, token_bytes};
 
 /// How a request wants its tokens turned into a response.
@@ -16,10 +16,8 @@ pub struct OutputOptions {
     pub stops: Arc<[String]>,
     /// Whether to report log-probs, and with how many alternatives.
     pub log_probs: Option<usize>,
-    /// The response ends with this many tool calls. With 0, a call is only text.
-    pub max_calls: usize,
-    /// Whether the prompt has opened the model's reasoning, which holds no calls.
-    pub in_reasoning: bool,
+    /// `None` if all of the text is content.
+    pub parsing: Option<ParseOptions>,
     /// Whether the response is a text of its own, as opposed to the rest of the prompt.
     pub is_message: bool,
 }
@@ -47,24 +45,18 @@ pub struct LogProbs {
 /// An addition to a response. A whole response is the sum of its deltas.
 #[derive(Default)]
 pub struct Delta {
-    pub content: String,
-    /// Each tool call with its index in the response.
-    pub calls: Vec<(usize, ToolCall)>,
+    pub message: Message,
     pub log_probs: Vec<LogProbs>,
     pub finish_reason: Option<FinishReason>,
 }
 
 impl Delta {
     pub fn is_empty(&self) -> bool {
-        self.content.is_empty()
-            && self.calls.is_empty()
-            && self.log_probs.is_empty()
-            && self.finish_reason.is_none()
+        self.message.is_empty() && self.log_probs.is_empty() && self.finish_reason.is_none()
     }
 
     pub fn append(&mut self, next: Self) {
-        self.content += &next.content;
-        self.calls.extend(next.calls);
+        self.message.append(&next.message);
         self.log_probs.extend(next.log_probs);
         self.finish_reason = next.finish_reason;
     }
@@ -76,10 +68,7 @@ pub struct Choice {
     text: Detokenizer,
     /// Held back until their text is released, since they would give away a stop string.
     log_probs: Vec<LogProbs>,
-    parser: hermes::Parser,
-    calls: usize,
-    /// Trailing white space, which is content unless a tool call follows it.
-    gap: String,
+    parser: Option<MessageParser>,
 }
 
 impl Choice {
@@ -88,9 +77,7 @@ impl Choice {
             is_first: options.is_message,
             text: Detokenizer::new(options.stops.clone()),
             log_probs: Vec::new(),
-            parser: hermes::Parser::new(options.in_reasoning),
-            calls: 0,
-            gap: String::new(),
+            parser: options.parsing.as_ref().map(MessageParser::new),
             options: options.clone(),
         }
     }
@@ -115,10 +102,16 @@ impl Choice {
         };
         let log_probs = self.log_probs.drain(..shown).collect();
         let mut delta = Delta { log_probs, finish_reason, ..Delta::default() };
-        if self.options.max_calls == 0 {
-            delta.content = text;
-        } else {
-            self.find_calls(&text, &mut delta);
+        let Some(parser) = &mut self.parser else {
+            delta.message.content = text;
+            return Ok(delta);
+        };
+        let is_cut_off = |reason| reason == FinishReason::Length;
+        let finish =
+            finish_reason.map(|it| if is_cut_off(it) { Finish::Length } else { Finish::StopToken });
+        delta.message = parser.push(&text, finish);
+        if parser.is_full() || parser.has_calls() && finish == Some(Finish::StopToken) {
+            delta.finish_reason = Some(FinishReason::ToolCalls);
         }
         Ok(delta)
     }
@@ -130,9 +123,12 @@ impl Choice {
             token_bytes(tokenizer, id, is_first).map(|bytes| TokenLogProb { bytes, log_prob })
         };
         let sampled = candidate(&(token.id, token.log_prob))?;
-        // Some vocabularies mark the tags of calls and reasoning as special.
-        let is_tag = hermes::TAGS.iter().any(|tag| tag.as_bytes() == sampled.bytes);
-        let is_text = (is_tag && self.options.max_calls > 0) || !is_special(tokenizer, token.id)?;
+        // Most vocabularies mark the markers of calls and reasoning as special.
+        let is_marker = |parsing: &ParseOptions| {
+            str::from_utf8(&sampled.bytes).is_ok_and(|token| parsing.format.needs_token(token))
+        };
+        let is_text = !is_special(tokenizer, token.id)?
+            || self.options.parsing.as_ref().is_some_and(is_marker);
         let bytes = if is_text { sampled.bytes.clone() } else { Vec::new() };
         if self.options.log_probs.is_some() {
             self.log_probs.push(LogProbs {
@@ -142,33 +138,5 @@ impl Choice {
             });
         }
         Ok(bytes)
-    }
-
-    fn find_calls(&mut self, text: &str, delta: &mut Delta) {
-        for part in self.parser.push(text, delta.finish_reason.is_some()) {
-            match part {
-                Part::Text(text) | Part::Malformed { text, .. } => {
-                    let (words, gap) = text.split_at(text.trim_end().len());
-                    if !words.is_empty() {
-                        delta.content.extend([&std::mem::take(&mut self.gap)[..], words]);
-                    }
-                    self.gap += gap;
-                }
-                Part::Call(call) => {
-                    self.gap.clear();
-                    delta.calls.push((self.calls, call));
-                    self.calls += 1;
-                    if self.calls == self.options.max_calls {
-                        delta.finish_reason = Some(FinishReason::ToolCalls);
-                        return;
-                    }
-                }
-            }
-        }
-        match (delta.finish_reason, self.calls) {
-            (Some(_), 0) => delta.content += &self.gap,
-            (Some(FinishReason::Stop), _) => delta.finish_reason = Some(FinishReason::ToolCalls),
-            _ => {}
-        }
     }
 }

@@ -15,6 +15,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::choice::{Delta, FinishReason};
 use crate::generation::{Backend, TokenStream};
+use crate::message::Message;
 use crate::openai::{CompletionRequest, random};
 use crate::routes::FindBackend;
 use crate::server::HttpThread;
@@ -137,8 +138,7 @@ struct Recording {
 #[derive(Default)]
 struct Output {
     tokens: Vec<Token>,
-    content: String,
-    calls: Vec<Value>,
+    message: Message,
 }
 
 impl Recording {
@@ -159,17 +159,18 @@ impl TokenStream for Recording {
         let has_hidden_text = delta.finish_reason == Some(FinishReason::Stop)
             && token.finish != Some(Finish::StopToken);
         output.tokens.push(token);
-        output.content += &delta.content;
-        output.calls.extend(delta.calls.iter().map(
-            |(_, call)| json!({"function": {"name": call.name, "arguments": call.arguments}}),
-        ));
-        let Some(Output { tokens, content, calls }) =
+        output.message.append(&delta.message);
+        let Some(Output { tokens, message }) =
             self.choices[choice].take_if(|_| delta.finish_reason.is_some())
         else {
             return;
         };
         if let Some(chat_prompt) = self.chat_prompt.clone().filter(|_| !has_hidden_text) {
-            let reply = json!({"role": "assistant", "content": content, "tool_calls": calls});
+            let calls = Value::from_iter(message.calls.iter().map(
+                |(_, call)| json!({"function": {"name": call.name, "arguments": call.arguments}}),
+            ));
+            let reply =
+                json!({"role": "assistant", "content": message.content, "tool_calls": calls});
             let ids = Vec::from_iter(tokens.iter().map(|token| token.id));
             lock(&self.episode.history).record_reply(chat_prompt, &ids, reply);
         }

@@ -2,7 +2,7 @@
 //!
 //! The calling thread drives the sampler and deals only in tokens (`engine`). A second thread does
 //! all that concerns connections (`server`, `routes`, `access`), JSON (`openai`, `response`) and
-//! text (`choice`). In training, episodes are the backend in place of the engine (`gateway`).
+//! text (`choice`, `message`). In training, episodes are the backend in place of the engine (`gateway`).
 
 mod access;
 mod choice;
@@ -10,6 +10,7 @@ mod detokenizer;
 mod engine;
 mod gateway;
 mod generation;
+mod message;
 mod openai;
 mod response;
 mod routes;
@@ -22,6 +23,7 @@ use std::sync::Arc;
 
 pub use access::Access;
 use ferl_data::Tokenizer;
+use ferl_rollout::formats::Format;
 pub use gateway::AgentGateway;
 pub use server::Server;
 
@@ -31,6 +33,10 @@ pub struct ServedModel {
     pub name: String,
     pub tokenizer: Arc<Tokenizer>,
     pub stop_tokens: Vec<u32>,
+    /// How it writes tool calls and reasoning.
+    pub format: &'static Format,
+    /// Whether reasoning is `reasoning_content`, and not content, where a request does not say.
+    pub separates_reasoning: bool,
     /// The number of embeddings.
     pub vocabulary: usize,
     /// The most tokens in a prompt and a response together.

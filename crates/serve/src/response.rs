@@ -1,12 +1,13 @@
 //! A generation as one JSON object, or as a stream of them.
 
-use ferl_rollout::hermes::ToolCall;
+use ferl_rollout::formats::ToolCall;
 use futures_util::stream::{self, Stream, StreamExt};
 use serde_json::{Map, Value, json};
 
 use crate::ServedModel;
 use crate::choice::{Delta, FinishReason, LogProbs, TokenLogProb};
 use crate::generation::Generation;
+use crate::message::Message;
 use crate::openai::{ApiError, CompletionRequest, Endpoint, now, random};
 
 pub struct ResponseBuilder {
@@ -96,12 +97,14 @@ impl ResponseBuilder {
         index: usize,
         delta: &Delta,
         key: &str,
-        message: fn(&Delta) -> Value,
+        message: fn(&Message) -> Value,
     ) -> Value {
         let entries = self.has_log_probs.then_some(&delta.log_probs[..]);
         let (key, content, log_probs) = match self.endpoint {
-            Endpoint::Chat => (key, message(delta), entries.map(chat_log_probs)),
-            Endpoint::Completions => ("text", json!(delta.content), entries.map(text_log_probs)),
+            Endpoint::Chat => (key, message(&delta.message), entries.map(chat_log_probs)),
+            Endpoint::Completions => {
+                ("text", json!(delta.message.content), entries.map(text_log_probs))
+            }
         };
         let reason = delta.finish_reason.map(|finish_reason| match finish_reason {
             FinishReason::Stop => "stop",
@@ -112,25 +115,30 @@ impl ResponseBuilder {
     }
 }
 
-fn whole_message(sum: &Delta) -> Value {
+fn whole_message(sum: &Message) -> Value {
     let has_content = !sum.content.is_empty() || sum.calls.is_empty();
     let content = has_content.then_some(&sum.content);
     let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+    if !sum.reasoning.is_empty() {
+        message["reasoning_content"] = json!(sum.reasoning);
+    }
     if !sum.calls.is_empty() {
         message["tool_calls"] = sum.calls.iter().map(|(_, call)| tool_call(call)).collect();
     }
     message
 }
 
-fn message_delta(delta: &Delta) -> Value {
+fn message_delta(delta: &Message) -> Value {
     let numbered = |(index, call): &(usize, ToolCall)| {
         let mut call = tool_call(call);
         call["index"] = json!(index);
         call
     };
     let mut message = json!({});
-    if !delta.content.is_empty() {
-        message["content"] = json!(delta.content);
+    for (key, text) in [("reasoning_content", &delta.reasoning), ("content", &delta.content)] {
+        if !text.is_empty() {
+            message[key] = json!(text);
+        }
     }
     if !delta.calls.is_empty() {
         message["tool_calls"] = delta.calls.iter().map(numbered).collect();
@@ -140,10 +148,16 @@ fn message_delta(delta: &Delta) -> Value {
 
 fn tool_call(call: &ToolCall) -> Value {
     json!({
-        "id": format!("call_{:016x}", random()),
+        "id": call.id.clone().unwrap_or_else(random_call_id),
         "type": "function",
         "function": {"name": call.name, "arguments": json!(call.arguments).to_string()},
     })
+}
+
+/// Nine letters and digits, since Mistral's templates refuse any other id.
+fn random_call_id() -> String {
+    const RADIX: u32 = 36;
+    (0..9).filter_map(|_| char::from_digit(random() as u32 % RADIX, RADIX)).collect()
 }
 
 fn chat_log_probs(entries: &[LogProbs]) -> Value {

@@ -11,6 +11,7 @@ use std::{fs, thread};
 use ferl_base::{Error, Result};
 use ferl_data::Tokenizer;
 use ferl_protocol::{Completion, Drawn, Finish, Generate, Sampler, StreamingSampler, Token};
+use ferl_rollout::formats::Format;
 use serde_json::{Map, Value, json};
 
 use crate::{Access, ServedModel, Server};
@@ -100,11 +101,17 @@ struct Running {
 impl Running {
     /// With room for one request.
     fn start() -> Self {
+        Self::with_format(Format::hermes())
+    }
+
+    fn with_format(format: &'static Format) -> Self {
         let server = Server::bind("127.0.0.1", 0).unwrap();
         let model = ServedModel {
             name: "m".into(),
             tokenizer: tokenizer().into(),
             stop_tokens: vec![END],
+            format,
+            separates_reasoning: !format.has_think_tags(),
             vocabulary: 259,
             context: 1000,
         };
@@ -265,6 +272,39 @@ fn a_draft_in_reasoning_is_content_and_a_closing_tag_in_a_string_is_an_argument(
         server.expect(SamplerCall::Abort(vec![id]));
     }
     server.stop().unwrap();
+}
+
+#[test]
+fn reasoning_content_is_the_same_streamed_or_not() {
+    let harmony = "<|channel|>analysis<|message|> So é. <|end|>\
+                   <|start|>assistant<|channel|>final<|message|>It is 4.";
+    for (name, separates, said) in [
+        ("hermes", json!(true), "<think>\nSo é.\n</think>\n\nIt is 4."),
+        ("gemma4", Value::Null, "<|channel>thought\nSo é.\n<channel|>It is 4."),
+        ("gpt-oss", Value::Null, harmony),
+    ] {
+        let server = Running::with_format(Format::named(name, "test").unwrap());
+        for (id, streams) in (0..).zip([false, true]) {
+            let client = server.chat(json!({"stream": streams, "separate_reasoning": separates}));
+            server.expect(SamplerCall::Generate(id));
+            server.draw(id, 0, [bytes(said), vec![END]].concat());
+            let text = response(client);
+            let objects =
+                text.lines().filter_map(|line| line.trim_start_matches("data: ").parse().ok());
+            let key = if streams { "delta" } else { "message" };
+            let parts =
+                Vec::from_iter(objects.map(|object: Value| object["choices"][0][key].clone()));
+            let joined =
+                |field| String::from_iter(parts.iter().filter_map(|part| part[field].as_str()));
+            assert_eq!(
+                ["reasoning_content", "content"].map(joined),
+                ["So é.", "It is 4."],
+                "{text}"
+            );
+            server.expect(SamplerCall::Abort(vec![id]));
+        }
+        server.stop().unwrap();
+    }
 }
 
 #[test]

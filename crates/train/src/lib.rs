@@ -21,6 +21,7 @@ mod supervisor;
 mod trainer;
 
 pub use ferl_cluster::Gpu;
+pub use ferl_rollout::formats::{call_host_function, host_functions};
 pub use ferl_runs::{Metrics, RunInfo};
 pub use host::{Download, Host, Logger, Ray};
 pub use job::{Ending, Job, Outcome, Progress, Reporter, Summary, ValidationSample};

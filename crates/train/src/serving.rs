@@ -3,6 +3,7 @@
 use ferl_base::{Error, Result};
 use ferl_config::{BackboneChoice, Dtype, ModelSettings};
 use ferl_protocol::{Output, Role, Worker};
+use ferl_rollout::formats::ChosenFormat;
 use ferl_serve::ServedModel;
 
 use crate::plan::{self, Hardware, HardwareHints, Models, SamplingLoad, Workload};
@@ -18,6 +19,7 @@ pub fn load_to_serve(
     context: Option<usize>,
     dtype: Option<Dtype>,
     backbone: BackboneChoice,
+    format: Option<&str>,
     host: &dyn Host,
     reporter: &dyn Reporter,
 ) -> Result<(Box<dyn Worker>, ServedModel)> {
@@ -33,6 +35,10 @@ pub fn load_to_serve(
     let mut summary = Summary::default();
     models.describe(&mut summary);
     summary.add("context", format!("{context} tokens"));
+    let ChosenFormat { format, description, warning } =
+        ChosenFormat::new(format, "--tool-call-parser", &tokenizer)?;
+    summary.add("tool calls", description);
+    warning.iter().for_each(|warning| reporter.warn(warning));
     let hints = HardwareHints { dtype, ..Default::default() };
     let hardware = Hardware::choose(&hints, host, &mut summary)?;
     let workload = Workload {
@@ -54,6 +60,15 @@ pub fn load_to_serve(
     })?;
     reporter.summary(&summary);
     let (name, tokenizer) = (model.into(), tokenizer.into());
-    let served = ServedModel { name, tokenizer, stop_tokens, vocabulary, context };
+    let separates_reasoning = !format.has_think_tags();
+    let served = ServedModel {
+        name,
+        tokenizer,
+        stop_tokens,
+        format,
+        separates_reasoning,
+        vocabulary,
+        context,
+    };
     Ok((models.load(&spec, host)?, served))
 }

@@ -1,4 +1,4 @@
-"""Reaches the built-in scorers, which are written once, in Rust."""
+"""Reaches the built-in scorers and the parser of tool calls, which are written once, in Rust."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+from .._torch import load_native
 from .results import UnscorableError, encode, plain
 
 _ERRORS = {"no_scorer": NotImplementedError, "invalid": ValueError, "unscorable": UnscorableError}
@@ -14,8 +15,11 @@ _ERRORS = {"no_scorer": NotImplementedError, "invalid": ValueError, "unscorable"
 def ask_driver(name: str, arguments: str) -> str:
     """One connection for each call, so that threads and child processes share nothing."""
     address = os.environ.get("FERL_BUILTINS_SOCKET")
-    if address is None:
-        raise RuntimeError("ferl's built-in scorers can be called only from a reward function")
+    if address is None:  # No driver started this process, as in a test of a plug-in.
+        load_native()
+        from .. import _native
+
+        return _native.call_builtin(name, arguments)
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(f"\0{address}")
         connection.sendall(f"{name}\n{arguments}\n".encode())
@@ -33,7 +37,7 @@ def use_builtins(call_builtin: Callable[[str, str], str]) -> None:
 
 
 def call(name: str, *arguments: object) -> Any:
-    """Calls the Rust function that stands for `verl.utils.reward_score.NAME`."""
+    """Calls `parse_tool_calls`, or the Rust function for `verl.utils.reward_score.NAME`."""
     ((kind, content),) = json.loads(_backend(name, encode(plain(arguments)))).items()
     if kind in _ERRORS:
         raise _ERRORS[kind](content)

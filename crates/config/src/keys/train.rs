@@ -187,11 +187,6 @@ const INERT: &[Inert] = &[
 
 const REFUSED: &[Refused] = &[
     Refused {
-        feature: "tool calls in another format than Hermes",
-        instead: Some("parse them in an agent of your own, under `rollout.agent.function`"),
-        keys: &["rollout.multi_turn.format=hermes"],
-    },
-    Refused {
         feature: "verl's older chat schedulers and servers",
         instead: Some("move the logic to `rollout.agent.function` or a custom agent loop"),
         keys: &[

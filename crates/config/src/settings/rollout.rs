@@ -63,6 +63,9 @@ settings! {
         function_tool_path: Option<PathBuf>,
         /// A YAML file of interactions, which answer the turns that call no tool.
         interaction_config_path: Option<PathBuf>,
+        /// How the model writes tool calls and reasoning: `hermes`, `qwen3_coder` or another
+        /// [format](agents.md#formats). Unset, the chat template decides.
+        format: Option<String>,
         /// The most turns of the model in an episode.
         max_assistant_turns: Option<usize>,
         /// The most turns of tools, interactions or the environment in an episode.

@@ -70,8 +70,8 @@ fn each_mistake_gets_one_problem_with_its_remedy() {
             ["run does not end in", "own folder"],
         ),
         (
-            "actor_rollout_ref.rollout.multi_turn.format=gpt-oss",
-            ["actor_rollout_ref.rollout.multi_turn.format: ", "not supported yet"],
+            "actor_rollout_ref.rollout.multi_turn.num_repeat_rollouts=2",
+            ["actor_rollout_ref.rollout.multi_turn.num_repeat_rollouts: ", "not supported yet"],
         ),
         ("rollout.agent.function=a.py:f rollout.agent.environment=a.py:E", ["both", "remove one"]),
         (

@@ -34,7 +34,7 @@ fn differences<T: Command>(ours: &T, theirs: &T) -> String {
 }
 
 #[test]
-fn our_defaults_are_verls_but_for_paths_hints_and_loggers() {
+fn our_defaults_are_verls_but_for_paths_hints_loggers_and_the_format() {
     for list in [TRAIN.to_owned(), format!("{TRAIN}{OLD_TRAIN}")] {
         assert_eq!(
             differences(&settings(""), &whole_config(&list, "")),
@@ -42,7 +42,7 @@ fn our_defaults_are_verls_but_for_paths_hints_and_loggers() {
              actor.use_dynamic_bsz actor.ppo_max_token_len_per_gpu \
              rollout.dtype rollout.max_num_seqs rollout.max_num_batched_tokens \
              rollout.gpu_memory_utilization rollout.tensor_model_parallel_size \
-             rollout.agent.num_workers \
+             rollout.agent.num_workers rollout.multi_turn.format \
              critic.use_dynamic_bsz critic.ppo_max_token_len_per_gpu \
              critic.model.path critic.model.enable_gradient_checkpointing reward.num_workers \
              trainer.logger trainer.device trainer.nnodes trainer.n_gpus_per_node \

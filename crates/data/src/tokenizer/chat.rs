@@ -5,13 +5,14 @@ use std::ops::Range;
 
 use ferl_base::{Error, Result};
 use minijinja::value::Serde;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::Tokenizer;
 use super::escape::{Allowed, ESCAPE, TAGS, unescape};
 use super::files::{DEFAULT_TEMPLATE, TOOL_TEMPLATE};
 use super::jinja::describe;
-use crate::message::{calls, content, is_assistant, message};
+use super::python_json::JsonStyle;
+use crate::message::{REASONING_FIELDS, calls, content, is_assistant, message};
 
 /// Stands in for a message's words, to show where a template puts them.
 pub(crate) const PROBE: &str = "Qz7probe4ferl9Zq";
@@ -21,6 +22,12 @@ pub(crate) fn probe_absent_from(text: &str) -> String {
     let padding = |rest: &str| rest.bytes().take_while(|&byte| byte == b'q').count() + 1;
     let longest = text.split(PROBE).skip(1).map(padding).max().unwrap_or(0);
     format!("{PROBE}{}", "q".repeat(longest))
+}
+
+/// The bytes that two renders begin with alike. They end on a character's boundary.
+pub(crate) fn common_prefix(a: &str, b: &str) -> usize {
+    let shared = a.chars().zip(b.chars()).take_while(|(a, b)| a == b);
+    shared.map(|(character, _)| character.len_utf8()).sum()
 }
 
 /// Who wrote a conversation, which decides where a spelled control token is that token.
@@ -172,22 +179,6 @@ impl Tokenizer {
         Ok(Closing { text, marker: marker.map(|(id, _)| *id) })
     }
 
-    /// Whether the template wants a call's arguments as JSON text, as DeepSeek's does.
-    pub(crate) fn takes_arguments_as_text(&self) -> bool {
-        *self.takes_arguments_as_text.get_or_init(|| {
-            let text = format!(r#"{{"{PROBE}": 1}}"#);
-            let prints_json = |arguments: Value| {
-                let function = json!({"name": "f", "arguments": arguments});
-                let mut call = message("assistant", "");
-                call["tool_calls"] =
-                    json!([{"id": "123456789", "type": "function", "function": function}]);
-                let render = self.render(&[message("user", "?"), call], &[], false);
-                render.is_ok_and(|render| render.contains(&text))
-            };
-            prints_json(text.as_str().into()) && !prints_json(json!({PROBE: 1}))
-        })
-    }
-
     fn render_unfinished(&self, conversation: Conversation) -> Result<Rendered> {
         let mut messages = conversation.messages.to_vec();
         let last = messages.last_mut().expect("the assistant's message");
@@ -209,7 +200,7 @@ impl Tokenizer {
         }
     }
 
-    fn apply_template(
+    pub(super) fn apply_template(
         &self,
         conversation: Conversation,
         add_generation_prompt: bool,
@@ -250,6 +241,13 @@ impl Tokenizer {
         let from_dataset = conversation.dataset_messages();
         for (index, original) in conversation.messages.iter().enumerate() {
             let mut message = normalised(original);
+            // A dataset's calls were given their form when its row was read.
+            if index >= from_dataset
+                && !calls(&message).is_empty()
+                && self.takes_arguments_as_text()
+            {
+                write_arguments_as_text(&mut message);
+            }
             // The model's reply to an unfinished message is the rest of that message.
             let may_continue =
                 index == from_dataset || (index > from_dataset && self.continues_final_message);
@@ -288,14 +286,23 @@ impl Tokenizer {
     }
 }
 
+fn write_arguments_as_text(message: &mut Value) {
+    let calls = message["tool_calls"].as_array_mut().into_iter().flatten();
+    for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+        if arguments.is_object() {
+            *arguments = JsonStyle::default().dumps(arguments).into();
+        }
+    }
+}
+
 /// A message as transformers shows it to a template: without null fields, which Parquet adds
 /// when messages differ in shape, and with its reasoning under both of the usual names.
 fn normalised(message: &Value) -> Value {
     let mut message = message.clone();
     if let Some(fields) = message.as_object_mut() {
         fields.retain(|_, value| !value.is_null());
-        let names = ["reasoning_content", "thinking", "reasoning"];
-        if let Some(reasoning) = names.iter().find_map(|name| fields.get(*name)).cloned() {
+        if let Some(reasoning) = REASONING_FIELDS.iter().find_map(|name| fields.get(*name)).cloned()
+        {
             fields.entry("thinking").or_insert(reasoning.clone());
             fields.insert("reasoning_content".to_owned(), reasoning);
         }

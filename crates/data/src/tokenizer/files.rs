@@ -40,14 +40,7 @@ pub(super) struct Files {
 impl Files {
     pub(super) fn read(folder: &Path) -> Result<Self> {
         fs::read_dir(folder).at(folder, "read the tokenizer's folder")?;
-        let vocabulary = read(&folder.join(VOCABULARY))?.ok_or_else(|| {
-            Error::new(
-                folder.display(),
-                format!("has no {VOCABULARY}"),
-                "load the tokenizer with transformers' AutoTokenizer and call save_pretrained \
-                 on this folder, or set model.tokenizer_path",
-            )
-        })?;
+        let vocabulary = read(&folder.join(VOCABULARY))?.ok_or_else(|| no_vocabulary(folder))?;
         let config = read_object(&folder.join(CONFIG))?;
         let mut others = Vec::new();
         for name in OTHERS.into_iter().chain([SPECIAL_TOKENS]) {
@@ -213,6 +206,25 @@ fn read(path: &Path) -> Result<Option<Vec<u8>>> {
         [0xEF, 0xBB, 0xBF, rest @ ..] => Ok(Some(rest.to_vec())),
         _ => Ok(Some(bytes)),
     }
+}
+
+fn no_vocabulary(folder: &Path) -> Error {
+    if folder.join("tiktoken.model").exists() {
+        return Error::new(
+            folder.display(),
+            format!(
+                "has no {VOCABULARY}, only a tiktoken.model for the model's own code, which ferl never runs"
+            ),
+            "write that file with transformers.integrations.tiktoken.convert_tiktoken_to_fast, \
+             or set model.tokenizer_path to a folder that has it",
+        );
+    }
+    Error::new(
+        folder.display(),
+        format!("has no {VOCABULARY}"),
+        "load the tokenizer with transformers' AutoTokenizer and call save_pretrained \
+         on this folder, or set model.tokenizer_path",
+    )
 }
 
 fn not_utf8(path: &Path) -> Error {

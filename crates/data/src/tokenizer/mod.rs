@@ -1,6 +1,8 @@
 //! Text to ids and back, and chat templates, as transformers does them.
 
+mod calls;
 mod chat;
+mod class;
 mod escape;
 mod files;
 mod jinja;
@@ -17,8 +19,10 @@ use ferl_config::SftDataSettings;
 use minijinja::Environment;
 use serde_json::{Map, Value};
 
+use self::calls::CallFacts;
+pub(crate) use self::calls::ProbedCalls;
 pub use self::chat::{Conversation, Rendered, Speakers};
-pub(crate) use self::chat::{PROBE, probe_absent_from};
+pub(crate) use self::chat::{PROBE, common_prefix, probe_absent_from};
 use self::escape::ControlTokens;
 pub(crate) use self::escape::unescape;
 use self::files::{DEFAULT_TEMPLATE, Files};
@@ -45,10 +49,10 @@ pub struct Tokenizer {
     saved: Saved,
     /// The rows of the model's embedding table. No text may give an id beyond them.
     embeddings: usize,
-    takes_arguments_as_text: OnceLock<bool>,
+    call_facts: CallFacts,
     /// Whether a turn suffix may be rendered from an excerpt, indexed by whether the conversation
-    /// has tools and then by whether it has their results.
-    pub(crate) allows_excerpts: [[OnceLock<bool>; 2]; 2],
+    /// has tools and then by how it has their results.
+    pub(crate) allows_excerpts: [[OnceLock<bool>; 3]; 2],
 }
 
 impl Tokenizer {
@@ -127,7 +131,7 @@ impl Tokenizer {
             date,
             saved,
             embeddings: usize::MAX,
-            takes_arguments_as_text: OnceLock::new(),
+            call_facts: CallFacts::default(),
             allows_excerpts: Default::default(),
         };
         if tokenizer.saved.lacks_end_marker && custom_template.is_none() {
@@ -222,6 +226,11 @@ impl Tokenizer {
     /// A token as the vocabulary writes it, as in `Ġthe` or `<0xE2>`.
     pub fn piece(&self, id: u32) -> Option<String> {
         self.vocabulary.id_to_token(id)
+    }
+
+    /// The id of the token that the vocabulary writes as `piece`.
+    pub fn token_id(&self, piece: &str) -> Option<u32> {
+        self.vocabulary.token_to_id(piece)
     }
 
     /// The id of the tokenizer's own `eos_token`. A model's configs may declare more.

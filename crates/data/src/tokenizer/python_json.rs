@@ -11,6 +11,13 @@ pub(super) struct JsonStyle {
     pub key_separator: String,
 }
 
+impl Default for JsonStyle {
+    fn default() -> Self {
+        let (item_separator, key_separator) = (", ".to_owned(), ": ".to_owned());
+        Self { ensure_ascii: false, indent: None, item_separator, key_separator }
+    }
+}
+
 impl JsonStyle {
     pub(super) fn dumps(&self, value: &Value) -> String {
         let mut out = String::new();

@@ -3,7 +3,9 @@ use std::fs;
 use serde_json::json;
 use tempfile::TempDir;
 
+use super::class::Class;
 use super::*;
+use crate::Endings;
 use crate::message::message;
 use crate::testing::{assert_mentions, testdata, tokenizer, tokenizer_folder, write};
 
@@ -56,6 +58,21 @@ fn the_tokenizer_class_decides_how_words_are_split() {
 }
 
 #[test]
+fn some_model_types_override_the_declared_class() {
+    for (model_type, class, expected) in [
+        ("llama", "GPT2Tokenizer", Class::Gpt2),
+        ("granitemoe", "GPT2Tokenizer", Class::Other),
+        ("mistral", "LlamaTokenizer", Class::Other),
+        ("qwen3_5", "Qwen2Tokenizer", Class::Qwen3_5),
+        ("qwen3_next", "", Class::Qwen2),
+    ] {
+        let folder = tokenizer_folder(json!({"tokenizer_class": class}));
+        write(&folder, "config.json", json!({"model_type": model_type}).to_string());
+        assert_eq!(Class::of(&Files::read(folder.path()).unwrap()), expected, "{model_type}");
+    }
+}
+
+#[test]
 fn an_adapters_words_are_split_as_those_of_its_base() {
     let folder = tokenizer_folder(json!({"tokenizer_class": "LlamaTokenizerFast"}));
     let length = || load(&folder, None).unwrap().encode("e\u{301}").unwrap().len();
@@ -75,7 +92,10 @@ fn a_turn_suffix_does_not_start_with_llamas_space() {
     let messages = ["user", "assistant", "user"].map(|role| message(role, "a"));
     let conversation = Conversation::new(&messages, &[], Speakers::Client);
     assert_eq!(tokenizer.encode("\na\n").unwrap(), [0, 2, 1, 2]);
-    assert_eq!(tokenizer.turn_suffix(conversation, 1, &[]).unwrap().ids.unwrap(), [2, 1, 2]);
+    assert_eq!(
+        tokenizer.turn_suffix(conversation, 1, Endings::default()).unwrap().ids.unwrap(),
+        [2, 1, 2]
+    );
 }
 
 #[test]
@@ -129,7 +149,10 @@ fn mistakes_name_their_cause() {
     assert_mentions(Tokenizer::load(folder.path(), None, &options), "kwargs.add_generation_prompt");
     write(&folder, "tokenizer.json", "{");
     assert_mentions(load(&folder, None), "tokenizer.json: is not a tokenizer");
-    assert_mentions(load(&tempfile::tempdir().unwrap(), None), "has no tokenizer.json");
+    let empty = tempfile::tempdir().unwrap();
+    assert_mentions(load(&empty, None), "has no tokenizer.json");
+    write(&empty, "tiktoken.model", "");
+    assert_mentions(load(&empty, None), "convert_tiktoken_to_fast");
 }
 
 #[test]

@@ -10,9 +10,12 @@ use tokenizers::{
     AddedToken, DecoderWrapper, PostProcessorWrapper, Result, SplitDelimiterBehavior, Tokenizer,
 };
 
+use super::class::Class;
 use super::files::Files;
 
 const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Qwen2's rule, but a combining mark belongs to its word.
+const QWEN3_5_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 pub(super) fn load(files: &Files) -> Result<Tokenizer> {
     let mut tokenizer = Tokenizer::from_bytes(&files.vocabulary)?;
@@ -21,7 +24,7 @@ pub(super) fn load(files: &Files) -> Result<Tokenizer> {
     tokenizer.with_post_processor(None::<PostProcessorWrapper>);
     if matches!(tokenizer.get_decoder(), Some(DecoderWrapper::ByteLevel(_))) {
         split_words_by_class(&mut tokenizer, files)?;
-    } else if matches!(files.class(), "LlamaTokenizer" | "CodeLlamaTokenizer") {
+    } else if matches!(Class::of(files), Class::Llama | Class::CodeLlama) {
         mark_spaces_as_llama_does(&mut tokenizer, files)?;
     }
     add_declared_tokens(&mut tokenizer, files)?;
@@ -32,15 +35,16 @@ pub(super) fn load(files: &Files) -> Result<Tokenizer> {
 /// is affected: its file splits digits off first, which changes the ids of `"\n\n1"`.
 fn split_words_by_class(tokenizer: &mut Tokenizer, files: &Files) -> Result<()> {
     let prefix_space = files.flag("add_prefix_space").unwrap_or(false);
-    match (files.class(), files.model_type()) {
-        ("Qwen2Tokenizer", _) | (_, Some("qwen2")) | ("", Some("qwen3")) => {
-            let pattern = SplitPattern::Regex(QWEN2_WORDS.to_owned());
+    match Class::of(files) {
+        class @ (Class::Qwen2 | Class::Qwen3_5) => {
+            let pattern = if class == Class::Qwen2 { QWEN2_WORDS } else { QWEN3_5_WORDS };
+            let pattern = SplitPattern::Regex(pattern.to_owned());
             let words = Split::new(pattern, SplitDelimiterBehavior::Isolated, false)?;
             let bytes = ByteLevel::new(prefix_space, true, false);
             tokenizer.with_normalizer(Some(NFC))?;
             tokenizer.with_pre_tokenizer(Some(Sequence::new(vec![words.into(), bytes.into()])));
         }
-        ("GPT2Tokenizer", _) => {
+        Class::Gpt2 => {
             tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
             tokenizer.with_pre_tokenizer(Some(ByteLevel::new(prefix_space, true, true)));
         }
@@ -56,7 +60,7 @@ fn mark_spaces_as_llama_does(tokenizer: &mut Tokenizer, files: &Files) -> Result
     if stages.to_string().contains("ByteLevel") {
         return Ok(());
     }
-    let is_legacy = files.class() == "LlamaTokenizer" && files.flag("legacy") == Some(true);
+    let is_legacy = Class::of(files) == Class::Llama && files.flag("legacy") == Some(true);
     let scheme = match files.flag("add_prefix_space") {
         Some(false) => PrependScheme::Never,
         _ if is_legacy => PrependScheme::Always,

@@ -12,7 +12,7 @@ use super::{Builtins, Verdict, gsm8k, math, math_dapo, truth};
 
 /// Calls a built-in by its name under `verl.utils.reward_score`, with a JSON array of arguments.
 ///
-/// This is what `ferl._host.use_builtins` takes. The SQL scorer has its default settings here.
+/// The SQL scorer has its default settings here.
 pub fn call_builtin(name: &str, arguments: &str) -> String {
     let invalid = |error: Error| json!(Verdict::Invalid(error.to_string())).to_string();
     builtin_scorers(&RewardSettings::default()).map_or_else(invalid, |call| call(name, arguments))

@@ -4,17 +4,18 @@ use std::sync::Arc;
 
 use ferl_data::Speakers;
 use ferl_plugins::Failure;
-use ferl_protocol::{Finish, SamplingParams};
+use ferl_protocol::Finish;
 use serde_json::{Value, json};
 
 use super::{Agents, invalid};
 use crate::episode::{Counter, Episode, History};
+use crate::formats::{ParsedReply, ToolCall};
 
 pub(super) struct Dialogue<'a, 'queue> {
     agents: &'a Agents,
     episode: &'a Episode<'queue>,
     history: History,
-    tools: Vec<Value>,
+    tools: Arc<[Value]>,
     /// Messages are only ever appended.
     pub messages: Vec<Value>,
     /// The first prompt as the dataset has encoded it, and perhaps truncated.
@@ -22,11 +23,10 @@ pub(super) struct Dialogue<'a, 'queue> {
 }
 
 pub(super) struct Reply {
-    /// Decoded without special tokens.
+    /// The words, with reasoning only if that is in `<think>` tags.
     pub text: String,
-    /// Decoded with special tokens, since some vocabularies mark the tags of a call as special.
-    pub raw_text: String,
-    pub prompt: Arc<[u32]>,
+    /// Each call, or the reason that a block is none. Empty if the dialogue has no tools.
+    pub calls: Vec<Result<ToolCall, String>>,
     /// The number of tokens, the stop token included.
     pub length: usize,
 }
@@ -37,7 +37,7 @@ impl<'a, 'queue> Dialogue<'a, 'queue> {
         agents: &'a Agents,
         episode: &'a Episode<'queue>,
         messages: Vec<Value>,
-        tools: Vec<Value>,
+        tools: Arc<[Value]>,
     ) -> Self {
         let history = agents.history(episode, Speakers::Episode { from_dataset: messages.len() });
         Self { agents, episode, history, tools, messages, first_ids: None }
@@ -45,6 +45,14 @@ impl<'a, 'queue> Dialogue<'a, 'queue> {
 
     pub fn add_message(&mut self, role: &str, content: &str) {
         self.messages.push(json!({"role": role, "content": content}));
+    }
+
+    /// Adds the results of the first calls of the last message, in their order.
+    pub fn add_results(&mut self, texts: &[String]) {
+        let reply = self.messages.last().expect("the model's reply");
+        let results =
+            texts.iter().enumerate().map(|(index, text)| ParsedReply::result(reply, index, text));
+        self.messages.extend(Vec::from_iter(results));
     }
 
     /// The model's next message, or `None` if the prompt has used up the token budget.
@@ -56,20 +64,28 @@ impl<'a, 'queue> Dialogue<'a, 'queue> {
         let Some(max_tokens) = self.agents.token_budget(self.episode, &chat.ids)? else {
             return Ok(None);
         };
-        let params = SamplingParams { max_tokens, ..self.episode.params.clone() };
+        let params = self.agents.turn_params(self.episode, max_tokens);
         let completion = self.episode.sample(chat.ids.clone(), params).await;
         let stop = usize::from(completion.finish == Finish::StopToken);
         let tokens = &completion.tokens[..completion.tokens.len() - stop];
-        let decode =
-            |skip_special| self.agents.tokenizer.decode(tokens, skip_special).map_err(invalid);
+        let Agents { tokenizer, format, settings, .. } = self.agents;
+        let decode = |skip_special| tokenizer.decode(tokens, skip_special).map_err(invalid);
+        let tools = Some(self.tools.clone()).filter(|tools| !tools.is_empty());
+        let in_reasoning = format.opens_reasoning(tokenizer, &chat.ids).map_err(invalid)?;
+        let parsed =
+            ParsedReply::new(format, decode(false)?, tools, in_reasoning, completion.finish);
+        let max_calls = settings.rollout.multi_turn.max_parallel_calls;
+        let message = parsed.message(self.messages.len(), max_calls);
         let reply = Reply {
-            text: decode(true)?,
-            raw_text: decode(false)?,
-            prompt: chat.ids.clone(),
+            // Without its special tokens, any other reasoning could not be told from the answer.
+            text: match format.has_think_tags() {
+                true => decode(true)?,
+                false => message["content"].as_str().unwrap_or_default().to_owned(),
+            },
+            calls: parsed.calls().map(|call| call.cloned().map_err(str::to_owned)).collect(),
             length: completion.tokens.len(),
         };
-        self.add_message("assistant", &reply.raw_text);
-        let message = self.messages.last().expect("just added").clone();
+        self.messages.push(message.clone());
         self.history.record_reply(chat, &completion.tokens, message);
         Ok(Some(reply))
     }

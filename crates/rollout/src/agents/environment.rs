@@ -19,7 +19,7 @@ pub(super) async fn run(
     let shows_observation = !observation.is_empty() || messages.is_empty();
     // Many templates refuse two of the user's messages in a row.
     let question = messages.pop_if(|message| shows_observation && message["role"] == "user");
-    let mut dialogue = Dialogue::new(agents, episode, messages, Vec::new());
+    let mut dialogue = Dialogue::new(agents, episode, messages, Default::default());
     if shows_observation {
         let question = question.as_ref().and_then(|message| message["content"].as_str());
         let parts = Vec::from_iter(question.into_iter().chain([observation.as_str()]));

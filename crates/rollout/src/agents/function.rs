@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use ferl_data::Speakers;
 use ferl_plugins::Failure;
-use ferl_protocol::{SamplingParams, Token};
+use ferl_protocol::Token;
 use futures_util::future::{Either, select};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
@@ -84,9 +84,7 @@ fn handle<'queue>(
                 decline();
                 return Ok(());
             };
-            // The learner's log-probs are right only for the run's own way of sampling.
-            let max_tokens = max_tokens.min(budget);
-            let params = SamplingParams { max_tokens, ..episode.params.clone() };
+            let params = agents.turn_params(episode, max_tokens.min(budget));
             turns.insert(id, episode.begin(prompt, params, Some(listener)));
         }
         GatewayEvent::End { id, used_tokens } => {

@@ -11,12 +11,14 @@ use std::sync::Arc;
 use ferl_config::Settings;
 use ferl_data::{Prompt, SINGLE_TURN, Speakers, TOOL_AGENT, Tokenizer};
 use ferl_plugins::{Failure, FailureKind};
+use ferl_protocol::SamplingParams;
 use ferl_reward::Reward;
 use serde_json::{Map, Value};
 use tokio::sync::Semaphore;
 
 pub use self::function::{Endpoint, Gateway, GatewayEvent};
 use crate::episode::{Counter, Episode, History};
+use crate::formats::Format;
 use crate::hosts::{AgentHosts, AgentKind};
 
 /// All that the loops beyond a single turn need.
@@ -25,6 +27,7 @@ pub struct Agents {
     gateway: Option<Box<dyn Gateway>>,
     settings: Settings,
     tokenizer: Arc<Tokenizer>,
+    format: &'static Format,
     vocabulary: usize,
     /// One permit for each episode that may be under way.
     permits: Semaphore,
@@ -73,17 +76,33 @@ impl Agents {
         gateway: Option<Box<dyn Gateway>>,
         settings: &Settings,
         tokenizer: Arc<Tokenizer>,
+        format: &'static Format,
         vocabulary: usize,
     ) -> Self {
         let permits =
             Semaphore::new(settings.rollout.agent.max_episodes.min(Semaphore::MAX_PERMITS));
-        Self { hosts, gateway, settings: settings.clone(), tokenizer, vocabulary, permits }
+        Self { hosts, gateway, settings: settings.clone(), tokenizer, format, vocabulary, permits }
     }
 
     fn history(&self, episode: &Episode, speakers: Speakers) -> History {
         let follows_template = self.settings.rollout.multi_turn.use_inference_chat_template;
-        let stop_tokens = &episode.params.stop_tokens;
-        History::new(self.tokenizer.clone(), speakers, stop_tokens, follows_template)
+        let mut endings = self.stop_tokens(episode);
+        endings.extend(self.format.rewritten_stop_token(&self.tokenizer));
+        History::new(self.tokenizer.clone(), speakers, endings, follows_template)
+    }
+
+    /// How to sample one turn. The learner's log-probs are right only for the run's own way.
+    fn turn_params(&self, episode: &Episode, max_tokens: usize) -> SamplingParams {
+        let stop_tokens = self.stop_tokens(episode);
+        SamplingParams { max_tokens, stop_tokens, ..episode.params.clone() }
+    }
+
+    fn stop_tokens(&self, episode: &Episode) -> Vec<u32> {
+        let mut ids = episode.params.stop_tokens.clone();
+        if !self.settings.rollout.ignore_eos {
+            ids.extend(self.format.stop_tokens(&self.tokenizer));
+        }
+        ids
     }
 
     /// Whether the model has had all the turns that it may have.

@@ -7,9 +7,9 @@ use futures_util::future::join_all;
 use serde_json::{Map, Value, json};
 
 use super::dialogue::Dialogue;
-use super::{Agents, Scoring, invalid};
+use super::{Agents, Scoring};
 use crate::episode::{Counter, Episode};
-use crate::hermes::{self, ToolCall};
+use crate::formats::ToolCall;
 use crate::hosts::{HostClient, ToolResult};
 
 pub(super) async fn run(
@@ -22,7 +22,7 @@ pub(super) async fn run(
     let names: Vec<_> = prompt.tools.iter().filter_map(tool_name).collect();
     episode.stats().has_tools = !names.is_empty();
     let mut dialogue =
-        Dialogue::new(agents, episode, prompt.messages.clone(), prompt.tools.to_vec());
+        Dialogue::new(agents, episode, prompt.messages.clone(), prompt.tools.clone());
     dialogue.first_ids = Some(&prompt.ids);
     let (mut tool_rewards, mut turn_scores, mut fields) = (Vec::new(), Vec::new(), Map::new());
 
@@ -30,12 +30,7 @@ pub(super) async fn run(
         if dialogue.is_out_of_turns() || !dialogue.has_tokens_left() {
             break;
         }
-        let mut calls = Vec::new();
-        if !names.is_empty() {
-            let in_reasoning =
-                hermes::opens_reasoning(&agents.tokenizer, &reply.prompt).map_err(invalid)?;
-            calls = hermes::calls(&reply.raw_text, in_reasoning);
-        }
+        let mut calls = reply.calls;
         if calls.is_empty() {
             let Some(interaction) = &prompt.interaction else { break };
             let turn = client.interact(interaction, &dialogue.messages).await?;
@@ -51,6 +46,7 @@ pub(super) async fn run(
         let messages = &dialogue.messages;
         let running =
             calls.into_iter().map(|call| call_tool(call, &names, messages, episode, client));
+        let mut texts = Vec::new();
         for result in join_all(running).await {
             // As in verl, a call that failed has a reward of 0, and its message is shown whole.
             let (text, reward) = result.map_or_else(
@@ -62,8 +58,9 @@ pub(super) async fn run(
                 },
             );
             tool_rewards.extend(reward);
-            dialogue.add_message("tool", &text);
+            texts.push(text);
         }
+        dialogue.add_results(&texts);
     }
     fields.insert("tool_rewards".into(), json!(tool_rewards));
     fields.insert("turn_scores".into(), json!(turn_scores));
@@ -86,7 +83,7 @@ async fn call_tool(
         format!("Error: {}", truncate(scrub(&message), LONGEST_CAUSE, TruncatedSide::Middle))
     };
     episode.stats().add(Counter::ToolCall, 1);
-    let ToolCall { name, arguments } = call.map_err(|cause| {
+    let ToolCall { name, arguments, .. } = call.map_err(|cause| {
         refuse(Counter::MalformedCall, format!("the tool call is invalid: {cause}"))
     })?;
     if !names.contains(&name.as_str()) {

@@ -6,7 +6,7 @@ use std::iter::successors;
 use std::sync::Arc;
 
 use ferl_base::Result;
-use ferl_data::{Conversation, Speakers, Tokenizer, TurnSuffix};
+use ferl_data::{Conversation, Endings, Speakers, Tokenizer, TurnSuffix};
 use serde_json::Value;
 
 /// An encoded conversation that waits for the model's reply.
@@ -47,7 +47,8 @@ struct Exchange {
 pub struct History {
     tokenizer: Arc<Tokenizer>,
     speakers: Speakers,
-    stop_tokens: Vec<u32>,
+    /// The tokens that end a turn, as the model samples them or as the template writes them.
+    endings: Vec<u32>,
     /// Whether to obey a template that rewrites earlier turns, or keep them as they were sampled.
     follows_template: bool,
     /// A parent comes before its children.
@@ -59,11 +60,11 @@ impl History {
     pub(crate) fn new(
         tokenizer: Arc<Tokenizer>,
         speakers: Speakers,
-        stop_tokens: &[u32],
+        endings: Vec<u32>,
         follows_template: bool,
     ) -> Self {
-        let (stop_tokens, exchanges) = (stop_tokens.to_vec(), Vec::new());
-        Self { tokenizer, speakers, stop_tokens, follows_template, exchanges, is_rewritten: false }
+        let exchanges = Vec::new();
+        Self { tokenizer, speakers, endings, follows_template, exchanges, is_rewritten: false }
     }
 
     /// Encodes a conversation. If it continues a recorded reply, it reuses that reply's ids.
@@ -135,11 +136,10 @@ impl History {
     /// The ids that follow the parent's reply, or `None` if the messages must be encoded anew.
     fn suffix(&mut self, parent: usize, conversation: Conversation) -> Result<Option<Vec<u32>>> {
         let Exchange { branch, new_ids, .. } = &self.exchanges[parent];
-        // Whichever stop token the model sampled stands in for the template's.
-        let has_stopped = new_ids.last().is_some_and(|last| self.stop_tokens.contains(last));
-        let sampled_endings = if has_stopped { &self.stop_tokens[..] } else { &[] };
+        let is_sampled = new_ids.last().is_some_and(|last| self.endings.contains(last));
+        let endings = Endings { ids: &self.endings, is_sampled };
         let TurnSuffix { ids, rewrites } =
-            self.tokenizer.turn_suffix(conversation, branch.length, sampled_endings)?;
+            self.tokenizer.turn_suffix(conversation, branch.length, endings)?;
         self.is_rewritten |= rewrites;
         Ok(ids.filter(|_| !(rewrites && self.follows_template)))
     }

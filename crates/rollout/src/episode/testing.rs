@@ -11,6 +11,11 @@ use serde_json::{Map, Value, json};
 pub const END: u32 = 256;
 
 pub fn byte_tokenizer(template: &str) -> Tokenizer {
+    byte_tokenizer_with(template, &[])
+}
+
+/// With more special tokens.
+pub fn byte_tokenizer_with(template: &str, special: &[&str]) -> Tokenizer {
     let pieces = (0..END).map(|byte| format!("<0x{byte:02X}>")).chain(["<|end|>".to_owned()]);
     let vocabulary: Map<_, _> = pieces.zip((0..).map(Value::from)).collect();
     let file = json!({
@@ -19,7 +24,11 @@ pub fn byte_tokenizer(template: &str) -> Tokenizer {
     });
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("tokenizer.json"), file.to_string()).unwrap();
-    fs::write(folder.path().join("tokenizer_config.json"), r#"{"eos_token": "<|end|>"}"#).unwrap();
+    let mut config = json!({"eos_token": "<|end|>"});
+    for (id, token) in (END + 1..).zip(special) {
+        config["added_tokens_decoder"][id.to_string()] = json!({"content": token, "special": true});
+    }
+    fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();
     Tokenizer::load(folder.path(), Some(template), &Map::new()).unwrap()
 }
 

@@ -16,7 +16,7 @@ fn history(header: &str) -> History {
     History::new(
         byte_tokenizer(&TEMPLATE.replace("HEADER", header)).into(),
         Speakers::Client,
-        &[END],
+        vec![END],
         false,
     )
 }

@@ -6,6 +6,8 @@ use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
 use super::{ApiError, length};
+use crate::ServedModel;
+use crate::message::ParseOptions;
 
 /// What vLLM's clients may put among a template's arguments, though it is no variable.
 const NOT_VARIABLES: [&str; 5] =
@@ -16,7 +18,7 @@ pub struct Chat {
     pub tools: Vec<Value>,
     variables: Map<String, Value>,
     /// The most tool calls that a response may make.
-    pub max_calls: usize,
+    max_calls: usize,
 }
 
 impl Chat {
@@ -36,7 +38,6 @@ impl Chat {
         let tools = tools(request)?;
         let is_parallel = request.take("parallel_tool_calls")?.unwrap_or(true);
         let max_calls = if is_parallel { usize::MAX } else { 1 };
-        let max_calls = if tools.is_empty() { 0 } else { max_calls };
         let variables = if is_episode { Map::new() } else { variables(request)? };
         Ok(Self { messages, tools, variables, max_calls })
     }
@@ -44,6 +45,25 @@ impl Chat {
     pub fn conversation(&self) -> Conversation<'_> {
         let plain = Conversation::new(&self.messages, &self.tools, Speakers::Client);
         Conversation { variables: Some(&self.variables), ..plain }
+    }
+
+    /// What to find in the responses to `prompt`, which is this chat in tokens.
+    pub fn parsing(
+        &self,
+        request: &mut Fields,
+        model: &ServedModel,
+        prompt: &[u32],
+    ) -> Result<Option<ParseOptions>, ApiError> {
+        let separates_reasoning =
+            request.take("separate_reasoning")?.unwrap_or(model.separates_reasoning);
+        let tools = (!self.tools.is_empty()).then(|| self.tools.as_slice().into());
+        if tools.is_none() && !separates_reasoning {
+            return Ok(None);
+        }
+        let (format, max_calls) = (model.format, self.max_calls);
+        let in_reasoning =
+            format.opens_reasoning(&model.tokenizer, prompt).map_err(ApiError::internal)?;
+        Ok(Some(ParseOptions { format, tools, max_calls, in_reasoning, separates_reasoning }))
     }
 
     /// Refuses tools, messages and calls that the model would not be shown. The first `checked`

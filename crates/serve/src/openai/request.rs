@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ferl_protocol::SamplingParams;
-use ferl_rollout::{ChatPrompt, History, hermes};
+use ferl_rollout::{ChatPrompt, History};
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -83,7 +83,10 @@ impl CompletionRequest {
         };
         let samples = fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1);
         check_choices(input.field, input.prompts.len() * samples)?;
-        let params = sampling(&mut fields, model)?;
+        let mut params = sampling(&mut fields, model)?;
+        if input.options.parsing.is_some() {
+            params.stop_tokens.extend(model.format.stop_tokens(&model.tokenizer));
+        }
         let streams = fields.take("stream")?.unwrap_or(false);
         let request = Self {
             endpoint,
@@ -127,9 +130,7 @@ impl Input {
             }
         };
         chat.check_shown(tokenizer, chat_prompt.as_ref().map_or(0, ChatPrompt::repeated_messages))?;
-        let max_calls = chat.max_calls;
-        let in_reasoning = max_calls > 0
-            && hermes::opens_reasoning(tokenizer, &ids).map_err(ApiError::internal)?;
+        let parsing = chat.parsing(fields, model, &ids)?;
         let alternatives = fields.within("top_logprobs", 0..=MAX_ALTERNATIVES)?;
         let log_probs = match (fields.take("logprobs")?, alternatives.unwrap_or(0)) {
             (Some(true), alternatives) => Some(alternatives),
@@ -146,7 +147,7 @@ impl Input {
             default_tokens: context,
             context,
             chat_prompt,
-            options: OutputOptions { stops, log_probs, max_calls, in_reasoning, is_message: true },
+            options: OutputOptions { stops, log_probs, parsing, is_message: true },
         })
     }
 
@@ -180,8 +181,7 @@ impl Input {
             options: OutputOptions {
                 stops: stops(fields)?,
                 log_probs: fields.within("logprobs", 0..=MAX_ALTERNATIVES)?,
-                max_calls: 0,
-                in_reasoning: false,
+                parsing: None,
                 is_message: false,
             },
         })

@@ -11,8 +11,8 @@ use ferl_model::{Adapter, Families, LoraTargets, TargetsOrigin};
 use ferl_params::peft::{self, Base};
 use ferl_params::{Params, ProcessGroups};
 use ferl_protocol::{
-    BackboneKind, Load, Lora, ModelSpec, Offload, Output, Parking, PassLimits, PositionLimit, Rank, Role,
-    Worker, WorkerSpec,
+    BackboneKind, Load, Lora, ModelSpec, Offload, Output, Parking, PassLimits, PositionLimit, Rank,
+    Role, Worker, WorkerSpec,
 };
 use ferl_runs::Checkpoint;
 use ferl_worker::{LocalWorker, weights_folder};

@@ -16,13 +16,13 @@ use std::time::{Duration, Instant};
 use ferl_base::Result;
 use ferl_config::Settings;
 use ferl_plugins::{Failure, FailureKind, Launcher};
-use ferl_reward::builtin_scorers;
 use futures_util::future::join_all;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use super::protocol::StepResult;
 use super::*;
+use crate::formats::host_functions;
 
 /// Far more than anything here takes. It only turns a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -87,7 +87,7 @@ impl Project {
     }
 
     fn launcher(&self) -> Launcher {
-        let scorers = builtin_scorers(&Settings::default().reward).unwrap();
+        let scorers = host_functions(&Settings::default().reward).unwrap();
         Launcher::new(&self.path("python"), scorers, Default::default())
     }
 

@@ -7,6 +7,7 @@ use ferl_base::{Error, Result, count};
 use ferl_config::{PromptFormat, Settings};
 use ferl_data::{PromptSet, Reads, Routing, SINGLE_TURN, TOOL_AGENT, Tokenizer, tool_name};
 use ferl_plugins::Launcher;
+use ferl_rollout::formats::{ChosenFormat, Format, shows_results};
 use ferl_rollout::{AgentHosts, AgentKind, AgentSetup, Agents, Gateway, HostLimits};
 use ferl_serve::{AgentGateway, ServedModel};
 use ferl_worker::machine;
@@ -15,15 +16,24 @@ use serde_json::json;
 use crate::plan::Models;
 use crate::{Reporter, Summary};
 
+const FORMAT_KEY: &str = "rollout.multi_turn.format";
+
+pub(super) fn format(settings: &Settings, tokenizer: &Tokenizer) -> Result<ChosenFormat> {
+    ChosenFormat::new(settings.rollout.multi_turn.format.as_deref(), FORMAT_KEY, tokenizer)
+}
+
 /// Starts the agents' processes. Returns `None` and the default routing if there is nothing to load.
 pub(super) fn load(
     settings: &Settings,
     models: &Models,
     tokenizer: &Arc<Tokenizer>,
+    format: &'static Format,
     launcher: &Launcher,
 ) -> Result<(Option<Agents>, Routing)> {
     let (agent, multi_turn) = (&settings.rollout.agent, &settings.rollout.multi_turn);
-    let setup = host_setup(settings, models, tokenizer);
+    let mut setup = host_setup(settings, models, tokenizer);
+    // Custom loops pass it to `ToolParser.get_tool_parser`.
+    setup.settings["rollout"]["multi_turn"]["format"] = format.name.into();
     let default_agent = agent.default_agent_loop.clone();
     let mut routing = Routing { default_agent, ..Routing::default() };
     // An agent function calls a port on the driver's loopback address.
@@ -52,15 +62,18 @@ pub(super) fn load(
         |wanted: fn(&AgentKind) -> bool| catalogue.agents.iter().any(|(_, kind)| wanted(kind));
     let has_plugins = !routing.tools.is_empty() || !routing.interactions.is_empty();
     if has_plugins || has(|kind| !matches!(kind, AgentKind::Loop)) {
-        check_template(settings, tokenizer, &routing)?;
+        check_template(settings, tokenizer, format, &routing)?;
     }
 
-    let model = served_model(settings, models, tokenizer.clone());
+    let model = served_model(settings, models, tokenizer.clone(), format);
     let vocabulary = model.vocabulary;
     let gateway =
         has(|kind| matches!(kind, AgentKind::Function)).then(|| AgentGateway::start(model));
     let gateway = gateway.transpose()?.map(|gateway| Box::new(gateway) as Box<dyn Gateway>);
-    Ok((Some(Agents::new(hosts, gateway, settings, tokenizer.clone(), vocabulary)), routing))
+    Ok((
+        Some(Agents::new(hosts, gateway, settings, tokenizer.clone(), format, vocabulary)),
+        routing,
+    ))
 }
 
 fn host_setup(settings: &Settings, models: &Models, tokenizer: &Tokenizer) -> AgentSetup {
@@ -80,11 +93,17 @@ fn host_setup(settings: &Settings, models: &Models, tokenizer: &Tokenizer) -> Ag
     }
 }
 
-fn served_model(settings: &Settings, models: &Models, tokenizer: Arc<Tokenizer>) -> ServedModel {
+fn served_model(
+    settings: &Settings,
+    models: &Models,
+    tokenizer: Arc<Tokenizer>,
+    format: &'static Format,
+) -> ServedModel {
     let (name, stop_tokens) = (settings.model.path.clone(), models.eos_ids(&tokenizer));
     let vocabulary = models.actor().folder.spec.vocabulary;
     let context = settings.data.max_prompt_length + settings.data.max_response_length;
-    ServedModel { name, tokenizer, stop_tokens, vocabulary, context }
+    let separates_reasoning = !format.has_think_tags();
+    ServedModel { name, tokenizer, stop_tokens, format, separates_reasoning, vocabulary, context }
 }
 
 fn check_default(routing: &Routing) -> Result<()> {
@@ -99,7 +118,12 @@ fn check_default(routing: &Routing) -> Result<()> {
     ))
 }
 
-fn check_template(settings: &Settings, tokenizer: &Tokenizer, routing: &Routing) -> Result<()> {
+fn check_template(
+    settings: &Settings,
+    tokenizer: &Tokenizer,
+    format: &Format,
+    routing: &Routing,
+) -> Result<()> {
     if settings.data.prompt_format == PromptFormat::Raw {
         return Err(Error::new(
             "data.prompt_format",
@@ -107,12 +131,7 @@ fn check_template(settings: &Settings, tokenizer: &Tokenizer, routing: &Routing)
             "set it to `chat`, or join the turns in a custom agent loop",
         ));
     }
-    let with_result = |result: &str| {
-        let turns = [("user", "?"), ("assistant", "!"), ("tool", result)];
-        let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
-        tokenizer.render(&messages, &routing.tools, true)
-    };
-    if !routing.tools.is_empty() && with_result("1")? == with_result("2")? {
+    if !routing.tools.is_empty() && !shows_results(format, tokenizer, &routing.tools)? {
         return Err(Error::new(
             "model.path",
             "the chat template leaves out the results of tools",
@@ -148,6 +167,25 @@ pub(super) fn describe<'a>(
         summary.lines.extend((!names.is_empty()).then_some((topic, names)));
     }
     warn_of_unused(routing, &rows, tokenizer, reporter);
+}
+
+/// Names the format, if any row's agent may use it.
+pub(super) fn describe_format<'a>(
+    chosen: &ChosenFormat,
+    routing: &Routing,
+    sets: impl Iterator<Item = &'a PromptSet>,
+    summary: &mut Summary,
+    reporter: &dyn Reporter,
+) {
+    let may_call = |agent: &String| match agent.as_str() {
+        SINGLE_TURN => false,
+        TOOL_AGENT => !routing.tools.is_empty(),
+        _ => true,
+    };
+    if agents_of(sets).any(may_call) {
+        summary.add("tool calls", &chosen.description);
+        chosen.warning.iter().for_each(|warning| reporter.warn(warning));
+    }
 }
 
 /// `rows` has the number of rows of each agent.
@@ -227,6 +265,8 @@ pub(super) fn list_unread<'a>(
             ("rollout.multi_turn.max_turn_length", turns.max_turn_length.is_some()),
             ("rollout.multi_turn.max_assistant_turns", turns.max_assistant_turns.is_some()),
             ("rollout.multi_turn.max_user_turns", turns.max_user_turns.is_some()),
+            // verl's own default comes with every config that it has written out.
+            (FORMAT_KEY, turns.format.as_ref().is_some_and(|name| name != Format::hermes().name)),
         ];
         list(&keys, "every row that was checked has a single turn");
     }

@@ -9,7 +9,8 @@ use ferl_config::{ModelSettings, Resolved, Settings};
 use ferl_data::{PromptSet, Routing, Row, SINGLE_TURN, Scan, Tokenizer};
 use ferl_plugins::Launcher;
 use ferl_protocol::{Output, Role, WorkerSpec};
-use ferl_reward::{Overlong, RewardFunction, Scorer, builtin_scorers};
+use ferl_reward::{Overlong, RewardFunction, Scorer};
+use ferl_rollout::formats::{ChosenFormat, host_functions};
 use ferl_rollout::{Agents, Filter, RewardSource};
 use ferl_runs::{Checkpoint, ResumeSettings, find_resume};
 use serde_json::{Map, json};
@@ -44,6 +45,7 @@ pub(super) struct Checked {
     pub resume: Option<Checkpoint>,
     pub tokenizer: Option<Arc<Tokenizer>>,
     pub reward_source: Option<RewardSource>,
+    pub format: Option<ChosenFormat>,
     pub agents: Option<Agents>,
     pub routing: Option<Routing>,
     pub prompts: Option<PromptSet>,
@@ -114,7 +116,7 @@ impl<'a> Planner<'a> {
         let mut models = Models::default();
         models.seed = settings.rollout.seed;
         let (python, sources) = (supervisor.host.python(), supervisor.sources.clone());
-        let scorers = problems.check(builtin_scorers(&settings.reward));
+        let scorers = problems.check(host_functions(&settings.reward));
         let launcher = scorers.map(|scorers| Launcher::new(python, scorers, sources));
         Self { settings, supervisor, mode, trains, is_dry_run, launcher, models, problems }
     }
@@ -140,9 +142,13 @@ impl<'a> Planner<'a> {
         }
         checked.reward_source = self.reward_source(job.reward);
         self.problems.check(restore_templates(&mut checked, resolved));
-        if let Some((tokenizer, launcher)) = checked.tokenizer.as_ref().zip(self.launcher.as_ref())
+        checked.format = (checked.tokenizer.as_ref())
+            .and_then(|tokenizer| self.problems.check(agents::format(self.settings, tokenizer)));
+        if let (Some(tokenizer), Some(chosen), Some(launcher)) =
+            (&checked.tokenizer, &checked.format, &self.launcher)
         {
-            let loaded = agents::load(self.settings, &self.models, tokenizer, launcher);
+            let loaded =
+                agents::load(self.settings, &self.models, tokenizer, chosen.format, launcher);
             let (agents, routing) = self.problems.check(loaded).unzip();
             (checked.agents, checked.routing) = (agents.flatten(), routing);
         }

@@ -27,6 +27,15 @@ pub(super) fn summary(checked: &Checked, planner: &Planner) -> Summary {
     let sets = || prompts.iter().chain(validation);
     if let Some((routing, tokenizer)) = routing.as_ref().zip(tokenizer.as_ref()) {
         agents::describe(routing, sets(), tokenizer, &mut summary, planner.supervisor.reporter);
+        if let Some(format) = &checked.format {
+            agents::describe_format(
+                format,
+                routing,
+                sets(),
+                &mut summary,
+                planner.supervisor.reporter,
+            );
+        }
         agents::list_unread(settings, routing, sets(), &mut summary);
     }
     if let Some(RewardSource::Function { scorer, .. }) = &checked.reward_source

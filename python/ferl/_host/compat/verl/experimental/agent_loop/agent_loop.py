@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import functools
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ Merged = tuple["MergeResult", list[int], list[float] | None]
 
 # Stands for what the model said, while the text that follows it is rendered.
 _SAID = "ferl7f3a9c"
+_QUESTION = {"role": "user", "content": "?"}
 
 _agent_loop_registry: dict[str, dict[str, str]] = {}
 
@@ -155,14 +157,35 @@ class AgentLoopBase(abc.ABC):
         The driver has `Tokenizer::turn_suffix`, but a loop may change its own tokenizer.
         """
         added = updated_messages[len(previous_messages) :]
-        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAID}]
-        ids = self._encode(self._render(before + added, tools).partition(_SAID)[2])
-        if ids[:1] == runtime_token_ids[-1:] and ids[0] in self.tokenizer.added_tokens_decoder:
-            del ids[0]  # The model has ended its turn itself.
+        calls = previous_messages[-1].get("tool_calls") if previous_messages else None
+        ids = self._after_calls(calls, added, tools, runtime_token_ids[-1]) if calls else None
+        if ids is None:
+            said = {"role": "assistant", "content": _SAID}
+            ids = self._encode(self._render([_QUESTION, said, *added], tools).partition(_SAID)[2])
+            if ids[:1] == runtime_token_ids[-1:] and ids[0] in self.tokenizer.added_tokens_decoder:
+                del ids[0]  # The model has ended its turn itself.
         merged = MergeResult([*runtime_token_ids, *ids], len(ids), "context")
         if response_logprobs is not None:
             response_logprobs = [*response_logprobs, *[0.0] * len(ids)]
         return merged, [*response_mask, *[0] * len(ids)], response_logprobs
+
+    def _after_calls(self, calls: Any, added: Messages, tools: Any, last: int) -> list[int] | None:
+        """What follows the stop token `last` after `calls`. Many templates need a result's call."""
+        if last not in self.tokenizer.added_tokens_decoder:
+            return None
+        probed = []
+        for call in calls:
+            function, arguments = call.get("function", call), {"x": _SAID}
+            is_text = isinstance(function.get("arguments"), str)
+            function = {**function, "arguments": json.dumps(arguments) if is_text else arguments}
+            probed.append({**call, "function": function})
+        said = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": probed}]
+        closed = self._render(said, tools, prompt=False)
+        if _SAID not in closed:
+            return None
+        ids = self._encode(self._render(said + added, tools).rpartition(_SAID)[2])
+        own = ids[: len(self._encode(closed.rpartition(_SAID)[2])) + 1]
+        return ids[own.index(last) + 1 :] if last in own else None
 
     def _implied_system_prompt(self) -> list[int]:
         """What the template writes before a first message that is not the system's."""
