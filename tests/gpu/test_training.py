@@ -98,3 +98,14 @@ def test_offloading_changes_no_bit(gpu, train):
     offloaded = train(*settings, *offloads, name="offloaded")
     assert_same_weights(offloaded, train(*settings))
     assert offloaded.metrics[2]["actor/kl_loss"] > 0
+
+
+def test_a_hybrids_step_through_graphs_is_that_of_transformers(gpu, train, tmp_path):
+    model = families.write_model(tmp_path / "model", "qwen3_5_text", partial_rotary_factor=1.0)
+    with gpu.watching() as launches:
+        run = train(f"model.path={model}", "data.max_response_length=6")
+    assert "warning" not in run.err and gpu.counts["replays"] > 3 and launches["delta_step"] > 0
+    oracle.assert_log_probs(oracle.load(model), run.samples())
+    actor = redone(run, model)
+    actor.assert_metrics(run.metrics[1])
+    actor.assert_same_change(oracle.load(run.model()))

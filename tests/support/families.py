@@ -11,6 +11,21 @@ from support import callers, tiny
 
 VOCABULARY = tiny.VOCABULARY + len(callers.SUMS)
 
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+SHARED_EXPERT = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 40,
+}
 # Each model's config, over `tiny.SHAPE`. Its name is its `model_type`, unless it gives another.
 CONFIGS: dict[str, dict] = {
     "mistral": {"sliding_window": 37, "head_dim": 24},
@@ -46,6 +61,15 @@ CONFIGS: dict[str, dict] = {
         "residual_multiplier": 0.6,
         "attention_multiplier": 0.4,
         "logits_scaling": 1.5,
+    },
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | SHARED_EXPERT,
+    "qwen3_next": {
+        **HYBRID,
+        **SHARED_EXPERT,
+        "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+        "mlp_only_layers": [1],
+        "attention_bias": True,
     },
 }
 
@@ -98,13 +122,24 @@ CONFIGS |= {
     "gpt2": {},
 }
 # The models that only the slow tests train.
-SLOW: set[str] = {"qwen3_windows", "gemma2", "gemma3_text", "gpt2"}
+SLOW: set[str] = {
+    "qwen3_windows",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+    "gemma2",
+    "gemma3_text",
+    "gpt2",
+}
 
 
 def write_model(folder: Path, name: str, kind=AutoModelForCausalLM, **fields) -> Path:
+    config = {"model_type": name, **tiny.SHAPE, "vocab_size": VOCABULARY, **CONFIGS[name], **fields}
+    return write_config(folder, config, kind)
+
+
+def write_config(folder: Path, config: dict, kind=AutoModelForCausalLM) -> Path:
     """It has Qwen3's tokenizer and template, and calls a tool in about one token of six."""
     torch.manual_seed(0)
-    config = {"model_type": name, **tiny.SHAPE, "vocab_size": VOCABULARY, **CONFIGS[name], **fields}
     model = kind.from_config(AutoConfig.for_model(**deepcopy(config)))
     tiny.randomise(model)
     for buffer_name, buffer in model.named_buffers():

@@ -103,6 +103,8 @@ def randomise(model: torch.nn.Module) -> None:
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.uniform_(0.6, 1.4)
+        elif name.endswith("A_log"):  # States that last from one token to hundreds.
+            weight.uniform_(-5, 0.5)
         elif weight.ndim == 1:
             weight.normal_(std=0.3)
         else:

@@ -22,6 +22,7 @@ pub mod cuda;
 mod delta;
 mod dispatch;
 mod flops;
+mod gate;
 mod grouped;
 mod log_probs;
 mod matmul;
@@ -44,6 +45,7 @@ pub use attention::{
 pub use cpu::{has_bf16_instructions, instruction_set};
 pub use delta::{DecodeScan, PackedScan, PagedScan};
 pub use flops::operations;
+pub use gate::{sigmoid_gate, sigmoid_gate_backward};
 pub use grouped::{add_grouped_gradient, add_grouped_matmul, grouped_matmul};
 pub use log_probs::{logits_to_gradient, token_stats};
 pub use matmul::{add_matmul, matmul, matmul_into, project, project_scaled, project_with_bias};
@@ -54,6 +56,6 @@ pub use sample::{Draw, Sampled, mask_padding, sample};
 pub use self_check::Verdicts;
 pub use swiglu::{swiglu, swiglu_backward};
 pub use types::{
-    AdamwStep, BLOCK_TOKENS, DeltaHeads, Dispatch, HeadNorms, Heads, KvBlocks, Recurrence, Rotary,
-    Rotation, Segment, Span, StateSlots, StateSpan, TokenGradient, TokenStats,
+    AdamwStep, BLOCK_TOKENS, DeltaHeads, Dispatch, HeadNorms, Heads, KvBlocks, Norm, Recurrence,
+    Rotary, Rotation, Segment, Span, StateSlots, StateSpan, TokenGradient, TokenStats,
 };

@@ -9,7 +9,7 @@ use crate::cuda::rope::{Fused, Operands};
 use crate::flops::kernel_span;
 use crate::norm::{rms_norm, rms_norm_backward};
 use crate::rope::rotate;
-use crate::types::{HeadNorms, Rotary};
+use crate::types::{HeadNorms, Norm, Rotary};
 
 /// A layer's query, key and value projections, with any norms and rotation that are still to be
 /// applied.
@@ -67,9 +67,9 @@ impl Rotary<'_> {
             let _span = kernel_span("RoPE");
             return fused.forward(qkv);
         }
-        let normalise = |(mut columns, weight, eps): (Tensor, &Tensor, f64)| {
+        let normalise = |(mut columns, weight, norm): (Tensor, &Tensor, Norm)| {
             let input = columns.copy();
-            columns.copy_(&rms_norm(&self.by_head(&input), weight, eps).view_as(&input));
+            columns.copy_(&rms_norm(&self.by_head(&input), weight, norm).view_as(&input));
             input
         };
         let inputs = self.normalised_columns(qkv).into_iter().map(normalise).collect();
@@ -86,20 +86,20 @@ impl Rotary<'_> {
         }
         rotate(d_qkv, self.heads, &self.rotation.transposed());
         let norms = self.normalised_columns(d_qkv).into_iter().zip(&saved.norm_inputs);
-        let d_weights = norms.map(|((mut d_columns, weight, eps), input)| {
+        let d_weights = norms.map(|((mut d_columns, weight, norm), input)| {
             let (d_input, d_weight) =
-                rms_norm_backward(&self.by_head(&d_columns), &self.by_head(input), weight, eps);
+                rms_norm_backward(&self.by_head(&d_columns), &self.by_head(input), weight, norm);
             d_columns.copy_(&d_input.view_as(input));
             d_weight
         });
         d_weights.collect()
     }
 
-    /// For each norm: its columns of `qkv`, its weight and its epsilon.
-    fn normalised_columns(&self, qkv: &Tensor) -> Vec<(Tensor, &Tensor, f64)> {
-        let Some(HeadNorms { weights, eps }) = self.norms else { return Vec::new() };
+    /// For each norm: its columns of `qkv`, its weight and its constants.
+    fn normalised_columns(&self, qkv: &Tensor) -> Vec<(Tensor, &Tensor, Norm)> {
+        let Some(HeadNorms { weights, norm }) = self.norms else { return Vec::new() };
         let [queries, keys, _] = self.heads.split(qkv);
-        vec![(queries, weights[0], eps), (keys, weights[1], eps)]
+        vec![(queries, weights[0], norm), (keys, weights[1], norm)]
     }
 
     /// [T, heads * d] as [T * heads, d].
@@ -141,7 +141,7 @@ mod tests {
             Tensor::run_backward(&[(&expected * &d_qkv).sum(None)], &leaves, false, false);
 
         let rotation = Rotation { cos: angles.cos(), sin: angles.sin() };
-        let norms = Some(HeadNorms { weights: [&inputs[1], &inputs[2]], eps: 0.1 });
+        let norms = Some(HeadNorms { weights: [&inputs[1], &inputs[2]], norm: Norm::new(0.1) });
         let rotary = Rotary { heads, rotation: &rotation, norms };
         let rotated = Qkv { values: inputs[0].copy(), rotary: Some(rotary), sinks: None }.rotate();
         assert_close(&rotated.qkv, &expected, 1e-6);

@@ -1,6 +1,7 @@
 //! The fields of `config.json` that decoder families have in common, and those that are refused.
 
 use ferl_base::{Problems, Result};
+use ferl_kernels::Norm;
 use ferl_params::json::{Fields, Object};
 use ferl_protocol::{AttentionSpec, ModelSpec};
 use serde_json::json;
@@ -10,8 +11,10 @@ use crate::rope::Rope;
 /// What a decoder's layers are built from, beside the sizes in its [`ModelSpec`].
 pub struct DecoderConfig {
     pub layers: usize,
-    pub norm_eps: f64,
+    pub norm: Norm,
     pub attention: AttentionSpec,
+    /// The leading features of each head that RoPE turns.
+    pub rotary_width: usize,
     /// What the token embeddings are multiplied by.
     pub embedding_multiplier: f64,
     /// What each branch is multiplied by before it joins the residual stream.
@@ -75,8 +78,9 @@ impl DecoderConfig {
         spec.tied_embeddings = config.flag("tie_word_embeddings")?;
         Ok(Self {
             layers: config.size("num_hidden_layers", None)?,
-            norm_eps: config.get("rms_norm_eps")?.unwrap_or(1e-6),
+            norm: Norm::new(config.get("rms_norm_eps")?.unwrap_or(1e-6)),
             attention,
+            rotary_width: attention.head_width,
             embedding_multiplier: 1.0,
             residual_multiplier: 1.0,
             rope,

@@ -13,7 +13,7 @@ use crate::backbone::{Backbone, Tape};
 use crate::config::DecoderConfig;
 use crate::input::DeviceInput;
 use crate::layers::{
-    Activations, Attention, Context, DecoderLayer, Embedding, FeedForward, Residual, RmsNorm,
+    Activations, Context, DecoderLayer, Embedding, FeedForward, Residual, RmsNorm, TokenMixer,
     scaled, select_rows, select_rows_backward,
 };
 use crate::mixer::{Mixer, Packed};
@@ -40,26 +40,25 @@ enum Saved {
 }
 
 impl Decoder {
-    /// `parts` builds one layer's attention and feed-forward part, given the layer's prefix in tensor
+    /// `parts` builds one layer's token mixer and feed-forward part, given the layer's prefix in tensor
     /// names and its index.
-    pub fn new<F: Into<FeedForward>>(
+    pub fn new<M: Into<TokenMixer>, F: Into<FeedForward>>(
         spec: &mut ModelSpec,
         config: &DecoderConfig,
-        parts: impl Fn(&mut ModelSpec, &str, usize) -> (Attention, F),
+        parts: impl Fn(&mut ModelSpec, &str, usize) -> (M, F),
     ) -> Self {
         spec.begin_bucket();
         let embedding = Embedding::new(spec, "model.embed_tokens", spec.vocabulary);
         let layer = |index| {
             DecoderLayer::new(spec, &format!("model.layers.{index}"), config, |spec, prefix| {
-                let (attention, mlp) = parts(spec, prefix, index);
-                (attention, mlp.into())
+                let (mixer, mlp) = parts(spec, prefix, index);
+                (mixer.into(), mlp.into())
             })
         };
         let layers = (0..config.layers).map(layer).collect();
         spec.begin_bucket();
-        let norm =
-            RmsNorm::new(spec, "model.norm", spec.hidden, config.norm_eps, Split::Replicated);
-        let (rope, rotary_width) = (config.rope.clone(), config.attention.head_width);
+        let norm = RmsNorm::new(spec, "model.norm", spec.hidden, config.norm, Split::Replicated);
+        let (rope, rotary_width) = (config.rope.clone(), config.rotary_width);
         Self {
             embedding,
             embedding_multiplier: config.embedding_multiplier,
@@ -82,13 +81,13 @@ impl Decoder {
         self.rope.rotation(frequencies, positions)
     }
 
-    /// After the last attention no row informs another, so only the `wanted` rows need go on.
+    /// After the last token mixer no row informs another, so only the `wanted` rows need go on.
     fn kept_rows<'a>(&self, layer: usize, wanted: Option<&'a Tensor>) -> Option<&'a Tensor> {
         wanted.filter(|_| layer + 1 == self.layers.len())
     }
 }
 
-/// The wanted rows, to be selected either after the last attention or after the final norm.
+/// The wanted rows, to be selected either after the last token mixer or after the final norm.
 struct Selection<'a> {
     early: Option<&'a Tensor>,
     late: Option<&'a Tensor>,
@@ -116,7 +115,8 @@ impl Backbone for Decoder {
         for (index, layer) in self.layers.iter().enumerate() {
             let keep = self.kept_rows(index, early);
             let context = Context { params, rotation, routers: &input.routers, keep };
-            let activations = layer.activate(context, x, |id, qkv| (mixer.attend(id, qkv), ()));
+            let activations =
+                layer.activate(context, x, |part, x| (part.forward(context, x, mixer), ()));
             x = layer.output(params, &activations);
         }
         select_rows(self.norm.add_and_forward(params, x).1, late)

@@ -21,7 +21,7 @@ enum Scaling {
     Yarn { factor: f64, original_length: f64, slow: f64, fast: f64, truncate: bool, amplitude: f64 },
 }
 
-const SCALING_FIELDS: [&str; 13] = [
+const SCALING_FIELDS: [&str; 15] = [
     "type",
     "rope_type",
     "factor",
@@ -32,6 +32,9 @@ const SCALING_FIELDS: [&str; 13] = [
     "beta_slow",
     "truncate",
     "attention_factor",
+    // M-RoPE gives a text token one position on all its axes, which makes it plain RoPE.
+    "mrope_section",
+    "mrope_interleaved",
     // Other engines' fields, which transformers ignores.
     "attn_factor",
     "extrapolation_factor",

@@ -32,14 +32,14 @@ HELPER float soft_capped(float logit, float cap) { return cap > 0 ? cap * tanhf(
 // cache's block is entered in the query's table, so the host need not upload a table that grows.
 KERNEL store_in_cache(Element* keys, Element* values, Offset block_stride, Element* qkv,
                       const Query* queries, const float* cosines, const float* sines, int angles,
-                      const Element* query_weight, const Element* key_weight, float eps) {
+                      const Element* query_weight, const Element* key_weight, float eps, float offset) {
     const Query query = queries[blockIdx.x];
     const int slot = query.slot, place = slot % WARP;
     if (slot < 0) return;
     if (query.table && threadIdx.x == 0) query.table[(query.length - 1) / WARP] = slot / WARP;
     if (cosines) {
         rotate_row(qkv, nullptr, nullptr, query.row, cosines, sines, angles, query_weight,
-                   key_weight, eps);
+                   key_weight, eps, offset);
         __syncthreads();
     }
     const Offset block = slot / WARP * block_stride;

@@ -1,9 +1,9 @@
 // A block for each row.
 KERNEL rotate(Element* qkv, Element* raw_queries, Element* raw_keys, const float* cosines,
               const float* sines, int angles, const Element* query_weight,
-              const Element* key_weight, float eps) {
+              const Element* key_weight, float eps, float offset) {
     rotate_row(qkv, raw_queries, raw_keys, blockIdx.x, cosines, sines, angles, query_weight,
-               key_weight, eps);
+               key_weight, eps, offset);
 }
 
 // In place. Block (i, j) takes every gridDim.x-th row from i, and the j-th run of a row's shares.
@@ -11,10 +11,10 @@ KERNEL rotate(Element* qkv, Element* raw_queries, Element* raw_keys, const float
 KERNEL rotate_backward(Element* d_qkv, float* parts, const Element* raw_queries,
                        const Element* raw_keys, int rows, const float* cosines, const float* sines,
                        int angles, const Element* query_weight, const Element* key_weight,
-                       float eps) {
+                       float eps, float offset) {
     const Share share = share_of(blockIdx.y * blockDim.x + threadIdx.x, angles);
     Pairs w = {}, d_weight = {};
-    if (query_weight) w = load_pairs(share.head < QUERY_HEADS ? query_weight : key_weight, share);
+    if (query_weight) w = gains(query_weight, key_weight, offset, share);
     for (Offset row = blockIdx.x; row < rows; row += gridDim.x) {
         Element* head = d_qkv + row * QKV_WIDTH + share.head * WIDTH;
         Pairs d = load_pairs(head, share);

@@ -43,6 +43,14 @@ template <class T> HELPER T* head_in(T* queries, T* keys, Offset row, Share shar
                : keys + (row * KEY_VALUE_HEADS + share.head - QUERY_HEADS) * WIDTH;
 }
 
+// What the thread's features are multiplied by after their norm.
+HELPER Pairs gains(const Element* query_weight, const Element* key_weight, float offset,
+                   Share share) {
+    Pairs w = load_pairs(share.head < QUERY_HEADS ? query_weight : key_weight, share);
+    EACH_OF_PAIRS w.halves[h].at[i] += offset;
+    return w;
+}
+
 HELPER float head_mean(float x) {
     UNROLLED for (int lanes = HEAD_LANES / 2; lanes > 0; lanes /= 2)
         x += __shfl_xor_sync(ALL_LANES, x, lanes);
@@ -72,14 +80,15 @@ HELPER void turn(Pairs& x, const float* cosines, const float* sines, int angles,
 // `raw_keys` [T, G d], unless those are null.
 HELPER void rotate_row(Element* qkv, Element* raw_queries, Element* raw_keys, Offset row,
                        const float* cosines, const float* sines, int angles,
-                       const Element* query_weight, const Element* key_weight, float eps) {
+                       const Element* query_weight, const Element* key_weight, float eps,
+                       float offset) {
     for (int first = 0; first < ROTATED_HEADS * HEAD_LANES; first += blockDim.x) {
         const Share share = share_of(first + threadIdx.x, angles);
         Element* head = qkv + row * QKV_WIDTH + share.head * WIDTH;
         Pairs x = load_pairs(head, share);
         if (raw_queries) store_pairs(head_in(raw_queries, raw_keys, row, share), share, x);
         if (query_weight) {
-            const Pairs w = load_pairs(share.head < QUERY_HEADS ? query_weight : key_weight, share);
+            const Pairs w = gains(query_weight, key_weight, offset, share);
             const float scale = head_inverse_rms(x, eps);
             EACH_OF_PAIRS x.halves[h].at[i] = x.halves[h].at[i] * scale * w.halves[h].at[i];
         }

@@ -4,6 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::Kernel;
 use super::launch::{Argument, Module, options, rows_and_width, threads_for};
+use super::rows::constants;
 use crate::types::{Heads, Rotary, Rotation};
 
 const MAX_THREADS: usize = 256;
@@ -22,13 +23,15 @@ pub struct Operands<'a> {
     tensors: [Option<&'a Tensor>; 4],
     /// The angles of each token.
     angles: usize,
-    eps: f32,
+    /// The norms' epsilon and offset.
+    constants: [f32; 2],
 }
 
 impl Operands<'_> {
     pub fn after<'a>(&'a self, first: &[&'a dyn Argument]) -> Vec<&'a dyn Argument> {
         let [cos, sin, query_weight, key_weight] = &self.tensors;
-        [first, &[cos, sin, &self.angles, query_weight, key_weight, &self.eps]].concat()
+        let [eps, offset] = &self.constants;
+        [first, &[cos, sin, &self.angles, query_weight, key_weight, eps, offset]].concat()
     }
 }
 
@@ -50,8 +53,8 @@ impl<'a> Fused<'a> {
         assert!(width == heads.qkv_width() && alike[1..].iter().all(|w| w.numel() == heads.width));
         assert!(tokens == rows && 2 * angles <= heads.width && cos.kind() == Kind::Float);
         let tensors = [Some(cos), Some(sin), query_weight, key_weight];
-        let eps = norms.map_or(0.0, |norms| norms.eps as f32);
-        Some(Self { module, heads, operands: Operands { tensors, angles, eps } })
+        let constants = norms.map_or([0.0; 2], |norms| constants(norms.norm));
+        Some(Self { module, heads, operands: Operands { tensors, angles, constants } })
     }
 
     fn has_norms(&self) -> bool {

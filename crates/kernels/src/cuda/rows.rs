@@ -4,6 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::Kernel;
 use super::launch::{Argument, Module, options, rows_and_width, threads_for};
+use crate::types::Norm;
 
 /// `None` is a null pointer.
 impl Argument for Option<&Tensor> {
@@ -23,14 +24,29 @@ fn norm_threads(width: usize) -> usize {
     threads_for(width / 8, 256)
 }
 
+/// The parameters `eps` and `offset` of a kernel that normalises.
+pub(super) fn constants(norm: Norm) -> [f32; 2] {
+    [norm.eps as f32, norm.offset as f32]
+}
+
 /// The RMS norm of `x`, to which any `addend` is first added in place.
-pub fn rms_norm(x: &Tensor, addend: Option<&Tensor>, weight: &Tensor, eps: f64) -> Option<Tensor> {
+pub fn rms_norm(
+    x: &Tensor,
+    addend: Option<&Tensor>,
+    weight: &Tensor,
+    norm: Norm,
+) -> Option<Tensor> {
     let (rows, width) = rows_and_width(x);
     let module = Module::on_eights(Kernel::Norm, &[x, addend.unwrap_or(x), weight], width)?;
     assert_eq!((addend.unwrap_or(x).size(), weight.numel()), (x.size(), width));
-    let (y, eps) = (x.empty_like(), eps as f32);
+    let (y, [eps, offset]) = (x.empty_like(), constants(norm));
     let threads = norm_threads(width);
-    module.launch("rms_norm", [rows, 1, 1], threads, &[&y, x, &addend, weight, &width, &eps]);
+    module.launch(
+        "rms_norm",
+        [rows, 1, 1],
+        threads,
+        &[&y, x, &addend, weight, &width, &eps, &offset],
+    );
     Some(y)
 }
 
@@ -40,7 +56,7 @@ pub fn rms_norm_backward(
     d_sum: Option<&Tensor>,
     x: &Tensor,
     weight: &Tensor,
-    eps: f64,
+    norm: Norm,
 ) -> Option<(Tensor, Tensor)> {
     let (rows, width) = rows_and_width(x);
     let module = Module::on_eights(Kernel::Norm, &[d_y, d_sum.unwrap_or(x), x, weight], width)?;
@@ -49,12 +65,12 @@ pub fn rms_norm_backward(
     let (wide, part_count) = ((Kind::Float, x.device()), rows.div_ceil(16).min(1024));
     let (d_x, scales) = (x.empty_like(), ferl_tensor::empty([rows as i64], wide));
     let parts = ferl_tensor::empty([part_count as i64, width as i64], wide);
-    let ((blocks, threads), eps) = (across(width), eps as f32);
+    let ((blocks, threads), [eps, offset]) = (across(width), constants(norm));
     module.launch(
         "input_gradient",
         [rows, 1, 1],
         norm_threads(width),
-        &[&d_x, &scales, d_y, &d_sum, x, weight, &width, &eps],
+        &[&d_x, &scales, d_y, &d_sum, x, weight, &width, &eps, &offset],
     );
     let grid = [part_count, blocks, 1];
     module.launch("weight_gradient", grid, threads, &[&parts, &scales, d_y, x, &rows, &width]);

@@ -7,10 +7,12 @@ use tch::{Device, Kind, Tensor};
 
 pub use self::attention::stand_in;
 use crate::cuda::Kernel;
-use crate::{AdamwStep, Draw, Heads, Sampled, TokenGradient};
+use crate::{AdamwStep, Draw, Heads, Norm, Sampled, TokenGradient};
 
 /// A vocabulary size that is odd, and long enough for the largest thread block.
 const VOCABULARY: usize = 16_411;
+
+const NORM: Norm = Norm { eps: 0.1, offset: 0.5 };
 
 #[derive(Clone, Copy)]
 pub struct Case {
@@ -62,10 +64,10 @@ impl Case {
         let results = [(37, self.heads.width), (3, 2120)].map(|(rows, width)| {
             let [x, d_y, addend] = [1, 2, 4].map(|seed| self.noise(seed, &[rows, width]));
             let (weight, mut sum) = (self.noise(3, &[width]), x.copy());
-            let (d_x, d_weight) = crate::rms_norm_backward(&d_y, &x, &weight, 0.1);
-            let of_sum = crate::add_rms_norm(&mut sum, &addend, &weight, 0.1);
-            let (d_sum, _) = crate::add_rms_norm_backward(&d_y, &addend, &x, &weight, 0.1);
-            [crate::rms_norm(&x, &weight, 0.1), d_x, d_weight, of_sum, sum, d_sum]
+            let (d_x, d_weight) = crate::rms_norm_backward(&d_y, &x, &weight, NORM);
+            let of_sum = crate::add_rms_norm(&mut sum, &addend, &weight, NORM);
+            let (d_sum, _) = crate::add_rms_norm_backward(&d_y, &addend, &x, &weight, NORM);
+            [crate::rms_norm(&x, &weight, NORM), d_x, d_weight, of_sum, sum, d_sum]
         });
         results.into_iter().flatten().collect()
     }

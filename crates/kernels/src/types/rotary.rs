@@ -1,6 +1,6 @@
 use tch::Tensor;
 
-use super::Heads;
+use super::{Heads, Norm};
 
 /// The rotary angles of each token, as f32 cosines and sines [T, r/2]. They turn the first r <= d
 /// features of each head, pairing feature i with i + r/2.
@@ -30,5 +30,5 @@ pub struct Rotary<'a> {
 pub struct HeadNorms<'a> {
     /// The weights of the query norm and of the key norm, each [d].
     pub weights: [&'a Tensor; 2],
-    pub eps: f64,
+    pub norm: Norm,
 }

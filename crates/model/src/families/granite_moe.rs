@@ -43,7 +43,8 @@ fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
     spec.head.scale = 1.0 / fields.factor("logits_scaling")?;
 
     let bias = fields.flag("attention_bias")?;
-    let options = AttentionOptions { qkv_bias: bias, output_bias: bias, qk_norm_eps: None };
+    let options =
+        AttentionOptions { qkv_bias: bias, output_bias: bias, qk_norm: None, output_gate: false };
     let experts = MoeOptions::parse(fields, "num_local_experts", "intermediate_size")?;
     let experts = MoeOptions { router: "router", aliases: ALIASES, ..experts };
     Ok(Rc::new(Decoder::new(spec, &config, |spec, layer, _| {

@@ -20,7 +20,8 @@ fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
     let config = DecoderConfig::parse(fields, FAMILY.fields, defaults, spec)?;
     let intermediate = fields.size("intermediate_size", None)?;
     let (bias, mlp_bias) = (fields.flag("attention_bias")?, fields.flag("mlp_bias")?);
-    let options = AttentionOptions { qkv_bias: bias, output_bias: bias, qk_norm_eps: None };
+    let options =
+        AttentionOptions { qkv_bias: bias, output_bias: bias, qk_norm: None, output_gate: false };
     Ok(Rc::new(Decoder::new(spec, &config, |spec, layer, _| {
         let attention =
             Attention::new(spec, &format!("{layer}.self_attn"), config.attention, options);

@@ -24,7 +24,8 @@ fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
     let config = DecoderConfig::parse(fields, FAMILY.fields, defaults, spec)?;
     let intermediate = fields.size("intermediate_size", None)?;
     let windows = windows::of_mistral(fields, config.layers)?;
-    let options = AttentionOptions { qkv_bias: false, output_bias: false, qk_norm_eps: None };
+    let options =
+        AttentionOptions { qkv_bias: false, output_bias: false, qk_norm: None, output_gate: false };
     Ok(Rc::new(Decoder::new(spec, &config, |spec, layer, index| {
         let heads = AttentionSpec { window: windows[index], ..config.attention };
         let attention = Attention::new(spec, &format!("{layer}.self_attn"), heads, options);

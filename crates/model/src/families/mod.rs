@@ -1,11 +1,15 @@
 //! One short file for each family, which reads its own config fields and chooses its layers.
 
 mod granite_moe;
+mod hybrid;
 mod llama;
 mod mistral;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
+mod qwen3_next;
 mod windows;
 
 use std::rc::Rc;
@@ -30,7 +34,7 @@ pub struct Family {
 
 impl Family {
     fn has_class(&self, class: &str) -> bool {
-        TASKS.iter().any(|task| class.eq_ignore_ascii_case(&format!("{}For{task}", self.name)))
+        TASKS.iter().any(|task| class.eq_ignore_ascii_case(&format!("{}{task}", self.name)))
     }
 }
 
@@ -42,7 +46,14 @@ pub struct Families {
     forced: Option<BackboneKind>,
 }
 
-const TASKS: [&str; 3] = ["CausalLM", "SequenceClassification", "TokenClassification"];
+/// What follows a family's name in the classes that ferl reads.
+const TASKS: [&str; 5] = [
+    "ForCausalLM",
+    "ForConditionalGeneration",
+    "ForSequenceClassification",
+    "ForTokenClassification",
+    "TextForSequenceClassification",
+];
 
 impl Families {
     pub const ALL: Self = Self::with_native(&[
@@ -51,7 +62,12 @@ impl Families {
         mistral::FAMILY,
         qwen2::FAMILY,
         qwen3::FAMILY,
+        qwen3_5::FAMILY,
+        qwen3_5::TEXT,
+        qwen3_5_moe::FAMILY,
+        qwen3_5_moe::TEXT,
         qwen3_moe::FAMILY,
+        qwen3_next::FAMILY,
     ]);
     pub const NATIVE: Self = Self::only(BackboneKind::Native);
 

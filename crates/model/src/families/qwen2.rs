@@ -23,7 +23,8 @@ fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
     let defaults = Defaults { head_dim: None, max_position_embeddings: 32_768 };
     let config = DecoderConfig::parse(fields, FAMILY.fields, defaults, spec)?;
     let intermediate = fields.size("intermediate_size", None)?;
-    let options = AttentionOptions { qkv_bias: true, output_bias: false, qk_norm_eps: None };
+    let options =
+        AttentionOptions { qkv_bias: true, output_bias: false, qk_norm: None, output_gate: false };
     let windows = windows::of_qwen(fields, config.layers)?;
     Ok(Rc::new(Decoder::new(spec, &config, |spec, layer, index| {
         let heads = AttentionSpec { window: windows[index], ..config.attention };

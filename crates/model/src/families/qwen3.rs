@@ -29,8 +29,9 @@ fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
     let defaults = Defaults { head_dim: Some(128), max_position_embeddings: 32_768 };
     let config = DecoderConfig::parse(fields, FAMILY.fields, defaults, spec)?;
     let intermediate = fields.size("intermediate_size", None)?;
-    let (bias, qk_norm_eps) = (fields.flag("attention_bias")?, Some(config.norm_eps));
-    let options = AttentionOptions { qkv_bias: bias, output_bias: bias, qk_norm_eps };
+    let (bias, qk_norm) = (fields.flag("attention_bias")?, Some(config.norm));
+    let options =
+        AttentionOptions { qkv_bias: bias, output_bias: bias, qk_norm, output_gate: false };
     let windows = windows::of_qwen(fields, config.layers)?;
     Ok(Rc::new(Decoder::new(spec, &config, |spec, layer, index| {
         let heads = AttentionSpec { window: windows[index], ..config.attention };

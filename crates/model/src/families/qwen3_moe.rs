@@ -34,8 +34,9 @@ fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
     let defaults = Defaults { head_dim: None, max_position_embeddings: 32_768 };
     let mut config = DecoderConfig::parse(fields, FAMILY.fields, defaults, spec)?;
     config.attention.window = windows::switched(fields)?;
-    let (bias, qk_norm_eps) = (fields.flag("attention_bias")?, Some(config.norm_eps));
-    let options = AttentionOptions { qkv_bias: bias, output_bias: bias, qk_norm_eps };
+    let (bias, qk_norm) = (fields.flag("attention_bias")?, Some(config.norm));
+    let options =
+        AttentionOptions { qkv_bias: bias, output_bias: bias, qk_norm, output_gate: false };
     // The hub has the second name, and transformers saves the first.
     let count = match fields.object.contains_key("num_local_experts") {
         true => "num_local_experts",

@@ -1,19 +1,22 @@
-use ferl_kernels::{HeadNorms, Qkv, Rotary, Rotated, Rotation, SavedTensors};
-use ferl_params::Params;
-use ferl_protocol::{AttentionSpec, MixerSpec, ModelSpec, Split, Width};
+use ferl_kernels::{
+    HeadNorms, Norm, Qkv, Rotary, Rotated, SavedTensors, sigmoid_gate, sigmoid_gate_backward,
+};
+use ferl_protocol::{AttentionSpec, MixerSpec, ModelSpec, Part, Split, Width};
 use tch::Tensor;
 
+use super::context::{Context, select_rows, select_rows_backward};
 use super::linear::Linear;
 use super::norm::RmsNorm;
 use crate::mixer::{Packed, local_heads};
-use crate::routers::Routers;
 
 /// Grouped-query attention with RoPE.
 #[derive(Debug)]
 pub struct Attention {
     mixer: usize,
     qk_norms: Option<[RmsNorm; 2]>,
+    /// The queries, keys and values, and then any output gate.
     qkv: Linear,
+    has_gate: bool,
     output: Linear,
 }
 
@@ -22,23 +25,16 @@ pub struct AttentionOptions {
     pub qkv_bias: bool,
     pub output_bias: bool,
     /// Set for an RMS norm of each head's query and key, before RoPE.
-    pub qk_norm_eps: Option<f64>,
-}
-
-/// What one layer reads in one pass, beside its input.
-#[derive(Clone, Copy)]
-pub struct Context<'a> {
-    pub params: &'a Params,
-    pub rotation: &'a Rotation,
-    pub routers: &'a Routers,
-    /// The rows that go on after attention. `None` keeps all.
-    pub keep: Option<&'a Tensor>,
+    pub qk_norm: Option<Norm>,
+    /// Whether `q_proj` also gives each head a gate, whose sigmoid multiplies the head's output.
+    pub output_gate: bool,
 }
 
 /// What attention saves for its backward pass.
 pub struct Attended<Saved = (Rotated, SavedTensors)> {
-    /// The heads' outputs [kept rows, H d].
+    /// The heads' outputs [kept rows, H d], after any gate.
     heads: Tensor,
+    gate: Option<Tensor>,
     mixer: Saved,
 }
 
@@ -52,24 +48,38 @@ impl Attention {
         let AttentionSpec { query_heads, kv_heads, head_width, .. } = heads;
         let (query, kv) = (query_heads * head_width, kv_heads * head_width);
         // The projections, the heads' outputs, and the inputs of any norms.
-        let saved =
-            [query + 2 * kv, query].into_iter().chain(options.qk_norm_eps.map(|_| query + kv));
+        let saved = [query + 2 * kv, query].into_iter().chain(options.qk_norm.map(|_| query + kv));
         spec.bucket().saved.extend(saved.map(Width::Partitioned));
-        let qk_norms = options.qk_norm_eps.map(|eps| {
+        let qk_norms = options.qk_norm.map(|norm| {
             let names = ["q_norm", "k_norm"].map(|name| format!("{prefix}.{name}"));
-            names.map(|name| RmsNorm::new(spec, &name, head_width, eps, Split::Summed))
+            names.map(|name| RmsNorm::new(spec, &name, head_width, norm, Split::Summed))
         });
-        let qkv = [("q_proj", query), ("k_proj", kv), ("v_proj", kv)];
-        let qkv = Linear::column_parallel(spec, prefix, &qkv, options.qkv_bias);
+        let [q, k, v] = ["q", "k", "v"].map(|name| format!("{prefix}.{name}_proj.weight"));
+        let (k, v) = (Part::whole(k, kv), Part::whole(v, kv));
+        let parts = if options.output_gate {
+            // The gate, and the output before it, which flash attention saves.
+            spec.bucket().saved.push(Width::Partitioned(2 * query));
+            let [q, gate] = Part::fused(q, query_heads, [query; 2]);
+            vec![q, k, v, gate]
+        } else {
+            vec![Part::whole(q, query), k, v]
+        };
+        let qkv = Linear::stacked(spec, parts, options.qkv_bias);
         let output =
             Linear::row_parallel(spec, &format!("{prefix}.o_proj"), query, options.output_bias);
-        Self { mixer: spec.declare_mixer(MixerSpec::Attention(heads)), qk_norms, qkv, output }
+        Self {
+            mixer: spec.declare_mixer(MixerSpec::Attention(heads)),
+            qk_norms,
+            qkv,
+            has_gate: options.output_gate,
+            output,
+        }
     }
 
     fn rotary<'a>(&self, Context { params, rotation, .. }: Context<'a>) -> Rotary<'a> {
         let norms = self.qk_norms.as_ref().map(|[query, key]| HeadNorms {
             weights: [query.weight(params), key.weight(params)],
-            eps: key.eps,
+            norm: key.norm,
         });
         Rotary { heads: local_heads(params, self.mixer), rotation, norms }
     }
@@ -82,12 +92,21 @@ impl Attention {
         x: Tensor,
         attend: impl FnOnce(usize, Qkv) -> (Tensor, Saved),
     ) -> (Tensor, Attended<Saved>) {
-        let values = self.qkv.forward(context.params, &x);
+        let (mut values, rotary) = (self.qkv.forward(context.params, &x), self.rotary(context));
         drop(x);
-        let qkv = Qkv { values, rotary: Some(self.rotary(context)), sinks: None };
-        let (heads, mixer) = attend(self.mixer, qkv);
-        let heads = select_rows(heads, context.keep);
-        (self.output.forward(context.params, &heads), Attended { heads, mixer })
+        let gate = self.has_gate.then(|| {
+            let widths = [rotary.heads.qkv_width(), rotary.heads.output_width()];
+            let parts = values.split_with_sizes_copy(widths.map(|width| width as i64), 1);
+            let [qkv, gate] = parts.try_into().expect("two parts");
+            values = qkv;
+            select_rows(gate, context.keep)
+        });
+        let (heads, mixer) = attend(self.mixer, Qkv { values, rotary: Some(rotary), sinks: None });
+        let mut heads = select_rows(heads, context.keep);
+        if let Some(gate) = &gate {
+            heads = sigmoid_gate(&heads, gate);
+        }
+        (self.output.forward(context.params, &heads), Attended { heads, gate, mixer })
     }
 
     /// `x` recomputes the input, as late as possible.
@@ -95,31 +114,25 @@ impl Attention {
         &self,
         context: Context,
         d_y: &Tensor,
-        Attended { heads, mixer: (rotated, saved) }: Attended,
+        Attended { heads, gate, mixer: (rotated, saved) }: Attended,
         packed: &Packed,
         x: impl FnOnce() -> Tensor,
     ) -> Tensor {
         let (params, rows) = (context.params, rotated.qkv.size()[0]);
-        let d_heads =
-            select_rows_backward(self.output.backward(params, d_y, &heads), context.keep, rows);
+        let (mut d_heads, mut d_gate) = (self.output.backward(params, d_y, &heads), None);
+        if let Some(gate) = gate {
+            let (d_ungated, d_kept) = sigmoid_gate_backward(&d_heads, &heads, &gate);
+            (d_heads, d_gate) = (d_ungated, Some(select_rows_backward(d_kept, context.keep, rows)));
+        }
+        let d_heads = select_rows_backward(d_heads, context.keep, rows);
         let (mut d_qkv, _) = packed.attention(self.mixer).backward(&d_heads, &rotated.qkv, &saved);
         let d_weights = self.rotary(context).backward(&mut d_qkv, &rotated);
         for (norm, d_weight) in self.qk_norms.iter().flatten().zip(d_weights) {
             norm.add_gradient(params, d_weight);
         }
+        if let Some(d_gate) = d_gate {
+            d_qkv = Tensor::cat(&[d_qkv, d_gate], 1);
+        }
         self.qkv.backward(params, &d_qkv, &x())
     }
-}
-
-pub fn select_rows(x: Tensor, keep: Option<&Tensor>) -> Tensor {
-    match keep {
-        Some(rows) => x.index_select(0, rows),
-        None => x,
-    }
-}
-
-pub fn select_rows_backward(d_kept: Tensor, keep: Option<&Tensor>, rows: i64) -> Tensor {
-    let Some(keep) = keep else { return d_kept };
-    ferl_tensor::zeros([rows, d_kept.size()[1]], (d_kept.kind(), d_kept.device()))
-        .index_add_(0, keep, &d_kept)
 }

@@ -1,29 +1,29 @@
-use ferl_kernels::Qkv;
 use ferl_params::Params;
 use ferl_protocol::{ModelSpec, Split, Width};
 use tch::Tensor;
 
-use super::attention::{Attended, Attention, Context, select_rows, select_rows_backward};
+use super::context::{Context, select_rows, select_rows_backward};
 use super::feed_forward::{Activated, FeedForward};
 use super::norm::{Residual, RmsNorm};
+use super::token_mixer::{Mixed, TokenMixer};
 use crate::config::DecoderConfig;
 use crate::mixer::Packed;
 
-/// Attention and then a feed-forward part, each behind a norm and beside a residual connection.
+/// A token mixer and then a feed-forward part, each behind a norm and beside a residual connection.
 #[derive(Debug)]
 pub struct DecoderLayer {
-    attention_norm: RmsNorm,
-    attention: Attention,
+    mixer_norm: RmsNorm,
+    mixer: TokenMixer,
     mlp_norm: RmsNorm,
     mlp: FeedForward,
     residual_multiplier: f64,
 }
 
 /// What a layer's backward pass reads. Whatever is cheap to recompute is left out.
-pub struct Activations<A = Attended> {
+pub struct Activations<A = Mixed> {
     pub input: Tensor,
-    attention: A,
-    /// The residual stream after attention [kept rows, D].
+    mixer: A,
+    /// The residual stream after the token mixer [kept rows, D].
     middle: Tensor,
     mlp: Activated,
 }
@@ -34,49 +34,39 @@ impl DecoderLayer {
         spec: &mut ModelSpec,
         prefix: &str,
         config: &DecoderConfig,
-        parts: impl FnOnce(&mut ModelSpec, &str) -> (Attention, FeedForward),
+        parts: impl FnOnce(&mut ModelSpec, &str) -> (TokenMixer, FeedForward),
     ) -> Self {
-        let (hidden, eps) = (spec.hidden, config.norm_eps);
+        let hidden = spec.hidden;
         spec.begin_bucket();
         spec.bucket().saved.extend([Width::Replicated(hidden); 2]);
         spec.bucket().transient.extend([Width::Replicated(hidden); 2]);
-        let [attention_norm, mlp_norm] =
-            ["input_layernorm", "post_attention_layernorm"].map(|name| {
-                RmsNorm::new(spec, &format!("{prefix}.{name}"), hidden, eps, Split::Replicated)
-            });
-        let (attention, mlp) = parts(spec, prefix);
-        Self {
-            attention_norm,
-            attention,
-            mlp_norm,
-            mlp,
-            residual_multiplier: config.residual_multiplier,
-        }
+        let [mixer_norm, mlp_norm] = ["input_layernorm", "post_attention_layernorm"].map(|name| {
+            RmsNorm::new(spec, &format!("{prefix}.{name}"), hidden, config.norm, Split::Replicated)
+        });
+        let (mixer, mlp) = parts(spec, prefix);
+        Self { mixer_norm, mixer, mlp_norm, mlp, residual_multiplier: config.residual_multiplier }
     }
 
-    /// The forward pass up to the last projection, which recomputation can do without.
+    /// The forward pass up to the last projection, which recomputation can do without. `mix` runs
+    /// the token mixer on its input.
     pub fn activate<Saved>(
         &self,
         context: Context,
         x: Residual,
-        attend: impl FnOnce(usize, Qkv) -> (Tensor, Saved),
-    ) -> Activations<Attended<Saved>> {
+        mix: impl FnOnce(&TokenMixer, Tensor) -> (Tensor, Saved),
+    ) -> Activations<Saved> {
         let params = context.params;
-        let (input, normed) = self.attention_norm.add_and_forward(params, x);
-        let (branch, attention) = self.attention.forward(context, normed, attend);
+        let (input, normed) = self.mixer_norm.add_and_forward(params, x);
+        let (branch, mixer) = mix(&self.mixer, normed);
         let branch = scaled(&branch, self.residual_multiplier);
         let skip = Some(select_rows(input.shallow_clone(), context.keep));
         let (middle, normed) = self.mlp_norm.add_and_forward(params, Residual { branch, skip });
-        Activations { input, attention, middle, mlp: self.mlp.activate(context, &normed) }
+        Activations { input, mixer, middle, mlp: self.mlp.activate(context, &normed) }
     }
 
     /// [`Self::activate`] for [`Self::backward`].
     pub fn activate_packed(&self, context: Context, x: Residual, packed: &Packed) -> Activations {
-        self.activate(context, x, |mixer, qkv| {
-            let rotated = qkv.rotate();
-            let (heads, saved) = packed.attention(mixer).attend(&rotated);
-            (heads, (rotated, saved))
-        })
+        self.activate(context, x, |mixer, normed| mixer.forward_packed(context, normed, packed))
     }
 
     pub fn output<A>(&self, params: &Params, activations: &Activations<A>) -> Residual {
@@ -91,17 +81,16 @@ impl DecoderLayer {
         saved: Activations,
         packed: &Packed,
     ) -> Tensor {
-        let (params, Activations { input, attention, middle, mlp }) = (context.params, saved);
+        let (params, Activations { input, mixer, middle, mlp }) = (context.params, saved);
         let d_branch = |d_sum| scaled(d_sum, self.residual_multiplier);
         let d_normed = self
             .mlp
             .backward(context, &d_branch(d_y), mlp, || self.mlp_norm.forward(params, &middle));
         let d_middle = self.mlp_norm.backward(params, &d_normed, Some(d_y), &middle);
-        let normed = || self.attention_norm.forward(params, &input);
-        let d_normed =
-            self.attention.backward(context, &d_branch(&d_middle), attention, packed, normed);
+        let normed = || self.mixer_norm.forward(params, &input);
+        let d_normed = self.mixer.backward(context, &d_branch(&d_middle), mixer, packed, normed);
         let d_skip = select_rows_backward(d_middle, context.keep, input.size()[0]);
-        self.attention_norm.backward(params, &d_normed, Some(&d_skip), &input)
+        self.mixer_norm.backward(params, &d_normed, Some(&d_skip), &input)
     }
 }
 

@@ -1,7 +1,7 @@
 use ferl_params::Params;
 use tch::Tensor;
 
-use super::attention::Context;
+use super::context::Context;
 use super::mlp::Mlp;
 use super::moe::{Moe, MoeActivations};
 

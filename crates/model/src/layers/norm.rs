@@ -1,4 +1,4 @@
-use ferl_kernels::{add_rms_norm, add_rms_norm_backward, rms_norm, rms_norm_backward};
+use ferl_kernels::{Norm, add_rms_norm, add_rms_norm_backward, rms_norm, rms_norm_backward};
 use ferl_params::Params;
 use ferl_protocol::{ModelSpec, ModuleId, ParamSpec, Split};
 use tch::Tensor;
@@ -19,17 +19,17 @@ impl From<Tensor> for Residual {
 #[derive(Debug)]
 pub struct RmsNorm {
     id: ModuleId,
-    pub eps: f64,
+    pub norm: Norm,
 }
 
 impl RmsNorm {
-    pub fn new(spec: &mut ModelSpec, name: &str, width: usize, eps: f64, split: Split) -> Self {
-        Self { id: spec.declare(ParamSpec::vector(format!("{name}.weight"), width, split)), eps }
+    pub fn new(spec: &mut ModelSpec, name: &str, width: usize, norm: Norm, split: Split) -> Self {
+        Self { id: spec.declare(ParamSpec::vector(format!("{name}.weight"), width, split)), norm }
     }
 
     /// The norm of a module that is declared already.
-    pub(crate) fn of(id: ModuleId, eps: f64) -> Self {
-        Self { id, eps }
+    pub(crate) fn of(id: ModuleId, norm: Norm) -> Self {
+        Self { id, norm }
     }
 
     pub fn weight<'a>(&self, params: &'a Params) -> &'a Tensor {
@@ -37,13 +37,13 @@ impl RmsNorm {
     }
 
     pub fn forward(&self, params: &Params, x: &Tensor) -> Tensor {
-        rms_norm(x, self.weight(params), self.eps)
+        rms_norm(x, self.weight(params), self.norm)
     }
 
     /// The stream's sum, and the norm of that sum.
     pub fn add_and_forward(&self, params: &Params, mut x: Residual) -> (Tensor, Tensor) {
         let normed = match &x.skip {
-            Some(skip) => add_rms_norm(&mut x.branch, skip, self.weight(params), self.eps),
+            Some(skip) => add_rms_norm(&mut x.branch, skip, self.weight(params), self.norm),
             None => self.forward(params, &x.branch),
         };
         (x.branch, normed)
@@ -58,8 +58,8 @@ impl RmsNorm {
         x: &Tensor,
     ) -> Tensor {
         let (d_x, d_weight) = match d_skip {
-            Some(d_skip) => add_rms_norm_backward(d_y, d_skip, x, self.weight(params), self.eps),
-            None => rms_norm_backward(d_y, x, self.weight(params), self.eps),
+            Some(d_skip) => add_rms_norm_backward(d_y, d_skip, x, self.weight(params), self.norm),
+            None => rms_norm_backward(d_y, x, self.weight(params), self.norm),
         };
         self.add_gradient(params, d_weight);
         d_x

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ferl_kernels::{Dispatch, Qkv, SavedTensors};
+use ferl_kernels::{Dispatch, Norm, Qkv, SavedTensors};
 use ferl_params::{Param, Params};
 use ferl_protocol::ModuleId;
 use tch::Tensor;
@@ -87,7 +87,7 @@ impl<'a> Operators<'a> {
 
     /// Module `id` as the RMS norm of each row of `x`.
     pub fn rms_norm(&self, id: ModuleId, x: &Tensor, eps: f64) -> Tensor {
-        RmsNorm::of(id, eps).forward(self.params(), &operand(self.params(), x))
+        RmsNorm::of(id, Norm::new(eps)).forward(self.params(), &operand(self.params(), x))
     }
 
     /// Adds to the weight's gradient, and returns that of `x`.
@@ -99,7 +99,12 @@ impl<'a> Operators<'a> {
         eps: f64,
     ) -> Tensor {
         let params = self.reach(id);
-        RmsNorm::of(id, eps).backward(params, &operand(params, d_y), None, &operand(params, x))
+        RmsNorm::of(id, Norm::new(eps)).backward(
+            params,
+            &operand(params, d_y),
+            None,
+            &operand(params, x),
+        )
     }
 
     /// Module `id` as one linear layer for each expert, on the sorted `rows` [T k, inputs].

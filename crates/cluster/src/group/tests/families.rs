@@ -18,7 +18,18 @@ fn configs() -> Vec<Value> {
             "attention_multiplier": 0.3, "residual_multiplier": 0.5, "embedding_multiplier": 3,
             "logits_scaling": 2, "tie_word_embeddings": true,
         }),
+        hybrid("qwen3_5_text", ["linear_attention", "full_attention"]),
+        hybrid("qwen3_next", ["full_attention", "linear_attention"]),
     ]
+}
+
+fn hybrid(model_type: &str, layer_types: [&str; 2]) -> Value {
+    json!({
+        "model_type": model_type, "layer_types": layer_types, "partial_rotary_factor": 0.5,
+        "linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 5,
+        "linear_value_head_dim": 7, "num_experts": 5, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 13, "shared_expert_intermediate_size": 11,
+    })
 }
 
 fn write_random_model(fields: &Value) -> TempDir {
@@ -66,4 +77,19 @@ fn split_workers_sample_the_tokens_of_one_worker() {
     for fields in configs() {
         assert_samples_alike(&write_random_model(&fields), &[mesh(2, 2)]);
     }
+}
+
+#[test]
+fn a_hybrids_sequences_have_the_same_gradient_packed_and_alone() {
+    let model = write_random_model(&hybrid("qwen3_5_text", ["linear_attention", "full_attention"]));
+    let moments = [1000, 1].map(|preferred_tokens| {
+        let limits = PassLimits { preferred_tokens, ..PassLimits::NONE };
+        let load = Load { limits, ..actor(&model) };
+        let sequences = [1, 3, 70]
+            .map(|len| Sequence::new(tokens(random(len), len as usize), tokens(random(0), 1)));
+        let mut worker = start(Mesh::SINGLE, &load);
+        worker.update(update(&load, sequences.into())).unwrap();
+        state(worker.as_mut(), load.role).1
+    });
+    assert_close(&moments[0], &moments[1], 1e-5, "packed");
 }

@@ -9,7 +9,7 @@ pub use self::plan::Plan;
 use self::rule::{Operands, Rule};
 use super::weights::{ByHead, join_heads, split_channels, split_heads};
 use crate::norm::plain as rms_norm;
-use crate::types::{DeltaHeads, Recurrence, Segment, StateSlots, StateSpan};
+use crate::types::{DeltaHeads, Norm, Recurrence, Segment, StateSlots, StateSpan};
 
 pub fn forward(plan: &Plan, x: Recurrence) -> Tensor {
     Pass::from_zeros(plan, x).0.output
@@ -19,8 +19,8 @@ pub fn backward(plan: &Plan, d_y: &Tensor, x: Recurrence) -> (Tensor, ByHead) {
     let (pass, rule) = Pass::from_zeros(plan, x);
     let Pass { weights, z, beta, step, log_decay, o, .. } = &pass;
     let d_y = d_y.to_kind(Kind::Float).view_as(o);
-    let d_z = z.silu_backward(&(&d_y * rms_norm::forward(o, &weights.norm, x.eps)));
-    let (d_o, d_norm) = rms_norm::backward(&(d_y * z.silu()), o, &weights.norm, x.eps);
+    let d_z = z.silu_backward(&(&d_y * rms_norm::forward(o, &weights.norm, Norm::new(x.eps))));
+    let (d_o, d_norm) = rms_norm::backward(&(d_y * z.silu()), o, &weights.norm, Norm::new(x.eps));
     let d = rule.backward(plan, &plan.chunked(&d_o));
     let [d_q, d_k, d_v, d_beta, d_log_decay] =
         [d.q, d.k, d.v, d.beta, d.log_decay].map(|d| plan.unchunked(&d).flatten(2, 3));
@@ -97,11 +97,11 @@ struct Pass {
     output: Tensor,
 }
 
-/// The weights and the epsilon with which an RMS norm gives the queries and the keys their lengths.
-fn l2_norms(heads: DeltaHeads, like: &Tensor) -> ([Tensor; 2], f64) {
+/// The weights and the constants with which an RMS norm gives the queries and the keys their lengths.
+fn l2_norms(heads: DeltaHeads, like: &Tensor) -> ([Tensor; 2], Norm) {
     let (width, one) =
         (heads.key_width as f64, ferl_tensor::zeros([1], (Kind::Float, like.device())) + 1);
-    ([&one / width, &one / width.sqrt()], Recurrence::L2_EPS / width)
+    ([&one / width, &one / width.sqrt()], Norm::new(Recurrence::L2_EPS / width))
 }
 
 impl Pass {
@@ -124,8 +124,8 @@ impl Pass {
         let log_decay = -weights.a_log.exp() * step.softplus();
 
         let qkv = split_channels(heads, &convolved.silu());
-        let (gains, eps) = l2_norms(heads, &convolved);
-        let [q, k] = [0, 1].map(|part| rms_norm::forward(&qkv[part], &gains[part], eps));
+        let (gains, l2) = l2_norms(heads, &convolved);
+        let [q, k] = [0, 1].map(|part| rms_norm::forward(&qkv[part], &gains[part], l2));
         let [q, k, v, rate, decay] =
             [(&q, 1), (&k, 1), (&qkv[2], group), (&beta, group), (&log_decay, group)]
                 .map(|(operand, heads)| plan.chunked(&operand.unflatten(2, [heads, -1])));
@@ -133,7 +133,7 @@ impl Pass {
         let rule = Rule::new(plan, Operands { q, k, v, beta: rate, log_decay: decay }, &initial);
 
         let (o, z) = (plan.unchunked(&rule.output()), parts[3].unflatten(2, [group, -1]));
-        let output = rms_norm::forward(&o, &weights.norm, x.eps) * z.silu();
+        let output = rms_norm::forward(&o, &weights.norm, Norm::new(x.eps)) * z.silu();
         let output = output.flatten(1, 3).to_kind(x.projections.kind()).contiguous();
         (Self { weights, taps, convolved, beta, step, log_decay, z, o, output }, rule)
     }
@@ -146,10 +146,10 @@ impl Pass {
         heads: DeltaHeads,
         mut d_qkv: [Tensor; 3],
     ) -> (Tensor, Tensor) {
-        let (gains, eps) = l2_norms(heads, &self.convolved);
+        let (gains, l2) = l2_norms(heads, &self.convolved);
         let qkv = split_channels(heads, &self.convolved.silu());
         for ((d, x), gain) in d_qkv.iter_mut().zip(&qkv).zip(&gains) {
-            *d = rms_norm::backward(d, x, gain, eps).0;
+            *d = rms_norm::backward(d, x, gain, l2).0;
         }
         let d_convolved = self.convolved.silu_backward(&Tensor::cat(&d_qkv, 2));
         let d_taps =

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use tch::Tensor;
 
-use super::Case;
+use super::{Case, NORM};
 use crate::cuda::paged::MAX_SPLITS;
 use crate::cuda::tables::MIN_WIDTH;
 use crate::cuda::{BlockTables, Gpu, Kernel};
 use crate::{
-    BLOCK_TOKENS, DecodePass, HeadNorms, Heads, KvBlocks, PackedPass, PagedPass, Qkv, Rotary,
+    BLOCK_TOKENS, DecodePass, HeadNorms, Heads, KvBlocks, Norm, PackedPass, PagedPass, Qkv, Rotary,
     Rotation, Segment, Span,
 };
 
@@ -38,7 +38,8 @@ impl Case {
     }
 
     fn rotary(self, (rotation, weights): &(Rotation, [Tensor; 2]), has_norms: bool) -> Rotary<'_> {
-        let norms = has_norms.then(|| HeadNorms { weights: weights.each_ref(), eps: 0.3 });
+        let norms = has_norms
+            .then(|| HeadNorms { weights: weights.each_ref(), norm: Norm { eps: 0.3, ..NORM } });
         Rotary { heads: self.heads, rotation, norms }
     }
 
@@ -126,7 +127,8 @@ impl Case {
         drop(self.attend(&mut cache, [0..63, 32..34, 0..2]));
         let (weight, bias) = (self.noise(1, &[width, 64]), self.noise(2, &[width]));
         let project = |x: &Tensor| {
-            crate::rms_norm(&crate::project_with_bias(x, &weight, &bias), &bias, 0.1) / 2.0
+            crate::rms_norm(&crate::project_with_bias(x, &weight, &bias), &bias, Norm::new(0.1))
+                / 2.0
         };
         let long = [vec![7; MIN_WIDTH], vec![2]].concat();
         let end = MIN_WIDTH * BLOCK_TOKENS + 1;

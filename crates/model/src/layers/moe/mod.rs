@@ -18,7 +18,7 @@ use tch::Tensor;
 pub use self::grouped_linear::GroupedLinear;
 use self::router::{Router, Routes};
 use self::shared_expert::{SharedActivations, SharedExpert};
-use super::attention::Context;
+use super::context::Context;
 
 #[derive(Debug)]
 pub struct Moe {
