@@ -139,6 +139,22 @@ def test_a_routers_bias_is_used_and_never_trained(train, tmp_path):
     assert biases and all(before[name].any() and before[name].equal(after[name]) for name in biases)
 
 
+def test_replay_and_the_auxiliary_loss_are_those_of_the_native_layer(train, tmp_path):
+    settings = [
+        f"model.path={families.write_model(tmp_path / 'model', 'qwen3_moe')}",
+        "actor.megatron.router_replay.mode=R2",
+        "model.moe_router_load_balancing_type=aux_loss",
+        "model.moe_aux_loss_coeff=0.5",
+        "actor.ppo_epochs=2",
+        "actor.optim.lr=3e-3",
+    ]
+    native, run = train(*settings, name="native"), train(*settings, FORCED, RECOMPUTED)
+    routing = {name: it for name, it in native.metrics[1].items() if "/moe/" in name}
+    assert routing["actor/moe/route_mismatch"] > 0
+    assert {name: run.metrics[1][name] for name in routing} == pytest.approx(routing, rel=1e-3)
+    assert gradient_error(run, native) < 1e-3
+
+
 def test_an_exception_in_the_module_is_an_error_with_its_place(train, gemma2, monkeypatch):
     from ferl._transformers import runtime
 

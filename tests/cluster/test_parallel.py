@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForTokenClassification
 
-from support import callers, tiny
+from support import callers, families, tiny
 from support.callers import EPISODES, PLUGINS, SUMS, TOOLS
 from support.data import question, write_rows
 from support.runs import KL_LOSS, LORA, PPO, SPIN, Run, read_tensors
@@ -113,6 +113,15 @@ def test_the_update_of_a_single_process(train_in, train, model, critic, method, 
         assert_same_update(run, alone, critic, "critic", step=1)
     share = run.series("perf/actor_optimizer_gb")[0] / alone.series("perf/actor_optimizer_gb")[0]
     assert share == pytest.approx(1 / (data * tensor), rel=0.03)
+
+
+@pytest.mark.parametrize(("name", "data", "tensor"), [("gemma3_text", 2, 2), ("gpt_oss", 2, 1)])
+def test_transformers_own_module(train_in, train, tmp_path, name, data, tensor):
+    model = families.write_model(tmp_path / "model", name)
+    common = [f"model.path={model}", *METHODS["grpo"], *UNCLIPPED, *TWO_STEPS, *WARM_UP]
+    alone, run = train(*common, name="alone"), train_in(data, tensor, *common)
+    assert_same_tokens(run, alone, 1)
+    assert_same_update(run, alone, model, step=1)
 
 
 def test_spin_with_fewer_rows_than_workers(train_in, train, model):
