@@ -1,5 +1,6 @@
 """What runs on transformers' own module: the choice of it, and every role and command."""
 
+import gc
 import json
 import shutil
 import subprocess
@@ -8,8 +9,10 @@ import sys
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
+from ferl._transformers import runtime
 from support import families, oracle
 from support.runs import (
     KL_LOSS,
@@ -155,11 +158,24 @@ def test_replay_and_the_auxiliary_loss_are_those_of_the_native_layer(train, tmp_
     assert gradient_error(run, native) < 1e-3
 
 
+def test_no_activation_outlives_its_pass(train, monkeypatch):
+    storages, linear = [], runtime.linear
+
+    def watched(*arguments):
+        y = linear(*arguments)
+        storages.append(StorageWeakRef(y.untyped_storage()))
+        return y
+
+    monkeypatch.setattr(runtime, "linear", watched)
+    gc.disable()
+    try:
+        train(FORCED)
+        assert storages and all(storage.expired() for storage in storages)
+    finally:
+        gc.enable()
+
+
 def test_an_exception_in_the_module_is_an_error_with_its_place(train, gemma2, monkeypatch):
-    from ferl._transformers import runtime
-
-    train(f"model.path={gemma2}", "--dry-run")
-
     def fail(*_):
         raise ValueError("no such layer")
 

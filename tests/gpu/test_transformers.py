@@ -18,7 +18,7 @@ def test_a_step_replays_graphs_and_recovers_from_running_out_of_memory(gpu, trai
 
     def is_out_of_memory(kernel, _, launches):
         # Between the backward passes of the two layers.
-        return kernel == "rms_norm_backward" and launches[kernel] == 3 and not launches["failures"]
+        return kernel == "input_gradient" and launches[kernel] == 3 and not launches["failures"]
 
     with gpu.watching(is_out_of_memory) as launches:
         run = train(FORCED, name="short")

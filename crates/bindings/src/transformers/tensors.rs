@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use tch::Tensor;
 
-/// The part of torch that hands out and takes over `at::Tensor*`, which is what tch wraps.
+/// The part of torch that converts to and from `at::Tensor*`, which is what tch wraps.
 const HANDLES: &str = "torch._C._aoti";
 
 /// A `torch.Tensor`, as an argument or a result.
@@ -36,14 +36,15 @@ impl<'py> IntoPyObject<'py> for PyTensor {
     type Output = Bound<'py, PyAny>;
     type Error = PyErr;
 
-    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        static TAKE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let take = TAKE.import(py, HANDLES, "alloc_tensor_by_stealing_from_void_ptr")?;
-        let pointer = std::mem::ManuallyDrop::new(self.0).as_mut_ptr().cast();
-        // SAFETY: the pointer is not null, and torch deletes the `at::Tensor` in place of tch.
+    fn into_pyobject(mut self, py: Python<'py>) -> PyResult<Self::Output> {
+        static WRAP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let wrap = WRAP.import(py, HANDLES, "alloc_tensor_by_stealing_from_void_ptr")?;
+        let pointer = self.0.as_mut_ptr().cast();
+        // SAFETY: the pointer outlives the call. Despite its name, that function only copies the
+        // handle, which stays ours to delete.
         let capsule = unsafe {
             Bound::from_owned_ptr_or_err(py, PyCapsule_New(pointer, std::ptr::null(), None))?
         };
-        take.call1((capsule,))
+        wrap.call1((capsule,))
     }
 }
