@@ -32,7 +32,7 @@ fn hybrid(model_type: &str, layer_types: [&str; 2]) -> Value {
     })
 }
 
-fn write_random_model(fields: &Value) -> TempDir {
+pub fn write_random_model(fields: &Value) -> TempDir {
     let mut config = json!({
         "vocab_size": VOCABULARY, "hidden_size": 24, "intermediate_size": 45, "num_hidden_layers": 2,
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 4, "rope_theta": 10.0,

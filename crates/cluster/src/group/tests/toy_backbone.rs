@@ -16,7 +16,8 @@ use tch::Kind;
 use super::sampling::{drain, request};
 use super::*;
 
-const TOYS: Families = Families::with_native(&[Family { name: "Toy", model_type: "toy", fields: &[], build }]);
+const TOYS: Families =
+    Families::with_native(&[Family { name: "Toy", model_type: "toy", fields: &[], build }]);
 const WIDTH: i64 = 16;
 const LAYERS: usize = 2;
 
