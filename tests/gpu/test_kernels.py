@@ -51,6 +51,13 @@ def test_attention_takes_windows_caps_and_values_of_another_width(gpu, is_bf16, 
         assert compile_cubin(source, architecture).startswith(b"\x7fELF")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_bf16", [True, False], ids=["bf16", "f32"])
+def test_decoding_takes_heads_that_are_too_wide_for_flash_attention(gpu, is_bf16):
+    assert failures(is_bf16, (2, 1, 512), value_width=328) == {}
+    assert gpu.counts["replays"] == 3 and not gpu.counts["_flash_attention_forward"]
+
+
 @pytest.mark.parametrize(
     ("name", "right", "wrong"),
     [

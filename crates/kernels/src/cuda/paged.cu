@@ -5,8 +5,11 @@
 // size of a warp. The next block is `block_stride` keys, and as many values, further on.
 //
 // Between the two kernels here comes `attend_to_split`, of which each dtype has its own. Its grid is
-// [N queries, H / HEADS, S splits], of one warp each. A warp reads every S-th block of the window
-// once for all its heads, and writes `parts` [N, H, S, e] and `log_totals` [N, H, S].
+// [N queries, H / HEADS * SLICES, S splits], of one warp each. A warp reads every S-th block of the
+// window once for all its heads, and writes `parts` [N, H, S, e] and `log_totals` [N, H, S].
+
+// A warp has registers for one slice of a value. The slices' warps compute the same `log_totals`.
+constexpr int SLICE = VALUE_WIDTH < 256 ? VALUE_WIDTH : 256, SLICES = (VALUE_WIDTH + 255) / 256;
 
 // One row of qkv, in four 64-bit words of which the first three are read by their low halves.
 struct Query {
@@ -26,7 +29,9 @@ HELPER int window_start(const Query& query, int window) {
 }
 
 // A `cap` of 0 is none.
-HELPER float soft_capped(float logit, float cap) { return cap > 0 ? cap * tanhf(logit / cap) : logit; }
+HELPER float soft_capped(float logit, float cap) {
+    return cap > 0 ? cap * tanhf(logit / cap) : logit;
+}
 
 // A block for each query. Unless `cosines` is null, the row is normalised and rotated first. The
 // cache's block is entered in the query's table, so the host need not upload a table that grows.

@@ -13,6 +13,10 @@ const _: () = assert!(BLOCK_TOKENS == WARP, "a warp scores one block");
 
 /// The most query heads of one warp, which are the rows of a tensor-core multiplication.
 const MAX_HEADS: usize = 8;
+/// The widest key or value.
+const MAX_WIDTH: usize = 512;
+/// The most features of a value that one warp has registers for, as `SLICE` in `paged.cu`.
+const SLICE: usize = 256;
 /// The most warps that share one query's context, as in flash-decoding's split-KV.
 pub const MAX_SPLITS: usize = 64;
 /// A window that no sequence fills, and whose arithmetic fits in an i32.
@@ -28,7 +32,7 @@ fn heads_of_a_warp(heads: Heads) -> usize {
 fn module(cache: &KvBlocks) -> Option<Module> {
     let heads = cache.heads;
     let module = Module::new(Kernel::PagedAttention, options(&cache.keys))?;
-    flash::takes_widths(heads).then(|| module.for_heads(heads, heads_of_a_warp(heads)))
+    heads.widths_suit(MAX_WIDTH).then(|| module.for_heads(heads, heads_of_a_warp(heads)))
 }
 
 /// The paged-attention kernels, with the queries of one pass.
@@ -73,7 +77,7 @@ impl Launches {
         let (Self { module, queries, attending: count }, heads) = (self, cache.heads);
         let (keys, values, stride) = of_layer(cache, layer);
         // With few queries, several warps share each context, so that the GPU is still full.
-        let warps = heads.query / heads_of_a_warp(heads);
+        let warps = heads.query / heads_of_a_warp(heads) * heads.value_width.div_ceil(SLICE);
         let wanted = 32 * module.gpu.properties.multiprocessors;
         let window = heads.window.unwrap_or(MAX_WINDOW).min(MAX_WINDOW);
         let most_splits = MAX_SPLITS.min(window.div_ceil(BLOCK_TOKENS) + 1);

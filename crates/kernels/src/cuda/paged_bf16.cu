@@ -5,7 +5,7 @@
 // The rows are query heads. Tokens and features may come in any order, so they come as loads suit.
 #if IS_BF16
 
-constexpr int STEPS = (WIDTH + 15) / 16, STRIPS = (VALUE_WIDTH + 63) / 64;
+constexpr int STEPS = (WIDTH + 15) / 16, STRIPS = (SLICE + 63) / 64;
 
 struct alignas(8) FourBf16 { unsigned pairs[2]; };
 
@@ -41,8 +41,9 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Bf16* keys, const 
     const int line = threadIdx.x / 4, quarter = threadIdx.x % 4, split = blockIdx.z;
     const int first_start = window_start(query, window) + split * WARP;
     if (first_start >= query.length) return;
-    const int head = blockIdx.y * HEADS + min(line, HEADS - 1);
-    const int key_value_head = blockIdx.y * HEADS / (QUERY_HEADS / KEY_VALUE_HEADS);
+    const int first_head = blockIdx.y / SLICES * HEADS, slice = blockIdx.y % SLICES * SLICE;
+    const int head = first_head + min(line, HEADS - 1);
+    const int key_value_head = first_head / (QUERY_HEADS / KEY_VALUE_HEADS);
 
     FourBf16 q[STEPS] = {};
     UNROLLED for (int step = 0; step < STEPS; step++) {
@@ -52,7 +53,7 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Bf16* keys, const 
     }
 
     float top = MINUS_INFINITY, total = 0;
-    // Features 64 * strip + 16 * quarter on.
+    // Features slice + 64 * strip + 16 * quarter on.
     Eight output[STRIPS][2] = {};
     for (int start = first_start; start < query.length; start += gridDim.z * WARP) {
         const Offset tile = query.table[start / WARP] * block_stride + key_value_head * WARP;
@@ -72,7 +73,8 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Bf16* keys, const 
         }
         EightBf16 value[STRIPS][8];
         UNROLLED for (int strip = 0; strip < STRIPS; strip++) {
-            const Bf16* from = values + tile * VALUE_WIDTH + min(64 * strip + 8 * line, VALUE_WIDTH - 8);
+            const int feature = min(slice + 64 * strip + 8 * line, VALUE_WIDTH - 8);
+            const Bf16* from = values + tile * VALUE_WIDTH + feature;
             UNROLLED for (int i = 0; i < 8; i++)
                 value[strip][i] = *reinterpret_cast<const EightBf16*>(
                     from + min(8 * quarter + i, last) * VALUE_WIDTH);
@@ -108,7 +110,7 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Bf16* keys, const 
     UNROLLED for (int eight = 0; eight < 2 * STRIPS; eight++) {
         Eight& own = output[eight / 2][eight % 2];
         UNROLLED for (int i = 0; i < 8; i++) own.at[i] *= 1.0f / total;
-        const int feature = eight / 2 * 64 + 16 * quarter + eight % 2 * 8;
+        const int feature = slice + eight / 2 * 64 + 16 * quarter + eight % 2 * 8;
         if (feature < VALUE_WIDTH) store(parts + part * VALUE_WIDTH + feature, own);
     }
 }

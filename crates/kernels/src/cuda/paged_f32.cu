@@ -2,7 +2,7 @@
 #if !IS_BF16
 
 // The lanes that read one token's value together.
-constexpr int VALUE_LANES = VALUE_WIDTH > 128 ? 32 : VALUE_WIDTH > 64 ? 16 : VALUE_WIDTH > 32 ? 8 : 4;
+constexpr int VALUE_LANES = SLICE > 128 ? 32 : SLICE > 64 ? 16 : SLICE > 32 ? 8 : 4;
 
 // Lanes 4 apart hold parts of the same eight scores. Each exchange halves those that a lane keeps,
 // until it has the whole of number lane / 4.
@@ -23,7 +23,8 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Element* keys, con
                        Offset block_stride, const Element* qkv, const Query* queries, float scale,
                        float soft_cap, int window) {
     const Query query = queries[blockIdx.x];
-    const int lane = threadIdx.x, first_head = blockIdx.y * HEADS, split = blockIdx.z;
+    const int lane = threadIdx.x, split = blockIdx.z;
+    const int first_head = blockIdx.y / SLICES * HEADS, slice = blockIdx.y % SLICES * SLICE;
     const int first_start = window_start(query, window) + split * WARP;
     if (first_start >= query.length) return;
 
@@ -33,7 +34,7 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Element* keys, con
     __syncwarp();
 
     const int key_value_head = first_head / (QUERY_HEADS / KEY_VALUE_HEADS);
-    const int scored = lane % 4 * 8 + lane / 4, column = lane % VALUE_LANES * 8;
+    const int scored = lane % 4 * 8 + lane / 4, column = slice + lane % VALUE_LANES * 8;
     float top[HEADS], total[HEADS] = {};
     Eight output[HEADS] = {};
     UNROLLED for (int h = 0; h < HEADS; h++) top[h] = MINUS_INFINITY;
@@ -67,8 +68,8 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Element* keys, con
         // A lane has eight features, of every (B / VALUE_LANES)-th token.
         _Pragma("unroll 8") for (int step = 0; step < VALUE_LANES; step++) {
             const int token = (step * WARP + lane) / VALUE_LANES;
-            const Eight value =
-                load(values + (tile + min(token, last)) * VALUE_WIDTH + min(column, VALUE_WIDTH - 8));
+            const Offset slot = tile + min(token, last);
+            const Eight value = load(values + slot * VALUE_WIDTH + min(column, VALUE_WIDTH - 8));
             UNROLLED for (int h = 0; h < HEADS; h++) {
                 const float weight = weights[h][token];
                 UNROLLED for (int i = 0; i < 8; i++) output[h].at[i] += weight * value.at[i];
@@ -85,7 +86,7 @@ KERNEL attend_to_split(float* parts, float* log_totals, const Element* keys, con
             output[h].at[i] *= 1.0f / sum;
         }
         const Offset part = (Offset(blockIdx.x) * QUERY_HEADS + first_head + h) * gridDim.z + split;
-        if (8 * lane < VALUE_WIDTH) store(parts + part * VALUE_WIDTH + column, output[h]);
+        if (slice + 8 * lane < VALUE_WIDTH) store(parts + part * VALUE_WIDTH + column, output[h]);
         if (lane == 0) log_totals[part] = top[h] + logf(sum);
     }
 }

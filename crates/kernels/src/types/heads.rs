@@ -56,6 +56,11 @@ impl Heads {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
     }
 
+    /// Whether keys and values are at most `most` wide, in the runs of eight that a GPU loads.
+    pub(crate) fn widths_suit(self, most: usize) -> bool {
+        [self.width, self.value_width].iter().all(|&width| width.is_multiple_of(8) && width <= most)
+    }
+
     /// Query heads that share one key/value head.
     pub(crate) fn group(self) -> usize {
         self.query / self.key_value

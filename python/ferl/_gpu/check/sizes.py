@@ -87,6 +87,7 @@ FULL_SIZE = Size(
         KernelShape(False, (9, 3, 64)),  # SmolLM2-135M
         KernelShape(True, (64, 8, 64), window=128),  # gpt-oss
         KernelShape(True, (8, 4, 256), window=4096, soft_cap=50),  # Gemma 2 2B
+        KernelShape(True, (8, 2, 512)),  # Gemma 4's layers of full attention
         KernelShape(True, (16, 16, 192), value_width=128),  # An eighth of DeepSeek-V3's heads
     ],
     copy_bytes=2**30,

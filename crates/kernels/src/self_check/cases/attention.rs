@@ -78,7 +78,8 @@ impl Case {
         let pass = PackedPass::new(self.heads, &segments, (self.kind, self.device));
         let results = [None, Some(self.sinks())].map(|sinks| {
             let (y, saved) = pass.attend(Qkv { sinks: sinks.as_ref(), ..Qkv::from(&qkv) });
-            let (d_qkv, d_sinks) = pass.backward(&d_y, &qkv, &saved);
+            // With a part along the output, the terms of a sink's gradient do not cancel.
+            let (d_qkv, d_sinks) = pass.backward(&(&d_y + &y), &qkv, &saved);
             [y, d_qkv].into_iter().chain(d_sinks)
         });
         results.into_iter().flatten().collect()
