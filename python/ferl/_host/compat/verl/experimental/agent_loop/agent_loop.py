@@ -179,7 +179,7 @@ class AgentLoopBase(abc.ABC):
             is_text = isinstance(function.get("arguments"), str)
             function = {**function, "arguments": json.dumps(arguments) if is_text else arguments}
             probed.append({**call, "function": function})
-        said = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": probed}]
+        said: Messages = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": probed}]
         closed = self._render(said, tools, prompt=False)
         if _SAID not in closed:
             return None
