@@ -213,6 +213,17 @@ def test_the_manuals_table_has_these_plans(plan):
         )
 
 
+def test_a_sliding_window_lets_more_long_sequences_fit(plan):
+    long = ["data.max_response_length=16384", AS_GIVEN]
+    windows = {"use_sliding_window": "true", "sliding_window": 1024, "max_window_layers": 6}
+    keys = [f"+model.override_config.{key}={value}" for key, value in windows.items()]
+    full, windowed = plan("Qwen3-8B", *long), plan("Qwen3-8B", *long, *keys)
+    assert kv_tokens(windowed) > 4 * kv_tokens(full)
+    sequences = int(re.search(r"windows or states of (\d+) sequences", windowed)[1])
+    assert sequences >= kv_tokens(windowed) / (512 + 16384)
+    assert gigabytes(windowed, "sampling") <= 72
+
+
 def test_sizes_as_given_bind_the_plan(plan):
     found = plan("Qwen3-8B", SPLIT_OF_2, "rollout.gpu_memory_utilization=0.4", AS_GIVEN)
     assert split(found) == 2 and gigabytes(found, "KV cache") == 32

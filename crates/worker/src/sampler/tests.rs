@@ -27,6 +27,10 @@ fn configs() -> Vec<Value> {
     vec![
         json!({"model_type": "mistral", "sliding_window": 20}),
         json!({"model_type": "qwen3", "use_sliding_window": true, "sliding_window": 33, "layer_types": layers}),
+        json!({
+            "model_type": "qwen3_5_text", "full_attention_interval": 2, "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2, "linear_key_head_dim": 4, "linear_value_head_dim": 6,
+        }),
     ]
 }
 
@@ -57,8 +61,8 @@ fn drain(sampler: &mut Sampler, model: &Model) -> Vec<Completion> {
     completions
 }
 
-/// Two groups of four under one system prompt, and then two more turns of each episode. Every other
-/// turn rewrites the reply before it. Returns each prompt with its response.
+/// Two groups of four under one system prompt, and then two more turns of each episode. One turn
+/// in three rewrites the reply before it. Returns each prompt with its response.
 fn episodes(model: &Model, limits: SamplerLimits) -> Vec<(Vec<u32>, Completion)> {
     let text = |seed, len| request(seed, len, 1, VOCABULARY).prompt;
     let turn = |id, prompt: Vec<u32>, samples, continues| {
