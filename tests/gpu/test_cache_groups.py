@@ -17,8 +17,8 @@ EPISODES = [
 @pytest.mark.parametrize(
     ("name", "kernel", "is_cramped"),
     [
-        ("qwen3_5_text", "delta", False),
-        pytest.param("qwen3_5_text", "delta", True, marks=pytest.mark.slow),
+        ("qwen3_5_text", "delta_step", False),
+        pytest.param("qwen3_5_text", "delta_step", True, marks=pytest.mark.slow),
         pytest.param("qwen2_windows", "attend_to_split", False, marks=pytest.mark.slow),
     ],
 )
