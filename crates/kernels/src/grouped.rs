@@ -10,10 +10,6 @@ use crate::flops::matmul_span;
 use crate::matmul::{add_matmul, matmul_into};
 use crate::types::Dispatch;
 
-/// Up to this many rows for each expert, one launch of our GPU kernel is used. Beyond it the
-/// arithmetic counts for more than the launches, so cuBLAS takes one expert at a time.
-const FEW_ROWS: usize = 64;
-
 /// `a b[e]` [N, n] for each expert's rows of `a` [N, m]. `b` [E, m, n] may be a transposed view,
 /// which is the fast layout for decoding.
 pub fn grouped_matmul(a: &Tensor, b: &Tensor, dispatch: &Dispatch) -> Tensor {
@@ -52,9 +48,10 @@ fn multiply(c: &mut Tensor, a: &Tensor, b: &Tensor, dispatch: &Dispatch, store: 
         let _span = span();
         return with_element!(a, T => tuned::multiply::<T>(isa, c, a, b, dispatch, store));
     }
+    // A GEMM for each expert needs the experts' sizes on the host.
     let must_not_wait = Gpu::current(a.device()).is_some_and(|gpu| gpu.is_capturing());
     let kernel = cuda::experts::Projection::new(c, a, b)
-        .filter(|_| must_not_wait || rows <= FEW_ROWS * dispatch.experts());
+        .filter(|kernel| must_not_wait || kernel.beats_a_loop());
     if kernel.is_none() && !must_not_wait {
         let gemm = if store == Store::Add { add_matmul } else { matmul_into };
         return for_each_expert(dispatch, |expert, own| gemm(&mut own(c), &own(a), &b.get(expert)));

@@ -11,6 +11,10 @@ use crate::types::Dispatch;
 const MAX_SORTING_THREADS: usize = 256;
 /// The warps of a block of the grouped product, which take neighbouring outputs of the same rows.
 const WARPS: usize = 4;
+/// With up to this many rows for each expert, the grouped product is bound by reading the weights.
+const FEW_ROWS: usize = 64;
+/// The multiply-adds that tensor cores do in about the time in which the host launches a GEMM.
+const WORK_OF_A_LAUNCH: usize = 1 << 29;
 
 /// The lists of [`Dispatch::from_lists`], for the contiguous `ids` [T, k].
 pub fn sort(ids: &Tensor, experts: usize) -> Option<Tensor> {
@@ -53,15 +57,27 @@ impl Projection {
         (options(&y) == options(&x) && y.stride()[1] == 1).then_some(Self { module, y, x, weights })
     }
 
+    /// Whether one launch is expected to take less time than a call of cuBLAS for each expert.
+    pub fn beats_a_loop(&self) -> bool {
+        let (rows, experts) = (rows_and_width(&self.x).0, self.weights.size()[0] as usize);
+        let mean_work = rows * (self.weights.numel() / experts) / experts;
+        rows <= FEW_ROWS * experts || (self.suits_tensor_cores() && mean_work <= WORK_OF_A_LAUNCH)
+    }
+
+    fn suits_tensor_cores(&self) -> bool {
+        let Self { x, weights, .. } = self;
+        let aligned = Module::on_eights(Kernel::Experts, &[x, weights], rows_and_width(x).1);
+        x.kind() == Kind::BFloat16 && aligned.is_some()
+    }
+
     pub fn launch(self, dispatch: &Dispatch, adds: bool) {
+        // The rows and the outputs that a warp takes at a time, as in `grouped.cu`.
+        let (name, tile) = match self.suits_tensor_cores() {
+            true => ("project_on_tensor_cores", [32, 16]),
+            false => ("project", [8, 1]),
+        };
         let Self { module, y, x, weights } = self;
         let ((rows, outputs), depth) = (rows_and_width(&y), rows_and_width(&x).1);
-        let is_aligned = Module::on_eights(Kernel::Experts, &[&x, &weights], depth).is_some();
-        // The rows and the outputs that a warp takes at a time, as in `grouped.cu`.
-        let (name, tile) = match x.kind() {
-            Kind::BFloat16 if is_aligned => ("project_on_tensor_cores", [32, 16]),
-            _ => ("project", [8, 1]),
-        };
         // An expert with over twice the mean number of rows takes them in several turns.
         let row_blocks = (2 * rows).div_ceil(dispatch.experts() * tile[0]).min(u16::MAX.into());
         let grid = [outputs.div_ceil(WARPS * tile[1]), dispatch.experts(), row_blocks];

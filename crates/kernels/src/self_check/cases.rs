@@ -1,6 +1,8 @@
 //! Small inputs for each kernel, whose sizes fill no block, warp or tile evenly.
 
 mod attention;
+mod delta;
+mod experts;
 
 use ferl_base::{Purpose, Stream};
 use tch::{Device, Kind, Tensor};

@@ -1,8 +1,6 @@
 //! The self-check: before a GPU's fast versions are used, each is compared with its plain twin.
 
 mod cases;
-mod delta;
-mod experts;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

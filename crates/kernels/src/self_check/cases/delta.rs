@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::cases::Case;
+use super::Case;
 use crate::{DeltaHeads, PagedScan, Recurrence, StateSlots, StateSpan};
 
 /// The kernel takes its sizes at run time. These are Qwen3.5's, and some that fill no warp.

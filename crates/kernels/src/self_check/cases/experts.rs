@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::cases::Case;
+use super::Case;
 use crate::Dispatch;
 
 const EXPERTS: usize = 6;
@@ -35,7 +35,7 @@ impl Case {
         let ((x, weights), (low_rank, factor)) = (operands(19, 136), operands(3, 36));
         let sum = self.noise(3, &[rows, 24]) * 8.0;
         crate::add_grouped_matmul(&mut sum.narrow(1, 2, 19), &x, &weights, &dispatch);
-        let shares = Case { kind: Kind::Float, ..self }.noise(4, &[tokens, TOP_K]);
+        let shares = self.wide().noise(4, &[tokens, TOP_K]);
         vec![
             sum,
             crate::grouped_matmul(&low_rank, &factor, &dispatch),
