@@ -45,6 +45,8 @@ def test_the_samplers_routes_stay_with_their_tokens_through_rewritten_turns(trai
         "algorithm.rollout_correction.bypass_mode=true",
         "model.enable_gradient_checkpointing=true",
         "rollout.max_num_batched_tokens=50",
+        # This leaves the prompts' common start in the prefix cache.
+        "trainer.val_before_train=true",
     )
     assert any(sample["further_sequences"] for sample in run.samples())
     assert_redone(run, model, replays=True)

@@ -130,6 +130,8 @@ impl LocalWorker {
             }
             Request::Score { score } => Reply::Score(self.score(&score)?),
             Request::RecordRoutes { source } => {
+                // Tokens that earlier requests left in the cache would never be routed again.
+                self.sampler.release_cache_if_idle();
                 match source {
                     RouteSource::Sampler { requests } => {
                         self.sampler.routes = RouteRecorder::new(requests)

@@ -23,6 +23,8 @@ pub(super) struct StepRoutes {
     /// `None` for a model without experts.
     source: Option<RouteSource>,
     is_replayed: bool,
+    /// The expert ids in one token's routes.
+    width: usize,
     tree: RouteTree,
 }
 
@@ -52,7 +54,8 @@ impl StepRoutes {
             RouterReplay::R2 if needs.pass_of(Role::Actor) => (RouteSource::Scoring, true),
             _ => (sampler(if records_all { usize::MAX } else { COMPARED_REQUESTS }), false),
         };
-        Ok(Self { source: spec.routers().next().map(|_| source), is_replayed, ..Self::default() })
+        let width = spec.routers().map(|(_, router)| router.top_k).sum();
+        Ok(Self { source: (width > 0).then_some(source), is_replayed, width, ..Self::default() })
     }
 
     /// Starts to record, if `stage` is the source of this run's routes.
@@ -79,7 +82,11 @@ impl StepRoutes {
         if role != Role::Actor {
             return sequence;
         }
-        let experts = self.tree.along(sequence.inputs());
+        let mut experts = self.tree.along(sequence.inputs());
+        // A system prompt that it shares with a recorded request would swamp the comparison.
+        if !self.is_replayed && experts.len() < sequence.prompt.len() * self.width {
+            experts = Default::default();
+        }
         Sequence {
             routes: Routes { experts, is_replayed: self.is_replayed },
             further: sequence.further.into_iter().map(|part| self.attach(role, part)).collect(),
