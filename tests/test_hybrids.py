@@ -7,37 +7,14 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import ferl
-from support import families, oracle, tiny
+from support import families, oracle
 from support.callers import TOOLS, assert_grpo_step
 from support.runs import KL_LOSS, LORA, assert_same_weights, read_tensors
-
-VISION = {
-    "depth": 1,
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_heads": 2,
-    "patch_size": 2,
-    "out_hidden_size": tiny.SHAPE["hidden_size"],
-    "num_position_embeddings": 4,
-}
 
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
     return families.write_model(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text")
-
-
-def write_multimodal(folder, name: str):
-    """As on the hub, with M-RoPE, a vision tower and a layer that predicts further tokens."""
-    rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
-    rope |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
-    text = {**tiny.SHAPE, "vocab_size": families.VOCABULARY, **families.CONFIGS[name]}
-    config = {"text_config": text | {"rope_parameters": rope}, "vision_config": VISION}
-    config |= {"model_type": name.removesuffix("_text"), "tie_word_embeddings": True}
-    families.write_config(folder, config, AutoModelForImageTextToText)
-    tensors = read_tensors(folder) | {"mtp.fc.weight": torch.randn(3, 5).bfloat16()}
-    save_file(tensors, folder / "model.safetensors")
-    return folder
 
 
 def test_no_state_leaks_between_the_sequences_of_a_pack(hybrid):
@@ -103,7 +80,7 @@ def test_a_thousand_tokens_in_bf16_do_not_drift(train, tmp_path):
     "name", ["qwen3_5_text", pytest.param("qwen3_5_moe_text", marks=pytest.mark.slow)]
 )
 def test_a_multimodal_checkpoint_trains_its_text_and_keeps_the_rest(train, tmp_path, name):
-    model, kind = write_multimodal(tmp_path / "model", name), AutoModelForImageTextToText
+    model, kind = families.write_multimodal(tmp_path / "model", name), AutoModelForImageTextToText
     run = train(f"model.path={model}")
     actor = oracle.Learner(oracle.load(model, kind))
     oracle.assert_log_probs(actor.model, run.samples())

@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from support import oracle, tiny
+from support import families, oracle, tiny
 from support.data import write_rows
 from support.runs import KL_LOSS, LORA, SPIN, assert_same_weights, read_tensors, steps
 
@@ -108,3 +108,33 @@ def test_export_merges_the_adapter(train, cli, model, tmp_path):
     cli("export", run.checkpoint(1), "--output", merged)
     oracle.assert_log_probs(oracle.load(merged), run.samples(2))
     assert tiny.load_tokenizer(merged).chat_template == tiny.load_tokenizer(model).chat_template
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_experts_are_selected_by_name_in_either_form_of_checkpoint(train, cli, tmp_path, is_fused):
+    model = families.write_model(tmp_path / "moe", "qwen3_moe")
+    oracle.load(model).save_pretrained(model, save_original_format=not is_fused)
+    method = [*LORA, f"model.path={model}"]
+    for choice, adapted in [
+        (r"model.exclude_modules='.*(attn|\.experts\.|gate_|up_).*'", "mlp.down_proj"),
+        ("model.target_modules=[gate]", "gate.weight"),
+        (
+            "model.target_modules=[gate_proj,up_proj]",
+            "mlp.gate_proj, mlp.up_proj, experts.gate_up_proj (rank 8)",
+        ),
+    ]:
+        assert f" on {adapted}\n" in train(*method, choice, "--dry-run").err
+    for choice, cause in [
+        (["model.target_modules=[up_proj]"], "only one of the projections"),
+        (["model.target_modules=[w1]"], "`w1`, which cannot have an adapter"),
+        (["model.target_modules=[gate]", "model.freeze_moe_router=true"], "would train the router"),
+    ]:
+        assert cause in train(*method, *choice, "--dry-run", status=1).err
+
+    # Without its sibling, PEFT stores this adapter under another name.
+    choice = ["model.target_modules=[q_proj]", "model.target_parameters=[experts.gate_up_proj]"]
+    run = train(*method, *choice, *TWO_STEPS)
+    oracle.assert_log_probs(with_adapter(model, run.adapter(1)), run.samples(2))
+    cli("export", run.checkpoint(1), "--output", "merged")
+    oracle.assert_log_probs(oracle.load(tmp_path / "merged"), run.samples(2))
+    assert read_tensors(tmp_path / "merged").keys() == read_tensors(model).keys()

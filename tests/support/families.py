@@ -5,9 +5,11 @@ from copy import deepcopy
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from support import callers, tiny
+from support.runs import read_tensors
 
 VOCABULARY = tiny.VOCABULARY + len(callers.SUMS)
 
@@ -25,6 +27,15 @@ SHARED_EXPERT = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 24,
     "shared_expert_intermediate_size": 40,
+}
+VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "patch_size": 2,
+    "out_hidden_size": tiny.SHAPE["hidden_size"],
+    "num_position_embeddings": 4,
 }
 # Each model's config, over `tiny.SHAPE`. Its name is its `model_type`, unless it gives another.
 CONFIGS: dict[str, dict] = {
@@ -150,3 +161,16 @@ def write_config(folder: Path, config: dict, kind=AutoModelForCausalLM) -> Path:
     (folder / "generation_config.json").write_text(json.dumps(endings))
     tiny.write_tokenizer(folder, "qwen3")
     return callers.add_phrases(folder, "qwen3", callers.SUMS)
+
+
+def write_multimodal(folder: Path, name: str) -> Path:
+    """As on the hub, with M-RoPE, a vision tower and a layer that predicts further tokens."""
+    rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+    rope |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+    text = {**tiny.SHAPE, "vocab_size": VOCABULARY, **CONFIGS[name]}
+    config = {"text_config": text | {"rope_parameters": rope}, "vision_config": VISION}
+    config |= {"model_type": name.removesuffix("_text"), "tie_word_embeddings": True}
+    write_config(folder, config, AutoModelForImageTextToText)
+    tensors = read_tensors(folder) | {"mtp.fc.weight": torch.randn(3, 5).bfloat16()}
+    save_file(tensors, folder / "model.safetensors")
+    return folder

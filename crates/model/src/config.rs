@@ -49,7 +49,7 @@ pub(crate) const FIELDS: [&str; 11] = [
 const OTHER_KNOWN_FIELDS: &str = "\
     architectures dual_chunk_attention_config hidden_act hidden_size is_causal layer_types \
     model_type num_attention_heads num_hidden_layers num_key_value_heads per_layer_config \
-    quantization_config rope_interleaved transformers_weights vocab_size \
+    rope_interleaved transformers_weights vocab_size \
     _name_or_path attention_bias auto_map bos_token_id chunk_size_feed_forward classifier_dropout \
     dtype id2label initializer_range intermediate_size is_llama_config label2id max_window_layers \
     mlp_bias num_labels output_attentions output_hidden_states output_router_logits pad_token_id \
@@ -126,7 +126,6 @@ fn refuse_what_we_would_misread(config: Fields, own: &[&str]) -> Result<()> {
         ("is_causal", vec![json!(true)], other_model),
         ("per_layer_config", vec![json!({})], other_model),
         ("dual_chunk_attention_config", vec![], other_model),
-        ("quantization_config", vec![], "use the model's unquantised weights"),
         (
             "transformers_weights",
             vec![json!("model.safetensors")],

@@ -76,3 +76,42 @@ fn replace(config: &mut Object, name: String, value: Value) {
         (_, value) => drop(config.insert(name, value)),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn applied(config: &Value, overrides: Value) -> Result<Value> {
+        let mut config = config.as_object().unwrap().clone();
+        apply(&mut config, overrides.as_object().unwrap().clone(), &[]).map(|()| config.into())
+    }
+
+    #[test]
+    fn a_multimodal_models_field_is_replaced_wherever_it_is() {
+        let config = json!({
+            "eos_token_id": 1, "image_token_id": 2,
+            "text_config": {"eos_token_id": 1, "hidden_size": 8, "rope_parameters": {"rope_theta": 5}},
+        });
+        let overrides = json!({
+            "eos_token_id": 3, "image_token_id": 4, "rope_theta": 6, "tie_word_embeddings": true,
+            "use_cache": false, "text_config": {"hidden_size": 9},
+        });
+        let expected = json!({
+            "eos_token_id": 3, "image_token_id": 4, "tie_word_embeddings": true,
+            "text_config": {"eos_token_id": 3, "hidden_size": 9, "rope_theta": 6},
+        });
+        assert_eq!(applied(&config, overrides).unwrap(), expected);
+        let misspelt = applied(&config, json!({"text_config": {"hiden_size": 9}})).unwrap_err();
+        assert!(misspelt.to_string().contains("override_config.text_config.hiden_size"));
+    }
+
+    #[test]
+    fn rope_for_each_type_of_layer_is_overridden_only_by_its_type() {
+        let rope = |theta| json!({"rope_parameters": {"full_attention": {"factor": 2, "rope_theta": theta}}});
+        let overrides = json!({"rope_parameters": {"full_attention": {"rope_theta": 9}}});
+        assert_eq!(applied(&rope(5), overrides).unwrap(), rope(9));
+        assert!(applied(&rope(5), json!({"rope_theta": 9})).is_err());
+    }
+}

@@ -127,6 +127,22 @@ impl LowRank {
         add_matmul(d_x, &d_low_rank, &self.a.value);
     }
 
+    /// The `weight` with this adapter in it, for a module that multiplies by its weight itself.
+    /// The adapter covers all of that one matrix.
+    pub fn added_to(&self, weight: &Tensor) -> Tensor {
+        weight + self.b.value.matmul(&self.a.value) * self.scale
+    }
+
+    /// The backward pass of [`Self::added_to`].
+    pub fn added_to_backward(&self, d_weight: &Tensor) {
+        let d_product = d_weight.to_kind(Kind::Float) * self.scale;
+        let [a, b] = [&self.a, &self.b].map(|factor| factor.value.to_kind(Kind::Float));
+        if let Some((mut d_a, mut d_b)) = self.a.gradient().zip(self.b.gradient()) {
+            d_a += b.tr().matmul(&d_product);
+            d_b += d_product.matmul(&a.tr());
+        }
+    }
+
     fn merge_into(&self, weight: &Param) {
         let matrices = |param: &Param| match param.spec().experts {
             Some(_) => param.value.unbind(0),

@@ -1,6 +1,6 @@
 //! The files of a LoRA adapter: PEFT's two, and a record of the model that it was trained on.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use ferl_base::Result;
@@ -55,25 +55,17 @@ impl Base {
 
 pub(crate) fn write_config(
     lora: &Lora,
-    spec: &ModelSpec,
+    model: &ModelFolder,
     folder: &Path,
     base_model: &str,
     output: Output,
 ) -> Result<()> {
     let is_causal = output == Output::Tokens;
-    let (mut modules, mut parameters) = (BTreeSet::new(), BTreeSet::new());
-    let (mut ranks, mut alphas, mut is_transposed) = (BTreeMap::new(), BTreeMap::new(), false);
-    for (name, weight) in target_names(lora, spec) {
-        let target = &lora.targets[weight.name];
-        ranks.extend((target.rank != lora.rank).then(|| (regex::escape(name), target.rank)));
-        alphas.extend((target.alpha != lora.alpha).then(|| (regex::escape(name), target.alpha)));
-        if weight.is_bare_parameter() {
-            parameters.insert(name);
-        } else {
-            modules.insert(name);
-            is_transposed |= weight.parts().any(|part| part.forms[0].layout == Layout::Transposed);
-        }
-    }
+    let (parameters, modules): (Vec<_>, Vec<_>) =
+        target_names(lora, &model.spec).into_iter().partition(|(_, it)| it.is_bare_parameter());
+    let names = |targets: &[(&str, Weight)]| {
+        json!(BTreeSet::from_iter(targets.iter().map(|&(name, _)| name)))
+    };
     let mut config = json!({
         "peft_type": "LORA",
         "task_type": if is_causal { "CAUSAL_LM" } else { "TOKEN_CLS" },
@@ -82,17 +74,26 @@ pub(crate) fn write_config(
         "lora_alpha": lora.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": modules,
+        "target_modules": names(&modules),
         "modules_to_save": (!is_causal).then_some(["score"]),
     });
-    for (name, value) in [
-        ("target_parameters", (!parameters.is_empty()).then(|| json!(parameters))),
-        ("rank_pattern", (!ranks.is_empty()).then(|| json!(ranks))),
-        ("alpha_pattern", (!alphas.is_empty()).then(|| json!(alphas))),
-        ("fan_in_fan_out", (is_transposed && parameters.is_empty()).then(|| json!(true))),
-        ("exclude_modules", carried_modules(spec).map(|pattern| json!(pattern))),
-    ] {
-        value.into_iter().for_each(|value| config[name] = value);
+    let is_transposed = |(_, it): &(&str, Weight)| {
+        it.parts().any(|part| part.forms[0].layout == Layout::Transposed)
+    };
+    if !parameters.is_empty() {
+        config["target_parameters"] = names(&parameters);
+    } else if modules.iter().any(is_transposed) {
+        config["fan_in_fan_out"] = json!(true);
+    }
+    for (name, weight) in modules.iter().chain(&parameters) {
+        let target = &lora.targets[weight.name];
+        if (target.rank, target.alpha) != (lora.rank, lora.alpha) {
+            config["rank_pattern"][regex::escape(name)] = json!(target.rank);
+            config["alpha_pattern"][regex::escape(name)] = json!(target.alpha);
+        }
+    }
+    if let Some(pattern) = towers(model) {
+        config["exclude_modules"] = json!(pattern);
     }
     json::write(&folder.join(CONFIG_FILE), config.as_object().expect("an object"))
 }
@@ -123,8 +124,10 @@ pub fn target_names<'a>(lora: &Lora, spec: &'a ModelSpec) -> Vec<(&'a str, Weigh
     names
 }
 
-/// A pattern for the modules that ferl does not compute, where a target's name may occur too.
-fn carried_modules(spec: &ModelSpec) -> Option<String> {
+/// A pattern for the modules of a multimodal model that ferl does not compute, in which a target's
+/// name may occur too.
+fn towers(ModelFolder { config, spec, .. }: &ModelFolder) -> Option<String> {
+    ["vision_config", "audio_config"].iter().find(|&&tower| config.contains_key(tower))?;
     let is_foreign = |pattern: &&str| {
         Regex::new(pattern).is_ok_and(|regex| !spec.tensors().any(|own| regex.is_match(own.name)))
     };

@@ -28,10 +28,10 @@ impl Quantisation {
             _ => None,
         };
         let settings = Fields { path, object: config }.get::<Object>(FIELD)?;
+        config.shift_remove(FIELD);
         let Some(object) = settings.filter(|settings| !settings.is_empty()) else {
             return Ok(nested);
         };
-        config.shift_remove(FIELD);
         Self::parse(Fields { path, object: &object }).map(Some)
     }
 

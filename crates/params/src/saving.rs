@@ -42,7 +42,7 @@ impl Params {
         match &self.lora {
             _ if !self.writes_files() => {}
             Some(lora) => {
-                peft::write_config(lora, self.spec(), folder, base_model, self.output)?;
+                peft::write_config(lora, &self.folder, folder, base_model, self.output)?;
                 peft::Base::write(&self.folder, folder)?;
             }
             None => self.write_configs(folder, kind)?,

@@ -40,7 +40,9 @@ class Module(NamedTuple):
             }
 
         bias = self.bias and param(self.bias)
-        return {"weight": param(self.weight), "bias": bias, "takes_lora": self.kind != "other"}
+        is_router = self.param_kind == "Router" and len(self.weight.shape) == 2
+        takes_lora = self.kind != "other" or (is_router and self.weight.name.endswith(".weight"))
+        return {"weight": param(self.weight), "bias": bias, "takes_lora": takes_lora}
 
     def tensors(self) -> Json:
         """What a worker needs to hand ferl's tensors to transformers' module."""

@@ -39,11 +39,13 @@ class Parameter:
         """Moves the gradient into ferl's f32 buffer as soon as autograd has it."""
         gradient, leaf.grad = leaf.grad, None
         assert gradient is not None
-        total = self._view(self.current.operators.gradient(self.id, self.is_bias))
-        if gradient.is_sparse:
-            total.index_add_(0, gradient._indices()[0], gradient._values().float())
+        total = self.current.operators.gradient(self.id, self.is_bias)
+        if total is None:
+            self.current.operators.router_backward(self.id, gradient)
+        elif gradient.is_sparse:
+            self._view(total).index_add_(0, gradient._indices()[0], gradient._values().float())
         else:
-            total += gradient
+            self._view(total).add_(gradient)
 
 
 class _Views(MutableMapping[str, Any]):

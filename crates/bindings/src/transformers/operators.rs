@@ -53,12 +53,16 @@ impl PyOperators {
     fn parameter(&mut self, id: Id, is_bias: bool) -> PyResult<(PyTensor, bool)> {
         self.with(|operators| {
             let (value, is_trained) = operators.parameter(module(id), is_bias);
-            (value.into(), is_trained)
+            (PyTensor(value), is_trained)
         })
     }
 
-    fn gradient(&mut self, id: Id, is_bias: bool) -> PyResult<PyTensor> {
-        self.with(|operators| PyTensor(operators.gradient(module(id), is_bias)))
+    fn gradient(&mut self, id: Id, is_bias: bool) -> PyResult<Option<PyTensor>> {
+        self.with(|operators| operators.gradient(module(id), is_bias).map(PyTensor))
+    }
+
+    fn router_backward(&mut self, id: Id, d_weight: PyTensor) -> PyResult<()> {
+        self.with(|operators| operators.router_backward(module(id), &d_weight.0))
     }
 
     fn embed(&mut self, ids: PyTensor) -> PyResult<PyTensor> {

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use ferl_kernels::{Dispatch, Norm, Qkv, SavedTensors};
-use ferl_params::{Param, Params};
-use ferl_protocol::ModuleId;
+use ferl_params::{LowRank, Param, Params};
+use ferl_protocol::{ModuleId, ParamKind};
 use tch::Tensor;
 
 use crate::input::DeviceInput;
@@ -52,15 +52,23 @@ impl<'a> Operators<'a> {
         params
     }
 
-    /// A weight or a bias, and whether it is trained.
-    pub fn parameter(&self, id: ModuleId, is_bias: bool) -> (&Tensor, bool) {
+    /// A weight or a bias, and whether it is trained. A router's weight includes its adapter.
+    pub fn parameter(&self, id: ModuleId, is_bias: bool) -> (Tensor, bool) {
         let param = param(self.params(), id, is_bias);
-        (&param.value, param.is_trained())
+        match router_adapter(self.params(), id).filter(|_| !is_bias) {
+            Some(adapter) => (adapter.added_to(&param.value), adapter.a.is_trained()),
+            None => (param.value.shallow_clone(), param.is_trained()),
+        }
     }
 
-    /// The f32 tensor to which a trained parameter's gradient is added.
-    pub fn gradient(&mut self, id: ModuleId, is_bias: bool) -> Tensor {
-        param(self.reach(id), id, is_bias).gradient().expect("a trained parameter")
+    /// The f32 tensor to which a trained parameter's gradient is added. A router with an adapter
+    /// has none, and its gradient goes to [`Self::router_backward`].
+    pub fn gradient(&mut self, id: ModuleId, is_bias: bool) -> Option<Tensor> {
+        param(self.reach(id), id, is_bias).gradient()
+    }
+
+    pub fn router_backward(&mut self, id: ModuleId, d_weight: &Tensor) {
+        router_adapter(self.reach(id), id).expect("an adapted router").added_to_backward(d_weight);
     }
 
     /// The token embedding's rows [T, D].
@@ -155,6 +163,11 @@ impl<'a> Operators<'a> {
 fn param(params: &Params, id: ModuleId, is_bias: bool) -> &Param {
     let module = &params[id];
     if is_bias { module.bias.as_ref().expect("a module with a bias") } else { &module.weight }
+}
+
+/// A router is not a linear layer that ferl could replace, so its adapter goes into its weight.
+fn router_adapter(params: &Params, id: ModuleId) -> Option<&LowRank> {
+    params[id].adapters.first().filter(|_| params[id].weight.spec().kind == ParamKind::Router)
 }
 
 /// As the kernels take it. A model may compute some steps in f32, and a gradient may be a view.
