@@ -36,6 +36,8 @@ pub struct Shortage(pub Reach);
 #[derive(Clone, Copy)]
 pub struct Demand<'a> {
     pub tables: &'a Tables,
+    /// Whether the references to those blocks are its own, and not a snapshot's.
+    pub owns_tables: bool,
     pub length: usize,
     pub samples: usize,
 }
@@ -112,11 +114,13 @@ impl CacheManager {
         chunk: usize,
     ) -> bool {
         self.pools.iter().enumerate().all(|(group, pool)| {
-            let wanted = demands.clone().map(|Demand { tables, length, samples }| {
+            let wanted = demands.clone().map(|Demand { tables, owns_tables, length, samples }| {
                 let table = &tables.groups[group];
                 match (table.reach, table.reach.most_blocks(chunk)) {
                     (Reach::State, _) => {
-                        samples - table.held().iter().filter(|&&own| !pool.is_shared(own)).count()
+                        let own =
+                            table.held().iter().filter(|&&it| owns_tables && !pool.is_shared(it));
+                        samples - own.count()
                     }
                     (_, most) => samples + table.missing(length).min(most.unwrap_or(usize::MAX)),
                 }

@@ -3,7 +3,7 @@
 use ferl_kernels::BLOCK_TOKENS;
 
 use super::{Scheduler, Sequence};
-use crate::sampler::cache_manager::Tables;
+use crate::sampler::cache_manager::{Demand, Tables};
 
 /// The fewest tokens that are worth a snapshot for other prompts. It costs memory, and those prompts
 /// wait a pass for it.
@@ -125,9 +125,10 @@ impl Scheduler {
     }
 
     fn has_blocks_for(&self, next: &Sequence) -> bool {
-        let tables = self.hit(next).tables;
-        let running = self.running.iter().map(|sequence| sequence.demand(&sequence.tables));
-        self.cache.has_room(running.chain([next.demand(&tables)]), self.limits.max_prefill_tokens)
+        let hit = self.hit(next);
+        let next = Demand { tables: &hit.tables, owns_tables: hit.appends, ..next.demand() };
+        let demands = self.running.iter().map(Sequence::demand).chain([next]);
+        self.cache.has_room(demands, self.limits.max_prefill_tokens)
     }
 }
 

@@ -131,9 +131,9 @@ impl Sequence {
         &self.tokens[..self.tokens.len() - 1]
     }
 
-    /// What it asks of the cache, if it has these `tables`.
-    pub(super) fn demand<'a>(&self, tables: &'a Tables) -> Demand<'a> {
-        Demand { tables, length: self.tokens.len(), samples: self.samples.len() }
+    pub(super) fn demand(&self) -> Demand<'_> {
+        let (length, samples) = (self.tokens.len(), self.samples.len());
+        Demand { tables: &self.tables, owns_tables: true, length, samples }
     }
 
     /// The id of its sample, or `None` while it stands for several.

@@ -293,6 +293,16 @@ fn prompts_that_are_not_neighbours_share_a_start_once_it_has_been_seen_twice() {
     assert_eq!(computed(HYBRID), computed(FULL) + 2 * 96);
 }
 
+#[test]
+fn a_shared_start_keeps_its_snapshot_while_groups_wait_for_slots() {
+    let prompt = |id| [vec![7; 2 * BLOCK_TOKENS], vec![id as u32; 10]].concat();
+    let requests = Vec::from_iter((10..22).map(|id| request(id, prompt(id), 2)));
+    let limits = SamplerLimits { resident_sequences: 7, ..limits(24, 1000, 200) };
+    let (completions, computed) = run(&requests, (HYBRID, limits, Mode::InTurn));
+    let fed_back: usize = completions.iter().map(|done| done.tokens.len() - 1).sum();
+    assert_eq!(computed, 2 * BLOCK_TOKENS + 12 * 10 + fed_back);
+}
+
 /// A prompt of 40 tokens takes three passes, and a fourth sample waits.
 const TIGHT: SamplerLimits = SamplerLimits {
     max_sequences: 3,
