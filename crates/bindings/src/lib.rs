@@ -19,6 +19,8 @@ use pyo3::prelude::*;
 mod _native {
     use std::path::PathBuf;
 
+    use ferl_model::Families;
+    use ferl_protocol::BackboneKind;
     use pyo3::prelude::*;
 
     use crate::errors::detached;
@@ -50,6 +52,21 @@ mod _native {
         torch: Py<PyAny>,
     ) -> PyResult<()> {
         detached(py, || crate::worker::serve(token, python, torch))
+    }
+
+    /// [`ferl_worker::trial`] of a model through transformers. Returns the responses as JSON.
+    #[pyfunction]
+    fn trial(
+        py: Python<'_>,
+        model: PathBuf,
+        saved: PathBuf,
+        prompts: Vec<Vec<u32>>,
+    ) -> PyResult<String> {
+        detached(py, || {
+            let families = Families::only(BackboneKind::Transformers);
+            let model = families.open(&model, &Default::default())?;
+            Ok(serde_json::json!(ferl_worker::trial(model, &saved, &prompts)?).to_string())
+        })
     }
 
     /// Every row of some dataset files, as a JSON array.

@@ -31,4 +31,6 @@ pub use lora_targets::{LoraTargets, TargetsOrigin};
 pub use mixer::{Mixer, Packed, delta_heads, distinct_heads, local_heads};
 pub use model::Model;
 pub use routers::Routers;
-pub use transformers::{Operators, TorchModule, TorchTape, Transformers, provide_transformers};
+pub use transformers::{
+    Operators, TorchModule, TorchTape, Transformers, check_backbone, provide_transformers,
+};

@@ -13,7 +13,9 @@ mod oom;
 mod phase;
 mod sampler;
 pub mod timing;
+mod trial;
 
 pub use ferl_params::{Collectives, Pending};
 pub use loaded::{export, weights_folder};
 pub use local::LocalWorker;
+pub use trial::{TrialResponse, trial};

@@ -190,8 +190,10 @@ impl Footprint {
 fn expert_counts(load: &Load, rank: Rank) -> (u64, u64) {
     let spec = &load.folder.spec;
     spec.routers().fold((0, 0), |(all, active), (bucket, routing)| {
-        let params = spec.buckets[bucket].modules.iter().flat_map(|it| it.params(load.lora.as_ref()));
-        let count: usize = params.filter(|it| it.experts.is_some()).map(|it| it.local_len(rank)).sum();
+        let params =
+            spec.buckets[bucket].modules.iter().flat_map(|it| it.params(load.lora.as_ref()));
+        let count: usize =
+            params.filter(|it| it.experts.is_some()).map(|it| it.local_len(rank)).sum();
         (all + count as u64, active + (count / routing.experts * routing.top_k) as u64)
     })
 }

@@ -64,7 +64,8 @@ def parse(fields: Json) -> PreTrainedConfig:
         )
     with failing("transformers cannot read its config"):
         config: PreTrainedConfig
-        config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+        kind = transformers.CONFIG_MAPPING[fields["model_type"]]
+        config = kind.from_dict(kind._decode_special_floats(fields))
     return config
 
 

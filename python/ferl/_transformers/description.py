@@ -7,6 +7,8 @@ import torch
 
 from .building import Json, build, family, offline
 from .checkpoint import Weight, carried, parts_of
+from .fields import constants, refuse_unread
+from .interception import has_attention
 from .lengths import max_positions, rope_limits
 from .modules import Bucket, buckets_of, embedding_of
 from .refusals import Refusal, failing, naming
@@ -15,13 +17,6 @@ from .tracing import TOKENS, Trace
 
 _TRACED_DTYPE = torch.bfloat16
 """An activation that stays in f32 then counts twice, so the memory plan holds in either dtype."""
-
-_NO_ARITHMETIC = {
-    *("architectures", "dtype", "torch_dtype", "transformers_version", "_name_or_path"),
-    *("id2label", "label2id", "num_labels", "problem_type", "classifier_dropout", "use_cache"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "quantization_config"),
-}
-"""The fields in which a model and its checkpoints may differ."""
 
 
 @functools.lru_cache(maxsize=8)
@@ -32,6 +27,7 @@ def describe(config_json: str) -> str:
     """
     fields = json.loads(config_json)
     with naming(fields.get("model_type")), offline():
+        refuse_unread(fields)
         trace = trace_of(fields)
         buckets = buckets_of(trace)
         description = {
@@ -39,7 +35,7 @@ def describe(config_json: str) -> str:
             "tensors": [[module.tensors() for module in bucket.modules] for bucket in buckets],
             "layers": [bucket.layer for bucket in buckets[1:-1]],
             "routers": [bucket.router and bucket.router.path for bucket in buckets],
-            "constants": json.dumps(_constants(trace.model.config.to_dict()), default=str),
+            "constants": json.dumps(constants(trace.model.config.to_dict()), default=str),
         }
     return json.dumps(description)
 
@@ -47,11 +43,13 @@ def describe(config_json: str) -> str:
 def trace_of(fields: Json) -> Trace:
     """Traces just past the model's longest text, or at its end if the model can go no further."""
     model = build(fields, _TRACED_DTYPE)
+    if not has_attention(model):
+        raise Refusal("it mixes tokens by something else than a softmax over all earlier ones")
     longest, limits = max_positions(model), dict(rope_limits(model))
     with failing("its forward pass fails on text alone"):
         try:
             trace = Trace(model, longest + TOKENS)
-        except (IndexError, RuntimeError):
+        except (IndexError, RuntimeError, ValueError):
             trace = Trace(build(fields, _TRACED_DTYPE), max(longest - TOKENS, 0))
             limits[longest] = "its table of positions ends there"
     if trace.reads_last_position and not limits:
@@ -123,11 +121,3 @@ def _bucket_spec(bucket: Bucket, parts: dict[str, list[Json]], splits: dict[str,
         "transient": [width(3 * bucket.stage.largest)],
         "routing": bucket.router and bucket.router.spec,
     }
-
-
-def _constants(fields: Json) -> list[tuple[str, object]]:
-    return sorted(
-        (str(name), _constants(value) if isinstance(value, dict) else value)
-        for name, value in fields.items()
-        if name not in _NO_ARITHMETIC
-    )

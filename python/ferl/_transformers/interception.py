@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from .refusals import Refusal
 
+_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _PRODUCTS = {"matmul", "bmm", "baddbmm"}
 _MASKINGS = {"add", "mul", "where", "masked_fill", "masked_fill_", "max"}
 _NO_CHANGE = {"to", "float", "type_as", "dropout", "contiguous"}
@@ -58,11 +59,21 @@ def intercept_attention(model: nn.Module, finish: Finish) -> bool:
     return bool(by_hand)
 
 
+def has_attention(model: nn.Module) -> bool:
+    """Whether any module calls an attention function, or attends by hand."""
+    kinds = set(map(type, model.modules()))
+    return any(_INTERFACE in _names_in(kind) or _attends_by_hand(kind) for kind in kinds)
+
+
 def _attends_by_hand(kind: type) -> bool:
+    names = _names_in(kind)
+    return kind.__name__.endswith("Attention") and "softmax" in names and _INTERFACE not in names
+
+
+def _names_in(kind: type) -> set[str]:
+    """The globals and attributes that a class's own methods use."""
     methods = map(inspect.unwrap, filter(inspect.isfunction, vars(kind).values()))
-    names = {name for method in methods for name in method.__code__.co_names}
-    is_attention = kind.__name__.endswith("Attention")
-    return is_attention and "softmax" in names and "ALL_ATTENTION_FUNCTIONS" not in names
+    return {name for method in methods for name in method.__code__.co_names}
 
 
 class _Interception(TorchFunctionMode):
@@ -79,6 +90,9 @@ class _Interception(TorchFunctionMode):
         blank = next((x for x in tensors if x._base is self.blank), None)
         if blank is None and name in _PRODUCTS:
             return self._begin(tensors, kwargs.get("alpha", 1.0))
+        if blank is None and name in ("softmax", "einsum"):
+            kind = type(self.module).__name__
+            raise Refusal(f"the scores in {kind} are not one product of queries and keys")
         if blank is None or self.scores is None or name in _SHAPES_ONLY:
             return func(*args, **kwargs)
         others = [x for x in tensors if x is not blank]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 from transformers import PreTrainedModel
 
-from .positions import first_position
+from .positions import uncounted_id
 
 _FIELDS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "model_max_length")
 _UNSTATED = 2048
@@ -14,7 +14,9 @@ _UNSTATED = 2048
 def max_positions(model: PreTrainedModel) -> int:
     config = model.config.get_text_config()
     stated = [getattr(config, name, None) or 0 for name in _FIELDS]
-    return next((length for length in stated if length > 0), _UNSTATED) - first_position(model)
+    pad = uncounted_id(model)
+    first = 0 if pad is None else pad + 1
+    return next((length for length in stated if length > 0), _UNSTATED) - first
 
 
 def rope_limits(model: nn.Module) -> Iterator[tuple[int, str]]:

@@ -3,6 +3,8 @@
 import importlib.util
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .._errors import FerlError, problem
 
@@ -18,8 +20,22 @@ def describe(path: str, config: str) -> str:
         )
     from . import description
 
-    try:
+    with _about(path):
         return description.describe(config)
+
+
+def check(path: str, config: str) -> None:
+    """Runs the start-up check on a model that `describe` has accepted."""
+    from . import check
+
+    with _about(path):
+        check.check(config)
+
+
+@contextmanager
+def _about(path: str) -> Iterator[None]:
+    try:
+        yield
     except FerlError as error:
         subject, cause, remedy = error.problems[0]
         raise problem(path, f"{subject} is not supported: {cause}", remedy) from None

@@ -47,8 +47,10 @@ def traced_mask(mask_function: Rule, **arguments: Any) -> Tensor:
     return mask
 
 
-def reach_of(masks: list[Tensor]) -> Reach:
+def reach_of(masks: list[Tensor] | None) -> Reach:
     """What a token sees under all of them. The check holds any that has no rule to be causal."""
+    if masks is None:
+        return Reach()
     rules = [rule for rule in map(_rule_of, masks) if rule]
     if masks and not rules:
         raise Refusal("it computes its own attention mask, which may depend on the tokens")

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from .alibi import slopes_of, with_alibi
 from .building import IMPLEMENTATION, choose_attention
 from .interception import Scores, intercept_attention
-from .positions import count_positions_in, first_position
+from .positions import count_positions_in, uncounted_id
 from .refusals import Refusal
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor | None], Tensor]
@@ -30,7 +30,8 @@ class AttentionCall(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
-    masks: list[Tensor]
+    masks: list[Tensor] | None
+    """None for a call of ferl's own, which is plainly causal."""
     options: dict[str, Any]
 
 
@@ -47,7 +48,7 @@ class Network:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.head = head_of(model)
-        self.first_position = first_position(model)
+        self.uncounted_id = uncounted_id(model)
         self.slopes = slopes_of(model)
         self.calls = 0
         """The index of the next attention call. Set it before running a layer again."""
@@ -78,7 +79,8 @@ class Network:
 
     def run(self, module: nn.Module, tokens: Tensor, positions: Tensor) -> Any:
         self.calls, self.positions = 0, positions
-        ids = positions + self.first_position if self.first_position else positions
+        pad = self.uncounted_id
+        ids = positions if pad is None else self._count_without(pad, tokens, positions)
         return module(input_ids=tokens[None], position_ids=ids[None], use_cache=False)
 
     def attention(self, call: AttentionCall) -> Tensor:
@@ -86,6 +88,15 @@ class Network:
         self.calls += 1
         query, key, value = (x[0].transpose(0, 1) for x in (call.query, call.key, call.value))
         return self.attend(self.calls - 1, query, key, value, call.options.get("s_aux"))[None]
+
+    def _count_without(self, pad: int, tokens: Tensor, positions: Tensor) -> Tensor:
+        """Position ids that pass over `pad`. Uniform attention gives its share of the text."""
+        is_pad = tokens == pad
+        value = is_pad.to(self.head.weight.dtype)[None, None, :, None].expand(-1, -1, -1, 16)
+        zeros = torch.zeros_like(value)
+        share = self.attention(AttentionCall(self.model, zeros, zeros, value, None, {}))[0, :, 0, 0]
+        pads = (share.float() * (positions + 1)).round().long()
+        return torch.where(is_pad, pad, pad + 1 + positions - pads)
 
     def _intercepted(self, module: nn.Module, scores: Scores, value: Tensor) -> Tensor:
         query, key = scores.query.to(value.dtype), scores.key.to(value.dtype)

@@ -17,12 +17,12 @@ _MAY_COUNT_ROWS = ("Attention", "Decoder", "Embedding", "Embeddings", "Encoder",
 """How the classes end whose `arange` means positions. In a layer of experts it means rows."""
 
 
-def first_position(model: nn.Module) -> int:
-    """The position id of a text's first token. RoBERTa's kin begin after their padding id."""
+def uncounted_id(model: nn.Module) -> int | None:
+    """The padding id of RoBERTa's kin. It is its own position id, and others count from it."""
     for module in model.modules():
         if hasattr(module, "create_position_ids_from_input_ids"):
-            return int(getattr(module, "padding_idx", -1)) + 1
-    return 0
+            return getattr(module, "padding_idx", None)
+    return None
 
 
 def count_positions_in(model: nn.Module, positions: Callable[[], Tensor]) -> None:

@@ -26,6 +26,13 @@ impl Transformers for PyTransformers {
         })
     }
 
+    fn check(&self, path: &Path, config: &str) -> Result<()> {
+        attached(|py| {
+            let library = py.import("ferl._transformers.library")?;
+            library.call_method1("check", (path.as_os_str(), config)).map(drop)
+        })
+    }
+
     fn module(
         &self,
         config: &str,

@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 
 use ferl_base::{Error, Result};
 use ferl_params::json::Fields;
-use ferl_protocol::{BackboneKind, ModelSpec};
+use ferl_protocol::{BackboneKind, ModelFolder, ModelSpec};
 use serde::Deserialize;
 
 use self::backbone::TransformersBackbone;
@@ -28,6 +28,25 @@ pub fn provide_transformers(library: &'static dyn Transformers) {
     LIBRARY.get_or_init(|| library);
 }
 
+/// The start-up check, for a model that runs through transformers. It reads no weights.
+pub fn check_backbone(folder: &ModelFolder) -> Result<()> {
+    if folder.spec.backbone == BackboneKind::Native {
+        return Ok(());
+    }
+    let config = Fields { path: &folder.path.join("config.json"), object: &folder.config };
+    library(config)?.check(config.path, &text(config))
+}
+
+fn library(config: Fields) -> Result<&'static dyn Transformers> {
+    LIBRARY.get().copied().ok_or_else(|| {
+        config.error("this program cannot run transformers".into(), "use ferl's Python package")
+    })
+}
+
+fn text(config: Fields) -> String {
+    serde_json::Value::from(config.object.clone()).to_string()
+}
+
 #[derive(Deserialize)]
 struct Description {
     spec: ModelSpec,
@@ -36,10 +55,7 @@ struct Description {
 }
 
 pub(crate) fn build(config: Fields) -> Result<(ModelSpec, Rc<dyn Backbone>)> {
-    let library = *LIBRARY.get().ok_or_else(|| {
-        config.error("this program cannot run transformers".into(), "use ferl's Python package")
-    })?;
-    let text = serde_json::Value::from(config.object.clone()).to_string();
+    let (library, text) = (library(config)?, text(config));
     let Description { spec, constants } =
         serde_json::from_str(&library.describe(config.path, &text)?)
             .map_err(|error| Error::internal("the description of a model", error))?;

@@ -14,6 +14,10 @@ pub trait Transformers: Sync {
     /// `path`. It reads no weights.
     fn describe(&self, path: &Path, config: &str) -> Result<String>;
 
+    /// Refuses the model if a shrunken random copy of it gives other results in ferl than in
+    /// transformers alone.
+    fn check(&self, path: &Path, config: &str) -> Result<()>;
+
     /// With `for_logits`, the module ends at the input of the head that gives logits. Otherwise it
     /// ends with the decoder.
     fn module(

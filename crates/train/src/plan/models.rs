@@ -7,7 +7,7 @@ use ferl_base::{Error, Problems, Purpose, Result, Stream};
 use ferl_cluster::RequiredFile;
 use ferl_config::{Command, ModelSettings, Resolved};
 use ferl_data::Tokenizer;
-use ferl_model::{Adapter, Families, LoraTargets, TargetsOrigin};
+use ferl_model::{Adapter, Families, LoraTargets, TargetsOrigin, check_backbone};
 use ferl_params::peft::{self, Base};
 use ferl_params::{Params, ProcessGroups};
 use ferl_protocol::{
@@ -113,6 +113,7 @@ impl Models {
         if let Some(name) = &settings.tokenizer_path {
             located.tokenizer_folder = folder_of(name, &format!("{key}.tokenizer_path"), host)?;
         }
+        check_backbone(&located.folder)?;
         let lora = choose_lora(key, settings, &located)?;
         let mut notes = notes(&located, reading, trained);
         notes.extend(check_routers(key, settings, lora.as_ref(), &located.folder.spec)?);

@@ -1,0 +1,119 @@
+"""The start-up check: a shrunken random copy of a model, in ferl and in transformers alone.
+
+transformers saves the copy. A worker loads it, samples through the paged cache, and scores and
+trains on the packed samples. transformers then does the same, one sequence at a time.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from ferl import _native
+from ferl._errors import FerlError
+
+from .building import Json, offline
+from .description import describe
+from .mixing import refuse_mixing
+from .refusals import Refusal, failing, naming
+from .shrinking import Sizes, shrunken_model
+from .verdicts import Verdict, remembered
+
+_SIZES = Sizes()
+_LOG_PROB_TOLERANCE = 1e-4
+_GRADIENT_TOLERANCE = 1e-3
+"""Of a weight's gradient, by norm."""
+
+_SEEDS = (0, 1)
+"""Rounding may tip a tie between two experts. Unlike a fault, it does not do so for both seeds."""
+
+
+def check(config_json: str) -> None:
+    """Refuses a model that `describe` accepts, if ferl's results would not be transformers'."""
+    fields, constants = json.loads(config_json), json.loads(describe(config_json))["constants"]
+    with naming(fields.get("model_type")), offline():
+        if cause := remembered(constants, lambda: _verdict(fields)):
+            raise Refusal(cause)
+
+
+def _verdict(fields: Json) -> Verdict:
+    difference = None
+    for seed in _SEEDS:
+        model = shrunken_model(fields, _SIZES, seed)
+        refuse_mixing(model)
+        with tempfile.TemporaryDirectory(prefix="ferl-check-") as scratch:
+            difference = _compare(model, Path(scratch))
+        if difference is None:
+            return None
+    return f"on a small random copy, {difference}"
+
+
+def _compare(model: PreTrainedModel, scratch: Path) -> Verdict:
+    responses = _try_in_ferl(model, scratch)
+
+    with torch.enable_grad():
+        expected = torch.cat([_log_probs(model, r["prompt"], r["tokens"]) for r in responses])
+        torch.autograd.backward(-expected.mean())
+    for column, what in (("packed", "learner's"), ("paged", "sampler's")):
+        # JSON has no NaN, so the worker gives a null for one.
+        found = [torch.nan if value is None else value for r in responses for value in r[column]]
+        error = float((torch.tensor(found) - expected.detach()).abs().max())
+        if not error <= _LOG_PROB_TOLERANCE:
+            return f"the {what} log-probs differ from transformers' by {error:.2g}"
+    return _compare_gradients(model, load_file(scratch / "trained" / "optimizer.safetensors"))
+
+
+def _try_in_ferl(model: PreTrainedModel, scratch: Path) -> Any:
+    with failing("transformers cannot save a small copy of it"):
+        model.generation_config = type(model.generation_config)()
+        model.save_pretrained(scratch / "model")
+    _check_windows((scratch / "model" / "config.json").read_text())
+    config = model.config.get_text_config()
+    text = [index * 37 % config.vocab_size for index in range(64)]
+    # A model may treat its padding id apart, which a text can hold like any other.
+    text[5] = (getattr(config, "pad_token_id", None) or 0) % config.vocab_size
+    # Two prompts branch within a KV block, and the third shares nothing.
+    prompts = [text[:37], text[:19] + text[40:47], text[50:53]]
+    try:
+        return json.loads(_native.trial(scratch / "model", scratch / "trained", prompts))
+    except FerlError as error:
+        raise Refusal(f"ferl fails on a small copy of it: {error.problems[0].cause}") from error
+
+
+def _check_windows(config_json: str) -> None:
+    for mixer in json.loads(describe(config_json))["spec"]["mixers"]:
+        if (mixer["Attention"]["window"] or 0) > 2 * _SIZES.window:
+            raise Refusal("ferl cannot shorten its window, and so cannot check it")
+
+
+def _log_probs(model: PreTrainedModel, prompt: list[int], response: list[int]) -> Tensor:
+    logits = model(input_ids=torch.tensor([prompt + response]), use_cache=False).logits[0]
+    log_probs: Tensor = logits[len(prompt) - 1 : -1].log_softmax(-1)
+    return log_probs[range(len(response)), response]
+
+
+def _compare_gradients(model: PreTrainedModel, moments: dict[str, Tensor]) -> Verdict:
+    """`moments` has ferl's gradients, in the forms in which the weights were stored."""
+    named = model.named_parameters(remove_duplicate=False)
+    gradients = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in named}
+    stored = revert_weight_conversion(model, gradients)
+    whole = torch.stack([gradient.norm() for gradient in gradients.values()]).norm()
+    # Tied weights share one gradient, which ferl has under any one of their names.
+    matched = set()
+    for name, expected in stored.items():
+        if (found := moments.get(f"{name}.exp_avg")) is not None:
+            # Some gradients, such as that of the keys' bias, are nothing but rounding.
+            error = (found - expected).norm() / (expected.norm() + 1e-3 * whole)
+            if not error <= _GRADIENT_TOLERANCE:
+                return f"the gradient of `{name}` differs from transformers' by {error:.1%}"
+            matched.add(expected.data_ptr())
+    for name, expected in stored.items():
+        if expected.data_ptr() not in matched and expected.any():
+            return f"`{name}` gets a gradient in transformers and none in ferl"
+    return None

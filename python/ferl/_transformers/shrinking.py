@@ -1,0 +1,187 @@
+"""Makes a small random model with every flag and each kind of layer of a large one.
+
+Sizes are found by the names of their fields. One that is missed makes the copy larger, not wrong.
+"""
+
+import copy
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from .building import Json, construct, layers_of, parse
+from .refusals import Refusal, failing
+
+
+class Sizes(NamedTuple):
+    vocabulary: int = 128
+    hidden: int = 64
+    inner: int = 48
+    """Any other width, but for an attention head's, which stays as it is."""
+    window: int = 6
+    fewest_layers: int = 2
+
+
+_HEADS, _EXPERTS = 4, 8
+_MOST_PARAMETERS = 100_000_000
+
+_DEPTH = r"num_hidden_layers|n_layers?|num_layers|(num_)?decoder_layers"
+_HIDDEN = r"hidden_size|d_model|n_embd|emb_dim"
+_QUERY_HEADS = r"(.*_)?attention_heads(_per_layer)?|n_heads?|num_heads"
+_KV_HEADS = r"(.*_)?(key_value|kv|kv_n)_heads|num_query_groups"
+_WIDTH = (
+    r".*(intermediate_size|ffn_|_ff|dff|_inner|_rank|embed(ding)?_(size|dim)|proj_dim).*"
+    rf"|(.*_)?({_HIDDEN})(_.*)?|(.*_)?(projection|output|input|feature)_(dim|size)"
+)
+_PER_TOKEN = r".*(experts_per_tok(en)?|top_k_experts|moe_k|moe_top_?k)"
+_EXPERT_COUNT = r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num"
+_WINDOW = r"(sliding|attention|local_attention)_window(_size|_len)?|window_size|local_attention"
+_BOUND = r".*(soft_?cap|_limit|clip_qkv).*"
+"""Caps and clamps, which small random activations would never reach."""
+
+
+def shrunken_model(fields: Json, sizes: Sizes, seed: int) -> PreTrainedModel:
+    """The first of ever more cautious copies that transformers can run, with random weights."""
+    first_refusal = None
+    for candidate in _candidates(parse(fields).to_dict(), sizes):
+        try:
+            return _random_model(candidate, seed)
+        except Refusal as refusal:
+            first_refusal = first_refusal or refusal
+    raise Refusal(
+        f"ferl cannot make a small copy to check, since {first_refusal}"
+    ) from first_refusal
+
+
+def _candidates(fields: Json, sizes: Sizes) -> Iterator[Json]:
+    for keeps_head_width in (False, True):
+        narrow = _narrow(fields, sizes, keeps_head_width)
+        if shallow := _shallow(narrow, sizes.fewest_layers):
+            yield shallow
+        yield narrow
+
+
+def _random_model(fields: Json, seed: int) -> PreTrainedModel:
+    if _on_meta(fields).num_parameters() > _MOST_PARAMETERS:
+        raise Refusal("it does not know which fields hold its sizes")
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        model = construct(parse(fields))
+        # transformers' own initial values would hide a forgotten norm, bias or sink.
+        for weight in model.state_dict().values():
+            if weight.is_floating_point() and weight.dim() > 1:
+                weight.normal_(std=weight.shape[-1] ** -0.5)
+            elif weight.is_floating_point():
+                weight.nan_to_num_().clamp_(-1, 1).add_(0.6 * torch.rand_like(weight) - 0.3)
+        with failing("transformers cannot run one"):
+            model(input_ids=torch.arange(3, 8)[None], use_cache=False)
+    return model
+
+
+def _on_meta(fields: Json) -> PreTrainedModel:
+    with torch.device("meta"):
+        return construct(parse(fields))
+
+
+def _find(fields: Json, pattern: str) -> Any:
+    found = (value for name, value in fields.items() if re.fullmatch(pattern, name) and value)
+    return next(found, None)
+
+
+def _narrow(fields: Json, sizes: Sizes, keeps_head_width: bool) -> Json:
+    """`keeps_head_width` is for families whose heads must add up to the hidden width."""
+    fields = copy.deepcopy(fields)
+    text = fields.get("text_config") or fields
+    hidden = _find(text, _HIDDEN) or sizes.hidden
+    heads = _find(text, r"num_attention_heads|(num_)?decoder_attention_heads|n_heads?|num_heads")
+    heads = heads if isinstance(heads, int) else _HEADS
+    has_head_width = _find(text, r".*head_dim|kv_channels") and not keeps_head_width
+    small = sizes.hidden if has_head_width else hidden // heads * min(heads, _HEADS)
+    vocabulary = text.get("vocab_size") or 0
+    special_ids: dict[int, int] = {}
+
+    def shrunk(name: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            is_tower = "model_type" in value and value is not text and _find(value, _DEPTH)
+            own = {key: shrunk(str(key), entry) for key, entry in value.items()}
+            return _cut(own, 1) if is_tower and value is not fields else own
+        if isinstance(value, list):
+            return [shrunk(name, entry) for entry in value]
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return value
+        if re.fullmatch(_BOUND, name):
+            return type(value)(min(value, 2))
+        if re.search(r"token_(id|index)$", name) and value >= sizes.vocabulary:
+            return special_ids.setdefault(int(value), sizes.vocabulary - 1 - len(special_ids))
+        if "vocab" in name:
+            return sizes.vocabulary if value == vocabulary else min(value, sizes.vocabulary)
+        if re.fullmatch(_WIDTH, name) and value > sizes.inner:
+            return small if value == hidden else sizes.inner
+        if re.fullmatch(_KV_HEADS, name):
+            return min(value, _HEADS if value == heads else 2)
+        bounds = {
+            _QUERY_HEADS: _HEADS,
+            _PER_TOKEN: 2,
+            _EXPERT_COUNT: _EXPERTS,
+            r"n_group|num_expert_group": 2,
+            r"topk_group": 1,
+            r"base_channels": 32,
+            f"{_WINDOW}|floor_scale": sizes.window,
+        }
+        return min([value, *(most for key, most in bounds.items() if re.fullmatch(key, name))])
+
+    narrow: Json = shrunk("", fields)
+    return narrow
+
+
+def _shallow(fields: Json, fewest: int) -> Json | None:
+    """Only the first layers, if they are of every kind that the model has."""
+    text = fields.get("text_config") or fields
+    try:
+        kinds = _layer_kinds(fields)
+        depth = max([fewest, *(kinds.index(kind) + 1 for kind in kinds)])
+        if depth >= len(kinds):
+            return None
+        cut = _cut(text, depth)
+        shallow = cut if text is fields else fields | {"text_config": cut}
+        return shallow if set(_layer_kinds(shallow)) == set(kinds) else None
+    except Refusal:
+        return None
+
+
+def _cut(fields: Json, depth: int) -> Json:
+    """One model's fields with `depth` layers."""
+    full = _find(fields, _DEPTH)
+
+    def cut(name: str, value: Any) -> Any:
+        if re.fullmatch(_DEPTH, name) and isinstance(value, int):
+            return min(value, depth)
+        if name == "per_layer_config" and value:
+            return {layer: own for layer, own in value.items() if int(layer) < depth}
+        if name == "attention_types":  # GPT-Neo's patterns, each with its repeats.
+            return [[[kind for kinds, times in value for kind in kinds * times][:depth], 1]]
+        return value[:depth] if isinstance(value, list) and len(value) == full else value
+
+    return {name: cut(name, value) for name, value in fields.items()}
+
+
+def _layer_kinds(fields: Json) -> list[str]:
+    """For each layer: its modules with their flags, and its entries in the config's lists."""
+    layers = layers_of(_on_meta(fields).get_decoder())
+    lists = [
+        value
+        for name, value in (fields.get("text_config") or fields).items()
+        if isinstance(value, list) and len(value) == len(layers)
+    ]
+    return [
+        repr((list(map(_flags, layer.modules())), [v[i] for v in lists if v != [*range(len(v))]]))
+        for i, layer in enumerate(layers)
+    ]
+
+
+def _flags(module: nn.Module) -> tuple[str, list[Any]]:
+    flags = [(name, v) for name, v in vars(module).items() if isinstance(v, bool | str | None)]
+    return type(module).__name__, [*flags, *(p.shape for p in module.parameters(recurse=False))]
