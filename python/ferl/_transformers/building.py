@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import huggingface_hub.constants
 import torch
@@ -15,6 +16,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
 )
+from transformers.utils import import_utils
 
 from .refusals import Refusal, failing
 
@@ -33,22 +35,26 @@ _LANGUAGE_HEADS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "Wi
 @contextmanager
 def offline() -> Iterator[None]:
     """Keeps transformers from fetching kernels or configs, and from printing."""
-    hub, logging = huggingface_hub.constants, transformers.logging
-    was_offline, kernels = hub.HF_HUB_OFFLINE, os.environ.get("USE_HUB_KERNELS")
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    hub.HF_HUB_OFFLINE, os.environ["USE_HUB_KERNELS"] = True, "NO"
-    logging.set_verbosity(logging.CRITICAL)
-    logging.disable_progress_bar()
-    try:
+    logging = transformers.logging
+    with ExitStack() as undo:
+        undo.enter_context(patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True))
+        undo.callback(_set_hub_kernels, os.environ.get("USE_HUB_KERNELS"))
+        _set_hub_kernels("NO")
+        # Importing some families would otherwise load flash attention from the hub's cache.
+        undo.enter_context(patch.object(import_utils, "is_kernels_available", lambda: False))
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity(logging.CRITICAL)
+        if logging.is_progress_bar_enabled():
+            undo.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
         yield
-    finally:
-        hub.HF_HUB_OFFLINE = was_offline
-        del os.environ["USE_HUB_KERNELS"]
-        if kernels is not None:
-            os.environ["USE_HUB_KERNELS"] = kernels
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
+
+
+def _set_hub_kernels(value: str | None) -> None:
+    if value is None:
+        os.environ.pop("USE_HUB_KERNELS", None)
+    else:
+        os.environ["USE_HUB_KERNELS"] = value
 
 
 def parse(fields: Json) -> PreTrainedConfig:

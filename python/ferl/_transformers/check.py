@@ -57,7 +57,7 @@ def _verdict(fields: Json) -> Verdict:
 def _compare(model: PreTrainedModel, scratch: Path) -> Verdict:
     responses = _try_in_ferl(model, scratch)
 
-    with torch.enable_grad():
+    with torch.enable_grad(), failing("transformers cannot train a small copy of it"):
         expected = torch.cat([_log_probs(model, r["prompt"], r["tokens"]) for r in responses])
         torch.autograd.backward(-expected.mean())
     for column, what in (("packed", "learner's"), ("paged", "sampler's")):
@@ -75,9 +75,9 @@ def _try_in_ferl(model: PreTrainedModel, scratch: Path) -> Any:
         model.save_pretrained(scratch / "model")
     _check_windows((scratch / "model" / "config.json").read_text())
     config = model.config.get_text_config()
-    text = [index * 37 % config.vocab_size for index in range(64)]
-    # A model may treat its padding id apart, which a text can hold like any other.
-    text[5] = (getattr(config, "pad_token_id", None) or 0) % config.vocab_size
+    # A model may treat some ids apart: that of padding, and those that shrinking puts last.
+    special = [getattr(config, "pad_token_id", None) or 0, -1, -2, -3, -4]
+    text = [token % config.vocab_size for token in [7, *special, *range(9, 9 + 37 * 58, 37)]]
     # Two prompts branch within a KV block, and the third shares nothing.
     prompts = [text[:37], text[:19] + text[40:47], text[50:53]]
     try:
