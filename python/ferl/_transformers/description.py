@@ -44,7 +44,7 @@ def trace_of(fields: Json) -> Trace:
     """Traces just past the model's longest text, or at its end if the model can go no further."""
     model = build(fields, _TRACED_DTYPE)
     if not has_attention(model):
-        raise Refusal("it mixes tokens by something else than a softmax over all earlier ones")
+        raise Refusal("it has no ordinary attention, and mixes tokens by other means")
     longest, limits = max_positions(model), dict(rope_limits(model))
     with failing("its forward pass fails on text alone"):
         try:

@@ -20,12 +20,13 @@ class Sizes(NamedTuple):
     vocabulary: int = 128
     hidden: int = 64
     inner: int = 48
-    """Any other width, but for an attention head's, which stays as it is."""
+    """Any other width but an attention head's."""
     window: int = 6
     fewest_layers: int = 2
 
 
 _HEADS, _EXPERTS = 4, 8
+_WIDEST_HEAD, _DEEP = 128, 12
 _MOST_PARAMETERS = 100_000_000
 
 _DEPTH = r"num_hidden_layers|n_layers?|num_layers|(num_)?decoder_layers"
@@ -76,9 +77,20 @@ def _random_model(fields: Json, seed: int) -> PreTrainedModel:
                 weight.normal_(std=weight.shape[-1] ** -0.5)
             elif weight.is_floating_point():
                 weight.nan_to_num_().clamp_(-1, 1).add_(0.6 * torch.rand_like(weight) - 0.3)
+        _soften_attention(model)
         with failing("transformers cannot run one"):
             model(input_ids=torch.arange(3, 8)[None], use_cache=False)
     return model
+
+
+def _soften_attention(model: nn.Module) -> None:
+    """Where a norm's weights take the place of the scale, as in Gemma 4, weights near 1 would make
+    attention so sharp that each layer multiplies the rounding of the last.
+    """
+    for module in model.modules():
+        weight = getattr(getattr(module, "q_norm", None), "weight", None)
+        if weight is not None and getattr(module, "scaling", None) == 1:
+            weight /= weight.shape[-1] ** 0.5
 
 
 def _on_meta(fields: Json) -> PreTrainedModel:
@@ -98,8 +110,12 @@ def _narrow(fields: Json, sizes: Sizes, keeps_head_width: bool) -> Json:
     hidden = _find(text, _HIDDEN) or sizes.hidden
     heads = _find(text, r"num_attention_heads|(num_)?decoder_attention_heads|n_heads?|num_heads")
     heads = heads if isinstance(heads, int) else _HEADS
-    has_head_width = _find(text, r".*head_dim|kv_channels") and not keeps_head_width
-    small = sizes.hidden if has_head_width else hidden // heads * min(heads, _HEADS)
+    if keeps_head_width:
+        small = hidden // heads * min(heads, _HEADS)
+    elif _find(text, r".*head_dim|kv_channels"):
+        small = sizes.hidden
+    else:
+        small = min(hidden // heads, _WIDEST_HEAD) * min(heads, _HEADS)
     vocabulary = text.get("vocab_size") or 0
     special_ids: dict[int, int] = {}
 
@@ -140,16 +156,15 @@ def _narrow(fields: Json, sizes: Sizes, keeps_head_width: bool) -> Json:
 def _shallow(fields: Json, fewest: int) -> Json | None:
     """Only the first layers, if they are of every kind that the model has."""
     text = fields.get("text_config") or fields
-    try:
-        kinds = _layer_kinds(fields)
-        depth = max([fewest, *(kinds.index(kind) + 1 for kind in kinds)])
-        if depth >= len(kinds):
-            return None
+    kinds = _layer_kinds(fields)
+    # A layer's kind may depend on how many follow it, so the first of each kind may come late.
+    enough = max([fewest, *(kinds.index(kind) + 1 for kind in kinds)])
+    for depth in [enough] if enough <= _DEEP else [_DEEP, enough]:
         cut = _cut(text, depth)
         shallow = cut if text is fields else fields | {"text_config": cut}
-        return shallow if set(_layer_kinds(shallow)) == set(kinds) else None
-    except Refusal:
-        return None
+        if depth < len(kinds) and set(_layer_kinds(shallow)) == set(kinds):
+            return shallow
+    return None
 
 
 def _cut(fields: Json, depth: int) -> Json:
@@ -159,6 +174,8 @@ def _cut(fields: Json, depth: int) -> Json:
     def cut(name: str, value: Any) -> Any:
         if re.fullmatch(_DEPTH, name) and isinstance(value, int):
             return min(value, depth)
+        if name == "num_kv_shared_layers":
+            return min(value, depth // 2)
         if name == "per_layer_config" and value:
             return {layer: own for layer, own in value.items() if int(layer) < depth}
         if name == "attention_types":  # GPT-Neo's patterns, each with its repeats.
@@ -170,7 +187,10 @@ def _cut(fields: Json, depth: int) -> Json:
 
 def _layer_kinds(fields: Json) -> list[str]:
     """For each layer: its modules with their flags, and its entries in the config's lists."""
-    layers = layers_of(_on_meta(fields).get_decoder())
+    try:
+        layers = layers_of(_on_meta(fields).get_decoder())
+    except Refusal:
+        return []
     lists = [
         value
         for name, value in (fields.get("text_config") or fields).items()
