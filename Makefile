@@ -12,6 +12,8 @@
 #   make bench          time ferl and TRL side by side; see ARGS=--help
 #   make compare REF=COMMIT  compare this build with that commit's, or with WHEEL=FILE, bit for bit
 #                       and in speed; see ARGS=--help
+#   make sweep          try every causal language model of transformers, and write docs/families.md;
+#                       see ARGS=--help
 #   make gpu-check      try ferl on this machine's GPU, and write gpu-check.txt and gpu-check.json
 #   make rehearse-gpu-check PYTHON=python3.12  run that check from the wheel on the emulator, offline
 #                       and with only our GPU machine's packages; WHEEL=FILE saves building one
@@ -37,7 +39,7 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("platlib"))'
 need = @$(1) >/dev/null 2>&1 || { echo "error: $(2)" >&2; exit 1; }
 python_from = $(1) -c 'import sys; sys.exit(sys.version_info < (3, $(2)))'
 
-.PHONY: setup wheel test build-rust-tests test-rust test-python test-slow test-ray test-ray-oldest lint demo bench compare gpu-check rehearse-gpu-check test-install pins tools
+.PHONY: setup wheel test build-rust-tests test-rust test-python test-slow test-ray test-ray-oldest lint demo bench compare sweep gpu-check rehearse-gpu-check test-install pins tools
 .NOTPARALLEL:
 
 setup: $(BIN)/ferl
@@ -86,6 +88,9 @@ bench: setup .venv-bench/installed
 compare: setup .venv/test.installed
 	$(call need,test -n "$(REF)$(WHEEL)$(filter --help,$(ARGS))",Name the other build: make compare REF=COMMIT or WHEEL=FILE)
 	$(WITH_LIBTORCH) $(BIN)/python tests/compare_builds.py $(or $(WHEEL),$(REF)) $(ARGS)
+
+sweep: setup .venv/test.installed
+	$(BIN)/python tests/sweep.py $(ARGS)
 
 gpu-check: setup .venv/test.installed
 	$(BIN)/ferl gpu-check $(ARGS)

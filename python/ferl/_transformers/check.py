@@ -26,6 +26,9 @@ from .shrinking import Sizes, shrunken_model
 from .verdicts import Verdict, remembered
 
 _SIZES = Sizes()
+_LONGEST_RESPONSE = 13
+"""Of those that the worker samples."""
+
 _LOG_PROB_TOLERANCE = 1e-4
 _GRADIENT_TOLERANCE = 1e-3
 """Of a weight's gradient, by norm."""
@@ -73,23 +76,24 @@ def _try_in_ferl(model: PreTrainedModel, scratch: Path) -> Any:
     with failing("transformers cannot save a small copy of it"):
         model.generation_config = type(model.generation_config)()
         model.save_pretrained(scratch / "model")
-    _check_windows((scratch / "model" / "config.json").read_text())
-    config = model.config.get_text_config()
-    # A model may treat some ids apart: that of padding, and those that shrinking puts last.
-    special = [getattr(config, "pad_token_id", None) or 0, -1, -2, -3, -4]
-    text = [token % config.vocab_size for token in [7, *special, *range(9, 9 + 37 * 58, 37)]]
-    # Two prompts branch within a KV block, and the third shares nothing.
-    prompts = [text[:37], text[:19] + text[40:47], text[50:53]]
+    spec = json.loads(describe((scratch / "model" / "config.json").read_text()))["spec"]
+    if any((mixer["Attention"]["window"] or 0) > 2 * _SIZES.window for mixer in spec["mixers"]):
+        raise Refusal("ferl cannot shorten its window, and so cannot check it")
+    limit = spec["position_limit"]
+    prompts = _prompts(model, longest=limit and max(limit["positions"] - _LONGEST_RESPONSE, 1))
     try:
         return json.loads(_native.trial(scratch / "model", scratch / "trained", prompts))
     except FerlError as error:
         raise Refusal(f"ferl fails on a small copy of it: {error.problems[0].cause}") from error
 
 
-def _check_windows(config_json: str) -> None:
-    for mixer in json.loads(describe(config_json))["spec"]["mixers"]:
-        if (mixer["Attention"]["window"] or 0) > 2 * _SIZES.window:
-            raise Refusal("ferl cannot shorten its window, and so cannot check it")
+def _prompts(model: PreTrainedModel, longest: int | None) -> list[list[int]]:
+    config = model.config.get_text_config()
+    # A model may treat some ids apart: that of padding, and those that shrinking puts last.
+    special = [getattr(config, "pad_token_id", None) or 0, -1, -2, -3, -4]
+    text = [token % config.vocab_size for token in [7, *special, *range(9, 9 + 37 * 58, 37)]]
+    # Two prompts branch within a KV block, and the third shares nothing.
+    return [prompt[:longest] for prompt in (text[:37], text[:19] + text[40:47], text[50:53])]
 
 
 def _log_probs(model: PreTrainedModel, prompt: list[int], response: list[int]) -> Tensor:

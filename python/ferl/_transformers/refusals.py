@@ -24,7 +24,7 @@ def failing(what: str) -> Iterator[None]:
     except (Refusal, FerlError):
         raise
     except Exception as error:
-        text = " ".join(describe(error).split())
+        text = " ".join(describe(error).split()).partition(". ")[0]
         raise Refusal(f"{what} ({text[:300]})") from error
 
 

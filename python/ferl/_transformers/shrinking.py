@@ -70,16 +70,18 @@ def _random_model(fields: Json, seed: int) -> PreTrainedModel:
         raise Refusal("it does not know which fields hold its sizes")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        model = construct(parse(fields))
+        # Loading a model also unfreezes the tables of positions that some families build frozen.
+        model = construct(parse(fields)).requires_grad_()
         # transformers' own initial values would hide a forgotten norm, bias or sink.
         for weight in model.state_dict().values():
             if weight.is_floating_point() and weight.dim() > 1:
-                weight.normal_(std=weight.shape[-1] ** -0.5)
+                # Narrow matrices mix residual streams, and large ones would make those chaotic.
+                weight.normal_(std=weight.shape[-1] ** -0.5 if weight.shape[-1] > 8 else 0.1)
             elif weight.is_floating_point():
                 weight.nan_to_num_().clamp_(-1, 1).add_(0.6 * torch.rand_like(weight) - 0.3)
         _soften_attention(model)
         with failing("transformers cannot run one"):
-            model(input_ids=torch.arange(3, 8)[None], use_cache=False)
+            _soften_logits(model)
     return model
 
 
@@ -91,6 +93,15 @@ def _soften_attention(model: nn.Module) -> None:
         weight = getattr(getattr(module, "q_norm", None), "weight", None)
         if weight is not None and getattr(module, "scaling", None) == 1:
             weight /= weight.shape[-1] ** 0.5
+
+
+def _soften_logits(model: PreTrainedModel) -> None:
+    """A model that is sure of each token has log-probs of 0, and gradients of mere rounding."""
+    for _ in range(4):
+        logits = model(input_ids=torch.arange(3, 8)[None], use_cache=False).logits
+        if logits.softmax(-1).amax(-1).mean() < 0.8:
+            return
+        model.get_output_embeddings().weight.div_(4)
 
 
 def _on_meta(fields: Json) -> PreTrainedModel:
