@@ -3,10 +3,12 @@
 import asyncio
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import AddedToken, Tokenizer
 
+from ferl._host.agents import loops
 from ferl._host.loading import provide_verl
 from support import callers, tiny
 from support.callers import EPISODES
@@ -112,3 +114,24 @@ def test_a_custom_loops_parser_takes_the_schemas_and_leaves_the_stop_token(model
     assert (text, call.name, call.arguments) == (f"So{tokenizer.eos_token}", "f", '{"n": 2}')
     with pytest.raises(ValueError, match="choose one of hermes"):
         ToolParser.get_tool_parser("qwen", tokenizer)
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+def test_a_custom_loops_parser_follows_the_templates_arguments(model, thinks):
+    provide_verl()
+    from verl.experimental.agent_loop.tool_parser import ToolParser
+
+    template = "<think>{% if enable_thinking is false %}</think>{% endif %}"
+    data = {"max_prompt_length": 1, "max_response_length": 1, "apply_chat_template_kwargs": {}}
+    settings = {"model": {"custom_chat_template": template}, "actor": {}, "rollout": {}}
+    setup = {
+        "settings": settings | {"data": data},
+        "template_arguments": {"enable_thinking": thinks, "continue_final_message": True},
+        "template_date": None,
+        "tokenizer_folder": str(model),
+    }
+    tokenizer = loops.arguments(SimpleNamespace(), setup, [])["tokenizer"]
+    ids = tokenizer.encode("<tool_call><function=f></function></tool_call>")
+    parser = ToolParser.get_tool_parser("qwen3_coder", tokenizer)
+    _, calls = asyncio.run(parser.extract_tool_calls(ids))
+    assert [call.name for call in calls] == ([] if thinks else ["f"])

@@ -25,6 +25,11 @@ enum Part {
 impl Tokenizer {
     /// The first message or call that leaves no trace, in words that complete "has ...".
     pub fn left_out(&self, conversation: Conversation) -> Option<String> {
+        self.left_out_after(conversation, 0)
+    }
+
+    /// The same, where the first `excused` messages need not be shown.
+    pub fn left_out_after(&self, conversation: Conversation, excused: usize) -> Option<String> {
         static NUMBERED: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(&format!("{PROBE}([0-9]+)q")).expect("a valid pattern"));
         let messages = conversation.messages;
@@ -36,7 +41,7 @@ impl Tokenizer {
                 self.render_prompt(conversation).ok()
             }
         };
-        let parts = (messages.iter().enumerate())
+        let parts = (messages.iter().enumerate().skip(excused))
             .flat_map(|(index, message)| Part::all_of(message).map(move |part| (index, part)));
         let parts = Vec::from_iter(parts);
 

@@ -41,22 +41,20 @@ pub(crate) fn assistant_turns<'a>(
     let frame = Frame::of(chat, text)?;
     let indices =
         Vec::from_iter((0..messages.len()).filter(|&index| is_assistant(&messages[index])));
-    let render_probed = |indices: &[usize]| {
+    let render_probed = |index: usize| {
         let mut probed = messages.to_vec();
-        indices.iter().for_each(|&index| probed[index] = message("assistant", &frame.probe));
+        probed[index] = message("assistant", &frame.probe);
         chat.render_closed(&probed).map(|rendered| rendered.0)
     };
-    let needs_its_calls =
-        |&index: &usize| !calls(&messages[index]).is_empty() && chat.tokenizer.results_need_calls();
-    let all_probed = (!indices.iter().any(needs_its_calls)).then(|| render_probed(&indices).ok());
-    let at_once = all_probed.flatten().and_then(|probed| frame.locate_all(text, &probed));
+    let all_probed = frame.probe_all(chat, messages, &indices);
+    let at_once = all_probed.and_then(|probed| frame.locate_all(text, &probed));
     let mut spans = at_once.filter(|spans| spans.len() == indices.len()).unwrap_or_default();
     for &index in &indices[spans.len()..] {
         let floor = spans.last().map_or(0, |span| span.end);
         let number = index + 1;
-        let span = match needs_its_calls(&index) {
+        let span = match needs_its_calls(chat, &messages[index]) {
             true => frame.locate_calls(chat, messages, index, text, floor),
-            false => frame.locate(text, &render_probed(&[index])?, floor),
+            false => frame.locate(text, &render_probed(index)?, floor),
         };
         spans.push(span.ok_or_else(|| {
             chat.record.error(
@@ -71,8 +69,15 @@ pub(crate) fn assistant_turns<'a>(
     Ok(indices.into_iter().zip(spans).map(turn).collect())
 }
 
+/// Whether words in place of the message would hide the results that follow it.
+fn needs_its_calls(chat: &Chat, message: &Value) -> bool {
+    !calls(message).is_empty() && chat.tokenizer.results_need_calls()
+}
+
 /// What a template writes around an assistant's words.
 struct Frame {
+    /// A question, through the generation prompt.
+    prompt: String,
     /// The generation prompt, such as `<|im_start|>assistant\n`.
     header: String,
     /// Up to and including the end marker, such as `<|im_end|>`.
@@ -87,9 +92,43 @@ impl Frame {
         let closing = chat.tokenizer.closing(chat.conversation(&[]));
         Ok(Self {
             header: prompt[common_prefix(&closed, &prompt)..].to_owned(),
+            prompt,
             closing: closing.map_err(|error| chat.record.blame(error))?.text,
             probe: probe_absent_from(text),
         })
+    }
+
+    /// The render with one probe in place of each message at `indices`. Calls that must stay are
+    /// rendered with probes for arguments, and then cut out.
+    fn probe_all(&self, chat: &Chat, messages: &[Value], indices: &[usize]) -> Option<String> {
+        let mut probed = messages.to_vec();
+        for &index in indices {
+            probed[index] = match needs_its_calls(chat, &messages[index]) {
+                true => chat.tokenizer.with_probed_calls(&messages[index], &self.probe)?,
+                false => message("assistant", &self.probe),
+            };
+        }
+        let text = chat.render_closed(&probed).ok()?.0;
+        let (mut gaps, mut rest) = (Vec::new(), text.as_str());
+        for &index in indices {
+            let turn = self.spell(chat, &probed[index])?;
+            let lead = turn.split_once(&self.probe)?.0;
+            let gap = rest.split_once(&self.probe)?.0.strip_suffix(lead)?;
+            rest = &rest[gap.len()..];
+            rest = &rest[rest[..common_prefix(rest, &turn)].trim_end().len()..];
+            gaps.push(gap);
+        }
+        gaps.push(rest);
+        Some(gaps.join(&self.probe))
+    }
+
+    /// The words of `reply`, or all that the template has the model write to make its calls.
+    fn spell(&self, chat: &Chat, reply: &Value) -> Option<String> {
+        if calls(reply).is_empty() {
+            return Some(content(reply).to_owned());
+        }
+        let closed = chat.render_closed(&[message("user", "?"), reply.clone()]).ok()?.0;
+        Some(closed[common_prefix(&self.prompt, &closed)..].to_owned())
     }
 
     /// The bytes of `text` that stand where `probed` has probes, if they can lie in only one way.

@@ -23,8 +23,14 @@ const WORD: u32 = 256;
 const END: u32 = 257;
 const TAG: u32 = 258;
 
-/// In SentencePiece's style. The Python tests have the byte-level kind.
 fn tokenizer() -> Tokenizer {
+    tokenizer_with(
+        "{{ tools }}{{ messages }}{% if messages[0].content == 'think' %}<think>{% endif %}",
+    )
+}
+
+/// In SentencePiece's style. The Python tests have the byte-level kind.
+fn tokenizer_with(template: &str) -> Tokenizer {
     let pieces = (0..WORD).map(|byte| format!("<0x{byte:02X}>"));
     let pieces = pieces.chain(["▁word", "</s>", "<tool_call>"].map(String::from));
     let vocabulary: Map<_, _> = pieces.zip((0..).map(Value::from)).collect();
@@ -38,8 +44,6 @@ fn tokenizer() -> Tokenizer {
         ]},
     });
     let config = json!({"eos_token": "</s>", "pad_token": "<tool_call>"});
-    let template =
-        "{{ tools }}{{ messages }}{% if messages[0].content == 'think' %}<think>{% endif %}";
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("tokenizer.json"), file.to_string()).unwrap();
     fs::write(folder.path().join("tokenizer_config.json"), config.to_string()).unwrap();
@@ -101,14 +105,14 @@ struct Running {
 impl Running {
     /// With room for one request.
     fn start() -> Self {
-        Self::with_format(Format::hermes())
+        Self::with(Format::hermes(), tokenizer())
     }
 
-    fn with_format(format: &'static Format) -> Self {
+    fn with(format: &'static Format, tokenizer: Tokenizer) -> Self {
         let server = Server::bind("127.0.0.1", 0).unwrap();
         let model = ServedModel {
             name: "m".into(),
-            tokenizer: tokenizer().into(),
+            tokenizer: tokenizer.into(),
             stop_tokens: vec![END],
             format,
             separates_reasoning: !format.has_think_tags(),
@@ -283,7 +287,7 @@ fn reasoning_content_is_the_same_streamed_or_not() {
         ("gemma4", Value::Null, "<|channel>thought\nSo é.\n<channel|>It is 4."),
         ("gpt-oss", Value::Null, harmony),
     ] {
-        let server = Running::with_format(Format::named(name, "test").unwrap());
+        let server = Running::with(Format::named(name, "test").unwrap(), tokenizer());
         for (id, streams) in (0..).zip([false, true]) {
             let client = server.chat(json!({"stream": streams, "separate_reasoning": separates}));
             server.expect(SamplerCall::Generate(id));
@@ -305,6 +309,22 @@ fn reasoning_content_is_the_same_streamed_or_not() {
         }
         server.stop().unwrap();
     }
+}
+
+#[test]
+fn a_message_that_the_opening_shows_may_be_left_out_later() {
+    let template = "{% for m in messages[1:] %}{% if loop.last and m.role == 'user' %}\
+        {{ messages[0].content }}{% endif %}{{ m.content }}{% endfor %}";
+    let server = Running::with(Format::hermes(), tokenizer_with(template));
+    let post = |roles: &[&str]| {
+        let messages = roles.iter().map(|role| json!({"role": role, "content": "a"}));
+        server.post("/v1/chat/completions", json!({"messages": Vec::from_iter(messages)}))
+    };
+    let refusal = response(post(&["system", "assistant", "tool"]));
+    assert!(refusal.contains("leaves out (message 1)"), "{refusal}");
+    let _client = post(&["system", "user", "assistant", "tool"]);
+    assert!(matches!(server.calls.recv_timeout(TIMEOUT), Ok(SamplerCall::Generate(_))));
+    server.stop().unwrap();
 }
 
 #[test]

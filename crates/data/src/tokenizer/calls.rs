@@ -7,13 +7,15 @@ use serde_json::{Value, json};
 use super::Tokenizer;
 use super::chat::{Conversation, PROBE, Speakers, common_prefix};
 use super::escape::unescape;
-use crate::message::{calls, message, probe_call};
+use crate::message::{REASONING_FIELDS, calls, content, message, probe_call, reasoning};
 
 /// What has been found out about a template. Each fact is examined at its first use.
 #[derive(Default)]
 pub(super) struct CallFacts {
     takes_arguments_as_text: OnceLock<bool>,
     results_need_calls: OnceLock<bool>,
+    calls_need_null_content: OnceLock<bool>,
+    calls_take_one_text: OnceLock<bool>,
 }
 
 /// A render in which the arguments of one message's calls are a probe.
@@ -72,16 +74,51 @@ impl Tokenizer {
         })
     }
 
-    /// Renders the conversation with `probe` in the calls of message number `reply`, from 0.
-    /// `None` if that message has no calls, or the template does not print them.
-    pub(crate) fn probe_calls(
-        &self,
-        conversation: Conversation,
-        reply: usize,
-        probe: &str,
-        add_generation_prompt: bool,
-    ) -> Option<ProbedCalls> {
-        let mut calls = calls(&conversation.messages[reply]).to_vec();
+    /// Moves or drops the content of a message with calls, if the template cannot take it.
+    pub(super) fn place_words_beside_calls(&self, message: &mut Value) {
+        if calls(message).is_empty() {
+            return;
+        }
+        if self.calls_need_null_content() {
+            message["content"] = Value::Null;
+        } else if let Some(thought) = reasoning(message).filter(|thought| !thought.is_empty())
+            && !content(message).is_empty()
+            && self.calls_take_one_text()
+        {
+            let joined = format!("{thought}\n\n{}", content(message));
+            REASONING_FIELDS.iter().for_each(|name| message[name] = joined.as_str().into());
+            message["content"] = "".into();
+        }
+    }
+
+    /// Whether the template prints calls only if the content is null, as DeepSeek-V3's does.
+    fn calls_need_null_content(&self) -> bool {
+        let find = || !self.prints_call(json!(""), "") && self.prints_call(Value::Null, "");
+        *self.call_facts.calls_need_null_content.get_or_init(find)
+    }
+
+    /// Whether the template refuses content and reasoning together beside calls, as gpt-oss's does.
+    fn calls_take_one_text(&self) -> bool {
+        let find = || !self.prints_call(json!("!"), "Hm") && self.prints_call(json!(""), "Hm");
+        *self.call_facts.calls_take_one_text.get_or_init(find)
+    }
+
+    /// Whether the template prints a call that has this content and reasoning beside it.
+    fn prints_call(&self, content: Value, thought: &str) -> bool {
+        [json!({}), json!("{}")].into_iter().any(|arguments| {
+            let mut reply = probe_call(arguments);
+            reply["tool_calls"][0]["function"]["name"] = PROBE.into();
+            reply["content"] = content.clone();
+            REASONING_FIELDS.iter().for_each(|name| reply[name] = thought.into());
+            let setting = Conversation::new(&[], &[], Speakers::Client);
+            let render = self.fill_template(setting, vec![message("user", "?"), reply], false);
+            render.is_ok_and(|text| text.contains(PROBE))
+        })
+    }
+
+    /// A message with only the calls of `reply`, if it has any, and `probe` in their arguments.
+    pub(crate) fn with_probed_calls(&self, reply: &Value, probe: &str) -> Option<Value> {
+        let mut calls = calls(reply).to_vec();
         if calls.is_empty() {
             return None;
         }
@@ -93,8 +130,21 @@ impl Tokenizer {
             let function = if call["function"].is_object() { &mut call["function"] } else { call };
             function.as_object_mut()?.insert("arguments".to_owned(), arguments.clone());
         }
+        Some(json!({"role": "assistant", "content": "", "tool_calls": calls}))
+    }
+
+    /// Renders the conversation with `probe` in the calls of message number `reply`, from 0.
+    /// `None` if that message has no calls, or the template does not print them.
+    pub(crate) fn probe_calls(
+        &self,
+        conversation: Conversation,
+        reply: usize,
+        probe: &str,
+        add_generation_prompt: bool,
+    ) -> Option<ProbedCalls> {
+        let probed = self.with_probed_calls(&conversation.messages[reply], probe)?;
         let mut messages = conversation.messages.to_vec();
-        messages[reply] = json!({"role": "assistant", "content": "", "tool_calls": calls});
+        messages[reply] = probed;
         let text = self.apply_template(conversation.with(&messages), add_generation_prompt).ok()?;
         let closed = self.render_closed(conversation.with(&messages[..=reply])).ok()?.0;
         let (before, after) = (text.split_once(probe)?.0, text.rsplit_once(probe)?.1);

@@ -205,6 +205,18 @@ impl Tokenizer {
         conversation: Conversation,
         add_generation_prompt: bool,
     ) -> Result<String> {
+        let mut messages = self.escaped_messages(conversation);
+        messages.iter_mut().for_each(|message| self.place_words_beside_calls(message));
+        self.fill_template(conversation, messages, add_generation_prompt)
+    }
+
+    /// The template gets `messages` as they are, and the tools and variables of `setting`.
+    pub(super) fn fill_template(
+        &self,
+        setting: Conversation,
+        messages: Vec<Value>,
+        add_generation_prompt: bool,
+    ) -> Result<String> {
         let mut context = Map::from_iter([
             ("tools".to_owned(), Value::Null),
             ("documents".to_owned(), Value::Null),
@@ -216,14 +228,14 @@ impl Tokenizer {
         for (name, value) in self.files.special_tokens.iter().chain(&self.arguments) {
             set(name, value.clone(), Allowed::All);
         }
-        for (name, value) in conversation.variables.into_iter().flatten() {
+        for (name, value) in setting.variables.into_iter().flatten() {
             set(name, value.clone(), Allowed::PlainTags);
         }
-        if !conversation.tools.is_empty() {
-            set("tools", conversation.tools.into(), Allowed::Nothing);
+        if !setting.tools.is_empty() {
+            set("tools", setting.tools.into(), Allowed::Nothing);
         }
         self.saved.require_secrets(&context, &self.folder)?;
-        context.insert("messages".to_owned(), self.escaped_messages(conversation).into());
+        context.insert("messages".to_owned(), messages.into());
         context.insert("add_generation_prompt".to_owned(), add_generation_prompt.into());
         let template = self.template(!context["tools"].is_null())?;
         template.render(Serde(&context)).map_err(|error| {

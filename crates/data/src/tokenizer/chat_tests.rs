@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::escape::ESCAPE;
 use super::*;
-use crate::message::message;
+use crate::message::{message, probe_call};
 use crate::testing::{memory, testdata, tokenizer, tokenizer_folder, with_added_tokens, write};
 use crate::{Endings, ExampleSet, Scan};
 
@@ -224,10 +224,17 @@ fn an_sft_row_is_rendered_a_fixed_number_of_times() {
         ignore_input_ids_mismatch: true,
         ..SftDataSettings::default()
     };
-    for template in TEMPLATES {
+    for template in TEMPLATES.into_iter().chain(["harmony.jinja", "one_turn.jinja"]) {
         let work = |turns| {
             let (tokenizer, total) = counting(&source(template));
-            let row = json!({"messages": episode(turns)[..2 * turns]});
+            let mut messages = episode(turns);
+            for index in 0..messages.len() {
+                if messages[index]["role"] == "tool" && tokenizer.results_need_calls() {
+                    messages[index - 1] = probe_call(json!({"n": index}));
+                    messages[index]["tool_call_id"] = "123456789".into();
+                }
+            }
+            let row = json!({"messages": messages[..2 * turns]});
             ExampleSet::open(memory([row]), &settings, None, tokenizer.into(), Scan::All).unwrap();
             total.load(Ordering::Relaxed)
         };

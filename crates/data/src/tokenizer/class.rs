@@ -20,11 +20,11 @@ const IMPOSED: [(Class, &str); 3] = [
     (Class::Qwen3_5, "qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen4_exp"),
     (
         Class::Other,
-        "beam ernie4_5 ernie4_5_moe flex_olmo glm glm4 glm4_moe glm4_moe_lite gpt_bigcode granite \
-         granitemoe granitemoehybrid granitemoeshared hyperclovax internlm3 iquestcoder jamba \
-         kimi_k25 kimi_linear mimo_v2_flash minicpm3 minimax_m2 ministral ministral3 mistral \
-         mistral3 mixtral modernbert-decoder nemotron olmo2 olmo3 olmo_hybrid persimmon phi3 \
-         phimoe stablelm",
+        "beam bigbird_pegasus ernie4_5 ernie4_5_moe flex_olmo glm glm4 glm4_moe glm4_moe_lite \
+         got_ocr2 gpt_bigcode granite granitemoe granitemoehybrid granitemoeshared hyperclovax \
+         internlm3 iquestcoder jamba kimi_k25 kimi_linear mimo_v2_flash minicpm3 minimax_m2 \
+         ministral ministral3 mistral mistral3 mixtral modernbert-decoder nemotron olmo2 olmo3 \
+         olmo_hybrid persimmon phi3 phimoe stablelm xlm-roberta-xl",
     ),
 ];
 

@@ -63,6 +63,7 @@ fn some_model_types_override_the_declared_class() {
         ("llama", "GPT2Tokenizer", Class::Gpt2),
         ("granitemoe", "GPT2Tokenizer", Class::Other),
         ("mistral", "LlamaTokenizer", Class::Other),
+        ("got_ocr2", "Qwen2Tokenizer", Class::Other),
         ("qwen3_5", "Qwen2Tokenizer", Class::Qwen3_5),
         ("qwen3_next", "", Class::Qwen2),
     ] {

@@ -55,10 +55,15 @@ fn answer(arguments: &str) -> String {
 /// The well-formed calls, the text around the blocks, and the format's stop tokens.
 fn parse(Request { format, text, ending, prompt, tools }: Request) -> Result<Value> {
     let format = Format::named(&format, "ToolParser")?;
+    // A loop may have removed the stop token, so a call that is whole needs none.
+    let is_whole = |end: &&str| text.trim_end().ends_with(end);
+    let has_ended =
+        !ending.is_empty() || format.closes.iter().chain([&format.call_end]).any(is_whole);
+    let finish = if has_ended { Finish::StopToken } else { Finish::Length };
     let ending = if format.closes.contains(&ending.as_str()) { "" } else { &ending };
     let text = text.strip_suffix(ending).unwrap_or(&text).to_owned();
     let in_reasoning = prompt.trim_end().ends_with(format.reasoning.0);
-    let reply = ParsedReply::new(format, text, Some(tools.into()), in_reasoning, Finish::StopToken);
+    let reply = ParsedReply::new(format, text, Some(tools.into()), in_reasoning, finish);
     let (mut around, mut calls) = (String::new(), Vec::new());
     for part in reply.parts {
         match part {

@@ -50,6 +50,8 @@ pub struct Format {
     closes: &'static [&'static str],
     /// Whether a block also ends where the next one opens, or where the model ends its turn.
     may_stay_open: bool,
+    /// What a whole call ends with, if the grammar also reads one that stops short of it.
+    call_end: &'static str,
     layout: Layout,
     quotes: Quotes,
     /// Reads the text between a block's markers, given the tools' schemas.

@@ -70,7 +70,9 @@ impl ParsedReply {
             }
         }
         let mut message = json!({"role": "assistant", "content": content.trim()});
-        if !reasoning.trim().is_empty() {
+        // Even an empty thought has markers, which the template may write again before the content.
+        let has_thought = self.parts.iter().any(|part| matches!(part, Part::ReasoningTag(_)));
+        if has_thought || !reasoning.trim().is_empty() {
             message["reasoning_content"] = reasoning.trim().into();
         }
         if !calls.is_empty() {

@@ -9,6 +9,7 @@ const HERMES: Format = Format {
     opens: &["<tool_call>"],
     closes: &["</tool_call>"],
     may_stay_open: false,
+    call_end: "",
     layout: Layout::Tagged,
     quotes: Quotes::Json,
     grammar: |block, _| json::object(block),
@@ -23,9 +24,10 @@ const HERMES: Format = Format {
 /// The defaults of the formats whose templates need a reply's calls apart from its content.
 const STRUCTURED: Format = Format { is_verbatim: false, ..HERMES };
 
+const FUNCTION_END: &str = "</function>";
 /// Qwen3-Coder's `<function=N><parameter=K>V</parameter></function>`.
 const FUNCTION: Elements = Elements {
-    call: Some(("<function=", "</function>")),
+    call: Some(("<function=", FUNCTION_END)),
     key: ("<parameter=", ">"),
     value_end: "</parameter>",
     may_stay_open: true,
@@ -65,6 +67,7 @@ pub(super) static FORMATS: [Format; 14] = [
     Format {
         name: "qwen3_coder",
         may_stay_open: true,
+        call_end: FUNCTION_END,
         quotes: FUNCTION.quotes(),
         grammar: |block, tools| FUNCTION.read(block, tools),
         ..STRUCTURED
@@ -74,6 +77,7 @@ pub(super) static FORMATS: [Format; 14] = [
         opens: &["<seed:tool_call>"],
         closes: &["</seed:tool_call>"],
         may_stay_open: true,
+        call_end: FUNCTION_END,
         quotes: SEED.quotes(),
         grammar: |block, tools| SEED.read(block, tools),
         reasoning: ("<seed:think>", "</seed:think>"),

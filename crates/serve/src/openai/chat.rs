@@ -75,20 +75,23 @@ impl Chat {
         let render = |tools| {
             tokenizer.render_prompt(Conversation { messages: opening, tools, ..whole }).ok()
         };
-        if !self.tools.is_empty()
-            && render(whole.tools).is_some_and(|with| render(&[]) == Some(with))
-        {
+        let opened = render(whole.tools);
+        if !self.tools.is_empty() && opened.is_some() && render(&[]) == opened {
             let message = "the chat template does not show tools to the model; \
                            leave them out, or serve a model that was trained to call them";
             return Err(ApiError::invalid("tools", message));
         }
+        // Mistral's older templates show the system's message only while the user's is the last.
+        let is_opening_shown = opened.is_some()
+            && tokenizer.left_out(Conversation { messages: opening, ..whole }).is_none();
+        let excused = if is_opening_shown { opening.len() } else { 0 };
         if checked > opening.len() {
-            let excerpt = [opening, &self.messages[checked..]].concat();
-            if tokenizer.left_out(Conversation { messages: &excerpt, ..whole }).is_none() {
+            let messages = &[opening, &self.messages[checked..]].concat();
+            if tokenizer.left_out_after(Conversation { messages, ..whole }, excused).is_none() {
                 return Ok(());
             }
         }
-        tokenizer.left_out(whole).map_or(Ok(()), |part| {
+        tokenizer.left_out_after(whole, excused).map_or(Ok(()), |part| {
             let remedy = "put it in a user's message, or use a model whose template shows it";
             Err(ApiError::invalid("messages", format!("this has {part}; {remedy}")))
         })

@@ -70,11 +70,14 @@ def arguments(base: ModuleType, setup: dict[str, Any], tools: list[Any]) -> dict
     if date := setup["template_date"]:
         for_template["strftime_now"] = datetime.fromisoformat(date).strftime
     folder = setup["tokenizer_folder"]
+    tokenizer = _tokenizer(folder, config.actor_rollout_ref.model.get("custom_chat_template"))
+    # For `ToolParser`, which is given nothing but the tokenizer.
+    tokenizer.apply_chat_template_kwargs = dict(for_template)
     wrap_tools = getattr(base, "ToolListWrap", SimpleNamespace)
     wrap_config = getattr(base, "DictConfigWrap", SimpleNamespace)
     return {
         "trainer_config": wrap_config(config=config),
-        "tokenizer": _tokenizer(folder, config.actor_rollout_ref.model.get("custom_chat_template")),
+        "tokenizer": tokenizer,
         "processor": None,
         "hf_model_type": _model_type(folder),
         "dataset_cls": importlib.import_module("verl.utils.dataset.rl_dataset").RLHFDataset,

@@ -1,6 +1,6 @@
 //! Formats and chat templates together: which is chosen, and how results follow the sampled ids.
 
-use ferl_data::{Conversation, Speakers};
+use ferl_data::{Conversation, Endings, Speakers};
 
 use super::*;
 use crate::episode::History;
@@ -107,5 +107,76 @@ fn harmony_goes_on_after_a_malformed_call_and_after_an_answer() {
         let next = history.encode_next(&messages, &tools).unwrap();
         let suffix = tokenizer.decode(&next.ids[known..], false).unwrap();
         assert_eq!(suffix, format!("{expected}<|end|><|start|>assistant"));
+    }
+}
+
+/// Whether the template rewrites `said`, and the whole conversation after the result of its call.
+fn after_result(template: &str, name: &str, said: &str, in_reasoning: bool) -> (bool, String) {
+    let (tokenizer, tools) = (byte_tokenizer(template), Some(tools()));
+    let reply = ParsedReply::new(format(name), said.into(), tools, in_reasoning, Finish::StopToken);
+    let message = reply.message(1, 1);
+    let result = ParsedReply::result(&message, 0, "4");
+    let messages = [json!({"role": "user", "content": "?"}), message, result];
+    let conversation = Conversation::new(&messages, &[], Speakers::Client);
+    let suffix = tokenizer.turn_suffix(conversation, 1, Endings::default()).unwrap();
+    (suffix.rewrites, tokenizer.render_prompt(conversation).unwrap().text().into_owned())
+}
+
+#[test]
+fn harmony_is_given_the_words_beside_a_call_as_reasoning() {
+    let said = "<|channel|>analysis<|message|>Hm.<|end|>\
+        <|start|>assistant<|channel|>final<|message|>Wait.<|end|>\
+        <|start|>assistant to=functions.f<|message|>{}";
+    let template = include_str!("../../../../data/testdata/harmony.jinja");
+    let (_, text) = after_result(template, "gpt-oss", said, false);
+    assert!(
+        text.contains("analysis<|message|>Hm.\n\nWait.<|end|><|start|>assistant to="),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_template_that_prints_calls_only_beside_null_content_gets_that() {
+    let template = "{% for m in messages %}{% if m.content is none %}{% for c in m.tool_calls %}\
+        <｜tool▁call▁begin｜>{{ c.function.name + '<｜tool▁sep｜>' + c.function.arguments }}\
+        <｜tool▁call▁end｜>{% endfor %}{% else %}{{ m.content }}{% endif %}<|end|>{% endfor %}";
+    let chosen = ChosenFormat::new(None, "key", &byte_tokenizer(template)).unwrap();
+    assert_eq!(chosen.format.name, "deepseek_v3");
+    let call = "<｜tool▁call▁begin｜>f<｜tool▁sep｜>{}<｜tool▁call▁end｜>";
+    let after = after_result(template, "deepseek_v3", &format!("So.{call}"), false);
+    assert_eq!(after, (true, format!("?<|end|>{call}<|end|>4<|end|>")));
+}
+
+#[test]
+fn an_empty_thought_is_no_rewrite() {
+    for (name, opening, said) in [
+        (
+            "qwen3_coder",
+            "<think>",
+            "\n</think>\n\nSo.<tool_call><function=f></function></tool_call>",
+        ),
+        ("glm", "", "<think></think>So.<tool_call>f</tool_call>"),
+    ] {
+        let template = "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}\
+            <think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}{% endfor %}assistant:";
+        let (template, in_reasoning) = ([template, opening].concat(), !opening.is_empty());
+        assert!(!after_result(&template, name, said, in_reasoning).0, "{name}");
+    }
+}
+
+#[test]
+fn a_loops_parser_needs_no_stop_token_and_drops_a_call_that_was_cut_off() {
+    for format in &FORMATS {
+        let count = |text: &str| {
+            let request = json!([{"format": format.name, "text": text, "tools": *tools()}]);
+            let answer = call_host_function("parse_tool_calls", &request.to_string());
+            let answer: Value = serde_json::from_str(&answer).unwrap();
+            answer["value"]["calls"].as_array().unwrap().len()
+        };
+        let call = spell(&tokenizer(format), "f", json!({"string": "a~b"}));
+        let last_markers = format.closes.iter().filter(|_| format.may_stay_open);
+        let unclosed = last_markers.fold(call.as_str(), |text, close| text.trim_end_matches(close));
+        let cut_off = call.split_once('~').unwrap().0;
+        assert_eq!([call.as_str(), unclosed, cut_off].map(count), [1, 1, 0], "{call}");
     }
 }

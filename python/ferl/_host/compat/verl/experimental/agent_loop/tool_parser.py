@@ -91,7 +91,12 @@ class _BuiltinParser(ToolParser):
         if not getattr(self.tokenizer, "chat_template", None):
             return ""
         question = [{"role": "user", "content": "?"}]
-        options = {"add_generation_prompt": True, "tokenize": False}
+        options = {
+            **getattr(self.tokenizer, "apply_chat_template_kwargs", {}),
+            "add_generation_prompt": True,
+            "continue_final_message": False,
+            "tokenize": False,
+        }
         return str(self.tokenizer.apply_chat_template(question, **options))
 
 
