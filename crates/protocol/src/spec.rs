@@ -106,6 +106,8 @@ pub enum Width {
     Replicated(usize),
     /// The tensor-parallel workers divide them.
     Partitioned(usize),
+    /// Partitioned values that only a GPU holds, in f32 for any model: those of a kernel's twin.
+    GpuScratch(usize),
 }
 
 /// Where a module is in a [`ModelSpec`], and so in the parameter store.

@@ -59,6 +59,17 @@ impl Projections {
     }
 }
 
+/// What the chunked scan holds for each token, beside its input and its output.
+fn scan_activations(heads: &RecurrenceSpec) -> [Width; 2] {
+    let [q, k, v, ..] = delta_heads(heads, 1).widths();
+    // An f32 state for every 32 tokens on a CPU, which is two values of bf16.
+    let states = v * heads.key_width / 16;
+    // The twin also has the convolution's taps, about eight more tensors of their size, and for
+    // every 64 tokens and each head five matrices of 64 x 64.
+    let twin = (heads.conv_width + 8) * (q + k + v) + 5 * 64 * heads.value_heads + states / 2;
+    [Width::Partitioned(states), Width::GpuScratch(twin)]
+}
+
 impl DeltaNet {
     /// `eps` is that of the output's norm.
     pub fn new(
@@ -71,11 +82,7 @@ impl DeltaNet {
         let widths @ [q, k, v, ..] = delta_heads(&heads, 1).widths();
         let projected = widths.iter().sum();
         spec.bucket().saved.extend([projected, v].map(Width::Partitioned));
-        // A GPU's chunked scan holds about this much in f32: the convolution's taps, the rule's
-        // operands, and for each 64 tokens three matrices of a state's size and five of 64 x 64.
-        let matrices = heads.value_heads * (3 * heads.key_width * heads.value_width / 64 + 5 * 64);
-        let scan = (heads.conv_width + 4) * (q + k + v) + matrices;
-        spec.bucket().transient.push(Width::Partitioned(2 * scan));
+        spec.bucket().transient.extend(scan_activations(&heads));
         let input = Linear::stacked(spec, projections.parts(prefix, &heads), false);
         let channels = Part::fused(format!("{prefix}.conv1d.weight"), 1, [q, k, v]);
         let weights = [
