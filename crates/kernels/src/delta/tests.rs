@@ -67,7 +67,7 @@ fn backends() -> impl Iterator<Item = Backend> {
 }
 
 fn shapes() -> impl Strategy<Value = DeltaHeads> {
-    (1..3usize, 1..4usize, 2..40usize, 2..70usize, 2..6usize).prop_map(
+    (1..4usize, 1..4usize, 2..40usize, 2..70usize, 2..6usize).prop_map(
         |(key, group, key_width, value_width, conv_width)| DeltaHeads {
             key,
             value: key * group,

@@ -55,6 +55,13 @@ impl Plan {
         self.levels[0].end
     }
 
+    /// How many of `heads` are computed together. Memory is planned by the token, but a short chunk
+    /// takes as much as a full one. So where many are short, the heads take turns.
+    pub fn heads_at_once(&self, heads: usize) -> usize {
+        let planned_chunks = self.places.numel().div_ceil(CHUNK * 3 / 4);
+        (heads * planned_chunks / self.parents.numel()).clamp(1, heads)
+    }
+
     /// The chunk that holds each of `rows`.
     pub fn chunks_of(&self, rows: &Tensor) -> Tensor {
         self.places.index_select(0, rows).floor_divide_scalar(self.rows.size()[1])

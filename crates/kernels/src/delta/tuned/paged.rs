@@ -8,10 +8,10 @@ use tch::Tensor;
 
 use super::CHUNK;
 use super::head::Head;
-use super::rule::product;
 use super::tokens::{Operands, Tokens};
 use crate::cpu::{
-    Element, Isa, Mat, MatMut, Matrix, Prefetcher, Store, in_runs, lanes, pieces, values_mut,
+    Element, Isa, Mat, MatMut, Matrix, Prefetcher, Store, in_runs, lanes, multiply_fetching,
+    pieces, values_mut,
 };
 use crate::delta::weights::ByHead;
 use crate::types::{DeltaHeads, Recurrence, StateSlots, StateSpan};
@@ -77,13 +77,19 @@ impl<T: Element> Task<'_, T> {
             self.state.fill(0.0);
         }
         let (matrices, history) = self.state.split_at_mut(shape.head_state()[0]);
-        let mut ahead = next.chunks(next.len().div_ceil(shape.group() * shape.key_width).max(1));
+        let mut ahead = next.chunks(next.len().div_ceil(shape.group()).max(1));
         for rows in pieces(self.rows.clone(), CHUNK) {
             tokens.load(self.head, rows.clone(), history);
             let states = matrices.chunks_mut(shape.key_width * shape.value_width);
             for (member, state) in states.enumerate() {
                 for (token, row) in rows.clone().enumerate() {
-                    step(isa, (tokens.operands(member), token), state, reads, &mut ahead);
+                    step(
+                        isa,
+                        (tokens.operands(member), token),
+                        state,
+                        reads,
+                        ahead.next().unwrap_or_default(),
+                    );
                     let y = self.y.row(row - self.rows.start);
                     tokens.gate_output(self.head, (token, member), reads.row(0), y);
                 }
@@ -93,18 +99,20 @@ impl<T: Element> Task<'_, T> {
 }
 
 /// Advances `state` [dk, dv] by one token, and leaves its output in the first row of `reads` [2, dv].
-/// One piece of `ahead` is fetched for each row of the state.
+/// Half of `ahead` is fetched while the state is read, and half while it is written.
 #[inline(always)]
-fn step<'a>(
+fn step(
     isa: Isa,
     (x, token): (Operands, usize),
     state: &mut [f32],
     reads: &mut Matrix,
-    ahead: &mut impl Iterator<Item = &'a [f32]>,
+    ahead: &[f32],
 ) {
     let (q, k, v, gate) = (x.q.row(token), x.k.row(token), x.v.row(token), x.gates[token]);
     let readers = Mat::new(x.qk.row(token), 2, k.len());
-    product(isa, reads.view_mut(), readers, Mat::new(state, k.len(), v.len()), Store::Overwrite);
+    let (early, late) = ahead.split_at(ahead.len() / 2);
+    let (before, early) = (Mat::new(state, k.len(), v.len()), Mat::new(early, 1, early.len()));
+    multiply_fetching(isa, reads.view_mut(), readers, before, Store::Overwrite, early);
     let (score, mut second) = (lanes::dot(q, k), reads.view_mut());
     let mut first = second.take_rows(1);
     let (o, written) = (first.row(0), second.row(0));
@@ -112,8 +120,9 @@ fn step<'a>(
         *written = gate.beta * (v - gate.decay * *written);
         *o = gate.decay * *o + score * *written;
     }
+    let mut late = late.chunks(late.len().div_ceil(k.len()).max(1));
     for (row, k) in state.chunks_exact_mut(v.len()).zip(k) {
-        if let Some(piece) = ahead.next() {
+        if let Some(piece) = late.next() {
             Prefetcher::fetch(Mat::new(piece, 1, piece.len()));
         }
         for (entry, written) in row.iter_mut().zip(&*written) {

@@ -14,7 +14,7 @@ const NEGLIGIBLE: f32 = 1e-20;
 
 /// `c = a b` or `c += a b`, in the top left corner of `c`.
 #[inline(always)]
-pub fn product(isa: Isa, mut c: MatMut, a: Mat, b: Mat, store: Store) {
+fn product(isa: Isa, mut c: MatMut, a: Mat, b: Mat, store: Store) {
     let c = c.block(0..a.height(), 0..b.width());
     multiply::<f32>(isa, c, a, b, store, &mut Prefetcher::nothing());
 }
