@@ -23,11 +23,12 @@ fn configs() -> Vec<Value> {
     ]
 }
 
+/// The large epsilon keeps a head whose output nearly cancels from magnifying its rounding errors.
 fn hybrid(model_type: &str, layer_types: [&str; 2]) -> Value {
     json!({
         "model_type": model_type, "layer_types": layer_types, "partial_rotary_factor": 0.5,
         "linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 5,
-        "linear_value_head_dim": 7, "num_experts": 5, "num_experts_per_tok": 2,
+        "linear_value_head_dim": 7, "rms_norm_eps": 0.01, "num_experts": 5, "num_experts_per_tok": 2,
         "moe_intermediate_size": 13, "shared_expert_intermediate_size": 11,
     })
 }

@@ -90,9 +90,13 @@ fn write_model(family: &str) -> TempDir {
 }
 
 fn write_weights(folder: &TempDir, shapes: impl IntoIterator<Item = (String, Vec<i64>)>) {
+    let shapes = Vec::from_iter(shapes);
+    // A hybrid's norms add 1 to their weights, but for that of a delta net.
+    let is_hybrid = shapes.iter().any(|(name, _)| name.contains("linear_attn"));
+    let norm = if is_hybrid { "linear_attn.norm" } else { "norm" };
     let tensors = shapes.into_iter().zip(0..).map(|((name, shape), key)| {
         let values = noise(random(key), shape.iter().product::<i64>() as usize);
-        let centre = if name.contains("norm") { 1.0 } else { 0.0 };
+        let centre = if name.contains(norm) { 1.0 } else { 0.0 };
         (name, Tensor::from_slice(&values).view(&shape[..]) * 0.4 + centre)
     });
     Tensor::write_safetensors(&Vec::from_iter(tensors), folder.path().join("model.safetensors"))
