@@ -36,8 +36,10 @@ pub struct Shortage(pub Reach);
 #[derive(Clone, Copy)]
 pub struct Demand<'a> {
     pub tables: &'a Tables,
-    /// Whether the references to those blocks are its own, and not a snapshot's.
-    pub owns_tables: bool,
+    /// Whether it has a state of its own or gives one back, unless that one is shared.
+    pub has_state: bool,
+    /// The snapshots that it has yet to add.
+    pub snapshots: usize,
     pub length: usize,
     pub samples: usize,
 }
@@ -114,17 +116,21 @@ impl CacheManager {
         chunk: usize,
     ) -> bool {
         self.pools.iter().enumerate().all(|(group, pool)| {
-            let wanted = demands.clone().map(|Demand { tables, owns_tables, length, samples }| {
-                let table = &tables.groups[group];
-                match (table.reach, table.reach.most_blocks(chunk)) {
-                    (Reach::State, _) => {
+            let wanted =
+                demands.clone().map(|Demand { tables, has_state, snapshots, length, samples }| {
+                    let (table, reach) = (&tables.groups[group], self.reaches[group]);
+                    let for_snapshots = reach
+                        .most_blocks(1)
+                        .map_or(0, |it| snapshots * it.min(reach.entries(length).end));
+                    if reach == Reach::State {
                         let own =
-                            table.held().iter().filter(|&&it| owns_tables && !pool.is_shared(it));
-                        samples - own.count()
+                            table.held().iter().filter(|&&it| has_state && !pool.is_shared(it));
+                        return for_snapshots + samples - own.count();
                     }
-                    (_, most) => samples + table.missing(length).min(most.unwrap_or(usize::MAX)),
-                }
-            });
+                    let for_prompt =
+                        table.missing(length).min(reach.most_blocks(chunk).unwrap_or(usize::MAX));
+                    for_snapshots + samples + for_prompt
+                });
             wanted.sum::<usize>() <= pool.free_count()
         })
     }
@@ -184,8 +190,10 @@ impl CacheManager {
         };
         // An episode keeps this snapshot and the one before, however many turns it has.
         let own = earlier.iter().rev().take_while(|&&block| !self.pools[0].is_shared(block));
-        let superseded = own.filter(|&&block| self.snapshots.get(block).is_some()).skip(1);
-        Vec::from_iter(superseded).into_iter().for_each(|&block| self.drop_snapshot(block));
+        let mut older =
+            Vec::from_iter(own.filter(|&&block| self.snapshots.get(block).is_some())).into_iter();
+        self.snapshots.superseded.extend(older.next());
+        older.for_each(|&block| self.drop_snapshot(block));
 
         for block in [last].into_iter().chain(cached) {
             if self.snapshots.get(block).is_none() {
@@ -199,9 +207,22 @@ impl CacheManager {
         }
     }
 
-    /// Evicts the newest snapshot, since the older have proved their use. False if there is none.
+    /// Whether a sequence that goes on from `tables` alone holds the block of the snapshot there.
+    pub fn is_private(&self, tables: &Tables) -> bool {
+        tables.blocks(0).last().is_some_and(|&block| !self.pools[0].is_shared(block))
+    }
+
+    /// Evicts a superseded snapshot, but not that of the `spared` block. False if there is none.
+    pub fn evict_superseded(&mut self, spared: Option<u32>) -> bool {
+        let block = self.snapshots.superseded.iter().copied().find(|&it| Some(it) != spared);
+        block.map(|block| self.drop_snapshot(block)).is_some()
+    }
+
+    /// Evicts a superseded snapshot, or else the newest, since the older have proved their use.
+    /// False if there is none.
     pub fn evict_snapshot(&mut self) -> bool {
-        self.snapshots.newest().map(|block| self.drop_snapshot(block)).is_some()
+        self.evict_superseded(None)
+            || self.snapshots.newest().map(|block| self.drop_snapshot(block)).is_some()
     }
 
     fn drop_snapshot(&mut self, block: u32) {

@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::tables::Table;
 
@@ -8,6 +8,8 @@ pub struct Snapshots {
     /// Each one's key in `by_age`, and its tables of all groups but the first.
     by_block: HashMap<u32, (u64, Vec<Table>)>,
     by_age: BTreeMap<u64, u32>,
+    /// Those whose one sequence has a later snapshot. They are the first to be evicted.
+    pub superseded: BTreeSet<u32>,
 }
 
 impl Snapshots {
@@ -33,6 +35,7 @@ impl Snapshots {
     pub fn remove(&mut self, block: u32) -> Option<Vec<Table>> {
         let (arrival, tables) = self.by_block.remove(&block)?;
         self.by_age.remove(&arrival);
+        self.superseded.remove(&block);
         Some(tables)
     }
 }

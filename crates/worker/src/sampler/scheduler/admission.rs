@@ -2,6 +2,7 @@
 
 use ferl_kernels::BLOCK_TOKENS;
 
+use super::waiting::Position;
 use super::{Scheduler, Sequence};
 use crate::sampler::cache_manager::{Demand, Tables};
 
@@ -20,6 +21,8 @@ struct Hit {
     matched: usize,
     /// Whether it goes on from the end of its episode's last response.
     appends: bool,
+    /// Whether it goes back from that response to a snapshot that no other sequence uses.
+    supersedes: bool,
 }
 
 impl Scheduler {
@@ -35,28 +38,31 @@ impl Scheduler {
             return false;
         }
         let overtaking = self.waiting.first_later_turn();
-        let index =
-            overtaking.filter(|_| !self.has_blocks_for(&self.waiting[first])).unwrap_or(first);
+        let index = overtaking.filter(|_| !self.has_blocks_for(first)).unwrap_or(first);
         if !self.has_rows_for(&self.waiting[index]) || self.awaits_snapshot(&self.waiting[index]) {
             return false;
         }
-        while !self.has_blocks_for(&self.waiting[index]) {
-            if !self.retained.evict(&mut self.cache, self.waiting[index].continues) {
+        while !self.has_blocks_for(index) {
+            let next = &self.waiting[index];
+            let spared = self.hit(next).tables.blocks(0).last().copied();
+            if !self.cache.evict_superseded(spared)
+                && !self.retained.evict(&mut self.cache, next.continues)
+            {
                 if !self.running.is_empty() {
                     return false;
                 }
                 break;
             }
         }
+        let hit = self.hit(&self.waiting[index]);
+        let (snapshots, Hit { tables, supersedes, .. }) = (self.snapshot_lengths(index, &hit), hit);
         let next = self.waiting.remove(index);
-        let hit = self.hit(&next);
-        let (snapshots, tables) = (self.snapshot_lengths(&next, &hit), hit.tables);
         self.cache.share(&tables);
         if let Some(name) = next.continues {
             self.retained.forget(&mut self.cache, name..=name);
         }
         let (id, planned) = (self.new_id(), tables.length..tables.length);
-        self.running.push(Sequence { id, tables, snapshots, planned, ..next });
+        self.running.push(Sequence { id, tables, snapshots, supersedes, planned, ..next });
         true
     }
 
@@ -66,7 +72,7 @@ impl Scheduler {
         // The usual later turn, which needs no search through its whole history.
         let whole = response.filter(|response| tokens.starts_with(&response.tokens));
         if let Some(tables) = whole.and_then(|it| it.tables.rewound(it.tokens.len())) {
-            return Hit { matched: tables.length, tables, appends: true };
+            return Hit { matched: tables.length, tables, appends: true, supersedes: false };
         }
         let blocks = self.cache.cached_prefix(tokens);
         let (mut tables, mut matched) =
@@ -80,7 +86,8 @@ impl Scheduler {
                 tables = own;
             }
         }
-        Hit { tables, matched, appends: false }
+        let supersedes = response.is_some() && self.cache.is_private(&tables);
+        Hit { tables, matched, appends: false, supersedes }
     }
 
     /// The lengths at which to take snapshots of a sequence that starts, in order.
@@ -88,11 +95,12 @@ impl Scheduler {
     /// Where it parts from a cached prompt or from the next in line, others are likely to part too.
     /// And its next turn may rewrite the reply. If this turn rewrote nothing, an earlier snapshot
     /// serves: the turn that goes back to it takes a new one, so no token is computed again and again.
-    fn snapshot_lengths(&self, sequence: &Sequence, hit: &Hit) -> Vec<usize> {
+    fn snapshot_lengths(&self, index: Position, hit: &Hit) -> Vec<usize> {
         if !self.cache.has_bounded_groups() {
             return Vec::new();
         }
-        let next = self.waiting.first().map_or(&[][..], |it| self.waiting[it].reusable_tokens());
+        let sequence = &self.waiting[index];
+        let next = self.waiting.first_but(index).map_or(&[][..], Sequence::reusable_tokens);
         let mut branches = [hit.matched, common_prefix(sequence.reusable_tokens(), next)];
         branches.sort_unstable();
         let turn = (sequence.keep && !hit.appends)
@@ -124,9 +132,12 @@ impl Scheduler {
         samples.sum::<usize>() <= self.limits.max_sequences
     }
 
-    fn has_blocks_for(&self, next: &Sequence) -> bool {
-        let hit = self.hit(next);
-        let next = Demand { tables: &hit.tables, owns_tables: hit.appends, ..next.demand() };
+    fn has_blocks_for(&self, index: Position) -> bool {
+        let (next, hit) = (&self.waiting[index], self.hit(&self.waiting[index]));
+        let snapshots =
+            self.snapshot_lengths(index, &hit).len().saturating_sub(hit.supersedes.into());
+        let has_state = hit.appends || hit.supersedes;
+        let next = Demand { tables: &hit.tables, has_state, snapshots, ..next.demand() };
         let demands = self.running.iter().map(Sequence::demand).chain([next]);
         self.cache.has_room(demands, self.limits.max_prefill_tokens)
     }

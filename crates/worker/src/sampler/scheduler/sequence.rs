@@ -43,6 +43,8 @@ pub struct Sequence {
     pub(super) tables: Tables,
     /// The lengths at which its prefill pauses for a snapshot, in order.
     pub(super) snapshots: Vec<usize>,
+    /// Whether those supersede a snapshot of its episode's, which can make room for one of them.
+    pub(super) supersedes: bool,
     /// The positions that the last scheduled pass computes. All before them are in the cache.
     pub planned: Range<usize>,
 }
@@ -64,6 +66,7 @@ impl Sequence {
             entropies: Vec::new(),
             tables: Tables::default(),
             snapshots: Vec::new(),
+            supersedes: false,
             planned: 0..0,
         }
     }
@@ -133,7 +136,8 @@ impl Sequence {
 
     pub(super) fn demand(&self) -> Demand<'_> {
         let (length, samples) = (self.tokens.len(), self.samples.len());
-        Demand { tables: &self.tables, owns_tables: true, length, samples }
+        let snapshots = self.snapshots.len().saturating_sub(self.supersedes.into());
+        Demand { tables: &self.tables, has_state: true, snapshots, length, samples }
     }
 
     /// The id of its sample, or `None` while it stands for several.

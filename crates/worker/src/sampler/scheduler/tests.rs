@@ -236,6 +236,19 @@ fn an_episode_whose_history_is_rewritten_costs_the_same_at_each_turn() {
 }
 
 #[test]
+fn more_episodes_than_slots_take_turns_and_keep_their_snapshots() {
+    const ADDED: usize = 100;
+    for (resident_sequences, mode) in [6, 7].into_iter().flat_map(|it| MODES.map(|mode| (it, mode)))
+    {
+        let setup = (HYBRID, SamplerLimits { resident_sequences, ..limits(8, 1000, 400) }, mode);
+        let (_, turns, _) = run_episodes(&[(100, 1); 8], (Dropped::Response(2), ADDED), 10, setup);
+        let again = turns.iter().map(|it| it.computed + 1 - it.tokens.len() - ADDED);
+        let mean = again.sum::<usize>() / turns.len();
+        assert!(mean <= 40, "{mean} tokens again in a turn, with {resident_sequences} slots");
+    }
+}
+
+#[test]
 fn windows_and_states_let_long_sequences_run_together_in_pools_of_a_fixed_size() {
     let requests = [1, 2, 3].map(|id| request(id, vec![id as u32; 1000], 2));
     let limits = SamplerLimits { resident_sequences: 6, ..limits(6, 64, 200) };

@@ -21,6 +21,10 @@ impl Waiting {
         self.sequences.keys().next().copied()
     }
 
+    pub fn first_but(&self, skipped: Position) -> Option<&Sequence> {
+        self.sequences.iter().find(|(position, _)| **position != skipped).map(|(_, it)| it)
+    }
+
     pub fn first_later_turn(&self) -> Option<Position> {
         self.later_turns.first().copied()
     }
