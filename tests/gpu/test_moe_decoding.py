@@ -38,3 +38,16 @@ def test_the_twin_of_a_failed_kernel_is_captured_too(gpu, train, model, tmp_path
     run = train("data.max_response_length=4")
     assert run.err.count("failed its self-check") == 2 and launches(gpu, "project") == {0}
     oracle.assert_log_probs(oracle.load(model), run.samples())
+
+
+@pytest.mark.slow
+def test_many_rows_decode_with_no_loop_also_without_graphs(gpu, train, tmp_path):
+    gpu.cache = tmp_path / "verdicts"
+    gpu.edit = lambda source: source.replace("sampled.log_prob + log_real", "sampled.log_prob")
+    model = families.write_model(tmp_path / "model", "granitemoe", num_experts_per_tok=6)
+    settings = [f"model.path={model}", "rollout.ignore_eos=true", "data.max_response_length=2"]
+    assert "kernel for sampling failed its self-check" in train(*settings, "rollout.n=2").err
+    # Each expert gets 72 rows, for which the prompts and the update take one GEMM after another.
+    with gpu.watching() as counts:
+        train(*settings, "rollout.n=18", name="many")
+    assert counts["project"] == 2 * 2

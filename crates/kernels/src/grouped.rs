@@ -49,9 +49,11 @@ fn multiply(c: &mut Tensor, a: &Tensor, b: &Tensor, dispatch: &Dispatch, store: 
         return with_element!(a, T => tuned::multiply::<T>(isa, c, a, b, dispatch, store));
     }
     // A GEMM for each expert needs the experts' sizes on the host.
-    let must_not_wait = Gpu::current(a.device()).is_some_and(|gpu| gpu.is_capturing());
+    let gpu = Gpu::current(a.device());
+    let must_not_wait = gpu.as_ref().is_some_and(|gpu| gpu.is_capturing());
+    let is_decoding = gpu.is_some_and(|gpu| gpu.is_decoding());
     let kernel = cuda::experts::Projection::new(c, a, b)
-        .filter(|kernel| must_not_wait || kernel.beats_a_loop());
+        .filter(|kernel| must_not_wait || is_decoding || kernel.beats_a_loop());
     if kernel.is_none() && !must_not_wait {
         let gemm = if store == Store::Add { add_matmul } else { matmul_into };
         return for_each_expert(dispatch, |expert, own| gemm(&mut own(c), &own(a), &b.get(expert)));

@@ -1,6 +1,6 @@
 //! A GPU as one thread uses it.
 
-use std::cell::RefCell;
+use std::cell::{Ref, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::ptr::null_mut;
@@ -77,6 +77,8 @@ pub struct Gpu {
     pub(super) functions: RefCell<HashMap<(Variant, &'static str), Handle>>,
     /// Borrowed for as long as a capture runs, however it ends.
     capturing: RefCell<()>,
+    /// Borrowed for as long as a decode pass is launched operator by operator.
+    decoding: RefCell<()>,
 }
 
 impl Drop for Gpu {
@@ -108,7 +110,7 @@ impl Gpu {
 
     pub fn new(device: Device, torch: Box<dyn Torch>) -> Result<Rc<Self>> {
         let (properties, driver) = (torch.properties()?, torch.driver()?);
-        let (disabled, functions, capturing) = Default::default();
+        let (disabled, functions, capturing, decoding) = Default::default();
         let mut background_stream = null_mut();
         // SAFETY: the driver writes one handle.
         let status = unsafe { (driver.create_stream)(&mut background_stream, NON_BLOCKING) };
@@ -124,6 +126,7 @@ impl Gpu {
             disabled,
             functions,
             capturing,
+            decoding,
         }))
     }
 
@@ -188,6 +191,16 @@ impl Gpu {
     /// Whether this is within [`Self::capture`], where nothing may wait for the device.
     pub(crate) fn is_capturing(&self) -> bool {
         self.capturing.try_borrow().is_err()
+    }
+
+    /// Until the guard is dropped, operations avoid waiting for the device, so that the host can
+    /// prepare the next pass meanwhile.
+    pub fn begin_decoding(&self) -> Ref<'_, ()> {
+        self.decoding.borrow()
+    }
+
+    pub(crate) fn is_decoding(&self) -> bool {
+        self.decoding.try_borrow_mut().is_err()
     }
 }
 

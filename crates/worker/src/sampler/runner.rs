@@ -248,6 +248,8 @@ impl ModelRunner {
             true => cache.decode_pass(&inputs.groups).expect("the runner has found the kernels"),
             false => cache.pass(&spans),
         };
+        let _decoding =
+            self.gpu.as_deref().filter(|_| self.prefilling == 0).map(Gpu::begin_decoding);
         let hidden = model.forward(&input, &mut pass);
         self.prefilling = 0;
         part.routes = routed_tokens(&input);
