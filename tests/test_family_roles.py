@@ -12,7 +12,7 @@ import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForCausalLM
 
 from support import families, oracle, tiny
 from support.data import make_row, write_rows
@@ -28,8 +28,11 @@ from support.runs import (
     steps,
 )
 
-QUICK = ["qwen3_moe", "qwen3_5_moe"]
-SLOW = ["granitemoe", "qwen3_next", "qwen3_5", "gemma3", "gpt_oss", "deepseek_v3", "gpt2"]
+QUICK = ["qwen3_5_moe"]
+SLOW = [
+    *("qwen3_moe", "granitemoe", "qwen3_next", "qwen3_5"),
+    *("gemma3", "gpt_oss", "deepseek_v3", "gpt2"),
+]
 # What a checkpoint has, and training must leave as it is.
 UNTRAINED = re.compile(r"visual\.|vision_tower|multi_modal_projector|^mtp\.|e_score_correction")
 SAVE_EACH_STEP = ["trainer.save_freq=1", "actor.optim.lr=1e-2"]
@@ -141,6 +144,10 @@ def test_peft_and_the_export_compute_what_a_new_adapter_does(cli, train, model, 
     peft = PeftModel.from_pretrained(load(model), run.adapter(1)).eval()
     assert sum("lora_" in name for name in peft.state_dict()) == len(factors)
     oracle.assert_log_probs(peft, run.samples(2))
+    if config_of(model)["model_type"].startswith("qwen3_5"):
+        # Its class for text alone has other names, and must not load as if with no adapter.
+        with pytest.raises(ValueError, match=r"not found|No modules"):
+            PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), run.adapter(1))
     cli("export", run.checkpoint(1), "--output", "out", "--dtype", "float32")
     oracle.assert_log_probs(load(tmp_path / "out"), run.samples(2))
     assert_saved_as_it_came(tmp_path / "out", model)

@@ -71,6 +71,8 @@ def test_frozen_routers_stay_and_routes_are_compared_by_default(train, model):
     before, after = read_tensors(model), read_tensors(run.model())
     kept = {name for name in before if torch.equal(before[name], after[name])}
     assert kept and kept == {name for name in before if name.endswith("mlp.gate.weight")}
+    thawed = train(*TWO_EPOCHS, *BALANCED, "trainer.total_training_steps=2", status=1)
+    assert "`model.freeze_moe_router`" in thawed.err
 
 
 def test_settings_that_could_change_nothing_are_refused(train, model, models):

@@ -75,6 +75,12 @@ impl Carried {
         tensors.into_iter().partition(|tensor| tensor.entry.dtype.bitsize() > dtype.bitsize())
     }
 
+    /// The tensors' size in a file of that `dtype`.
+    pub fn bytes(&self, dtype: Dtype) -> u64 {
+        let (before, after) = self.around(dtype);
+        before.iter().chain(&after).map(|tensor| tensor.entry.bytes() as u64).sum()
+    }
+
     pub fn write_files(&self, folder: &Path) -> Result<()> {
         self.files.iter().try_for_each(|(name, bytes)| {
             let path = folder.join(name);

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use ferl_base::{Result, Stream};
 use ferl_protocol::{Frozen, Output};
+use safetensors::Dtype;
 use tch::Tensor;
 
 use crate::bucket::Bucket;
@@ -102,6 +103,15 @@ impl Params {
             names.extend(partition.stored().map(|(name, _)| name));
         }
         Carried::new(&self.folder.path, sources.carried(&frozen, &written))
+    }
+
+    /// The bytes that a checkpoint takes over from the model's files. An adapter's takes none.
+    pub fn carried_bytes(&mut self) -> Result<u64> {
+        if self.has_adapter() {
+            return Ok(0);
+        }
+        let sources = self.open_sources(None)?;
+        Ok(self.find_carried(&sources)?.bytes(Dtype::F32))
     }
 
     /// Lets the model be saved after the folder that it was loaded from is removed.

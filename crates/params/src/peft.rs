@@ -5,7 +5,6 @@ use std::path::Path;
 
 use ferl_base::Result;
 use ferl_protocol::{Layout, Lora, ModelFolder, ModelSpec, Output, Weight, selects};
-use regex::Regex;
 use serde_json::json;
 
 use crate::checksums::{checksum, checksum_of};
@@ -62,7 +61,7 @@ pub(crate) fn write_config(
 ) -> Result<()> {
     let is_causal = output == Output::Tokens;
     let (parameters, modules): (Vec<_>, Vec<_>) =
-        target_names(lora, &model.spec).into_iter().partition(|(_, it)| it.is_bare_parameter());
+        listed_targets(lora, model).into_iter().partition(|(_, it)| it.is_bare_parameter());
     let names = |targets: &[(&str, Weight)]| {
         json!(BTreeSet::from_iter(targets.iter().map(|&(name, _)| name)))
     };
@@ -92,10 +91,18 @@ pub(crate) fn write_config(
             config["alpha_pattern"][regex::escape(name)] = json!(target.alpha);
         }
     }
-    if let Some(pattern) = towers(model) {
-        config["exclude_modules"] = json!(pattern);
-    }
     json::write(&folder.join(CONFIG_FILE), config.as_object().expect("an object"))
+}
+
+/// The targets as an adapter's config names them. A multimodal model's have their whole names. A
+/// shorter one might select a layer of a tower, and with the model's class for text alone PEFT
+/// would accept it, find none of the tensors, and apply no adapter.
+fn listed_targets<'a>(lora: &Lora, model: &'a ModelFolder) -> Vec<(&'a str, Weight<'a>)> {
+    if !["vision_config", "audio_config"].iter().any(|&tower| model.config.contains_key(tower)) {
+        return target_names(lora, &model.spec);
+    }
+    let targets = model.spec.tensors().filter(|weight| lora.targets.contains_key(weight.name));
+    targets.map(|weight| (weight.key(), weight)).collect()
 }
 
 /// The shortest names by which PEFT selects exactly the adapter's targets, each with the first of
@@ -122,17 +129,6 @@ pub fn target_names<'a>(lora: &Lora, spec: &'a ModelSpec) -> Vec<(&'a str, Weigh
         names.push((suffixes.skip(skipped).find(is_exact).unwrap_or(key), *weight));
     }
     names
-}
-
-/// A pattern for the modules of a multimodal model that ferl does not compute, in which a target's
-/// name may occur too.
-fn towers(ModelFolder { config, spec, .. }: &ModelFolder) -> Option<String> {
-    ["vision_config", "audio_config"].iter().find(|&&tower| config.contains_key(tower))?;
-    let is_foreign = |pattern: &&str| {
-        Regex::new(pattern).is_ok_and(|regex| !spec.tensors().any(|own| regex.is_match(own.name)))
-    };
-    let patterns = Vec::from_iter(spec.carried.iter().map(String::as_str).filter(is_foreign));
-    (!patterns.is_empty()).then(|| format!(".*(?:{}).*", patterns.join("|")))
 }
 
 /// Tells one adapter's weights from another's. `None` if they cannot be read.

@@ -26,6 +26,12 @@ pub(crate) struct Entry {
     pub shape: Vec<usize>,
 }
 
+impl Entry {
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
+    }
+}
+
 /// An error is kept until [`Self::finish`], so that the writer stays in step with the other workers.
 pub(crate) struct TensorWriter {
     path: PathBuf,
@@ -92,9 +98,10 @@ pub(crate) fn dtype(kind: Kind) -> Dtype {
 
 fn header(entries: impl Iterator<Item = Entry>) -> Vec<u8> {
     let mut end = 0;
-    let tensors = entries.map(|Entry { name, dtype, shape }| {
+    let tensors = entries.map(|entry| {
         let start = end;
-        end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        end += entry.bytes();
+        let Entry { name, dtype, shape } = entry;
         (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
     });
     let format = [("format".to_owned(), "pt".to_owned())].into();

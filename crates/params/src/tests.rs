@@ -205,6 +205,7 @@ fn untrained_tensors_are_saved_unrounded_after_their_folder_is_gone() {
         assert!(!held.is_trained);
         assert_eq!(held.value.kind() == Kind::Float, kind == ParamKind::Buffer);
 
+        assert_eq!(params.carried_bytes().unwrap(), 12 + 3 + 10 + 8);
         params.detach_from_files().unwrap();
         std::fs::write(folder.path.join("model.safetensors"), "").unwrap();
         for kind in [Kind::Float, Kind::BFloat16] {

@@ -3,6 +3,7 @@
 mod data;
 mod hardware;
 mod locate;
+mod lora;
 mod memory;
 mod models;
 mod placement;

@@ -7,18 +7,19 @@ use ferl_base::{Error, Problems, Purpose, Result, Stream};
 use ferl_cluster::RequiredFile;
 use ferl_config::{Command, ModelSettings, Resolved};
 use ferl_data::Tokenizer;
-use ferl_model::{Adapter, Families, LoraTargets, TargetsOrigin, check_backbone};
-use ferl_params::peft::{self, Base};
+use ferl_model::{Adapter, Families, check_backbone};
+use ferl_params::peft::Base;
 use ferl_params::{Params, ProcessGroups};
 use ferl_protocol::{
-    BackboneKind, Load, Lora, ModelSpec, Offload, Output, Parking, PassLimits, PositionLimit, Rank,
-    Role, Worker, WorkerSpec,
+    BackboneKind, Load, Offload, Output, Parking, PassLimits, PositionLimit, Rank, Role, Worker,
+    WorkerSpec,
 };
 use ferl_runs::Checkpoint;
 use ferl_worker::{LocalWorker, weights_folder};
 use serde_json::{Map, Value, json};
 
 use super::locate::{Located, Reading, TrainedOn, folder_of};
+use super::lora::{choose_lora, describe_targets};
 use super::routers::check_routers;
 use crate::checkpoint::CheckpointExt;
 use crate::origins::Origin;
@@ -197,6 +198,13 @@ impl Models {
                 }
                 continue;
             };
+            let section = key.split('.').fold(&checkpoint.settings, |outer, name| &outer[name]);
+            let trains_routers = load.trained && load.lora.is_none() && !load.freeze_routers;
+            if trains_routers && section["freeze_moe_router"] == true {
+                return Err(mismatch(format!(
+                    "it was saved with `{key}.freeze_moe_router`, so its routers have no optimiser state"
+                )));
+            }
             let weights = weights_folder(folder, load.lora.is_some());
             let families = Families::only(load.folder.spec.backbone);
             let is_alike = weights.exists()
@@ -366,21 +374,29 @@ impl Models {
         }
     }
 
-    /// The size of a role in a checkpoint: f32 weights, and two moments if it is trained.
+    /// The size of a role in a checkpoint: f32 weights, two moments if it is trained, and the
+    /// untrained tensors, if their files are here yet.
     pub fn saved_bytes(&self, role: Role) -> u64 {
         let loads =
             self.planned.iter().map(|planned| &planned.load).filter(|load| load.role == role);
         let bytes = |load: &Load| {
             let (_, saved) = load.parameter_counts(Rank::ALONE);
-            saved * if load.trained { 12 } else { 4 }
+            let carried = Self::params(load).carried_bytes().unwrap_or(0);
+            carried + saved * if load.trained { 12 } else { 4 }
         };
         loads.map(bytes).sum()
     }
 
-    fn check_files(load: &Load) -> Result<()> {
+    /// They hold no memory.
+    fn params(load: &Load) -> Params {
         let process_groups = ProcessGroups::unconnected(Rank::ALONE);
-        Params::new(&load.folder, load.output, load.lora.as_ref(), process_groups)
-            .check_files(load.adapter.as_deref())
+        let mut params = Params::new(&load.folder, load.output, load.lora.as_ref(), process_groups);
+        params.freezes_routers = load.freeze_routers;
+        params
+    }
+
+    fn check_files(load: &Load) -> Result<()> {
+        Self::params(load).check_files(load.adapter.as_deref())
     }
 
     /// For a dry run, which downloads no weights and can plan from a config alone.
@@ -493,48 +509,6 @@ fn dropout(config: &Map<String, Value>) -> Option<(&String, f64)> {
     };
     let mut rates = config.iter().filter_map(|(name, value)| Some((name, value.as_f64()?)));
     rates.find(|&(name, rate)| is_rate(name) && rate > 0.0)
-}
-
-/// An adapter on disk brings its own shape.
-fn choose_lora(key: &str, settings: &ModelSettings, located: &Located) -> Result<Option<Lora>> {
-    let spec = &located.folder.spec;
-    if let Some(adapter) = &located.adapter {
-        let (lora, path) = (adapter.lora(spec)?, &adapter.path);
-        if ![0, lora.rank].contains(&settings.lora_rank) {
-            return Err(Error::new(
-                format!("{key}.lora_rank"),
-                format!(
-                    "it is {}, and the adapter in {} has rank {}",
-                    settings.lora_rank,
-                    path.display(),
-                    lora.rank
-                ),
-                "remove the key: the adapter's own rank, alpha and layers are used",
-            ));
-        }
-        return Ok(Some(lora));
-    }
-    if settings.lora_rank == 0 {
-        return Ok(None);
-    }
-    let targets = LoraTargets {
-        modules: settings.target_modules.clone(),
-        excluded: settings.exclude_modules.clone(),
-        parameters: settings.target_parameters.clone().unwrap_or_default(),
-        origin: TargetsOrigin::Settings(key.into()),
-    };
-    targets.resolve(settings.lora_rank, settings.lora_alpha, spec).map(Some)
-}
-
-/// The adapted weights, by the names that the adapter's config will have.
-fn describe_targets(lora: &Lora, spec: &ModelSpec) -> String {
-    let names = peft::target_names(lora, spec).into_iter().map(|(name, weight)| {
-        match lora.targets[weight.name].rank {
-            rank if rank == lora.rank => name.to_owned(),
-            rank => format!("{name} (rank {rank})"),
-        }
-    });
-    format!("on {}", Vec::from_iter(names).join(", "))
 }
 
 fn short_count(count: u64) -> String {

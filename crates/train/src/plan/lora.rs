@@ -1,0 +1,55 @@
+//! The LoRA adapter that a model's settings ask for.
+
+use ferl_base::{Error, Result};
+use ferl_config::ModelSettings;
+use ferl_model::{LoraTargets, TargetsOrigin};
+use ferl_params::peft;
+use ferl_protocol::{Lora, ModelSpec};
+
+use super::locate::Located;
+
+/// An adapter on disk brings its own shape.
+pub(super) fn choose_lora(
+    key: &str,
+    settings: &ModelSettings,
+    located: &Located,
+) -> Result<Option<Lora>> {
+    let spec = &located.folder.spec;
+    if let Some(adapter) = &located.adapter {
+        let (lora, path) = (adapter.lora(spec)?, &adapter.path);
+        if ![0, lora.rank].contains(&settings.lora_rank) {
+            return Err(Error::new(
+                format!("{key}.lora_rank"),
+                format!(
+                    "it is {}, and the adapter in {} has rank {}",
+                    settings.lora_rank,
+                    path.display(),
+                    lora.rank
+                ),
+                "remove the key: the adapter's own rank, alpha and layers are used",
+            ));
+        }
+        return Ok(Some(lora));
+    }
+    if settings.lora_rank == 0 {
+        return Ok(None);
+    }
+    let targets = LoraTargets {
+        modules: settings.target_modules.clone(),
+        excluded: settings.exclude_modules.clone(),
+        parameters: settings.target_parameters.clone().unwrap_or_default(),
+        origin: TargetsOrigin::Settings(key.into()),
+    };
+    targets.resolve(settings.lora_rank, settings.lora_alpha, spec).map(Some)
+}
+
+/// The adapted weights, by the shortest names that select them.
+pub(super) fn describe_targets(lora: &Lora, spec: &ModelSpec) -> String {
+    let names = peft::target_names(lora, spec).into_iter().map(|(name, weight)| {
+        match lora.targets[weight.name].rank {
+            rank if rank == lora.rank => name.to_owned(),
+            rank => format!("{name} (rank {rank})"),
+        }
+    });
+    format!("on {}", Vec::from_iter(names).join(", "))
+}
