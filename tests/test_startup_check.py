@@ -5,6 +5,7 @@ import json
 import pytest
 from transformers import AutoConfig
 
+from ferl import FerlError
 from ferl._transformers import check, tracing, verdicts
 from ferl._transformers.network import Network
 from support import tiny
@@ -101,3 +102,16 @@ def test_a_damaged_or_unwritable_cache_only_costs_a_check(tmp_path, monkeypatch)
     assert verdicts.remembered("a", lambda: None) is None
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))
     assert verdicts.remembered("a", lambda: "unwritten") == "unwritten"
+
+
+def test_a_config_chooses_no_code_and_hides_no_field():
+    def described(**fields) -> dict:
+        return json.loads(check.describe(json.dumps(CAPPED | fields)))
+
+    code = {"auto_map": {"AutoConfig": "own.Config"}, "attn_implementation": "someone/kernel"}
+    assert described(**code) == described()
+    assert described(transformers_version="99.0")["spec"] == described(new_flag=True)["spec"]
+    with pytest.raises(FerlError, match="new_flag"):
+        described(transformers_version="99.0", new_flag=True)
+    with pytest.raises(FerlError, match="transformers_weights"):
+        described(transformers_weights="other.safetensors")

@@ -9,8 +9,7 @@ QUICK = ["bloom", "gemma2", "lfm2"]
 SLOW = [
     "bart",
     "cohere",
-    "gpt_neo",
-    "llama4_text",
+    "mvp",
     "minimax",
     "mixtral",
     "phi3",

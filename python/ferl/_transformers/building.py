@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from logging import CRITICAL
 from typing import Any
 from unittest.mock import patch
 
@@ -43,7 +44,7 @@ def offline() -> Iterator[None]:
         # Importing some families would otherwise load flash attention from the hub's cache.
         undo.enter_context(patch.object(import_utils, "is_kernels_available", lambda: False))
         undo.callback(logging.set_verbosity, logging.get_verbosity())
-        logging.set_verbosity(logging.CRITICAL)
+        logging.set_verbosity(CRITICAL)
         if logging.is_progress_bar_enabled():
             undo.callback(logging.enable_progress_bar)
             logging.disable_progress_bar()
@@ -85,8 +86,9 @@ def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     """The class that predicts tokens for this config, with any vision tower that it describes."""
     mappings = (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
     with failing("transformers cannot import it"):
-        classes: list[type[PreTrainedModel]]
-        classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+        classes: list[Any] = [
+            mapping[type(config)] for mapping in mappings if type(config) in mapping
+        ]
     if not classes:
         raise Refusal("transformers has no causal language model for it")
     named = config.architectures or []
@@ -95,7 +97,9 @@ def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     for name in named:
         if name.lower() not in map(str.lower, known):
             raise Refusal(f"its class {name} is not transformers' {classes[0].__name__}")
-    return min(classes, key=lambda c: (c.__name__ not in named, _takes_text_part(c, config)))
+    classes.sort(key=lambda c: (c.__name__ not in named, _takes_text_part(c, config)))
+    chosen: type[PreTrainedModel] = classes[0]
+    return chosen
 
 
 def construct(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
@@ -107,7 +111,8 @@ def construct(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> P
         model: PreTrainedModel = chosen._from_config(
             config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
         )
-    return model.eval()
+    model.eval()
+    return model
 
 
 def build(fields: Json, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
@@ -137,9 +142,10 @@ def choose_experts(model: PreTrainedModel, name: str) -> None:
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
     """The modules that transformers would recompute, or in the oldest families the longest list."""
-    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    lists = [list(module) for module in model.modules() if isinstance(module, nn.ModuleList)]
+    layers: list[nn.Module]
     layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
-    return [*(layers or max(lists, key=len, default=nn.ModuleList()))]
+    return layers or max(lists, key=len, default=[])
 
 
 def _configs(model: PreTrainedModel) -> list[PreTrainedConfig]:
@@ -158,7 +164,7 @@ def _fill_buffers(model: PreTrainedModel) -> None:
 
 
 def _takes_text_part(model: type[PreTrainedModel], config: PreTrainedConfig) -> bool:
-    return model.config_class in (type(getattr(config, name)) for name in config.sub_configs)
+    return any(type(getattr(config, name)) is model.config_class for name in config.sub_configs)
 
 
 def _without_code(fields: Json) -> Json:

@@ -8,7 +8,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -93,7 +93,8 @@ def _prefixes(name: str) -> Iterator[str]:
 def _locate(
     model: PreTrainedModel, conversions: list[WeightTransform], weights: list[Weight]
 ) -> dict[str, Parts]:
-    reverse = [c.reverse_transform() for c in conversions[::-1] if isinstance(c, WeightConverter)]
+    converters = [step for step in conversions[::-1] if isinstance(step, WeightConverter)]
+    reverse: list[Any] = [converter.reverse_transform() for converter in converters]
     converted = {weight.name for weight in weights if apply_converters(weight.name, reverse)[1]}
     labels = {
         weight.name: _label(index, weight) if weight.name in converted else torch.tensor(index)
@@ -153,7 +154,7 @@ def _decode(
         table = table.reshape(len(table), -1)
         if table.equal(table[:, :1] + torch.arange(width)):
             owners, places = table[:, 0] >> 32, (table[:, 0] & 0xFFFFFFFF) // width
-            for owner in owners.unique().tolist():
+            for owner in dict.fromkeys(owners.tolist()):
                 own = (owners == owner).nonzero()[:, 0]
                 held, order = places[own].sort()
                 stored_rows = own[order]

@@ -21,14 +21,14 @@ def address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-class Hollow(TorchDispatchMode):
+class Hollow(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Gives a model on the meta device such weights. As a context, it skips their products.
 
     Unlike the meta device, it runs code that depends on values, such as a router's.
     """
 
     def __init__(self, model: nn.Module, observe: Observer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.observe = observe
         self.names: dict[int, list[str]] = {}
         """For the address of each weight, its name and those of the weights tied to it."""

@@ -73,8 +73,8 @@ class Network:
             try:
                 self.run(self.model, tokens, positions)
             except _ReachedHead as reached:
-                hidden = reached.args[0]
-                return hidden[0]
+                head_input: Tensor = reached.args[0]
+                return head_input[0]
         raise Refusal("it does not compute its logits with its output embeddings")
 
     def run(self, module: nn.Module, tokens: Tensor, positions: Tensor) -> Any:

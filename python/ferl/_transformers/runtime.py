@@ -36,7 +36,7 @@ class Runtime:
         """The module computes in the dtype and on the device of `like`."""
         model, description = build(json.loads(config), like.dtype), json.loads(describe(config))
         self._network, self._current, self._for_logits = Network(model), Pass(), for_logits
-        parameters = {}
+        parameters: dict[str, Parameter] = {}
         for bucket, modules in enumerate(description["tensors"]):
             for index, module in enumerate(modules):
                 parameters |= self._adopt(model, (bucket, index), module)

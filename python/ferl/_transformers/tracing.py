@@ -69,7 +69,8 @@ class Trace(Network):
         self.limits: dict[int, str] = {}
         """Lengths beyond which the model is more than ferl computes, each with its cause."""
         self.reads_last_position = False
-        self._stage, self._running = self.before, [model]
+        self._stage = self.before
+        self._running: list[nn.Module] = [model]
         self._hollow = Hollow(model, self._observe)
         self.tied = {names[0]: names for names in self._hollow.names.values()}
         """All the names of each weight, under the first."""

@@ -14,7 +14,7 @@ HEADING = "## The table\n"
 
 def read() -> dict[str, Outcome]:
     table = PAGE.read_text().partition(HEADING)[2]
-    rows = re.findall(r"^\| `([^`]+)` \| (\w+) \| (.*?) ?\|$", table, re.MULTILINE)
+    rows = re.findall(r"^\| `([^`]+)` \| ([a-z]+) \| (.*?) ?\|$", table, re.MULTILINE)
     return {name: Outcome(result, note.replace(r"\|", "|")) for name, result, note in rows}
 
 
