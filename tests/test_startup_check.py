@@ -115,3 +115,12 @@ def test_a_config_chooses_no_code_and_hides_no_field():
         described(transformers_version="99.0", new_flag=True)
     with pytest.raises(FerlError, match="transformers_weights"):
         described(transformers_weights="other.safetensors")
+
+
+def test_a_field_that_only_the_models_own_code_reads_is_refused():
+    stock = {"model_type": "deepseek_v3", "num_hidden_layers": 1, "ep_size": 1}
+    stock |= {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "scoring_func": "sigmoid"}
+    check.describe(json.dumps(stock))
+    with pytest.raises(FerlError, match="scoring_func"):
+        check.describe(json.dumps(stock | {"scoring_func": "softmax"}))
+    check.describe(json.dumps(stock | {"scoring_func": "softmax", "auto_map": None}))

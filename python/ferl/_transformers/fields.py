@@ -1,11 +1,14 @@
 """Which fields of a config enter the arithmetic, and which would be silently passed over."""
 
 import dataclasses
+import inspect
+import re
+import sys
 
 import transformers
 from transformers import PreTrainedConfig
 
-from .building import Json, parse
+from .building import Json, model_class, parse
 from .refusals import Refusal
 
 _NO_ARITHMETIC = {
@@ -15,7 +18,25 @@ _NO_ARITHMETIC = {
 }
 """The fields in which a model and its checkpoints may differ."""
 
-_READ_BY_ALL = {"model_type", "auto_map", "rope_scaling", "rope_theta", "per_layer_config"}
+_READ_BY_ALL = {
+    *("model_type", "auto_map", "per_layer_config", "rope_scaling", "rope_theta"),
+    *("partial_rotary_factor", "original_max_position_embeddings"),
+}
+
+_HARMLESS = (
+    r"_.*|unsloth.*|transformers\.js_config|.*(dropout|pdrop).*|initializer_range|pretraining_tp"
+    r"|ep_size|num_nextn_predict_layers|aux_loss_alpha|seq_aux"
+)
+"""Fields that a model's own code may have, and that change none of its logits."""
+
+_ASSUMED = {
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "moe_layer_freq": 1,
+    "full_attn_mod": 1,
+    "interpolate_factor": 1,
+}
+"""Fields that transformers' families do not read, since they always act on this value."""
 
 
 def constants(fields: Json) -> list[tuple[str, object]]:
@@ -41,6 +62,28 @@ def refuse_unread(fields: Json) -> None:
             f"which {transformers.__version__} does not know",
             "upgrade transformers, or remove the field if you know that it changes no result",
         )
+    own_classes = fields.get("auto_map") or ()
+    has_own_code = any(name.startswith("AutoModel") for name in own_classes)
+    if has_own_code and (unread := _left_to_own_code(fields, parse(fields))):
+        raise Refusal(
+            f"transformers does not read its field `{unread[0]}`, and its own code, "
+            "which ferl never runs, may",
+            "if transformers' code is right for it, set +model.override_config.auto_map=null",
+        )
+
+
+def _left_to_own_code(fields: Json, config: PreTrainedConfig) -> list[str]:
+    """The fields that are on, and that the family's code in transformers never mentions."""
+    modules = (sys.modules[kind.__module__] for kind in (type(config), model_class(config)))
+    words = set(re.findall(r"\w+", "".join(map(inspect.getsource, modules))))
+    assumed = _ASSUMED | ({"scoring_func": "softmax"} if config.model_type == "deepseek_v2" else {})
+    values = fields | (fields.get("text_config") or {})
+    return [
+        name
+        for name in _unknown(fields, config)
+        if values[name] and values[name] != assumed.get(name)
+        if name not in words and not re.fullmatch(_HARMLESS, name)
+    ]
 
 
 def _release(version: object) -> list[int]:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .building import Json
@@ -127,7 +127,7 @@ def _module(trace: Trace, name: str, has_bias: bool) -> Module:
     shape = tuple(tensor.shape)
     if not tensor.is_floating_point():
         raise Refusal(f"its checkpoints hold integers (`{name}`), and ferl's weights are floats")
-    param_kind = "Base" if isinstance(tensor, nn.Parameter) else "Buffer"
+    param_kind = "Buffer" if _is_buffer(trace, name, tensor) else "Base"
     if param_kind == "Base" and _is_router(trace, name):
         param_kind = "Router"
     if _is_linear(owner) and leaf == "weight":
@@ -140,6 +140,12 @@ def _module(trace: Trace, name: str, has_bias: bool) -> Module:
             return Module("experts", weight, None, param_kind)
         return Module("other", Weight(name, shape, has_experts=True), None, param_kind)
     return Module("other", Weight(name, shape), None, param_kind)
+
+
+def _is_buffer(trace: Trace, name: str, tensor: Tensor) -> bool:
+    """Some families keep their experts' bias as a frozen parameter that must stay in f32."""
+    stays_f32 = any(re.search(key, name) for key in trace.model._keep_in_fp32_modules_strict or ())
+    return not isinstance(tensor, nn.Parameter) or (stays_f32 and not tensor.requires_grad)
 
 
 def _is_router(trace: Trace, name: str) -> bool:

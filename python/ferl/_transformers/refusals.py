@@ -25,7 +25,8 @@ def failing(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         text = " ".join(describe(error).split()).partition(". ")[0]
-        raise Refusal(f"{what} ({text[:300]})") from error
+        remedy = "install that library" if isinstance(error, ImportError) else OTHER_MODEL
+        raise Refusal(f"{what} ({text[:300]})", remedy) from error
 
 
 @contextmanager

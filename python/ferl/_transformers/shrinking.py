@@ -5,7 +5,7 @@ Sizes are found by the names of their fields. One that is missed makes the copy 
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -134,7 +134,7 @@ def _narrow(fields: Json, sizes: Sizes, keeps_head_width: bool) -> Json:
         if isinstance(value, dict):
             is_tower = "model_type" in value and value is not text and _find(value, _DEPTH)
             own = {key: shrunk(str(key), entry) for key, entry in value.items()}
-            return _cut(own, 1) if is_tower and value is not fields else own
+            return _cut(own, [0]) if is_tower and value is not fields else own
         if isinstance(value, list):
             return [shrunk(name, entry) for entry in value]
         if isinstance(value, bool) or not isinstance(value, int | float):
@@ -165,33 +165,35 @@ def _narrow(fields: Json, sizes: Sizes, keeps_head_width: bool) -> Json:
 
 
 def _shallow(fields: Json, fewest: int) -> Json | None:
-    """Only the first layers, if they are of every kind that the model has."""
+    """A few of the layers, if they are of every kind that the model has."""
     text = fields.get("text_config") or fields
     kinds = _layer_kinds(fields)
-    # A layer's kind may depend on how many follow it, so the first of each kind may come late.
-    enough = max([fewest, *(kinds.index(kind) + 1 for kind in kinds)])
-    for depth in [enough] if enough <= _DEEP else [_DEEP, enough]:
-        cut = _cut(text, depth)
+    firsts = sorted({kinds.index(kind) for kind in kinds})
+    depth = max([fewest, *(index + 1 for index in firsts)])
+    # Leaving layers out works only where lists give their kinds, and not a rule on their index.
+    for kept in [range(depth)] if depth <= _DEEP else [firsts, range(depth)]:
+        cut = _cut(text, kept)
         shallow = cut if text is fields else fields | {"text_config": cut}
-        if depth < len(kinds) and set(_layer_kinds(shallow)) == set(kinds):
+        if len(kept) < len(kinds) and set(_layer_kinds(shallow)) == set(kinds):
             return shallow
     return None
 
 
-def _cut(fields: Json, depth: int) -> Json:
-    """One model's fields with `depth` layers."""
+def _cut(fields: Json, kept: Sequence[int]) -> Json:
+    """One model's fields with only these layers."""
     full = _find(fields, _DEPTH)
 
     def cut(name: str, value: Any) -> Any:
         if re.fullmatch(_DEPTH, name) and isinstance(value, int):
-            return min(value, depth)
+            return min(value, len(kept))
         if name == "num_kv_shared_layers":
-            return min(value, depth // 2)
+            return sum(index >= full - value for index in kept)
         if name == "per_layer_config" and value:
-            return {layer: own for layer, own in value.items() if int(layer) < depth}
+            return {kept.index(int(key)): own for key, own in value.items() if int(key) in kept}
         if name == "attention_types":  # GPT-Neo's patterns, each with its repeats.
-            return [[[kind for kinds, times in value for kind in kinds * times][:depth], 1]]
-        return value[:depth] if isinstance(value, list) and len(value) == full else value
+            return [[cut("", [kind for kinds, times in value for kind in kinds * times]), 1]]
+        is_per_layer = isinstance(value, list) and len(value) == full
+        return [value[index] for index in kept if index < full] if is_per_layer else value
 
     return {name: cut(name, value) for name, value in fields.items()}
 
