@@ -47,9 +47,11 @@ def planted(model, mark, tmp_path):
     return folder
 
 
-def test_a_models_modules_are_not_imported_even_if_trusted(train, cli, planted):
-    run = train(f"model.path={planted}", "model.trust_remote_code=true")
-    cli("export", planted, "--output", "exported")
+@pytest.mark.parametrize("backbone", ["native", "transformers"])
+def test_a_models_modules_are_not_imported_even_if_trusted(train, cli, planted, backbone):
+    trusted = ["model.trust_remote_code=true", f"model.backbone={backbone}"]
+    run = train(f"model.path={planted}", *trusted)
+    cli("export", planted, "--output", "exported", "--backbone", backbone)
     assert not [*run.checkpoint().rglob("*.py"), *run.folder.rglob("*.bin")]
 
 

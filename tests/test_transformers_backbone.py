@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import openai
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -13,13 +14,15 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from ferl._transformers import runtime
-from support import families, oracle
+from support import families, oracle, tiny
+from support.data import write_rows
 from support.runs import (
     KL_LOSS,
     PPO,
     assert_same_weights,
     gradient_error,
     read_tensors,
+    started,
     steps,
     tokens,
 )
@@ -125,6 +128,30 @@ def test_a_step_from_an_adapter_and_its_export(train, cli, tmp_path, name, optio
     cli("export", run.folder, "--output", "merged")
     merged = oracle.load(tmp_path / "merged").state_dict()
     torch.testing.assert_close(merged, trained.merge_and_unload().state_dict())
+
+
+@pytest.mark.slow
+def test_sft_eval_and_serve(cli, settings, gemma2, tmp_path):
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
+    chats = write_rows(tmp_path / "chats.parquet", [{"messages": chat}] * 4)
+    sft = [f"model.path={gemma2}", f"data.train_files={chats}", "data.train_batch_size=4"]
+    cli("sft", *sft, "trainer.default_local_dir=sft", "trainer.logger=[console]", steps(1))
+    trained = tmp_path / "sft/global_step_1/actor/huggingface"
+    model, tokenizer = oracle.load(trained), tiny.load_tokenizer(trained)
+    assert not model.lm_head.weight.equal(oracle.load(gemma2).lm_head.weight)
+
+    assert "through transformers" in cli("eval", *settings(), f"model.path={trained}").err
+    with started("serve", trained, "--port", "0", "--backbone", "transformers") as server:
+        client = openai.OpenAI(base_url=server.stdout.readline().strip(), api_key="none")
+        reply = client.chat.completions.create(
+            model=str(trained), messages=chat[:1], temperature=0, max_tokens=12
+        )
+    prompt = tokenizer.apply_chat_template(
+        chat[:1], add_generation_prompt=True, return_tensors="pt"
+    )
+    ids = model.generate(prompt["input_ids"], do_sample=False, max_new_tokens=12)
+    text = tokenizer.decode(ids[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+    assert reply.choices[0].message.content == text != ""
 
 
 def test_a_routers_bias_is_used_and_never_trained(train, tmp_path):

@@ -39,6 +39,7 @@ EXTRAS = [
     Package("mcp>=2", "mcp", "tools from MCP servers"),
     Package("mlflow", "mlflow", "trainer.logger=[mlflow]"),
     Package("tensorboard", "tensorboard", "trainer.logger=[tensorboard]"),
+    Package("transformers>=5.27", "transformers", "families without a native backbone"),
     Package("wandb", "wandb", "trainer.logger=[wandb]"),
 ]
 

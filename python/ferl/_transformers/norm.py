@@ -9,57 +9,59 @@ from torch import Tensor, nn
 
 from .passes import ModuleId, Pass
 
+# A norm's epsilon, and what it adds to its weight.
+Constants = tuple[float, float]
+
 
 def adopt_norm(module: nn.Module, current: Pass, id: ModuleId) -> None:
-    """Leaves the module alone unless it is the plain RMS norm, with the weight of module `id`."""
-    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if (
-        type(module).__name__.endswith("RMSNorm")
-        and isinstance(eps, float)
-        and _is_plain(module, eps)
-    ):
-        module.forward = partial(_norm, current, id, eps)
+    """Leaves the module alone unless it is an RMS norm, with the weight of module `id`."""
+    if type(module).__name__.endswith("RMSNorm") and (constants := _probe(module)):
+        module.forward = partial(_norm, current, id, constants)
 
 
-def _is_plain(module: nn.Module, eps: float) -> bool:
+def _probe(module: nn.Module) -> Constants | None:
     """Names do not tell: some such modules add 1 to the weight, or take a gate, or have groups."""
-    tensors = module.state_dict()
-    if list(tensors) != ["weight"] or tensors["weight"].ndim != 1:
-        return False
-    if len(inspect.signature(module.forward).parameters) != 1:
-        return False
-    width = len(tensors["weight"])
-    values = torch.randn(4, width, generator=torch.Generator().manual_seed(0))
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    tensors, arguments = module.state_dict(), inspect.signature(module.forward).parameters
+    if not isinstance(eps, float) or list(tensors) != ["weight"] or len(arguments) != 1:
+        return None
+    shape = tensors["weight"].shape
+    if len(shape) != 1:
+        return None
+    values = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0))
     # One row is small enough for `eps` to matter, and one large enough to meet any clamp.
-    weight, x = values[0], values[1:] * torch.tensor([[eps**0.5], [1.0], [1e4]])
-    actual = torch.func.functional_call(module, {"weight": weight}, x[None])[0]
-    expected = nn.functional.rms_norm(x, [width], weight, eps)
-    return actual.shape == expected.shape and torch.allclose(actual, expected, 1e-5, 1e-6)
+    weight, x = values[0], values[None, 1:] * torch.tensor([[eps**0.5], [1.0], [1e4]])
+    actual = torch.func.functional_call(module, {"weight": weight}, x)
+    for offset in (0.0, 1.0):
+        expected = nn.functional.rms_norm(x, list(shape), weight + offset, eps)
+        if actual.shape == x.shape and torch.allclose(actual, expected, 1e-5, 1e-6):
+            return eps, offset
+    return None
 
 
-def _norm(current: Pass, id: ModuleId, eps: float, x: Tensor) -> Tensor:
+def _norm(current: Pass, id: ModuleId, constants: Constants, x: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
     if torch.is_grad_enabled():
-        y: Tensor = _Norm.apply(rows, current.anchor, current, id, eps)  # type: ignore[no-untyped-call]
+        y: Tensor = _Norm.apply(rows, current.anchor, current, id, constants)  # type: ignore[no-untyped-call]
     else:
-        y = current.operators.rms_norm(id, rows, eps)
+        y = current.operators.rms_norm(id, rows, constants)
     return y.view(x.shape)
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, anchor: Tensor, current: Pass, id: ModuleId, eps: float
+        ctx: Any, x: Tensor, anchor: Tensor, current: Pass, id: ModuleId, constants: Constants
     ) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.current, ctx.id, ctx.eps = current, id, eps
-        return current.operators.rms_norm(id, x, eps)
+        ctx.current, ctx.id, ctx.constants = current, id, constants
+        return current.operators.rms_norm(id, x, constants)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         return (
-            ctx.current.operators.rms_norm_backward(ctx.id, d_y, x, ctx.eps),
+            ctx.current.operators.rms_norm_backward(ctx.id, d_y, x, ctx.constants),
             None,
             None,
             None,

@@ -1,5 +1,6 @@
 //! `ferl_model::Operators`, lent to Python for one call.
 
+use ferl_kernels::Norm;
 use ferl_model::Operators;
 use ferl_protocol::ModuleId;
 use pyo3::exceptions::PyRuntimeError;
@@ -48,6 +49,10 @@ fn module((bucket, index): Id) -> ModuleId {
     ModuleId { bucket, index }
 }
 
+fn norm((eps, offset): (f64, f64)) -> Norm {
+    Norm { eps, offset }
+}
+
 #[pymethods]
 impl PyOperators {
     fn parameter(&mut self, id: Id, is_bias: bool) -> PyResult<(PyTensor, bool)> {
@@ -81,8 +86,8 @@ impl PyOperators {
         self.with(|operators| PyTensor(operators.linear_backward(module(id), &d_y.0, &x.0)))
     }
 
-    fn rms_norm(&mut self, id: Id, x: PyTensor, eps: f64) -> PyResult<PyTensor> {
-        self.with(|operators| PyTensor(operators.rms_norm(module(id), &x.0, eps)))
+    fn rms_norm(&mut self, id: Id, x: PyTensor, constants: (f64, f64)) -> PyResult<PyTensor> {
+        self.with(|operators| PyTensor(operators.rms_norm(module(id), &x.0, norm(constants))))
     }
 
     fn rms_norm_backward(
@@ -90,9 +95,11 @@ impl PyOperators {
         id: Id,
         d_y: PyTensor,
         x: PyTensor,
-        eps: f64,
+        constants: (f64, f64),
     ) -> PyResult<PyTensor> {
-        self.with(|operators| PyTensor(operators.rms_norm_backward(module(id), &d_y.0, &x.0, eps)))
+        self.with(|operators| {
+            PyTensor(operators.rms_norm_backward(module(id), &d_y.0, &x.0, norm(constants)))
+        })
     }
 
     fn experts(&mut self, id: Id, rows: PyTensor, dispatch: &PyDispatch) -> PyResult<PyTensor> {

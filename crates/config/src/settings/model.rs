@@ -15,7 +15,7 @@ settings! {
         custom_chat_template: Option<String>,
         /// Fields that replace those of the model's `config.json`, such as `rope_scaling`.
         override_config: Map<String, Value>,
-        /// Whose code computes the model: see [models](models.md). `auto` is ferl's own where it
+        /// Whose code computes the model: see [models](models.md#backbones). `auto` is ferl's own where it
         /// can, and otherwise transformers'.
         backbone: BackboneChoice,
         /// The rank of the LoRA adapter. 0 trains all the parameters.

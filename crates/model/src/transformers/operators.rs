@@ -94,8 +94,8 @@ impl<'a> Operators<'a> {
     }
 
     /// Module `id` as the RMS norm of each row of `x`.
-    pub fn rms_norm(&self, id: ModuleId, x: &Tensor, eps: f64) -> Tensor {
-        RmsNorm::of(id, Norm::new(eps)).forward(self.params(), &operand(self.params(), x))
+    pub fn rms_norm(&self, id: ModuleId, x: &Tensor, norm: Norm) -> Tensor {
+        RmsNorm::of(id, norm).forward(self.params(), &operand(self.params(), x))
     }
 
     /// Adds to the weight's gradient, and returns that of `x`.
@@ -104,15 +104,10 @@ impl<'a> Operators<'a> {
         id: ModuleId,
         d_y: &Tensor,
         x: &Tensor,
-        eps: f64,
+        norm: Norm,
     ) -> Tensor {
         let params = self.reach(id);
-        RmsNorm::of(id, Norm::new(eps)).backward(
-            params,
-            &operand(params, d_y),
-            None,
-            &operand(params, x),
-        )
+        RmsNorm::of(id, norm).backward(params, &operand(params, d_y), None, &operand(params, x))
     }
 
     /// Module `id` as one linear layer for each expert, on the sorted `rows` [T k, inputs].

@@ -15,7 +15,7 @@ use ferl_base::Result;
 use ferl_kernels::{Qkv, Recurrence, TokenGradient};
 use ferl_model::{DeviceInput, Mixer, Model, Packed, Routers};
 use ferl_protocol::{
-    Axis, PassLimits, RouteTree, Score, Scores, Sequence, Tally, TokenData, Update,
+    Axis, BackboneKind, PassLimits, RouteTree, Score, Scores, Sequence, Tally, TokenData, Update,
 };
 use tch::Tensor;
 
@@ -106,7 +106,9 @@ fn input_of(model: &Model, pack: &Pack, routers: &Rc<Routers>) -> DeviceInput {
 fn forward(model: &Model, offloaded: &mut Offloaded, pack: &Pack, routers: &Rc<Routers>) -> Tensor {
     let (mixer, input) =
         (Packed::new(&model.params, &pack.segments), input_of(model, pack, routers));
-    offloaded.before_layer(0);
+    // Only a native backbone is sure to call its mixer once in each layer.
+    let is_native = model.spec().backbone == BackboneKind::Native;
+    offloaded.before_layer(if is_native { 0 } else { model.spec().layers() });
     model.forward(&input, &mut Prefetching { mixer, offloaded })
 }
 
