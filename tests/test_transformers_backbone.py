@@ -5,15 +5,19 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import openai
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
+from transformers.models.gemma3.modeling_gemma3 import Gemma3MLP
 
 from ferl._transformers import runtime
+from ferl._transformers.description import describe
 from support import families, oracle, tiny
 from support.data import write_rows
 from support.runs import (
@@ -67,6 +71,8 @@ def test_it_takes_a_config_that_the_native_family_refuses(train, model, tmp_path
     assert_redone(run, oracle.load(folder), oracle.load(run.model()))
     refused = train(f"model.path={folder}", "model.backbone=native", name="native", status=1)
     assert "hidden_act" in refused.err
+    ignored = changed(model, tmp_path / "interleaved", rope_interleaved=True)
+    assert "rope_interleaved" in train(f"model.path={ignored}", name="other", status=1).err
 
 
 def test_rope_that_depends_on_the_batch_is_kept_within_its_fixed_part(train, gemma2, tmp_path):
@@ -183,6 +189,53 @@ def test_replay_and_the_auxiliary_loss_are_those_of_the_native_layer(train, tmp_
     assert routing["actor/moe/route_mismatch"] > 0
     assert {name: run.metrics[1][name] for name in routing} == pytest.approx(routing, rel=1e-3)
     assert gradient_error(run, native) < 1e-3
+
+
+def test_the_auxiliary_loss_of_a_sigmoid_router_is_over_its_normalised_scores(train, tmp_path):
+    folder = families.write_model(tmp_path / "model", "deepseek_v3")
+    run = train(
+        f"model.path={folder}",
+        "model.moe_router_load_balancing_type=aux_loss",
+        "model.moe_aux_loss_coeff=1",
+        "actor.optim.clip_grad=1e9",
+        "custom_reward_function.name=constant",
+    )
+    model, outputs = oracle.load(folder), []
+    router = model.model.layers[1].mlp.gate
+    router.register_forward_hook(lambda *call: outputs.append(call[-1]))
+    for sample in run.samples():
+        model(torch.tensor([sample["prompt_ids"] + sample["response_ids"][:-1]]))
+    logits, _, ids = map(torch.cat, zip(*outputs, strict=True))
+    probabilities = logits.sigmoid() / logits.sigmoid().sum(1, keepdim=True)
+    loss = 8 * (ids.flatten().bincount(minlength=8) / ids.numel()) @ probabilities.mean(0)
+    loss.backward()
+    moments = load_file(run.checkpoint() / "actor" / "optimizer.safetensors")
+    gradient = 10 * moments["model.layers.1.mlp.gate.weight.exp_avg"]
+    assert (gradient - router.weight.grad).norm() < 1e-4 * gradient.norm()
+
+
+def test_what_would_go_wrong_is_not_offered():
+    def spec(name, **fields):
+        config = {"model_type": name, **tiny.SHAPE, **fields}
+        return json.loads(describe(json.dumps(config)))["spec"]
+
+    def is_split(spec):
+        return spec["buckets"][0]["modules"][0]["weight"]["split"] == "Rows"
+
+    assert is_split(spec("gemma3_text", **families.GEMMA3))
+    routed = families.CONFIGS["deepseek_v3"]
+    assert spec("deepseek_v2", **routed, topk_method="greedy")["buckets"][2]["routing"]
+    limited = spec("deepseek_v2", **routed, topk_method="group_limited_greedy")
+    assert not limited["buckets"][2]["routing"]
+
+    with mock.patch.object(Gemma3MLP, "forward", centring):
+        assert not is_split(spec("gemma3_text", **families.GEMMA3, initializer_range=0.1))
+
+
+def centring(mlp, x):
+    """A mean over the width that workers would divide."""
+    inner = mlp.gate_proj(x) * mlp.up_proj(x)
+    return mlp.down_proj(inner - inner.mean(-1, keepdim=True))
 
 
 def test_no_activation_outlives_its_pass(train, monkeypatch):

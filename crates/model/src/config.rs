@@ -145,9 +145,17 @@ fn refuse_what_we_would_misread(config: Fields, own: &[&str]) -> Result<()> {
     problems.finish()
 }
 
+/// Whether a native family's refusal must stand, because transformers would pass over a field that
+/// other code reads.
+pub(crate) fn is_beyond_transformers(config: Fields) -> Result<bool> {
+    Ok(may_read_unknown_fields(config)?
+        || config.flag("rope_interleaved")?
+        || config.get::<Object>("dual_chunk_attention_config")?.is_some())
+}
+
 /// Tools leave all sorts of fields in a config, and transformers ignores them. But a later version
 /// may have added one, and the model's own code may read one.
-pub(crate) fn may_read_unknown_fields(config: Fields) -> Result<bool> {
+fn may_read_unknown_fields(config: Fields) -> Result<bool> {
     let version = config.get::<String>("transformers_version")?.unwrap_or_default();
     let version = version.split('.').map_while(|number| number.parse::<u32>().ok()).take(2);
     let own_classes = config.get::<Object>("auto_map")?.unwrap_or_default();

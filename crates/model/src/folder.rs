@@ -44,8 +44,7 @@ impl Families {
         if family.is_some() {
             rope::normalise(&mut config);
         }
-        let own = family.map_or(&[][..], |family| family.fields);
-        overrides::apply(&mut config, overrides.clone(), own)?;
+        overrides::apply(&mut config, overrides.clone(), family.map(|family| family.fields))?;
         let quantisation = Quantisation::take(&config_path, &mut config)?.map(|it| it.to_string());
         let fields = Fields { path: &config_path, object: &config };
         let (spec, _) = self.build(fields)?;

@@ -18,9 +18,14 @@ const HARMLESS: [&str; 7] = [
     "pad_token_id",
 ];
 
-/// `own` are the fields that the model's family reads beside the common ones. In a multimodal
-/// model a field is the language model's, unless only the outer config has it.
-pub(crate) fn apply(config: &mut Object, mut overrides: Object, own: &[&str]) -> Result<()> {
+/// `own` are the fields that a native family reads beside the common ones, and `None` for any other
+/// family. In a multimodal model a field is the language model's, unless only the outer config has
+/// it.
+pub(crate) fn apply(
+    config: &mut Object,
+    mut overrides: Object,
+    own: Option<&[&str]>,
+) -> Result<()> {
     let is_outer = |name: &&String| config.contains_key(*name) || *name == "tie_word_embeddings";
     let outer = Vec::from_iter(overrides.keys().filter(is_outer).cloned());
     if let Some(Value::Object(text)) = config.get_mut("text_config") {
@@ -39,19 +44,24 @@ pub(crate) fn apply(config: &mut Object, mut overrides: Object, own: &[&str]) ->
 fn apply_flat(
     config: &mut Object,
     mut overrides: Object,
-    own: &[&str],
+    own: Option<&[&str]>,
     prefix: &str,
 ) -> Result<()> {
     let is_rope = |name: &String| name.starts_with("rope_") || name == "partial_rotary_factor";
     // Parameters for each type of layer have no older spelling.
     let parameters = config.get("rope_parameters").and_then(Value::as_object);
     let is_by_layer = parameters.is_some_and(|each| each.values().any(Value::is_object));
+    let has_rope = config.keys().any(is_rope);
     if overrides.keys().any(is_rope) && !is_by_layer {
         rope::normalise(config);
         rope::normalise(&mut overrides);
     }
     for (name, value) in overrides {
-        let is_read = FIELDS.iter().chain(own).any(|&read| read == name);
+        let is_read = match (own, name.as_str()) {
+            (Some(own), name) => FIELDS.contains(&name) || own.contains(&name),
+            (None, "eos_token_id" | "tie_word_embeddings") => true,
+            (None, name) => has_rope && ["rope_scaling", "rope_theta"].contains(&name),
+        };
         if config.contains_key(&name) || (is_read && !(is_by_layer && is_rope(&name))) {
             replace(config, name, value);
         } else if !HARMLESS.contains(&name.as_str()) {
@@ -85,7 +95,8 @@ mod tests {
 
     fn applied(config: &Value, overrides: Value) -> Result<Value> {
         let mut config = config.as_object().unwrap().clone();
-        apply(&mut config, overrides.as_object().unwrap().clone(), &[]).map(|()| config.into())
+        apply(&mut config, overrides.as_object().unwrap().clone(), Some(&[]))
+            .map(|()| config.into())
     }
 
     #[test]

@@ -10,8 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from .passes import Pass
 
-# From the logits [T, E] and the router's own choice [T, k] to the experts that it must use.
-Choose = Callable[[Tensor, Tensor], Tensor]
+# From the logits [T, E], whether their sigmoids are the scores, and the router's own choice [T, k],
+# to the experts that it must use.
+Choose = Callable[[Tensor, bool, Tensor], Tensor]
 
 
 class _Choosing(TorchFunctionMode):
@@ -19,6 +20,7 @@ class _Choosing(TorchFunctionMode):
 
     def __init__(self, choose: Choose) -> None:
         self._choose = choose
+        self._has_sigmoid = False
         self.logits: list[Tensor] = []
         self.choices: list[Tensor] = []
 
@@ -26,8 +28,10 @@ class _Choosing(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func is nn.functional.linear:
             self.logits.append(result)
+        elif func in (torch.sigmoid, Tensor.sigmoid) and self._are_scores(args[0]):
+            self._has_sigmoid = True
         elif func in (torch.topk, Tensor.topk) and self._are_scores(args[0]):
-            ids = self._choose(self.logits[0], result.indices)
+            ids = self._choose(self.logits[0], self._has_sigmoid, result.indices)
             self.choices.append(ids)
             return type(result)((args[0].gather(1, ids), ids))
         return result
@@ -50,15 +54,23 @@ def find_router(model: nn.Module, weights: list[str]) -> Router | None:
     if len(paths) != 1:
         return None
     router = model.get_submodule(path := paths.pop())
-    zeros = {name: torch.zeros(it.shape) for name, it in router.state_dict().items()}
+    random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    tensors = {name: random(it.shape) / 100 for name, it in router.state_dict().items()}
+
+    def worst(logits: Tensor, _: bool, own: Tensor) -> Tensor:
+        return logits.argsort(1)[:, : own.shape[1]]
+
     try:
-        hidden = torch.zeros(3, zeros["weight"].shape[-1])
-        with _Choosing(lambda _, own: own) as seen:
-            outputs = torch.func.functional_call(router, zeros, hidden)
+        hidden = random(16, tensors["weight"].shape[-1])
+        with _Choosing(worst) as seen:
+            outputs = torch.func.functional_call(router, tensors, hidden)
         (logits,), (ids,) = seen.logits, seen.choices
     except (KeyError, RuntimeError, TypeError, ValueError):
         return None
     if not (isinstance(outputs, tuple) and any(output is ids for output in outputs)):
+        return None
+    # A router that zeroes the scores outside its best groups would give a replayed expert no weight.
+    if not all(it.all() for it in outputs if torch.is_tensor(it) and it.is_floating_point()):
         return None
     return Router(path, {"experts": logits.shape[1], "top_k": ids.shape[1]})
 
@@ -67,14 +79,20 @@ def adopt_router(router: nn.Module, current: Pass, bucket: int) -> None:
     """For a module that `find_router` has found."""
     forward = router.forward
 
-    def add_balance_gradient(logits: Tensor, gradient: Tensor) -> Tensor:
-        extra = current.operators.balance_gradient(bucket, logits)
-        return gradient if extra is None else gradient + extra.to(gradient.dtype)
+    def add_balance_gradient(values: Tensor, is_sigmoid: bool, gradient: Tensor) -> Tensor:
+        extra = current.operators.balance_gradient(bucket, values)
+        if extra is None:
+            return gradient
+        # The slope of log(sigmoid(x)) is 1 - sigmoid(x).
+        return gradient + (extra * -values.expm1() if is_sigmoid else extra).to(gradient.dtype)
 
-    def choose(logits: Tensor, own: Tensor) -> Tensor:
+    def choose(logits: Tensor, is_sigmoid: bool, own: Tensor) -> Tensor:
         values = logits.detach().float()
+        if is_sigmoid:
+            # The softmax of these is the normalised sigmoids, which are Megatron's probabilities.
+            values = nn.functional.logsigmoid(values)
         if logits.requires_grad:
-            logits.register_hook(partial(add_balance_gradient, values))  # type: ignore[no-untyped-call]
+            logits.register_hook(partial(add_balance_gradient, values, is_sigmoid))  # type: ignore[no-untyped-call]
         return current.operators.choose_experts(bucket, values, own)
 
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -7,14 +7,16 @@ that feed a row-parallel one. Every worker holds the whole of any other block.
 import math
 import re
 from collections import defaultdict
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .building import Json, build
 from .tracing import Trace
 
 _SPLITS = {"colwise": "Rows", "rowwise": "Columns", "replicated_with_grad_allreduce": "Summed"}
+_REDUCTION = re.compile("mean|sum|std|var|norm|softmax|topk|sort|^a?max$|^a?min$")
 
 
 def splits_of(trace: Trace, fields: Json) -> dict[str, str]:
@@ -30,10 +32,31 @@ def splits_of(trace: Trace, fields: Json) -> dict[str, str]:
         for it in trace.attentions
     ]
     try:
-        share = Trace(_share(build(fields), splits, workers), 0)
+        share = _ShareTrace(_share(build(fields), splits, workers), splits)
     except Exception:  # A module that counts on having all its heads fails in many ways.
         return {}
-    return splits if share.attentions == expected else {}
+    head_widths = {it[width] for it in expected for width in ("head_width", "value_width")}
+    return splits if share.attentions == expected and share.reduced <= head_widths else {}
+
+
+class _ShareTrace(Trace):
+    """Finds statistics over a column-parallel layer's outputs, of which a worker has only some."""
+
+    def __init__(self, model: PreTrainedModel, splits: dict[str, str]) -> None:
+        self._widths: dict[nn.Module, set[int]] = defaultdict(set)
+        for name, split in splits.items():
+            if split == "Rows":
+                block = model.get_submodule(name.rsplit(".", 2)[0])
+                self._widths[block].add(len(model.get_parameter(name)))
+        self.reduced: set[int] = set()
+        """The widths of those layers' outputs that an operator of their block has reduced."""
+        super().__init__(model, 0)
+
+    def _observe(self, operation: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        super()._observe(operation, inputs, outputs)
+        if _REDUCTION.search(operation.__name__):
+            for module in self._running:
+                self.reduced |= self._widths.get(module, set()) & set(inputs[0].shape[-1:])
 
 
 def _planned(model: PreTrainedModel) -> dict[str, str]:

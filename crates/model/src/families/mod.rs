@@ -19,7 +19,7 @@ use ferl_params::json::Fields;
 use ferl_protocol::{BackboneKind, ModelFolder, ModelSpec};
 
 use crate::backbone::Backbone;
-use crate::config::may_read_unknown_fields;
+use crate::config::is_beyond_transformers;
 use crate::transformers;
 
 pub struct Family {
@@ -96,8 +96,7 @@ impl Families {
         let (mut spec, backbone) = match self.forced {
             Some(BackboneKind::Native) => self.build_native(config),
             None if self.find(config).is_ok() => self.build_native(config).or_else(|refusal| {
-                // transformers would pass over the unknown fields that are refused in such a config.
-                if may_read_unknown_fields(config)? {
+                if is_beyond_transformers(config)? {
                     return Err(refusal);
                 }
                 transformers::build(config).map_err(|_| refusal)
