@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -230,6 +231,15 @@ def test_what_would_go_wrong_is_not_offered():
 
     with mock.patch.object(Gemma3MLP, "forward", centring):
         assert not is_split(spec("gemma3_text", **families.GEMMA3, initializer_range=0.1))
+
+
+def test_the_summary_names_the_experts_that_lora_leaves_out(train, gemma2, tmp_path):
+    sizes = {"head_dim": 16, "intermediate_size_mlp": 32, "num_local_experts": 4}
+    config = {"model_type": "llama4_text", **tiny.SHAPE, **sizes, "vocab_size": families.VOCABULARY}
+    folder = shutil.copytree(gemma2, tmp_path / "llama4")
+    (folder / "config.json").write_text(json.dumps(config))
+    summary = train(f"model.path={folder}", "model.lora_rank=2", "--dry-run").err
+    assert re.search(r"LoRA cannot adapt .*experts\.down_proj", summary), summary
 
 
 def centring(mlp, x):

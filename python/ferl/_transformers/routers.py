@@ -69,7 +69,7 @@ def find_router(model: nn.Module, weights: list[str]) -> Router | None:
         return None
     if not (isinstance(outputs, tuple) and any(output is ids for output in outputs)):
         return None
-    # A router that zeroes the scores outside its best groups would give a replayed expert no weight.
+    # A router that zeroes scores outside its best groups would give a replayed expert no weight.
     if not all(it.all() for it in outputs if torch.is_tensor(it) and it.is_floating_point()):
         return None
     return Router(path, {"experts": logits.shape[1], "top_k": ids.shape[1]})

@@ -4,7 +4,7 @@ use ferl_base::{Error, Result};
 use ferl_config::ModelSettings;
 use ferl_model::{LoraTargets, TargetsOrigin};
 use ferl_params::peft;
-use ferl_protocol::{Lora, ModelSpec};
+use ferl_protocol::{BackboneKind, Lora, ModelSpec, ParamKind, ParamSpec};
 
 use super::locate::Located;
 
@@ -52,4 +52,15 @@ pub(super) fn describe_targets(lora: &Lora, spec: &ModelSpec) -> String {
         }
     });
     format!("on {}", Vec::from_iter(names).join(", "))
+}
+
+/// What the summary says of the layers' matrices that can have no adapter, such as experts that a
+/// family multiplies in its own way.
+pub(super) fn note_unadapted(spec: &ModelSpec) -> Option<String> {
+    // The last layer has experts even where the first ones are dense.
+    let modules = spec.buckets[spec.layers()].modules.iter().filter(|module| !module.takes_lora);
+    let is_matrix = |it: &&ParamSpec| it.kind == ParamKind::Base && !it.columns.is_empty();
+    let names = Vec::from_iter(modules.map(|it| &it.weight).filter(is_matrix).map(ParamSpec::name));
+    (spec.backbone == BackboneKind::Transformers && !names.is_empty())
+        .then(|| format!("LoRA cannot adapt these, in any layer: {}", names.join(", ")))
 }

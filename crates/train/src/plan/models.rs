@@ -19,7 +19,7 @@ use ferl_worker::{LocalWorker, weights_folder};
 use serde_json::{Map, Value, json};
 
 use super::locate::{Located, Reading, TrainedOn, folder_of};
-use super::lora::{choose_lora, describe_targets};
+use super::lora::{choose_lora, describe_targets, note_unadapted};
 use super::routers::check_routers;
 use crate::checkpoint::CheckpointExt;
 use crate::origins::Origin;
@@ -118,6 +118,7 @@ impl Models {
         let lora = choose_lora(key, settings, &located)?;
         let mut notes = notes(&located, reading, trained);
         notes.extend(check_routers(key, settings, lora.as_ref(), &located.folder.spec)?);
+        notes.extend(lora.as_ref().and_then(|_| note_unadapted(&located.folder.spec)));
         let planned = Planned {
             is_on_hub: located.is_on_hub(),
             notes,
