@@ -65,6 +65,7 @@ def test_forced_it_gives_the_native_step_and_resumes_exactly(train):
     assert_same_weights(train(*settings), train(*settings, name="whole"))
 
 
+@pytest.mark.slow
 def test_it_takes_a_config_that_the_native_family_refuses(train, model, tmp_path):
     folder = changed(model, tmp_path / "gelu", hidden_act="gelu", attention_dropout=0.1)
     run = train(f"model.path={folder}")
@@ -161,6 +162,7 @@ def test_sft_eval_and_serve(cli, settings, gemma2, tmp_path):
     assert reply.choices[0].message.content == text != ""
 
 
+@pytest.mark.slow
 def test_a_routers_bias_is_used_and_never_trained(train, tmp_path):
     model = families.write_model(tmp_path / "model", "deepseek_v3")
     run = train(
@@ -192,6 +194,7 @@ def test_replay_and_the_auxiliary_loss_are_those_of_the_native_layer(train, tmp_
     assert gradient_error(run, native) < 1e-3
 
 
+@pytest.mark.slow
 def test_the_auxiliary_loss_of_a_sigmoid_router_is_over_its_normalised_scores(train, tmp_path):
     folder = families.write_model(tmp_path / "model", "deepseek_v3")
     run = train(
@@ -215,6 +218,7 @@ def test_the_auxiliary_loss_of_a_sigmoid_router_is_over_its_normalised_scores(tr
     assert (gradient - router.weight.grad).norm() < 1e-4 * gradient.norm()
 
 
+@pytest.mark.slow
 def test_what_would_go_wrong_is_not_offered():
     def spec(name, **fields):
         config = {"model_type": name, **tiny.SHAPE, **fields}
@@ -233,6 +237,7 @@ def test_what_would_go_wrong_is_not_offered():
         assert not is_split(spec("gemma3_text", **families.GEMMA3, initializer_range=0.1))
 
 
+@pytest.mark.slow
 def test_the_summary_names_the_experts_that_lora_leaves_out(train, gemma2, tmp_path):
     sizes = {"head_dim": 16, "intermediate_size_mlp": 32, "num_local_experts": 4}
     config = {"model_type": "llama4_text", **tiny.SHAPE, **sizes, "vocab_size": families.VOCABULARY}
