@@ -75,7 +75,7 @@ WORKLOADS = {
     "transformers": replace(
         SHORT,
         settings=("model.backbone=transformers",),
-        tools={"ferl": Share(1.5, 5)},
+        tools={"ferl": Share(1.5, 7)},
         beside="short",
     ),
     "batch": replace(SHORT, prompts=40, tools={"ferl": Share(5, 6)}, most_steps=2, beside="short"),

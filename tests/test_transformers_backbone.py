@@ -288,3 +288,9 @@ def test_a_native_run_needs_no_transformers_and_another_says_what_to_install(set
     command = [sys.executable, "-c", program, gemma2, *settings()]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0 and "ferl[transformers]" in result.stderr, result.stderr
+
+
+def test_an_old_transformers_is_refused_with_its_version(train, gemma2, monkeypatch):
+    monkeypatch.setattr("ferl._doctor.packages._version", lambda name: "4.57.1")
+    error = train("--dry-run", f"model.path={gemma2}", status=1).err
+    assert "4.57.1 is too old" in error and "ferl[transformers]" in error

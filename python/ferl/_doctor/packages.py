@@ -34,12 +34,13 @@ REQUIRED = [
     Package("pyyaml", "yaml", "tools' config files"),
 ]
 RAY = Package("ray>=2.41", "ray", "several GPUs or hosts")
+TRANSFORMERS = Package("transformers>=5.27", "transformers", "families without a native backbone")
 EXTRAS = [
     Package("math-verify", "math_verify", "scorers that compare formulas"),
     Package("mcp>=2", "mcp", "tools from MCP servers"),
     Package("mlflow", "mlflow", "trainer.logger=[mlflow]"),
     Package("tensorboard", "tensorboard", "trainer.logger=[tensorboard]"),
-    Package("transformers>=5.27", "transformers", "families without a native backbone"),
+    TRANSFORMERS,
     Package("wandb", "wandb", "trainer.logger=[wandb]"),
 ]
 
@@ -71,6 +72,10 @@ def ray(gpus: int) -> Finding:
         text = f"{version} has no token authentication, so ferl can only join a running cluster"
         return Finding("warning", "ray", text, f"{PIP} 'ray>={FIRST_WITH_TOKENS}'")
     return finding
+
+
+def transformers() -> Finding:
+    return _check(TRANSFORMERS, if_missing="absent")
 
 
 def extras() -> Iterator[Finding]:

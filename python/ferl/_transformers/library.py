@@ -1,22 +1,22 @@
-"""The way into this package, which says what to install if transformers is missing."""
+"""The way into this package, which says what to install if transformers is missing or too old."""
 
-import importlib.util
 import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .._doctor import packages
 from .._errors import FerlError, problem
 
 
 def describe(path: str, config: str) -> str:
     """The description of the model whose `config` was read from `path`, as JSON."""
-    if importlib.util.find_spec("transformers") is None:
+    if (found := packages.transformers()).level != "ok":
+        lack = "which is not installed" if found.level == "absent" else f"and {found.text}"
         raise problem(
             path,
-            f"this `{json.loads(config).get('model_type')}` model needs transformers, "
-            "which is not installed",
-            f"run {sys.executable} -m pip install 'ferl[transformers]'",
+            f"this `{json.loads(config).get('model_type')}` model needs transformers, {lack}",
+            f"run {sys.executable} -m pip install 'ferl[transformers]', on Python 3.11 or later",
         )
     from . import description
 
