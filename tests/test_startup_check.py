@@ -1,9 +1,10 @@
 """The check of a shrunken copy catches what would be silently wrong, with no weights read."""
 
 import json
+import re
 
 import pytest
-from transformers import AutoConfig
+from transformers import AutoConfig, activations
 
 from ferl import FerlError
 from ferl._transformers import check, tracing, verdicts
@@ -124,3 +125,59 @@ def test_a_field_that_only_the_models_own_code_reads_is_refused():
     with pytest.raises(FerlError, match="scoring_func"):
         check.describe(json.dumps(stock | {"scoring_func": "softmax"}))
     check.describe(json.dumps(stock | {"scoring_func": "softmax", "auto_map": None}))
+
+
+OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "num_hidden_layers": 1}
+YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("released", "changed"),
+    [
+        ({"model_type": "phi3", "full_attn_mod": 1, "mlp_bias": False}, {"mlp_bias": True}),
+        (
+            {"model_type": "kimi_k2", "rope_scaling": YARN, "topk_method": "noaux_tc"},
+            {"topk_method": "greedy"},
+        ),
+        (
+            {"model_type": "minimax_m2", "attn_type_list": [1], "use_mtp": True},
+            {"attn_type_list": [0]},
+        ),
+    ],
+)
+def test_a_released_configs_own_fields_pass_only_at_the_values_that_transformers_assumes(
+    released, changed
+):
+    check.describe(json.dumps(OWN_CODE | released))
+    with pytest.raises(FerlError, match=next(iter(changed))):
+        check.describe(json.dumps(OWN_CODE | released | changed))
+
+
+def test_a_hybrid_family_passes_with_attention_in_every_layer(plan):
+    fields = {"model_type": "granitemoehybrid", "num_hidden_layers": 2, "num_local_experts": 0}
+    plan(fields | {"layer_types": ["attention"] * 2, "vocab_size": 400}, status=0)
+
+
+@pytest.mark.parametrize("is_tied", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_head_with_a_learned_scale_for_each_token_passes(plan, is_tied):
+    layers = {"num_hidden_layers": 3, "n_input_layers": 1, "n_output_layers": 1}
+    plan({"model_type": "dory", "vocab_size": 400, "tie_word_embeddings": is_tied} | layers, 0)
+
+
+@pytest.mark.slow
+def test_a_tower_from_timm_is_carried_without_timm():
+    text = {"num_hidden_layers": 2, "num_kv_shared_layers": 0}
+    config = json.dumps({"model_type": "gemma3n", "text_config": text})
+    carried = json.loads(check.describe(config))["spec"]["carried"]
+    assert re.search("|".join(carried), "model.vision_tower.timm_model.conv_stem.conv.weight")
+    assert not re.search("|".join(carried), "model.language_model.norm.weight")
+
+
+def test_a_trace_leaves_nothing_in_an_activation_that_all_models_share():
+    check.describe(json.dumps({"model_type": "xlm", "n_layers": 1, "causal": True}))
+    assert "_network" not in vars(activations.gelu)
+
+
+def test_an_xlm_that_is_not_causal_is_refused():
+    with pytest.raises(FerlError, match="lets a token see later ones"):
+        check.describe(json.dumps({"model_type": "xlm", "n_layers": 1}))

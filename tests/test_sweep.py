@@ -15,6 +15,7 @@ SLOW = [
     "phi3",
     "qwen2",
     "roberta",
+    "xlm",
 ]
 
 

@@ -70,10 +70,9 @@ impl Model {
 
     /// Applies the head to `hidden` [T, D], into the f32 `logits` [T, local outputs].
     pub fn head(&self, hidden: &Tensor, logits: &mut Tensor) {
-        let head = self.params.head();
-        matmul_into(logits, hidden, &head.weight.value.tr());
-        if let Some(bias) = &head.bias {
-            *logits += &bias.value;
+        self.project(hidden, logits);
+        if let Some(scales) = self.params.token_scales() {
+            *logits *= &scales.value;
         }
         match self.scale_and_cap() {
             (1.0, None) => {}
@@ -83,6 +82,15 @@ impl Model {
                 let _ = logits.tanh_();
                 *logits *= cap;
             }
+        }
+    }
+
+    /// The linear part of [`Self::head`].
+    fn project(&self, hidden: &Tensor, logits: &mut Tensor) {
+        let head = self.params.head();
+        matmul_into(logits, hidden, &head.weight.value.tr());
+        if let Some(bias) = &head.bias {
+            *logits += &bias.value;
         }
     }
 
@@ -114,6 +122,16 @@ impl Model {
         }
         if scale != 1.0 {
             logits *= scale;
+        }
+        if let Some(scales) = self.params.token_scales() {
+            if let Some(mut gradient) = scales.gradient() {
+                // Computed again, since a scale may be zero and so cannot be divided out.
+                let mut unscaled = logits.empty_like();
+                self.project(hidden, &mut unscaled);
+                unscaled *= &logits;
+                gradient += unscaled.sum_dim_intlist(0, false, Kind::Float);
+            }
+            logits *= &scales.value;
         }
         let (head, d_logits) = (self.params.head(), logits.to_kind(hidden.kind()));
         if let Some(bias) = &head.bias {

@@ -99,7 +99,8 @@ impl Sources {
         // A tied model and a critic pass over the stored head.
         let head = [self.spec.head_weight(), format!("{}.bias", self.spec.head.name)];
         let head = &head[..1 + usize::from(self.spec.head.bias)];
-        let mut used: HashSet<_> = head.iter().flat_map(|name| self.spec.spellings(name)).collect();
+        let head = head.iter().chain(&self.spec.head.token_scales);
+        let mut used: HashSet<_> = head.flat_map(|name| self.spec.spellings(name)).collect();
         for partition in partitions {
             let kind = partition.spec.kind;
             for (name, place) in partition.stored() {

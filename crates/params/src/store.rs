@@ -92,9 +92,17 @@ impl Params {
 
     /// The head's module, which is the embedding if the two are tied.
     pub fn head(&self) -> &Module {
+        if self.output == Output::Tokens && self.spec().tied_embeddings {
+            return &self.modules[0][0];
+        }
         let last = self.modules.len() - 1;
-        let own = self.modules[last].get(self.spec().buckets[last].modules.len());
-        own.unwrap_or(&self.modules[0][0])
+        &self.modules[last][self.spec().buckets[last].modules.len()]
+    }
+
+    /// The learned scale of each logit that this worker computes, if the head has them.
+    pub fn token_scales(&self) -> Option<&Param> {
+        let has_them = self.output == Output::Tokens && self.spec().head.token_scales.is_some();
+        Some(&self.modules.last()?.last()?.weight).filter(|_| has_them)
     }
 
     /// The head's outputs that this worker computes.

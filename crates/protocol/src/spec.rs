@@ -69,13 +69,15 @@ pub struct HeadSpec {
     pub name: String,
     pub bias: bool,
     pub scale: f64,
+    /// The stored name of a learned vector [V], which scales each token's logit further.
+    pub token_scales: Option<String>,
     /// A logit becomes `cap * tanh(logit / cap)`.
     pub soft_cap: Option<f64>,
 }
 
 impl Default for HeadSpec {
     fn default() -> Self {
-        Self { name: "lm_head".into(), bias: false, scale: 1.0, soft_cap: None }
+        Self { name: "lm_head".into(), bias: false, scale: 1.0, token_scales: None, soft_cap: None }
     }
 }
 
@@ -190,11 +192,11 @@ impl ModelSpec {
     }
 
     /// Each bucket's modules. The head for `output` ends the last, unless it is the embedding.
-    /// A tied head's bias then goes with the embedding.
+    /// A tied head's bias then goes with the embedding. Any token scales come last of all.
     pub fn modules_with_head(&self, output: Output) -> Vec<Vec<ModuleSpec>> {
         let scalar = |param: ParamSpec| param.of_kind(ParamKind::ScalarHead);
         let mut modules = Vec::from_iter(self.buckets.iter().map(|bucket| bucket.modules.clone()));
-        let HeadSpec { name, bias, .. } = &self.head;
+        let HeadSpec { name, bias, token_scales, .. } = &self.head;
         let bias =
             bias.then(|| ParamSpec::vector(format!("{name}.bias"), self.vocabulary, Split::Rows));
         let head = match output {
@@ -218,6 +220,10 @@ impl ModelSpec {
             }),
         };
         modules[self.layers() + 1].extend(head);
+        if let (Some(name), Output::Tokens) = (token_scales, output) {
+            let scales = ParamSpec::vector(name.clone(), self.vocabulary, Split::Rows);
+            modules[self.layers() + 1].push(scales.into());
+        }
         modules
     }
 

@@ -180,8 +180,9 @@ impl Footprint {
         let (vocabulary, workers) = (spec.vocabulary, self.mesh.tensor);
         let rows = Logits::rows_on(self.is_gpu, vocabulary);
         let gathered = if workers > 1 { 2 * rows.min(sampled) * vocabulary } else { 0 };
-        // A soft cap's slopes exist beside the logits' gradient.
-        let chunks = 1 + usize::from(spec.head.soft_cap.is_some());
+        // A soft cap's slopes, and then the unscaled logits, exist beside the logits' gradient.
+        let head = &spec.head;
+        let chunks = 1 + usize::from(head.soft_cap.is_some() || head.token_scales.is_some());
         4 * (chunks * rows * vocabulary.div_ceil(workers) + gathered) as u64
     }
 

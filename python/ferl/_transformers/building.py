@@ -11,11 +11,12 @@ import huggingface_hub.constants
 import torch
 import transformers
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_MAPPING_NAMES,
 )
 from transformers.utils import import_utils
 
@@ -58,11 +59,27 @@ def _set_hub_kernels(value: str | None) -> None:
         os.environ["USE_HUB_KERNELS"] = value
 
 
+@contextmanager
+def without_timm() -> Iterator[None]:
+    """A vision tower from timm becomes a placeholder, whose weights mark its place as unused."""
+    from_config: Any = AutoModel.from_config
+
+    def part(config: PreTrainedConfig, **options: Any) -> Any:
+        if MODEL_MAPPING_NAMES.get(config.model_type) == "TimmWrapperModel":
+            return nn.Linear(1, 1)
+        return from_config(config, **options)
+
+    with patch.object(AutoModel, "from_config", part):
+        yield
+
+
 def parse(fields: Json) -> PreTrainedConfig:
     """The contents of a `config.json`, as transformers' own class for its `model_type`."""
     fields = _without_code(fields)
     if fields.get("model_type") == "mistral" and "layer_types" in fields:
         fields["model_type"] = "ministral"  # As AutoConfig has it.
+    if fields.get("model_type") == "kimi_k2":
+        fields["model_type"] = "deepseek_v3"  # Its configs name that family's class.
     if fields.get("model_type") not in transformers.CONFIG_MAPPING:
         raise Refusal(
             f"transformers {transformers.__version__} does not have it, "
@@ -107,7 +124,7 @@ def construct(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> P
     chosen = model_class(config)
     if _takes_text_part(chosen, config):
         config = config.get_text_config(decoder=True)
-    with failing("transformers cannot build it"):
+    with failing("transformers cannot build it"), without_timm():
         model: PreTrainedModel = chosen._from_config(
             config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
         )

@@ -24,6 +24,7 @@ from .mixing import refuse_mixing
 from .refusals import Refusal, failing, naming
 from .shrinking import Sizes, shrunken_model
 from .verdicts import Verdict, remembered
+from .xlm import whole_text
 
 _SIZES = Sizes()
 _LONGEST_RESPONSE = 13
@@ -97,7 +98,7 @@ def _prompts(model: PreTrainedModel, longest: int | None) -> list[list[int]]:
 
 
 def _log_probs(model: PreTrainedModel, prompt: list[int], response: list[int]) -> Tensor:
-    logits = model(input_ids=torch.tensor([prompt + response]), use_cache=False).logits[0]
+    logits = model(**whole_text(model, torch.tensor(prompt + response))).logits[0]
     log_probs: Tensor = logits[len(prompt) - 1 : -1].log_softmax(-1)
     return log_probs[range(len(response)), response]
 

@@ -11,7 +11,7 @@ from .fields import constants, refuse_unread
 from .interception import has_attention
 from .lengths import max_positions, rope_limits
 from .modules import Bucket, buckets_of, embedding_of
-from .refusals import Refusal, failing, naming
+from .refusals import Refusal, explaining, failing, naming
 from .splits import splits_of
 from .tracing import TOKENS, Trace
 
@@ -28,7 +28,8 @@ def describe(config_json: str) -> str:
     fields = json.loads(config_json)
     with naming(fields.get("model_type")), offline():
         refuse_unread(fields)
-        trace = trace_of(fields)
+        with explaining(fields.get("model_type")):
+            trace = trace_of(fields)
         buckets = buckets_of(trace)
         description = {
             "spec": _spec(trace, buckets, splits_of(trace, fields)),
@@ -89,6 +90,7 @@ def _spec(trace: Trace, buckets: list[Bucket], splits: dict[str, str]) -> Json:
             "name": head,
             "bias": trace.head.bias is not None,
             "scale": trace.scale,
+            "token_scales": trace.token_scales and f"{head}.{trace.token_scales}",
             "soft_cap": trace.soft_cap,
         },
         "mixers": [{"Attention": attention} for attention in trace.attentions],

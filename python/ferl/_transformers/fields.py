@@ -26,6 +26,7 @@ _READ_BY_ALL = {
 _HARMLESS = (
     r"_.*|unsloth.*|transformers\.js_config|.*(dropout|pdrop).*|initializer_range|pretraining_tp"
     r"|ep_size|num_nextn_predict_layers|aux_loss_alpha|seq_aux"
+    r"|use_mtp|num_mtp_modules|mtp_transformer_layers"
 )
 """Fields that a model's own code may have, and that change none of its logits."""
 
@@ -37,6 +38,23 @@ _ASSUMED = {
     "interpolate_factor": 1,
 }
 """Fields that transformers' families do not read, since they always act on this value."""
+
+_ASSUMED_BY: dict[str, Json] = {
+    "deepseek_v2": {"scoring_func": "softmax"},
+    "minimax_m2": {
+        "attn_type_list": 1,
+        "use_qk_norm": True,
+        "qk_norm_type": "per_layer",
+        "use_routing_bias": True,
+        "layernorm_full_attention_beta": 1,
+        "layernorm_linear_attention_beta": 1,
+        "layernorm_mlp_beta": 1,
+        # Its released configs have these two, though no layer is dense or has a shared expert.
+        "mlp_intermediate_size": 8192,
+        "shared_moe_mode": "sigmoid",
+    },
+}
+"""The same, for one family. A list must have the value for every layer."""
 
 
 def constants(fields: Json) -> list[tuple[str, object]]:
@@ -76,14 +94,18 @@ def _left_to_own_code(fields: Json, config: PreTrainedConfig) -> list[str]:
     """The fields that are on, and that the family's code in transformers never mentions."""
     modules = (sys.modules[kind.__module__] for kind in (type(config), model_class(config)))
     words = set(re.findall(r"\w+", "".join(map(inspect.getsource, modules))))
-    assumed = _ASSUMED | ({"scoring_func": "softmax"} if config.model_type == "deepseek_v2" else {})
+    assumed = _ASSUMED | _ASSUMED_BY.get(config.model_type, {})
     values = fields | (fields.get("text_config") or {})
     return [
         name
         for name in _unknown(fields, config)
-        if values[name] and values[name] != assumed.get(name)
+        if values[name] and not _is_all(values[name], assumed.get(name))
         if name not in words and not re.fullmatch(_HARMLESS, name)
     ]
+
+
+def _is_all(value: object, assumed: object) -> bool:
+    return all(entry == assumed for entry in (value if isinstance(value, list) else [value]))
 
 
 def _release(version: object) -> list[int]:

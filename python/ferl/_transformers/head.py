@@ -1,11 +1,28 @@
-"""Measures what a model does to its logits after the linear head."""
+"""Measures what a model does to its logits after the product of its head."""
 
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .refusals import Refusal
+
+
+def token_scales(head: nn.Linear) -> tuple[str | None, float]:
+    """The name of any vector [V] by which a head scales its product, and its constant factor."""
+    others = sorted(head.state_dict().keys() - {"weight", "bias"})
+    if not others:
+        return None, 1.0
+    name, rows = others[0], head.out_features
+    if len(others) == 1 and head.state_dict()[name].shape == (rows,):
+        scales = torch.linspace(1, 2, rows)
+        probe = {"weight": torch.ones(rows, 1), name: scales}
+        if head.bias is not None:
+            probe["bias"] = torch.zeros(rows)
+        factors = torch.func.functional_call(head, probe, torch.ones(1, 1))[0] / scales
+        if factors[0] > 0 and torch.allclose(factors, factors[0]):
+            return name, float(factors[0])
+    raise Refusal(f"its head has `{name}`, which is not a scale for each token's logit")
 
 
 def scale_and_cap(

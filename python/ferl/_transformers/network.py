@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, activations
 
 from .alibi import slopes_of, with_alibi
 from .building import IMPLEMENTATION, choose_attention
 from .interception import Scores, intercept_attention
 from .positions import count_positions_in, uncounted_id
 from .refusals import Refusal
+from .xlm import take_over_mask, whole_text
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """From a mixer's index, queries [T, H, d], keys [T, G, d], values [T, G, dv] and any sinks [H],
@@ -31,7 +32,7 @@ class AttentionCall(NamedTuple):
     key: Tensor
     value: Tensor
     masks: list[Tensor] | None
-    """None for a call of ferl's own, which is plainly causal."""
+    """None for a call that is known to be plainly causal."""
     options: dict[str, Any]
 
 
@@ -50,11 +51,14 @@ class Network:
         self.head = head_of(model)
         self.uncounted_id = uncounted_id(model)
         self.slopes = slopes_of(model)
+        self._is_plainly_causal = take_over_mask(model)
         self.calls = 0
         """The index of the next attention call. Set it before running a layer again."""
         this = weakref.proxy(self)
         for module in model.modules():
-            vars(module)["_network"] = this
+            # An activation may be one object that all models of the process share.
+            if type(module).__module__ != activations.__name__:
+                vars(module)["_network"] = this
         count_positions_in(model, lambda: this.positions)
         if intercept_attention(model, lambda *arguments: this._intercepted(*arguments)):
             choose_attention(model, _WITH_BLANK_MASKS)
@@ -81,7 +85,7 @@ class Network:
         self.calls, self.positions = 0, positions
         pad = self.uncounted_id
         ids = positions if pad is None else self._count_without(pad, tokens, positions)
-        return module(input_ids=tokens[None], position_ids=ids[None], use_cache=False)
+        return module(**whole_text(self.model, tokens), position_ids=ids[None])
 
     def attention(self, call: AttentionCall) -> Tensor:
         """[1, T, H, dv]"""
@@ -104,15 +108,14 @@ class Network:
             self.slopes = self.slopes.to(value.device)
             query, key = with_alibi(query, key, self.slopes / scores.scale, self.positions)
         options = {"scaling": scores.scale}
-        return self.attention(AttentionCall(module, query, key, value, scores.terms, options))
+        masks = None if self._is_plainly_causal else scores.terms
+        return self.attention(AttentionCall(module, query, key, value, masks, options))
 
 
 def head_of(model: PreTrainedModel) -> nn.Linear:
     head = model.get_output_embeddings()
     if not isinstance(head, nn.Linear):
         raise Refusal("its head is not one linear layer")
-    if others := sorted(head.state_dict().keys() - {"weight", "bias"}):
-        raise Refusal(f"its head has `{others[0]}` beside a weight and a bias")
     return head
 
 

@@ -4,6 +4,7 @@ Sizes are found by the names of their fields. One that is missed makes the copy 
 """
 
 import copy
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -72,11 +73,15 @@ def _random_model(fields: Json, seed: int) -> PreTrainedModel:
         torch.default_generator.manual_seed(seed)
         # Loading a model also unfreezes the tables of positions that some families build frozen.
         model = construct(parse(fields)).requires_grad_()
+        unit = getattr(model.config, "initializer_range", None) or math.nan
         # transformers' own initial values would hide a forgotten norm, bias or sink.
         for weight in model.state_dict().values():
             if weight.is_floating_point() and weight.dim() > 1:
                 # Narrow matrices mix residual streams, and large ones would make those chaotic.
                 weight.normal_(std=weight.shape[-1] ** -0.5 if weight.shape[-1] > 8 else 0.1)
+            elif weight.is_floating_point() and (weight == unit).all():
+                # As in nGPT, a scale that is stored in these units, and is 1 once divided by them.
+                weight.mul_(0.7 + 0.6 * torch.rand_like(weight))
             elif weight.is_floating_point():
                 weight.nan_to_num_().clamp_(-1, 1).add_(0.6 * torch.rand_like(weight) - 0.3)
         _soften_attention(model)
@@ -143,6 +148,10 @@ def _narrow(fields: Json, sizes: Sizes, keeps_head_width: bool) -> Json:
             return type(value)(min(value, 2))
         if re.search(r"token_(id|index)$", name) and value >= sizes.vocabulary:
             return special_ids.setdefault(int(value), sizes.vocabulary - 1 - len(special_ids))
+        if name == "vocab_offset":  # The last ids are those of images and sound, in this order.
+            return sizes.vocabulary - math.ceil((vocabulary - value) / 64)
+        if name == "mamba_d_head":  # Granite 4 checks it even where no layer is Mamba.
+            return "auto"
         if "vocab" in name:
             return sizes.vocabulary if value == vocabulary else min(value, sizes.vocabulary)
         if re.fullmatch(_WIDTH, name) and value > sizes.inner:
@@ -151,6 +160,7 @@ def _narrow(fields: Json, sizes: Sizes, keeps_head_width: bool) -> Json:
             return min(value, _HEADS if value == heads else 2)
         bounds = {
             _QUERY_HEADS: _HEADS,
+            r"mamba_n_heads": _HEADS,
             _PER_TOKEN: 2,
             _EXPERT_COUNT: _EXPERTS,
             r"n_group|num_expert_group": 2,

@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.moe import ExpertsInterface
 
 from .building import Json, choose_attention, choose_experts, layers_of
-from .head import scale_and_cap
+from .head import scale_and_cap, token_scales
 from .hollow import Hollow, address
 from .masks import pass_on_rule, reach_of, traced_mask
 from .network import AttentionCall, Network, attention_function
@@ -71,6 +71,7 @@ class Trace(Network):
         self.reads_last_position = False
         self._stage = self.before
         self._running: list[nn.Module] = [model]
+        self.token_scales, factor = token_scales(self.head)
         self._hollow = Hollow(model, self._observe)
         self.tied = {names[0]: names for names in self._hollow.names.values()}
         """All the names of each weight, under the first."""
@@ -78,6 +79,7 @@ class Trace(Network):
         self.scale, self.soft_cap = scale_and_cap(
             lambda logits: self._pass(tokens, positions, logits), self.head.out_features
         )
+        self.scale *= factor
 
     def _pass(self, tokens: Tensor, positions: Tensor, logits: Tensor) -> Tensor:
         """Runs the model with a head that gives `logits`, and returns what becomes of them."""

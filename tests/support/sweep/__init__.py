@@ -17,7 +17,7 @@ from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import ferl
-from ferl._transformers.building import offline
+from ferl._transformers.building import offline, without_timm
 from ferl._transformers.description import describe
 from ferl._transformers.shrinking import Sizes, shrunken_model
 from support import oracle, rewards, tiny
@@ -96,7 +96,16 @@ def _load(folder: Path, kind: type):
     config = AutoConfig.from_pretrained(folder)
     config.get_text_config().use_cache = False
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return oracle.load(folder, kind, config=config, **eager)
+    with without_timm():
+        model = oracle.load(folder, kind, config=config, **eager)
+    if config.model_type == "xlm":
+        model.register_forward_pre_hook(_with_no_padding, with_kwargs=True)
+    return model
+
+
+def _with_no_padding(_model, args: tuple, kwargs: dict) -> tuple:
+    """Without a mask, XLM takes a padding id that was sampled to shorten the text."""
+    return args, kwargs | {"attention_mask": torch.ones_like(kwargs["input_ids"])}
 
 
 def _train(model: Path, folder: Path) -> Run:

@@ -15,6 +15,7 @@ INDEXER = {
 # What the defaults leave out or get wrong: transformers cannot run them, or they lack the kind of
 # layer that the family is known for.
 COMPLETIONS: dict[str, dict] = {
+    "bamba": {"attn_layer_indices": [9, 18, 27]},
     "big_bird": {"attention_type": "original_full"},
     "cohere_compass_text": {
         "rope_parameters": {
@@ -32,6 +33,7 @@ COMPLETIONS: dict[str, dict] = {
     "gemma4_assistant": {
         "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
     },
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 16, "moe_topk": 2},
     "lfm2": {"full_attn_idxs": [2, 5, 8]},
@@ -40,6 +42,7 @@ COMPLETIONS: dict[str, dict] = {
     "nemotron": {"num_key_value_heads": 8},
     "qwen4_exp": {"text_config": INDEXER},
     "qwen4_exp_text": INDEXER,
+    "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
 }
 

@@ -32,7 +32,13 @@ struct Toy {
 fn build(config: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
     let width = config.size("width", None)?;
     (spec.hidden, spec.vocabulary, spec.max_positions) = (width, VOCABULARY, 64);
-    spec.head = HeadSpec { name: "head".into(), bias: true, scale: 0.7, soft_cap: Some(3.0) };
+    spec.head = HeadSpec {
+        name: "head".into(),
+        bias: true,
+        scale: 0.7,
+        soft_cap: Some(3.0),
+        token_scales: None,
+    };
     spec.begin_bucket();
     let (tokens, positions) =
         (Embedding::new(spec, "wte", VOCABULARY), Embedding::new(spec, "wpe", 64));
