@@ -1,5 +1,8 @@
 //! The models that a run's worker will hold.
 
+mod describe;
+mod resume;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -7,23 +10,20 @@ use ferl_base::{Error, Problems, Purpose, Result, Stream};
 use ferl_cluster::RequiredFile;
 use ferl_config::{Command, ModelSettings, Resolved};
 use ferl_data::Tokenizer;
-use ferl_model::{Adapter, Families, check_backbone};
-use ferl_params::peft::Base;
+use ferl_model::check_backbone;
 use ferl_params::{Params, ProcessGroups};
 use ferl_protocol::{
-    BackboneKind, Load, Offload, Output, Parking, PassLimits, PositionLimit, Rank, Role, Worker,
-    WorkerSpec,
+    Load, Offload, Output, Parking, PassLimits, PositionLimit, Rank, Role, Worker, WorkerSpec,
 };
-use ferl_runs::Checkpoint;
 use ferl_worker::{LocalWorker, weights_folder};
 use serde_json::{Map, Value, json};
 
+use self::describe::notes;
 use super::locate::{Located, Reading, TrainedOn, folder_of};
-use super::lora::{choose_lora, describe_targets, note_unadapted};
+use super::lora::{choose_lora, note_unadapted};
 use super::routers::check_routers;
-use crate::checkpoint::CheckpointExt;
 use crate::origins::Origin;
-use crate::{Download, Host, Reporter, Summary};
+use crate::{Download, Host, Reporter};
 
 /// What the user said about the size of a model's passes.
 #[derive(Debug, Clone, Copy, Default)]
@@ -182,56 +182,6 @@ impl Models {
         self.planned.iter().any(|planned| planned.load.role == role)
     }
 
-    /// Has each model take its weights from `checkpoint`, which must hold models of their shape.
-    pub fn resume(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        for Planned { load, key, .. } in &mut self.planned {
-            let mismatch = |cause: String| {
-                let remedy = "restore the settings that it was saved with, or choose another trainer.default_local_dir";
-                Error::new(checkpoint.path.display(), cause, remedy)
-            };
-            load.resume = checkpoint.role(load.role);
-            let Some(folder) = &load.resume else {
-                if load.trained {
-                    return Err(mismatch(format!(
-                        "the checkpoint has no {}, and this run trains one",
-                        load.role.name()
-                    )));
-                }
-                continue;
-            };
-            let section = key.split('.').fold(&checkpoint.settings, |outer, name| &outer[name]);
-            let trains_routers = load.trained && load.lora.is_none() && !load.freeze_routers;
-            if trains_routers && section["freeze_moe_router"] == true {
-                return Err(mismatch(format!(
-                    "it was saved with `{key}.freeze_moe_router`, so its routers have no optimiser state"
-                )));
-            }
-            let weights = weights_folder(folder, load.lora.is_some());
-            let families = Families::only(load.folder.spec.backbone);
-            let is_alike = weights.exists()
-                && match &load.lora {
-                    Some(lora) => {
-                        let base = Base::of_adapter(&weights)?;
-                        let base = base
-                            .map(|base| families.open_base(&base, &weights, &Map::new()))
-                            .transpose()?;
-                        Adapter::open(&weights)?
-                            .lora(&load.folder.spec)
-                            .is_ok_and(|saved| saved == *lora)
-                            && base.is_none_or(|base| base.spec == load.folder.spec)
-                    }
-                    None => families.open(&weights, &Map::new())?.spec == load.folder.spec,
-                };
-            if !is_alike {
-                return Err(mismatch(format!(
-                    "its {} is not the model or adapter that `{key}.*` describes",
-                    load.role.name()
-                )));
-            }
-        }
-        Ok(())
-    }
-
     /// Refuses sequences of `longest` tokens if a model would compute them wrongly.
     pub(super) fn check_length(&self, longest: usize) -> Result<()> {
         for Planned { load, key, .. } in &self.planned {
@@ -341,40 +291,6 @@ impl Models {
         self.planned.first().map(|actor| actor.tokenizer_folder.as_path())
     }
 
-    pub fn describe(&self, summary: &mut Summary) {
-        for Planned { load, notes, .. } in &self.planned {
-            let (all, trainable) = load.parameter_counts(Rank::ALONE);
-            let through = match load.folder.spec.backbone {
-                BackboneKind::Native => "",
-                BackboneKind::Transformers => " through transformers",
-            };
-            let mut line = format!(
-                "{} ({}{through}, {} weights)",
-                load.base_model,
-                load.folder.spec.family,
-                short_count(all)
-            );
-            if let Some(lora) = &load.lora {
-                line += &format!(", LoRA of rank {} with {}", lora.rank, short_count(trainable));
-            }
-            match load.role {
-                Role::Actor => summary.add("model", line),
-                Role::Critic => summary.add("critic", line),
-                Role::RewardModel => summary.add("reward", line),
-                Role::Reference if load.adapter.is_some() => summary
-                    .add("reference", "a frozen copy of the adapter, on the same base weights"),
-                Role::Reference if load.shares_with.is_some() => {
-                    summary.add("reference", "shares the base model's weights")
-                }
-                Role::Reference => summary.add("reference", "a frozen copy of the model"),
-            }
-            if let Some(lora) = load.lora.as_ref().filter(|_| load.role != Role::Reference) {
-                summary.add("adapter", describe_targets(lora, &load.folder.spec));
-            }
-            notes.iter().for_each(|note| summary.add("note", note));
-        }
-    }
-
     /// The size of a role in a checkpoint: f32 weights, two moments if it is trained, and the
     /// untrained tensors, if their files are here yet.
     pub fn saved_bytes(&self, role: Role) -> u64 {
@@ -473,49 +389,4 @@ fn needed_embeddings(tokenizer: &Tokenizer) -> usize {
 
 fn path_key(role: Role, section: &str) -> String {
     format!("{section}.{}", if role == Role::RewardModel { "model_path" } else { "path" })
-}
-
-/// Where the model is not quite what its files say.
-fn notes(located: &Located, reading: Reading, trained: bool) -> Vec<String> {
-    let (Located { folder, adapter, base_model: model, .. }, mut notes) = (located, Vec::new());
-    if let Some(cause) = reading.families.native_refusal(folder) {
-        notes.push(format!("{model} runs through transformers, since for ferl's own code {cause}"));
-    }
-    if let Some(format) = &folder.quantisation {
-        notes.push(format!(
-            "the {format} weights of {model} are converted on loading, and saved unquantised"
-        ));
-    }
-    if let Some((field, rate)) = dropout(&folder.config).filter(|_| trained) {
-        notes.push(format!("{model} has {field}={rate}, and ferl trains without dropout"));
-    }
-    let Some(adapter) = adapter else { return notes };
-    let path = adapter.path.display();
-    if reading.open(&folder.path).is_ok_and(|own| own.spec != folder.spec) {
-        notes.push(format!("{path} brings the config that it was trained with, which differs from its base's config.json"));
-    }
-    if trained && adapter.dropout > 0.0 {
-        notes.push(format!(
-            "{path} has lora_dropout={}, and ferl trains without dropout",
-            adapter.dropout
-        ));
-    }
-    notes
-}
-
-/// The first field of a config that has transformers drop some of the backbone's values in training.
-fn dropout(config: &Map<String, Value>) -> Option<(&String, f64)> {
-    let is_rate = |name: &str| {
-        (name.ends_with("dropout") || name.ends_with("pdrop")) && !name.starts_with("classifier")
-    };
-    let mut rates = config.iter().filter_map(|(name, value)| Some((name, value.as_f64()?)));
-    rates.find(|&(name, rate)| is_rate(name) && rate > 0.0)
-}
-
-fn short_count(count: u64) -> String {
-    match count as f64 {
-        n @ 1e9.. => format!("{:.1}B", n / 1e9),
-        n @ 1e6.. => format!("{:.1}M", n / 1e6),
-        n => format!("{:.1}k", n / 1e3),
-    }
 }
