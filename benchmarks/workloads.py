@@ -69,13 +69,13 @@ WORKLOADS = {
     "long": Workload(2, 820, samples=8, response_tokens=32, tools=FERL | {"trl": Share(11, 10)}),
     "bf16": replace(SHORT, dtype="bfloat16", tools=FERL | {"trl": Share(4, 7)}),
     "experts": replace(
-        SHORT, model="random-qwen3-moe", tools={"ferl": Share(1, 8), "trl": Share(3, 12)}
+        SHORT, model="random-qwen3-moe", tools={"ferl": Share(1, 8), "trl": Share(3, 12.5)}
     ),
-    "hybrid": replace(SHORT, model="random-qwen3.5", tools=FERL | {"trl": Share(4, 14)}),
+    "hybrid": replace(SHORT, model="random-qwen3.5", tools=FERL | {"trl": Share(4, 9)}),
     "transformers": replace(
         SHORT,
         settings=("model.backbone=transformers",),
-        tools={"ferl": Share(1.5, 7)},
+        tools={"ferl": Share(1.5, 5.5)},
         beside="short",
     ),
     "batch": replace(SHORT, prompts=40, tools={"ferl": Share(5, 6)}, most_steps=2, beside="short"),
