@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .._native import Dispatch
+from .layers import apply_layer
 from .passes import ModuleId, Pass
 
 
@@ -24,7 +25,7 @@ def _forward(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
 
     def project(name: str, rows: Tensor) -> Tensor:
         current, id = module.ferl_products[name]
-        y: Tensor = _Product.apply(rows, current.anchor, current, id, dispatch)  # type: ignore[no-untyped-call]
+        y = apply_layer(current, "experts", id, rows, dispatch)
         if module.has_bias:
             # In f32, so that the gradient is summed in f32.
             y += getattr(module, f"{name}_bias").float().index_select(0, dispatch.row_experts())
@@ -54,22 +55,6 @@ class _Permute(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.dispatch.combine(d_rows.contiguous(), None), None
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, anchor: Tensor, current: Pass, id: ModuleId, dispatch: Dispatch
-    ) -> Tensor:
-        ctx.save_for_backward(rows)
-        ctx.current, ctx.id, ctx.dispatch = current, id, dispatch
-        return current.operators.experts(id, rows, dispatch)
-
-    @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        (rows,) = ctx.saved_tensors
-        d_rows = ctx.current.operators.experts_backward(ctx.id, d_y, rows, ctx.dispatch)
-        return d_rows, None, None, None, None
 
 
 class _Combine(torch.autograd.Function):

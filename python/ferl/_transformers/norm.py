@@ -2,11 +2,11 @@
 
 import inspect
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .layers import apply_layer
 from .passes import ModuleId, Pass
 
 # A norm's epsilon, and what it adds to its weight.
@@ -40,30 +40,4 @@ def _probe(module: nn.Module) -> Constants | None:
 
 
 def _norm(current: Pass, id: ModuleId, constants: Constants, x: Tensor) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    if torch.is_grad_enabled():
-        y: Tensor = _Norm.apply(rows, current.anchor, current, id, constants)  # type: ignore[no-untyped-call]
-    else:
-        y = current.operators.rms_norm(id, rows, constants)
-    return y.view(x.shape)
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, anchor: Tensor, current: Pass, id: ModuleId, constants: Constants
-    ) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.current, ctx.id, ctx.constants = current, id, constants
-        return current.operators.rms_norm(id, x, constants)
-
-    @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        (x,) = ctx.saved_tensors
-        return (
-            ctx.current.operators.rms_norm_backward(ctx.id, d_y, x, ctx.constants),
-            None,
-            None,
-            None,
-            None,
-        )
+    return apply_layer(current, "rms_norm", id, x.reshape(-1, x.shape[-1]), constants).view(x.shape)
