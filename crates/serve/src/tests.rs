@@ -22,6 +22,9 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 const WORD: u32 = 256;
 const END: u32 = 257;
 const TAG: u32 = 258;
+/// As in Mistral's older templates.
+pub const SYSTEM_WHILE_USER_IS_LAST: &str = "{% for m in messages[1:] %}{% if loop.last and m.role == 'user' %}\
+        {{ messages[0].content }}{% endif %}{{ m.content }}{% endfor %}";
 
 fn tokenizer() -> Tokenizer {
     tokenizer_with(
@@ -30,7 +33,7 @@ fn tokenizer() -> Tokenizer {
 }
 
 /// In SentencePiece's style. The Python tests have the byte-level kind.
-fn tokenizer_with(template: &str) -> Tokenizer {
+pub fn tokenizer_with(template: &str) -> Tokenizer {
     let pieces = (0..WORD).map(|byte| format!("<0x{byte:02X}>"));
     let pieces = pieces.chain(["▁word", "</s>", "<tool_call>"].map(String::from));
     let vocabulary: Map<_, _> = pieces.zip((0..).map(Value::from)).collect();
@@ -312,17 +315,17 @@ fn reasoning_content_is_the_same_streamed_or_not() {
 }
 
 #[test]
-fn a_message_that_the_opening_shows_may_be_left_out_later() {
-    let template = "{% for m in messages[1:] %}{% if loop.last and m.role == 'user' %}\
-        {{ messages[0].content }}{% endif %}{{ m.content }}{% endfor %}";
-    let server = Running::with(Format::hermes(), tokenizer_with(template));
+fn a_message_that_only_the_opening_shows_is_refused_without_kept_ids() {
+    let server = Running::with(Format::hermes(), tokenizer_with(SYSTEM_WHILE_USER_IS_LAST));
     let post = |roles: &[&str]| {
         let messages = roles.iter().map(|role| json!({"role": role, "content": "a"}));
         server.post("/v1/chat/completions", json!({"messages": Vec::from_iter(messages)}))
     };
     let refusal = response(post(&["system", "assistant", "tool"]));
     assert!(refusal.contains("leaves out (message 1)"), "{refusal}");
-    let _client = post(&["system", "user", "assistant", "tool"]);
+    let refusal = response(post(&["system", "user", "assistant", "tool"]));
+    assert!(refusal.contains("leaves out (message 1)"), "{refusal}");
+    let _client = post(&["system", "user", "assistant", "user"]);
     assert!(matches!(server.calls.recv_timeout(TIMEOUT), Ok(SamplerCall::Generate(_))));
     server.stop().unwrap();
 }

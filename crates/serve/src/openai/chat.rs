@@ -81,17 +81,18 @@ impl Chat {
                            leave them out, or serve a model that was trained to call them";
             return Err(ApiError::invalid("tools", message));
         }
-        // Mistral's older templates show the system's message only while the user's is the last.
-        let is_opening_shown = opened.is_some()
-            && tokenizer.left_out(Conversation { messages: opening, ..whole }).is_none();
-        let excused = if is_opening_shown { opening.len() } else { 0 };
-        if checked > opening.len() {
+        if checked >= opening.len() {
+            // An episode keeps the opening's ids, so its messages need not be rendered again.
+            // Mistral's older templates show the system's only while the user's is the last.
+            let is_opening_shown = opened.is_some()
+                && tokenizer.left_out(Conversation { messages: opening, ..whole }).is_none();
+            let excused = if is_opening_shown { opening.len() } else { 0 };
             let messages = &[opening, &self.messages[checked..]].concat();
             if tokenizer.left_out_after(Conversation { messages, ..whole }, excused).is_none() {
                 return Ok(());
             }
         }
-        tokenizer.left_out_after(whole, excused).map_or(Ok(()), |part| {
+        tokenizer.left_out(whole).map_or(Ok(()), |part| {
             let remedy = "put it in a user's message, or use a model whose template shows it";
             Err(ApiError::invalid("messages", format!("this has {part}; {remedy}")))
         })
@@ -194,4 +195,20 @@ fn call(call: Fields) -> Result<Value, ApiError> {
         "type": "function",
         "function": {"name": name, "arguments": arguments},
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::{SYSTEM_WHILE_USER_IS_LAST, tokenizer_with};
+
+    #[test]
+    fn an_episode_that_keeps_its_opening_may_have_it_left_out_later() {
+        let roles = ["system", "user", "assistant", "tool"];
+        let messages = roles.map(|role| json!({"role": role, "content": "a"})).to_vec();
+        let chat = Chat { messages, tools: Vec::new(), variables: Map::new(), max_calls: 1 };
+        let tokenizer = tokenizer_with(SYSTEM_WHILE_USER_IS_LAST);
+        assert!(chat.check_shown(&tokenizer, 2).is_ok());
+        assert!(chat.check_shown(&tokenizer, 0).is_err());
+    }
 }
