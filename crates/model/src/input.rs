@@ -16,9 +16,22 @@ pub struct Input {
 /// An [`Input`] on a model's device, as vectors of i64.
 pub struct DeviceInput {
     pub tokens: Tensor,
+    /// What RoPE turns by: [T], or under M-RoPE [3, T] for time, row and column.
     pub positions: Tensor,
     pub outputs: Tensor,
     pub routers: Rc<Routers>,
+    pub visual: Option<Visual>,
+}
+
+/// The N visual tokens of a pass. In `tokens` they are the model's own placeholders.
+pub struct Visual {
+    /// i64 [N]: their rows.
+    pub rows: Tensor,
+    /// [N, L * D]: their rows of the [`Tower`](crate::Tower)'s output.
+    pub features: Tensor,
+    /// f32 [N, L * D], to which a backward pass adds the gradient of `features`. `None` if the tower
+    /// is frozen.
+    pub gradient: Option<Tensor>,
 }
 
 impl Input {
@@ -28,6 +41,6 @@ impl Input {
         let lens = lists.map(|list| list.len() as i64);
         let parts = ferl_tensor::vector(&values, device).split_with_sizes(lens, 0);
         let [tokens, positions, outputs] = parts.try_into().expect("three parts");
-        DeviceInput { tokens, positions, outputs, routers: Rc::default() }
+        DeviceInput { tokens, positions, outputs, routers: Rc::default(), visual: None }
     }
 }

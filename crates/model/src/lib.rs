@@ -20,17 +20,19 @@ pub mod multimodal;
 mod overrides;
 mod rope;
 mod routers;
+mod tower;
 mod transformers;
 
 pub use adapter::Adapter;
 pub use backbone::{Backbone, Tape};
 pub use cache::{Cache, Paged, Reach, paged_hidden_states};
 pub use families::{Families, Family};
-pub use input::{DeviceInput, Input};
+pub use input::{DeviceInput, Input, Visual};
 pub use lora_targets::{LoraTargets, TargetsOrigin};
 pub use mixer::{Mixer, Packed, delta_heads, distinct_heads, local_heads};
 pub use model::Model;
 pub use routers::Routers;
+pub use tower::Tower;
 pub use transformers::{
     Operators, TorchModule, TorchTape, Transformers, check_backbone, provide_transformers,
 };

@@ -8,11 +8,13 @@ use tch::{Device, Kind, Tensor};
 use crate::backbone::{Backbone, Tape};
 use crate::input::DeviceInput;
 use crate::mixer::{Mixer, Packed, distinct_heads};
+use crate::tower::Tower;
 
 /// One worker's parameters, the backbone that computes with them, and the linear head on top of it.
 pub struct Model {
     pub params: Params,
     pub backbone: Rc<dyn Backbone>,
+    pub tower: Option<Rc<dyn Tower>>,
 }
 
 impl Model {

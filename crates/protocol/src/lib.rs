@@ -41,8 +41,8 @@ pub use sampling::{
 };
 use serde::{Deserialize, Serialize};
 pub use spec::{
-    BackboneKind, BucketSpec, HeadSpec, ModelSpec, ModuleId, Output, PositionLimit, RoutingSpec,
-    Width,
+    BackboneKind, BucketSpec, HeadSpec, ModelSpec, ModuleId, MropeSpec, Output, PositionLimit,
+    RoutingSpec, VisualSpec, Width,
 };
 pub use tally::{Statistic, Tally};
 pub use token_data::TokenData;

@@ -48,6 +48,8 @@ pub struct ModelSpec {
     /// Whether the token embedding is also the head that gives logits.
     pub tied_embeddings: bool,
     pub head: HeadSpec,
+    /// How the backbone takes visual tokens, if it can.
+    pub visual: Option<VisualSpec>,
     /// One for each call that a forward pass makes of its mixer, in order.
     pub mixers: Vec<MixerSpec>,
     /// One that begins with the token embedding, one for each layer, and one for the final norm.
@@ -79,6 +81,23 @@ impl Default for HeadSpec {
     fn default() -> Self {
         Self { name: "lm_head".into(), bias: false, scale: 1.0, token_scales: None, soft_cap: None }
     }
+}
+
+/// What a backbone expects of a vision tower's output and of its tokens' positions.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct VisualSpec {
+    /// The hidden states in a row of the tower's output: 1, and one more for each layer that has
+    /// one added.
+    pub levels: usize,
+    /// `None` if a visual token takes one position, as any other does.
+    pub mrope: Option<MropeSpec>,
+}
+
+/// M-RoPE gives each visual token the positions of its frame, its row and its column.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct MropeSpec {
+    /// The time positions in a second of video. `None` is one for each frame.
+    pub tokens_per_second: Option<f32>,
 }
 
 /// Modules whose gradients are complete at the same point of a backward pass, and their activations.

@@ -46,7 +46,7 @@ impl LoadedModel {
         }
         let mut params = Params::new(&load.folder, load.output, load.lora.as_ref(), process_groups);
         params.freezes_routers = load.freeze_routers;
-        let mut model = Model { params, backbone: families.backbone(&load.folder)? };
+        let mut model = Model { params, backbone: families.backbone(&load.folder)?, tower: None };
         if let Some(shared) = shared {
             model.params.share_frozen(&mut shared.params);
         }

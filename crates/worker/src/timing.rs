@@ -71,7 +71,7 @@ pub(crate) fn random_model(folder: &Path, options: TensorOptions) -> Result<Mode
     let mut params =
         Params::new(&folder, Output::Tokens, None, ProcessGroups::unconnected(Rank::ALONE));
     params.randomise(options);
-    Ok(Model { params, backbone: Families::NATIVE.backbone(&folder)? })
+    Ok(Model { params, backbone: Families::NATIVE.backbone(&folder)?, tower: None })
 }
 
 /// One response to a random prompt.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use ferl_base::{Error, Result, count};
 use ferl_config::{DataSettings, PromptFormat, Truncation};
+use ferl_media::Lease;
 use serde_json::{Map, Value};
 
 pub use self::routing::{Reads, Routing, SINGLE_TURN, TOOL_AGENT, tool_name};
@@ -31,6 +32,8 @@ pub struct Prompt {
     pub ids: Vec<u32>,
     /// Objects with a `role` and a `content`. Truncation does not shorten them.
     pub messages: Vec<Value>,
+    /// The images and videos that `ids` and `messages` refer to.
+    pub media: Vec<Lease>,
     /// `data.default_data_source` where the row has none.
     pub data_source: String,
     /// The expected answer. Null where the row has none.

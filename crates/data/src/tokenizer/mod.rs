@@ -11,11 +11,12 @@ mod saved;
 mod vocabulary;
 
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use chrono::{DateTime, FixedOffset, Local, SecondsFormat};
 use ferl_base::{Error, Result};
 use ferl_config::SftDataSettings;
+use ferl_media::MediaStore;
 use minijinja::Environment;
 use serde_json::{Map, Value};
 
@@ -50,6 +51,8 @@ pub struct Tokenizer {
     /// The rows of the model's embedding table. No text may give an id beyond them.
     embeddings: usize,
     call_facts: CallFacts,
+    /// The items that messages refer to, or why the model reads none.
+    media: Result<Arc<MediaStore>>,
     /// Whether a turn suffix may be rendered from an excerpt, indexed by whether the conversation
     /// has tools and then by how it has their results.
     pub(crate) allows_excerpts: [[OnceLock<bool>; 3]; 2],
@@ -132,6 +135,11 @@ impl Tokenizer {
             saved,
             embeddings: usize::MAX,
             call_facts: CallFacts::default(),
+            media: Err(Error::new(
+                folder.display(),
+                "the model reads only text",
+                "use a vision-language model, or remove the images and videos",
+            )),
             allows_excerpts: Default::default(),
         };
         if tokenizer.saved.lacks_end_marker && custom_template.is_none() {
@@ -187,6 +195,15 @@ impl Tokenizer {
     /// From now on, text that gives a token beyond the model's `embeddings` is an error.
     pub fn limit_to(&mut self, embeddings: usize) {
         self.embeddings = embeddings;
+    }
+
+    pub fn set_media(&mut self, media: Result<Arc<MediaStore>>) {
+        self.media = media;
+    }
+
+    /// The store of the images and videos in conversations. An error says why there can be none.
+    pub fn media(&self) -> Result<&Arc<MediaStore>> {
+        self.media.as_ref().map_err(Error::clone)
     }
 
     /// The variables that the template gets from the settings and the model's folder.

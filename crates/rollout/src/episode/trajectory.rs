@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ferl_media::Lease;
 use ferl_protocol::{Sequence, TokenData};
 
 /// A run of turns in which each prompt extends the previous turn's prompt and response.
@@ -63,6 +64,8 @@ pub struct Trajectory {
     /// In the order of their last turns, so that the score goes to the episode's last token.
     /// Empty if the episode failed before the model spoke.
     pub paths: Vec<TokenPath>,
+    /// The images and videos that arrived during the episode.
+    pub media: Vec<Lease>,
     /// The earliest turn and its prompt.
     opening: Option<(usize, Arc<[u32]>)>,
     /// For each sampled token, the entropy of its distribution.

@@ -85,6 +85,6 @@ impl Inputs {
         let drawn = sampled.select(1, 0).to_kind(Kind::Int64);
         let tokens = Tensor::cat(&[&self.known_tokens, &drawn], 0).index_select(0, &self.sources);
         let [positions, outputs] = [&self.positions, &self.outputs].map(Tensor::shallow_clone);
-        DeviceInput { tokens, positions, outputs, routers: Default::default() }
+        DeviceInput { tokens, positions, outputs, routers: Default::default(), visual: None }
     }
 }

@@ -1,0 +1,19 @@
+//! Images and videos, from the bytes of a file to the tokens that stand for them.
+//!
+//! A model's [`Processor`] turns a [`Source`] into an [`Item`]. In a sequence, each of the item's
+//! placeholder tokens is replaced by a *visual id*, which the [`MediaStore`] gives to that one token
+//! of that one item. Two sequences therefore have equal ids only if they show equal pictures, and
+//! whatever compares, shares or caches ids needs to know nothing of images. A placeholder that the
+//! model samples keeps its own id, and is an ordinary token.
+
+mod item;
+mod processor;
+mod source;
+mod store;
+#[doc(hidden)]
+pub mod testing;
+
+pub use item::{Grid, Item, Layout, is_visual};
+pub use processor::{Processed, Processor};
+pub use source::{Content, Digest, Modality, Source};
+pub use store::{Lease, MediaStore};

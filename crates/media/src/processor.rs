@@ -1,0 +1,27 @@
+//! What the store needs of a model's processor. The bindings implement it on transformers'.
+
+use ferl_base::Result;
+
+use crate::{Layout, Modality, Source};
+
+/// Any thread may call it. An error's subject is the modality's name, for the caller to replace with
+/// where the source came from.
+pub trait Processor: Send + Sync {
+    /// The token that the chat template writes for an item, if the model reads that modality.
+    fn placeholder(&self, modality: Modality) -> Option<u32>;
+
+    /// The layout that [`Self::process`] would give, from the file's header.
+    fn measure(&self, source: &Source) -> Result<Layout>;
+
+    /// Decodes and resizes.
+    fn process(&self, source: &Source) -> Result<Processed>;
+}
+
+pub struct Processed {
+    pub layout: Layout,
+    /// The tower's inputs, as a safetensors file.
+    pub tensors: Vec<u8>,
+    /// For people: the upright picture, or some of a video's frames side by side, as a PNG or JPEG
+    /// file of at most 512 pixels a side.
+    pub preview: Vec<u8>,
+}

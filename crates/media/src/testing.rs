@@ -1,0 +1,49 @@
+//! A processor for the tests of this crate and of those above it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use ferl_base::{Error, Result};
+
+use crate::{Content, Grid, Layout, Modality, Processed, Processor, Source};
+
+pub const PLACEHOLDER: u32 = 9;
+
+/// Reads any file that is not empty as an image of one row, with a token for each byte.
+pub struct StandIn {
+    /// The placeholder's text and id.
+    pub placeholder: (&'static str, u32),
+    /// The number of sources that it has processed.
+    pub processed: Arc<AtomicUsize>,
+}
+
+impl Default for StandIn {
+    fn default() -> Self {
+        Self { placeholder: ("<|image_pad|>", PLACEHOLDER), processed: Arc::default() }
+    }
+}
+
+fn file(source: &Source) -> Result<&[u8]> {
+    match &source.content {
+        Content::Image(file) if !file.is_empty() => Ok(file),
+        _ => Err(Error::new(source.modality().name(), "cannot be decoded", "replace it")),
+    }
+}
+
+impl Processor for StandIn {
+    fn placeholder(&self, modality: Modality) -> Option<u32> {
+        (modality == Modality::Image).then_some(self.placeholder.1)
+    }
+
+    fn measure(&self, source: &Source) -> Result<Layout> {
+        let ((text, placeholder), tokens) = (self.placeholder, file(source)?.len());
+        let grid = Grid { frames: 1, rows: 1, columns: tokens as u32, seconds: 0.0 };
+        Ok(Layout { text: text.repeat(tokens), placeholder, grids: vec![grid] })
+    }
+
+    fn process(&self, source: &Source) -> Result<Processed> {
+        self.processed.fetch_add(1, Ordering::Relaxed);
+        let (layout, file) = (self.measure(source)?, file(source)?);
+        Ok(Processed { layout, tensors: file.into(), preview: file.into() })
+    }
+}
