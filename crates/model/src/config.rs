@@ -73,6 +73,9 @@ impl DecoderConfig {
         let max_positions =
             config.size("max_position_embeddings", Some(defaults.max_position_embeddings))?;
         let rope = Rope::parse(config, max_positions)?;
+        if spec.visual.is_some() {
+            rope.check_sections(config, attention.head_width)?;
+        }
         spec.max_positions = max_positions.max(rope.extended_length());
         spec.vocabulary = config.size("vocab_size", None)?;
         spec.tied_embeddings = config.flag("tie_word_embeddings")?;
@@ -136,13 +139,19 @@ fn refuse_what_we_would_misread(config: Fields, own: &[&str]) -> Result<()> {
             problems.check(config.allow_only(name, &supported, remedy));
         }
     }
-    if may_read_unknown_fields(config)? {
-        let known = OTHER_KNOWN_FIELDS.split(' ').chain(FIELDS).chain(own.iter().copied());
-        let is_known = |name: &str| known.clone().any(|known| known == name);
-        let remedy = "upgrade ferl, or remove the field if you know that it changes no result";
-        problems.check(config.refuse_unknown(is_known, remedy));
-    }
+    problems.check(refuse_unknown_fields(config, own));
     problems.finish()
+}
+
+/// Refuses a field that is neither common nor a family's `own`, if some code may read it.
+pub(crate) fn refuse_unknown_fields(config: Fields, own: &[&str]) -> Result<()> {
+    if !may_read_unknown_fields(config)? {
+        return Ok(());
+    }
+    let known = OTHER_KNOWN_FIELDS.split(' ').chain(FIELDS).chain(own.iter().copied());
+    let is_known = |name: &str| known.clone().any(|known| known == name);
+    let remedy = "upgrade ferl, or remove the field if you know that it changes no result";
+    config.refuse_unknown(is_known, remedy)
 }
 
 /// Whether a native family's refusal must stand, because transformers would pass over a field that

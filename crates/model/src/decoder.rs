@@ -11,13 +11,13 @@ use tch::Tensor;
 
 use crate::backbone::{Backbone, Tape};
 use crate::config::DecoderConfig;
-use crate::input::DeviceInput;
+use crate::input::{DeviceInput, Visual};
 use crate::layers::{
     Activations, Context, DecoderLayer, Embedding, FeedForward, Residual, RmsNorm, TokenMixer,
     scaled, select_rows, select_rows_backward,
 };
 use crate::mixer::{Mixer, Packed};
-use crate::rope::Rope;
+use crate::rope::{Frequencies, Rope};
 
 #[derive(Debug)]
 pub(crate) struct Decoder {
@@ -26,8 +26,7 @@ pub(crate) struct Decoder {
     rope: Rope,
     /// The leading columns of each head that RoPE turns.
     rotary_width: usize,
-    /// RoPE's frequencies [d/2], on the device.
-    frequencies: OnceCell<Tensor>,
+    frequencies: OnceCell<Frequencies>,
     layers: Vec<DecoderLayer>,
     norm: RmsNorm,
 }
@@ -70,14 +69,41 @@ impl Decoder {
         }
     }
 
-    fn embed(&self, params: &Params, tokens: &Tensor) -> Residual {
-        scaled(&self.embedding.forward(params, tokens), self.embedding_multiplier).into()
+    fn embed(&self, params: &Params, input: &DeviceInput) -> Residual {
+        let mut x = self.embedding.forward(params, &input.tokens);
+        if let Some(visual) = &input.visual {
+            visual.replace_embeddings(&mut x);
+        }
+        scaled(&x, self.embedding_multiplier).into()
+    }
+
+    fn embed_backward(&self, params: &Params, input: &DeviceInput, d_x: &Tensor) {
+        let mut d_x = scaled(d_x, self.embedding_multiplier);
+        if let Some(visual) = &input.visual {
+            d_x = visual.replace_embeddings_backward(&d_x);
+        }
+        self.embedding.backward(params, &input.tokens, &d_x);
+    }
+
+    /// The output of the layer at `index`, with any features that DeepStack adds to it.
+    fn output<A>(
+        &self,
+        params: &Params,
+        input: &DeviceInput,
+        index: usize,
+        activations: &Activations<A>,
+    ) -> Residual {
+        let mut x = self.layers[index].output(params, activations);
+        if let Some(visual) = &input.visual {
+            visual.add_after(index, &mut x.branch);
+        }
+        x
     }
 
     fn rotation(&self, positions: &Tensor) -> Rotation {
         let frequencies = self
             .frequencies
-            .get_or_init(|| self.rope.frequencies(self.rotary_width).to_device(positions.device()));
+            .get_or_init(|| self.rope.frequencies(self.rotary_width, positions.device()));
         self.rope.rotation(frequencies, positions)
     }
 
@@ -94,9 +120,14 @@ struct Selection<'a> {
 }
 
 impl<'a> Selection<'a> {
-    /// Routers must see every row, since their routes and their load are recorded.
+    /// Routers must see every row, since their routes and their load are recorded. So must features
+    /// that are added to the last layer's output, which go by row.
     fn new(params: &Params, input: &'a DeviceInput, prefers_late: bool) -> Self {
-        let is_late = prefers_late || params.spec().routers().next().is_some();
+        let spec = params.spec();
+        let adds_last = |visual: &Visual| visual.added_levels(spec.hidden) >= spec.layers();
+        let is_late = prefers_late
+            || spec.routers().next().is_some()
+            || input.visual.as_ref().is_some_and(adds_last);
         Self {
             early: (!is_late).then_some(&input.outputs),
             late: is_late.then_some(&input.outputs),
@@ -107,7 +138,7 @@ impl<'a> Selection<'a> {
 impl Backbone for Decoder {
     fn forward(&self, params: &Params, input: &DeviceInput, mixer: &mut dyn Mixer) -> Tensor {
         let rotation = &self.rotation(&input.positions);
-        let mut x = self.embed(params, &input.tokens);
+        let mut x = self.embed(params, input);
         // Where selecting the wanted rows saves no work, a GPU does it last, in one launch for two.
         let selects_last = input.outputs.numel() >= input.tokens.numel()
             && Gpu::current(input.tokens.device()).is_some();
@@ -117,7 +148,7 @@ impl Backbone for Decoder {
             let context = Context { params, rotation, routers: &input.routers, keep };
             let activations =
                 layer.activate(context, x, |part, x| (part.forward(context, x, mixer), ()));
-            x = layer.output(params, &activations);
+            x = self.output(params, input, index, &activations);
         }
         select_rows(self.norm.add_and_forward(params, x).1, late)
     }
@@ -130,14 +161,14 @@ impl Backbone for Decoder {
         recompute: bool,
     ) -> (Tensor, Tape<'a>) {
         let rotation = self.rotation(&input.positions);
-        let mut x = self.embed(params, &input.tokens);
+        let mut x = self.embed(params, &input);
         let mut saved = Vec::new();
         let Selection { early, late } = Selection::new(params, &input, false);
         for (index, layer) in self.layers.iter().enumerate() {
             let keep = self.kept_rows(index, early);
             let context = Context { params, rotation: &rotation, routers: &input.routers, keep };
             let activations = layer.activate_packed(context, x, &packed);
-            x = layer.output(params, &activations);
+            x = self.output(params, &input, index, &activations);
             saved.push(match recompute {
                 true => Saved::Input(activations.input),
                 false => Saved::Activations(activations),
@@ -161,6 +192,9 @@ impl Backbone for Decoder {
                         &packed,
                     ),
                 };
+                if let Some(visual) = &input.visual {
+                    visual.add_after_backward(index, &d_x);
+                }
                 d_x = params.backward_layer(index, |params| {
                     layer.backward(
                         Context { params, rotation, routers, keep },
@@ -170,11 +204,7 @@ impl Backbone for Decoder {
                     )
                 });
             }
-            self.embedding.backward(
-                params,
-                &input.tokens,
-                &scaled(&d_x, self.embedding_multiplier),
-            );
+            self.embed_backward(params, &input, &d_x);
         };
         (hidden, Box::new(tape))
     }

@@ -16,7 +16,7 @@ pub mod layers;
 mod lora_targets;
 mod mixer;
 mod model;
-pub mod multimodal;
+mod multimodal;
 mod overrides;
 mod rope;
 mod routers;

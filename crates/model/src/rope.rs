@@ -5,12 +5,47 @@ use std::f64::consts::TAU;
 use ferl_base::Result;
 use ferl_kernels::Rotation;
 use ferl_params::json::{Fields, Object};
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Rope {
     theta: f64,
     scaling: Scaling,
+    mrope: Option<Mrope>,
+}
+
+/// How M-RoPE divides the frequencies among a token's time, row and column.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Mrope {
+    /// The number of frequencies for each of those three axes.
+    pub sections: [usize; 3],
+    /// Whether the axes take turns, for as long as their sections last. Time has the rest.
+    pub is_interleaved: bool,
+}
+
+impl Mrope {
+    fn parse(scaling: Fields) -> Result<Option<Self>> {
+        let is_interleaved = scaling.flag("mrope_interleaved")?;
+        Ok(scaling.get("mrope_section")?.map(|sections| Self { sections, is_interleaved }))
+    }
+
+    fn axis(self, frequency: usize) -> usize {
+        let [time, row, _] = self.sections;
+        match self.is_interleaved {
+            true if frequency / 3 < self.sections[frequency % 3] => frequency % 3,
+            true => 0,
+            false => usize::from(frequency >= time) + usize::from(frequency >= time + row),
+        }
+    }
+}
+
+/// What RoPE keeps on the device, for heads of which it turns d features.
+#[derive(Debug)]
+pub(crate) struct Frequencies {
+    /// f32 [d/2]: radians for each position.
+    radians: Tensor,
+    /// i64 [d/2]: the axis whose position each frequency takes under M-RoPE.
+    axes: Option<Tensor>,
 }
 
 #[derive(Debug, Clone)]
@@ -32,7 +67,6 @@ const SCALING_FIELDS: [&str; 15] = [
     "beta_slow",
     "truncate",
     "attention_factor",
-    // M-RoPE gives a text token one position on all its axes, which makes it plain RoPE.
     "mrope_section",
     "mrope_interleaved",
     // Other engines' fields, which transformers ignores.
@@ -68,7 +102,7 @@ impl Rope {
     pub fn parse(config: Fields, max_positions: usize) -> Result<Self> {
         let theta = config.get("rope_theta")?.unwrap_or(10_000.0);
         let Some(object) = config.get::<Object>("rope_scaling")? else {
-            return Ok(Self { theta, scaling: Scaling::None });
+            return Ok(Self { theta, scaling: Scaling::None, mrope: None });
         };
         let fields = Fields { object: &object, ..config };
         let refuse = |what: String| {
@@ -114,8 +148,19 @@ impl Rope {
             .find(|(name, value)| !value.is_null() && !SCALING_FIELDS.contains(&name.as_str()))
         {
             Some((name, _)) => Err(refuse(format!("the field `{name}`"))),
-            None => Ok(Self { theta, scaling }),
+            None => Ok(Self { theta, scaling, mrope: Mrope::parse(fields)? }),
         }
+    }
+
+    /// Sections that follow one another must cover the frequencies exactly.
+    pub fn check_sections(&self, config: Fields, head_width: usize) -> Result<()> {
+        let Some(Mrope { sections, is_interleaved: false }) = self.mrope else { return Ok(()) };
+        let pairs = head_width / 2;
+        if sections.into_iter().try_fold(0, usize::checked_add) == Some(pairs) {
+            return Ok(());
+        }
+        let cause = format!("`mrope_section` is {sections:?}, but a head has {pairs} frequencies");
+        Err(config.error(cause, "its entries must add up to that number"))
     }
 
     /// The context that the scaling is meant for, where that is more than the config's own.
@@ -126,11 +171,19 @@ impl Rope {
         }
     }
 
-    /// Radians for each position [d/2]. They start in f32, so that they round as transformers' do.
-    pub fn frequencies(&self, head_width: usize) -> Tensor {
+    pub fn frequencies(&self, head_width: usize, device: Device) -> Frequencies {
+        let axes = self.mrope.map(|mrope| {
+            let axes = Vec::from_iter((0..head_width / 2).map(|pair| mrope.axis(pair) as i64));
+            ferl_tensor::vector(&axes, device)
+        });
+        Frequencies { radians: self.radians(head_width).to_device(device), axes }
+    }
+
+    /// They start in f32, so that they round as transformers' do.
+    fn radians(&self, head_width: usize) -> Tensor {
         let width = head_width as f64;
         let pairs = Vec::from_iter((0..head_width / 2).map(|pair| pair as f32));
-        let pairs = ferl_tensor::vector(&pairs, tch::Device::Cpu);
+        let pairs = ferl_tensor::vector(&pairs, Device::Cpu);
         let plain = Tensor::pow_scalar(self.theta, &(&pairs * 2.0 / width)).reciprocal();
         // `kept` is 1 where a frequency stays as it is, and 0 where it is divided by the factor.
         let blend = |kept: Tensor, factor: f64| {
@@ -158,8 +211,14 @@ impl Rope {
         }
     }
 
-    pub fn rotation(&self, frequencies: &Tensor, positions: &Tensor) -> Rotation {
-        let angles = positions.to_kind(Kind::Float).outer(frequencies);
+    /// `positions` are [T], or [3, T] under M-RoPE. Three equal rows give what one does.
+    pub fn rotation(&self, frequencies: &Frequencies, positions: &Tensor) -> Rotation {
+        let (Frequencies { radians, axes }, positions) =
+            (frequencies, positions.to_kind(Kind::Float));
+        let angles = match axes.as_ref().filter(|_| positions.dim() == 2) {
+            Some(axes) => positions.tr().index_select(1, axes) * radians,
+            None => positions.outer(radians),
+        };
         let amplitude = match self.scaling {
             Scaling::Yarn { amplitude, .. } => amplitude,
             _ => 1.0,

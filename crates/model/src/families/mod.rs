@@ -5,11 +5,16 @@ mod hybrid;
 mod llama;
 mod mistral;
 mod qwen2;
+mod qwen2_vl;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;
 mod qwen3_next;
+mod qwen3_vl;
+mod smolvlm;
+#[cfg(test)]
+mod tests;
 mod windows;
 
 use std::rc::Rc;
@@ -61,6 +66,8 @@ impl Families {
         llama::FAMILY,
         mistral::FAMILY,
         qwen2::FAMILY,
+        qwen2_vl::QWEN2_VL,
+        qwen2_vl::QWEN2_5_VL,
         qwen3::FAMILY,
         qwen3_5::FAMILY,
         qwen3_5::TEXT,
@@ -68,6 +75,10 @@ impl Families {
         qwen3_5_moe::TEXT,
         qwen3_moe::FAMILY,
         qwen3_next::FAMILY,
+        qwen3_vl::DENSE,
+        qwen3_vl::MOE,
+        smolvlm::IDEFICS3,
+        smolvlm::SMOLVLM,
     ]);
     pub const NATIVE: Self = Self::only(BackboneKind::Native);
 

@@ -8,19 +8,17 @@ use ferl_protocol::ModelSpec;
 
 use super::Family;
 use super::hybrid::{self, Hybrid};
+use super::qwen3_vl::TOWER;
 use crate::backbone::Backbone;
 use crate::layers::{Mlp, Projections};
-use crate::multimodal::language_model;
+use crate::multimodal::{NESTED, TextConfig, allow_nested_names};
+use crate::rope::Mrope;
 
 pub const FAMILY: Family =
     Family { name: "Qwen3_5", model_type: "qwen3_5", fields: hybrid::FIELDS, build };
 pub const TEXT: Family = Family { model_type: "qwen3_5_text", ..FAMILY };
 
-/// The stored tensors of the vision tower.
-pub(super) const VISION: &str = r"^model\.visual\.";
-
 fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
-    spec.carried.push(VISION.into());
     language_model(fields, spec, |fields, spec| {
         let hybrid = Hybrid::parse(fields, &[], spec)?;
         let intermediate = fields.size("intermediate_size", None)?;
@@ -28,4 +26,19 @@ fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
             Mlp::new(spec, prefix, intermediate, false)
         }))
     })
+}
+
+/// Calls `build` with the language model's config, which is all of `fields` if it was saved alone.
+pub(super) fn language_model(
+    fields: Fields,
+    spec: &mut ModelSpec,
+    build: impl FnOnce(Fields, &mut ModelSpec) -> Result<Rc<dyn Backbone>>,
+) -> Result<Rc<dyn Backbone>> {
+    spec.carried.push(TOWER.into());
+    if fields.object.get("text_config").is_none_or(|text| text.is_null()) {
+        allow_nested_names(spec);
+        return build(fields, spec);
+    }
+    let mrope = Mrope { sections: [11, 11, 10], is_interleaved: true };
+    TextConfig::of(fields)?.with_mrope(mrope, None)?.build(spec, NESTED, build)
 }

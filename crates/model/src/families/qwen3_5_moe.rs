@@ -8,17 +8,15 @@ use ferl_protocol::ModelSpec;
 
 use super::Family;
 use super::hybrid::{self, Hybrid};
-use super::qwen3_5::VISION;
+use super::qwen3_5::language_model;
 use crate::backbone::Backbone;
 use crate::layers::{Moe, Projections};
-use crate::multimodal::language_model;
 
 pub const FAMILY: Family =
     Family { name: "Qwen3_5Moe", model_type: "qwen3_5_moe", fields: hybrid::FIELDS, build };
 pub const TEXT: Family = Family { model_type: "qwen3_5_moe_text", ..FAMILY };
 
 fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
-    spec.carried.push(VISION.into());
     language_model(fields, spec, |fields, spec| {
         let hybrid = Hybrid::parse(fields, hybrid::EXPERT_FIELDS, spec)?;
         let experts = hybrid::experts(fields)?;

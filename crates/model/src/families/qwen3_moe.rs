@@ -10,7 +10,9 @@ use super::{Family, windows};
 use crate::backbone::Backbone;
 use crate::config::{DecoderConfig, Defaults};
 use crate::decoder::Decoder;
-use crate::layers::{Attention, AttentionOptions, FeedForward, Mlp, Moe, MoeOptions};
+use crate::layers::{
+    Attention, AttentionOptions, FeedForward, Mlp, Moe, MoeOptions, StoredExperts,
+};
 
 pub const FAMILY: Family = Family {
     name: "Qwen3Moe",
@@ -27,10 +29,14 @@ pub const FAMILY: Family = Family {
         "sliding_window",
         "use_sliding_window",
     ],
-    build,
+    build: |fields, spec| build(fields, spec, StoredExperts::Apart),
 };
 
-fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
+pub(super) fn build(
+    fields: Fields,
+    spec: &mut ModelSpec,
+    stored: StoredExperts,
+) -> Result<Rc<dyn Backbone>> {
     let defaults = Defaults { head_dim: None, max_position_embeddings: 32_768 };
     let mut config = DecoderConfig::parse(fields, FAMILY.fields, defaults, spec)?;
     config.attention.window = windows::switched(fields)?;
@@ -43,7 +49,7 @@ fn build(fields: Fields, spec: &mut ModelSpec) -> Result<Rc<dyn Backbone>> {
         false => "num_experts",
     };
     let experts = MoeOptions::parse(fields, count, "moe_intermediate_size")?;
-    let experts = MoeOptions { normalises: fields.flag("norm_topk_prob")?, ..experts };
+    let experts = MoeOptions { normalises: fields.flag("norm_topk_prob")?, stored, ..experts };
     let feed_forward = sparse_or_dense(fields, experts)?;
     Ok(Rc::new(Decoder::new(spec, &config, |spec, layer, index| {
         let attention =

@@ -12,6 +12,7 @@ mod mlp;
 mod moe;
 mod norm;
 mod token_mixer;
+mod visual;
 
 pub(crate) use attention::{Attention, AttentionOptions};
 pub(crate) use context::{Context, select_rows, select_rows_backward};
@@ -22,6 +23,6 @@ pub(crate) use feed_forward::FeedForward;
 pub use linear::Linear;
 pub(crate) use mlp::Mlp;
 pub use moe::GroupedLinear;
-pub(crate) use moe::{Moe, MoeOptions};
+pub(crate) use moe::{Moe, MoeOptions, StoredExperts};
 pub(crate) use norm::{Residual, RmsNorm};
 pub(crate) use token_mixer::TokenMixer;

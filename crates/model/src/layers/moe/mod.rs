@@ -42,6 +42,16 @@ pub struct MoeOptions {
     pub router: &'static str,
     /// Tensors' names within the layer, each with another that checkpoints may have for it.
     pub aliases: &'static [(&'static str, &'static str)],
+    pub stored: StoredExperts,
+}
+
+/// How checkpoints may hold the experts, if not fused as transformers has them in memory.
+#[derive(Clone, Copy)]
+pub enum StoredExperts {
+    /// One by one, each with the three matrices of an MLP.
+    Apart,
+    /// Fused, as [E, inputs, outputs]. A square one is taken to be as in memory, as in transformers.
+    Transposed,
 }
 
 impl MoeOptions {
@@ -61,6 +71,7 @@ impl MoeOptions {
             shared_intermediate: None,
             router: "gate",
             aliases: &[],
+            stored: StoredExperts::Apart,
         })
     }
 }
@@ -152,8 +163,7 @@ impl Moe {
     }
 }
 
-/// The router's, the gate and up projections', and the down projection's. Checkpoints may hold the
-/// experts fused, as transformers does in memory, or one by one.
+/// The router's, the gate and up projections', and the down projection's.
 fn weights(prefix: &str, hidden: usize, options: MoeOptions) -> [ParamSpec; 3] {
     let MoeOptions { routing: RoutingSpec { experts, .. }, intermediate, .. } = options;
     let full = |name: &str| format!("{prefix}.{name}");
@@ -165,7 +175,10 @@ fn weights(prefix: &str, hidden: usize, options: MoeOptions) -> [ParamSpec; 3] {
     let [fused, apart] =
         [fused, apart].map(|parts| ParamSpec::stacked(parts, &[hidden], Split::Rows));
     let down = ParamSpec::matrix(full("experts.down_proj"), [hidden, intermediate], Split::Columns);
-    let (gate_up, down) = (fused.or(apart), down.or_named(of_each("down")));
+    let [gate_up, down] = match options.stored {
+        StoredExperts::Apart => [fused.or(apart), down.or_named(of_each("down"))],
+        StoredExperts::Transposed => [fused, down].map(|it| it.clone().or(it.transposed())),
+    };
     [router, gate_up.of_experts(experts), down.of_experts(experts)].map(|weight| {
         match options.aliases.iter().find(|(name, _)| full(name) == weight.name()) {
             Some((_, alias)) => weight.or_named(full(alias)),
