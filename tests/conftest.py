@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -33,6 +34,14 @@ def models(tmp_path_factory) -> dict[str, Path]:
 def model(models) -> Path:
     """The model of the tests that are not about families."""
     return models["qwen2"]
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """The folder of a model of `vision.FAMILIES`, which is written when it is first asked for."""
+    from support import vision
+
+    return functools.cache(lambda name: vision.write_model(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

@@ -6,14 +6,22 @@
 //! whatever compares, shares or caches ids needs to know nothing of images. A placeholder that the
 //! model samples keeps its own id, and is an ordinary token.
 
+mod access;
+mod background;
 mod item;
 mod processor;
+mod read;
 mod source;
 mod store;
 #[doc(hidden)]
 pub mod testing;
+mod uri;
 
+pub use access::Access;
+pub use background::in_background;
 pub use item::{Grid, Item, Layout, is_visual};
-pub use processor::{Processed, Processor};
+pub use processor::{Fetched, Processed, Processor};
+pub use read::{MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, no_audio};
 pub use source::{Content, Digest, Modality, Source};
 pub use store::{Lease, MediaStore};
+pub use uri::data_uri;

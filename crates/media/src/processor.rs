@@ -1,5 +1,7 @@
 //! What the store needs of a model's processor. The bindings implement it on transformers'.
 
+use std::time::Duration;
+
 use ferl_base::Result;
 
 use crate::{Layout, Modality, Source};
@@ -7,14 +9,23 @@ use crate::{Layout, Modality, Source};
 /// Any thread may call it. An error's subject is the modality's name, for the caller to replace with
 /// where the source came from.
 pub trait Processor: Send + Sync {
-    /// The token that the chat template writes for an item, if the model reads that modality.
-    fn placeholder(&self, modality: Modality) -> Option<u32>;
+    /// The text that the chat template writes for an item, if the model reads that modality.
+    fn placeholder(&self, modality: Modality) -> Option<&str>;
 
     /// The layout that [`Self::process`] would give, from the file's header.
     fn measure(&self, source: &Source) -> Result<Layout>;
 
     /// Decodes and resizes.
     fn process(&self, source: &Source) -> Result<Processed>;
+
+    /// One GET request, which follows no redirect. It may stop reading after `limit` + 1 bytes.
+    fn fetch(&self, url: &str, limit: u64, timeout: Duration) -> Result<Fetched>;
+}
+
+pub enum Fetched {
+    Body(Vec<u8>),
+    /// To this absolute URL.
+    Redirect(String),
 }
 
 pub struct Processed {

@@ -7,6 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 
 use ferl_base::{Error, Result};
 
+use crate::background::in_background;
 use crate::item::{FIRST_VISUAL, Item, is_visual};
 use crate::{Digest, Processor, Source};
 
@@ -24,6 +25,7 @@ pub struct Lease(Arc<Entry>);
 
 struct Entry {
     item: Arc<Item>,
+    source: Source,
     preview: Vec<u8>,
 }
 
@@ -76,7 +78,16 @@ impl MediaStore {
         let mut index = self.index();
         let ids = index.free_ids(layout.visual_tokens())?;
         let item = Arc::new(Item { digest, modality: source.modality(), ids, layout, tensors });
-        Ok(index.insert(Entry { item, preview }))
+        Ok(index.insert(Entry { item, source: source.clone(), preview }))
+    }
+
+    /// [`Self::add`] on another thread. See [`in_background`].
+    pub fn add_in_background(
+        self: &Arc<Self>,
+        source: Source,
+    ) -> impl Future<Output = Result<Lease>> + Send + use<> {
+        let store = self.clone();
+        in_background(move || store.add(&source))
     }
 
     pub fn get(&self, digest: Digest) -> Option<Lease> {
@@ -160,6 +171,11 @@ impl Lease {
     /// The item for a worker. Holding it does not keep its ids.
     pub fn item(&self) -> &Arc<Item> {
         &self.0.item
+    }
+
+    /// The file as it was given.
+    pub fn source(&self) -> &Source {
+        &self.0.source
     }
 
     /// See [`Processed::preview`](crate::Processed::preview).

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use ferl_base::{Error, Result};
 
-use crate::{Content, Grid, Layout, Modality, Processed, Processor, Source};
+use crate::{Content, Fetched, Grid, Layout, Modality, Processed, Processor, Source};
 
 pub const PLACEHOLDER: u32 = 9;
 
@@ -31,8 +32,8 @@ fn file(source: &Source) -> Result<&[u8]> {
 }
 
 impl Processor for StandIn {
-    fn placeholder(&self, modality: Modality) -> Option<u32> {
-        (modality == Modality::Image).then_some(self.placeholder.1)
+    fn placeholder(&self, modality: Modality) -> Option<&str> {
+        (modality == Modality::Image).then_some(self.placeholder.0)
     }
 
     fn measure(&self, source: &Source) -> Result<Layout> {
@@ -45,5 +46,11 @@ impl Processor for StandIn {
         self.processed.fetch_add(1, Ordering::Relaxed);
         let (layout, file) = (self.measure(source)?, file(source)?);
         Ok(Processed { layout, tensors: file.into(), preview: file.into() })
+    }
+
+    /// Opens no socket: a URL with `?to=` redirects to what follows, and any other is its own body.
+    fn fetch(&self, url: &str, _: u64, _: Duration) -> Result<Fetched> {
+        let redirect = url.split_once("?to=").map(|(_, next)| Fetched::Redirect(next.into()));
+        Ok(redirect.unwrap_or_else(|| Fetched::Body(url.into())))
     }
 }
