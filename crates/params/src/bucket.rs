@@ -162,6 +162,11 @@ impl Bucket {
         }
     }
 
+    /// In place of [`Self::start_reduction`], if no replica has added to the gradient.
+    pub(crate) fn cancel_reduction(&mut self) {
+        self.reduction = Reduction::None;
+    }
+
     pub(crate) fn discard_gradient(&mut self) {
         self.finish_reduction();
         if let Reduction::Open(whole) = &mut self.reduction {

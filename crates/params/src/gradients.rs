@@ -3,6 +3,8 @@
 //! Every replica calls [`Params::begin_gradients`], then runs or [skips](Params::skip_backward) as
 //! many backward passes as the others, and then calls [`Params::finish_gradients`].
 
+use std::ops::Range;
+
 use ferl_kernels::sum_of_squares;
 use ferl_protocol::{Axis, Split};
 use tch::Tensor;
@@ -13,11 +15,13 @@ use crate::store::Params;
 
 impl Params {
     /// The first and the last bucket stay open for the whole update, since a tied embedding gets
-    /// gradients at both ends of a backward pass.
+    /// gradients at both ends of a backward pass. So do the tower's, which each replica passes
+    /// through as often as its own rows need.
     pub fn begin_gradients(&mut self) {
         self.buckets().for_each(Bucket::allocate_gradient);
         self.open(0);
-        self.open(self.modules.len() - 1);
+        (self.head_bucket()..self.modules.len()).for_each(|index| self.open(index));
+        self.tower_has_gradient = false;
     }
 
     /// Gives back the gradients' memory until the next [`Self::begin_gradients`].
@@ -80,6 +84,29 @@ impl Params {
         }
     }
 
+    /// Notes that a backward pass goes through the tower.
+    pub fn reach_tower(&mut self) {
+        self.tower_has_gradient = true;
+    }
+
+    /// After [`Self::finish_gradients`], whether any replica's backward pass went through the tower.
+    pub fn tower_has_gradient(&self) -> bool {
+        self.tower_has_gradient
+    }
+
+    fn close_tower(&mut self) {
+        let here = f64::from(u8::from(self.tower_has_gradient));
+        self.tower_has_gradient =
+            self.trains_tower() && self.process_groups.all_reduce_scalar(Axis::Data, here) > 0.0;
+        for index in self.spec().tower_buckets() {
+            if let Some(bucket) = self.buckets.get_mut(&index).filter(|_| !self.tower_has_gradient)
+            {
+                bucket.cancel_reduction();
+            }
+            self.close(index);
+        }
+    }
+
     /// Marks the end of a backward pass that went through every layer.
     pub fn end_backward(&mut self) {
         assert_eq!(self.reduced_layers, self.spec().layers(), "a backward pass left out a layer");
@@ -100,11 +127,16 @@ impl Params {
 
     /// Leaves each bucket's shard of the gradient complete, and returns the norm of them all.
     pub fn finish_gradients(&mut self) -> f64 {
-        self.close(self.modules.len() - 1);
+        self.close(self.head_bucket());
         self.close(0);
+        self.close_tower();
         self.buckets().for_each(Bucket::finish_reduction);
-        self.sum_replicated_gradients();
-        let counted = self.gradient_pieces().filter(|(partition, _)| {
+        let (backbone, tower) = (0..self.spec().buckets.len(), self.spec().tower_buckets());
+        let end = if self.tower_has_gradient { tower.end } else { tower.start };
+        self.sum_replicated_gradients(backbone);
+        // One bucket at a time, since a sum copies its operands.
+        (tower.start..end).for_each(|index| self.sum_replicated_gradients(index..index + 1));
+        let counted = self.gradient_pieces(0..end).filter(|(partition, _)| {
             !partition.is_whole() || self.process_groups.is_first(Axis::Tensor)
         });
         let squares = counted.fold(0.0, |sum, (_, piece)| sum + sum_of_squares(&piece));
@@ -116,22 +148,23 @@ impl Params {
             .sqrt()
     }
 
-    fn gradient_pieces(&self) -> impl Iterator<Item = (&Partition, Tensor)> {
-        let pieces = self.buckets.values().flat_map(|bucket| bucket.pieces(&bucket.gradient));
+    fn gradient_pieces(&self, buckets: Range<usize>) -> impl Iterator<Item = (&Partition, Tensor)> {
+        let pieces =
+            self.buckets.range(buckets).flat_map(|(_, bucket)| bucket.pieces(&bucket.gradient));
         pieces
             .filter(|(_, span, _)| !span.is_empty())
             .map(|(partition, _, piece)| (partition, piece))
     }
 
     /// Gradients that should already be equal are averaged, so that copies cannot drift apart.
-    fn sum_replicated_gradients(&self) {
+    fn sum_replicated_gradients(&self, buckets: Range<usize>) {
         let workers = self.process_groups.size(Axis::Tensor);
         if workers == 1 {
             return;
         }
         let mut pieces = Vec::new();
         for (partition, mut piece) in
-            self.gradient_pieces().filter(|(partition, _)| partition.is_whole())
+            self.gradient_pieces(buckets).filter(|(partition, _)| partition.is_whole())
         {
             if partition.spec.split == Split::Replicated {
                 piece /= workers as f64;

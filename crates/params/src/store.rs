@@ -20,6 +20,8 @@ pub struct Params {
     pub(crate) lora: Option<Lora>,
     /// Whether [`Self::load`] leaves the routers of a trained model frozen.
     pub freezes_routers: bool,
+    /// The same for the vision tower.
+    pub freezes_tower: bool,
     /// Empty except on the worker that writes files.
     pub(crate) carried: Carried,
     /// Each bucket's modules, in the order of the spec.
@@ -30,12 +32,16 @@ pub struct Params {
     pub(crate) reduced_layers: usize,
     /// The layer whose gradients may be added to now.
     pub(crate) open_layer: Option<usize>,
+    /// Whether a backward pass of this update went through the tower: here, or once the gradients
+    /// are finished, on any replica.
+    pub(crate) tower_has_gradient: bool,
 }
 
 /// Some of a model's weights, in the compute dtype.
 pub struct Weights {
     pub storage: Storage,
-    /// The layer that reads them. The embedding counts as the first's, and the head as the last's.
+    /// The layer that reads them. The tower and the embedding count as the first's, and the head as
+    /// the last's.
     pub layer: usize,
     pub is_trained: bool,
 }
@@ -65,10 +71,12 @@ impl Params {
             process_groups,
             lora: lora.cloned(),
             freezes_routers: false,
+            freezes_tower: false,
             carried: Carried::default(),
             buckets: BTreeMap::new(),
             reduced_layers: 0,
             open_layer: None,
+            tower_has_gradient: false,
         }
     }
 
@@ -81,7 +89,31 @@ impl Params {
     }
 
     pub(crate) fn frozen(&self) -> Frozen {
-        Frozen { base: self.has_adapter(), routers: self.freezes_routers }
+        Frozen {
+            base: self.has_adapter(),
+            routers: self.freezes_routers,
+            tower: self.freezes_tower,
+        }
+    }
+
+    /// Whether any parameter of a loaded model's tower is trained, be it only an adapter.
+    pub fn trains_tower(&self) -> bool {
+        self.trained_tower_buckets() > 0
+    }
+
+    /// How many of [`Self::buckets`], at their end, are the tower's.
+    pub fn trained_tower_buckets(&self) -> usize {
+        self.buckets.range(self.spec().tower_buckets()).count()
+    }
+
+    /// The tower's modules, with their adapters.
+    pub fn tower_modules(&self) -> impl Iterator<Item = &Module> {
+        self.modules[self.spec().tower_buckets()].iter().flatten()
+    }
+
+    /// The index of the backbone's last bucket, which has the head.
+    pub(crate) fn head_bucket(&self) -> usize {
+        self.spec().layers() + 1
     }
 
     /// The compute dtype and the device of a loaded model.
@@ -95,14 +127,14 @@ impl Params {
         if self.output == Output::Tokens && self.spec().tied_embeddings {
             return &self.modules[0][0];
         }
-        let last = self.modules.len() - 1;
+        let last = self.head_bucket();
         &self.modules[last][self.spec().buckets[last].modules.len()]
     }
 
     /// The learned scale of each logit that this worker computes, if the head has them.
     pub fn token_scales(&self) -> Option<&Param> {
         let has_them = self.output == Output::Tokens && self.spec().head.token_scales.is_some();
-        Some(&self.modules.last()?.last()?.weight).filter(|_| has_them)
+        Some(&self.modules[self.head_bucket()].last()?.weight).filter(|_| has_them)
     }
 
     /// The head's outputs that this worker computes.
@@ -132,8 +164,10 @@ impl Params {
     /// All weights of a loaded model, in the order in which a forward pass reads them.
     pub fn weights(&mut self) -> Vec<Weights> {
         let (mut all, last) = (Vec::new(), self.spec().layers() - 1);
-        for index in 0..self.modules.len() {
-            let (layer, mut trained) = (index.saturating_sub(1).min(last), Vec::new());
+        let of_tower = self.spec().tower_buckets().map(|index| (index, 0));
+        let of_backbone = (0..=self.head_bucket()).map(|at| (at, at.saturating_sub(1).min(last)));
+        for (index, layer) in of_tower.chain(of_backbone) {
+            let mut trained = Vec::new();
             for param in self.in_bucket(index) {
                 if param.is_trained {
                     trained.push(param.value.shallow_clone());

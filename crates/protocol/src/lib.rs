@@ -17,6 +17,7 @@ mod sampling;
 mod spec;
 mod tally;
 mod token_data;
+mod tower;
 mod transport;
 
 use std::path::PathBuf;
@@ -46,6 +47,7 @@ pub use spec::{
 };
 pub use tally::{Statistic, Tally};
 pub use token_data::TokenData;
+pub use tower::{TowerCost, TowerSpec};
 pub use transport::{Answer, Failure, Progress, Transport};
 
 /// Holds models, and samples from, scores with and updates them.

@@ -152,6 +152,8 @@ pub struct Load {
     pub trained: bool,
     /// Whether the routers of a mixture of experts stay as they are.
     pub freeze_routers: bool,
+    /// Whether the vision tower and its projector stay as they are.
+    pub freeze_tower: bool,
     /// A loaded model of the same base, whose frozen weights this one uses too.
     pub shares_with: Option<Role>,
     /// A folder that `Save` wrote, whose weights and optimiser state replace the initial ones.
@@ -168,7 +170,8 @@ impl Load {
     }
 
     pub fn trainable_by_bucket(&self, rank: Rank) -> Vec<u64> {
-        let frozen = Frozen { base: self.lora.is_some(), routers: self.freeze_routers };
+        let (routers, tower) = (self.freeze_routers, self.freeze_tower);
+        let frozen = Frozen { base: self.lora.is_some(), routers, tower };
         self.count_by_bucket(rank, |param| param.is_trainable(frozen))
     }
 

@@ -57,6 +57,10 @@ impl<'a> Weight<'a> {
         self.module.weight.kind == ParamKind::Router
     }
 
+    pub fn is_in_tower(self) -> bool {
+        self.module.weight.kind == ParamKind::Tower
+    }
+
     /// Whether transformers holds it in no linear layer, so that PEFT adapts it as one of its
     /// `target_parameters`.
     pub fn is_bare_parameter(self) -> bool {

@@ -26,6 +26,8 @@ pub enum ParamKind {
     Base,
     /// Like `Base`, but it chooses experts, and may be frozen on its own.
     Router,
+    /// Like `Base`, but of the vision tower or its projector, which may be frozen on their own.
+    Tower,
     /// Read from the base model's files, held in f32 and never trained.
     Buffer,
     /// A scalar head's weight or bias.
@@ -42,6 +44,7 @@ pub struct Frozen {
     /// All of the base model, as under LoRA.
     pub base: bool,
     pub routers: bool,
+    pub tower: bool,
 }
 
 /// A tensor [experts, rows, columns...]. Its parts are stacked by rows, so that one GEMM serves
@@ -150,6 +153,7 @@ impl ParamSpec {
         match self.kind {
             ParamKind::Base => !frozen.base,
             ParamKind::Router => !frozen.base && !frozen.routers,
+            ParamKind::Tower => !frozen.base && !frozen.tower,
             ParamKind::Buffer => false,
             ParamKind::ScalarHead | ParamKind::LoraA | ParamKind::LoraB => true,
         }

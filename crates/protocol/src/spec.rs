@@ -1,10 +1,13 @@
 //! All that the planner, the memory formula, the KV pool and the parameter store know of a network.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::lora::Weight;
 use crate::mixers::{AttentionSpec, MixerSpec};
 use crate::modules::{ModuleSpec, ParamKind, ParamSpec, Split};
+use crate::tower::TowerSpec;
 
 /// What a model's head gives at each position.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +53,8 @@ pub struct ModelSpec {
     pub head: HeadSpec,
     /// How the backbone takes visual tokens, if it can.
     pub visual: Option<VisualSpec>,
+    /// `None` if the model has no vision tower, or if the run leaves it out.
+    pub tower: Option<TowerSpec>,
     /// One for each call that a forward pass makes of its mixer, in order.
     pub mixers: Vec<MixerSpec>,
     /// One that begins with the token embedding, one for each layer, and one for the final norm.
@@ -57,7 +62,7 @@ pub struct ModelSpec {
     /// Pairs of a prefix of the declared names, and what a checkpoint may have in its place.
     pub prefixes: Vec<(String, String)>,
     /// Regular expressions that occur in the names of stored tensors which the backbone does not
-    /// use, such as a vision tower's. Those are saved as they came.
+    /// use. Those are saved as they came, unless they are a trained tower's.
     pub carried: Vec<String>,
     /// A checksum of the backbone, so that specs also differ if only a constant such as RoPE's
     /// base does. It is never stored.
@@ -174,14 +179,22 @@ impl ModelSpec {
         self.buckets.len() - 2
     }
 
-    /// The weight of each module, beginning with the token embedding.
+    /// The indices of the tower's buckets in the parameter store.
+    pub fn tower_buckets(&self) -> Range<usize> {
+        let count = self.tower.as_ref().map_or(0, |tower| tower.buckets.len());
+        self.buckets.len()..self.buckets.len() + count
+    }
+
+    /// The weight of each of the backbone's modules, beginning with the token embedding.
     pub fn weights(&self) -> impl Iterator<Item = &ParamSpec> {
         self.buckets.iter().flat_map(|bucket| &bucket.modules).map(|module| &module.weight)
     }
 
-    /// transformers' tensors in those weights.
+    /// transformers' tensors in those weights, and then in the tower's.
     pub fn tensors(&self) -> impl Iterator<Item = Weight<'_>> {
-        self.buckets.iter().flat_map(|bucket| &bucket.modules).flat_map(ModuleSpec::tensors)
+        let of_tower = self.tower.iter().flat_map(|tower| tower.buckets.iter().flatten());
+        let modules = self.buckets.iter().flat_map(|bucket| &bucket.modules).chain(of_tower);
+        modules.flat_map(ModuleSpec::tensors)
     }
 
     /// A declared name, and then what it becomes under each of the other [prefixes](Self::prefixes).
@@ -210,8 +223,9 @@ impl ModelSpec {
         self.buckets[0].modules[0].weight.name()
     }
 
-    /// Each bucket's modules. The head for `output` ends the last, unless it is the embedding.
-    /// A tied head's bias then goes with the embedding. Any token scales come last of all.
+    /// Each bucket's modules. The head for `output` ends the backbone's last, unless it is the
+    /// embedding. A tied head's bias then goes with the embedding. Any token scales follow the head,
+    /// and the tower's buckets come last.
     pub fn modules_with_head(&self, output: Output) -> Vec<Vec<ModuleSpec>> {
         let scalar = |param: ParamSpec| param.of_kind(ParamKind::ScalarHead);
         let mut modules = Vec::from_iter(self.buckets.iter().map(|bucket| bucket.modules.clone()));
@@ -243,6 +257,7 @@ impl ModelSpec {
             let scales = ParamSpec::vector(name.clone(), self.vocabulary, Split::Rows);
             modules[self.layers() + 1].push(scales.into());
         }
+        modules.extend(self.tower.iter().flat_map(|tower| tower.buckets.clone()));
         modules
     }
 

@@ -45,7 +45,7 @@ impl LoadedModel {
             None => {}
         }
         let mut params = Params::new(&load.folder, load.output, load.lora.as_ref(), process_groups);
-        params.freezes_routers = load.freeze_routers;
+        (params.freezes_routers, params.freezes_tower) = (load.freeze_routers, load.freeze_tower);
         let mut model = Model { params, backbone: families.backbone(&load.folder)?, tower: None };
         if let Some(shared) = shared {
             model.params.share_frozen(&mut shared.params);

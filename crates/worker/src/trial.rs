@@ -73,6 +73,7 @@ fn actor(folder: ModelFolder) -> Load {
         random: Stream::new(0, Purpose::Initialisation),
         trained: true,
         freeze_routers: false,
+        freeze_tower: false,
         shares_with: None,
         resume: None,
         limits: PassLimits::NONE,

@@ -26,6 +26,7 @@ pub const TABLES: Tables = Tables {
         ("critic.loss_scale_factor", "${actor.loss_scale_factor}"),
         ("critic.use_dynamic_bsz", "${actor.use_dynamic_bsz}"),
         ("critic.model.path", "${model.path}"),
+        ("critic.model.language_model_only", "${model.language_model_only}"),
         ("reward.reward_kwargs.max_resp_len", "${data.max_response_length}"),
         (
             "trainer.default_local_dir",
@@ -39,6 +40,7 @@ pub const TABLES: Tables = Tables {
         ("{actor,critic}.ppo_micro_batch_size", "{actor,critic}.ppo_micro_batch_size_per_gpu"),
         ("{actor,critic}.grad_clip", "{actor,critic}.optim.clip_grad"),
         ("actor.policy_loss.rollout_correction", "algorithm.rollout_correction"),
+        ("{actor,critic}.freeze_vision_tower", "@model.freeze_vision_tower"),
         ("critic.model.fsdp_config", "critic.fsdp"),
         (
             "{actor,critic}.megatron.{optimizer,param}_offload",
@@ -162,10 +164,6 @@ const INERT: &[Inert] = &[
             "rollout.{trace,prometheus}.*",
             "trainer.profile_steps",
         ],
-    },
-    Inert {
-        reason: "ferl trains on text, so a checkpoint's vision tower is always saved as it came.",
-        keys: &["actor.freeze_vision_tower"],
     },
     Inert {
         reason: "The reference model is not trained.",

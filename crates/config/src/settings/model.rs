@@ -30,6 +30,10 @@ settings! {
         target_parameters: Option<Vec<String>>,
         /// A PEFT adapter to go on training.
         lora_adapter_path: Option<PathBuf>,
+        /// Leave the [vision tower](vision.md) and its projector as they are.
+        freeze_vision_tower: bool,
+        /// Load no vision tower. The model reads only text, and its tower is saved as it came.
+        language_model_only: bool,
         /// Leave the routers of a [mixture of experts](experts.md) as they are.
         freeze_moe_router: bool,
         /// `aux_loss` adds a loss that evens out the load on the experts.

@@ -75,6 +75,8 @@ pub(crate) struct Planned {
     pub(super) key: &'static str,
     is_on_hub: bool,
     trained_on: Option<TrainedOn>,
+    /// Why it has no vision tower, if it has none.
+    no_tower: Option<Error>,
     /// What the summary says of its files.
     notes: Vec<String>,
 }
@@ -115,6 +117,7 @@ impl Models {
             located.tokenizer_folder = folder_of(name, &format!("{key}.tokenizer_path"), host)?;
         }
         check_backbone(&located.folder)?;
+        let no_tower = Some(Error::new(&path_key, "the model has no vision tower", "use another"));
         let lora = choose_lora(key, settings, &located)?;
         let mut notes = notes(&located, reading, trained);
         notes.extend(check_routers(key, settings, lora.as_ref(), &located.folder.spec)?);
@@ -122,6 +125,7 @@ impl Models {
         let planned = Planned {
             is_on_hub: located.is_on_hub(),
             notes,
+            no_tower,
             trained_on: located.trained_on,
             tokenizer_folder: located.tokenizer_folder,
             hints: PassHints {
@@ -141,6 +145,7 @@ impl Models {
                 random: Stream::new(self.seed, Purpose::Initialisation).child(role as u64),
                 trained,
                 freeze_routers: settings.freeze_moe_router,
+                freeze_tower: settings.freeze_vision_tower,
                 shares_with: None,
                 resume: None,
                 offload: Offload::NONE,
@@ -170,12 +175,20 @@ impl Models {
             tokenizer_folder: actor.tokenizer_folder.clone(),
             trained_on: None,
             notes: Vec::new(),
+            no_tower: actor.no_tower.clone(),
             ..*actor
         });
     }
 
     pub fn actor(&self) -> &Load {
         &self.planned[0].load
+    }
+
+    /// Says why the model of `role` has no vision tower, if it has none.
+    #[allow(dead_code)]
+    pub fn check_has_tower(&self, role: Role) -> Result<()> {
+        let planned = self.planned.iter().find(|planned| planned.load.role == role);
+        planned.expect("a planned model").no_tower.clone().map_or(Ok(()), Err)
     }
 
     pub fn has(&self, role: Role) -> bool {
@@ -308,7 +321,7 @@ impl Models {
     fn params(load: &Load) -> Params {
         let process_groups = ProcessGroups::unconnected(Rank::ALONE);
         let mut params = Params::new(&load.folder, load.output, load.lora.as_ref(), process_groups);
-        params.freezes_routers = load.freeze_routers;
+        (params.freezes_routers, params.freezes_tower) = (load.freeze_routers, load.freeze_tower);
         params
     }
 

@@ -1,4 +1,5 @@
 use std::fs;
+use std::iter::{repeat, repeat_n};
 use std::path::Path;
 
 use ferl_base::{Error, IoContext, Result};
@@ -24,6 +25,13 @@ pub struct Adamw {
 #[derive(Default, Serialize, Deserialize)]
 struct State {
     steps: u64,
+    /// Those in which the vision tower had a gradient. As in torch, the others leave it alone.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    tower_steps: u64,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 impl Adamw {
@@ -61,7 +69,9 @@ impl Adamw {
         if !norm.is_finite() {
             return model.params.discard_gradients();
         }
+        let steps_tower = model.params.tower_has_gradient();
         self.state.steps += 1;
+        self.state.tower_steps += u64::from(steps_tower);
         let settings = update.optimiser;
         let step = AdamwStep {
             learning_rate: settings.learning_rate,
@@ -71,16 +81,29 @@ impl Adamw {
             number: self.state.steps,
             gradient_scale: (settings.max_gradient_norm / (norm + 1e-6)).min(1.0),
         };
-        let buckets = model.params.buckets().zip(&mut self.moments);
-        offloaded.step_each(buckets, update.is_last, |(bucket, moments)| {
-            adamw(&mut bucket.master, &mut bucket.gradient, moments, &step);
+        let tower_step = AdamwStep { number: self.state.tower_steps, ..step };
+        let steps = repeat_n(&step, self.backbone_buckets(model));
+        let steps = steps.chain(repeat(&tower_step).take_while(|_| steps_tower));
+        let buckets = model.params.buckets().zip(&mut self.moments).zip(steps);
+        offloaded.step_each(buckets, update.is_last, |((bucket, moments), step)| {
+            adamw(&mut bucket.master, &mut bucket.gradient, moments, step);
             bucket.refresh();
         });
     }
 
+    fn backbone_buckets(&self, model: &Model) -> usize {
+        self.moments.len() - model.params.trained_tower_buckets()
+    }
+
+    /// How many buckets' moments a checkpoint has. The tower's are zero until its first step.
+    fn saved_buckets(&self, model: &Model) -> usize {
+        if self.state.tower_steps > 0 { self.moments.len() } else { self.backbone_buckets(model) }
+    }
+
     pub fn save(&self, model: &Model, folder: &Path) -> Result<Digests> {
+        let moments = &self.moments[..self.saved_buckets(model)];
         let digests =
-            model.params.save_state(&folder.join(MOMENTS_FILE), MOMENT_SUFFIXES, &self.moments)?;
+            model.params.save_state(&folder.join(MOMENTS_FILE), MOMENT_SUFFIXES, moments)?;
         if model.params.writes_files() {
             let path = folder.join(STATE_FILE);
             fs::write(&path, serde_json::json!(self.state).to_string())
@@ -95,6 +118,11 @@ impl Adamw {
         self.state = serde_json::from_slice(&state).map_err(|error| {
             Error::new(path.display(), error.to_string(), "resume from an earlier checkpoint")
         })?;
-        model.params.load_state(&folder.join(MOMENTS_FILE), MOMENT_SUFFIXES, &mut self.moments)
+        if !model.params.trains_tower() {
+            self.state.tower_steps = 0;
+        }
+        let saved = self.saved_buckets(model);
+        let moments = &mut self.moments[..saved];
+        model.params.load_state(&folder.join(MOMENTS_FILE), MOMENT_SUFFIXES, moments)
     }
 }

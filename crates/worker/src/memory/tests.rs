@@ -34,6 +34,7 @@ fn load(name: &str, config: &Value) -> Load {
         random: Stream::new(0, Purpose::Initialisation),
         trained: true,
         freeze_routers: false,
+        freeze_tower: false,
         shares_with: None,
         resume: None,
         offload: Offload::NONE,

@@ -115,6 +115,7 @@ fn actor(model: &TempDir) -> Load {
         random: random(1),
         trained: true,
         freeze_routers: false,
+        freeze_tower: false,
         shares_with: None,
         resume: None,
         offload: Offload::NONE,
