@@ -1,9 +1,14 @@
 //! The fields of a chat message, in OpenAI's form.
 
+use std::borrow::Cow;
+
+use ferl_media::Modality;
 use serde_json::{Value, json};
 
 /// What datasets, clients and templates call the field with an assistant's reasoning.
 pub(crate) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+
+pub(crate) const MODALITIES: [Modality; 2] = [Modality::Image, Modality::Video];
 
 pub(crate) fn message(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
@@ -18,6 +23,29 @@ pub(crate) fn probe_call(arguments: Value) -> Value {
 
 pub(crate) fn content(message: &Value) -> &str {
     message["content"].as_str().unwrap_or_default()
+}
+
+/// The parts of a message whose content is a list.
+pub(crate) fn parts(message: &Value) -> &[Value] {
+    message["content"].as_array().map_or(&[], Vec::as_slice)
+}
+
+pub(crate) fn text_part(text: &str) -> Value {
+    json!({"type": "text", "text": text})
+}
+
+/// The text of a message, or of all its parts.
+pub(crate) fn words(message: &Value) -> Cow<'_, str> {
+    match parts(message) {
+        [] => content(message).into(),
+        parts => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
+    }
+}
+
+/// Whether a message shows an image or a video.
+pub(crate) fn has_items(message: &Value) -> bool {
+    let is_item = |part: &Value| MODALITIES.iter().any(|modality| part["type"] == modality.name());
+    parts(message).iter().any(is_item)
 }
 
 pub(crate) fn reasoning(message: &Value) -> Option<&str> {

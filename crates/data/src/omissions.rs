@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
-use crate::message::{calls, content};
+use crate::message::{calls, has_items, words};
 use crate::tokenizer::PROBE;
 use crate::{Conversation, Tokenizer};
 
@@ -75,8 +75,9 @@ impl Part {
     /// Words beside a call are not among them: like earlier reasoning, many templates drop those.
     fn all_of(message: &Value) -> impl Iterator<Item = Self> {
         let calls = calls(message).len();
-        let may_be_empty = matches!(message["role"].as_str(), Some("system" | "assistant"));
-        let has_content = calls == 0 && !(may_be_empty && content(message).trim().is_empty());
+        let may_be_empty =
+            matches!(message["role"].as_str(), Some("system" | "assistant")) || has_items(message);
+        let has_content = calls == 0 && !(may_be_empty && words(message).trim().is_empty());
         let function_call = message["function_call"].is_object().then_some(Self::FunctionCall);
         let content = has_content.then_some(Self::Content);
         content.into_iter().chain((0..calls).map(Self::Call)).chain(function_call)
@@ -84,7 +85,7 @@ impl Part {
 
     fn replace(self, message: &mut Value, probe: String) {
         let place = match self {
-            Self::Content => message.get_mut("content"),
+            Self::Content => first_words(message),
             Self::FunctionCall => message["function_call"].get_mut("name"),
             Self::Call(index) => match &mut message["tool_calls"][index] {
                 call if call["function"].is_object() => call["function"].get_mut("name"),
@@ -98,11 +99,22 @@ impl Part {
 
     fn alter(self, message: &mut Value) {
         match self {
-            Self::Content => message["content"] = format!("x{}x", content(message)).into(),
+            Self::Content => match first_words(message) {
+                Some(words) => *words = format!("x{}x", words.as_str().unwrap_or_default()).into(),
+                None => message["content"] = "xx".into(),
+            },
             Self::FunctionCall => message["function_call"] = Value::Null,
             Self::Call(index) => {
                 message["tool_calls"].as_array_mut().expect("a list of calls").remove(index);
             }
         }
     }
+}
+
+/// The content or, beside an image or a video, its first text.
+fn first_words(message: &mut Value) -> Option<&mut Value> {
+    if !has_items(message) {
+        return message.get_mut("content");
+    }
+    message["content"].as_array_mut()?.iter_mut().find_map(|part| part.get_mut("text"))
 }

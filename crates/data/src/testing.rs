@@ -3,8 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use ferl_base::Result;
+use ferl_media::MediaStore;
+use ferl_media::testing::StandIn;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
@@ -82,4 +85,22 @@ pub fn tokenizer(template: &str, variables: Value) -> Arc<Tokenizer> {
     let source = fs::read_to_string(testdata(template)).unwrap();
     let folder = tokenizer_folder(json!({"chat_template": source}));
     Arc::new(Tokenizer::load(folder.path(), None, variables.as_object().unwrap()).unwrap())
+}
+
+/// A tokenizer that reads images, with a token for each byte of a file, and the number of images
+/// that it has processed. Its template is `vision.jinja` unless another's source is given.
+pub fn vision_tokenizer(
+    template: Option<&str>,
+    variables: Value,
+) -> (Arc<Tokenizer>, Arc<AtomicUsize>) {
+    let source = fs::read_to_string(testdata("vision.jinja")).unwrap();
+    let tokens = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"].map(|text| (text, true));
+    let folder = with_added_tokens(tokenizer_folder(json!({"chat_template": source})), &tokens);
+    let variables = variables.as_object().unwrap();
+    let mut tokenizer = Tokenizer::load(folder.path(), template, variables).unwrap();
+    let mut processor = StandIn::default();
+    processor.placeholder.1 = tokenizer.token_id(processor.placeholder.0).unwrap();
+    let processed = processor.processed.clone();
+    tokenizer.set_media(Ok(MediaStore::new(Box::new(processor))));
+    (Arc::new(tokenizer), processed)
 }

@@ -4,13 +4,11 @@
 //! turns. Most templates give the same suffix for an excerpt: the opening and the last turns. One
 //! that does not, because it numbers the turns for example, gets the whole conversation.
 
-use std::ops::Range;
-
 use ferl_base::Result;
 use serde_json::{Value, json};
 
-use crate::message::{calls, content, is_assistant, message, probe_call, reasoning};
-use crate::tokenizer::{ProbedCalls, probe_absent_from, unescape};
+use crate::message::{calls, content, has_items, is_assistant, message, probe_call, reasoning};
+use crate::tokenizer::{ProbedCalls, Token, probe_absent_from, unescape};
 use crate::{Conversation, Speakers, Tokenizer};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -54,8 +52,10 @@ impl Tokenizer {
             true if calls(&conversation.messages[reply]).is_empty() => Results::AfterText,
             true => Results::AfterCalls,
         };
-        let allows_excerpts =
-            !has_variables && self.allows_excerpts(!conversation.tools.is_empty(), results);
+        let numbers_items = recent.iter().any(has_items) && self.numbers_items();
+        let allows_excerpts = !has_variables
+            && !numbers_items
+            && self.allows_excerpts(!conversation.tools.is_empty(), results);
         // A template that checks the order of the roles may refuse an excerpt and accept the whole.
         let short = allows_excerpts.then(|| self.suffix_in_excerpt(conversation, reply, endings));
         short.and_then(Result::ok).map_or_else(|| self.suffix_in(conversation, reply, endings), Ok)
@@ -130,7 +130,7 @@ impl Tokenizer {
 
     /// Llama 2's tokenizer puts a space before the start of a text, so `escaped` is given a word
     /// to follow, unless the two would share a token.
-    fn encode_as_continuation(&self, escaped: &str) -> Result<Vec<(u32, Range<usize>)>> {
+    fn encode_as_continuation(&self, escaped: &str) -> Result<Vec<Token>> {
         const WORD: &str = "a";
         let word = self.encode_with_spans(WORD).unwrap_or_default();
         let both = self.encode_with_spans(&format!("{WORD}{escaped}")).unwrap_or_default();

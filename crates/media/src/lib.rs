@@ -9,6 +9,7 @@
 mod access;
 mod background;
 mod item;
+mod markers;
 mod processor;
 mod read;
 mod source;
@@ -20,6 +21,7 @@ mod uri;
 pub use access::Access;
 pub use background::in_background;
 pub use item::{Grid, Item, Layout, is_visual};
+pub use markers::{fill_markers, parts};
 pub use processor::{Fetched, Processed, Processor};
 pub use read::{MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, no_audio};
 pub use source::{Content, Digest, Modality, Source};

@@ -22,6 +22,11 @@ impl Modality {
             Self::Video => "video",
         }
     }
+
+    /// The part of a message's `content` that shows the item with this digest.
+    pub fn part(self, digest: Digest) -> Value {
+        serde_json::json!({"type": self.name(), self.name(): digest.to_string()})
+    }
 }
 
 /// Files that have been read, but not decoded.

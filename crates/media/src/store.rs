@@ -185,8 +185,7 @@ impl Lease {
 
     /// The part of a message's `content` that shows the item.
     pub fn part(&self) -> serde_json::Value {
-        let name = self.modality.name();
-        serde_json::json!({"type": name, name: self.digest.to_string()})
+        self.modality.part(self.digest)
     }
 }
 

@@ -181,9 +181,8 @@ impl Reader {
                  describe the tools, set data.tools_key to a column that the rows do not have",
             ));
         }
-        let text = rendered.0;
-        let turns = learned_turns(&chat, column, messages, &text)?;
-        let shortened = turns.iter().find(|turn| !turn.is_whole(&text));
+        let turns = learned_turns(&chat, column, messages, &rendered.0)?;
+        let shortened = turns.iter().find(|turn| !turn.is_whole(&rendered.0));
         if let Some(turn) = shortened.filter(|_| !self.settings.ignore_input_ids_mismatch) {
             return Err(record.error(
                 column,
@@ -193,7 +192,7 @@ impl Reader {
             ));
         }
         let tokens =
-            self.tokenizer.encode_with_spans(&text).map_err(|error| record.blame(error))?;
+            self.tokenizer.encode_whole(&rendered).map_err(|error| record.blame(error))?;
         let mut spans = turns.iter().map(|turn| &turn.span).peekable();
         let mark = |(id, bytes): (u32, std::ops::Range<usize>)| {
             while spans.next_if(|span| span.end <= bytes.start).is_some() {}

@@ -111,7 +111,9 @@ impl Tokenizer {
             reply["content"] = content.clone();
             REASONING_FIELDS.iter().for_each(|name| reply[name] = thought.into());
             let setting = Conversation::new(&[], &[], Speakers::Client);
-            let render = self.fill_template(setting, vec![message("user", "?"), reply], false);
+            let mut messages = vec![message("user", "?"), reply];
+            messages.iter_mut().for_each(|message| self.place_words_in_parts(message));
+            let render = self.fill_template(setting, messages, false, &[]);
             render.is_ok_and(|text| text.contains(PROBE))
         })
     }

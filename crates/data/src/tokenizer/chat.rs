@@ -8,14 +8,18 @@ use minijinja::value::Serde;
 use serde_json::{Map, Value};
 
 use super::Tokenizer;
-use super::escape::{Allowed, ESCAPE, TAGS, unescape};
+use super::escape::{Allowed, ESCAPE, TAGS, escape_joints, escape_placeholder, unescape};
 use super::files::{DEFAULT_TEMPLATE, TOOL_TEMPLATE};
+use super::items::Items;
 use super::jinja::describe;
 use super::python_json::JsonStyle;
 use crate::message::{REASONING_FIELDS, calls, content, is_assistant, message};
 
 /// Stands in for a message's words, to show where a template puts them.
 pub(crate) const PROBE: &str = "Qz7probe4ferl9Zq";
+
+/// An id, and the bytes of a text that it stands for.
+pub(crate) type Token = (u32, Range<usize>);
 
 /// A probe that `text` does not hold, even if it quotes probes.
 pub(crate) fn probe_absent_from(text: &str) -> String {
@@ -88,7 +92,8 @@ impl<'a> Conversation<'a> {
     }
 }
 
-/// A chat template's output, in which the template's markers can be told from text that spells them.
+/// A chat template's output, in which the template's markers can be told from text that spells them,
+/// and each placeholder names its image or video.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Rendered(pub(crate) String);
 
@@ -122,11 +127,26 @@ impl Tokenizer {
         self.apply_template(conversation, false).map(Rendered)
     }
 
+    /// The ids, with visual ids for each image and video. The caller holds leases on those.
     pub fn encode_rendered(&self, rendered: &Rendered) -> Result<Vec<u32>> {
-        if !rendered.0.contains(ESCAPE) {
+        if !rendered.0.contains(ESCAPE) && self.first_id.is_none() {
             return self.encode(&rendered.0);
         }
-        Ok(self.encode_with_spans(&rendered.0)?.into_iter().map(|(id, _)| id).collect())
+        Ok(self.encode_whole(rendered)?.into_iter().map(|(id, _)| id).collect())
+    }
+
+    /// The same ids, each with its bytes in `rendered`.
+    pub(crate) fn encode_whole(&self, rendered: &Rendered) -> Result<Vec<Token>> {
+        Ok(self.begin(self.encode_with_spans(&rendered.0)?))
+    }
+
+    /// Adds the token that a processor puts before a render, unless the template wrote it.
+    pub(super) fn begin(&self, mut tokens: Vec<Token>) -> Vec<Token> {
+        let is_missing = |id: &u32| tokens.first().is_none_or(|(first, _)| first != id);
+        if let Some(id) = self.first_id.filter(is_missing) {
+            tokens.insert(0, (id, 0..0));
+        }
+        tokens
     }
 
     /// A template's output as plain text, to read or compare. Ids come from
@@ -146,8 +166,8 @@ impl Tokenizer {
         self.template(false).map(drop)
     }
 
-    /// Each id with the bytes that it stands for. `escaped` is all or part of a [`Rendered`].
-    pub(crate) fn encode_with_spans(&self, escaped: &str) -> Result<Vec<(u32, Range<usize>)>> {
+    /// The tokens of escaped text that has no marks of items.
+    pub(super) fn encode_text(&self, escaped: &str) -> Result<Vec<Token>> {
         let encoding = if escaped.contains(ESCAPE) {
             self.control_tokens.encode(&self.vocabulary, escaped)
         } else {
@@ -169,7 +189,7 @@ impl Tokenizer {
         markers
             .retain(|(id, _)| added.get(id).is_some_and(|token| !token.content.trim().is_empty()));
         // A tag such as `</answer>` may come first. What follows on a later line ends the whole text.
-        let ends_turn = |(id, span): &&(u32, Range<usize>)| {
+        let ends_turn = |(id, span): &&Token| {
             let token = &added[id];
             let is_on_same_line = !tail[markers[0].1.start..span.start].contains('\n');
             token.special && !TAGS.contains(&token.content.as_str()) && is_on_same_line
@@ -206,36 +226,49 @@ impl Tokenizer {
         add_generation_prompt: bool,
     ) -> Result<String> {
         let mut messages = self.escaped_messages(conversation);
-        messages.iter_mut().for_each(|message| self.place_words_beside_calls(message));
-        self.fill_template(conversation, messages, add_generation_prompt)
+        for message in &mut messages {
+            self.place_words_beside_calls(message);
+            self.place_words_in_parts(message);
+        }
+        let items = self.items_in(conversation.messages)?;
+        let text = self.fill_template(conversation, messages, add_generation_prompt, &items)?;
+        self.mark_items(text, &items)
     }
 
-    /// The template gets `messages` as they are, and the tools and variables of `setting`.
+    /// The template gets `messages` as they are, and the tools and variables of `setting`. None of
+    /// them may spell the placeholder of `items`.
     pub(super) fn fill_template(
         &self,
         setting: Conversation,
         messages: Vec<Value>,
         add_generation_prompt: bool,
+        items: &[Items],
     ) -> Result<String> {
+        let without_placeholders = |mut value: Value| {
+            items.iter().for_each(|items| escape_placeholder(&mut value, items.placeholder));
+            value
+        };
         let mut context = Map::from_iter([
             ("tools".to_owned(), Value::Null),
             ("documents".to_owned(), Value::Null),
         ]);
-        let mut set = |name: &str, mut value: Value, allowed| {
+        let escaped = |mut value: Value, allowed| {
             self.control_tokens.escape(&mut value, allowed);
-            context.insert(name.to_owned(), value);
+            value
         };
         for (name, value) in self.files.special_tokens.iter().chain(&self.arguments) {
-            set(name, value.clone(), Allowed::All);
+            context.insert(name.clone(), escaped(value.clone(), Allowed::All));
         }
         for (name, value) in setting.variables.into_iter().flatten() {
-            set(name, value.clone(), Allowed::PlainTags);
+            let value = escaped(value.clone(), Allowed::PlainTags);
+            context.insert(name.clone(), without_placeholders(value));
         }
         if !setting.tools.is_empty() {
-            set("tools", setting.tools.into(), Allowed::Nothing);
+            let tools = escaped(setting.tools.into(), Allowed::Nothing);
+            context.insert("tools".to_owned(), without_placeholders(tools));
         }
         self.saved.require_secrets(&context, &self.folder)?;
-        context.insert("messages".to_owned(), messages.into());
+        context.insert("messages".to_owned(), without_placeholders(messages.into()));
         context.insert("add_generation_prompt".to_owned(), add_generation_prompt.into());
         let template = self.template(!context["tools"].is_null())?;
         template.render(Serde(&context)).map_err(|error| {
@@ -272,6 +305,9 @@ impl Tokenizer {
                 let is_argument = name == "tool_calls" && index >= from_dataset;
                 let allowed = if is_argument { Allowed::Nothing } else { allowed };
                 self.control_tokens.escape(value, allowed);
+            }
+            if let Some(Value::Array(parts)) = message.get_mut("content") {
+                escape_joints(parts);
             }
             if let Some(Value::Object(mut joined)) = start {
                 let words = joined.get("content").and_then(Value::as_str).unwrap_or_default();

@@ -3,20 +3,34 @@
 //! A template joins its own markers and the messages into one string, in which the two look alike.
 //! So an escape character goes into each spelling before the template runs. It comes out again
 //! after the tokenizer has found the markers, and before it splits the rest into words.
+//!
+//! The same character marks the place of an image or a video, in a way that no text can spell.
 
 use std::borrow::Cow;
 use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::mem::take;
+use std::ops::Range;
+use std::sync::LazyLock;
 
-use regex::{Regex, RegexBuilder};
+use ferl_media::Digest;
+use regex::{Captures, Regex, RegexBuilder};
 use serde_json::Value;
 use tokenizers::{Encoding, Model, OffsetType, PreTokenizer, Result, Token, Tokenizer};
 
 /// Says that the next character is text, as a backslash does. It is printable, has no case and no
 /// decomposition, so neither a template's filters nor a normaliser change it.
 pub(super) const ESCAPE: char = '\u{2BFF}';
+
+/// After an escape, it opens or closes the mark of an item.
+const OBJECT: char = '\u{FFFC}';
+
+/// A mark, with the item's digest and its placeholder, or else an escaped escape.
+static MARK: LazyLock<Regex> = LazyLock::new(|| {
+    let mark = format!("{ESCAPE}{OBJECT}([0-9a-f]{{32}})([^{ESCAPE}]*){ESCAPE}{OBJECT}");
+    Regex::new(&format!("{ESCAPE}{ESCAPE}|{mark}")).expect("a valid pattern")
+});
 
 /// Control tokens that lie within a turn, and that models and prompts write themselves.
 pub(super) const TAGS: [&str; 6] =
@@ -68,18 +82,7 @@ impl ControlTokens {
 
     /// Escapes every string in `value`, keys included.
     pub(super) fn escape(&self, value: &mut Value, allowed: Allowed) {
-        match value {
-            Value::String(text) => self.escape_text(text, allowed),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.escape(item, allowed)),
-            Value::Object(fields) => {
-                for (mut key, mut item) in take(fields) {
-                    self.escape_text(&mut key, allowed);
-                    self.escape(&mut item, allowed);
-                    fields.insert(key, item);
-                }
-            }
-            _ => {}
-        }
+        edit_strings(value, &|text| self.escape_text(text, allowed));
     }
 
     fn escape_text(&self, text: &mut String, allowed: Allowed) {
@@ -148,11 +151,58 @@ impl ControlTokens {
     }
 }
 
+/// Keeps every string in `value`, which is escaped already, from spelling `placeholder`.
+pub(super) fn escape_placeholder(value: &mut Value, placeholder: &str) {
+    let (first, rest) = placeholder.split_at(placeholder.chars().next().map_or(0, char::len_utf8));
+    let escaped = format!("{first}{ESCAPE}{rest}");
+    edit_strings(value, &|text| *text = text.replace(placeholder, &escaped));
+}
+
+/// Keeps a message's parts, which a template joins, from spelling a token between them.
+pub(super) fn escape_joints(parts: &mut [Value]) {
+    for part in parts.iter_mut().filter(|part| part["text"].is_string()).skip(1) {
+        if let Value::String(text) = &mut part["text"]
+            && let Some(start) = text.find(|letter: char| !letter.is_whitespace())
+            && !text[start..].starts_with([ESCAPE, OBJECT])
+        {
+            text.insert(start, ESCAPE);
+        }
+    }
+}
+
+fn edit_strings(value: &mut Value, edit: &impl Fn(&mut String)) {
+    match value {
+        Value::String(text) => edit(text),
+        Value::Array(items) => items.iter_mut().for_each(|item| edit_strings(item, edit)),
+        Value::Object(fields) => {
+            for (mut key, mut item) in take(fields) {
+                edit(&mut key);
+                edit_strings(&mut item, edit);
+                fields.insert(key, item);
+            }
+        }
+        _ => {}
+    }
+}
+
+/// What stands in a render for the placeholder that the template wrote for an item.
+pub(super) fn mark(digest: Digest, placeholder: &str) -> String {
+    format!("{ESCAPE}{OBJECT}{digest}{placeholder}{ESCAPE}{OBJECT}")
+}
+
+/// The bytes of each mark, and its item.
+pub(super) fn marks(escaped: &str) -> impl Iterator<Item = (Range<usize>, Digest)> {
+    let item = |found: Captures| Some((found.get(0)?.range(), found.get(1)?.as_str().parse().ok()?));
+    MARK.captures_iter(escaped).filter_map(item)
+}
+
+/// The text as the template wrote it, with a placeholder for each mark.
 pub(crate) fn unescape(text: &str) -> Cow<'_, str> {
     if !text.contains(ESCAPE) {
         return text.into();
     }
-    let is_kept = unescaper();
+    let unmarked = |found: &Captures| found.get(2).map_or(&found[0], |it| it.as_str()).to_owned();
+    let (text, is_kept) = (MARK.replace_all(text, unmarked), unescaper());
     text.chars().filter(|&character| is_kept(character)).collect()
 }
 

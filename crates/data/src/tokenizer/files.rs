@@ -16,6 +16,13 @@ const GENERATION_CONFIG: &str = "generation_config.json";
 /// A file in an adapter's folder that holds the model and generation configs of its base model.
 const BASE_MODEL: &str = "base_model.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const PROCESSOR_CONFIG: &str = "processor_config.json";
+const IMAGE_PROCESSOR_CONFIG: &str = "preprocessor_config.json";
+const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+const TEMPLATE_FILES: [(&str, &str); 2] = [
+    (DEFAULT_TEMPLATE, "chat_template.jinja"),
+    (TOOL_TEMPLATE, "additional_chat_templates/tool_use.jinja"),
+];
 /// Files that only other programs read. They are passed on to checkpoints.
 const OTHERS: [&str; 4] = ["added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json"];
 
@@ -31,6 +38,8 @@ pub(super) struct Files {
     pub special_tokens: Map<String, Value>,
     /// Pairs of name and source.
     pub templates: Vec<(String, String)>,
+    /// Whether transformers prepares this model's chats with a processor, not the tokenizer alone.
+    pub has_processor: bool,
     /// The two configs of the model or of an adapter's base. Empty where the folder lacks them.
     model: Map<String, Value>,
     generation: Map<String, Value>,
@@ -52,10 +61,14 @@ impl Files {
             let of_base = base.get(entry).and_then(Value::as_object).filter(|_| own.is_empty());
             Ok::<_, Error>(of_base.cloned().unwrap_or(own))
         };
+        let model = own_or_base(MODEL_CONFIG, "config")?;
+        let has_processor = model.contains_key("vision_config")
+            || [PROCESSOR_CONFIG, IMAGE_PROCESSOR_CONFIG].iter().any(|it| folder.join(it).exists());
         Ok(Self {
             special_tokens: special_tokens(folder, &config)?,
-            templates: templates(folder, &config)?,
-            model: own_or_base(MODEL_CONFIG, "config")?,
+            templates: templates(folder, &config, has_processor)?,
+            has_processor,
+            model,
             generation: own_or_base(GENERATION_CONFIG, "generation_config")?,
             vocabulary,
             config,
@@ -82,7 +95,8 @@ impl Files {
         self.templates.iter().any(|(_, source)| source.contains(text))
     }
 
-    /// The templates go into the config, where every version of transformers looks for them.
+    /// The templates go into the config, where every version of transformers looks for them. A
+    /// processor reads them only from files of their own.
     pub(super) fn write(&self, folder: &Path, saved: &Saved) -> Result<()> {
         let mut config = self.config.clone();
         let templates = match self.templates.as_slice() {
@@ -103,6 +117,14 @@ impl Files {
         for (name, bytes) in others.chain([(VOCABULARY, &self.vocabulary), (CONFIG, &config)]) {
             let path = folder.join(name);
             fs::write(&path, bytes).at(&path, "write the tokenizer")?;
+        }
+        for (name, source) in self.templates.iter().filter(|_| self.has_processor) {
+            if let Some((_, file)) = TEMPLATE_FILES.iter().find(|(known, _)| known == name) {
+                let path = folder.join(file);
+                let parent = path.parent().unwrap_or(folder);
+                fs::create_dir_all(parent).at(parent, "create the tokenizer's folder")?;
+                fs::write(&path, source).at(&path, "write the chat template")?;
+            }
         }
         Ok(())
     }
@@ -159,13 +181,21 @@ fn special_tokens(folder: &Path, config: &Map<String, Value>) -> Result<Map<Stri
     Ok(tokens)
 }
 
-/// `.jinja` files come first, then the config, then a processor's `chat_template.json`.
-fn templates(folder: &Path, config: &Map<String, Value>) -> Result<Vec<(String, String)>> {
+/// A processor's JSON files come first, then `.jinja` files, then the config. Without a processor,
+/// `chat_template.json` comes last.
+fn templates(
+    folder: &Path,
+    config: &Map<String, Value>,
+    has_processor: bool,
+) -> Result<Vec<(String, String)>> {
+    for file in [PROCESSOR_CONFIG, PROCESSOR_TEMPLATE].iter().filter(|_| has_processor) {
+        let found = listed_templates(&read_object(&folder.join(file))?);
+        if !found.is_empty() {
+            return Ok(found);
+        }
+    }
     let mut found = Vec::new();
-    for (name, file) in [
-        (DEFAULT_TEMPLATE, "chat_template.jinja"),
-        (TOOL_TEMPLATE, "additional_chat_templates/tool_use.jinja"),
-    ] {
+    for (name, file) in TEMPLATE_FILES {
         let path = folder.join(file);
         if let Some(bytes) = read(&path)? {
             let source = String::from_utf8(bytes).map_err(|_| not_utf8(&path))?;
@@ -176,7 +206,7 @@ fn templates(folder: &Path, config: &Map<String, Value>) -> Result<Vec<(String, 
         found = listed_templates(config);
     }
     if found.is_empty() {
-        found = listed_templates(&read_object(&folder.join("chat_template.json"))?);
+        found = listed_templates(&read_object(&folder.join(PROCESSOR_TEMPLATE))?);
     }
     Ok(found)
 }

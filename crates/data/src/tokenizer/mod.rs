@@ -5,28 +5,31 @@ mod chat;
 mod class;
 mod escape;
 mod files;
+mod items;
 mod jinja;
 mod python_json;
 mod saved;
 mod vocabulary;
 
+use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use chrono::{DateTime, FixedOffset, Local, SecondsFormat};
 use ferl_base::{Error, Result};
 use ferl_config::SftDataSettings;
-use ferl_media::MediaStore;
+use ferl_media::{MediaStore, is_visual};
 use minijinja::Environment;
 use serde_json::{Map, Value};
 
 use self::calls::CallFacts;
 pub(crate) use self::calls::ProbedCalls;
 pub use self::chat::{Conversation, Rendered, Speakers};
-pub(crate) use self::chat::{PROBE, common_prefix, probe_absent_from};
+pub(crate) use self::chat::{PROBE, Token, common_prefix, probe_absent_from};
 use self::escape::ControlTokens;
 pub(crate) use self::escape::unescape;
 use self::files::{DEFAULT_TEMPLATE, Files};
+use self::items::PartFacts;
 use self::jinja::describe;
 use self::saved::Saved;
 
@@ -51,6 +54,9 @@ pub struct Tokenizer {
     /// The rows of the model's embedding table. No text may give an id beyond them.
     embeddings: usize,
     call_facts: CallFacts,
+    part_facts: PartFacts,
+    /// The token that the model's processor puts before a render, as LLaVA's does.
+    first_id: Option<u32>,
     /// The items that messages refer to, or why the model reads none.
     media: Result<Arc<MediaStore>>,
     /// Whether a turn suffix may be rendered from an excerpt, indexed by whether the conversation
@@ -109,7 +115,7 @@ impl Tokenizer {
                 "download it again, or save it again with transformers",
             )
         };
-        let vocabulary = vocabulary::load(&files).map_err(unreadable)?;
+        let (vocabulary, first_id) = vocabulary::load(&files).map_err(unreadable)?;
         let control_tokens = ControlTokens::of(&vocabulary, |text| files.template_mentions(text))
             .map_err(unreadable)?;
 
@@ -135,6 +141,8 @@ impl Tokenizer {
             saved,
             embeddings: usize::MAX,
             call_facts: CallFacts::default(),
+            part_facts: PartFacts::default(),
+            first_id,
             media: Err(Error::new(
                 folder.display(),
                 "the model reads only text",
@@ -235,9 +243,18 @@ impl Tokenizer {
         Ok(encoding.get_ids().to_vec())
     }
 
-    /// Ids beyond the vocabulary, which a padded embedding table can give, are skipped.
+    /// Ids beyond the vocabulary, which a padded embedding table can give, are skipped. A visual
+    /// id is read as its placeholder.
     pub fn decode(&self, ids: &[u32], skip_special: bool) -> Result<String> {
-        self.vocabulary.decode(ids, skip_special).map_err(|e| self.failure(e))
+        self.vocabulary.decode(&self.plain_ids(ids)?, skip_special).map_err(|e| self.failure(e))
+    }
+
+    /// The ids as the model's processor gives them: with a placeholder for each visual id.
+    pub fn plain_ids<'a>(&self, ids: &'a [u32]) -> Result<Cow<'a, [u32]>> {
+        match &self.media {
+            Ok(store) if ids.iter().copied().any(is_visual) => store.plain_ids(ids).map(Cow::Owned),
+            _ => Ok(ids.into()),
+        }
     }
 
     /// A token as the vocabulary writes it, as in `Ġthe` or `<0xE2>`.
@@ -312,6 +329,8 @@ fn parse_date(date: &str, folder: &Path) -> Result<DateTime<FixedOffset>> {
 
 #[cfg(test)]
 mod chat_tests;
+#[cfg(test)]
+mod item_tests;
 #[cfg(test)]
 mod saved_tests;
 #[cfg(test)]

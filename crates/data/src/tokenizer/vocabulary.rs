@@ -17,9 +17,15 @@ const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}
 /// Qwen2's rule, but a combining mark belongs to its word.
 const QWEN3_5_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-pub(super) fn load(files: &Files) -> Result<Tokenizer> {
+/// The tokenizer, and the token that the model's processor has it put before a text.
+pub(super) fn load(files: &Files) -> Result<(Tokenizer, Option<u32>)> {
     let mut tokenizer = Tokenizer::from_bytes(&files.vocabulary)?;
     tokenizer.with_truncation(None)?.with_padding(None);
+    let bos = files.special_tokens.get("bos_token").and_then(Value::as_str);
+    let mut first_id = bos.and_then(|bos| tokenizer.token_to_id(bos)).filter(|_| files.has_processor);
+    if first_id.is_some() && tokenizer.encode_fast("", true)?.get_ids().first() != first_id.as_ref() {
+        first_id = None;
+    }
     // Templates write their own special tokens, and a post-processor would trim the offsets.
     tokenizer.with_post_processor(None::<PostProcessorWrapper>);
     if matches!(tokenizer.get_decoder(), Some(DecoderWrapper::ByteLevel(_))) {
@@ -28,7 +34,7 @@ pub(super) fn load(files: &Files) -> Result<Tokenizer> {
         mark_spaces_as_llama_does(&mut tokenizer, files)?;
     }
     add_declared_tokens(&mut tokenizer, files)?;
-    Ok(tokenizer)
+    Ok((tokenizer, first_id))
 }
 
 /// For these classes transformers 5 takes only the vocabulary and merges from the file. SmolLM2
