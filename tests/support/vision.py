@@ -96,7 +96,7 @@ def siglip(image_size: int, patch_size: int, layers: int = 2) -> dict:
 
 
 def smol(processor: str, **images) -> Family:
-    """An image is cut into up to 2 x 2 tiles, which the whole picture follows. Each has 4 tokens."""
+    """An image becomes up to 2 x 2 tiles and then the whole picture, each of 4 tokens."""
     tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     markers = ["<end_of_utterance>", "<fake_token_around_image>", "<image>", "<global-img>", *tiles]
     config = {"vision_config": siglip(32, 8), "scale_factor": 2, "tie_word_embeddings": False}
@@ -216,7 +216,7 @@ def write_json(file: Path, content: dict) -> None:
 
 
 def picture(seed: int, size: tuple[int, int] = (96, 64)) -> Image.Image:
-    """Noise over patches of colour, so that it keeps detail at any scale. `size` is (width, height)."""
+    """Noise over patches of colour, for detail at any scale. `size` is (width, height)."""
     random = np.random.default_rng(seed)
     patches = Image.fromarray(random.integers(0, 192, (4, 4, 3), np.uint8))
     noise = random.integers(0, 64, (size[1], size[0], 3), np.uint8)

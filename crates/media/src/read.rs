@@ -3,7 +3,7 @@
 use ferl_base::{Error, Result};
 use serde_json::{Map, Value};
 
-use crate::uri::excerpt;
+use crate::uri::{data_uri, excerpt};
 use crate::{Access, Content, Modality, Source};
 
 /// The most bytes of one image, and of one video or all its frames.
@@ -14,6 +14,8 @@ pub const MAX_VIDEO_BYTES: u64 = 1_000_000_000;
 const SIZES: &[&str] = &["min_pixels", "max_pixels", "resized_height", "resized_width"];
 const FRAME_COUNTS: &[&str] = &["nframes", "min_frames", "max_frames", "total_pixels"];
 const FRAME_RATES: &[&str] = &["fps", "sample_fps"];
+/// See [`Source::resized_once`].
+const RESIZE_ONCE: &str = "resize_once";
 /// Keys that say nothing of the pixels. `detail` is OpenAI's, and vLLM passes over it too.
 const LABELS: &[&str] = &["type", "detail", "uuid"];
 
@@ -41,6 +43,25 @@ impl Source {
         options.sort_keys();
         check_together(&options, name)?;
         Ok(Self { content, options })
+    }
+
+    /// What [`Self::read`] turns into this source again.
+    pub fn to_json(&self) -> Value {
+        let file = match &self.content {
+            Content::Image(file) | Content::Video(file) => data_uri(file).into(),
+            Content::Frames(files) => Value::from_iter(files.iter().map(|file| data_uri(file))),
+        };
+        let entries = [(self.modality().name().into(), file)].into_iter();
+        Value::Object(entries.chain(self.options.clone()).collect())
+    }
+
+    /// For the images of tools, environments and clients, which only the processor resizes. A
+    /// dataset's are first fitted to Qwen's default bounds, as is any item with options of its own.
+    pub fn resized_once(mut self) -> Self {
+        if self.modality() == Modality::Image && self.options.is_empty() {
+            self.options.insert(RESIZE_ONCE.into(), true.into());
+        }
+        self
     }
 }
 
@@ -85,6 +106,9 @@ fn option(key: &str, value: &Value, modality: Modality) -> Result<Value> {
         Modality::Image => SIZES.to_vec(),
         Modality::Video => [SIZES, FRAME_COUNTS, FRAME_RATES].concat(),
     };
+    if key == RESIZE_ONCE && *value == true {
+        return Ok(true.into());
+    }
     if key.contains("audio") {
         return Err(no_audio(name));
     }

@@ -77,6 +77,13 @@ impl Source {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Digest([u8; 16]);
 
+impl Digest {
+    /// Half of it, to key a random stream.
+    pub fn bits(self) -> u64 {
+        u128::from_be_bytes(self.0) as u64
+    }
+}
+
 impl fmt::Display for Digest {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "{:032x}", u128::from_be_bytes(self.0))

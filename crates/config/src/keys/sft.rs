@@ -1,6 +1,6 @@
 //! The keys of `ferl sft` that are not fields.
 
-use super::{Inert, Refused, Tables};
+use super::{Inert, Tables};
 
 pub const TABLES: Tables = Tables {
     places: &[
@@ -60,9 +60,5 @@ pub const TABLES: Tables = Tables {
             keys: &["profiler.*", "trainer.profile_interval"],
         },
     ],
-    refused: &[Refused {
-        feature: "images or video",
-        instead: None,
-        keys: &["data.image_key=images", "data.video_key=videos"],
-    }],
+    refused: &[],
 };

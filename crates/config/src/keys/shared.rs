@@ -21,6 +21,10 @@ pub const INERT: &[Inert] = &[
         ],
     },
     Inert {
+        reason: "The model's own processor counts an image's tokens, with the model's patch size.",
+        keys: &["data.image_patch_size"],
+    },
+    Inert {
         reason: "ferl never runs code that comes with a model or a dataset.",
         keys: &["@model.trust_remote_code", "data.trust_remote_code"],
     },

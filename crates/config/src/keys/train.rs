@@ -203,18 +203,6 @@ const REFUSED: &[Refused] = &[
             "async_training.*",
         ],
     },
-    Refused {
-        feature: "images, video or audio",
-        instead: None,
-        keys: &[
-            "data.image_key=images",
-            "data.video_key=videos",
-            "data.audio_key=audios",
-            "data.image_patch_size=14",
-            "data.mm_processor_kwargs.*",
-            "rollout.limit_images",
-        ],
-    },
     Refused { feature: "distillation", instead: None, keys: &["distillation.enabled=false"] },
     Refused {
         feature: "quantised sampling or training",

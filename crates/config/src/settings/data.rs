@@ -41,6 +41,15 @@ settings! {
         /// Extra variables for the chat template, such as `enable_thinking`, over those that the model
         /// was trained with. `continue_final_message: true` continues a last message of the assistant's.
         apply_chat_template_kwargs: Map<String, Value>,
+        /// The column, if present, that lists the images which the `<image>` markers stand for.
+        image_key: String = "images".into(),
+        /// The column, if present, that lists the videos which the `<video>` markers stand for.
+        video_key: String = "videos".into(),
+        /// The column that would list audio. A row with any is refused.
+        audio_key: String = "audios".into(),
+        /// Options of the model's processor, such as `max_pixels` or `do_image_splitting`, over those
+        /// that the model was trained with.
+        mm_processor_kwargs: Map<String, Value>,
         custom_cls: CustomClass,
     }
 

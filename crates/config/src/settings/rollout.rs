@@ -16,6 +16,8 @@ settings! {
         do_sample: bool = true,
         /// Go on to the length limit after an end-of-sequence token.
         ignore_eos: bool,
+        /// The most images in one prompt or episode.
+        limit_images: Option<usize>,
         /// Record the experts of every sampled token, and not just of a few prompts. `R3` implies it.
         enable_rollout_routing_replay: bool,
         /// The seed of sampling.

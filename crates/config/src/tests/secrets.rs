@@ -166,7 +166,7 @@ fn no_error_quotes_a_secret() {
         "rollout.n=${oc.env:JUDGE}",
         "rollout.n=${K.token}; K.token=CANARY-b",
         "rollout.agent.function={api_key:CANARY}",
-        "data.mm_processor_kwargs.token=CANARY",
+        "async_training.token=CANARY",
         "reward.sandbox_fusion.url=https://me:CANARY@h/run",
     ] {
         let error = outcome(ENVIRONMENT, &arguments(line)).unwrap_err();
