@@ -53,6 +53,8 @@ pub struct ModelSpec {
     pub head: HeadSpec,
     /// How the backbone takes visual tokens, if it can.
     pub visual: Option<VisualSpec>,
+    /// Why it cannot, if the model has a vision tower all the same.
+    pub visual_refusal: Option<String>,
     /// `None` if the model has no vision tower, or if the run leaves it out.
     pub tower: Option<TowerSpec>,
     /// One for each call that a forward pass makes of its mixer, in order.

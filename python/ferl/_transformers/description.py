@@ -14,6 +14,7 @@ from .modules import Bucket, buckets_of, embedding_of
 from .refusals import Refusal, explaining, failing, naming
 from .splits import splits_of
 from .tracing import TOKENS, Trace
+from .visual import describe_visual
 
 _TRACED_DTYPE = torch.bfloat16
 """An activation that stays in f32 then counts twice, so the memory plan holds in either dtype."""
@@ -31,8 +32,9 @@ def describe(config_json: str) -> str:
         with explaining(fields.get("model_type")):
             trace = trace_of(fields)
         buckets = buckets_of(trace)
+        spec = _spec(trace, buckets, splits_of(trace, fields))
         description = {
-            "spec": _spec(trace, buckets, splits_of(trace, fields)),
+            "spec": spec | describe_visual(trace.model, fields),
             "tensors": [[module.tensors() for module in bucket.modules] for bucket in buckets],
             "layers": [bucket.layer for bucket in buckets[1:-1]],
             "routers": [bucket.router and bucket.router.path for bucket in buckets],

@@ -85,7 +85,7 @@ class Network:
         self.calls, self.positions = 0, positions
         pad = self.uncounted_id
         ids = positions if pad is None else self._count_without(pad, tokens, positions)
-        return module(**whole_text(self.model, tokens), position_ids=ids[None])
+        return module(**whole_text(self.model, tokens), position_ids=ids.unsqueeze(-2))
 
     def attention(self, call: AttentionCall) -> Tensor:
         """[1, T, H, dv]"""

@@ -21,12 +21,14 @@ from .norm import adopt_norm
 from .parameters import Parameter, bind
 from .passes import ModuleId, Pass
 from .routers import adopt_router
+from .visual import Visual, entering
 
 if TYPE_CHECKING:
     from .._native import Operators
 
-# The tokens [T], their positions [T], and the rows whose hidden states are wanted.
-Input = tuple[Tensor, Tensor, Tensor]
+# The tokens [T], their positions [T] or [3, T], the rows whose hidden states are wanted, and
+# any visual tokens.
+Input = tuple[Tensor, Tensor, Tensor, Visual | None]
 
 
 class Runtime:
@@ -41,11 +43,13 @@ class Runtime:
             for index, module in enumerate(modules):
                 parameters |= self._adopt(model, (bucket, index), module)
         bind(model, parameters, like.device)
-        adopt_embedding(model.get_input_embeddings(), self._current)
+        self._embedding = model.get_input_embeddings()
+        adopt_embedding(self._embedding, self._current)
         for bucket, path in enumerate(description["routers"]):
             if path is not None:
                 adopt_router(model.get_submodule(path), self._current, bucket)
-        for layer in map(model.get_submodule, description["layers"]):
+        self._layers = list(map(model.get_submodule, description["layers"]))
+        for layer in self._layers:
             layer.forward = partial(self._run_layer, layer.forward)
 
     def _adopt(
@@ -78,9 +82,10 @@ class Runtime:
         return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
 
     def _hidden_states(self, input: Input) -> Tensor:
-        tokens, positions, outputs = input
+        tokens, positions, outputs, visual = input
         mixer = partial(attend, self._current)
-        hidden = self._network.hidden_states(tokens, positions, mixer, self._for_logits)
+        with entering(visual, self._embedding, self._layers):
+            hidden = self._network.hidden_states(tokens, positions, mixer, self._for_logits)
         return hidden.index_select(0, outputs)
 
     def forward(self, operators: "Operators", input: Input) -> Tensor:

@@ -7,7 +7,7 @@ mod tensors;
 use std::path::Path;
 
 use ferl_base::{Error, Result};
-use ferl_model::{DeviceInput, Operators, TorchModule, TorchTape, Transformers};
+use ferl_model::{DeviceInput, Operators, TorchModule, TorchTape, Transformers, Visual};
 use pyo3::prelude::*;
 use tch::{Device, Kind, Tensor};
 
@@ -97,8 +97,13 @@ impl Drop for PyTape {
     }
 }
 
-fn tensors(input: &DeviceInput) -> (PyTensor, PyTensor, PyTensor) {
-    ((&input.tokens).into(), (&input.positions).into(), (&input.outputs).into())
+type PyVisual = (PyTensor, PyTensor, Option<PyTensor>);
+
+fn tensors(input: &DeviceInput) -> (PyTensor, PyTensor, PyTensor, Option<PyVisual>) {
+    let visual = input.visual.as_ref().map(|Visual { rows, features, gradient }| {
+        (rows.into(), features.into(), gradient.as_ref().map(PyTensor::from))
+    });
+    ((&input.tokens).into(), (&input.positions).into(), (&input.outputs).into(), visual)
 }
 
 /// Runs Python with the `operators`. An exception's text ends with the line that raised it.
