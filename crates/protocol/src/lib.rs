@@ -6,6 +6,7 @@ mod folder;
 mod learning;
 mod loading;
 mod lora;
+mod media;
 mod memory;
 mod mesh;
 mod mixers;
@@ -21,14 +22,17 @@ mod tower;
 mod transport;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use ferl_base::{Error, Result};
+use ferl_media::Item;
 pub use folder::ModelFolder;
 pub use learning::{Classifier, Optimiser, Score, Scores, Sequence, Update, Updated};
 pub use loading::{
     Device, Digest, Digests, Load, PassLimits, Precision, Role, SamplerLimits, Saved, WorkerSpec,
 };
 pub use lora::{Factors, Lora, LoraTarget, Weight, selects};
+pub use media::{ItemTable, MediaSender, TowerPasses};
 pub use memory::{Offload, Parking, PeakMemory, PhaseBytes};
 pub use mesh::{Axis, Mesh, Rank};
 pub use mixers::{AttentionSpec, MixerSpec, RecurrenceSpec};
@@ -47,7 +51,7 @@ pub use spec::{
 };
 pub use tally::{Statistic, Tally};
 pub use token_data::TokenData;
-pub use tower::{TowerCost, TowerSpec};
+pub use tower::{TowerCaches, TowerCost, TowerSpec};
 pub use transport::{Answer, Failure, Progress, Transport};
 
 /// Holds models, and samples from, scores with and updates them.
@@ -95,6 +99,10 @@ requests! {
     Save, fn save(role: Role, folder: PathBuf) -> Saved;
     /// Gives a frozen model the present weights of a trained one.
     Copy, fn copy(from: Role, to: Role) -> ();
+    /// Holds an image or a video, whose visual ids later requests may have. See [`MediaSender`].
+    AddMedia, fn add_media(item: Arc<Item>) -> ();
+    /// Lets go of the items whose visual ids begin with these. Running responses go on.
+    DropMedia, fn drop_media(first_ids: Vec<u32>) -> ();
     /// Queues prompts for the actor.
     Submit, fn submit(requests: Vec<Generate>) -> ();
     /// Drops whatever is queued or running for these requests.
@@ -117,6 +125,8 @@ requests! {
     Update, fn update(update: Box<Update>) -> Updated;
     /// The seconds that the multiplications since the last call would take at the devices' peak.
     Work, fn work() -> f64;
+    /// What all models' vision towers have computed since the last call.
+    TakeTowerPasses, fn take_tower_passes() -> TowerPasses;
     /// Each phase's peak since the last call, on the fullest GPU. `None` on a CPU.
     TakePeakMemory, fn take_peak_memory() -> Option<PeakMemory>;
     /// Each worker with a process of its own writes a trace into this folder from now on.

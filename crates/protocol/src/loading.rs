@@ -11,9 +11,10 @@ use crate::memory::{Offload, PhaseBytes};
 use crate::mesh::Rank;
 use crate::modules::{Frozen, ParamSpec};
 use crate::spec::Output;
+use crate::tower::TowerCaches;
 
 /// Names one of a worker's models.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Role {
     Actor,
     Reference,
@@ -71,6 +72,7 @@ pub struct WorkerSpec {
     pub precision: Precision,
     pub threads: usize,
     pub sampler: SamplerLimits,
+    pub tower_caches: TowerCaches,
     /// The planner's prediction of each phase's peak on a GPU.
     pub predicted: Option<PhaseBytes>,
 }
@@ -112,6 +114,9 @@ pub struct PassLimits {
     /// Whether to keep only each layer's input for the backward pass. Unset, the worker does so
     /// where that is less work than splitting groups.
     pub recompute: Option<bool>,
+    /// Whether the vision tower keeps as few activations as it can. A worker sets this when an
+    /// update runs out of memory.
+    pub recompute_tower: bool,
 }
 
 impl PassLimits {
@@ -122,6 +127,7 @@ impl PassLimits {
         asked_tokens: None,
         asked_sequences: None,
         recompute: None,
+        recompute_tower: false,
     };
 
     /// Sequences that share this many tokens stay together although the user asked for smaller
@@ -175,7 +181,8 @@ impl Load {
         self.count_by_bucket(rank, |param| param.is_trainable(frozen))
     }
 
-    fn count_by_bucket(&self, rank: Rank, counts: impl Fn(&ParamSpec) -> bool) -> Vec<u64> {
+    /// How many parameters `rank` holds in each bucket, of the tensors that `counts` accepts.
+    pub fn count_by_bucket(&self, rank: Rank, counts: impl Fn(&ParamSpec) -> bool) -> Vec<u64> {
         let buckets = self.folder.spec.modules_with_head(self.output).into_iter().map(|modules| {
             let params = modules.iter().flat_map(|module| module.params(self.lora.as_ref()));
             params.filter(&counts).map(|param| param.local_len(rank) as u64).sum()

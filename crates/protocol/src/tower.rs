@@ -28,3 +28,12 @@ pub struct TowerCost {
     /// FLOPs of a forward pass's GEMMs with weights.
     pub flops: u64,
 }
+
+/// The most bytes that a worker keeps from its towers' passes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TowerCaches {
+    /// Their outputs.
+    pub features: u64,
+    /// A trained tower's activations, which spare the update a forward pass.
+    pub tapes: u64,
+}

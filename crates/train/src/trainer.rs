@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use ferl_base::{Result, trace};
-use ferl_protocol::PeakMemory;
+use ferl_protocol::{PeakMemory, TowerPasses};
 
 use crate::metrics::MetricsExt;
 use crate::profile::Profile;
@@ -93,15 +93,22 @@ fn take_steps(trainer: &mut dyn Trainer, run: &mut Run) -> Result<(), Halt> {
     Ok(())
 }
 
-/// Takes a step, and adds the share of the peak FLOPs that it reached, and a GPU's peak memory.
+/// Takes a step, and adds the share of the peak FLOPs that it reached, the vision towers' work, and
+/// a GPU's peak memory.
 fn measured_step(trainer: &mut dyn Trainer, step: u64, run: &mut Run) -> Result<Metrics, Halt> {
     // Leaves out the work of any validation since the last step.
     trainer.state().0.work().map_err(Halt::Stopped)?;
+    trainer.state().0.take_tower_passes().map_err(Halt::Stopped)?;
     let (start, phase) = (Instant::now(), trace::phase("step"));
     let mut metrics = trainer.step(step, run)?;
     let seconds = start.elapsed().as_secs_f64();
     drop(phase);
     metrics.set("perf/mfu", trainer.state().0.work()? / seconds);
+    let passes = trainer.state().0.take_tower_passes()?;
+    if passes != TowerPasses::default() {
+        metrics.set("perf/tower_forward_passes", passes.forward as f64);
+        metrics.set("perf/tower_backward_passes", passes.backward as f64);
+    }
     metrics.extend(trainer.state().0.take_peak_memory()?.into_iter().flat_map(memory_metrics));
     Ok(metrics)
 }

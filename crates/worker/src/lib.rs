@@ -14,6 +14,7 @@ mod phase;
 mod sampler;
 pub mod timing;
 mod trial;
+mod visual;
 
 pub use ferl_params::{Collectives, Pending};
 pub use loaded::{export, weights_folder};

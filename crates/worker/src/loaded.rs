@@ -12,10 +12,11 @@ use ferl_protocol::{
 };
 use tch::{Device, Kind};
 
-use crate::learner::{self, Adamw};
+use crate::learner::{Adamw, Learner};
 use crate::logits::Logits;
 use crate::machine;
 use crate::offload::Offloaded;
+use crate::visual::Encoder;
 
 pub struct LoadedModel {
     pub model: Model,
@@ -23,6 +24,7 @@ pub struct LoadedModel {
     optimiser: Option<Adamw>,
     limits: PassLimits,
     pub offloaded: Offloaded,
+    pub encoder: Encoder,
     base_model: String,
 }
 
@@ -32,12 +34,14 @@ pub fn weights_folder(role_folder: &Path, has_adapter: bool) -> PathBuf {
 }
 
 impl LoadedModel {
+    /// The model may share frozen weights with its `peer`, and the features of an equal tower.
     pub fn load(
         mut load: Load,
         families: Families,
         process_groups: ProcessGroups,
         options: TensorOptions,
-        shared: Option<&mut Model>,
+        mut peer: Option<&mut Self>,
+        encoder: &Encoder,
     ) -> Result<Self> {
         match load.resume.as_ref().map(|folder| weights_folder(folder, load.lora.is_some())) {
             Some(adapter) if load.lora.is_some() => load.adapter = Some(adapter),
@@ -47,8 +51,8 @@ impl LoadedModel {
         let mut params = Params::new(&load.folder, load.output, load.lora.as_ref(), process_groups);
         (params.freezes_routers, params.freezes_tower) = (load.freeze_routers, load.freeze_tower);
         let mut model = Model { params, backbone: families.backbone(&load.folder)?, tower: None };
-        if let Some(shared) = shared {
-            model.params.share_frozen(&mut shared.params);
+        if let (Some(peer), Some(_)) = (&mut peer, load.shares_with) {
+            model.params.share_frozen(&mut peer.model.params);
         }
         let gpu = Gpu::current(options.device);
         if let Some(gpu) = &gpu {
@@ -60,6 +64,8 @@ impl LoadedModel {
             // The run may prune that checkpoint.
             model.params.detach_from_files()?;
         }
+        let twin = peer.filter(|peer| have_one_frozen_tower(&model.params, &peer.model.params));
+        let encoder = encoder.for_model(&model, load.role, twin.map(|twin| &twin.encoder));
         let mut optimiser =
             load.trained.then(|| Adamw::new(&mut model, offload.moments != Parking::Never));
         let moments = optimiser.as_ref().map_or(&[][..], |optimiser| &optimiser.moments);
@@ -67,7 +73,8 @@ impl LoadedModel {
         if let (Some(optimiser), Some(folder)) = (&mut optimiser, &load.resume) {
             optimiser.restore(&model, folder)?;
         }
-        Ok(Self { model, optimiser, limits: load.limits, offloaded, base_model: load.base_model })
+        let Load { limits, base_model, .. } = load;
+        Ok(Self { model, optimiser, limits, offloaded, encoder, base_model })
     }
 
     pub fn score(
@@ -75,17 +82,22 @@ impl LoadedModel {
         logits: &mut Logits,
         request: &Score,
         routes: Option<&mut RouteTree>,
-    ) -> Vec<Scores> {
-        learner::score(&self.model, &mut self.offloaded, logits, &mut self.limits, request, routes)
+    ) -> Result<Vec<Scores>> {
+        let Self { model, limits, offloaded, encoder, .. } = self;
+        Learner { model, offloaded, encoder, logits, limits }.score(request, routes)
     }
 
     pub fn update(&mut self, logits: &mut Logits, update: &Update) -> Result<Updated> {
-        let Self { model, optimiser, limits, offloaded, .. } = self;
+        let Self { model, optimiser, limits, offloaded, encoder, .. } = self;
         let optimiser = optimiser
             .as_mut()
             .ok_or_else(|| Error::internal("worker", "a frozen model cannot be updated"))?;
-        let (tally, gradient_norm) = learner::accumulate(model, offloaded, logits, limits, update)?;
+        let (tally, gradient_norm) =
+            Learner { model, offloaded, encoder, logits, limits }.accumulate(update)?;
         optimiser.step(model, offloaded, update, gradient_norm);
+        if model.params.trains_tower() {
+            encoder.invalidate();
+        }
         // A CPU would have to page the gradients in again.
         if Gpu::current(model.options().1).is_some() {
             model.params.free_gradients();
@@ -103,6 +115,9 @@ impl LoadedModel {
         self.offloaded.park(Parking::WhileSampling);
         source.offloaded.before_reading();
         self.model.params.copy_trained(&mut source.model.params);
+        if source.model.params.trains_tower() {
+            self.encoder.invalidate();
+        }
     }
 
     /// The optimiser steps that the weights have taken.
@@ -121,6 +136,18 @@ impl LoadedModel {
         digests.extend(moments.transpose()?.unwrap_or_default());
         Ok(Saved { weights, digests })
     }
+}
+
+/// Whether two towers give the same features, now and after any update.
+fn have_one_frozen_tower(a: &Params, b: &Params) -> bool {
+    let is_fixed = |params: &Params| {
+        !params.trains_tower() && params.tower_modules().all(|it| it.adapters.is_empty())
+    };
+    let values = |params: &Params| {
+        let all = params.tower_modules().flat_map(|it| [&it.weight].into_iter().chain(&it.bias));
+        Vec::from_iter(all.map(|param| param.value.shallow_clone()))
+    };
+    a.spec().tower == b.spec().tower && is_fixed(a) && is_fixed(b) && values(a) == values(b)
 }
 
 /// What to offload of a model. The actor's weights, and any that are shared with it, stay on the

@@ -17,6 +17,7 @@ use crate::machine;
 use crate::meter::Meter;
 use crate::phase::{Phase, Phases};
 use crate::sampler::{Padding, RouteRecorder, Sampler};
+use crate::visual::Encoder;
 
 /// A worker that computes on the calling thread.
 pub struct LocalWorker {
@@ -25,6 +26,8 @@ pub struct LocalWorker {
     families: Families,
     models: Models,
     sampler: Sampler,
+    /// Holds the images and videos, and the cache of their features, for all models.
+    encoder: Encoder,
     /// Set while the routes of the actor's scoring are recorded.
     scored_routes: Option<RouteTree>,
     logits: Logits,
@@ -80,6 +83,7 @@ impl LocalWorker {
             families: Families::ALL,
             models: Models::default(),
             sampler: Sampler::new(spec.sampler),
+            encoder: Encoder::new(spec.tower_caches),
             scored_routes: None,
             logits: Logits::default(),
             meter: Meter::new(),
@@ -98,6 +102,14 @@ impl LocalWorker {
                 Reply::Save(self.models.get(role)?.save(&folder)?)
             }
             Request::Copy { from, to } => Reply::Copy(self.copy(from, to)?),
+            Request::AddMedia { item } => {
+                self.encoder.add_item(item);
+                Reply::AddMedia(())
+            }
+            Request::DropMedia { first_ids } => {
+                self.encoder.drop_items(&first_ids);
+                Reply::DropMedia(())
+            }
             Request::Submit { requests } => Reply::Submit(
                 requests.into_iter().try_for_each(|request| self.sampler.submit(request))?,
             ),
@@ -154,6 +166,7 @@ impl LocalWorker {
                     None => measure(),
                 })
             }
+            Request::TakeTowerPasses {} => Reply::TakeTowerPasses(self.encoder.take_passes()),
             Request::TakePeakMemory {} => {
                 Reply::TakePeakMemory(self.phases.as_mut().map(Phases::take_peaks))
             }
@@ -191,7 +204,7 @@ impl LocalWorker {
             Phase::Sampling
         });
         let routes = self.scored_routes.as_mut().filter(|_| score.role == Role::Actor);
-        Ok(self.models.get(score.role)?.score(&mut self.logits, score, routes))
+        self.models.get(score.role)?.score(&mut self.logits, score, routes)
     }
 
     fn load(&mut self, load: Load) -> Result<()> {
@@ -199,14 +212,21 @@ impl LocalWorker {
         if role == Role::Actor {
             self.sampler.padding = Padding::new(&load.padding_ids, self.options.device);
         }
-        let shared = load.shares_with.map(|other| self.models.get(other)).transpose()?;
+        // Its weights stay on the device, so another model's can be compared with them.
+        let actor = (role != Role::Actor && self.models.0.contains_key(&Role::Actor))
+            .then_some(Role::Actor);
+        let peer = load.shares_with.or(actor).map(|other| self.models.get(other)).transpose()?;
         let loaded = LoadedModel::load(
             load,
             self.families,
             self.process_groups.clone(),
             self.options,
-            shared.map(|loaded| &mut loaded.model),
+            peer,
+            &self.encoder,
         )?;
+        if role == Role::Actor {
+            self.sampler.encoder = loaded.encoder.clone();
+        }
         self.models.0.insert(role, loaded);
         Ok(())
     }
@@ -241,7 +261,8 @@ impl LocalWorker {
         // The driver polls with these, so they would fill a trace. The sampler traces its passes.
         let is_poll = matches!(
             request,
-            Request::Submit { .. }
+            Request::AddMedia { .. }
+                | Request::Submit { .. }
                 | Request::Advance {}
                 | Request::Sample {}
                 | Request::TakeDrawn {}

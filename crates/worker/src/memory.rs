@@ -1,6 +1,7 @@
 //! What a worker's tensors take, from a model's config alone.
 
 mod cache;
+mod tower;
 
 pub use ferl_kernels::BLOCK_TOKENS;
 use ferl_kernels::cuda::Gpu;
@@ -12,7 +13,9 @@ use tch::Kind;
 
 pub use self::cache::CacheSizes;
 pub(crate) use self::cache::pool_blocks;
+pub use self::tower::TowerSizes;
 use crate::logits::Logits;
+pub use crate::visual::CALL_TOKENS;
 
 /// The memory formula. Its sizes are in bytes, for the worker of a layout that holds the most.
 #[derive(Clone, Copy)]
@@ -46,7 +49,9 @@ pub struct ModelSizes {
     /// Activations of a forward and backward pass with recomputation.
     pub recomputing_per_token: u64,
     pub cache: CacheSizes,
-    /// The weights that a forward pass can read, shared ones included.
+    pub tower: TowerSizes,
+    pub trains_tower: bool,
+    /// The weights that the backbone's forward pass can read, shared ones included.
     readable: u64,
     /// Those of them that are experts', and how much of that one token reads.
     experts: (u64, u64),
@@ -94,6 +99,8 @@ impl Footprint {
         let buckets = if load.trained { load.trainable_by_bucket(rank) } else { Vec::new() };
         let f32_shard = |weights: u64| 4 * weights.div_ceil(self.mesh.data as u64);
         let trained: u64 = buckets.iter().sum();
+        let (of_backbone, of_tower) = buckets.split_at(buckets.len().min(spec.buckets.len()));
+        let backbone: u64 = load.count_by_bucket(rank, |_| true)[..spec.buckets.len()].iter().sum();
         let (of_experts, active) = expert_counts(load, rank);
         ModelSizes {
             weights: own * self.precision.bytes(),
@@ -102,15 +109,17 @@ impl Footprint {
             moments: 2 * f32_shard(trained),
             largest_bucket: f32_shard(buckets.iter().copied().max().unwrap_or(0)),
             whole_gradient: 4 * trained,
-            in_transit: self.in_transit(&buckets),
+            in_transit: self.in_transit(of_backbone, of_tower),
             forward_per_token: self.forward_per_token(spec),
             training_per_token: self.training_per_token(spec, false),
             recomputing_per_token: self.training_per_token(spec, true),
             cache: self.cache(spec),
-            readable: all * self.precision.bytes(),
+            tower: self.tower(spec),
+            trains_tower: of_tower.iter().any(|&count| count > 0),
+            readable: backbone * self.precision.bytes(),
             experts: (of_experts * self.precision.bytes(), active * self.precision.bytes()),
             all_reduced_per_token: self.all_reduced_per_token(spec),
-            flops_per_token: 2 * (all - of_experts + active),
+            flops_per_token: 2 * (backbone - of_experts + active),
             layers: spec.layers(),
             max_positions: spec.max_positions,
         }
@@ -121,16 +130,19 @@ impl Footprint {
     pub fn sampler_pass(self, spec: &ModelSpec, limits: SamplerLimits) -> u64 {
         let rows = limits.max_sequences.saturating_mul(1 + usize::from(self.is_gpu));
         let tokens = limits.max_prefill_tokens.saturating_add(rows);
-        (tokens as u64).saturating_mul(2 * self.forward_per_token(spec))
+        let backbone = (tokens as u64).saturating_mul(2 * self.forward_per_token(spec));
+        // The tower runs first, so their activations never exist together.
+        backbone.max(2 * CALL_TOKENS as u64 * self.tower(spec).forward)
     }
 
-    /// Gradients on their way to other replicas: those of the embedding, the head and two layers,
-    /// and a buffer for receiving the largest.
-    fn in_transit(self, buckets: &[u64]) -> u64 {
+    /// Gradients on their way to other replicas: those of the embedding, the head, two layers and
+    /// the whole `tower`, and a buffer for receiving the largest.
+    fn in_transit(self, buckets: &[u64], tower: &[u64]) -> u64 {
         match *buckets {
             [embedding, ref layers @ .., head] if self.mesh.data > 1 => {
                 let layer = layers.iter().copied().max().unwrap_or(0);
-                4 * (embedding + head + 2 * layer + embedding.max(layer).max(head))
+                let largest = tower.iter().copied().fold(embedding.max(layer).max(head), u64::max);
+                4 * (embedding + head + 2 * layer + tower.iter().sum::<u64>() + largest)
             }
             _ => 0,
         }
@@ -149,7 +161,9 @@ impl Footprint {
     pub fn forward_per_token(self, spec: &ModelSpec) -> u64 {
         let of_layer =
             |layer: &BucketSpec| self.values(&layer.saved) + self.values(&layer.transient);
-        spec.buckets.iter().map(of_layer).max().unwrap_or(0) as u64 * self.precision.bytes()
+        let block = spec.buckets.iter().map(of_layer).max().unwrap_or(0) as u64;
+        // A visual token's features exist in its item and in the pass.
+        block * self.precision.bytes() + 2 * self.tower(spec).features
     }
 
     /// Activations for each token of a forward and backward pass.
@@ -184,6 +198,10 @@ impl Footprint {
         let head = &spec.head;
         let chunks = 1 + usize::from(head.soft_cap.is_some() || head.token_scales.is_some());
         4 * (chunks * rows * vocabulary.div_ceil(workers) + gathered) as u64
+    }
+
+    pub fn tower(self, spec: &ModelSpec) -> TowerSizes {
+        TowerSizes::new(spec, self.precision.bytes())
     }
 
     pub fn cache(self, spec: &ModelSpec) -> CacheSizes {

@@ -40,6 +40,7 @@ pub fn trial(model: ModelFolder, saved: &Path, prompts: &[Vec<u32>]) -> Result<V
         precision: Precision::Float32,
         threads: tch::get_num_threads() as usize,
         sampler: SAMPLER,
+        tower_caches: Default::default(),
         predicted: None,
     });
     worker.load(Box::new(actor(model)))?;

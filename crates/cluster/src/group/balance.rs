@@ -1,19 +1,53 @@
-//! Divides rows among replicas, by the tokens that they will compute.
+//! Divides rows among replicas, by the tokens and the images that they will compute.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
-use ferl_protocol::Sequence;
+use ferl_base::Result;
+use ferl_protocol::{ItemTable, Load, Mesh, Precision, Sequence};
+use ferl_worker::memory::Footprint;
+
+/// What a model's forward pass costs, in tokens of its backbone.
+#[derive(Clone, Copy, Default)]
+pub struct Costs {
+    /// The tower's work for one visual token.
+    tower: f64,
+    trains_tower: bool,
+}
+
+impl Costs {
+    pub fn of(load: &Load, mesh: Mesh) -> Self {
+        let sizes = Footprint { precision: Precision::Float32, mesh, is_gpu: false }.sizes(load);
+        let tower = sizes.tower.flops as f64 / sizes.flops_per_token as f64;
+        Self { tower, trains_tower: sizes.trains_tower }
+    }
+
+    /// Beside a backbone that also runs backward, a frozen tower has one pass in three.
+    pub fn in_update(self) -> Self {
+        Self { tower: if self.trains_tower { self.tower } else { self.tower / 3.0 }, ..self }
+    }
+}
 
 /// The indices of each replica's rows.
 ///
 /// Adjacent rows of one prompt stay together, so that it is computed once, unless they exceed a
 /// replica's share. Each replica gets its largest groups first: the micro-batches that replicas run
 /// at the same time are then alike, and none waits long for another's gradients.
-pub fn balance(rows: &[&Sequence], replicas: usize) -> Vec<Vec<usize>> {
+pub fn balance(
+    rows: &[&Sequence],
+    replicas: usize,
+    costs: Costs,
+    items: &ItemTable,
+) -> Result<Vec<Vec<usize>>> {
     let indices = Vec::from_iter(0..rows.len());
+    let shown = rows.iter().map(|row| items.shown_in(row.token_lists()));
+    let shown = shown.collect::<Result<Vec<_>>>()?;
     let cost = |group: &[usize]| {
         let repeated = (group.len() - 1) * rows[group[0]].prompt.len();
-        group.iter().map(|&row| rows[row].tokens()).sum::<usize>() - repeated
+        let tokens = group.iter().map(|&row| rows[row].tokens()).sum::<usize>() - repeated;
+        let items = group.iter().flat_map(|&row| &shown[row]).map(|it| (it.digest, it.ids.len()));
+        let visual_tokens: usize = BTreeMap::from_iter(items).into_values().sum();
+        tokens + (visual_tokens as f64 * costs.tower) as usize
     };
     let groups = indices.chunk_by(|&a, &b| rows[a].prompt == rows[b].prompt);
     let share = groups.clone().map(cost).sum::<usize>().div_ceil(replicas);
@@ -29,7 +63,7 @@ pub fn balance(rows: &[&Sequence], replicas: usize) -> Vec<Vec<usize>> {
         *load += cost;
         rows.extend(chunk);
     }
-    shares.into_iter().map(|(_, rows)| rows).collect()
+    Ok(shares.into_iter().map(|(_, rows)| rows).collect())
 }
 
 /// The pieces into which a group is cut. It rounds to the nearest and not up, since each piece
@@ -40,6 +74,8 @@ fn pieces(cost: usize, share: usize) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use ferl_media::testing::StandIn;
+    use ferl_media::{MediaStore, Source};
     use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::test_runner::{Config, RngSeed};
@@ -57,7 +93,22 @@ mod tests {
     }
 
     fn shares(groups: &[(usize, Vec<usize>)], replicas: usize) -> Vec<Vec<usize>> {
-        balance(&Vec::from_iter(&rows(groups)), replicas)
+        let rows = rows(groups);
+        balance(&Vec::from_iter(&rows), replicas, Costs::default(), &ItemTable::default()).unwrap()
+    }
+
+    #[test]
+    fn an_image_counts_once_for_its_group() {
+        let image = MediaStore::new(Box::new(StandIn::default())).add(&Source::image("ab".into()));
+        let (image, mut items) = (image.unwrap(), ItemTable::default());
+        items.insert(image.item().clone());
+        let mut rows = rows(&[(2, vec![1, 1]), (2, vec![4]), (2, vec![3]), (2, vec![3])]);
+        rows[..2].iter_mut().for_each(|row| row.prompt = image.ids.clone().collect());
+        let shares = |tower| {
+            balance(&Vec::from_iter(&rows), 2, Costs { tower, trains_tower: true }, &items).unwrap()
+        };
+        assert_eq!(shares(0.0), [vec![2, 0, 1], vec![3, 4]]);
+        assert_eq!(shares(6.0), [vec![0, 1], vec![2, 3, 4]]);
     }
 
     #[test]

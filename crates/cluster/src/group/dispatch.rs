@@ -182,6 +182,11 @@ impl Dispatcher {
         take(&mut self.outbox)
     }
 
+    /// The prompts that no replica has been given yet.
+    pub fn queued_prompts(&self) -> impl Iterator<Item = &[u32]> {
+        self.queue.iter().map(|request| &request.prompt[..])
+    }
+
     pub fn has_progress(&self) -> bool {
         !self.arrived.completions.is_empty() || !self.arrived.tokens.is_empty()
     }

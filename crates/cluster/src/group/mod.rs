@@ -5,20 +5,23 @@
 
 mod balance;
 mod dispatch;
+mod media;
 mod replicas;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ferl_base::{Error, Result};
 use ferl_protocol::{
-    Completion, PeakMemory, Progress, Reply, Request, RouteTree, Score, Scores, Transport, Update,
-    Updated, Worker, WorkerSpec,
+    Completion, PeakMemory, Progress, Reply, Request, Role, RouteTree, Score, Scores, Sequence,
+    TowerPasses, Transport, Update, Updated, Worker, WorkerSpec,
 };
 
-use self::balance::balance;
+use self::balance::{Costs, balance};
 use self::dispatch::Dispatcher;
+use self::media::MediaRouter;
 use self::replicas::Replicas;
 
 /// How long `Advance` waits for a reply, before the driver gets back to its rewards and tools.
@@ -30,6 +33,9 @@ const ADVANCE_WAIT: Duration = Duration::from_millis(10);
 pub struct WorkerGroup {
     replicas: Replicas,
     dispatcher: Dispatcher,
+    media: MediaRouter,
+    /// What rows cost each loaded model.
+    costs: BTreeMap<Role, Costs>,
 }
 
 impl WorkerGroup {
@@ -43,6 +49,8 @@ impl WorkerGroup {
                 spec.sampler.max_sequences,
                 spec.sampler.kv_blocks,
             ),
+            media: MediaRouter::new(mesh.data),
+            costs: BTreeMap::new(),
         }
     }
 
@@ -56,6 +64,26 @@ impl WorkerGroup {
         Ok(())
     }
 
+    /// Sends a request, after any of its images that the replica lacks.
+    fn send(&mut self, replica: usize, request: &Request) -> Result<()> {
+        let ahead = self.media.ahead_of(replica, request)?;
+        ahead.iter().chain([request]).try_for_each(|request| self.replicas.send(replica, request))
+    }
+
+    fn drop_media(&mut self, first_ids: Vec<u32>) -> Result<()> {
+        let requests = self.media.drop_items(first_ids, self.dispatcher.queued_prompts())?;
+        requests.iter().try_for_each(|(replica, request)| self.replicas.send(*replica, request))
+    }
+
+    fn costs(&self, role: Role) -> Costs {
+        self.costs.get(&role).copied().unwrap_or_default()
+    }
+
+    /// The indices of each replica's rows.
+    fn shares(&self, rows: &[&Sequence], costs: Costs) -> Result<Vec<Vec<usize>>> {
+        balance(rows, self.replicas.count(), costs, self.media.items())
+    }
+
     fn refill(&mut self) -> Result<()> {
         self.dispatcher.refill();
         self.flush()
@@ -63,14 +91,15 @@ impl WorkerGroup {
 
     fn flush(&mut self) -> Result<()> {
         let mut outbox = self.dispatcher.take_outbox().into_iter();
-        outbox.try_for_each(|(replica, request)| self.replicas.send(replica, &request))
+        outbox.try_for_each(|(replica, request)| self.send(replica, &request))
     }
 
-    /// Passes a reply about sampling to the dispatcher, and returns any other reply.
+    /// Passes a reply about sampling to the dispatcher, and returns any that someone awaits.
     fn route_reply(&mut self, replica: usize, reply: Reply) -> Option<Reply> {
         match reply {
             Reply::Sample(progress) => self.dispatcher.receive(replica, progress),
             Reply::Submit(()) | Reply::Cancel(()) | Reply::CancelSample(()) => {}
+            Reply::AddMedia(()) | Reply::DropMedia(()) => {}
             other => return Some(other),
         }
         None
@@ -92,7 +121,7 @@ impl WorkerGroup {
     fn ask(&mut self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Reply>> {
         self.recover()?;
         for (replica, request) in requests.into_iter().enumerate() {
-            self.replicas.send(replica, &request)?;
+            self.send(replica, &request)?;
         }
         let mut replies = Vec::from_iter((0..self.replicas.count()).map(|_| None));
         while let Some((replica, reply)) = self.replicas.next()? {
@@ -104,7 +133,7 @@ impl WorkerGroup {
     }
 
     fn score(&mut self, score: &Score) -> Result<Vec<Scores>> {
-        let shares = balance(&Vec::from_iter(&score.sequences), self.replicas.count());
+        let shares = self.shares(&Vec::from_iter(&score.sequences), self.costs(score.role))?;
         let requests = shares.iter().map(|rows| {
             let sequences = rows.iter().map(|&row| score.sequences[row].clone()).collect();
             Request::Score { score: Score { sequences, ..*score } }
@@ -120,7 +149,8 @@ impl WorkerGroup {
     /// The objective has the denominators of the whole mini-batch, so the replicas' gradients add up.
     fn update(&mut self, update: Update) -> Result<Updated> {
         let sequences = Vec::from_iter(update.rows.iter().map(|(sequence, _)| sequence));
-        let requests = balance(&sequences, self.replicas.count()).into_iter().map(|rows| {
+        let shares = self.shares(&sequences, self.costs(update.role).in_update())?;
+        let requests = shares.into_iter().map(|rows| {
             let rows = rows.into_iter().map(|row| update.rows[row].clone()).collect();
             let objective = update.objective.clone();
             Request::Update { update: Box::new(Update { rows, objective, ..update }) }
@@ -158,6 +188,15 @@ impl WorkerGroup {
         seconds.sum()
     }
 
+    fn take_tower_passes(&mut self) -> Result<TowerPasses> {
+        let mut all = TowerPasses::default();
+        for reply in self.ask(vec![Request::TakeTowerPasses {}; self.replicas.count()])? {
+            let Reply::TakeTowerPasses(passes) = reply else { return Err(mismatch()) };
+            all += passes;
+        }
+        Ok(all)
+    }
+
     /// A replica's first worker, which replies for it, holds the largest shard of every tensor.
     fn take_peak_memory(&mut self) -> Result<Option<PeakMemory>> {
         let replies = self.ask(vec![Request::TakePeakMemory {}; self.replicas.count()])?;
@@ -171,6 +210,9 @@ impl WorkerGroup {
 
 impl Worker for WorkerGroup {
     fn call(&mut self, request: Request) -> Result<Reply> {
+        if let Request::Load { load } = &request {
+            self.costs.insert(load.role, Costs::of(load, self.replicas.mesh));
+        }
         Ok(match request {
             // Rank 0 writes the files, so its reply is the one that knows of them.
             Request::Load { .. }
@@ -180,6 +222,11 @@ impl Worker for WorkerGroup {
             | Request::Profile { .. } => {
                 self.ask(vec![request; self.replicas.count()])?.swap_remove(0)
             }
+            Request::AddMedia { item } => {
+                self.media.add(item);
+                Reply::AddMedia(())
+            }
+            Request::DropMedia { first_ids } => Reply::DropMedia(self.drop_media(first_ids)?),
             Request::Submit { requests } => {
                 self.recover()?;
                 requests.into_iter().for_each(|request| self.dispatcher.submit(request));
@@ -204,6 +251,7 @@ impl Worker for WorkerGroup {
             Request::TakeRoutes {} => Reply::TakeRoutes(self.take_routes()?),
             Request::Update { update } => Reply::Update(self.update(*update)?),
             Request::Work {} => Reply::Work(self.work()?),
+            Request::TakeTowerPasses {} => Reply::TakeTowerPasses(self.take_tower_passes()?),
             Request::TakePeakMemory {} => Reply::TakePeakMemory(self.take_peak_memory()?),
         })
     }

@@ -11,7 +11,7 @@ const WAIT: Duration = Duration::from_millis(50);
 const GRACE: Duration = Duration::from_secs(60);
 
 pub struct Replicas {
-    mesh: Mesh,
+    pub mesh: Mesh,
     transport: Box<dyn Transport>,
     /// The number of requests that each rank has yet to answer.
     unanswered: Vec<usize>,

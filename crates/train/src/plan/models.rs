@@ -5,15 +5,18 @@ mod resume;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use ferl_base::{Error, Problems, Purpose, Result, Stream};
 use ferl_cluster::RequiredFile;
 use ferl_config::{Command, ModelSettings, Resolved};
 use ferl_data::Tokenizer;
+use ferl_media::MediaStore;
 use ferl_model::check_backbone;
 use ferl_params::{Params, ProcessGroups};
 use ferl_protocol::{
-    Load, Offload, Output, Parking, PassLimits, PositionLimit, Rank, Role, Worker, WorkerSpec,
+    Load, MediaSender, Offload, Output, Parking, PassLimits, PositionLimit, Rank, Role, Worker,
+    WorkerSpec,
 };
 use ferl_worker::{LocalWorker, weights_folder};
 use serde_json::{Map, Value, json};
@@ -87,6 +90,8 @@ pub(crate) struct Models {
     pub(super) planned: Vec<Planned>,
     /// Seeds new adapters.
     pub seed: u64,
+    /// The store of the actor's tokenizer, whose items the worker is sent.
+    media: Option<Arc<MediaStore>>,
 }
 
 impl Models {
@@ -385,7 +390,10 @@ impl Models {
         for planned in self.planned {
             worker.load(Box::new(planned.load))?;
         }
-        Ok(worker)
+        Ok(match self.media {
+            Some(store) => Box::new(MediaSender::new(worker, store)),
+            None => worker,
+        })
     }
 }
 

@@ -5,6 +5,7 @@ use std::panic::resume_unwind;
 
 use ferl_base::count;
 use ferl_kernels::cuda::Gpu;
+use ferl_media::is_visual;
 use ferl_model::Model;
 use ferl_protocol::{Axis, PassLimits, Sequence};
 
@@ -12,6 +13,7 @@ use super::pack::{Pack, groups, packs, rows_of_group};
 use crate::free_memory;
 use crate::memory::Footprint;
 use crate::oom::OutOfMemory;
+use crate::visual::CALL_TOKENS;
 
 /// The limits of a scoring micro-batch.
 pub fn for_scoring(model: &Model, limits: PassLimits) -> PassLimits {
@@ -28,6 +30,39 @@ pub fn for_training(
     let (bytes, footprint) = (usable_bytes(model, limits), Footprint::of(model));
     let tokens = |recompute| bytes / footprint.training_per_token(model.spec(), recompute);
     least_work(limits, sequences, tokens)
+}
+
+/// The numbers of visual tokens that a trained tower has memory for.
+pub struct TowerBudget {
+    /// Those whose tapes may exist beside the backbone's activations.
+    pub taped_tokens: usize,
+    /// Those of a call that runs backward without recomputation.
+    pub unrecomputed_tokens: usize,
+    /// Those whose features and gradients may be carried from one pack to the next.
+    pub carried_tokens: usize,
+}
+
+/// The share of the activations' memory that is for carried gradients, unless a pack has more.
+const CARRIED_SHARE: u64 = 16;
+
+/// What the micro-batches of [`for_training`] leave to the tower.
+pub fn for_tower(
+    model: &Model,
+    (limits, recompute): (PassLimits, bool),
+    sequences: &[&Sequence],
+) -> TowerBudget {
+    let (bytes, footprint) = (usable_bytes(model, limits), Footprint::of(model));
+    let tower = footprint.tower(model.spec());
+    let largest = packs(sequences, limits).map(|pack| pack.input.tokens.len()).max().unwrap_or(0);
+    let backbone = largest as u64 * footprint.training_per_token(model.spec(), recompute);
+    let fitting =
+        |bytes| if limits.recompute_tower { 0 } else { (bytes / tower.training) as usize };
+    let taped_tokens = if recompute { 0 } else { fitting(bytes.saturating_sub(backbone)) };
+    TowerBudget {
+        taped_tokens: taped_tokens.min(CALL_TOKENS),
+        unrecomputed_tokens: fitting(bytes),
+        carried_tokens: largest.max((bytes / CARRIED_SHARE / tower.carried) as usize),
+    }
 }
 
 /// Recomputes if the longest sequence would not fit otherwise, or if the prompts of groups that had
@@ -58,6 +93,13 @@ fn within(limits: PassLimits, tokens: u64) -> PassLimits {
     PassLimits { max_tokens: limits.max_tokens.min(tokens as usize), ..limits }
 }
 
+/// What the backbone keeps for a backward pass.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Taping {
+    All,
+    LayerInputs,
+}
+
 impl OutOfMemory {
     /// Lowers `limits` so that `pack` is not tried again as it was, or else fails with the figures.
     pub fn lower_limits(
@@ -65,7 +107,7 @@ impl OutOfMemory {
         model: &Model,
         pack: &Pack,
         limits: &mut PassLimits,
-        may_recompute: bool,
+        tape: Option<Taping>,
     ) {
         let (tokens, sequences) = (pack.input.tokens.len(), pack.responses.len());
         let pass =
@@ -73,10 +115,16 @@ impl OutOfMemory {
         // With tensor parallelism the other workers wait inside this pass, in a collective that
         // cannot be cancelled.
         let is_alone = model.process_groups().size(Axis::Tensor) == 1;
-        let change = if is_alone && sequences > 1 {
+        let has_tower_tape = tape.is_some()
+            && model.params.trains_tower()
+            && pack.input.tokens.iter().copied().any(is_visual);
+        let change = if is_alone && has_tower_tape && !limits.recompute_tower {
+            limits.recompute_tower = true;
+            "recomputation in the vision tower".into()
+        } else if is_alone && sequences > 1 {
             limits.max_tokens = tokens / 2;
             format!("at most {}", count(limits.max_tokens, "token"))
-        } else if is_alone && may_recompute {
+        } else if is_alone && tape == Some(Taping::All) {
             limits.recompute = Some(true);
             "recomputation".into()
         } else {

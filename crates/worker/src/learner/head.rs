@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
+use ferl_algo::evaluate;
+use ferl_base::Result;
 use ferl_kernels::TokenGradient;
 use ferl_model::Model;
-use ferl_protocol::{Output, Scores};
+use ferl_protocol::{Output, Scores, Tally, TokenData, Update};
 use tch::Tensor;
 
+use super::pack::Pack;
 use super::softmax::Softmax;
 use crate::logits::Logits;
 
@@ -25,7 +28,7 @@ fn chunks(model: &Model, rows: usize) -> impl DoubleEndedIterator<Item = Range<u
     (0..rows).step_by(size).map(move |start| start..rows.min(start + size))
 }
 
-pub fn rows_of(tensor: &Tensor, rows: &Range<usize>) -> Tensor {
+fn rows_of(tensor: &Tensor, rows: &Range<usize>) -> Tensor {
     tensor.narrow(0, rows.start as i64, rows.len() as i64)
 }
 
@@ -51,7 +54,7 @@ impl HeadPass {
     }
 
     /// Fills `d_hidden`. For a scalar head, a gradient's `log_prob` is that of the value.
-    pub fn backward(
+    fn backward(
         mut self,
         model: &mut Model,
         buffer: &mut Logits,
@@ -71,4 +74,55 @@ impl HeadPass {
             rows_of(d_hidden, &rows).copy_(&model.head_backward(logits, &hidden, to_gradient));
         }
     }
+}
+
+/// Evaluates the loss on the final `hidden` states [outputs, D], and returns their gradient.
+pub fn learn_head(
+    model: &mut Model,
+    logits: &mut Logits,
+    pack: &Pack,
+    hidden: &Tensor,
+    mut targets: &[&TokenData],
+    Update { objective, temperature, .. }: &Update,
+    tally: &mut Tally,
+) -> Result<Tensor> {
+    let d_hidden = hidden.empty_like();
+    for responses in runs(&pack.responses, Logits::rows_at_once(model)) {
+        let rows = responses[0].start..responses[responses.len() - 1].end;
+        let head = HeadPass::forward(
+            model,
+            logits,
+            rows_of(hidden, &rows),
+            &pack.targets[rows.clone()],
+            *temperature,
+        );
+        let targets = targets.split_off(..responses.len()).expect("a target for each response");
+        let outputs = responses
+            .iter()
+            .map(|own| head.scores.slice(own.start - rows.start..own.end - rows.start));
+        let evaluation = evaluate(objective, targets, &Vec::from_iter(outputs))?;
+        tally.merge(evaluation.tally);
+        let gradients = by_token(&evaluation.gradients);
+        head.backward(model, logits, &gradients, &rows_of(&d_hidden, &rows));
+    }
+    Ok(d_hidden)
+}
+
+/// Whole responses, since a loss may look at all of one, in runs that fit one chunk of logits.
+fn runs(mut responses: &[Range<usize>], most_rows: usize) -> impl Iterator<Item = &[Range<usize>]> {
+    std::iter::from_fn(move || {
+        let start = responses.first()?.start;
+        let count = responses.partition_point(|rows| rows.end - start <= most_rows);
+        responses.split_off(..count.max(1))
+    })
+}
+
+fn by_token(gradients: &[Scores]) -> Vec<TokenGradient> {
+    let tokens = gradients.iter().flat_map(|gradient| {
+        gradient.values.iter().enumerate().map(|(token, &log_prob)| TokenGradient {
+            log_prob,
+            entropy: gradient.entropy.get(token).copied().unwrap_or(0.0),
+        })
+    });
+    tokens.collect()
 }

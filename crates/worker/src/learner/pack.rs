@@ -3,17 +3,21 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use ferl_base::{Error, Result};
 use ferl_kernels::Segment;
+use ferl_media::is_visual;
 use ferl_model::Input;
-use ferl_protocol::{PassLimits, Routes, Sequence};
+use ferl_protocol::{PassLimits, Sequence};
+
+use crate::visual::{Encoder, VisualRows};
 
 /// One packed micro-batch. Its outputs are those of each scored token of each sequence in turn.
 #[derive(Default)]
-pub struct Pack {
+pub struct Pack<'a> {
     pub input: Input,
     pub segments: Vec<Segment>,
-    /// For each segment, the routes of the sequence that it belongs to.
-    pub routes: Vec<Routes>,
+    /// For each segment, the part of a sequence that it belongs to.
+    pub sources: Vec<&'a Sequence>,
     /// For each row, the number of sequences that share it.
     pub multiplicities: Vec<f32>,
     /// The token that each output predicts.
@@ -44,7 +48,24 @@ pub fn groups<'a, 'b>(sequences: &'a [&'b Sequence]) -> impl Iterator<Item = &'a
     sequences.chunk_by(|a, b| a.prompt == b.prompt)
 }
 
-impl Pack {
+impl<'a> Pack<'a> {
+    /// The rows that show images. `None` if all are text.
+    pub fn visual_rows(&self, encoder: &Encoder) -> Result<Option<VisualRows>> {
+        if self.targets.iter().copied().any(is_visual) {
+            return Err(Error::internal("images", "a visual token was to be predicted"));
+        }
+        if !self.input.tokens.iter().copied().any(is_visual) {
+            return Ok(None);
+        }
+        let placements = self.sources.iter().map(|sequence| encoder.place(sequence.inputs()));
+        let placements = placements.collect::<Result<Vec<_>>>()?;
+        let indices = self.segments.iter().map(|Segment { rows, .. }| {
+            let first = self.input.positions[rows.start] as usize;
+            first..first + rows.len()
+        });
+        Ok(VisualRows::new(placements.iter().zip(indices)))
+    }
+
     /// The rows that already hold the start of `sequence`.
     fn shared_rows(&self, sequence: &Sequence) -> Vec<u32> {
         let mut parent = None;
@@ -72,13 +93,13 @@ impl Pack {
             && if is_mid_group { is_few || is_long } else { is_few && tokens <= preferred }
     }
 
-    fn add(&mut self, sequence: &Sequence) {
+    fn add(&mut self, sequence: &'a Sequence) {
         let first_output = self.targets.len();
         sequence.parts().for_each(|part| self.add_part(part));
         self.responses.push(first_output..self.targets.len());
     }
 
-    fn add_part(&mut self, sequence: &Sequence) {
+    fn add_part(&mut self, sequence: &'a Sequence) {
         let mut rows = self.shared_rows(sequence);
         let prefix = rows.chunk_by(|row, next| row + 1 == *next);
         let prefix = prefix.map(|run| run[0] as usize..run[0] as usize + run.len()).collect();
@@ -92,7 +113,7 @@ impl Pack {
         }
         if self.input.tokens.len() > first_new {
             self.segments.push(Segment { rows: first_new..self.input.tokens.len(), prefix });
-            self.routes.push(sequence.routes.clone());
+            self.sources.push(sequence);
         }
         self.multiplicities.resize(self.input.tokens.len(), 0.0);
         rows.iter().for_each(|&row| self.multiplicities[row as usize] += 1.0);
@@ -104,7 +125,7 @@ impl Pack {
 }
 
 /// Cuts `sequences`, in order, into packs: between groups where the limits allow.
-pub fn packs(sequences: &[&Sequence], limits: PassLimits) -> impl Iterator<Item = Pack> {
+pub fn packs<'a>(sequences: &[&'a Sequence], limits: PassLimits) -> impl Iterator<Item = Pack<'a>> {
     let mut rest = sequences;
     std::iter::from_fn(move || {
         let mut pack = Pack::default();

@@ -13,14 +13,15 @@ use super::pack::Pack;
 /// The routers of a pass that only scores.
 pub fn replaying(model: &Model, pack: &Pack) -> Routers {
     let mut routers = Routers::default();
-    if pack.routes.iter().all(|routes| routes.experts.is_empty()) {
+    let all_routes = pack.sources.iter().map(|sequence| &sequence.routes);
+    if all_routes.clone().all(|routes| routes.experts.is_empty()) {
         return routers;
     }
     let (names, widths): (Vec<_>, Vec<_>) =
         model.spec().routers().map(|(router, spec)| (router, spec.top_k as i64)).unzip();
     let width = widths.iter().sum::<i64>() as usize;
     let mut experts = Vec::with_capacity(pack.input.tokens.len() * width);
-    for (segment, routes) in pack.segments.iter().zip(&pack.routes) {
+    for (segment, routes) in pack.segments.iter().zip(all_routes.clone()) {
         let position = pack.input.positions[segment.rows.start] as usize;
         experts.extend(routes.experts.get(position * width..).unwrap_or_default());
         experts.resize(segment.rows.end * width, UNROUTED);
@@ -28,7 +29,7 @@ pub fn replaying(model: &Model, pack: &Pack) -> Routers {
     let experts = ferl_tensor::vector(&experts, model.options().1).to_kind(Kind::Int64);
     let columns = experts.view([-1, width as i64]).split_with_sizes(widths, 1);
     routers.recorded = names.into_iter().zip(columns).collect();
-    routers.is_replayed = pack.routes.iter().any(|routes| routes.is_replayed);
+    routers.is_replayed = all_routes.clone().any(|routes| routes.is_replayed);
     routers
 }
 

@@ -34,12 +34,13 @@ impl Budget {
         self.longest.div_ceil(BLOCK_TOKENS) + 1
     }
 
-    /// The limits for a new KV pool, which are the same on all workers of a replica.
-    pub fn fit(&self, model: &Model) -> SamplerLimits {
+    /// The limits for a new KV pool, which are the same on all workers of a replica. It leaves
+    /// `reserved` bytes free.
+    pub fn fit(&self, model: &Model, reserved: u64) -> SamplerLimits {
         Gpu::current(model.options().1).inspect(|gpu| gpu.empty_cache());
         let (footprint, spec) = (Footprint::of(model), model.spec());
         let bytes = free_memory::beside_logits(model).map_or(u64::MAX, |free| {
-            free.saturating_sub(footprint.sampler_pass(spec, self.limits))
+            free.saturating_sub(footprint.sampler_pass(spec, self.limits)).saturating_sub(reserved)
         });
         footprint.cache(spec).fit(self.limits, self.least_blocks(), bytes)
     }

@@ -17,6 +17,7 @@ pub struct Inputs {
     known_tokens: Tensor,
     /// [T]: where each token is, among `known_tokens` followed by the last pass's sampled rows.
     sources: Tensor,
+    /// [T]: what RoPE turns text by, which M-RoPE shifts from a token's index after an image.
     positions: Tensor,
     /// [N]: the row whose logits each draw takes.
     outputs: Tensor,
@@ -44,7 +45,9 @@ impl HostInputs {
                 tokens.push(0);
             }
             tokens.extend(sequence.known_tokens().iter().map(|&token| i64::from(token)));
-            positions.extend(sequence.planned.clone().map(|position| position as i64));
+            positions.extend(
+                sequence.planned.clone().map(|index| sequence.placement.position(index)[0]),
+            );
             outputs.extend(std::iter::repeat_n(tokens.len() as i64 - 1, sequence.draw_count()));
             draws.extend(sequence.draws().flat_map(|draw| bits(&draw)));
         }

@@ -14,7 +14,7 @@ mod staging;
 use ferl_base::{Error, Result};
 use ferl_kernels::BLOCK_TOKENS;
 use ferl_model::{Model, Reach};
-use ferl_protocol::{Axis, Completion, Drawn, Generate, Progress, SamplerLimits};
+use ferl_protocol::{Axis, Completion, Drawn, Generate, Progress, SamplerLimits, TowerCaches};
 
 use self::budget::Budget;
 pub use self::draw::Padding;
@@ -25,6 +25,7 @@ use self::scheduler::{PassId, Scheduler};
 use crate::logits::Logits;
 use crate::memory::pool_blocks;
 use crate::oom::{OutOfMemory, catch_oom};
+use crate::visual::Encoder;
 
 /// The most passes that run before the worker reads the driver's next request.
 const BURST_PASSES: usize = 8;
@@ -36,6 +37,8 @@ pub struct Sampler {
     scheduler: Scheduler,
     /// The actor's padding ids, which are never sampled.
     pub padding: Padding,
+    /// The actor's images and their features.
+    pub encoder: Encoder,
     pub routes: RouteRecorder,
     /// Holds the KV pool. The first pass makes it, and it is released when the learner needs the
     /// memory.
@@ -60,6 +63,7 @@ impl Sampler {
             budget: Budget::new(limits),
             scheduler: Scheduler::new(limits),
             padding: Padding::default(),
+            encoder: Encoder::new(TowerCaches::default()),
             routes: RouteRecorder::default(),
             runner: None,
             in_flight: None,
@@ -74,12 +78,13 @@ impl Sampler {
                 format!("a prompt of {} tokens does not suit the KV pool", request.prompt.len());
             return Err(Error::internal("sampler", cause));
         }
+        let placement = self.encoder.place(request.prompt.iter().copied())?;
         self.budget.allow_for(longest);
         if self.runner.as_ref().is_some_and(|it| it.block_count < self.budget.least_blocks()) {
             self.release_cache();
         }
         self.routes.notice(request.id);
-        self.scheduler.submit(request);
+        self.scheduler.submit(request, placement);
         Ok(())
     }
 
@@ -187,11 +192,16 @@ impl Sampler {
     /// Makes the KV pool if there is none, as large as every worker of the replica can.
     fn start(&mut self, model: &Model, logits: &mut Logits) -> Result<()> {
         while self.runner.is_none() {
-            let limits = self.budget.fit(model);
+            let limits = self.budget.fit(model, self.encoder.cache_room());
             let blocks = limits.kv_blocks;
             let made = catch_oom(|| {
-                let runner =
-                    ModelRunner::new(model, limits, self.budget.allows_graphs, &self.padding);
+                let runner = ModelRunner::new(
+                    model,
+                    limits,
+                    self.budget.allows_graphs,
+                    &self.padding,
+                    &self.encoder,
+                );
                 self.budget.try_largest_pass(model, logits, blocks);
                 runner
             });
@@ -215,6 +225,7 @@ impl Sampler {
         let runner = self.runner.as_ref().expect("the sampler has started");
         self.budget.shrink_pass(model, runner.block_count, runner.prefilling, &oom)?;
         *logits = Logits::default();
+        self.encoder.shrink_cache();
         self.release_cache();
         Ok(())
     }

@@ -27,6 +27,8 @@ pub struct RouteRecorder {
 /// One sequence's rows in a pass.
 pub struct Run {
     rows: usize,
+    /// If it is recorded, the tokens that the host knows. The device has no visual ids.
+    known_tokens: Vec<u32>,
     /// The node before its first row, if it is recorded.
     parent: Option<RouteNode>,
 }
@@ -55,7 +57,8 @@ impl RouteRecorder {
                 self.cursors.insert(sequence.id, (sequence.planned.start, parent));
                 parent
             });
-            Run { rows: sequence.planned.len(), parent }
+            let known_tokens = parent.map_or_else(Vec::new, |_| sequence.known_tokens().to_vec());
+            Run { rows: sequence.planned.len(), known_tokens, parent }
         }));
         if self.cursors.is_empty() { Vec::new() } else { runs }
     }
@@ -70,9 +73,10 @@ impl RouteRecorder {
         for run in runs {
             let rows = rest.split_off(..run.rows * width).expect("a row for each token");
             let Some(parent) = run.parent else { continue };
-            rows.chunks(width).fold(parent, |parent, row| {
+            rows.chunks(width).enumerate().fold(parent, |parent, (index, row)| {
+                let token = run.known_tokens.get(index).copied().unwrap_or(row[0] as u32);
                 let routes = Vec::from_iter(row[1..].iter().map(|&expert| expert as i16));
-                self.tree.add(parent, row[0] as u32, &routes)
+                self.tree.add(parent, token, &routes)
             });
         }
     }

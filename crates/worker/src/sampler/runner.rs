@@ -19,6 +19,7 @@ use super::staging::Staging;
 use crate::logits::Logits;
 use crate::machine;
 use crate::memory::{Footprint, pool_blocks};
+use crate::visual::{Encoder, VisualRows};
 
 /// Before a larger KV pool is made, the heap is trimmed, so that the pool takes the place of the
 /// last update's activations. A step that fills such a pool is long, so paging those in again costs
@@ -32,6 +33,7 @@ pub struct ModelRunner {
     pub prefilling: usize,
     graphs: Option<Graphs>,
     state: State,
+    encoder: Encoder,
     /// The row of `state.sampled` that holds each draw of the last pass.
     rows_of_draws: Vec<usize>,
     /// Whether the GPU has the kernels that decode from tables which stay on the device.
@@ -73,6 +75,7 @@ impl ModelRunner {
         limits: SamplerLimits,
         allows_graphs: bool,
         padding: &Padding,
+        encoder: &Encoder,
     ) -> Self {
         let device = model.options().1;
         if Footprint::of(model).cache(model.spec()).bytes(limits) > LARGE_POOL_BYTES {
@@ -90,6 +93,7 @@ impl ModelRunner {
             prefilling: 0,
             graphs,
             state: State { cache, sampled, padding: padding.clone() },
+            encoder: encoder.clone(),
             rows_of_draws: Vec::new(),
             can_decode,
             gpu,
@@ -234,15 +238,19 @@ impl ModelRunner {
 
     /// The final hidden state [N, D] and the settings [N, 4] of each of the part's draws.
     fn forward(&mut self, model: &Model, part: &mut Part) -> (Tensor, Tensor) {
-        let lengths = part.sequences.iter().map(|sequence| sequence.planned.len());
-        self.prefilling = lengths.filter(|&len| len > 1).sum();
+        let prompts = part.sequences.iter().filter(|sequence| sequence.is_prefilling());
+        self.prefilling = prompts.map(|sequence| sequence.planned.len()).sum();
         let State { cache, sampled, .. } = &mut self.state;
         // The tables on the device serve the graphs if there are any, and else a pass of no prompt.
         let is_described = self.can_decode && self.graphs.is_none() && self.prefilling == 0;
         let groups = if is_described { part.describe(cache, part.sequences.len()) } else { vec![] };
         let inputs = HostInputs::new(&part.sequences, &self.rows_of_draws, 0, groups)
             .upload(sampled.device());
-        let input = inputs.for_model(&sampled.narrow(0, 0, self.rows_of_draws.len() as i64));
+        let mut input = inputs.for_model(&sampled.narrow(0, 0, self.rows_of_draws.len() as i64));
+        let planned = part.sequences.iter().map(|it| (&it.placement, it.planned.clone()));
+        if let Some(rows) = VisualRows::new(planned) {
+            self.encoder.apply(&model.params, &rows, &mut input);
+        }
         let spans = part.spans(cache);
         let mut pass = match is_described {
             true => cache.decode_pass(&inputs.groups).expect("the runner has found the kernels"),

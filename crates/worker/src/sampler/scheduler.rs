@@ -21,6 +21,7 @@ use self::sequence::Placeholder;
 pub use self::sequence::Sequence;
 use self::waiting::Waiting;
 use super::cache_manager::{BlockCopy, CacheManager, Shortage};
+use crate::visual::Placement;
 
 /// The work of one pass.
 pub struct Batch<'a> {
@@ -76,8 +77,8 @@ impl Scheduler {
         self.waiting.first().is_none() && self.running.is_empty()
     }
 
-    pub fn submit(&mut self, request: Generate) {
-        self.enqueue(Sequence::new(request));
+    pub fn submit(&mut self, request: Generate, placement: Placement) {
+        self.enqueue(Sequence::new(request, placement));
     }
 
     /// Queues a sequence. A group of more samples than a pass takes is queued as several.

@@ -18,7 +18,7 @@ use ferl_base::{Purpose, Stream};
 use ferl_model::{Families, LoraTargets};
 use ferl_protocol::{
     Device, Load, Loss, Mesh, Objective, Offload, Optimiser, Output, PassLimits, Precision, Rank,
-    Role, SamplerLimits, Sequence, TokenData, Update, Worker, WorkerSpec,
+    Role, SamplerLimits, Sequence, TokenData, TowerCaches, Update, Worker, WorkerSpec,
 };
 use ferl_worker::LocalWorker;
 use serde_json::json;
@@ -132,6 +132,7 @@ fn with_lora(load: Load) -> Load {
 fn spec(mesh: Mesh, precision: Precision) -> WorkerSpec {
     WorkerSpec {
         predicted: None,
+        tower_caches: TowerCaches { features: 1 << 20, tapes: 1 << 20 },
         rank: Rank { mesh, global: 0 },
         device: Device::Cpu,
         precision,

@@ -15,8 +15,9 @@ const RUNTIME_BYTES: u64 = 700_000_000;
 
 pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
     let logits = sizing.logits(sizing.sampled_at_once());
-    let fixed = sizing.weights_and_optimiser() + sizing.in_transit() + logits + RUNTIME_BYTES;
-    let limits = limits(sizing, sizing.hardware.usable_memory().saturating_sub(fixed) / 2);
+    let buffers = sizing.in_transit() + logits + sizing.feature_cache();
+    let fixed = sizing.weights_and_optimiser() + buffers + RUNTIME_BYTES;
+    let mut limits = limits(sizing, sizing.hardware.usable_memory().saturating_sub(fixed) / 2);
     sizing.describe_adapted(&limits, summary);
 
     let per_token = limits.passes.iter().map(|passes| passes.per_token).max().unwrap_or(0);
@@ -25,6 +26,8 @@ pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
 
     let estimate = fixed + limits.activations() + sizing.pool_bytes(limits.sampler);
     summary.add("memory", format!("{}: {}", sizing.estimate(estimate), sizing.parts(&limits, 0)));
+    limits.tapes = sizing.tape_cache(spare(sizing.hardware, estimate));
+    sizing.describe_images(limits.tapes, summary);
     warn_if_busy(sizing.hardware, estimate, summary);
     Ok(limits)
 }
@@ -35,17 +38,25 @@ fn limits(sizing: &Sizing, budget: u64) -> Limits {
         passes: sizing.models.iter().map(|model| sizing.passes(model, budget)).collect(),
         offloads: vec![Offload::NONE; sizing.models.len()],
         sampler: sizing.sampler(budget),
+        tapes: 0,
         predicted: None,
     }
 }
 
+/// The memory that is free now, unless workers on other nodes have other memory.
+fn free_memory(hardware: &Hardware) -> Option<u64> {
+    machine::available_memory().filter(|_| hardware.shape.nodes == 1)
+}
+
+/// The bytes that each worker could take beyond its `estimate`.
+fn spare(hardware: &Hardware, estimate: u64) -> u64 {
+    let free = free_memory(hardware).unwrap_or(u64::MAX) / hardware.shape.workers_per_node as u64;
+    free.min(hardware.usable_memory()).saturating_sub(estimate)
+}
+
 fn warn_if_busy(hardware: &Hardware, estimate: u64, summary: &mut Summary) {
-    // Workers on other nodes have other memory.
-    let is_all_here = hardware.shape.nodes == 1;
     let needed = estimate * hardware.shape.workers_per_node as u64 + cluster_bytes(hardware.shape);
-    if let Some(free) =
-        machine::available_memory().filter(|&free| is_all_here && free + RUNTIME_BYTES < needed)
-    {
+    if let Some(free) = free_memory(hardware).filter(|&free| free + RUNTIME_BYTES < needed) {
         let line = format!("only {} is free now, so the system may end this run", Bytes(free));
         summary.add("memory", line);
     }

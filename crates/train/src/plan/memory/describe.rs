@@ -57,8 +57,12 @@ impl Sizing<'_> {
             0 => String::new(),
             bytes => format!(", gradients in transit {}", Bytes(bytes)),
         };
+        let features = match self.feature_cache() {
+            0 => String::new(),
+            bytes => format!(", image features {}", Bytes(bytes)),
+        };
         format!(
-            "weights and optimiser {}{parked}, activations {}, KV cache {}{in_transit}",
+            "weights and optimiser {}{parked}, activations {}, KV cache {}{features}{in_transit}",
             Bytes(self.weights_and_optimiser()),
             Bytes(limits.activations()),
             Bytes(self.pool_bytes(limits.sampler)),

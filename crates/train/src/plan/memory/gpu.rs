@@ -22,6 +22,7 @@ pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
     describe_hints(sizing, &limits, summary);
     describe_peaks(&phases, &limits, summary);
     describe_pool(sizing, limits.sampler, summary);
+    sizing.describe_images(limits.tapes, summary);
     describe_parked(&phases, summary);
     Ok(limits)
 }

@@ -14,6 +14,8 @@ pub(super) struct Limits {
     pub passes: Vec<Passes>,
     pub offloads: Vec<Offload>,
     pub sampler: SamplerLimits,
+    /// The bytes for the tower's tapes that are kept from sampling.
+    pub tapes: u64,
     pub predicted: Option<PhaseBytes>,
 }
 
@@ -32,6 +34,10 @@ pub(super) struct Passes {
     pub per_token: u64,
     /// The tokens of the largest pass, if memory were no limit.
     wanted_tokens: usize,
+    /// The bytes of activations that a call of the vision tower needs.
+    tower_call: u64,
+    /// The bytes of the tower's tapes, as far as the backbone leaves room for them.
+    tower_tapes: u64,
 }
 
 impl Passes {
@@ -41,13 +47,20 @@ impl Passes {
     }
 
     pub fn activations(self) -> u64 {
-        self.tokens(self.per_token) as u64 * self.per_token
+        self.with_tower(self.tokens(self.per_token) as u64 * self.per_token)
+    }
+
+    /// The peak of a pass whose `backbone` has activations of so many bytes.
+    pub fn with_tower(self, backbone: u64) -> u64 {
+        let spare = self.limits.bytes.saturating_sub(backbone);
+        (backbone + self.tower_tapes.min(spare)).max(self.tower_call)
     }
 }
 
 impl Sizing<'_> {
     /// For activations of at most `budget` bytes, or else those of the longest sequence.
-    pub(super) fn passes(&self, Share { planned, sizes }: &Share, budget: u64) -> Passes {
+    pub(super) fn passes(&self, model: &Share, budget: u64) -> Passes {
+        let (Share { planned, sizes }, (tower_call, tower_tapes)) = (model, self.tower_call(model));
         let (hints, longest) = (planned.hints, self.workload.longest as u64);
         let must_recompute = planned.load.trained && longest * sizes.training_per_token > budget;
         let recompute = must_recompute.then_some(true).or(hints.recompute);
@@ -65,7 +78,13 @@ impl Sizing<'_> {
             recompute,
             ..PassLimits::NONE
         };
-        Passes { limits, per_token, wanted_tokens: self.wanted_tokens(limits) }
+        Passes {
+            limits,
+            per_token,
+            wanted_tokens: self.wanted_tokens(limits),
+            tower_call,
+            tower_tapes,
+        }
     }
 
     /// Whole groups up to the preferred size, or one larger group, within the user's bound.

@@ -9,9 +9,10 @@ mod refusal;
 mod search;
 mod sizing;
 mod step_time;
+mod vision;
 
 use ferl_base::Result;
-use ferl_protocol::{Rank, WorkerSpec};
+use ferl_protocol::{Rank, TowerCaches, WorkerSpec};
 
 pub(super) use self::search::{Prediction, predict_meshes};
 use self::sizing::Sizing;
@@ -36,11 +37,12 @@ pub(crate) fn fit(
         );
     }
     let plan = if hardware.is_gpu { gpu::plan } else { cpu::plan };
-    let limits::Limits { passes, offloads, sampler, predicted } = plan(&sizing, summary)?;
+    let limits::Limits { passes, offloads, sampler, tapes, predicted } = plan(&sizing, summary)?;
+    let tower_caches = TowerCaches { features: sizing.feature_cache(), tapes };
     for ((planned, passes), offload) in models.planned.iter_mut().zip(passes).zip(offloads) {
         (planned.load.limits, planned.load.offload) = (passes.limits, offload);
     }
     let Hardware { device, precision, threads, mesh, .. } = *hardware;
     let rank = Rank { mesh, global: 0 };
-    Ok(WorkerSpec { rank, device, precision, threads, sampler, predicted })
+    Ok(WorkerSpec { rank, device, precision, threads, sampler, tower_caches, predicted })
 }

@@ -1,7 +1,7 @@
 //! What is on a GPU in each phase of a step, given what is parked on the host.
 
 use ferl_protocol::{Device, Offload, Parking, PhaseBytes, SamplerLimits};
-use ferl_worker::memory::ModelSizes;
+use ferl_worker::memory::{CALL_TOKENS, ModelSizes};
 
 use super::limits::{Limits, Passes};
 use super::sizing::Sizing;
@@ -36,7 +36,7 @@ impl Phases<'_> {
             );
         let sampler = sizing.sampler(self.free(Phase::Sampling));
         let predicted = Some(self.peaks(&passes, sampler));
-        Limits { passes, offloads: offloads.clone(), sampler, predicted }
+        Limits { passes, offloads: offloads.clone(), sampler, tapes: 0, predicted }
     }
 
     /// The GPU memory that takes the longest sequence through every phase, alone and recomputed.
@@ -75,10 +75,12 @@ impl Phases<'_> {
             let activations = |per_token| {
                 passes.tokens(per_token).max(self.sizing.workload.longest) as u64 * per_token
             };
-            let scoring = activations(model.sizes.forward_per_token);
+            let tower = CALL_TOKENS as u64 * model.sizes.tower.forward;
+            let scoring = activations(model.sizes.forward_per_token).max(tower);
             peaks.scoring = peaks.scoring.max(self.fixed(Phase::Scoring(index)) + scoring);
             if model.planned.load.trained {
-                let work = activations(passes.per_token).max(self.streamed(index));
+                let work =
+                    passes.with_tower(activations(passes.per_token)).max(self.streamed(index));
                 peaks.updating = peaks.updating.max(self.fixed(Phase::Updating(index)) + work);
             }
         }
@@ -111,7 +113,7 @@ impl Phases<'_> {
                 sizing.logits(0) + sizes.gradients + sizes.in_transit
             }
         };
-        own.saturating_add(resident)
+        own.saturating_add(resident + sizing.feature_cache())
     }
 
     /// The bytes of one model's weights and optimiser state that are on the GPU.

@@ -6,11 +6,13 @@ use std::sync::Arc;
 
 use ferl_base::Stream;
 use ferl_kernels::{Draw, Sampled, Span};
+use ferl_media::is_visual;
 use ferl_protocol::{Alternatives, Completion, Finish, Generate, Report, SamplingParams, Token};
 
 use super::PassId;
 use super::retained::SampleId;
 use crate::sampler::cache_manager::{Demand, Tables};
+use crate::visual::Placement;
 
 /// A token that a pass in flight draws, and that the host has not read.
 #[derive(Clone, Copy)]
@@ -36,6 +38,7 @@ pub struct Sequence {
     pub(super) computed: usize,
     pub(super) samples: Vec<(usize, Stream)>,
     pub tokens: Vec<u32>,
+    pub placement: Placement,
     /// The tokens in flight that follow `tokens`, oldest first.
     pub(super) placeholders: VecDeque<Placeholder>,
     pub(super) log_probs: Vec<f32>,
@@ -50,7 +53,7 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub(super) fn new(request: Generate) -> Self {
+    pub(super) fn new(request: Generate, placement: Placement) -> Self {
         Self {
             id: 0,
             request: request.id,
@@ -61,6 +64,7 @@ impl Sequence {
             computed: 0,
             samples: request.streams.into_iter().enumerate().collect(),
             tokens: request.prompt.to_vec(),
+            placement,
             placeholders: VecDeque::new(),
             log_probs: Vec::new(),
             entropies: Vec::new(),
@@ -107,9 +111,14 @@ impl Sequence {
         })
     }
 
-    /// Whether the pass computes one token of it, and draws one.
+    /// Whether the pass computes more of it than one token of text.
+    pub fn is_prefilling(&self) -> bool {
+        self.planned.len() > 1 || self.known_tokens().iter().copied().any(is_visual)
+    }
+
+    /// Whether the pass computes one token of text, and draws one.
     pub fn is_decoding(&self) -> bool {
-        self.planned.len() == 1 && self.draw_count() == 1
+        !self.is_prefilling() && self.draw_count() == 1
     }
 
     /// How many of the likeliest tokens to report with each draw.

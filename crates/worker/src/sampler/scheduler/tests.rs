@@ -74,7 +74,7 @@ fn run_with(
     mut after_pass: impl FnMut(&mut Scheduler, &[Completion]),
 ) -> (Vec<Completion>, usize) {
     let mut scheduler = Scheduler::new(limits);
-    requests.iter().for_each(|request| scheduler.submit(request.clone()));
+    requests.iter().for_each(|request| scheduler.submit(request.clone(), Placement::default()));
     scheduler.use_cache(&pools(model, limits));
     let (mut device, free) = (Device::new(&pools(model, limits)), scheduler.cache.free_counts());
     let (mut completions, mut computed, mut in_flight) = (Vec::new(), 0, None);
@@ -144,7 +144,7 @@ fn run_episodes(
             let continues = Some((completion.request, completion.sample));
             let next = Generate { keep: true, continues, ..request(all.len(), prompt, 1) };
             if *turn < turns {
-                scheduler.submit(next.clone());
+                scheduler.submit(next.clone(), Placement::default());
                 all.push((turn + 1, next));
             }
         }
@@ -273,8 +273,10 @@ fn a_sample_that_is_stopped_early_is_kept_too() {
             run_with(std::slice::from_ref(&first), (HYBRID, TIGHT, mode), |scheduler, _| {
                 if !std::mem::replace(&mut is_stopped, true) {
                     scheduler.abort_sample(0, 0);
-                    scheduler
-                        .submit(Generate { continues: Some((0, 0)), ..request(1, vec![7; 11], 1) });
+                    scheduler.submit(
+                        Generate { continues: Some((0, 0)), ..request(1, vec![7; 11], 1) },
+                        Placement::default(),
+                    );
                 }
             });
         assert_eq!(completions[0].computed, completions[0].tokens.len());
@@ -368,7 +370,7 @@ fn a_draw_that_is_not_finite_is_an_error_unless_it_is_discarded() {
     for (first_token, is_error) in [(0, false), (1, true)] {
         let mut scheduler = Scheduler::new(TIGHT);
         scheduler.use_cache(&pools(FULL, TIGHT));
-        scheduler.submit(request(0, vec![7; 5], 1));
+        scheduler.submit(request(0, vec![7; 5], 1), Placement::default());
         let [first, second] = [(); 2].map(|()| {
             assert_eq!(scheduler.schedule().sequences.len(), 1);
             scheduler.launch()

@@ -1,0 +1,57 @@
+//! The memory for images: their pixels, the tower's activations, and the cache of its outputs.
+//!
+//! Tools and environments may return images of any size, so these are bounds and not counts.
+
+use ferl_base::Bytes;
+use ferl_worker::memory::CALL_TOKENS;
+
+use super::sizing::{Share, Sizing};
+use crate::Summary;
+
+/// The cache of features takes at most one part in this many of a worker's memory.
+const CACHE_SHARE: u64 = 32;
+
+impl Sizing<'_> {
+    /// Enough for every model's features of a replica's share of a step, if all its tokens were visual.
+    pub(super) fn feature_cache(&self) -> u64 {
+        let per_token = self.models.iter().map(|model| model.sizes.tower.features).sum();
+        self.for_each_token(per_token).min(self.hardware.memory / CACHE_SHARE)
+    }
+
+    /// The bytes for the tapes that a CPU worker keeps from sampling for the update: half of what it
+    /// has to `spare`. A GPU's spare memory does more good as KV cache.
+    pub(super) fn tape_cache(&self, spare: u64) -> u64 {
+        let trained = self.models.iter().filter(|model| model.sizes.trains_tower);
+        let wanted = self.for_each_token(trained.map(|model| model.sizes.tower.tape).sum());
+        if self.workload.sampling.is_some() { wanted.min(spare / 2) } else { 0 }
+    }
+
+    /// So many `bytes` for each token of a replica's share of a step.
+    fn for_each_token(&self, bytes: u64) -> u64 {
+        let groups = self.workload.groups.div_ceil(self.hardware.mesh.data);
+        bytes.saturating_mul(groups.saturating_mul(self.workload.group_tokens) as u64)
+    }
+
+    /// Says what only a run with images takes, beyond the estimate.
+    pub(super) fn describe_images(&self, tapes: u64, summary: &mut Summary) {
+        if tapes > 0 {
+            let line = format!(
+                "with images, up to {} more for the vision tower's activations, kept from sampling for the update",
+                Bytes(tapes)
+            );
+            summary.add("memory", line);
+        }
+    }
+
+    /// The bytes of activations that one call of a model's tower needs, and those that it takes in an
+    /// update if there is room to spare it recomputation.
+    pub(super) fn tower_call(&self, Share { sizes, .. }: &Share) -> (u64, u64) {
+        // A CPU calls the tower for one item at a time.
+        let most = if self.hardware.is_gpu { CALL_TOKENS } else { self.workload.longest };
+        let (tokens, tower) = (most.min(CALL_TOKENS) as u64, sizes.tower);
+        match sizes.trains_tower {
+            true => (tokens * tower.recomputing, CALL_TOKENS as u64 * tower.training),
+            false => (tokens * tower.forward, 0),
+        }
+    }
+}
