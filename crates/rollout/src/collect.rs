@@ -286,10 +286,11 @@ impl Collection<'_> {
 
     fn launch_group(&mut self, position: usize, input: Rc<IndexedPrompt>) {
         let Sampling { params, samples, random, .. } = self.sampling;
+        let store = self.tokenizer.media().ok().map(Arc::as_ref);
         for slot in 0..self.slots() {
             let temperature = if slot < *samples { params.temperature } else { 0.0 };
             let params = SamplingParams { temperature, ..params.clone() };
-            let episode = Episode::new(self.queue, params, random.child(input.index), slot);
+            let episode = Episode::new(self.queue, store, params, random.child(input.index), slot);
             let id = (position * self.slots() + slot) as u64;
             let (agents, input) = (self.agents, input.clone());
             self.episodes.push(async move {

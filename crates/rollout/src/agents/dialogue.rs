@@ -43,15 +43,16 @@ impl<'a, 'queue> Dialogue<'a, 'queue> {
         Self { agents, episode, history, tools, messages, first_ids: None }
     }
 
-    pub fn add_message(&mut self, role: &str, content: &str) {
+    /// The episode's `HostClient` leases the images in `content`.
+    pub fn add_message(&mut self, role: &str, content: Value) {
         self.messages.push(json!({"role": role, "content": content}));
     }
 
     /// Adds the results of the first calls of the last message, in their order.
-    pub fn add_results(&mut self, texts: &[String]) {
+    pub fn add_results(&mut self, contents: Vec<Value>) {
         let reply = self.messages.last().expect("the model's reply");
-        let results =
-            texts.iter().enumerate().map(|(index, text)| ParsedReply::result(reply, index, text));
+        let numbered = contents.into_iter().enumerate();
+        let results = numbered.map(|(index, content)| ParsedReply::result(reply, index, content));
         self.messages.extend(Vec::from_iter(results));
     }
 

@@ -3,6 +3,7 @@
 use ferl_data::Prompt;
 use ferl_plugins::Failure;
 
+use super::content::join;
 use super::dialogue::Dialogue;
 use super::{Agents, Scoring, bare_reward};
 use crate::episode::Episode;
@@ -16,14 +17,16 @@ pub(super) async fn run(
 ) -> Result<Scoring, Failure> {
     let observation = client.reset(&prompt.agent, episode.seed).await?;
     let mut messages = prompt.messages.clone();
-    let shows_observation = !observation.is_empty() || messages.is_empty();
+    let shows_observation = observation != "" || messages.is_empty();
     // Many templates refuse two of the user's messages in a row.
     let question = messages.pop_if(|message| shows_observation && message["role"] == "user");
     let mut dialogue = Dialogue::new(agents, episode, messages, Default::default());
     if shows_observation {
-        let question = question.as_ref().and_then(|message| message["content"].as_str());
-        let parts = Vec::from_iter(question.into_iter().chain([observation.as_str()]));
-        dialogue.add_message("user", &parts.join("\n\n"));
+        let content = match question {
+            Some(mut question) => join(question["content"].take(), observation),
+            None => observation,
+        };
+        dialogue.add_message("user", content);
     }
 
     let (mut total, mut info, mut sampled_tokens) = (0.0, Default::default(), 0);
@@ -35,7 +38,7 @@ pub(super) async fn run(
         if turn.done || dialogue.is_out_of_turns() {
             break;
         }
-        dialogue.add_message("user", &turn.text);
+        dialogue.add_message("user", turn.content);
     }
     let mut reward = bare_reward(total)?;
     reward.fields.extend(info);

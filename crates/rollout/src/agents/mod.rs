@@ -1,5 +1,6 @@
 //! The loops that take an episode through its turns. Each is an ordinary `async fn`.
 
+mod content;
 mod custom;
 mod dialogue;
 mod environment;
@@ -19,7 +20,7 @@ use tokio::sync::Semaphore;
 pub use self::function::{Endpoint, Gateway, GatewayEvent};
 use crate::episode::{Counter, Episode, History};
 use crate::formats::Format;
-use crate::hosts::{AgentHosts, AgentKind};
+use crate::hosts::{AgentHosts, AgentKind, EpisodeMedia};
 
 /// All that the loops beyond a single turn need.
 pub struct Agents {
@@ -52,7 +53,9 @@ pub(crate) async fn run_episode(
         return Ok(Scoring::Deferred(Map::new()));
     };
     let _permit = agents.permits.acquire().await;
-    let client = agents.hosts.episode(prompt.row.clone()).seeded(episode.own_seed());
+    let media = EpisodeMedia::new(agents.tokenizer.media().cloned(), &prompt.media);
+    let client =
+        agents.hosts.episode(prompt.row.clone()).seeded(episode.own_seed()).with_media(media);
     let known = agents.hosts.catalogue().agents.iter().find(|(known, _)| known == name);
     let scoring = match known.map(|(_, kind)| kind) {
         Some(AgentKind::Loop) => custom::run(agents, episode, name, &client).await,

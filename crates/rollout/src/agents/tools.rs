@@ -6,6 +6,7 @@ use ferl_plugins::{Failure, FailureKind};
 use futures_util::future::join_all;
 use serde_json::{Map, Value, json};
 
+use super::content::truncate;
 use super::dialogue::Dialogue;
 use super::{Agents, Scoring};
 use crate::episode::{Counter, Episode};
@@ -38,7 +39,7 @@ pub(super) async fn run(
             if turn.done {
                 break;
             }
-            dialogue.add_message("user", &turn.text);
+            dialogue.add_message("user", turn.content);
             continue;
         }
         let ignored = calls.split_off(calls.len().min(options.max_parallel_calls));
@@ -46,28 +47,28 @@ pub(super) async fn run(
         let messages = &dialogue.messages;
         let running =
             calls.into_iter().map(|call| call_tool(call, &names, messages, episode, client));
-        let mut texts = Vec::new();
+        let mut contents = Vec::new();
         for result in join_all(running).await {
             // As in verl, a call that failed has a reward of 0, and its message is shown whole.
-            let (text, reward) = result.map_or_else(
-                |message| (message, Some(0.0)),
-                |ToolResult { text, reward, extra_fields }| {
+            let (content, reward) = result.map_or_else(
+                |message| (message.into(), Some(0.0)),
+                |ToolResult { content, reward, extra_fields }| {
                     fields.extend(extra_fields);
                     let limit = options.max_tool_response_length;
-                    (truncate(text, limit, options.tool_response_truncate_side), reward)
+                    (truncate(content, limit, options.tool_response_truncate_side), reward)
                 },
             );
             tool_rewards.extend(reward);
-            texts.push(text);
+            contents.push(content);
         }
-        dialogue.add_results(&texts);
+        dialogue.add_results(contents);
     }
     fields.insert("tool_rewards".into(), json!(tool_rewards));
     fields.insert("turn_scores".into(), json!(turn_scores));
     Ok(Scoring::Deferred(fields))
 }
 
-/// Runs one tool call. The error is a message for the model.
+/// Runs one tool call. The error is the text of a message for the model.
 async fn call_tool(
     call: Result<ToolCall, String>,
     names: &[&str],
@@ -80,7 +81,8 @@ async fn call_tool(
     let refuse = |event, message: String| {
         episode.stats().add(event, 1);
         // An exception may quote a secret, which must reach neither the model nor a rollout file.
-        format!("Error: {}", truncate(scrub(&message), LONGEST_CAUSE, TruncatedSide::Middle))
+        let cause = truncate(scrub(&message).into(), LONGEST_CAUSE, TruncatedSide::Middle);
+        format!("Error: {}", cause.as_str().expect("text stays text"))
     };
     episode.stats().add(Counter::ToolCall, 1);
     let ToolCall { name, arguments, .. } = call.map_err(|cause| {
@@ -98,34 +100,4 @@ async fn call_tool(
         episode.stats().tool_failure.get_or_insert((name.clone(), failure));
         message
     })
-}
-
-/// `limit` counts characters.
-fn truncate(text: String, limit: usize, side: TruncatedSide) -> String {
-    let length = text.chars().count();
-    if length <= limit {
-        return text;
-    }
-    let head = |count| String::from_iter(text.chars().take(count));
-    let tail = |count| String::from_iter(text.chars().skip(length - count));
-    match side {
-        TruncatedSide::Left => format!("(truncated)...{}", tail(limit)),
-        TruncatedSide::Right => format!("{}...(truncated)", head(limit)),
-        TruncatedSide::Middle => format!("{}...(truncated)...{}", head(limit / 2), tail(limit / 2)),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn results_are_cut_by_characters() {
-        let cut = |limit, side| truncate("añb✓cdé".into(), limit, side);
-        assert_eq!(cut(7, TruncatedSide::Middle), "añb✓cdé");
-        assert_eq!(cut(5, TruncatedSide::Middle), "añ...(truncated)...dé");
-        assert_eq!(cut(1, TruncatedSide::Middle), "...(truncated)...");
-        assert_eq!(cut(4, TruncatedSide::Left), "(truncated)...✓cdé");
-        assert_eq!(cut(4, TruncatedSide::Right), "añb✓...(truncated)");
-    }
 }

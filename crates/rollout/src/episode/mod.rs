@@ -14,6 +14,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ferl_base::Stream;
+use ferl_media::{Lease, MediaStore, is_visual};
 use ferl_protocol::{Completion, Finish, SamplingParams, Token, TokenData};
 
 pub use self::history::{ChatPrompt, History};
@@ -26,6 +27,8 @@ pub use self::trajectory::{TokenPath, Trajectory};
 
 pub(crate) struct Episode<'a> {
     queue: &'a RequestQueue,
+    /// `None` if the model reads only text.
+    store: Option<&'a MediaStore>,
     /// Identifies the group, whose equal requests are merged.
     group: u64,
     /// Its `max_tokens` is the budget of the whole episode.
@@ -81,13 +84,14 @@ impl<'a> Episode<'a> {
     /// `random` is the group's stream.
     pub fn new(
         queue: &'a RequestQueue,
+        store: Option<&'a MediaStore>,
         params: SamplingParams,
         random: Stream,
         sample: usize,
     ) -> Self {
         let (group, seed) = (random.bits(u64::MAX), random.bits(u64::MAX - 1) >> 32);
         let random = random.child(sample as u64);
-        Self { queue, group, params, random, seed, state: RefCell::default() }
+        Self { queue, store, group, params, random, seed, state: RefCell::default() }
     }
 
     /// A seed for the plug-ins' global generators. Unlike `seed`, it differs within a group.
@@ -126,6 +130,7 @@ impl<'a> Episode<'a> {
         self.finish(self.begin(prompt, params, None)).await
     }
 
+    /// The items in `prompt` must be leased. From here on, the trajectory leases them too.
     pub fn begin(
         &self,
         prompt: Arc<[u32]>,
@@ -141,7 +146,9 @@ impl<'a> Episode<'a> {
             Some((known, turn)) if known >= turn.prompt.len() => (turn.prompt.len(), turn.key),
             _ => (0, self.random),
         };
-        let key = prompt[keyed..].iter().fold(key, |stream, &id| stream.child(id.into()));
+        let items = self.items_in(&prompt[keyed..]);
+        let key = stable_keys(&prompt[keyed..], &items).fold(key, Stream::child);
+        state.trajectory.lease(items);
         let repeats = state.repeats.entry(key).or_default();
         *repeats += 1;
         let handle = self.queue.submit(SampleRequest {
@@ -154,6 +161,11 @@ impl<'a> Episode<'a> {
         state.begun += 1;
         let known = best.map_or(0, |(known, _)| known);
         Turn { number: state.begun - 1, handle, prompt, known, key }
+    }
+
+    /// An item that nobody has leased is left for the sampler to report.
+    fn items_in(&self, ids: &[u32]) -> Vec<Lease> {
+        self.store.and_then(|store| store.leases_in(ids).ok()).unwrap_or_default()
     }
 
     fn request(&self, prompt: Arc<[u32]>, params: SamplingParams) -> SampleRequest {
@@ -218,4 +230,13 @@ impl<'a> Episode<'a> {
         let State { trajectory, stats, .. } = self.state.into_inner();
         (trajectory, stats)
     }
+}
+
+/// A number for each id that is the same in every run, which a visual id is not. `items` are those
+/// in `ids`, in order.
+fn stable_keys(ids: &[u32], items: &[Lease]) -> impl Iterator<Item = u64> {
+    let mut visual = items.iter().flat_map(|item| {
+        (0..item.ids.len() as u64).map(|offset| item.digest.bits().wrapping_add(offset))
+    });
+    ids.iter().map(move |&id| if is_visual(id) { visual.next().unwrap_or(0) } else { id.into() })
 }

@@ -37,7 +37,7 @@ fn episode(queue: &RequestQueue) -> Episode<'_> {
         max_tokens: usize::MAX,
         stop_tokens: vec![END],
     };
-    Episode::new(queue, params, Stream::new(0, Purpose::Sampling), 0)
+    Episode::new(queue, None, params, Stream::new(0, Purpose::Sampling), 0)
 }
 
 /// Calls `see` with each turn's messages, prompt and response. A user speaks after turn 21.

@@ -64,7 +64,8 @@ pub struct Trajectory {
     /// In the order of their last turns, so that the score goes to the episode's last token.
     /// Empty if the episode failed before the model spoke.
     pub paths: Vec<TokenPath>,
-    /// The images and videos that arrived during the episode.
+    /// The images and videos in the turns' prompts, each once. An episode of a single turn leaves
+    /// them to its `Prompt`.
     pub media: Vec<Lease>,
     /// The earliest turn and its prompt.
     opening: Option<(usize, Arc<[u32]>)>,
@@ -110,6 +111,14 @@ impl Trajectory {
         path.data.extend_from(data, 0..tokens.len());
         path.last_turn = turn;
         self.paths.sort_by_key(|path| path.last_turn);
+    }
+
+    pub(crate) fn lease(&mut self, items: Vec<Lease>) {
+        for item in items {
+            if !self.media.contains(&item) {
+                self.media.push(item);
+            }
+        }
     }
 
     /// Replaces all turns by the tokens that a custom loop returned.

@@ -83,8 +83,8 @@ impl ParsedReply {
     }
 
     /// The message with the result of call number `index` of `reply`, which is a [`Self::message`].
-    pub fn result(reply: &Value, index: usize, text: &str) -> Value {
-        let mut message = json!({"role": "tool", "content": text});
+    pub fn result(reply: &Value, index: usize, content: impl Into<Value>) -> Value {
+        let mut message = json!({"role": "tool", "content": content.into()});
         if let Some(call) = reply["tool_calls"].get(index) {
             message["tool_call_id"] = call["id"].clone();
             message["name"] = call["function"]["name"].clone();

@@ -5,6 +5,7 @@
 //! repeating its calls, which must give the same answers.
 
 use std::future::poll_fn;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::mem;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -20,6 +21,7 @@ use serde_json::{Map, Value};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::AgentHosts;
+use super::media::EpisodeMedia;
 use super::protocol::{
     AgentProtocol, GenerateRequest, LoopOutput, Method, Request, StepResult, TokenOutput,
     ToolResult,
@@ -37,11 +39,12 @@ const MAX_SHARED_ATTEMPTS: usize = 4;
 pub struct HostClient {
     /// Declared before `hosts`, whose drop waits until every session has released its host.
     pinned: Mutex<Option<Arc<Session>>>,
-    /// The calls that left state behind, with their results.
-    history: Mutex<Vec<(Method, Value)>>,
+    /// The calls that left state behind, with the hashes of their answers.
+    history: Mutex<Vec<(Method, u64)>>,
     /// The conversation so far. Each process is sent each message once.
     messages: Mutex<Vec<Value>>,
     row: Map<String, Value>,
+    pub media: EpisodeMedia,
     seed: Option<u64>,
     lost_calls: AtomicUsize,
     hosts: Arc<AgentHosts>,
@@ -65,11 +68,21 @@ struct Session {
     replayed: AtomicUsize,
     /// How many of the conversation's messages this host has been sent.
     sent: AtomicUsize,
+    /// How many of the episode's images and videos this host has been sent.
+    sent_files: AtomicUsize,
 }
 
 impl Session {
     fn send(&self, request: &Request<'_>) {
         self.host.send(request.encode());
+    }
+
+    fn send_files(&self, media: &EpisodeMedia) {
+        let files = media.files_after(self.sent_files.load(Ordering::Relaxed));
+        if !files.is_empty() {
+            self.sent_files.fetch_add(files.len(), Ordering::Relaxed);
+            self.send(&Request::Files { episode: self.episode, files: &files });
+        }
     }
 
     fn call(&self, id: u64, limit_s: f64, method: &Method) -> CallEvents {
@@ -100,13 +113,18 @@ impl Drop for CancelOnDrop<'_> {
 
 impl HostClient {
     pub(super) fn new(hosts: Arc<AgentHosts>, row: Map<String, Value>) -> Self {
-        let (pinned, history, messages, lost_calls) = Default::default();
-        Self { pinned, history, messages, row, seed: None, lost_calls, hosts }
+        let (pinned, history, messages, media, lost_calls) = Default::default();
+        Self { pinned, history, messages, row, media, seed: None, lost_calls, hosts }
     }
 
     /// Seeds the global random generators that the episode's plug-ins see.
     pub fn seeded(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
+    }
+
+    /// Lets the row and the plug-ins' results have images.
+    pub fn with_media(self, media: EpisodeMedia) -> Self {
+        Self { media, ..self }
     }
 
     /// How many of its calls were under way when their process or MCP server was lost.
@@ -133,9 +151,10 @@ impl HostClient {
         self.call(Method::Interact { name: name.into(), messages }).await
     }
 
-    /// Makes the environment, and gives its first observation.
-    pub async fn reset(&self, agent: &str, seed: u64) -> Result<String, Failure> {
-        self.call(Method::Reset { agent: agent.into(), seed }).await
+    /// Makes the environment, and gives the content of its first observation.
+    pub async fn reset(&self, agent: &str, seed: u64) -> Result<Value, Failure> {
+        let mut result: Value = self.call(Method::Reset { agent: agent.into(), seed }).await?;
+        Ok(result["content"].take())
     }
 
     pub async fn step(&self, action: &str) -> Result<StepResult, Failure> {
@@ -168,15 +187,19 @@ impl HostClient {
         self.call_with(method, &async |_| Err("only an agent loop can generate".into())).await
     }
 
+    /// The images in the result's `content`, if it has one, are processed before it returns.
     async fn call_with<T: DeserializeOwned>(
         &self,
         method: Method,
         generate: &impl Generate,
     ) -> Result<T, Failure> {
         let output = self.call_with_retries(&method, generate).await;
-        let value = output.map_err(|failure| self.explain(&method, failure))?;
+        let mut value = output.map_err(|failure| self.explain(&method, failure))?;
         if method.leaves_state() {
-            lock(&self.history).push((method, value.clone()));
+            lock(&self.history).push((method, hash_of_answer(&value)));
+        }
+        if let Some(content) = value.get_mut("content") {
+            self.media.load(content).await?;
         }
         serde_json::from_value(value).map_err(|error| Failure {
             kind: FailureKind::Invalid,
@@ -242,7 +265,7 @@ impl HostClient {
         }
         for (earlier, expected) in missed {
             let repeated = self.exchange(session, &earlier, generate).await?;
-            if !repeated.is_ok_and(|repeated| is_same_answer(&repeated, &expected)) {
+            if !repeated.is_ok_and(|repeated| hash_of_answer(&repeated) == expected) {
                 let detail = "the tool process was lost, and the episode went differently in \
                               another when its turns were repeated";
                 return Ok(Err(Failure::new(FailureKind::Skipped, detail)));
@@ -262,6 +285,7 @@ impl HostClient {
         generate: &impl Generate,
     ) -> Result<Output, Loss> {
         if matches!(method, Method::Tool { .. } | Method::Interact { .. }) {
+            session.send_files(&self.media);
             let known = lock(&self.messages);
             let messages = &known[session.sent.swap(known.len(), Ordering::Relaxed)..];
             session.send(&Request::Extend { episode: session.episode, messages });
@@ -307,7 +331,10 @@ impl HostClient {
         let episode = self.hosts.pool.next_id();
         host.send(Request::Begin { episode, row: &self.row, seed: self.seed }.encode());
         let end_call = (self.hosts.pool.next_id(), self.hosts.timeout_s(&Method::End));
-        Session { host, episode, end_call, replayed: 0.into(), sent: 0.into() }
+        let (replayed, sent, sent_files) = Default::default();
+        let session = Session { host, episode, end_call, replayed, sent, sent_files };
+        session.send_files(&self.media);
+        session
     }
 
     /// Tells the user which setting a timeout comes from, and the model only that it happened.
@@ -347,11 +374,8 @@ fn lost_its_server(outcome: &Output) -> bool {
     outcome.as_ref().is_err_and(|failure| failure.kind == FailureKind::Crash)
 }
 
-/// Whether the model would see and earn the same. `info` may hold times or ids.
-fn is_same_answer(a: &Value, b: &Value) -> bool {
-    if a.is_object() {
-        ["text", "reward", "done"].iter().all(|key| a[key] == b[key])
-    } else {
-        a == b
-    }
+/// Of what the model would see and earn. `info` may hold times or ids.
+fn hash_of_answer(answer: &Value) -> u64 {
+    let parts = ["content", "reward", "done"].map(|key| &answer[key]);
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(parts)
 }

@@ -4,6 +4,7 @@
 //! particular executor.
 
 mod client;
+mod media;
 mod protocol;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use ferl_plugins::{Launcher, PinnedPool, Supervisor, seconds};
 use serde_json::{Map, Value};
 
 pub(crate) use self::client::HostClient;
+pub(crate) use self::media::EpisodeMedia;
 pub use self::protocol::{AgentKind, AgentSetup, Catalogue};
 use self::protocol::{AgentProtocol, Method, Request};
 pub(crate) use self::protocol::{GenerateRequest, LoopOutput, TokenOutput, ToolResult};

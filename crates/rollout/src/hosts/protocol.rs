@@ -50,6 +50,8 @@ pub struct AgentSetup {
     pub template_arguments: Map<String, Value>,
     /// The date and time that the chat template is given, in RFC 3339's form.
     pub template_date: Option<String>,
+    /// Whether the model reads images.
+    pub reads_images: bool,
     /// The resolved settings, which custom loops are given in verl's shape.
     pub settings: Value,
 }
@@ -82,7 +84,8 @@ pub enum AgentKind {
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 pub struct ToolResult {
-    pub text: String,
+    /// As in a message: a string, or a list of parts.
+    pub content: Value,
     pub reward: Option<f64>,
     /// What the episode's tools have put in `agent_data.extra_fields` so far.
     pub extra_fields: Map<String, Value>,
@@ -91,7 +94,8 @@ pub struct ToolResult {
 /// What an environment or a simulated user answers.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 pub struct StepResult {
-    pub text: String,
+    /// As in a message: a string, or a list of parts.
+    pub content: Value,
     pub reward: f64,
     pub done: bool,
     pub info: Map<String, Value>,
@@ -124,13 +128,15 @@ pub struct LoopOutput {
     pub extra_fields: Map<String, Value>,
 }
 
-/// `Extend` adds to an episode's conversation. A `Call` always gets a reply, even if it is cancelled.
+/// `Extend` adds to an episode's conversation, and `Files` gives the items that its row and its
+/// messages name. A `Call` always gets a reply, even if it is cancelled.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request<'a> {
     SetUp(&'a AgentSetup),
     Begin { episode: u64, row: &'a Map<String, Value>, seed: Option<u64> },
     Extend { episode: u64, messages: &'a [Value] },
+    Files { episode: u64, files: &'a Map<String, Value> },
     Call { id: u64, episode: u64, limit_s: f64, method: &'a Method },
     Cancel(u64),
     Generated { id: u64, request_id: u64, output: &'a Result<TokenOutput, String> },

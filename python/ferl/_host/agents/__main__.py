@@ -46,6 +46,8 @@ class Host:
                 self._episodes[episode] = Episode(self._catalogue, row, seed)
             case {"extend": {"episode": episode, "messages": messages}}:
                 self._episodes[episode].extend(messages)
+            case {"files": {"episode": episode, "files": files}}:
+                self._episodes[episode].files.add(files)
             case {"call": {"id": number, "episode": episode, "limit_s": limit, "method": method}}:
                 self._start(number, episode, limit, method)
             case {"cancel": number} if number in self._calls:

@@ -40,7 +40,8 @@ class Catalogue:
         for place, entry in self._entries("tool_config_path", "tools", tools.EXAMPLE):
             with self._reporting(place):
                 if "mcp" in entry:
-                    self._add_tools(place, await mcp_tools(place, entry, self._connections))
+                    found = await mcp_tools(place, entry, self._connections, setup["reads_images"])
+                    self._add_tools(place, found)
                 else:
                     self._add_tools(place, [tools.class_tool(place, entry)])
         if path := setup["function_tool_path"]:

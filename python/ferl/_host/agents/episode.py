@@ -14,6 +14,7 @@ from ..isolation.scope import EpisodeState
 from .catalogue import Catalogue
 from .clock import InvalidError, Threads, call_user, invoke
 from .loops import Server, describe_output
+from .media import Content, Files, content_of, is_content, items_in
 
 Messages = list[dict[str, Any]]
 
@@ -31,8 +32,8 @@ class AgentData:
     tool_rewards: list[float] = field(default_factory=list)
     turn_scores: list[float] = field(default_factory=list)
     assistant_turns: int = 0
-    image_data: None = None
-    video_data: None = None
+    image_data: list[Any] | None = None
+    video_data: list[Any] | None = None
     audio_data: None = None
 
 
@@ -41,6 +42,7 @@ class Episode:
 
     def __init__(self, catalogue: Catalogue, row: dict[str, Any], seed: int | None) -> None:
         self.state = EpisodeState(None if seed is None else seed % 2**32)
+        self.files = Files()
         self._catalogue = catalogue
         self._row = row
         self._data = AgentData(
@@ -60,14 +62,18 @@ class Episode:
         self._messages += messages
 
     async def tool(self, name: str, arguments: dict[str, Any], messages: int) -> results.Outcome:
-        data = self._data
-        data.messages = self._messages[:messages]
-        text, reward = await _named(self._catalogue.tools, "tool", name).call(arguments, data)
+        tool, data = _named(self._catalogue.tools, "tool", name), self._data
+        if tool.sees_messages:
+            data.messages = await self.files.in_messages(self._messages[:messages])
+            data.image_data = items_in(data.messages, "image") or None
+            data.video_data = items_in(data.messages, "video") or None
+        response, reward = await tool.call(arguments, data)
+        content = await content_of(response)
         if reward is not None:
             reward = _number(reward, f"the tool {name}")
             data.tool_rewards.append(reward)
         fields = results.plain(data.extra_fields)
-        return {"Ok": {"text": text, "reward": reward, "extra_fields": fields}}
+        return {"Ok": {"content": content, "reward": reward, "extra_fields": fields}}
 
     async def interact(self, name: str, messages: int) -> results.Outcome:
         instance, kwargs = self._data.request_id, self._data.interaction_kwargs
@@ -75,12 +81,12 @@ class Episode:
             interaction = _named(self._catalogue.interactions, "interaction", name)
             await call_user(interaction.start_interaction, instance, **kwargs)
             self._interaction = interaction
-        seen = self._messages[:messages]
+        seen = await self.files.in_messages(self._messages[:messages])
         match await call_user(self._interaction.generate_response, instance, seen, **kwargs):
-            case (done, str() | None as text, score, info):
+            case (done, said, score, info) if said is None or is_content(said):
                 score = _number(0.0 if score is None else score, "generate_response")
                 self._data.turn_scores.append(score)
-                return _turn(text or "", score, done, info)
+                return _turn("" if said is None else await content_of(said), score, done, info)
             case other:
                 raise _unusable("generate_response", other, "(stop, text, score, data)")
 
@@ -94,22 +100,28 @@ class Episode:
             self._environment = make()
 
         await invoke(construct, inspect.iscoroutinefunction(make.func.reset), self._thread)
-        match await self._in_environment("reset", seed=seed, options=self._row):
-            case str(text) | (str(text), _):
-                return {"Ok": text}
+        row = await self.files.in_row(self._row)
+        match await self._in_environment("reset", seed=seed, options=row):
+            case seen if is_content(seen):
+                return {"Ok": {"content": await content_of(seen)}}
+            case (seen, _) if is_content(seen):
+                return {"Ok": {"content": await content_of(seen)}}
             case other:
-                raise _unusable("reset", other, "text or (text, info)")
+                raise _unusable("reset", other, "text or images, or (those, info)")
 
     async def step(self, action: str) -> results.Outcome:
         match await self._in_environment("step", action):
-            case (str(text), reward, terminated, truncated, info):
-                return _turn(text, _number(reward, "step"), terminated or truncated, info)
+            case (seen, reward, terminated, truncated, info) if is_content(seen):
+                content = await content_of(seen)
+                return _turn(content, _number(reward, "step"), terminated or truncated, info)
             case other:
-                raise _unusable("step", other, "(text, reward, terminated, truncated, info)")
+                expected = "(text or images, reward, terminated, truncated, info)"
+                raise _unusable("step", other, expected)
 
     async def run_function(self, agent: str, base_url: str) -> results.Outcome:
         function = _named(self._catalogue.agents, "agent", agent).target
-        return results.outcome(await call_user(function, self._row, base_url))
+        row = await self.files.in_row(self._row)
+        return results.outcome(await call_user(function, row, base_url))
 
     async def run_loop(
         self, agent: str, sampling_params: dict[str, Any], server: Server
@@ -140,9 +152,9 @@ def _named(things: Mapping[str, Any], kind: str, name: str) -> Any:
     return things[name]
 
 
-def _turn(text: str, reward: float, done: object, info: object) -> results.Outcome:
+def _turn(content: Content, reward: float, done: object, info: object) -> results.Outcome:
     fields = results.plain(info) if isinstance(info, Mapping) else {}
-    return {"Ok": {"text": text, "reward": reward, "done": bool(done), "info": fields}}
+    return {"Ok": {"content": content, "reward": reward, "done": bool(done), "info": fields}}
 
 
 def _number(reward: object, source: str) -> float:

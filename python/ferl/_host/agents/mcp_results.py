@@ -1,8 +1,13 @@
-"""The text that the model is shown for the result of an MCP tool."""
+"""What the model is shown for the result of an MCP tool."""
 
 import base64
+import itertools
 import json
 from typing import Any
+
+from .media import Item
+
+_PICTURES = ("image/png", "image/jpeg", "image/webp", "image/gif")
 
 
 def parts_of(result: Any) -> list[Any]:
@@ -18,6 +23,27 @@ def parts_of(result: Any) -> list[Any]:
 
 def text_of(parts: list[Any], separator: str = "\n") -> str:
     return separator.join(map(_text, parts))
+
+
+def texts_and_images(parts: list[Any]) -> list[str | Item]:
+    """For a model that reads images. Texts that follow one another get a line each."""
+    pieces: list[str | Item] = []
+    for are_images, run in itertools.groupby(parts, is_image):
+        if are_images:
+            pieces += [Item("image", image_of(part)) for part in run]
+        else:
+            pieces.append(text_of(list(run)))
+    return pieces
+
+
+def is_image(part: Any) -> bool:
+    """Whether it is an image, or an embedded resource that holds one."""
+    resource: Any = getattr(part, "resource", None)
+    return part.type == "image" or (hasattr(resource, "blob") and resource.mime_type in _PICTURES)
+
+
+def image_of(part: Any) -> bytes:
+    return base64.b64decode(part.data if part.type == "image" else part.resource.blob)
 
 
 def _text(part: Any) -> str:

@@ -14,7 +14,7 @@ from ..loading import RefusalError, provide_removed_verl
 from . import secrets
 from .clock import LostError, ToolError
 from .files import import_named, read_text
-from .mcp_results import parts_of, text_of
+from .mcp_results import parts_of, text_of, texts_and_images
 from .tools import Tool, from_instance, parse_schema
 
 # Long enough for `npx` or `uvx` to fetch a server.
@@ -25,7 +25,11 @@ _KEYS = ("command", "args", "env", "cwd", "url", "headers", "type", "tool_select
 class Connection:
     """One server. It is connected again, and if need be started again, after it is lost."""
 
-    def __init__(self, server: dict[str, Any], calls_a_second: float | None) -> None:
+    def __init__(
+        self, server: dict[str, Any], calls_a_second: float | None, reads_images: bool
+    ) -> None:
+        self.reads_images = reads_images
+        """Whether the model does. If not, an image in a result is shown as `[image]`."""
         self._server = server
         self._interval_s = 1 / calls_a_second if calls_a_second else 0.0
         self._next_call_at = 0.0
@@ -123,7 +127,9 @@ async def _open(server: dict[str, Any]) -> AsyncIterator[Any]:
         yield await stack.enter_async_context(mcp.Client(transport))
 
 
-async def mcp_tools(place: str, entry: dict[str, Any], opened: list[Connection]) -> list[Tool]:
+async def mcp_tools(
+    place: str, entry: dict[str, Any], opened: list[Connection], reads_images: bool
+) -> list[Tool]:
     """The tools of an entry with an `mcp` section. Its connections are added to `opened`."""
     try:
         import mcp  # noqa: F401
@@ -133,7 +139,7 @@ async def mcp_tools(place: str, entry: dict[str, Any], opened: list[Connection])
     selected, config = entry["mcp"].get("tool_selected_list"), entry.get("config") or {}
     offered = []
     for server in servers:
-        opened.append(connection := Connection(server, config.get("rate_limit")))
+        opened.append(connection := Connection(server, config.get("rate_limit"), reads_images))
         offered += [(connection, tool) for tool in await _list(place, server, connection)]
     names = [tool.name for _, tool in offered]
     if missing := [name for name in selected or () if name not in names]:
@@ -191,8 +197,9 @@ def _tool(place: str, entry: dict[str, Any], connection: Connection, tool: Any) 
     is_idempotent = (entry.get("config") or {}).get("idempotent", is_hinted) is True
     if "class_name" not in entry:
 
-        async def call(arguments: dict[str, Any], data: Any) -> tuple[str, None]:
-            return text_of(await connection.call(tool.name, arguments)), None
+        async def call(arguments: dict[str, Any], data: Any) -> tuple[Any, None]:
+            parts = await connection.call(tool.name, arguments)
+            return texts_and_images(parts) if connection.reads_images else text_of(parts), None
 
         return Tool(schema, call, None, is_idempotent)
 

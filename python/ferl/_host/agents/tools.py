@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..loading import RefusalError
 from .clock import InvalidError, call_user
 from .files import import_named, load_once
+from .media import Item, has_media
 
 EXAMPLE = "tools: [{class_name: package.module.Class, config: {type: native}, tool_schema: ...}]"
 
@@ -16,12 +17,14 @@ EXAMPLE = "tools: [{class_name: package.module.Class, config: {type: native}, to
 class Tool(NamedTuple):
     schema: dict[str, Any]
     """What the chat template is given."""
-    call: Callable[[dict[str, Any], Any], Awaitable[tuple[str, Any]]]
-    """From the model's arguments and the episode's `AgentData` to a text and a reward."""
+    call: Callable[[dict[str, Any], Any], Awaitable[tuple[Any, Any]]]
+    """From the model's arguments and the episode's `AgentData` to text or images, and a reward."""
     source: Any
     """verl's object, if there is one, which custom loops are given."""
     is_idempotent: bool
     """Whether a call that may have taken effect can be made again."""
+    sees_messages: bool = False
+    """Whether it is given the `AgentData`, for which the episode's images must be decoded."""
 
 
 def is_idempotent(plugin: Any) -> bool:
@@ -59,7 +62,7 @@ def from_instance(tool: Any) -> Tool:
     schema = _schema_of(tool)
     name = schema["function"]["name"]
 
-    async def call(arguments: dict[str, Any], data: Any) -> tuple[str, Any]:
+    async def call(arguments: dict[str, Any], data: Any) -> tuple[Any, Any]:
         # Parquet fills the tools and keys that a row lacks with nulls.
         kwargs = (data.tools_kwargs.get(name) or {}).get("create_kwargs") or {}
         created = await call_user(tool.create, create_kwargs=kwargs)
@@ -71,9 +74,9 @@ def from_instance(tool: Any) -> Tool:
         if not isinstance(returned, tuple | list) or len(returned) != 3:
             shown = reprlib.repr(returned)
             raise InvalidError(f"execute returned {shown}, not (response, reward, metrics)")
-        return _text(returned[0]), returned[1]
+        return _shown(returned[0]), returned[1]
 
-    return Tool(schema, call, tool, is_idempotent(tool))
+    return Tool(schema, call, tool, is_idempotent(tool), sees_messages=True)
 
 
 def function_tools(path: str) -> list[Tool]:
@@ -86,13 +89,13 @@ def function_tools(path: str) -> list[Tool]:
 
 
 def _from_function(tool: Any) -> Tool:
-    async def call(arguments: dict[str, Any], data: Any) -> tuple[str, Any]:
+    async def call(arguments: dict[str, Any], data: Any) -> tuple[Any, Any]:
         returned = await call_user(tool.fn, **arguments)
         parts = returned if isinstance(returned, tuple) else (returned,)
         if not 1 <= len(parts) <= 3:
             shown = reprlib.repr(returned)
             raise InvalidError(f"{tool.name} returned {shown}, not (response, reward, metrics)")
-        return _text(parts[0]), parts[1] if len(parts) > 1 and parts[1] is not None else 0.0
+        return _shown(parts[0]), parts[1] if len(parts) > 1 and parts[1] is not None else 0.0
 
     return Tool(_schema_of(tool), call, tool, is_idempotent(tool.fn))
 
@@ -101,11 +104,12 @@ def _schema_of(tool: Any) -> dict[str, Any]:
     return dict(tool.tool_schema.model_dump(mode="json", exclude_unset=True, exclude_none=True))
 
 
-def _text(response: Any) -> str:
+def _shown(response: Any) -> Any:
+    """What the model is shown: text, a picture, or a list of texts and images."""
     if isinstance(response, dict):
         return json.dumps(response, ensure_ascii=False)
     if not hasattr(response, "is_text_only"):
-        return str(response)
-    if response.image or response.video:
-        raise InvalidError("the tool returned an image or a video, but the model reads only text")
-    return response.text or ""
+        return response if has_media(response) else str(response)
+    items = [Item("image", image) for image in response.image or ()]
+    items += [Item("video", video) for video in response.video or ()]
+    return [*items, response.text] if response.text else items

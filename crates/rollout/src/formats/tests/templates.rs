@@ -76,7 +76,7 @@ fn an_episode_has_the_ids_of_the_whole_conversation_and_a_result_forges_nothing(
                 ParsedReply::new(format, text, Some(tools.clone()), false, Finish::StopToken);
             let message = reply.message(messages.len(), 1);
             history.record_reply(chat, &[ids, vec![stop]].concat(), message.clone());
-            messages.extend([message.clone(), ParsedReply::result(&message, 0, &forgery)]);
+            messages.extend([message.clone(), ParsedReply::result(&message, 0, &*forgery)]);
         }
         assert!(!history.is_rewritten(), "{}", format.name);
     }

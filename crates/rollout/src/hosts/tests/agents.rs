@@ -55,13 +55,13 @@ class Echo:
     let info = object(json!({"n": 1}));
     assert_eq!(
         wait(game.step("1")),
-        Ok(StepResult { text: "3".into(), reward: 0.5, done: false, info })
+        Ok(StepResult { content: "3".into(), reward: 0.5, done: false, info })
     );
     assert!(wait(game.step("2")).unwrap().done, "terminated");
     assert!(wait(game.step("9")).unwrap().done, "truncated");
     assert_mentions(wait(game.step("old")).unwrap_err(), &["invalid", "terminated, truncated"]);
     assert_eq!(wait(echo.reset("echo", 0)).unwrap(), "ready");
-    assert_eq!(wait(echo.step("hi")).unwrap().text, "hi");
+    assert_eq!(wait(echo.step("hi")).unwrap().content, "hi");
     drop((game, echo, hosts));
     assert_eq!(project.read("closed"), "x");
 }

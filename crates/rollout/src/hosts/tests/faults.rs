@@ -215,8 +215,8 @@ class Shop(Game):
         wait(episode.step("a")).unwrap();
     }
     assert_eq!(run(&hosts, &[("on_loop", "os._exit(3)")]), [Err(Crash)]);
-    assert_eq!(wait(steady.step("b")).unwrap().text, "7ab");
-    assert_eq!(wait(steady.step("c")).unwrap().text, "7abc");
+    assert_eq!(wait(steady.step("b")).unwrap().content, "7ab");
+    assert_eq!(wait(steady.step("c")).unwrap().content, "7abc");
     assert_mentions(wait(fickle.step("b")).unwrap_err(), &["skipped", "went differently"]);
     assert_mentions(wait(shop.step("b")).unwrap_err(), &["skipped", "was lost"]);
     assert_eq!((project.read("bought").as_str(), shop.lost_calls()), ("a", 1));

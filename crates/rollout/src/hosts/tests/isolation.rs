@@ -66,7 +66,8 @@ fn each_episode_draws_what_it_would_alone() {
     let hosts = project.start();
     let play = async |(agent, seed, row)| {
         let episode = hosts.episode(object(row));
-        [episode.reset(agent, seed).await.unwrap(), episode.step("").await.unwrap().text]
+        [episode.reset(agent, seed).await.unwrap(), episode.step("").await.unwrap().content]
+            .map(text)
     };
     let games = [
         ("sync", 7, json!({})),
@@ -93,7 +94,7 @@ def roll(seed: int = 0):
     );
     let hosts = project.start();
     let roll = |episode: &HostClient, seed: u32| {
-        wait(episode.tool("roll", object(json!({"seed": seed})), &[])).unwrap().text
+        text(wait(episode.tool("roll", object(json!({"seed": seed})), &[])).unwrap().content)
     };
     let [one, same, other, meddler] = [1, 1, 2, 3].map(|s| hosts.episode(Map::new()).seeded(s));
     let first = roll(&one, 0);
@@ -154,7 +155,9 @@ async def on_loop(folder):
     let visit = |tool, folders: [&str; 3]| {
         let calls = (episodes.iter().zip(folders))
             .map(|(episode, folder)| episode.tool(tool, object(json!({"folder": folder})), &[]));
-        Vec::from_iter(wait(join_all(calls)).into_iter().map(|r| PathBuf::from(r.unwrap().text)))
+        Vec::from_iter(
+            wait(join_all(calls)).into_iter().map(|r| PathBuf::from(text(r.unwrap().content))),
+        )
     };
     let at = |names: [&str; 3]| names.map(|name| project.path(name));
     assert_eq!(visit("in_thread", ["a", "b", ""]), at(["a", "b", ""]));

@@ -142,7 +142,7 @@ fn a_call_whose_server_is_lost_is_repeated_only_if_the_server_allows_it() {
     let episode = hosts.episode(Map::new());
     let run = |name| wait(episode.tool(name, object(json!({"log": name})), &[]));
     assert_eq!(run("write").unwrap_err().kind, FailureKind::Crash);
-    assert_eq!(run("read").unwrap().text, "done");
+    assert_eq!(run("read").unwrap().content, "done");
     assert_eq!([project.read("write"), project.read("read")], ["x", "xx"]);
     assert_eq!(episode.lost_calls(), 2);
 }

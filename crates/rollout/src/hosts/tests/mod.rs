@@ -133,7 +133,11 @@ fn object(value: Value) -> Map<String, Value> {
 
 /// One call in an episode of its own.
 async fn call(hosts: &Arc<AgentHosts>, name: &str, arguments: Value) -> Result<String, Failure> {
-    Ok(hosts.episode(Map::new()).tool(name, object(arguments), &[]).await?.text)
+    Ok(text(hosts.episode(Map::new()).tool(name, object(arguments), &[]).await?.content))
+}
+
+fn text(content: Value) -> String {
+    serde_json::from_value(content).unwrap()
 }
 
 /// What the model is told.

@@ -70,7 +70,7 @@ fn a_class_tool_is_created_executed_and_released_for_each_call() {
     assert_mentions(&failure, &["checker.py\", line"]);
     assert!(!failure.detail.contains("_host"), "{failure}");
     let expected = ToolResult {
-        text: "1 open, hm, hello you".into(),
+        content: "1 open, hm, hello you".into(),
         reward: Some(0.5),
         extra_fields: object(json!({"tried": ["6", "7"]})),
     };
@@ -107,12 +107,16 @@ def evaluate(code: str):
         (r"'\ud800'", "?", 0.0),
     ] {
         let result = run(code).unwrap();
-        assert_eq!((result.text.as_str(), result.reward), (text, Some(reward)), "{code}");
+        assert_eq!(
+            (result.content.as_str().unwrap(), result.reward),
+            (text, Some(reward)),
+            "{code}"
+        );
     }
     for (code, kind, told) in [
         ("1, 2, 3, 4", FailureKind::Invalid, "not (response, reward, metrics)"),
         ("'x', float('nan')", FailureKind::Invalid, "not a finite number"),
-        ("ToolResponse(image=[1])", FailureKind::Invalid, "only text"),
+        ("ToolResponse(image=[1])", FailureKind::Invalid, "the image is unusable"),
         ("fail()", FailureKind::Exception, "ValueError: one two"),
         ("sys.exit(3)", FailureKind::Exception, "SystemExit: 3"),
         ("next(iter([]))", FailureKind::Exception, "StopIteration"),
@@ -149,7 +153,7 @@ class Count(BaseTool):
             wait(episode.tool("count", object(json!({"die": 1})), &messages[..30])).unwrap_err();
         }
         let counted = wait(episode.tool("count", Map::new(), &messages[..count])).unwrap();
-        assert_eq!(counted.text, format!("{count} {count} {}", count - 2));
+        assert_eq!(counted.content, format!("{count} {count} {}", count - 2));
     }
 }
 
@@ -186,7 +190,10 @@ fn episodes_are_spread_over_processes_that_end_with_the_driver() {
     let hosts = project.start();
     let episodes: Vec<_> = (0..4).map(|_| hosts.episode(Map::new())).collect();
     let pids = || -> Vec<_> {
-        episodes.iter().map(|e| wait(e.tool("pid", Map::new(), &[])).unwrap().text).collect()
+        episodes
+            .iter()
+            .map(|e| text(wait(e.tool("pid", Map::new(), &[])).unwrap().content))
+            .collect()
     };
     let first = pids();
     assert!(first[0] != first[1] && first[..2] == first[2..], "{first:?}");
@@ -237,7 +244,7 @@ class TutorInteraction(BaseInteraction):
     let say = |count: usize| wait(tutor.interact("tutor", &messages[..count]));
     let turn = |reward, done, tries: u32| {
         Ok(StepResult {
-            text: "Again.".into(),
+            content: "Again.".into(),
             reward,
             done,
             info: object(json!({"tries": tries})),
@@ -245,7 +252,7 @@ class TutorInteraction(BaseInteraction):
     };
     assert_eq!(say(1), turn(0.0, false, 1));
     assert_eq!(say(2), turn(1.0, true, 2));
-    assert_eq!(wait(short.interact("short", &[])).unwrap().text, "short");
+    assert_eq!(wait(short.interact("short", &[])).unwrap().content, "short");
     drop((tutor, short, hosts));
     assert_eq!(project.read("finalised"), "2");
 }

@@ -89,6 +89,7 @@ fn host_setup(settings: &Settings, models: &Models, tokenizer: &Tokenizer) -> Ag
         tokenizer_folder: models.actor_tokenizer_folder().expect("an actor").into(),
         template_arguments: tokenizer.template_arguments().clone(),
         template_date: Some(tokenizer.date()),
+        reads_images: tokenizer.media().is_ok(),
         settings: json!(settings),
     }
 }

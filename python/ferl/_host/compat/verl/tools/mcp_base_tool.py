@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ferl._host.agents.mcp_results import text_of
+from ferl._host.agents.mcp_results import image_of, is_image, text_of
 
 from .base_tool import BaseTool
 from .schemas import ToolResponse
@@ -15,9 +15,14 @@ class MCPBaseTool(BaseTool):
     async def execute(
         self, instance_id: str, parameters: dict[str, Any], **kwargs: Any
     ) -> tuple[ToolResponse, float, dict[str, Any]]:
-        text, metrics = self._parse_tool_result(await self.connection.call(self.name, parameters))
-        return ToolResponse(text=text), 0.0, metrics
+        content = await self.connection.call(self.name, parameters)
+        text, metrics = self._parse_tool_result(content)
+        images = [image_of(part) for part in content if self._is_shown_as_image(part)]
+        return ToolResponse(text=text, image=images or None), 0.0, metrics
 
     def _parse_tool_result(self, content: list[Any]) -> tuple[str, dict[str, Any]]:
         """Subclasses override this to shorten or reshape a server's answer."""
-        return text_of(content, " "), {}
+        return text_of([part for part in content if not self._is_shown_as_image(part)], " "), {}
+
+    def _is_shown_as_image(self, part: Any) -> bool:
+        return self.connection.reads_images and is_image(part)

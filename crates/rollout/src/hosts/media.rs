@@ -1,0 +1,74 @@
+//! An episode's images and videos, on their way from plug-ins to messages and back.
+//!
+//! A plug-in sends files, as `data:` URIs. A message names its items by their digests.
+
+use std::sync::{Arc, Mutex};
+
+use ferl_base::{Error, Result};
+use ferl_media::{Access, Lease, MediaStore, Modality, Source, in_background};
+use ferl_plugins::{Failure, FailureKind, lock};
+use futures_util::future::try_join_all;
+use serde_json::{Map, Value};
+
+/// Leases the items of a row, and all that the episode's plug-ins have given since.
+pub(crate) struct EpisodeMedia {
+    /// Or why the model reads no images.
+    store: Result<Arc<MediaStore>>,
+    /// Each item once. They are only ever appended.
+    leases: Mutex<Vec<Lease>>,
+}
+
+impl Default for EpisodeMedia {
+    fn default() -> Self {
+        let remedy = "use a vision-language model";
+        Self::new(Err(Error::new("model", "it reads only text", remedy)), &[])
+    }
+}
+
+impl EpisodeMedia {
+    pub fn new(store: Result<Arc<MediaStore>>, of_row: &[Lease]) -> Self {
+        let media = Self { store, leases: Mutex::default() };
+        of_row.iter().for_each(|lease| media.keep(lease));
+        media
+    }
+
+    /// Processes the files in a plug-in's `content`, and puts their digests in their place.
+    pub async fn load(&self, content: &mut Value) -> Result<(), Failure> {
+        let parts = content.as_array_mut().into_iter().flatten();
+        let loading = parts.filter(|part| part["type"] != "text").map(|part| async {
+            *part = self.add(part.take()).await?.part();
+            Ok(())
+        });
+        try_join_all(loading).await.map(drop)
+    }
+
+    /// Processes the file in one part of a content, on another thread.
+    pub async fn add(&self, part: Value) -> Result<Lease, Failure> {
+        let modality = if part["type"] == "video" { Modality::Video } else { Modality::Image };
+        let store = self.store.clone();
+        let added = in_background(move || {
+            let store = store?;
+            store.add(&Source::read(&part, modality, &Access::open(&store, "."))?.resized_once())
+        });
+        let lease = added.await.map_err(|error| {
+            let (name, problem) = (modality.name(), &error.problems()[0]);
+            let detail = format!("the {name} is unusable: {}; {}", problem.cause, problem.remedy);
+            Failure::new(FailureKind::Invalid, detail)
+        })?;
+        self.keep(&lease);
+        Ok(lease)
+    }
+
+    /// The files of the items after the first `known`, by their digests.
+    pub(super) fn files_after(&self, known: usize) -> Map<String, Value> {
+        let file = |lease: &Lease| (lease.digest.to_string(), lease.source().to_json());
+        lock(&self.leases)[known..].iter().map(file).collect()
+    }
+
+    fn keep(&self, lease: &Lease) {
+        let mut leases = lock(&self.leases);
+        if !leases.contains(lease) {
+            leases.push(lease.clone());
+        }
+    }
+}
