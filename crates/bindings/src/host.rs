@@ -7,11 +7,13 @@ use ferl_base::Result;
 use ferl_cli::Stream;
 use ferl_config::CustomClass;
 use ferl_data::{Row, RowSource};
+use ferl_media::{Processor, ProcessorFiles};
 use ferl_train::{Download, Ending, Gpu, Host, Logger, Metrics, Ray, RunInfo, ValidationSample};
 use pyo3::prelude::*;
 use serde_json::Value;
 
 use crate::errors::{attached, malformed};
+use crate::media::PyProcessor;
 
 pub struct PyHost {
     pub object: Py<PyAny>,
@@ -72,6 +74,10 @@ impl Host for PyHost {
         );
         let logger = attached(|py| self.object.call_method1(py, "logger", arguments))?;
         Ok(Box::new(PyLogger(logger)))
+    }
+
+    fn processor(&self, files: ProcessorFiles) -> Box<dyn Processor> {
+        Box::new(PyProcessor::new(files))
     }
 
     fn custom_dataset(

@@ -8,6 +8,7 @@ mod errors;
 mod gpu;
 mod gpu_check;
 mod host;
+mod media;
 mod plugins;
 mod session;
 mod transformers;

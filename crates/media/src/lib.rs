@@ -8,6 +8,7 @@
 
 mod access;
 mod background;
+mod configs;
 mod item;
 mod markers;
 mod processor;
@@ -16,13 +17,16 @@ mod source;
 mod store;
 #[doc(hidden)]
 pub mod testing;
+#[cfg(test)]
+mod tests;
 mod uri;
 
 pub use access::Access;
 pub use background::in_background;
+pub use configs::{OPTIONS_KEY, ProcessorConfigs};
 pub use item::{Grid, Item, Layout, is_visual};
 pub use markers::{fill_markers, parts};
-pub use processor::{Fetched, Processed, Processor};
+pub use processor::{Fetched, Processed, Processor, ProcessorFiles};
 pub use read::{MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, no_audio};
 pub use source::{Content, Digest, Modality, Source};
 pub use store::{Lease, MediaStore};

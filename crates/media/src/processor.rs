@@ -10,7 +10,7 @@ use crate::{Layout, Modality, Source};
 /// where the source came from.
 pub trait Processor: Send + Sync {
     /// The text that the chat template writes for an item, if the model reads that modality.
-    fn placeholder(&self, modality: Modality) -> Option<&str>;
+    fn placeholder(&self, modality: Modality) -> Result<Option<&str>>;
 
     /// The layout that [`Self::process`] would give, from the file's header.
     fn measure(&self, source: &Source) -> Result<Layout>;
@@ -22,6 +22,17 @@ pub trait Processor: Send + Sync {
     fn fetch(&self, url: &str, limit: u64, timeout: Duration) -> Result<Fetched>;
 }
 
+/// All that a processor is built from. It is held in memory, since the model's folder may be a
+/// checkpoint that is pruned before the first image comes.
+pub struct ProcessorFiles {
+    /// The subject of errors.
+    pub model: String,
+    /// By their names in a model's folder.
+    pub files: Vec<(&'static str, Vec<u8>)>,
+    /// The names of the options that have been written into them.
+    pub options: Vec<String>,
+}
+
 pub enum Fetched {
     Body(Vec<u8>),
     /// To this absolute URL.
@@ -30,6 +41,8 @@ pub enum Fetched {
 
 pub struct Processed {
     pub layout: Layout,
+    /// The width and height after the first resize: of an image, or of a video's frames.
+    pub size: [u32; 2],
     /// The tower's inputs, as a safetensors file.
     pub tensors: Vec<u8>,
     /// For people: the upright picture, or some of a video's frames side by side, as a PNG or JPEG

@@ -57,15 +57,22 @@ impl Source {
         }
     }
 
+    pub fn files(&self) -> &[Vec<u8>] {
+        match &self.content {
+            Content::Image(file) | Content::Video(file) => std::slice::from_ref(file),
+            Content::Frames(files) => files,
+        }
+    }
+
     pub fn digest(&self) -> Digest {
-        let (form, files) = match &self.content {
-            Content::Image(file) => (0, std::slice::from_ref(file)),
-            Content::Video(file) => (1, std::slice::from_ref(file)),
-            Content::Frames(files) => (2, &files[..]),
+        let form = match self.content {
+            Content::Image(_) => 0,
+            Content::Video(_) => 1,
+            Content::Frames(_) => 2,
         };
         let options = serde_json::to_vec(&self.options).expect("options are JSON");
         let mut hash = Sha256::new_with_prefix([form]);
-        for bytes in [&options].into_iter().chain(files) {
+        for bytes in [&options].into_iter().chain(self.files()) {
             hash.update((bytes.len() as u64).to_le_bytes());
             hash.update(bytes);
         }

@@ -26,6 +26,7 @@ pub struct Lease(Arc<Entry>);
 struct Entry {
     item: Arc<Item>,
     source: Source,
+    size: [u32; 2],
     preview: Vec<u8>,
 }
 
@@ -74,11 +75,11 @@ impl MediaStore {
         drop(index);
         let _claim = Claim(self, digest);
 
-        let crate::Processed { layout, tensors, preview } = self.processor.process(source)?;
+        let crate::Processed { layout, size, tensors, preview } = self.processor.process(source)?;
         let mut index = self.index();
         let ids = index.free_ids(layout.visual_tokens())?;
         let item = Arc::new(Item { digest, modality: source.modality(), ids, layout, tensors });
-        Ok(index.insert(Entry { item, source: source.clone(), preview }))
+        Ok(index.insert(Entry { item, source: source.clone(), size, preview }))
     }
 
     /// [`Self::add`] on another thread. See [`in_background`].
@@ -176,6 +177,11 @@ impl Lease {
     /// The file as it was given.
     pub fn source(&self) -> &Source {
         &self.0.source
+    }
+
+    /// See [`Processed::size`](crate::Processed::size).
+    pub fn size(&self) -> [u32; 2] {
+        self.0.size
     }
 
     /// See [`Processed::preview`](crate::Processed::preview).

@@ -32,8 +32,8 @@ fn file(source: &Source) -> Result<&[u8]> {
 }
 
 impl Processor for StandIn {
-    fn placeholder(&self, modality: Modality) -> Option<&str> {
-        (modality == Modality::Image).then_some(self.placeholder.0)
+    fn placeholder(&self, modality: Modality) -> Result<Option<&str>> {
+        Ok((modality == Modality::Image).then_some(self.placeholder.0))
     }
 
     fn measure(&self, source: &Source) -> Result<Layout> {
@@ -45,7 +45,12 @@ impl Processor for StandIn {
     fn process(&self, source: &Source) -> Result<Processed> {
         self.processed.fetch_add(1, Ordering::Relaxed);
         let (layout, file) = (self.measure(source)?, file(source)?);
-        Ok(Processed { layout, tensors: file.into(), preview: file.into() })
+        Ok(Processed {
+            layout,
+            size: [file.len() as u32, 1],
+            tensors: file.into(),
+            preview: file.into(),
+        })
     }
 
     /// Opens no socket: a URL with `?to=` redirects to what follows, and any other is its own body.

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use ferl_base::Result;
 use ferl_config::CustomClass;
 use ferl_data::RowSource;
+use ferl_media::{Processor, ProcessorFiles};
 use serde_json::Value;
 
 use crate::{Ending, Gpu, Metrics, RunInfo, ValidationSample};
@@ -27,6 +28,9 @@ pub trait Host {
 
     /// Starts any of `trainer.logger` but `console`. An error costs the run a warning.
     fn logger(&self, name: &str, run: &RunInfo) -> Result<Box<dyn Logger>>;
+
+    /// A model's processor of images and videos. It loads nothing before its first use.
+    fn processor(&self, files: ProcessorFiles) -> Box<dyn Processor>;
 
     /// The rows of `data.custom_cls`. `settings` is the whole `data` section.
     fn custom_dataset(

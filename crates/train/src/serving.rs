@@ -26,7 +26,8 @@ pub fn load_to_serve(
     let settings = ModelSettings { path: model.into(), backbone, ..Default::default() };
     let mut models = Models::default();
     models.add(Role::Actor, "model", &settings, Output::Tokens, false, host)?;
-    let tokenizer = models.tokenizer(Role::Actor, None, &Default::default())?;
+    let mut tokenizer = models.tokenizer(Role::Actor, None, &Default::default())?;
+    models.attach_media(&mut tokenizer, &Default::default(), host)?;
     let folder = &models.actor().folder;
     let stop_tokens = models.eos_ids(&tokenizer);
     let vocabulary = folder.spec.vocabulary;

@@ -35,11 +35,17 @@ REQUIRED = [
 ]
 RAY = Package("ray>=2.41", "ray", "several GPUs or hosts")
 TRANSFORMERS = Package("transformers>=5.27", "transformers", "families without a native backbone")
+PILLOW = Package("pillow", "PIL", "images")
+TORCHVISION = Package("torchvision", "torchvision", "images")
 EXTRAS = [
+    Package("av>=17", "av", "video files"),
     Package("math-verify", "math_verify", "scorers that compare formulas"),
     Package("mcp>=2", "mcp", "tools from MCP servers"),
     Package("mlflow", "mlflow", "trainer.logger=[mlflow]"),
+    Package("num2words", "num2words", "SmolVLM2's processor"),
+    PILLOW,
     Package("tensorboard", "tensorboard", "trainer.logger=[tensorboard]"),
+    TORCHVISION,
     TRANSFORMERS,
     Package("wandb", "wandb", "trainer.logger=[wandb]"),
 ]
@@ -76,6 +82,13 @@ def ray(gpus: int) -> Finding:
 
 def transformers() -> Finding:
     return _check(TRANSFORMERS, if_missing="absent")
+
+
+def vision() -> Iterator[Finding]:
+    """The part of `ferl[vision]` without which no model reads an image."""
+    # A tower needs less of transformers than a language model does.
+    needed = [Package("transformers>=5.17", "transformers", "images"), PILLOW, TORCHVISION]
+    return (_check(package, if_missing="absent") for package in needed)
 
 
 def extras() -> Iterator[Finding]:

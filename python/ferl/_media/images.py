@@ -151,7 +151,7 @@ def _decoding() -> Iterator[None]:
     except FerlError:
         raise
     except Image.UnidentifiedImageError:
-        remedy = f"replace it; the formats are {', '.join(FORMATS)}"
+        remedy = f"save it in one of these: {', '.join(FORMATS)}"
         raise problem("image", "is not an image in a format that ferl reads", remedy) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise _too_large("too many pixels") from None

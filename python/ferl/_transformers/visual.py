@@ -55,7 +55,9 @@ def _obstacle(model: PreTrainedModel) -> str | None:
 
 
 @contextmanager
-def entering(visual: Visual | None, embedding: nn.Module, layers: list[nn.Module]) -> Iterator[None]:
+def entering(
+    visual: Visual | None, embedding: nn.Module, layers: list[nn.Module]
+) -> Iterator[None]:
     """Within it, a forward pass has the features in its residual stream [1, T, D]. The hooks act
     between layers, so recomputing a layer needs none of them.
     """

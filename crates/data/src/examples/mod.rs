@@ -191,8 +191,7 @@ impl Reader {
                  or set model.custom_chat_template to one that keeps it",
             ));
         }
-        let tokens =
-            self.tokenizer.encode_whole(&rendered).map_err(|error| record.blame(error))?;
+        let tokens = self.tokenizer.encode_whole(&rendered).map_err(|error| record.blame(error))?;
         let mut spans = turns.iter().map(|turn| &turn.span).peekable();
         let mark = |(id, bytes): (u32, std::ops::Range<usize>)| {
             while spans.next_if(|span| span.end <= bytes.start).is_some() {}

@@ -192,7 +192,8 @@ pub(super) fn mark(digest: Digest, placeholder: &str) -> String {
 
 /// The bytes of each mark, and its item.
 pub(super) fn marks(escaped: &str) -> impl Iterator<Item = (Range<usize>, Digest)> {
-    let item = |found: Captures| Some((found.get(0)?.range(), found.get(1)?.as_str().parse().ok()?));
+    let item =
+        |found: Captures| Some((found.get(0)?.range(), found.get(1)?.as_str().parse().ok()?));
     MARK.captures_iter(escaped).filter_map(item)
 }
 

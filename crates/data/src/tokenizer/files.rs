@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use ferl_base::{Error, IoContext, Result};
+use ferl_media::ProcessorConfigs;
 use serde_json::{Map, Value, json};
 
 use super::saved::{ENTRY, Saved};
@@ -17,7 +18,6 @@ const GENERATION_CONFIG: &str = "generation_config.json";
 const BASE_MODEL: &str = "base_model.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const PROCESSOR_CONFIG: &str = "processor_config.json";
-const IMAGE_PROCESSOR_CONFIG: &str = "preprocessor_config.json";
 const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 const TEMPLATE_FILES: [(&str, &str); 2] = [
     (DEFAULT_TEMPLATE, "chat_template.jinja"),
@@ -40,6 +40,7 @@ pub(super) struct Files {
     pub templates: Vec<(String, String)>,
     /// Whether transformers prepares this model's chats with a processor, not the tokenizer alone.
     pub has_processor: bool,
+    pub processor: ProcessorConfigs,
     /// The two configs of the model or of an adapter's base. Empty where the folder lacks them.
     model: Map<String, Value>,
     generation: Map<String, Value>,
@@ -62,12 +63,13 @@ impl Files {
             Ok::<_, Error>(of_base.cloned().unwrap_or(own))
         };
         let model = own_or_base(MODEL_CONFIG, "config")?;
-        let has_processor = model.contains_key("vision_config")
-            || [PROCESSOR_CONFIG, IMAGE_PROCESSOR_CONFIG].iter().any(|it| folder.join(it).exists());
+        let processor = ProcessorConfigs::read(folder)?;
+        let has_processor = model.contains_key("vision_config") || !processor.is_empty();
         Ok(Self {
             special_tokens: special_tokens(folder, &config)?,
             templates: templates(folder, &config, has_processor)?,
             has_processor,
+            processor,
             model,
             generation: own_or_base(GENERATION_CONFIG, "generation_config")?,
             vocabulary,
@@ -113,8 +115,7 @@ impl Files {
         let config = format!("{:#}\n", Value::Object(config)).into_bytes();
 
         fs::create_dir_all(folder).at(folder, "create the tokenizer's folder")?;
-        let others = self.others.iter().map(|(name, bytes)| (*name, bytes));
-        for (name, bytes) in others.chain([(VOCABULARY, &self.vocabulary), (CONFIG, &config)]) {
+        for (name, bytes) in self.verbatim().chain([(CONFIG, &config)]) {
             let path = folder.join(name);
             fs::write(&path, bytes).at(&path, "write the tokenizer")?;
         }
@@ -127,6 +128,18 @@ impl Files {
             }
         }
         Ok(())
+    }
+
+    /// The files from which transformers builds the processor of the model with this config.
+    pub(super) fn of_processor(&self, model: &Map<String, Value>) -> Vec<(&'static str, Vec<u8>)> {
+        let configs = [(CONFIG, &self.config), (MODEL_CONFIG, model)]
+            .map(|(name, config)| (name, json!(config).to_string().into_bytes()));
+        self.verbatim().map(|(name, bytes)| (name, bytes.clone())).chain(configs).collect()
+    }
+
+    fn verbatim(&self) -> impl Iterator<Item = (&'static str, &Vec<u8>)> {
+        let others = self.others.iter().map(|(name, bytes)| (*name, bytes));
+        others.chain(self.processor.files()).chain([(VOCABULARY, &self.vocabulary)])
     }
 
     /// Adds `ids` to those at which transformers and vLLM stop the model in `folder`.

@@ -18,7 +18,11 @@ fn shows(role: &str, parts: &[Value]) -> Value {
 }
 
 fn prompt(tokenizer: &Tokenizer, messages: &[Value], speakers: Speakers) -> Result<Vec<u32>> {
-    tokenizer.encode_rendered(&tokenizer.render_prompt(Conversation::new(messages, &[], speakers))?)
+    tokenizer.encode_rendered(&tokenizer.render_prompt(Conversation::new(
+        messages,
+        &[],
+        speakers,
+    ))?)
 }
 
 fn visual(ids: &[u32]) -> Vec<u32> {
@@ -91,7 +95,8 @@ fn a_template_that_loses_or_repeats_an_image_is_refused() {
 
 #[test]
 fn text_that_a_template_drops_beside_an_image_is_found() {
-    let template = "{% for part in messages[0].content if part.type == 'image' %}<|image_pad|>{% endfor %}";
+    let template =
+        "{% for part in messages[0].content if part.type == 'image' %}<|image_pad|>{% endfor %}";
     for (template, is_left_out) in [(Some(template), true), (None, false)] {
         let (tokenizer, _) = vision_tokenizer(template, json!({}));
         let cat = image(&tokenizer, "cat");

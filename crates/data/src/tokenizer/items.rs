@@ -152,7 +152,7 @@ impl Tokenizer {
     }
 
     fn placeholder(&self, modality: Modality) -> Result<&str> {
-        self.media()?.processor().placeholder(modality).ok_or_else(|| {
+        self.media()?.processor().placeholder(modality)?.ok_or_else(|| {
             let name = modality.name();
             let remedy = format!("use a model that does, or remove the {name}s");
             Error::new(self.folder.display(), format!("the model reads no {name}s"), remedy)

@@ -18,7 +18,7 @@ use std::sync::{Arc, OnceLock};
 use chrono::{DateTime, FixedOffset, Local, SecondsFormat};
 use ferl_base::{Error, Result};
 use ferl_config::SftDataSettings;
-use ferl_media::{MediaStore, is_visual};
+use ferl_media::{MediaStore, ProcessorConfigs, is_visual};
 use minijinja::Environment;
 use serde_json::{Map, Value};
 
@@ -203,6 +203,16 @@ impl Tokenizer {
     /// From now on, text that gives a token beyond the model's `embeddings` is an error.
     pub fn limit_to(&mut self, embeddings: usize) {
         self.embeddings = embeddings;
+    }
+
+    /// [`save`](Self::save) writes them too.
+    pub fn processor_configs_mut(&mut self) -> &mut ProcessorConfigs {
+        &mut self.files.processor
+    }
+
+    /// The files from which transformers builds the processor of the model with this config.
+    pub fn processor_files(&self, model: &Map<String, Value>) -> Vec<(&'static str, Vec<u8>)> {
+        self.files.of_processor(model)
     }
 
     pub fn set_media(&mut self, media: Result<Arc<MediaStore>>) {

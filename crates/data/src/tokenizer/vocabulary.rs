@@ -22,8 +22,10 @@ pub(super) fn load(files: &Files) -> Result<(Tokenizer, Option<u32>)> {
     let mut tokenizer = Tokenizer::from_bytes(&files.vocabulary)?;
     tokenizer.with_truncation(None)?.with_padding(None);
     let bos = files.special_tokens.get("bos_token").and_then(Value::as_str);
-    let mut first_id = bos.and_then(|bos| tokenizer.token_to_id(bos)).filter(|_| files.has_processor);
-    if first_id.is_some() && tokenizer.encode_fast("", true)?.get_ids().first() != first_id.as_ref() {
+    let mut first_id =
+        bos.and_then(|bos| tokenizer.token_to_id(bos)).filter(|_| files.has_processor);
+    if first_id.is_some() && tokenizer.encode_fast("", true)?.get_ids().first() != first_id.as_ref()
+    {
         first_id = None;
     }
     // Templates write their own special tokens, and a post-processor would trim the offsets.

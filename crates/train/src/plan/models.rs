@@ -1,6 +1,7 @@
 //! The models that a run's worker will hold.
 
 mod describe;
+mod media;
 mod resume;
 
 use std::fs;
@@ -190,7 +191,6 @@ impl Models {
     }
 
     /// Says why the model of `role` has no vision tower, if it has none.
-    #[allow(dead_code)]
     pub fn check_has_tower(&self, role: Role) -> Result<()> {
         let planned = self.planned.iter().find(|planned| planned.load.role == role);
         planned.expect("a planned model").no_tower.clone().map_or(Ok(()), Err)

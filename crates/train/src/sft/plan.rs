@@ -129,6 +129,11 @@ impl Planner<'_> {
         let SftSettings { data, model, .. } = &resolved.settings;
         let (template, arguments) = (&model.custom_chat_template, &data.apply_chat_template_kwargs);
         let mut tokenizer = self.models.tokenizer(Role::Actor, template.as_deref(), arguments)?;
+        self.models.attach_media(
+            &mut tokenizer,
+            &data.mm_processor_kwargs,
+            self.supervisor.host,
+        )?;
         tokenizer.store_arguments(&resolved.shown()["data"]["apply_chat_template_kwargs"]);
         restore_date(self.resume.as_ref(), &mut tokenizer)?;
         let has_end_marker = tokenizer.prepare_for_sft(data)?;

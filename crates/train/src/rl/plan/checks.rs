@@ -229,7 +229,10 @@ impl<'a> Planner<'a> {
         problems.check(resume.map_or(Ok(()), |checkpoint| models.resume(checkpoint)));
         let template = model.custom_chat_template.as_deref();
         let tokenizer = models.tokenizer(Role::Actor, template, &data.apply_chat_template_kwargs);
-        problems.check(tokenizer).map(Arc::new)
+        let mut tokenizer = problems.check(tokenizer)?;
+        let options = &data.mm_processor_kwargs;
+        problems.check(models.attach_media(&mut tokenizer, options, supervisor.host))?;
+        Some(Arc::new(tokenizer))
     }
 
     fn actor(&mut self, resolved: &Resolved<Settings>) -> Option<()> {
