@@ -36,6 +36,7 @@ mod _native {
     fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
         ferl_kernels::cuda::provide_torch(crate::gpu::open);
         ferl_model::provide_transformers(&crate::transformers::PyTransformers);
+        ferl_model::provide_towers(&crate::transformers::PyTowers);
         Ok(())
     }
 

@@ -3,11 +3,11 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use ferl_base::{Problems, Result};
+use ferl_base::{Error, Problem, Problems, Result};
 use ferl_config::Modules;
 use ferl_params::json::{self, Fields, Object};
-use ferl_params::peft::CONFIG_FILE;
-use ferl_protocol::{Lora, ModelSpec, Output, selects};
+use ferl_params::peft::{self, CONFIG_FILE};
+use ferl_protocol::{Lora, ModelFolder, ModelSpec, Output, selects};
 use regex::Regex;
 use serde_json::json;
 
@@ -98,6 +98,18 @@ impl Adapter {
             dropout: fields.get("lora_dropout")?.unwrap_or(0.0),
             output: if is_critic { Output::Value } else { Output::Tokens },
         })
+    }
+
+    /// Refuses an adapter that has layers in the tower of a `base` which is loaded without it, for
+    /// the `reason` given.
+    pub fn check_without_tower(&self, base: &ModelFolder, reason: &Error) -> Result<()> {
+        let name = peft::carried_layer(&self.path, &base.spec).filter(|_| base.has_vision_config());
+        let (Some(name), Problem { subject, cause, remedy }) = (name, &reason.problems()[0]) else {
+            return Ok(());
+        };
+        let cause =
+            format!("it adapts `{name}`, but the vision tower is not loaded ({subject}: {cause})");
+        Err(Error::new(self.path.display(), cause, remedy))
     }
 
     /// The adapter's shape on the model that `spec` describes.

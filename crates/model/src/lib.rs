@@ -34,5 +34,6 @@ pub use model::Model;
 pub use routers::Routers;
 pub use tower::Tower;
 pub use transformers::{
-    Operators, TorchModule, TorchTape, Transformers, check_backbone, provide_transformers,
+    Operators, TorchModule, TorchTape, TorchTower, Towers, Transformers, add_tower, check_backbone,
+    provide_towers, provide_transformers, tower_of,
 };

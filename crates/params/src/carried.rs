@@ -1,5 +1,5 @@
 //! What a saved model takes over unchanged from the one that was loaded: the tensors that are not
-//! trained, such as a vision tower's, and the files of its processor.
+//! trained, such as a frozen vision tower's, and the files of its processor.
 
 use std::cmp::Reverse;
 use std::fs;

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use ferl_base::Result;
 use ferl_protocol::{Layout, Lora, ModelFolder, ModelSpec, Output, Weight, selects};
+use regex::RegexSet;
 use serde_json::json;
 
 use crate::checksums::{checksum, checksum_of};
@@ -105,10 +106,10 @@ fn listed_targets<'a>(lora: &Lora, model: &'a ModelFolder) -> Vec<(&'a str, Weig
     targets.map(|weight| (weight.key(), weight)).collect()
 }
 
-/// The shortest names by which PEFT selects exactly the adapter's targets, each with the first of
-/// the weights that it selects. Those have one rank and one alpha.
+/// The shortest names by which PEFT selects exactly the adapter's targets in the backbone, each with
+/// the first of the weights that it selects. Those have one rank and one alpha.
 pub fn target_names<'a>(lora: &Lora, spec: &'a ModelSpec) -> Vec<(&'a str, Weight<'a>)> {
-    let weights = Vec::from_iter(spec.tensors());
+    let weights = Vec::from_iter(spec.tensors().filter(|weight| !weight.is_in_tower()));
     let shape = |weight: &Weight| {
         let target = lora.targets.get(weight.name)?;
         Some((target.rank, target.alpha, weight.is_bare_parameter()))
@@ -129,6 +130,15 @@ pub fn target_names<'a>(lora: &Lora, spec: &'a ModelSpec) -> Vec<(&'a str, Weigh
         names.push((suffixes.skip(skipped).find(is_exact).unwrap_or(key), *weight));
     }
     names
+}
+
+/// A layer that the adapter in `folder` has among the tensors which `spec` only carries.
+pub fn carried_layer(folder: &Path, spec: &ModelSpec) -> Option<String> {
+    let carried = RegexSet::new(&spec.carried).ok()?;
+    let files = TensorFiles::open(&folder.join(WEIGHTS_FILE)).ok()?;
+    let names = files.tensors.keys();
+    let mut layers = names.filter_map(|it| it.strip_prefix(PREFIX)?.strip_suffix(".lora_A.weight"));
+    layers.find(|layer| carried.is_match(layer)).map(str::to_owned)
 }
 
 /// Tells one adapter's weights from another's. `None` if they cannot be read.

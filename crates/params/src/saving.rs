@@ -114,8 +114,11 @@ impl Params {
         // transformers renamed the field in version 4.56.
         let dtypes = ["torch_dtype", "dtype"].map(|name| (name.to_owned(), json!(dtype)));
         config.extend(dtypes.clone());
-        if let Some(Value::Object(text)) = config.get_mut("text_config") {
-            text.extend(dtypes);
+        let tower = self.spec().tower.as_ref().map(|_| "vision_config");
+        for name in ["text_config"].into_iter().chain(tower) {
+            if let Some(Value::Object(part)) = config.get_mut(name) {
+                part.extend(dtypes.clone());
+            }
         }
         let mut set = |name: &str, value| config.insert(name.into(), value);
         set("architectures", json!([self.folder.class_for(self.output)]));

@@ -43,6 +43,10 @@ impl ModelFolder {
         }
     }
 
+    pub fn has_vision_config(&self) -> bool {
+        self.config.get("vision_config").is_some_and(Value::is_object)
+    }
+
     /// The language model's `pad_token_id`.
     pub fn pad_id(&self) -> Option<u32> {
         let pad = match self.config.get("text_config") {

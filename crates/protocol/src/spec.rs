@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::lora::Weight;
+use crate::lora::{Lora, Weight};
 use crate::mixers::{AttentionSpec, MixerSpec};
 use crate::modules::{ModuleSpec, ParamKind, ParamSpec, Split};
 use crate::tower::TowerSpec;
@@ -197,6 +197,15 @@ impl ModelSpec {
         let of_tower = self.tower.iter().flat_map(|tower| tower.buckets.iter().flatten());
         let modules = self.buckets.iter().flat_map(|bucket| &bucket.modules).chain(of_tower);
         modules.flat_map(ModuleSpec::tensors)
+    }
+
+    /// What `lora` has outside the tower.
+    pub fn backbone_adapter(&self, lora: &Lora) -> Lora {
+        let mut lora = lora.clone();
+        for weight in self.tensors().filter(|weight| weight.is_in_tower()) {
+            lora.targets.remove(weight.name);
+        }
+        lora
     }
 
     /// A declared name, and then what it becomes under each of the other [prefixes](Self::prefixes).

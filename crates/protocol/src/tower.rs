@@ -1,5 +1,7 @@
 //! All that the planner and the parameter store know of a vision tower.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::modules::ModuleSpec;
@@ -11,6 +13,9 @@ pub struct TowerSpec {
     /// follow the backbone's buckets.
     pub buckets: Vec<Vec<ModuleSpec>>,
     pub per_token: TowerCost,
+    /// The settings that decide the form of its inputs, as text by name. Two towers that agree on
+    /// these read the same items.
+    pub inputs: BTreeMap<String, String>,
     /// The config's fields that enter the arithmetic, as text.
     pub constants: String,
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use ferl_base::{Error, IoContext, Problems, Result};
 use ferl_config::{BackboneChoice, Dtype, ModelSettings};
 use ferl_data::Tokenizer;
+use ferl_model::add_tower;
 use ferl_protocol::{Output, Role, Score, Sequence};
 
 use crate::plan::{self, Hardware, HardwareHints, Located, Models, Reading, Workload};
@@ -26,11 +27,15 @@ pub fn export(
         return Err(Error::new(output.display(), "this already exists", remedy));
     }
     let overrides = Default::default();
-    let located =
+    let mut located =
         Located::find(source, "the source", Reading::new(backbone, &overrides), base_model, host)?;
     if base_model.is_some() && located.adapter.is_none() {
         let cause = format!("{source} is a whole model, with no adapter to merge");
         return Err(Error::new("--base-model", cause, "leave the option out"));
+    }
+    // A tower that ferl cannot load is copied as it is, unless the adapter has layers in it.
+    if let (Err(no_tower), Some(adapter)) = (add_tower(&mut located.folder), &located.adapter) {
+        adapter.check_without_tower(&located.folder, &no_tower)?;
     }
     located.fetch_weights(host)?;
     let tokenizer = Tokenizer::load(&located.tokenizer_folder, None, &Default::default())?;

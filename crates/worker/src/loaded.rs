@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, Purpose, Result, Stream};
 use ferl_kernels::cuda::Gpu;
-use ferl_model::{Adapter, Families, Model};
+use ferl_model::{Adapter, Families, Model, tower_of};
 use ferl_params::{Params, ProcessGroups, TensorOptions};
 use ferl_protocol::{
     Load, ModelFolder, Offload, Output, Parking, PassLimits, Precision, Rank, Role, RouteTree,
@@ -50,7 +50,8 @@ impl LoadedModel {
         }
         let mut params = Params::new(&load.folder, load.output, load.lora.as_ref(), process_groups);
         (params.freezes_routers, params.freezes_tower) = (load.freeze_routers, load.freeze_tower);
-        let mut model = Model { params, backbone: families.backbone(&load.folder)?, tower: None };
+        let (backbone, tower) = (families.backbone(&load.folder)?, tower_of(&load.folder)?);
+        let mut model = Model { params, backbone, tower };
         if let (Some(peer), Some(_)) = (&mut peer, load.shares_with) {
             model.params.share_frozen(&mut peer.model.params);
         }

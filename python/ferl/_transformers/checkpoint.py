@@ -18,7 +18,6 @@ from transformers.core_model_loading import (
     PrefixChange,
     WeightConverter,
     WeightTransform,
-    apply_converters,
     revert_weight_conversion,
 )
 
@@ -95,7 +94,11 @@ def _locate(
 ) -> dict[str, Parts]:
     converters = [step for step in conversions[::-1] if isinstance(step, WeightConverter)]
     reverse: list[Any] = [converter.reverse_transform() for converter in converters]
-    converted = {weight.name for weight in weights if apply_converters(weight.name, reverse)[1]}
+    converted = {
+        weight.name
+        for weight in weights
+        if any(it.rename_source_key(weight.name)[1] for it in reverse)
+    }
     labels = {
         weight.name: _label(index, weight) if weight.name in converted else torch.tensor(index)
         for index, weight in enumerate(weights)

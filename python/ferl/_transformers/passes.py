@@ -1,10 +1,11 @@
 """The pass that is running, through which a module's parts reach ferl's operators."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 if TYPE_CHECKING:
     from .._native import Operators
@@ -34,3 +35,17 @@ class Pass:
                 yield
         finally:
             del self.operators
+
+    def recorded(
+        self, operators: "Operators", forward: Callable[[], Tensor], recompute: bool
+    ) -> tuple[Tensor, Callable[["Operators", Tensor], None]]:
+        """The output of `forward`, and its backward pass from the gradient of that."""
+        self.recomputes = recompute
+        with self.running(operators, records=True):
+            output = forward()
+
+        def backward(operators: "Operators", d_output: Tensor) -> None:
+            with self.running(operators, records=False):
+                torch.autograd.backward(output, d_output)
+
+        return output.detach(), backward

@@ -6,20 +6,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from .adoption import adopt
 from .building import build
 from .capture import HostWatch
 from .description import describe
 from .embedding import adopt_embedding
-from .experts import adopt_experts
-from .linear import linear
 from .mixer import attend
 from .network import Network
-from .norm import adopt_norm
 from .parameters import Parameter, bind
-from .passes import ModuleId, Pass
+from .passes import Pass
 from .routers import adopt_router
 from .visual import Visual, entering
 
@@ -41,7 +39,7 @@ class Runtime:
         parameters: dict[str, Parameter] = {}
         for bucket, modules in enumerate(description["tensors"]):
             for index, module in enumerate(modules):
-                parameters |= self._adopt(model, (bucket, index), module)
+                parameters |= adopt(model, self._current, (bucket, index), module)
         bind(model, parameters, like.device)
         self._embedding = model.get_input_embeddings()
         adopt_embedding(self._embedding, self._current)
@@ -51,24 +49,6 @@ class Runtime:
         self._layers = list(map(model.get_submodule, description["layers"]))
         for layer in self._layers:
             layer.forward = partial(self._run_layer, layer.forward)
-
-    def _adopt(
-        self, model: nn.Module, id: ModuleId, module: dict[str, Any]
-    ) -> dict[str, Parameter]:
-        """Has ferl compute one module of the spec, if it can. Returns its parameters by name."""
-        path, _, name = module["weight"]["name"].rpartition(".")
-        owner = model.get_submodule(path)
-        if module["kind"] == "linear":
-            owner.forward = partial(linear, self._current, id)
-        elif module["kind"] == "experts":
-            adopt_experts(owner, name, self._current, id)
-        else:
-            adopt_norm(owner, self._current, id)
-        return {
-            it["name"]: Parameter(self._current, id, is_bias, it["shape"], it["transposed"])
-            for is_bias, it in ((False, module["weight"]), (True, module["bias"]))
-            if it is not None
-        }
 
     def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not (self._current.recomputes and torch.is_grad_enabled()):
@@ -95,15 +75,7 @@ class Runtime:
     def forward_with_tape(
         self, operators: "Operators", input: Input, recompute: bool
     ) -> tuple[Tensor, Callable[["Operators", Tensor], None]]:
-        self._current.recomputes = recompute
-        with self._current.running(operators, records=True):
-            hidden = self._hidden_states(input)
-
-        def backward(operators: "Operators", d_hidden: Tensor) -> None:
-            with self._current.running(operators, records=False):
-                torch.autograd.backward(hidden, d_hidden)
-
-        return hidden.detach(), backward
+        return self._current.recorded(operators, partial(self._hidden_states, input), recompute)
 
     def stays_on_device(self, operators: "Operators", input: Input) -> bool:
         # A module may set itself up in its first pass, which is never the one that is captured.

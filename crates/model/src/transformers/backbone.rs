@@ -1,15 +1,13 @@
 use std::cell::OnceCell;
 use std::fmt;
-use std::panic::resume_unwind;
 use std::rc::Rc;
 
-use ferl_base::Result;
 use ferl_kernels::Segment;
 use ferl_params::Params;
 use ferl_protocol::Output;
 use tch::Tensor;
 
-use super::module::{TorchModule, Transformers};
+use super::module::{TorchModule, Transformers, or_panic};
 use super::operators::{Attentions, Mixing, Operators, Store};
 use crate::backbone::{Backbone, Tape};
 use crate::input::{DeviceInput, Input};
@@ -75,10 +73,4 @@ impl Backbone for TransformersBackbone {
         let operators = &mut Operators::new(Store::Forward(params), Mixing::Unsaved(mixer), &input);
         or_panic(self.module(params).stays_on_device(operators, &input))
     }
-}
-
-/// An exception ends a pass as libtorch's errors do, so a worker recovers from running out of
-/// memory in the same way.
-fn or_panic<T>(result: Result<T>) -> T {
-    result.unwrap_or_else(|error| resume_unwind(Box::new(error.problems()[0].cause.clone())))
 }

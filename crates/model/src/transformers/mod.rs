@@ -6,6 +6,7 @@
 mod backbone;
 mod module;
 mod operators;
+mod tower;
 
 use std::cell::OnceCell;
 use std::rc::Rc;
@@ -19,6 +20,7 @@ use serde::Deserialize;
 use self::backbone::TransformersBackbone;
 pub use self::module::{TorchModule, TorchTape, Transformers};
 pub use self::operators::Operators;
+pub use self::tower::{TorchTower, Towers, add_tower, provide_towers, tower_of};
 use crate::backbone::Backbone;
 
 static LIBRARY: OnceLock<&'static dyn Transformers> = OnceLock::new();

@@ -1,5 +1,6 @@
 //! What the transformers backbone needs from Python.
 
+use std::panic::resume_unwind;
 use std::path::Path;
 
 use ferl_base::Result;
@@ -46,5 +47,11 @@ pub trait TorchModule {
     fn stays_on_device(&self, operators: &mut Operators, input: &DeviceInput) -> Result<bool>;
 }
 
-/// Autograd's backward pass from the gradient of the final hidden states, on the calling thread.
+/// Autograd's backward pass from the gradient of the output, on the calling thread.
 pub type TorchTape = Box<dyn FnOnce(&mut Operators, &Tensor) -> Result<()>>;
+
+/// An exception ends a pass as libtorch's errors do, so a worker recovers from running out of
+/// memory in the same way.
+pub(super) fn or_panic<T>(result: Result<T>) -> T {
+    result.unwrap_or_else(|error| resume_unwind(Box::new(error.problems()[0].cause.clone())))
+}

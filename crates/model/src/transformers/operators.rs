@@ -30,11 +30,17 @@ pub(super) enum Store<'a> {
 pub(super) enum Mixing<'a> {
     Unsaved(&'a mut dyn Mixer),
     Saved(&'a Packed<'a>, &'a mut Attentions),
+    /// A vision tower attends in its own way.
+    None,
 }
 
 impl<'a> Operators<'a> {
     pub(super) fn new(store: Store<'a>, mixing: Mixing<'a>, input: &'a DeviceInput) -> Self {
         Self { store, mixing, routers: &input.routers }
+    }
+
+    pub(super) fn without_mixer(store: Store<'a>, routers: &'a Routers) -> Self {
+        Self { store, mixing: Mixing::None, routers }
     }
 
     fn params(&self) -> &Params {
@@ -138,6 +144,7 @@ impl<'a> Operators<'a> {
                 saved.insert(mixer, for_backward);
                 y
             }
+            Mixing::None => panic!("this pass has no mixer"),
         }
     }
 

@@ -7,13 +7,23 @@ use ferl_params::peft;
 use ferl_protocol::{BackboneKind, Lora, ModelSpec, ParamKind, ParamSpec};
 
 use super::locate::Located;
+use super::tower::freeze_adapters;
 
-/// An adapter on disk brings its own shape.
 pub(super) fn choose_lora(
     key: &str,
     settings: &ModelSettings,
     located: &Located,
 ) -> Result<Option<Lora>> {
+    match asked_lora(key, settings, located)? {
+        Some(lora) if settings.freeze_vision_tower => {
+            freeze_adapters(key, lora, &located.folder.spec, located.adapter.is_none()).map(Some)
+        }
+        lora => Ok(lora),
+    }
+}
+
+/// An adapter on disk brings its own shape.
+fn asked_lora(key: &str, settings: &ModelSettings, located: &Located) -> Result<Option<Lora>> {
     let spec = &located.folder.spec;
     if let Some(adapter) = &located.adapter {
         let (lora, path) = (adapter.lora(spec)?, &adapter.path);
@@ -43,7 +53,7 @@ pub(super) fn choose_lora(
     targets.resolve(settings.lora_rank, settings.lora_alpha, spec).map(Some)
 }
 
-/// The adapted weights, by the shortest names that select them.
+/// The backbone's adapted weights, by the shortest names that select them.
 pub(super) fn describe_targets(lora: &Lora, spec: &ModelSpec) -> String {
     let names = peft::target_names(lora, spec).into_iter().map(|(name, weight)| {
         match lora.targets[weight.name].rank {
@@ -51,7 +61,10 @@ pub(super) fn describe_targets(lora: &Lora, spec: &ModelSpec) -> String {
             rank => format!("{name} (rank {rank})"),
         }
     });
-    format!("on {}", Vec::from_iter(names).join(", "))
+    match Vec::from_iter(names).join(", ") {
+        names if names.is_empty() => "on the vision tower alone".into(),
+        names => format!("on {names}"),
+    }
 }
 
 /// What the summary says of the layers' matrices that can have no adapter, such as experts that a

@@ -10,6 +10,7 @@ mod placement;
 mod routers;
 mod sizes;
 mod split;
+mod tower;
 mod workload;
 
 use std::io::ErrorKind;

@@ -26,6 +26,7 @@ use self::describe::notes;
 use super::locate::{Located, Reading, TrainedOn, folder_of};
 use super::lora::{choose_lora, note_unadapted};
 use super::routers::check_routers;
+use super::tower::{check_reads_alike, choose_tower};
 use crate::origins::Origin;
 use crate::{Download, Host, Reporter};
 
@@ -123,9 +124,18 @@ impl Models {
             located.tokenizer_folder = folder_of(name, &format!("{key}.tokenizer_path"), host)?;
         }
         check_backbone(&located.folder)?;
-        let no_tower = Some(Error::new(&path_key, "the model has no vision tower", "use another"));
-        let lora = choose_lora(key, settings, &located)?;
         let mut notes = notes(&located, reading, trained);
+        let actor = self.planned.first().map(|actor| &actor.load);
+        let no_tower = choose_tower(role, key, settings, &mut located.folder, actor).err();
+        if let (Role::Critic, Some(tower)) =
+            (role, actor.and_then(|it| it.folder.spec.tower.as_ref()))
+        {
+            check_reads_alike(&path_key, tower, &located.folder.spec, no_tower.as_ref())?;
+        }
+        if let (Some(no_tower), Some(adapter)) = (&no_tower, &located.adapter) {
+            adapter.check_without_tower(&located.folder, no_tower)?;
+        }
+        let lora = choose_lora(key, settings, &located)?;
         notes.extend(check_routers(key, settings, lora.as_ref(), &located.folder.spec)?);
         notes.extend(lora.as_ref().and_then(|_| note_unadapted(&located.folder.spec)));
         let planned = Planned {

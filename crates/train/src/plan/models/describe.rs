@@ -1,5 +1,6 @@
 //! What the start-up summary says of each model.
 
+use ferl_base::Problem;
 use ferl_protocol::{BackboneKind, Rank, Role};
 use serde_json::{Map, Value};
 
@@ -7,10 +8,11 @@ use super::{Models, Planned};
 use crate::Summary;
 use crate::plan::locate::{Located, Reading};
 use crate::plan::lora::describe_targets;
+use crate::plan::tower::describe_training;
 
 impl Models {
     pub fn describe(&self, summary: &mut Summary) {
-        for Planned { load, notes, .. } in &self.planned {
+        for Planned { load, notes, no_tower, .. } in &self.planned {
             let (all, trainable) = load.parameter_counts(Rank::ALONE);
             let through = match load.folder.spec.backbone {
                 BackboneKind::Native => "",
@@ -38,6 +40,18 @@ impl Models {
             }
             if let Some(lora) = load.lora.as_ref().filter(|_| load.role != Role::Reference) {
                 summary.add("adapter", describe_targets(lora, &load.folder.spec));
+            }
+            match no_tower {
+                _ if load.role == Role::Reference => {}
+                None if load.trained => summary.add("tower", describe_training(load)),
+                Some(error) if load.folder.has_vision_config() => {
+                    let Problem { subject, cause, .. } = &error.problems()[0];
+                    summary.add(
+                        "tower",
+                        format!("left out, so no images are read ({subject}: {cause})"),
+                    );
+                }
+                _ => {}
             }
             notes.iter().for_each(|note| summary.add("note", note));
         }

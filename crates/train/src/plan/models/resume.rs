@@ -1,8 +1,11 @@
 //! Checks that a checkpoint holds the models that a run describes.
 
+use std::path::Path;
+
 use ferl_base::{Error, Result};
-use ferl_model::{Adapter, Families};
+use ferl_model::{Adapter, Families, add_tower};
 use ferl_params::peft::Base;
+use ferl_protocol::{Load, ModelFolder};
 use ferl_runs::Checkpoint;
 use ferl_worker::weights_folder;
 use serde_json::Map;
@@ -36,22 +39,7 @@ impl Models {
                 )));
             }
             let weights = weights_folder(folder, load.lora.is_some());
-            let families = Families::only(load.folder.spec.backbone);
-            let is_alike = weights.exists()
-                && match &load.lora {
-                    Some(lora) => {
-                        let base = Base::of_adapter(&weights)?;
-                        let base = base
-                            .map(|base| families.open_base(&base, &weights, &Map::new()))
-                            .transpose()?;
-                        Adapter::open(&weights)?
-                            .lora(&load.folder.spec)
-                            .is_ok_and(|saved| saved == *lora)
-                            && base.is_none_or(|base| base.spec == load.folder.spec)
-                    }
-                    None => families.open(&weights, &Map::new())?.spec == load.folder.spec,
-                };
-            if !is_alike {
+            if !(weights.exists() && follow(load, &weights)?) {
                 return Err(mismatch(format!(
                     "its {} is not the model or adapter that `{key}.*` describes",
                     load.role.name()
@@ -60,4 +48,31 @@ impl Models {
         }
         Ok(())
     }
+}
+
+/// Whether the saved `weights` are of the model that `load` describes. An adapter that was saved
+/// without layers in the vision tower goes on without them.
+fn follow(load: &mut Load, weights: &Path) -> Result<bool> {
+    let (own, families) = (&load.folder, Families::only(load.folder.spec.backbone));
+    let Some(lora) = &mut load.lora else {
+        return is_alike(families.open(weights, &Map::new())?, own);
+    };
+    let Ok(saved) = Adapter::open(weights)?.lora(&own.spec) else { return Ok(false) };
+    if saved != *lora && saved != own.spec.backbone_adapter(lora) {
+        return Ok(false);
+    }
+    *lora = saved;
+    match Base::of_adapter(weights)? {
+        Some(base) => is_alike(families.open_base(&base, weights, &Map::new())?, own),
+        None => Ok(true),
+    }
+}
+
+fn is_alike(mut saved: ModelFolder, own: &ModelFolder) -> Result<bool> {
+    if own.spec.tower.is_some() {
+        // The run uses its own folder's processor, and an adapter's folder may have none.
+        saved.path.clone_from(&own.path);
+        add_tower(&mut saved)?;
+    }
+    Ok(saved.spec == own.spec)
 }

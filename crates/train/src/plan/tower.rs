@@ -1,0 +1,83 @@
+//! Whether a model loads its vision tower, and what the summary says of that.
+
+use ferl_base::{Error, Result};
+use ferl_config::ModelSettings;
+use ferl_model::add_tower;
+use ferl_protocol::{Load, Lora, ModelFolder, ModelSpec, Role, TowerSpec};
+
+/// Declares the tower of the model in the section `key`, or says why it will read no images. A
+/// critic sees only the images of the `actor`.
+pub(super) fn choose_tower(
+    role: Role,
+    key: &str,
+    settings: &ModelSettings,
+    folder: &mut ModelFolder,
+    actor: Option<&Load>,
+) -> Result<()> {
+    if role == Role::RewardModel {
+        return Err(Error::new(key, "a reward model reads only text", "use a reward function"));
+    }
+    if settings.language_model_only {
+        let key = format!("{key}.language_model_only");
+        return Err(Error::new(key, "it leaves the vision tower out", "remove it to use images"));
+    }
+    if actor.is_some_and(|actor| actor.folder.spec.tower.is_none()) {
+        return Err(Error::new("model.path", "the actor reads no images", "use one that does"));
+    }
+    add_tower(folder)
+}
+
+/// Refuses a critic that cannot read what the actor's processor makes of an image. `no_tower` is
+/// why the critic has no tower, if it has none.
+pub(super) fn check_reads_alike(
+    key: &str,
+    actor: &TowerSpec,
+    critic: &ModelSpec,
+    no_tower: Option<&Error>,
+) -> Result<()> {
+    let differences = critic.tower.iter().flat_map(|critic| {
+        actor.inputs.iter().filter_map(|(name, expected)| {
+            let own = critic.inputs.get(name).filter(|&own| own != expected)?;
+            Some(format!("its `{name}` is {own}, and the actor's is {expected}"))
+        })
+    });
+    let lack = no_tower.map(|error| error.problems()[0].cause.clone());
+    let Some(cause) = lack.into_iter().chain(differences).next() else { return Ok(()) };
+    Err(Error::new(
+        key,
+        format!("the critic cannot read the actor's images: {cause}"),
+        "choose a critic with the actor's processor, or set +model.language_model_only=true to train on text",
+    ))
+}
+
+/// A frozen tower gets no new adapters, and an adapter on disk must have none on it.
+pub(super) fn freeze_adapters(
+    key: &str,
+    lora: Lora,
+    spec: &ModelSpec,
+    is_new: bool,
+) -> Result<Lora> {
+    let rest = spec.backbone_adapter(&lora);
+    let cause = match (is_new, rest.targets.len()) {
+        (true, 0) => "the adapter's only layers are in the vision tower",
+        (false, count) if count < lora.targets.len() => "the adapter would train the vision tower",
+        _ => return Ok(rest),
+    };
+    let remedy = "remove this key, or use an adapter on the language model alone";
+    Err(Error::new(format!("{key}.freeze_vision_tower"), cause, remedy))
+}
+
+/// The summary's line for a trained model with a tower.
+pub(super) fn describe_training(load: &Load) -> String {
+    let in_tower = || load.folder.spec.tensors().filter(|weight| weight.is_in_tower());
+    let Some(lora) = &load.lora else {
+        return if load.freeze_tower { "frozen" } else { "trained" }.into();
+    };
+    match in_tower().filter(|weight| lora.targets.contains_key(weight.name)).count() {
+        0 => "frozen, with no adapter".into(),
+        count => {
+            let layers = in_tower().filter(|weight| weight.module.takes_lora).count();
+            format!("LoRA on {count} of its {layers} linear layers")
+        }
+    }
+}

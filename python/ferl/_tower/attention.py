@@ -1,0 +1,63 @@
+"""A tower's attention, in which each patch sees all of its own image, tile or window."""
+
+import itertools
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+BATCHED = "ferl_tower"
+"""For towers whose images are the rows of a batch. They pass a mask only if it hides something."""
+
+PACKED = "ferl_tower_flash"
+"""For towers that put all patches in one row. Under a name with `flash` in it they pass the bounds
+of their images or windows, in place of making one call for each."""
+
+# cuDNN's kernel is compiled anew for each shape, and images have many.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """From [B, H, T, d] each to [B, T, H, d]."""
+    bounds = options.get("cu_seq_lens_q")
+    with sdpa_kernel(_KERNELS):
+        if bounds is None:
+            return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        qkv = torch.stack([x[0].transpose(0, 1) for x in (query, key, value)], 1)
+        return _by_length(qkv, bounds.tolist(), options.get("scaling"))[None], None
+
+
+def _by_length(qkv: Tensor, bounds: list[int], scale: float | None) -> Tensor:
+    """From [T, 3, H, d] to [T, H, d], with the runs of each length as one batch."""
+    starts = defaultdict(list)
+    for start, end in itertools.pairwise(bounds):
+        starts[end - start].append(start)
+    rows = [
+        torch.tensor(firsts)[:, None] + torch.arange(length) for length, firsts in starts.items()
+    ]
+    order = torch.cat([batch.flatten() for batch in rows]).to(qkv.device)
+    outputs = []
+    for batch, x in zip(
+        rows, qkv.index_select(0, order).split([it.numel() for it in rows]), strict=True
+    ):
+        query, key, value = x.unflatten(0, batch.shape).permute(2, 0, 3, 1, 4)
+        y = nn.functional.scaled_dot_product_attention(query, key, value, scale=scale)
+        outputs.append(y.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs).index_select(0, order.argsort())
+
+
+for _name in (BATCHED, PACKED):
+    AttentionInterface.register(_name, _attention)
+    AttentionMaskInterface.register(_name, sdpa_mask)
