@@ -8,7 +8,7 @@ import pytest
 
 from ferl._custom_dataset import CustomDataset
 from ferl._native import read_rows
-from ferl._values import encode_rows
+from ferl._rows import hand_over
 from support.data import write_rows
 
 
@@ -54,9 +54,9 @@ def test_parquet_structs_are_read_as_they_were_written(parquet):
 
 def test_a_dataset_in_memory_gains_no_nulls_and_a_list_keeps_its_own():
     datasets = pytest.importorskip("datasets")
-    assert json.loads(encode_rows("rows", datasets.Dataset.from_list(ROWS))) == ROWS
+    assert json.loads(hand_over("rows", datasets.Dataset.from_list(ROWS))) == ROWS
     explicit = [{"call": {"name": "f", "arguments": {"limit": None}}}]
-    assert json.loads(encode_rows("rows", explicit)) == explicit
+    assert json.loads(hand_over("rows", explicit)) == explicit
 
 
 def test_a_custom_dataset_gains_no_nulls(tmp_path):

@@ -17,8 +17,9 @@ from ._errors import FerlError, problem
 from ._identity import checksum
 from ._interrupts import INTERRUPTED, Interrupts
 from ._plugins import REGISTRY
+from ._rows import hand_over
 from ._session import open_session
-from ._values import encode_rows, encode_settings
+from ._values import encode_settings
 
 if TYPE_CHECKING:
     from ._native import Session
@@ -177,8 +178,8 @@ class Request:
         self.config = config
         self.recipe = recipe
         self.dry_run = bool(dry_run)
-        self.train_rows = None if train_data is None else encode_rows("train_data", train_data)
-        self.val_rows = None if val_data is None else encode_rows("val_data", val_data)
+        self.train_rows = None if train_data is None else hand_over("train_data", train_data)
+        self.val_rows = None if val_data is None else hand_over("val_data", val_data)
         self.reward = None
         self.reward_checksum = None if reward is None else checksum(reward)
         if reward is not None:

@@ -2,13 +2,14 @@
 
 import functools
 import inspect
-import threading
+import os
 from typing import Any
 
-from ._columnar import is_columnar, without_null_fields
+from ._columnar import is_columnar
 from ._errors import FerlError, describe, locate, problem
 from ._host.loading import RefusalError, load_module, provide_verl
-from ._values import Config, encode_row
+from ._rows import LazyRows
+from ._values import Config
 
 # What verl's trainer or its data loader calls on a dataset, and ferl does not. Each has its reason.
 _UNCALLED_HOOKS = {
@@ -17,7 +18,7 @@ _UNCALLED_HOOKS = {
 }
 
 
-class CustomDataset:
+class CustomDataset(LazyRows):
     def __init__(
         self,
         path: str,
@@ -27,8 +28,6 @@ class CustomDataset:
         settings: dict[str, Any],
     ) -> None:
         dataset_class = _load_class(path, name)
-        self.name = f"{name}({', '.join(files)})"
-        self._lock = threading.Lock()
         offered = {
             "data_files": files,
             "parquet_files": files,
@@ -41,8 +40,8 @@ class CustomDataset:
         # verl's SFT trainer calls the files by the other name.
         usual = "parquet_files" if "messages_key" in settings else "data_files"
         try:
-            self._dataset = dataset_class(**_accepted(dataset_class, offered, usual))
-            self.length = len(self._dataset)
+            dataset = dataset_class(**_accepted(dataset_class, offered, usual))
+            len(dataset)
         except FerlError:
             raise
         except (Exception, SystemExit) as error:
@@ -53,23 +52,15 @@ class CustomDataset:
                 "max_samples, and needs __len__ and __getitem__",
             ) from None
         for hook, reason in _UNCALLED_HOOKS.items():
-            if inspect.getattr_static(self._dataset, hook, None) is not None:
+            if inspect.getattr_static(dataset, hook, None) is not None:
                 cause = f"the dataset {name} has `{hook}`, which would never be called: {reason}"
                 raise problem(path, cause, "remove the method, and make a row depend on its index")
-        holdings = getattr(self._dataset, "__dict__", {}).values()
-        self._is_columnar = any(map(is_columnar, [self._dataset, *holdings]))
-
-    def row(self, index: int, location: str) -> str:
-        try:
-            with self._lock:  # Users do not expect threads.
-                row = self._dataset[index]
-        except FerlError:
-            raise
-        except (Exception, SystemExit) as error:
-            remedy = f"fix the row, or {locate(error) or 'the class and its __getitem__'}"
-            raise problem(location, f"the dataset raised {describe(error)}", remedy) from None
-        encoded = encode_row(location, row)
-        return without_null_fields(encoded) if self._is_columnar else encoded
+        holdings = getattr(dataset, "__dict__", {}).values()
+        # A row does not say which file it is from, so paths start at a folder only if all share it.
+        folders = {os.path.dirname(file) for file in files}
+        folder = folders.pop() if len(folders) == 1 else ""
+        has_tables = any(map(is_columnar, [dataset, *holdings]))
+        super().__init__(f"{name}({', '.join(files)})", dataset, has_tables, folder)
 
 
 class LazyTokenizer:

@@ -7,15 +7,14 @@ import math
 import numbers
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from ._columnar import is_columnar, without_null_fields
 from ._errors import problem
 
 _MAX_DEPTH = 64
-_CONVERT = "convert it to text, a number, a list or a dict"
+CONVERT = "convert it to text, a number, a list or a dict"
 
 
 class Config(dict[str, Any]):
@@ -45,52 +44,21 @@ def encode_settings(settings: Mapping[str, Any]) -> str:
     values = {}
     for key, value in settings.items():
         try:
-            values[str(key)] = _plain(value, nan="nan")
+            values[str(key)] = plain(value, nan="nan")
         except TypeError as error:
-            raise problem(key, f"holds {error}", _CONVERT) from None
-    return _dump(values)
+            raise problem(key, f"holds {error}", CONVERT) from None
+    return dump(values)
 
 
-def encode_rows(name: str, data: Iterable[Mapping[str, Any]]) -> str:
-    """A pandas frame, or any iterable of mappings, as a JSON array."""
-    rows: Any = data
-    if hasattr(rows, "iterrows"):
-        rows = rows.to_dict("records")
-    if isinstance(rows, str | bytes | Mapping) or not _is_iterable(rows):
-        raise problem(
-            name,
-            f"this is a {type(rows).__name__}, not a collection of rows",
-            "give a list of dicts, a pandas frame or one split of a dataset; "
-            "files go in data.train_files and data.val_files",
-        )
-    encoded = (encode_row(f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
-    return f"[{','.join(map(without_null_fields, encoded) if is_columnar(data) else encoded)}]"
-
-
-def encode_row(location: str, row: object) -> str:
-    if not isinstance(row, Mapping):
-        cause = f"this is a {type(row).__name__}, not a mapping"
-        raise problem(location, cause, "make each row a dict of its columns")
-    columns = {}
-    for column, value in row.items():
-        try:
-            columns[str(column)] = _plain(value, nan=None)  # NaN is pandas' missing value.
-        except TypeError as error:
-            cause = f"column `{column}` holds {error}"
-            raise problem(location, cause, f"{_CONVERT}, or drop the column") from None
-    return _dump(columns)
-
-
-def _is_iterable(value: object) -> bool:
-    return isinstance(value, Iterable) or hasattr(value, "__getitem__")
-
-
-def _dump(value: object) -> str:
+def dump(value: object) -> str:
     """A lone surrogate, which Rust cannot hold, becomes a question mark."""
     return json.dumps(value, ensure_ascii=False).encode(errors="replace").decode()
 
 
-def _plain(value: Any, nan: str | None, depth: int = 0) -> Any:
+def plain(
+    value: Any, nan: str | None, encode_file: Callable[[Any], str] | None = None, depth: int = 0
+) -> Any:
+    """`value` in JSON's types. `encode_file`, if given, takes bytes and PIL images."""
     if depth > _MAX_DEPTH:
         raise TypeError("a value that is nested too deeply")
     if value is None or isinstance(value, bool | str):
@@ -105,17 +73,20 @@ def _plain(value: Any, nan: str | None, depth: int = 0) -> Any:
             return nan
         return float(value) if math.isfinite(value) else str(float(value))
     if isinstance(value, Mapping):
-        return {str(key): _plain(item, nan, depth + 1) for key, item in value.items()}
+        return {str(key): plain(item, nan, encode_file, depth + 1) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, bytes):
-        return [_plain(item, nan, depth + 1) for item in value]
+        return [plain(item, nan, encode_file, depth + 1) for item in value]
     if hasattr(value, "tolist"):  # NumPy's and torch's arrays and scalars.
-        return _plain(value.tolist(), nan, depth + 1)
+        return plain(value.tolist(), nan, encode_file, depth + 1)
     if isinstance(value, enum.Enum):
-        return _plain(value.value, nan, depth + 1)
+        return plain(value.value, nan, encode_file, depth + 1)
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
+    pil_image = getattr(sys.modules.get("PIL.Image"), "Image", bytes)
+    if encode_file and isinstance(value, (bytes, pil_image)):
+        return encode_file(value)
     raise TypeError(f"a value of type {type(value).__name__}")
 
 

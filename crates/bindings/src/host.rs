@@ -6,14 +6,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use ferl_base::Result;
 use ferl_cli::Stream;
 use ferl_config::CustomClass;
-use ferl_data::{Row, RowSource};
+use ferl_data::RowSource;
 use ferl_media::{Processor, ProcessorFiles};
 use ferl_train::{Download, Ending, Gpu, Host, Logger, Metrics, Ray, RunInfo, ValidationSample};
 use pyo3::prelude::*;
 use serde_json::Value;
 
-use crate::errors::{attached, malformed};
+use crate::errors::attached;
 use crate::media::PyProcessor;
+use crate::rows::PyRows;
 
 pub struct PyHost {
     pub object: Py<PyAny>,
@@ -96,11 +97,7 @@ impl Host for PyHost {
         );
         attached(|py| {
             let object = (self.object.bind(py)).call_method1("custom_dataset", arguments)?;
-            Ok(Box::new(PyRows {
-                name: object.getattr("name")?.extract()?,
-                len: object.getattr("length")?.extract()?,
-                object: object.unbind(),
-            }) as _)
+            Ok(Box::new(object.extract::<PyRows>()?) as _)
         })
     }
 }
@@ -125,32 +122,6 @@ impl Logger for PyLogger {
             None => "failed",
         };
         attached(|py| self.0.call_method1(py, "finish", (status,)).map(drop))
-    }
-}
-
-struct PyRows {
-    object: Py<PyAny>,
-    name: String,
-    len: usize,
-}
-
-impl RowSource for PyRows {
-    fn len(&self) -> usize {
-        self.len
-    }
-
-    fn rows(&self, indices: &[usize]) -> Result<Vec<Row>> {
-        let read = |&index: &usize| {
-            let arguments = (index, self.locate(index));
-            let text: String =
-                attached(|py| (self.object.bind(py).call_method1("row", arguments)?).extract())?;
-            serde_json::from_str(&text).map_err(malformed)
-        };
-        indices.iter().map(read).collect()
-    }
-
-    fn locate(&self, index: usize) -> String {
-        format!("{}, row {}", self.name, index + 1)
     }
 }
 

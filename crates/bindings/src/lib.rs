@@ -10,6 +10,7 @@ mod gpu_check;
 mod host;
 mod media;
 mod plugins;
+mod rows;
 mod session;
 mod transformers;
 mod worker;
@@ -71,11 +72,19 @@ mod _native {
         })
     }
 
-    /// Every row of some dataset files, as a JSON array.
+    /// Every row of some dataset files, as a JSON array. Images are `data:` URIs.
     #[pyfunction]
-    fn read_rows(py: Python<'_>, files: Vec<PathBuf>) -> PyResult<String> {
+    #[pyo3(signature = (files, media_columns = Vec::new()))]
+    fn read_rows(
+        py: Python<'_>,
+        files: Vec<PathBuf>,
+        media_columns: Vec<String>,
+    ) -> PyResult<String> {
         detached(py, || {
-            let source = ferl_data::open_files(&files)?;
+            let source = ferl_data::open_files(
+                &files,
+                &Vec::from_iter(media_columns.iter().map(String::as_str)),
+            )?;
             let rows = source.rows(&Vec::from_iter(0..source.len()))?;
             Ok(serde_json::Value::from(rows).to_string())
         })

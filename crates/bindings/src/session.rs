@@ -14,6 +14,7 @@ use pyo3::prelude::*;
 use crate::errors::{detached, malformed};
 use crate::host::{PyHost, PyStream};
 use crate::plugins::{PyReward, Registry};
+use crate::rows::GivenRows;
 
 /// One command's connection to the Python program around it.
 #[pyclass(frozen, module = "ferl._native")]
@@ -30,8 +31,8 @@ struct Request {
     values: String,
     overrides: Vec<String>,
     dry_run: bool,
-    train_rows: Option<String>,
-    val_rows: Option<String>,
+    train_rows: Option<GivenRows>,
+    val_rows: Option<GivenRows>,
     reward: Option<Py<PyAny>>,
     reward_checksum: Option<u32>,
 }
@@ -138,13 +139,12 @@ impl Session {
             values: serde_json::from_str(&request.values).map_err(malformed)?,
             overrides: request.overrides,
         };
-        let rows = |text: Option<String>| text.map(|text| serde_json::from_str(&text)).transpose();
         let job = Job {
             plugins: registry.bind(&sources),
             sources,
             dry_run: request.dry_run,
-            train_rows: rows(request.train_rows).map_err(malformed)?,
-            val_rows: rows(request.val_rows).map_err(malformed)?,
+            train_rows: request.train_rows.map(|rows| rows.open("train_data")).transpose()?,
+            val_rows: request.val_rows.map(|rows| rows.open("val_data")).transpose()?,
             reward: (request.reward).map(|caller| Arc::new(PyReward(caller)) as _),
             reward_checksum: request.reward_checksum,
         };

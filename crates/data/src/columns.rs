@@ -1,17 +1,20 @@
 //! Typed access to a row's columns, with errors that name the row and the column.
 
 use std::fmt;
+use std::path::PathBuf;
 
 use ferl_base::{Error, Result};
 use serde_json::{Map, Value};
 
 use crate::json::{self, kind_of};
-use crate::source::{Row, list_of};
+use crate::source::{Row, holds_file, list_of};
 
 /// A row and where it came from.
 pub(crate) struct Record {
     pub row: Row,
     pub location: String,
+    /// Where the relative paths of its images start.
+    pub folder: PathBuf,
 }
 
 impl Record {
@@ -33,6 +36,18 @@ impl Record {
     /// A column's value, unless it is absent or null.
     pub fn get(&self, column: &str) -> Option<&Value> {
         self.find(column).filter(|value| !value.is_null())
+    }
+
+    /// The name of a column that holds a file, or that is named as those of images often are.
+    pub fn column_like_images(&self) -> Option<&str> {
+        let is_named = |name| ["image", "images"].iter().any(|usual| is_same_name(name, usual));
+        let mut columns = self.row.iter().filter(|(_, cell)| !cell.is_null());
+        columns.find(|(name, cell)| is_named(name) || holds_file(cell)).map(|(name, _)| &**name)
+    }
+
+    /// Whether the row has the column, even as a null.
+    pub fn has(&self, column: &str) -> bool {
+        self.find(column).is_some()
     }
 
     /// A column's value, even if null. An exact name wins over one that differs in case or spacing.
@@ -93,22 +108,6 @@ impl Record {
             )),
         }
     }
-
-    /// Refuses a row whose meaning depends on more than its text.
-    pub fn refuse_media(&self) -> Result<()> {
-        for column in ["images", "videos", "audios"] {
-            let none = [Value::Null, Value::Array(Vec::new()), "[]".into(), "".into()];
-            // Only these exact names mean media to verl.
-            if self.row.get(column).is_some_and(|media| !none.contains(media)) {
-                return Err(self.error(
-                    column,
-                    "is not empty, but ferl trains on text only",
-                    TEXT_ONLY,
-                ));
-            }
-        }
-        Ok(())
-    }
 }
 
 /// People write `data_source` as `Data Source`, `data-source` or `DataSource`. A leading underscore
@@ -120,8 +119,6 @@ fn is_same_name(header: &str, column: &str) -> bool {
     }
     header.starts_with('_') == column.starts_with('_') && letters(header).eq(letters(column))
 }
-
-pub(crate) const TEXT_ONLY: &str = "remove the rows that have images, video or audio";
 
 /// An item of a list as an object, which it may also hold as JSON text.
 pub(crate) fn object(item: &Value) -> Option<Map<String, Value>> {
@@ -140,7 +137,11 @@ mod tests {
     use crate::testing::assert_mentions;
 
     fn record(row: Value) -> Record {
-        Record { row: row.as_object().unwrap().clone(), location: "row 1".into() }
+        Record {
+            row: row.as_object().unwrap().clone(),
+            location: "row 1".into(),
+            folder: PathBuf::new(),
+        }
     }
 
     #[test]

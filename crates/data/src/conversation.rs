@@ -6,10 +6,10 @@ use ferl_base::{Bytes, Result};
 use regex::Regex;
 use serde_json::{Map, Value};
 
-use crate::columns::{Record, TEXT_ONLY, object};
+use crate::columns::{Record, object};
 use crate::json::kind_of;
 use crate::limits::MAX_CONVERSATION;
-use crate::message::{content, message};
+use crate::message::{is_audio, message, modality_of, words};
 use crate::{Conversation, Rendered, Speakers, Tokenizer, json};
 
 /// What is wrong with a message, and the remedy.
@@ -20,7 +20,7 @@ const CALLS_FORM: &str =
     r#"store a list such as [{"function": {"name": "f", "arguments": {"x": 1}}}]"#;
 
 pub(crate) fn text_size(messages: &[Value]) -> Bytes {
-    Bytes(messages.iter().map(|message| content(message).len() as u64).sum())
+    Bytes(messages.iter().map(|message| words(message).len() as u64).sum())
 }
 
 /// Refuses what would take minutes and gigabytes to tokenise, only to be found too long.
@@ -33,7 +33,8 @@ pub(crate) fn check_size(record: &Record, column: &str, messages: &[Value]) -> R
     Ok(())
 }
 
-/// Reads at least one message. Each has a `role` and a `content` that are text, and no null field.
+/// Reads at least one message. Each has a `role` and no null field. Its `content` is text, or the
+/// stored parts if one of them is an image or a video.
 pub(crate) fn read_messages(
     record: &Record,
     column: &str,
@@ -103,7 +104,14 @@ fn read_message(item: &Value, tokenizer: &Tokenizer) -> Result<Value, Fault> {
     fields.retain(|name, value| name != "tool_calls" || value[0].is_object());
     let content = match fields.get("content") {
         Some(Value::String(_)) => return Ok(fields.into()),
-        Some(Value::Array(parts)) => parts.iter().map(text_of_part).collect::<Result<_, _>>()?,
+        Some(Value::Array(parts)) => {
+            let texts = parts.iter().filter(|part| modality_of(part).is_none()).map(text_of_part);
+            let texts: Vec<_> = texts.collect::<Result<_, _>>()?;
+            if texts.len() < parts.len() {
+                return Ok(fields.into());
+            }
+            texts.concat()
+        }
         Some(other) => {
             return Err((
                 format!("whose `content` is {}", kind_of(other)),
@@ -155,7 +163,9 @@ fn text_of_part(part: &Value) -> Result<&str, Fault> {
         (None | Some("text"), Some(text)) => Ok(text),
         (None | Some("text"), None) => Err(("with a part that has no `text`".to_owned(), FORM)),
         (Some(kind), _) => {
-            Err((format!("with a part of type `{kind}`, but ferl trains on text only"), TEXT_ONLY))
+            let reason = if is_audio(part) { ", and ferl does not read audio" } else { "" };
+            let cause = format!("with a part of type `{kind}`{reason}");
+            Err((cause, "keep only parts of the types text, image and video"))
         }
     }
 }

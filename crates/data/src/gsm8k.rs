@@ -15,8 +15,8 @@ use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
 use crate::columns::Record;
+use crate::open_files;
 use crate::table::Table;
-use crate::{Scan, open_files};
 
 const INSTRUCTION: &str =
     "Work it out step by step, and end with \"#### answer\", where answer is the final number.";
@@ -32,7 +32,7 @@ struct Exercise {
 ///
 /// The file appears whole or not at all.
 pub fn convert(inputs: &[PathBuf], split: &str, output: &Path) -> Result<usize> {
-    let table = Table::new(open_files(inputs)?, None, None)?;
+    let table = Table::new(open_files(inputs, &[])?, None, None)?;
     if let Ok(target) = fs::canonicalize(output)
         && inputs.iter().any(|input| fs::canonicalize(input).is_ok_and(|input| input == target))
     {
@@ -42,8 +42,7 @@ pub fn convert(inputs: &[PathBuf], split: &str, output: &Path) -> Result<usize> 
             "write to another folder",
         ));
     }
-    let mut exercises = Vec::new();
-    table.scan(Scan::All, read_exercise, |_, exercise| exercises.push(exercise))?;
+    let exercises = table.get(&Vec::from_iter(0..table.len()), read_exercise)?;
     let bytes =
         encode(&exercises, split).map_err(|error| Error::internal(output.display(), error))?;
     write_atomically(output, &bytes).at(output, "write the dataset")?;
@@ -137,7 +136,7 @@ mod tests {
         let output = folder.path().join("new/test.parquet");
         assert_eq!(convert(&[input], "test", &output).unwrap(), 2);
         assert_eq!(
-            Value::from(open_files(&[output]).unwrap().rows(&[1]).unwrap().remove(0)),
+            Value::from(open_files(&[output], &[]).unwrap().rows(&[1]).unwrap().remove(0)),
             json!({
                 "data_source": "openai/gsm8k",
                 "prompt": [{"role": "user", "content": format!("How many? {INSTRUCTION}")}],

@@ -8,8 +8,6 @@ use serde_json::{Value, json};
 /// What datasets, clients and templates call the field with an assistant's reasoning.
 pub(crate) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
-pub(crate) const MODALITIES: [Modality; 2] = [Modality::Image, Modality::Video];
-
 pub(crate) fn message(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
 }
@@ -42,10 +40,21 @@ pub(crate) fn words(message: &Value) -> Cow<'_, str> {
     }
 }
 
+/// What a part shows, by its `type` in transformers' or OpenAI's form. Without one, its field says.
+pub(crate) fn modality_of(part: &Value) -> Option<Modality> {
+    Modality::ALL.into_iter().find(|modality| match part["type"].as_str() {
+        Some(kind) => kind.strip_suffix("_url").unwrap_or(kind) == modality.name(),
+        None => !part[modality.name()].is_null(),
+    })
+}
+
 /// Whether a message shows an image or a video.
 pub(crate) fn has_items(message: &Value) -> bool {
-    let is_item = |part: &Value| MODALITIES.iter().any(|modality| part["type"] == modality.name());
-    parts(message).iter().any(is_item)
+    parts(message).iter().any(|part| modality_of(part).is_some())
+}
+
+pub(crate) fn is_audio(part: &Value) -> bool {
+    part["type"].as_str().is_some_and(|kind| kind.contains("audio"))
 }
 
 pub(crate) fn reasoning(message: &Value) -> Option<&str> {

@@ -1,25 +1,41 @@
 //! What both kinds of dataset share: the choice of rows, and the check at start-up.
 
 use std::num::NonZero;
+use std::ops::ControlFlow;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{panic, thread};
 
 use ferl_base::{Error, Problem, Problems, Result, count};
+use serde_json::Value;
 
 use crate::columns::Record;
+use crate::media::Decode;
 use crate::source::fingerprint;
-use crate::{RowSource, order};
+use crate::{Row, RowSource, order};
 
 const HEAD_ROWS: usize = 10_000;
 const ROWS_READ_AT_ONCE: usize = 512;
+/// Rows that hold images are large, so fewer of them are read at once.
+const BYTES_READ_AT_ONCE: usize = 16 << 20;
 const ROWS_WORTH_A_THREAD: usize = 32;
 const BAD_ROWS_SHOWN: usize = 5;
 
 /// How much of a dataset is checked when it is opened. The rest is checked as it is read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Scan {
-    /// The first 10,000 rows.
+    /// The first 10,000 rows, or fewer if they have many images.
     Head,
+    /// Every row, with the headers of its images.
     All,
+    /// Every row, with its images decoded.
+    Decoded,
+}
+
+impl Scan {
+    pub(crate) fn decode(self) -> Decode {
+        if self == Self::Decoded { Decode::Pixels } else { Decode::Headers }
+    }
 }
 
 /// The lengths in tokens, before truncation, of the rows that were checked and kept.
@@ -50,6 +66,9 @@ pub(crate) struct Table {
     /// The source's index of each row of the table, unless the table has every row.
     chosen: Option<Vec<usize>>,
     len: usize,
+    /// Whether a row may have images, and so be worth a thread of its own.
+    pub has_media: bool,
+    source_fingerprint: OnceLock<u32>,
 }
 
 impl Table {
@@ -72,6 +91,8 @@ impl Table {
             chosen: limit.zip(seed).map(|(limit, seed)| order::subset(source.len(), limit, seed)),
             len: limit.unwrap_or(source.len()),
             source,
+            has_media: false,
+            source_fingerprint: OnceLock::new(),
         })
     }
 
@@ -82,7 +103,8 @@ impl Table {
     /// Changes with the source's rows, and with the choice among them.
     pub fn fingerprint(&self) -> u32 {
         let chosen = self.chosen.iter().flatten().map(|&index| index as u64);
-        let whole = [self.source.fingerprint().into(), self.len as u64];
+        let source = *self.source_fingerprint.get_or_init(|| self.source.fingerprint());
+        let whole = [source.into(), self.len as u64];
         fingerprint::of_numbers(whole.into_iter().chain(chosen))
     }
 
@@ -99,42 +121,53 @@ impl Table {
         convert: impl Fn(&Record) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let mut items = Vec::with_capacity(indices.len());
-        self.visit(indices.iter().copied(), convert, |_, item| items.push(item))?;
+        self.visit(indices.iter().copied(), convert, |_, item| {
+            items.push(item);
+            ControlFlow::Continue(())
+        })?;
         Ok(items)
     }
 
     /// Converts the rows that `scan` covers and hands each to `accept`, in order, with its index.
-    /// Returns how many there were.
+    /// A break ends [`Scan::Head`] early. Returns how many rows there were.
     pub fn scan<T: Send>(
         &self,
         scan: Scan,
         convert: impl Fn(&Record) -> Result<T> + Sync,
-        accept: impl FnMut(usize, T),
+        mut accept: impl FnMut(usize, T) -> ControlFlow<()>,
     ) -> Result<usize> {
         let rows = match scan {
             Scan::Head => self.len.min(HEAD_ROWS),
-            Scan::All => self.len,
+            Scan::All | Scan::Decoded => self.len,
         };
-        self.visit(0..rows, convert, accept).map(|()| rows)
+        self.visit(0..rows, convert, |index, item| match accept(index, item) {
+            ControlFlow::Break(()) if scan == Scan::Head => ControlFlow::Break(()),
+            _ => ControlFlow::Continue(()),
+        })
     }
 
     fn visit<T: Send>(
         &self,
         mut indices: impl ExactSizeIterator<Item = usize>,
         convert: impl Fn(&Record) -> Result<T> + Sync,
-        mut accept: impl FnMut(usize, T),
-    ) -> Result<()> {
-        let rows = indices.len();
-        let mut problems = Problems::default();
-        let mut bad = 0;
-        while indices.len() > 0 {
-            let chunk: Vec<usize> = indices.by_ref().take(ROWS_READ_AT_ONCE).collect();
+        mut accept: impl FnMut(usize, T) -> ControlFlow<()>,
+    ) -> Result<usize> {
+        let (mut problems, mut rows, mut bad) = (Problems::default(), 0, 0);
+        let mut at_once = if self.has_media { cores() } else { ROWS_READ_AT_ONCE };
+        'reading: while indices.len() > 0 {
+            let chunk: Vec<usize> = indices.by_ref().take(at_once).collect();
             let records = self.read(&chunk)?;
-            let items =
-                map_in_parallel(&records, |record| convert(record.as_ref().map_err(Error::clone)?));
+            let largest = records.iter().flatten().map(|record| text_bytes(&record.row)).max();
+            let fitting = BYTES_READ_AT_ONCE / largest.unwrap_or(0).max(1);
+            at_once = fitting.max(cores()).min(ROWS_READ_AT_ONCE);
+            let items = map_in_parallel(&records, self.has_media, |record| {
+                convert(record.as_ref().map_err(Error::clone)?)
+            });
             for (index, item) in chunk.into_iter().zip(items) {
-                match item {
-                    Ok(item) => accept(index, item),
+                rows += 1;
+                match item.map(|item| accept(index, item)) {
+                    Ok(ControlFlow::Continue(())) => {}
+                    Ok(ControlFlow::Break(())) => break 'reading,
                     Err(error) => {
                         bad += 1;
                         if bad <= BAD_ROWS_SHOWN {
@@ -151,23 +184,27 @@ impl Table {
                 "the same remedies may apply; --dry-run checks every row",
             ));
         }
-        problems.finish()
+        problems.finish().map(|()| rows)
     }
 
     /// The outer error concerns a whole file, and the inner ones a row each.
     fn read(&self, indices: &[usize]) -> Result<Vec<Result<Record>>> {
         let indices: Vec<usize> = indices.iter().map(|&index| self.in_source(index)).collect();
-        let locations = indices.iter().map(|&index| self.source.locate(index));
+        let record = |(row, &index): (Row, &usize)| {
+            let (location, folder) = (self.source.locate(index), self.source.folder(index).into());
+            Ok(Record { row, location, folder })
+        };
         if let Ok(rows) = self.source.rows(&indices) {
-            let records = rows.into_iter().zip(locations);
-            return Ok(records.map(|(row, location)| Ok(Record { row, location })).collect());
+            return Ok(rows.into_iter().zip(&indices).map(record).collect());
         }
-        let read_alone = |(&index, location): (&usize, String)| match self.source.rows(&[index]) {
-            Ok(mut rows) => Ok(Ok(Record { row: rows.remove(0), location })),
-            Err(error) if error.problems()[0].subject == location => Ok(Err(error)),
+        let read_alone = |index: &usize| match self.source.rows(&[*index]) {
+            Ok(mut rows) => Ok(record((rows.remove(0), index))),
+            Err(error) if error.problems()[0].subject == self.source.locate(*index) => {
+                Ok(Err(error))
+            }
             Err(error) => Err(error),
         };
-        indices.iter().zip(locations).map(read_alone).collect()
+        indices.iter().map(read_alone).collect()
     }
 
     fn in_source(&self, index: usize) -> usize {
@@ -175,18 +212,46 @@ impl Table {
     }
 }
 
-/// Maps on scoped threads, which leave no pool behind to compete with the model's threads.
-fn map_in_parallel<A: Sync, B: Send>(items: &[A], map: impl Fn(&A) -> B + Sync) -> Vec<B> {
-    let threads = thread::available_parallelism().map_or(1, NonZero::get);
-    let mut shares = items.chunks(items.len().div_ceil(threads).max(ROWS_WORTH_A_THREAD));
-    let map_share = |share: &[A]| share.iter().map(&map).collect::<Vec<B>>();
-    thread::scope(|scope| {
-        let own = shares.next().unwrap_or_default();
-        let others: Vec<_> = shares.map(|share| scope.spawn(|| map_share(share))).collect();
-        let mut results = map_share(own);
-        for other in others {
-            results.extend(other.join().unwrap_or_else(|cause| panic::resume_unwind(cause)));
+fn cores() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+/// The bytes of all text in a row, in which files are `data:` URIs.
+fn text_bytes(row: &Row) -> usize {
+    fn of(value: &Value) -> usize {
+        match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(of).sum(),
+            Value::Object(fields) => text_bytes(fields),
+            _ => 0,
         }
-        results
-    })
+    }
+    row.values().map(of).sum()
+}
+
+/// Maps on scoped threads, which leave no pool behind to compete with the model's threads. The
+/// caller may be the sampler's thread, so it takes no share of work that `is_heavy`.
+fn map_in_parallel<A: Sync, B: Send>(
+    items: &[A],
+    is_heavy: bool,
+    map: impl Fn(&A) -> B + Sync,
+) -> Vec<B> {
+    let threads = items.len().div_ceil(if is_heavy { 1 } else { ROWS_WORTH_A_THREAD }).min(cores());
+    if threads <= 1 && !is_heavy {
+        return items.iter().map(map).collect();
+    }
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let places = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        Vec::from_iter(places.map_while(|place| Some((place, map(items.get(place)?)))))
+    };
+    let mut results = thread::scope(|scope| {
+        let workers = Vec::from_iter((0..threads).map(|_| scope.spawn(work)));
+        let joined = workers.into_iter().map(|worker| worker.join());
+        Vec::from_iter(
+            joined.flat_map(|done| done.unwrap_or_else(|cause| panic::resume_unwind(cause))),
+        )
+    });
+    results.sort_unstable_by_key(|(place, _)| *place);
+    results.into_iter().map(|(_, result)| result).collect()
 }

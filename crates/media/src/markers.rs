@@ -6,8 +6,6 @@ use serde_json::{Value, json};
 
 use crate::{Digest, Lease, Modality};
 
-const MARKERS: [(&str, Modality); 2] = [("<image>", Modality::Image), ("<video>", Modality::Video)];
-
 /// A message's content in which each marker of `text` takes the next lease of its modality.
 /// Without leases it is `text`, whatever that mentions.
 pub fn parts(text: &str, leases: &[Lease]) -> Result<Value> {
@@ -20,8 +18,10 @@ pub fn fill_markers(texts: &[&str], items: &[(Modality, Digest)]) -> Result<Vec<
     if items.is_empty() {
         return Ok(texts.iter().map(|&text| text.into()).collect());
     }
-    let mut unplaced = MARKERS.map(|(_, modality)| items.iter().filter(move |it| it.0 == modality));
-    for ((marker, modality), items) in MARKERS.iter().zip(unplaced.clone()) {
+    let mut unplaced =
+        Modality::ALL.map(|modality| items.iter().filter(move |it| it.0 == modality));
+    for (modality, items) in Modality::ALL.into_iter().zip(unplaced.clone()) {
+        let marker = modality.marker();
         let marked: usize = texts.iter().map(|text| text.matches(marker).count()).sum();
         let (name, given) = (modality.name(), items.count());
         if marked != given {
@@ -37,11 +37,13 @@ pub fn fill_markers(texts: &[&str], items: &[(Modality, Digest)]) -> Result<Vec<
         let (mut parts, mut copied) = (Vec::new(), 0);
         let words = |text: &str| (!text.is_empty()).then(|| json!({"type": "text", "text": text}));
         for (at, _) in text.match_indices('<') {
-            if let Some(kind) = MARKERS.iter().position(|it| text[at..].starts_with(it.0)) {
+            if let Some(kind) =
+                Modality::ALL.iter().position(|it| text[at..].starts_with(it.marker()))
+            {
                 let &(modality, digest) = unplaced[kind].next().expect("they were counted");
                 parts.extend(words(&text[copied..at]));
                 parts.push(modality.part(digest));
-                copied = at + MARKERS[kind].0.len();
+                copied = at + modality.marker().len();
             }
         }
         if parts.is_empty() {

@@ -15,11 +15,21 @@ pub enum Modality {
 }
 
 impl Modality {
+    pub const ALL: [Self; 2] = [Self::Image, Self::Video];
+
     /// The `type` of a message's part that holds one.
     pub fn name(self) -> &'static str {
         match self {
             Self::Image => "image",
             Self::Video => "video",
+        }
+    }
+
+    /// What marks the place of one in the text of a dataset or an environment.
+    pub fn marker(self) -> &'static str {
+        match self {
+            Self::Image => "<image>",
+            Self::Video => "<video>",
         }
     }
 

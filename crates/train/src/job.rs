@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ferl_algo::Plugins;
 use ferl_config::Sources;
-use ferl_data::Row;
+use ferl_data::RowSource;
 use ferl_reward::RewardFunction;
 use ferl_runs::Metrics;
 
@@ -15,9 +15,9 @@ pub struct Job {
     /// Check everything, show the plan and stop.
     pub dry_run: bool,
     /// Rows to use in place of `data.train_files`.
-    pub train_rows: Option<Vec<Row>>,
+    pub train_rows: Option<Arc<dyn RowSource>>,
     /// Rows to use in place of `data.val_files`.
-    pub val_rows: Option<Vec<Row>>,
+    pub val_rows: Option<Arc<dyn RowSource>>,
     /// A function to use in place of `reward.custom_reward_function.path`.
     pub reward: Option<Arc<dyn RewardFunction>>,
     /// Tells `reward` from the function that an earlier start of the run had.

@@ -5,26 +5,30 @@ use std::sync::Arc;
 
 use ferl_base::{Error, Result};
 use ferl_config::{SftDataSettings, Truncation};
+use ferl_media::{Lease, is_visual};
 use serde_json::Value;
 
 use crate::columns::{Record, object};
 use crate::conversation::{Chat, check_size, read_messages};
 use crate::json::kind_of;
+use crate::media::{Decode, MediaColumns, RowMedia, SMALLER_IMAGES};
 use crate::message::message;
 use crate::table::Table;
 use crate::truncation::fit;
 use crate::turns::{Turn, assistant_turns};
-use crate::{Conversation, Lengths, RowSource, Scan, Tokenizer};
+use crate::{Conversation, Dataset, Lengths, MediaSummary, RowSource, Scan, Tokenizer};
 
 /// ShareGPT's roles for the model's turns. A template that prints any role would show them, and
 /// they would not be learned.
 const OTHER_NAMES_OF_THE_ASSISTANT: [&str; 2] = ["gpt", "function_call"];
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Example {
     pub ids: Vec<u32>,
     /// Whether each id is a target. The first never is, since nothing precedes it.
     pub mask: Vec<bool>,
+    /// The images and videos that `ids` refer to.
+    pub media: Vec<Lease>,
 }
 
 /// What the check at start-up found. All but `rows` describe the rows that were checked.
@@ -38,6 +42,7 @@ pub struct ExampleSummary {
     /// Rows that truncation left with nothing to learn.
     pub without_targets: usize,
     pub lengths: Lengths,
+    pub media: MediaSummary,
 }
 
 pub struct ExampleSet {
@@ -63,16 +68,24 @@ impl ExampleSet {
         scan: Scan,
     ) -> Result<Self> {
         tokenizer.require_template()?;
-        let table = Table::new(source, max_samples, None)?;
+        let mut table = Table::new(source, max_samples, None)?;
+        table.has_media = tokenizer.media().is_ok();
         let reader = Reader { settings: settings.clone(), tokenizer };
         let mut summary = ExampleSummary { rows: table.len(), ..ExampleSummary::default() };
-        let read = |record: &Record| Ok((reader.read(record)?, reader.enable_thinking(record)?));
-        summary.checked = table.scan(scan, read, |_, ((example, whole_length), thinking)| {
-            summary.thinking.insert(thinking);
-            summary.lengths.add(whole_length);
-            summary.truncated += usize::from(example.ids.len() < whole_length);
-            summary.without_targets += usize::from(!example.mask.contains(&true));
-        })?;
+        let read = |record: &Record| {
+            let (mut example, whole_length, media) = reader.read(record, scan.decode())?;
+            example.media.clear();
+            Ok((example, whole_length, media, reader.enable_thinking(record)?))
+        };
+        summary.checked =
+            table.scan(scan, read, |_, (example, whole_length, media, thinking)| {
+                summary.thinking.insert(thinking);
+                summary.lengths.add(whole_length);
+                summary.truncated += usize::from(example.ids.len() < whole_length);
+                summary.without_targets += usize::from(!example.mask.contains(&true));
+                summary.media.add(media);
+                summary.media.check_on()
+            })?;
         if summary.without_targets == summary.checked {
             return Err(Error::new(
                 "data.max_length",
@@ -86,16 +99,6 @@ impl ExampleSet {
         Ok(Self { table, reader, summary })
     }
 
-    #[expect(clippy::len_without_is_empty, reason = "an empty set does not open")]
-    pub fn len(&self) -> usize {
-        self.table.len()
-    }
-
-    /// The examples at these indices, which are below [`len`](Self::len).
-    pub fn get(&self, indices: &[usize]) -> Result<Vec<Example>> {
-        self.table.get(indices, |record| Ok(self.reader.read(record)?.0))
-    }
-
     /// Changes when the rows do, but not when their files are moved or touched.
     pub fn fingerprint(&self) -> u32 {
         self.table.fingerprint()
@@ -106,33 +109,68 @@ impl ExampleSet {
     }
 }
 
+impl Dataset for ExampleSet {
+    type Item = Example;
+
+    fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    fn get(&self, indices: &[usize]) -> Result<Vec<Example>> {
+        self.table.get(indices, |record| Ok(self.reader.read(record, Decode::Pixels)?.0))
+    }
+
+    fn has_media(example: &Example) -> bool {
+        !example.media.is_empty()
+    }
+}
+
 struct Reader {
     settings: SftDataSettings,
     tokenizer: Arc<Tokenizer>,
 }
 
 impl Reader {
-    /// The row's example, and its length before truncation.
-    fn read(&self, record: &Record) -> Result<(Example, usize)> {
-        record.refuse_media()?;
-        let (column, messages) = self.messages(record)?;
+    /// The row's example, its length before truncation, and its media.
+    fn read(&self, record: &Record, decode: Decode) -> Result<(Example, usize, MediaSummary)> {
+        let SftDataSettings { image_key, video_key, audio_key, .. } = &self.settings;
+        let columns = MediaColumns { images: image_key, videos: video_key, audios: audio_key };
+        let mut media = RowMedia::new(record, &self.tokenizer, columns, decode)?;
+        let (column, mut messages) = self.messages(record)?;
         if self.settings.truncation == Truncation::Error {
             check_size(record, column, &messages)?;
         }
-        let mut tokens = self.tokens(record, column, &messages)?;
-        let (length, limit) = (tokens.len(), self.settings.max_length);
-        if !fit(&mut tokens, limit, self.settings.truncation) {
-            return Err(record.error(
-                column,
-                format!("gives {length} tokens, and data.max_length is {limit}"),
-                "raise data.max_length, or set data.truncation=right",
-            ));
-        }
+        media.place(self.settings.prompt_key.as_deref().unwrap_or(column), &mut messages, false)?;
+        let mut tokens = self.tokens(record, column, &messages, &media)?;
+        let length = tokens.len();
+        self.fit(record, column, &mut tokens, &media.summary)?;
         if let Some((_, is_target)) = tokens.first_mut() {
             *is_target = false;
         }
         let (ids, mask) = tokens.into_iter().unzip();
-        Ok((Example { ids, mask }, length))
+        Ok((Example { ids, mask, media: media.leases }, length, media.summary))
+    }
+
+    /// A conversation with media may lose only an end that comes after all of them.
+    fn fit(
+        &self,
+        record: &Record,
+        column: &str,
+        tokens: &mut Vec<(u32, bool)>,
+        media: &MediaSummary,
+    ) -> Result<()> {
+        let SftDataSettings { max_length: limit, truncation, .. } = self.settings;
+        let ends_with_text = !tokens.iter().skip(limit).any(|&(id, _)| is_visual(id));
+        let may_cut = media.rows == 0 || (truncation == Truncation::Right && ends_with_text);
+        if fit(tokens, limit, if may_cut { truncation } else { Truncation::Error }) {
+            return Ok(());
+        }
+        let other = if ends_with_text { ", or set data.truncation=right" } else { SMALLER_IMAGES };
+        Err(record.error(
+            column,
+            format!("gives {}, and data.max_length is {limit}", media.tokens(tokens.len())),
+            format!("raise data.max_length{other}"),
+        ))
     }
 
     /// The conversation, and the column to name if something is wrong with it.
@@ -162,6 +200,7 @@ impl Reader {
         record: &Record,
         column: &str,
         messages: &[Value],
+        media: &RowMedia,
     ) -> Result<Vec<(u32, bool)>> {
         let mut chat = Chat::new(&self.tokenizer, record);
         chat.tools = self.tools(record)?;
@@ -191,7 +230,7 @@ impl Reader {
                  or set model.custom_chat_template to one that keeps it",
             ));
         }
-        let tokens = self.tokenizer.encode_whole(&rendered).map_err(|error| record.blame(error))?;
+        let tokens = media.encode(&rendered)?;
         let mut spans = turns.iter().map(|turn| &turn.span).peekable();
         let mark = |(id, bytes): (u32, std::ops::Range<usize>)| {
             while spans.next_if(|span| span.end <= bytes.start).is_some() {}

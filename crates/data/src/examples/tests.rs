@@ -11,7 +11,7 @@ fn open(template: &str, row: Value, settings: &SftDataSettings) -> Result<Exampl
 /// The text of each run of targets.
 fn learned(template: &str, row: Value, settings: &SftDataSettings) -> Result<Vec<String>> {
     let set = open(template, row, settings)?;
-    let Example { ids, mask } = set.get(&[0])?.remove(0);
+    let Example { ids, mask, .. } = set.get(&[0])?.remove(0);
     let tokens: Vec<(u32, bool)> = ids.into_iter().zip(mask).collect();
     let runs = tokens.chunk_by(|a, b| a.1 == b.1).filter(|run| run[0].1);
     runs.map(|run| set.reader.tokenizer.decode(&Vec::from_iter(run.iter().map(|t| t.0)), false))

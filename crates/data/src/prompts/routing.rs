@@ -37,6 +37,8 @@ pub struct Routing {
     /// The tools' schemas, in OpenAI's form.
     pub tools: Arc<[Value]>,
     pub interactions: Vec<String>,
+    /// `rollout.limit_images`.
+    pub limit_images: Option<usize>,
 }
 
 impl Default for Routing {
@@ -48,6 +50,7 @@ impl Default for Routing {
                 .into(),
             tools: [].into(),
             interactions: Vec::new(),
+            limit_images: None,
         }
     }
 }

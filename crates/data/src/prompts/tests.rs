@@ -118,7 +118,7 @@ fn what_needs_more_than_text_and_one_turn_is_refused_by_name() {
     assert_mentions(read(json!({"prompt": "q", "videos": ["a.mp4"]})), "column `videos`");
     assert_mentions(read(json!({"prompt": "q", "agent_name": "mine"})), "`tool_agent`");
     let picture = json!([{"role": "user", "content": [{"type": "image"}]}]);
-    assert_mentions(read(json!({"prompt": picture})), "a part of type `image`");
+    assert_mentions(read(json!({"prompt": picture})), "a part of type `image` with no file");
 }
 
 #[test]
@@ -274,7 +274,7 @@ fn rows_beyond_the_head_are_checked_when_read() {
 fn the_first_bad_rows_are_shown_and_the_rest_counted() {
     let folder = tempfile::tempdir().unwrap();
     let path = write(&folder, "a.jsonl", "{\"prompt\": \"q\"}\n{broken\n{}\n".repeat(4));
-    let source = open_files(&[path]).unwrap();
+    let source = open_files(&[path], &[]).unwrap();
     let message = message_of(PromptSet::open(
         source,
         &raw(9),

@@ -5,6 +5,7 @@ use arrow_array::types::*;
 use arrow_array::{Array, ArrowPrimitiveType};
 use arrow_schema::{DataType, TimeUnit};
 use chrono::NaiveDateTime;
+use ferl_media::data_uri;
 use parquet::basic::{ConvertedType, LogicalType};
 use parquet::schema::types::ColumnDescPtr;
 use serde::ser::{Error, Serialize, SerializeMap, Serializer};
@@ -18,25 +19,46 @@ pub(super) enum Meaning {
     /// `datasets` and fastparquet store a column of mixed types so.
     Json,
     Uuid,
+    /// The `bytes` of an `Image` or a `Video` of `datasets`.
+    File,
+    /// Other binary values that stand for an image or a video. Text among them is a path.
+    FileOrText,
     /// The meanings of a struct's fields, a list's items or a map's entries.
     Parts(Vec<Meaning>),
 }
 
 impl Meaning {
     /// Takes from `leaves` the file's columns that make up a value of this type.
-    pub fn of(kind: &DataType, leaves: &mut std::slice::Iter<ColumnDescPtr>) -> Self {
+    pub fn of(
+        kind: &DataType,
+        leaves: &mut std::slice::Iter<ColumnDescPtr>,
+        media_columns: &[&str],
+    ) -> Self {
         match kind {
             DataType::Struct(fields) => Self::Parts(
-                fields.iter().map(|field| Self::of(field.data_type(), leaves)).collect(),
+                fields
+                    .iter()
+                    .map(|field| Self::of(field.data_type(), leaves, media_columns))
+                    .collect(),
             ),
             DataType::List(item) | DataType::Map(item, _) => {
-                Self::Parts(vec![Self::of(item.data_type(), leaves)])
+                Self::Parts(vec![Self::of(item.data_type(), leaves, media_columns)])
             }
-            _ => match leaves.next().map(|leaf| (leaf.logical_type_ref(), leaf.converted_type())) {
-                Some((Some(LogicalType::Json), _) | (_, ConvertedType::JSON)) => Self::Json,
-                Some((Some(LogicalType::Uuid), _)) => Self::Uuid,
-                _ => Self::Plain,
-            },
+            _ => leaves.next().map_or(Self::Plain, |leaf| Self::of_leaf(leaf, media_columns)),
+        }
+    }
+
+    fn of_leaf(leaf: &ColumnDescPtr, media_columns: &[&str]) -> Self {
+        // The fields in which a message's part holds its own file.
+        let is_part = |name: &String| name == "image" || name == "video";
+        match (leaf.logical_type_ref(), leaf.converted_type(), leaf.path().parts()) {
+            (Some(LogicalType::Json), ..) | (_, ConvertedType::JSON, _) => Self::Json,
+            (Some(LogicalType::Uuid), ..) => Self::Uuid,
+            (.., names) if is_for_rewards(names) => Self::Plain,
+            (.., [_, .., name]) if name == "bytes" => Self::File,
+            (.., [column, ..]) if media_columns.contains(&column.as_str()) => Self::FileOrText,
+            (.., names) if names.iter().any(is_part) => Self::FileOrText,
+            _ => Self::Plain,
         }
     }
 
@@ -46,6 +68,12 @@ impl Meaning {
             _ => &Self::Plain,
         }
     }
+}
+
+/// Whether binary values at this path are a reward function's own data, and not files to show.
+fn is_for_rewards(path: &[String]) -> bool {
+    matches!(path, [column, field, ..]
+        if column == "reward_model" || (column == "extra_info" && field != "tools_kwargs"))
 }
 
 /// The value of an array at an index.
@@ -157,11 +185,11 @@ impl Serialize for Cell<'_> {
                     _ => text.serialize(out),
                 }
             }
-            Binary => text_or_bytes(array.as_binary::<i32>().value(index), out),
+            Binary => binary(array.as_binary::<i32>().value(index), meaning, out),
             FixedSizeBinary(16) if matches!(meaning, Meaning::Uuid) => {
                 uuid(array.as_fixed_size_binary().value(index)).serialize(out)
             }
-            FixedSizeBinary(_) => text_or_bytes(array.as_fixed_size_binary().value(index), out),
+            FixedSizeBinary(_) => binary(array.as_fixed_size_binary().value(index), meaning, out),
             Date32 => {
                 let date = array.as_primitive::<Date32Type>().value_as_date(index);
                 date.map(|date| date.to_string()).serialize(out)
@@ -220,9 +248,10 @@ fn uuid(bytes: &[u8]) -> String {
 }
 
 /// Some writers do not mark their strings as text.
-fn text_or_bytes<S: Serializer>(bytes: &[u8], out: S) -> Result<S::Ok, S::Error> {
-    match str::from_utf8(bytes) {
-        Ok(text) => out.serialize_str(text),
-        Err(_) => out.serialize_bytes(bytes),
+fn binary<S: Serializer>(bytes: &[u8], meaning: &Meaning, out: S) -> Result<S::Ok, S::Error> {
+    match (meaning, str::from_utf8(bytes)) {
+        (Meaning::File, _) | (Meaning::FileOrText, Err(_)) => out.serialize_str(&data_uri(bytes)),
+        (_, Ok(text)) => out.serialize_str(text),
+        (_, Err(_)) => out.serialize_bytes(bytes),
     }
 }

@@ -6,11 +6,13 @@ use std::os::unix::fs::FileExt;
 use crc32fast::Hasher;
 use ferl_base::{IoContext, Result};
 
-use super::{DataFile, READ, Row, RowSource};
+use super::{DataFile, READ, Row, RowSource, holds_file};
 
 const SAMPLED_BLOCKS: usize = 64;
 const BLOCK_BYTES: usize = 64 << 10;
 const SAMPLED_ROWS: usize = 1000;
+/// A dataset class may decode a row's images each time that it is read.
+const SAMPLED_ROWS_WITH_FILES: usize = 32;
 
 /// Checksums a text file during the pass that finds its rows.
 pub(super) struct ChecksumReader<R> {
@@ -55,8 +57,18 @@ pub(super) fn of_sampled_blocks(file: &DataFile) -> Result<u32> {
 /// differ at each read, as with random augmentation, only the length counts.
 pub(super) fn of_sampled_rows(source: &(impl RowSource + ?Sized)) -> u32 {
     // A row that cannot be read is reported when a batch needs it, if it ever is.
-    let read = |index| of_rows(&source.rows(&[index]).unwrap_or_default());
-    let sample = || of_numbers(spread(source.len(), SAMPLED_ROWS).map(|index| read(index).into()));
+    let sample = || {
+        let (mut checksums, mut has_files) = (Vec::new(), false);
+        let stride = source.len().min(SAMPLED_ROWS).div_ceil(SAMPLED_ROWS_WITH_FILES);
+        for (place, index) in spread(source.len(), SAMPLED_ROWS).enumerate() {
+            if !has_files || place % stride == 0 {
+                let rows = source.rows(&[index]).unwrap_or_default();
+                has_files |= rows.iter().flat_map(Row::values).any(holds_file);
+                checksums.push(of_rows(&rows).into());
+            }
+        }
+        of_numbers(checksums)
+    };
     let rows = Some(sample()).filter(|&first| first == sample());
     of_numbers([source.len() as u64].into_iter().chain(rows.map(u64::from)))
 }

@@ -29,6 +29,16 @@ pub(crate) fn list_of<'a>(names: impl Iterator<Item = &'a String>) -> String {
     Vec::from_iter(names.take(12).map(|name| format!("`{name:.40}`"))).join(", ")
 }
 
+/// Whether a value has a file in it, as the Parquet reader and the Python API write one.
+pub(crate) fn holds_file(value: &Value) -> bool {
+    match value {
+        Value::String(text) => text.starts_with("data:;base64,"),
+        Value::Array(items) => items.iter().any(holds_file),
+        Value::Object(fields) => fields.values().any(holds_file),
+        _ => false,
+    }
+}
+
 /// A dataset whose rows can be read in any order.
 pub trait RowSource: Send + Sync {
     fn len(&self) -> usize;
@@ -46,10 +56,38 @@ pub trait RowSource: Send + Sync {
     /// Where a user finds this row, as in `train.parquet, row 3`. Rows count from 1.
     fn locate(&self, index: usize) -> String;
 
+    /// Where the relative paths in this row start. An empty path is the working directory.
+    fn folder(&self, _index: usize) -> &Path {
+        Path::new("")
+    }
+
     /// A checksum that changes when rows are added, removed, edited or reordered, and stays the
     /// same when a file is moved or touched.
     fn fingerprint(&self) -> u32 {
         fingerprint::of_sampled_rows(self)
+    }
+}
+
+/// Shares a program's rows among the starts of its run.
+impl RowSource for Arc<dyn RowSource> {
+    fn len(&self) -> usize {
+        (**self).len()
+    }
+
+    fn rows(&self, indices: &[usize]) -> Result<Vec<Row>> {
+        (**self).rows(indices)
+    }
+
+    fn locate(&self, index: usize) -> String {
+        (**self).locate(index)
+    }
+
+    fn folder(&self, index: usize) -> &Path {
+        (**self).folder(index)
+    }
+
+    fn fingerprint(&self) -> u32 {
+        (**self).fingerprint()
     }
 }
 
@@ -86,18 +124,25 @@ impl RowSource for MemoryRows {
 }
 
 /// Opens Parquet, JSON, JSON Lines and CSV files as one dataset. A file's content tells its format,
-/// except that CSV needs its name too, since any text would pass for it.
-pub fn open_files(paths: &[PathBuf]) -> Result<Box<dyn RowSource>> {
+/// except that CSV needs its name too, since any text would pass for it. Binary values in
+/// `media_columns` are files, and become `data:` URIs.
+pub fn open_files(paths: &[PathBuf], media_columns: &[&str]) -> Result<Box<dyn RowSource>> {
     let spool = Arc::new(Spool::new());
     let mut problems = Problems::default();
-    let parts: Vec<_> =
-        paths.iter().filter_map(|path| problems.check(open_file(path, &spool))).collect();
+    let parts: Vec<_> = paths
+        .iter()
+        .filter_map(|path| problems.check(open_file(path, &spool, media_columns)))
+        .collect();
     problems.finish()?;
     let starts = Starts::of(parts.iter().map(|part| part.len()));
-    Ok(Box::new(Concatenation { parts, starts }))
+    Ok(Box::new(Concatenation { paths: paths.to_vec(), parts, starts }))
 }
 
-fn open_file(path: &Path, spool: &Arc<Spool>) -> Result<Box<dyn RowSource>> {
+fn open_file(
+    path: &Path,
+    spool: &Arc<Spool>,
+    media_columns: &[&str],
+) -> Result<Box<dyn RowSource>> {
     let refuse = |cause: &str, remedy: &str| Err(Error::new(path.display(), cause, remedy));
     let metadata = fs::metadata(path).at(path, READ)?;
     if !metadata.is_file() {
@@ -115,7 +160,7 @@ fn open_file(path: &Path, spool: &Arc<Spool>) -> Result<Box<dyn RowSource>> {
     let is_json =
         matches!((marks.next(), marks.next()), (Some(b'{'), Some(b'"')) | (Some(b'['), Some(b'{')));
     let source: Box<dyn RowSource> = if head.starts_with(b"PAR1") {
-        Box::new(ParquetFile::open(file, spool.clone())?)
+        Box::new(ParquetFile::open(file, spool.clone(), media_columns)?)
     } else if let Some((cause, remedy)) = other_format(&head) {
         return refuse(cause, remedy);
     } else if (named("csv") || named("tsv")) && !is_json {
@@ -212,6 +257,7 @@ impl Starts {
 }
 
 struct Concatenation {
+    paths: Vec<PathBuf>,
     parts: Vec<Box<dyn RowSource>>,
     starts: Starts,
 }
@@ -234,6 +280,10 @@ impl RowSource for Concatenation {
     fn locate(&self, index: usize) -> String {
         let (part, within) = self.starts.find(index);
         self.parts[part].locate(within)
+    }
+
+    fn folder(&self, index: usize) -> &Path {
+        self.paths[self.starts.find(index).0].parent().unwrap_or(Path::new(""))
     }
 
     fn fingerprint(&self) -> u32 {

@@ -58,7 +58,7 @@ pub(super) struct ParquetFile {
 }
 
 impl ParquetFile {
-    pub(super) fn open(file: DataFile, spool: Arc<Spool>) -> Result<Self> {
+    pub(super) fn open(file: DataFile, spool: Arc<Spool>, media_columns: &[&str]) -> Result<Self> {
         // Without the writer's Arrow schema, large, view and dictionary types read as plain ones.
         let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
         let metadata = guarded(&file, || {
@@ -68,7 +68,11 @@ impl ParquetFile {
         let groups = metadata.metadata().row_groups();
         let row = DataType::Struct(metadata.schema().fields().clone());
         Ok(Self {
-            meaning: Meaning::of(&row, &mut metadata.parquet_schema().columns().iter()),
+            meaning: Meaning::of(
+                &row,
+                &mut metadata.parquet_schema().columns().iter(),
+                media_columns,
+            ),
             fingerprint: fingerprint::of_sampled_blocks(&file)?,
             group_starts: Starts::of(groups.iter().map(|group| group.num_rows().max(0) as usize)),
             bounds: groups.iter().map(|_| OnceLock::new()).collect(),
@@ -127,6 +131,7 @@ impl ParquetFile {
         let mut spool = self.spool.lock();
         spool.seek(SeekFrom::Start(bounds[row])).map_err(spool_error)?;
         spool.read_exact(&mut text).map_err(spool_error)?;
+        drop(spool);
         match json::parse(&text) {
             Ok(Value::Object(row)) => Ok(row),
             Ok(_) => Err(Error::internal(self.locate(index), "is not an object")),

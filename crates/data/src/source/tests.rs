@@ -17,7 +17,7 @@ fn read_named(name: &str, content: impl AsRef<[u8]>) -> Result<Value> {
 }
 
 fn read_file(path: PathBuf) -> Result<Value> {
-    let source = open_files(&[path])?;
+    let source = open_files(&[path], &[])?;
     Ok(source.rows(&Vec::from_iter(0..source.len()))?.into())
 }
 
@@ -37,7 +37,7 @@ fn parquet_bytes(groups: &[&[&str]]) -> Vec<u8> {
 
 #[test]
 fn pyarrows_types_and_codecs_are_read() {
-    let rows = open_files(&[testdata("types.parquet")]).unwrap().rows(&[0, 1]).unwrap();
+    let rows = open_files(&[testdata("types.parquet")], &[]).unwrap().rows(&[0, 1]).unwrap();
     assert_eq!(
         Value::from(rows[0].clone()),
         json!({
@@ -80,11 +80,14 @@ fn a_parquet_column_of_json_keeps_each_values_type() {
 #[test]
 fn files_of_different_formats_are_one_dataset() {
     let folder = tempfile::tempdir().unwrap();
-    let source = open_files(&[
-        write(&folder, "a.parquet", parquet_bytes(&[&["0", "1"], &["2"]])),
-        write(&folder, "b.jsonl", "{\"text\": \"3\"}\n{\"text\": \"4\"}"),
-        write(&folder, "c.parquet", parquet_bytes(&[&["5"]])),
-    ])
+    let source = open_files(
+        &[
+            write(&folder, "a.parquet", parquet_bytes(&[&["0", "1"], &["2"]])),
+            write(&folder, "b.jsonl", "{\"text\": \"3\"}\n{\"text\": \"4\"}"),
+            write(&folder, "c.parquet", parquet_bytes(&[&["5"]])),
+        ],
+        &[],
+    )
     .unwrap();
     let indices = [5, 2, 4, 0, 2, 3, 1];
     for (row, index) in source.rows(&indices).unwrap().iter().zip(indices) {
@@ -99,7 +102,7 @@ fn rows_outlast_the_spools_move_from_memory_to_disk() {
     let texts = ["a", "b", "c"].map(|letter| letter.repeat(12 << 20));
     let bytes = parquet_bytes(&[&[&texts[0]], &[&texts[1]], &[&texts[2]]]);
     let folder = tempfile::tempdir().unwrap();
-    let source = open_files(&[write(&folder, "big.parquet", bytes)]).unwrap();
+    let source = open_files(&[write(&folder, "big.parquet", bytes)], &[]).unwrap();
     for index in [1, 0, 2, 1] {
         assert!(source.rows(&[index]).unwrap()[0]["text"] == texts[index]);
     }
@@ -224,7 +227,8 @@ fn unreadable_files_are_explained() {
 #[test]
 fn every_bad_path_is_reported_at_once() {
     let folder = tempfile::tempdir().unwrap();
-    let error = open_files(&[folder.path().join("absent"), folder.path().into()]).err().unwrap();
+    let error =
+        open_files(&[folder.path().join("absent"), folder.path().into()], &[]).err().unwrap();
     assert!(error.problems()[0].subject.ends_with("absent"));
     assert!(error.problems()[1].cause.contains("is a folder"));
 }
@@ -232,7 +236,7 @@ fn every_bad_path_is_reported_at_once() {
 #[test]
 fn a_file_that_is_rewritten_is_not_misread() {
     let folder = tempfile::tempdir().unwrap();
-    let source = open_files(&[write(&folder, "a.jsonl", "{}\n")]).unwrap();
+    let source = open_files(&[write(&folder, "a.jsonl", "{}\n")], &[]).unwrap();
     write(&folder, "a.jsonl", "{}\n{}\n");
     assert_mentions(source.rows(&[0]), "changed while it was in use");
 }
@@ -255,7 +259,7 @@ fn a_fingerprint_follows_the_rows_and_not_the_files_name() {
             let folder = tempfile::tempdir().unwrap();
             let paths = (files.iter().enumerate())
                 .map(|(at, texts)| write(&folder, &format!("{name}{at}.{ending}"), bytes(texts)));
-            open_files(&Vec::from_iter(paths)).unwrap().fingerprint()
+            open_files(&Vec::from_iter(paths), &[]).unwrap().fingerprint()
         };
         let original = of("a", &[&["1", "2"], &["3"]]);
         assert_eq!(of("moved", &[&["1", "2"], &["3"]]), original);

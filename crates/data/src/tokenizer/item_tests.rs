@@ -114,7 +114,7 @@ fn parts_that_no_item_would_fill_are_refused() {
     let cat = image(&vision, "cat");
     for (role, part, expected) in [
         ("user", json!({"type": "image"}), "of type `image` that ferl has not read"),
-        ("user", json!({"type": "input_audio"}), "of type `input_audio`"),
+        ("user", json!({"type": "input_audio"}), "does not read audio"),
         ("user", json!({"type": "video", "video": cat.digest.to_string()}), "reads no videos"),
         ("assistant", cat.part(), "message 1 is the assistant's, and holds 1 image"),
     ] {

@@ -3,20 +3,19 @@
 //! A template writes one placeholder for each item. The render keeps it, inside a mark that names
 //! the item. Only when the text is encoded does the processor's text for the item replace the mark.
 
+use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use ferl_base::{Error, Result, count};
-use ferl_media::{Digest, Layout, Modality};
+use ferl_media::{Digest, Layout, MediaStore, Modality, no_audio};
 use serde_json::{Value, json};
 
 use super::Tokenizer;
 use super::chat::{Conversation, PROBE, Rendered, Speakers, Token};
 use super::escape::{mark, marks};
-use crate::message::{MODALITIES, is_assistant, message, parts, text_part};
+use crate::message::{is_assistant, is_audio, message, modality_of, parts, text_part};
 
-/// The types of parts for which a template may write a placeholder that no item would fill.
-const UNREAD_PARTS: [&str; 5] = ["image_url", "video_url", "audio", "audio_url", "input_audio"];
 const ROLES: [&str; 4] = ["user", "system", "assistant", "tool"];
 
 /// What has been found out about a template. Each fact is examined at its first use.
@@ -35,8 +34,8 @@ pub(super) struct Items<'a> {
     digests: Vec<Digest>,
 }
 
-/// An item's layout, and the first of its visual ids unless it has only been measured.
-pub(crate) type Placed = (Layout, Option<u32>);
+/// An item's layout, and the first of its visual ids.
+type Placed = (Layout, u32);
 
 /// The bytes that an item takes in a render, and in the text in which it is expanded.
 struct Expansion {
@@ -46,25 +45,30 @@ struct Expansion {
 }
 
 impl Tokenizer {
-    /// The ids that [`encode_rendered`](Self::encode_rendered) gives, but with plain placeholders,
-    /// for items that need not be in the store.
-    #[expect(dead_code, reason = "the datasets are about to count with it")]
+    /// The store, if the model reads this modality.
+    pub fn media_for(&self, modality: Modality) -> Result<&Arc<MediaStore>> {
+        self.placeholder(modality).and_then(|_| self.media())
+    }
+
+    /// The tokens of a render whose items are not in the store. Their visual ids are only counted.
     pub(crate) fn encode_measured(
         &self,
         rendered: &Rendered,
-        layout: impl Fn(Digest) -> Result<Layout>,
+        layouts: &HashMap<Digest, Layout>,
     ) -> Result<Vec<Token>> {
-        let tokens = self.encode_items(&rendered.0, |digest| Ok((layout(digest)?, None)))?;
-        Ok(self.begin(tokens))
+        let place = |digest| {
+            let layout = layouts.get(&digest).ok_or_else(lost)?;
+            Ok((layout.clone(), u32::MAX - layout.visual_tokens()))
+        };
+        Ok(self.begin(self.encode_items(&rendered.0, place)?))
     }
 
     /// Each id with the bytes that it stands for. All tokens of an item have the bytes of its mark.
     /// `escaped` is all or part of a [`Rendered`].
     pub(crate) fn encode_with_spans(&self, escaped: &str) -> Result<Vec<Token>> {
         self.encode_items(escaped, |digest| {
-            let lost = || Error::internal("images", "a message has outlived its image");
             let lease = self.media()?.get(digest).ok_or_else(lost)?;
-            Ok((lease.layout.clone(), Some(lease.ids.start)))
+            Ok((lease.layout.clone(), lease.ids.start))
         })
     }
 
@@ -80,7 +84,7 @@ impl Tokenizer {
             };
             last_turn(&shown) != last_turn(&message("user", "?"))
         };
-        *self.part_facts.numbers_items.get_or_init(|| MODALITIES.into_iter().any(numbers))
+        *self.part_facts.numbers_items.get_or_init(|| Modality::ALL.into_iter().any(numbers))
     }
 
     /// Makes a message's words a list of parts, if the template prints them only so.
@@ -101,13 +105,13 @@ impl Tokenizer {
                 Err(Error::new("messages", format!("message {number} {cause}"), remedy))
             };
             for part in parts(message) {
-                let kind = part["type"].as_str().unwrap_or_default();
-                let modality = MODALITIES.into_iter().find(|modality| modality.name() == kind);
-                if modality.is_none() && !UNREAD_PARTS.contains(&kind) {
-                    continue;
+                if is_audio(part) {
+                    return Err(no_audio("messages"));
                 }
-                let digest = part[kind].as_str().and_then(|digest| digest.parse().ok());
-                let Some((modality, digest)) = modality.zip(digest) else {
+                let Some(modality) = modality_of(part) else { continue };
+                let kind = modality.name();
+                let Some(digest) = part[kind].as_str().and_then(|digest| digest.parse().ok())
+                else {
                     let cause = format!("has a part of type `{kind}` that ferl has not read");
                     return refuse(&cause, "give an image or a video in a part of that type");
                 };
@@ -236,7 +240,7 @@ impl Tokenizer {
         let own = tokens[start..].iter_mut().take_while(|(_, span)| span.start < expanded.end);
         let mut found = 0;
         for (id, _) in own.filter(|(id, _)| *id == layout.placeholder) {
-            *id = first_id.map_or(*id, |first| first.wrapping_add(found));
+            *id = first_id.wrapping_add(found);
             found += 1;
         }
         let needed = layout.visual_tokens();
@@ -251,6 +255,10 @@ impl Tokenizer {
             "use the tokenizer that came with the model, or remove model.tokenizer_path",
         ))
     }
+}
+
+fn lost() -> Error {
+    Error::internal("images", "a message has outlived its image")
 }
 
 /// The bytes of the render that these bytes of the expanded text came from.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ferl_base::{Error, Purpose, Stream, count};
 use ferl_config::{Settings, Shortfall};
-use ferl_data::PromptSet;
+use ferl_data::{Dataset, Prefetcher, PromptSet};
 use ferl_plugins::FailureKind;
 use ferl_protocol::{SamplingParams, Worker};
 use ferl_rollout::{
@@ -19,7 +19,7 @@ use crate::run::{Halt, Run};
 use crate::{Metrics, Reporter};
 
 pub(super) struct TrainingData {
-    pub prompts: PromptSet,
+    pub prompts: Prefetcher<PromptSet>,
     pub epochs: Epochs,
     pub cursor: Cursor,
     pub filter: Option<Filter>,
@@ -63,9 +63,11 @@ impl TrainingData {
     ) -> Result<Collected, Halt> {
         let (wanted, round) = (settings.data.train_batch_size, round_size(settings));
         let filtering = &settings.algorithm.filter_groups;
+        let ahead = if run.is_at_last_step() { 0 } else { wanted.max(round) };
         let prompts_at = |offsets: std::ops::Range<usize>| {
             let first = self.cursor.draws + offsets.start as u64;
-            let indexed = (first..).zip(self.prompts.get(&self.epochs.rows(self.cursor, offsets))?);
+            let indexed =
+                (first..).zip(self.epochs.draw(&self.prompts, self.cursor, offsets, ahead)?);
             Ok(indexed.map(|(index, prompt)| IndexedPrompt { index, prompt }).collect())
         };
         let (oversampling, limit) = match (&self.filter, filtering.max_num_gen_batches) {
@@ -73,7 +75,9 @@ impl TrainingData {
             (Some(_), rounds) => (
                 (round as f64 / wanted as f64).max(1.0),
                 // With no limit set, a whole epoch that cannot fill one batch is proof enough.
-                rounds.map_or(self.prompts.len().max(100 * wanted), |rounds| rounds * round),
+                rounds.map_or(self.prompts.dataset().len().max(100 * wanted), |rounds| {
+                    rounds * round
+                }),
             ),
         };
         let batch = BatchSpec {

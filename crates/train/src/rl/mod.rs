@@ -13,6 +13,7 @@ mod validate;
 use std::fs;
 use std::mem::take;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use ferl_algo::{Algorithm, AlgorithmState};
@@ -105,7 +106,7 @@ struct Components {
     episodes: EpisodeWarnings,
     failures: FailureWarnings,
     eos_ids: Vec<u32>,
-    validation: Option<PromptSet>,
+    validation: Option<Arc<PromptSet>>,
     /// `None` if the run only validates.
     training: Option<Training>,
 }

@@ -2,7 +2,7 @@
 
 use ferl_base::{Purpose, Result, Stream};
 use ferl_config::Settings;
-use ferl_data::Tokenizer;
+use ferl_data::{Dataset, Prefetcher, PromptSet, Tokenizer};
 use ferl_protocol::{SamplingParams, Worker};
 use ferl_rollout::{BatchSpec, EpisodeGroup, IndexedPrompt, Sampling};
 use ferl_runs::{record_file, set_aside};
@@ -19,6 +19,9 @@ use crate::{Metrics, ValidationSample};
 /// busy while responses are scored, and at least [`MIN_IN_FLIGHT`].
 const BACKLOG: usize = 4;
 const MIN_IN_FLIGHT: usize = 4096;
+/// Decoded images take 2 to 12 kB a token, so fewer prompts with images are in flight.
+const VISUAL_TOKENS_IN_FLIGHT: usize = 1 << 16;
+const MIN_PROMPTS_WITH_IMAGES: usize = 16;
 
 pub(super) fn validate(
     components: &mut Components,
@@ -26,16 +29,20 @@ pub(super) fn validate(
     step: u64,
     run: &mut Run,
 ) -> Result<Metrics, Halt> {
-    let Components { settings, collector, episodes, failures, eos_ids, validation, .. } =
+    let Components { settings, collector, episodes, failures, eos_ids, validation, training } =
         components;
     let Some(prompts) = validation else { return Ok(Metrics::new()) };
     let (sampling, tokenizer) = (sampling(settings, eos_ids), collector.tokenizer.clone());
-    let prompts_at = |rows: std::ops::Range<usize>| {
-        let indexed = (rows.start as u64..).zip(prompts.get(&Vec::from_iter(rows))?);
-        Ok(indexed.map(|(index, prompt)| IndexedPrompt { index, prompt }).collect())
-    };
     let capacity = collector.capacity.max(settings.rollout.agent.max_episodes);
     let at_once = capacity.saturating_mul(BACKLOG).max(MIN_IN_FLIGHT).div_ceil(sampling.samples);
+    // A run that trains has room for the images of a batch.
+    let batch = training.as_ref().map_or(0, |_| settings.data.train_batch_size);
+    let at_once = at_once.min(prompts_with_room_for_images(prompts).max(batch));
+    let prefetcher = Prefetcher::new(prompts.clone());
+    let prompts_at = |rows: std::ops::Range<usize>| {
+        let indexed = (rows.start as u64..).zip(prefetcher.in_order(rows, at_once.div_ceil(2))?);
+        Ok(indexed.map(|(index, prompt)| IndexedPrompt { index, prompt }).collect())
+    };
     let groups = prompts.len();
     let batch = BatchSpec {
         groups,
@@ -59,6 +66,13 @@ pub(super) fn validate(
         metrics.set("val-aux/left_out", collected.failures.left_out() as f64);
     }
     Ok(metrics)
+}
+
+fn prompts_with_room_for_images(prompts: &PromptSet) -> usize {
+    let summary = prompts.summary();
+    let measured = summary.checked - summary.dropped;
+    let fitting = (VISUAL_TOKENS_IN_FLIGHT * measured).checked_div(summary.media.visual_tokens);
+    fitting.unwrap_or(usize::MAX).max(MIN_PROMPTS_WITH_IMAGES)
 }
 
 /// Every validation draws the same random numbers, so two differ only by the weights.

@@ -111,6 +111,11 @@ impl<'a> Run<'a> {
         Ok((run, loaded))
     }
 
+    /// Whether no step follows the one that is under way.
+    pub fn is_at_last_step(&self) -> bool {
+        self.step + 1 >= self.schedule.total_steps
+    }
+
     /// The run's folder, if it is to get a profile.
     pub fn profiled_folder(&self) -> Option<&Path> {
         self.folder.as_ref().filter(|_| self.is_profiled).map(RunFolder::path)

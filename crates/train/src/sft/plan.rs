@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ferl_base::{Problems, Result, count};
 use ferl_config::{Period, Resolved, SftSettings};
-use ferl_data::{ExampleSet, Row, Scan, Tokenizer};
+use ferl_data::{Dataset, ExampleSet, Prefetcher, RowSource, Scan, Tokenizer};
 use ferl_protocol::{Output, Role, WorkerSpec};
 use ferl_runs::{
     Checkpoint, Cursor, ResumeSettings, RunSpec, Schedule, TRAINING_DATA, VALIDATION_DATA,
@@ -94,7 +94,8 @@ impl Planner<'_> {
         let Self { supervisor, models, problems, summary, .. } = self;
         let spec = supervisor.place(models, &workload, job.dry_run, problems, summary)?;
         let (epochs, cursor) = (resumed_epochs(epochs?, self.resume.as_ref()), Cursor::default());
-        Some((tokenizer?, SftData { examples: examples?, validation, epochs, cursor }, spec))
+        let (examples, validation) = (Prefetcher::new(examples?.into()), validation.map(Arc::new));
+        Some((tokenizer?, SftData { examples, validation, epochs, cursor }, spec))
     }
 
     /// Plans the actor, and returns its tokenizer.
@@ -143,7 +144,7 @@ impl Planner<'_> {
     fn examples(
         &mut self,
         split: &'static str,
-        in_memory: Option<Vec<Row>>,
+        in_memory: Option<Arc<dyn RowSource>>,
         tokenizer: Option<Arc<Tokenizer>>,
     ) -> Option<ExampleSet> {
         let data = &self.resolved.settings.data;
@@ -151,17 +152,22 @@ impl Planner<'_> {
             "train" => ("data", &data.train_files, data.train_max_samples),
             _ => ("validation", &data.val_files, data.val_max_samples),
         };
-        let rows = Rows { split, files, in_memory, class: &data.custom_cls };
+        let media_columns = [&*data.image_key, &data.video_key];
+        let rows = Rows { split, files, in_memory, class: &data.custom_cls, media_columns };
         let (folder, host) = (self.models.actor_tokenizer_folder(), self.supervisor.host);
         let source =
             self.problems.check(rows.open(split == "train", folder, &json!(data), host))??;
-        let scan = if self.is_dry_run { Scan::All } else { Scan::Head };
+        let scan = if self.is_dry_run { Scan::Decoded } else { Scan::Head };
         let examples = ExampleSet::open(source, data, max_samples, tokenizer?, scan);
-        self.problems.check(examples).inspect(|it| self.summary.add(topic, describe_examples(it)))
+        let examples = self.problems.check(examples)?;
+        self.summary.add(topic, describe_examples(&examples));
+        examples.summary().media.warning().inspect(|it| self.supervisor.reporter.warn(it));
+        Some(examples)
     }
 
     fn run_plan(&mut self, sets: &SftData, mut tokenizer: Arc<Tokenizer>) -> Result<RunPlan> {
         let SftData { examples, validation, epochs, .. } = sets;
+        let examples = examples.dataset();
         let SftSettings { data, trainer, .. } = &self.resolved.settings;
         // If every row has the same `enable_thinking`, checkpoints store it as they do the setting.
         let (thinking, default) =
@@ -174,7 +180,7 @@ impl Planner<'_> {
         let in_steps = |period: Period| period.steps(epochs.steps_per_epoch());
         let mut spec = RunSpec::new("sft", self.resolved, trainer.resume_mode, self.resume.take());
         spec.inputs.add(TRAINING_DATA, Some(examples.fingerprint()));
-        spec.inputs.add(VALIDATION_DATA, validation.as_ref().map(ExampleSet::fingerprint));
+        spec.inputs.add(VALIDATION_DATA, validation.as_deref().map(ExampleSet::fingerprint));
         spec.saved.push(saved_model(Role::Actor, trainer.max_ckpt_to_keep));
         // As in verl, the last step is validated even with no period.
         let test_period = trainer.test_freq.map_or(usize::MAX, in_steps);
@@ -204,6 +210,7 @@ fn describe_examples(examples: &ExampleSet) -> String {
     let (rows, lengths) = (count(summary.rows, "conversation"), &summary.lengths);
     let mut line =
         format!("{rows} of {:.0} tokens on average, at most {}", lengths.mean(), lengths.longest);
+    line += &summary.media.describe();
     if summary.truncated > 0 {
         let (cut, empty) = (summary.truncated, summary.without_targets);
         line +=

@@ -1,11 +1,12 @@
 //! A supervised step, and the loss on held-out conversations.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use ferl_algo::{MiniBatch, ResponseId, learning_rate};
 use ferl_base::Result;
 use ferl_config::SftSettings;
-use ferl_data::{Example, ExampleSet};
+use ferl_data::{Dataset, Example, ExampleSet, Prefetcher};
 use ferl_protocol::{Role, Score, Sequence, Worker};
 use ferl_runs::Cursor;
 use serde_json::json;
@@ -24,15 +25,15 @@ pub(super) struct SftTrainer {
 }
 
 pub(super) struct SftData {
-    pub examples: ExampleSet,
-    pub validation: Option<ExampleSet>,
+    pub examples: Prefetcher<ExampleSet>,
+    pub validation: Option<Arc<ExampleSet>>,
     pub epochs: Epochs,
     pub cursor: Cursor,
 }
 
 /// Each example as a sequence whose response spans its first target to its last, and its loss mask.
 fn split(examples: &[Example]) -> (Vec<Sequence>, Vec<Vec<bool>>) {
-    let split = examples.iter().filter_map(|Example { ids, mask }| {
+    let split = examples.iter().filter_map(|Example { ids, mask, .. }| {
         let (first, last) =
             (mask.iter().position(|&target| target)?, mask.iter().rposition(|&target| target)?);
         let sequence = Sequence::new(ids[..first].into(), ids[first..=last].into());
@@ -46,7 +47,8 @@ impl Trainer for SftTrainer {
         let (start, size) = (Instant::now(), self.settings.data.train_batch_size);
         run.show("updating", None);
         let SftData { examples, epochs, cursor, .. } = &mut self.data;
-        let examples = examples.get(&epochs.rows(*cursor, 0..size)).map_err(Halt::Stopped)?;
+        let ahead = if run.is_at_last_step() { 0 } else { size };
+        let examples = epochs.draw(examples, *cursor, 0..size, ahead).map_err(Halt::Stopped)?;
         let (sequences, masks) = split(&examples);
         let batch = MiniBatch::supervised(masks);
         let rate = |earlier_steps| {
@@ -81,10 +83,15 @@ impl Trainer for SftTrainer {
             return Ok(Metrics::new());
         };
         let mut losses = Vec::new();
-        for rows in Vec::from_iter(0..examples.len()).chunks(self.settings.data.train_batch_size) {
-            run.show("validating", Some((rows[0], examples.len())));
+        let (rows, size) = (examples.len(), self.settings.data.train_batch_size);
+        let prefetcher = Prefetcher::new(examples.clone());
+        for first in (0..rows).step_by(size) {
+            run.show("validating", Some((first, rows)));
             run.check_interrupt()?;
-            let (sequences, masks) = split(&examples.get(rows).map_err(Halt::Stopped)?);
+            // The examples hold their images until the sequences are scored.
+            let examples = prefetcher.in_order(first..rows.min(first + size), size);
+            let examples = examples.map_err(Halt::Stopped)?;
+            let (sequences, masks) = split(&examples);
             let score = Score { role: Role::Actor, sequences, temperature: 1.0 };
             let scores = self.worker.score(score).map_err(Halt::Stopped)?;
             let tokens =

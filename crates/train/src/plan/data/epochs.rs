@@ -1,7 +1,9 @@
 //! The order in which a run draws its rows, and how many steps its epochs last.
 
+use std::ops::Range;
+
 use ferl_base::{Error, Result, count};
-use ferl_data::RowOrder;
+use ferl_data::{Dataset, Prefetcher, RowOrder};
 use ferl_runs::{Cursor, SavedEpochs};
 
 /// A dataset as an endless series of draws. As in verl, each epoch drops its last partial batch.
@@ -80,12 +82,20 @@ impl Epochs {
         }
     }
 
-    /// The rows of these draws, counted from `cursor`.
-    pub fn rows(&self, cursor: Cursor, draws: std::ops::Range<usize>) -> Vec<usize> {
-        draws
-            .map(|draw| self.after(cursor, draw))
-            .map(|at| self.order.index(at.epoch, at.position))
-            .collect()
+    /// The items of these draws, counted from `cursor`. The images of `ahead` more are then decoded
+    /// in the background.
+    pub fn draw<D: Dataset>(
+        &self,
+        data: &Prefetcher<D>,
+        cursor: Cursor,
+        draws: Range<usize>,
+        ahead: usize,
+    ) -> Result<Vec<D::Item>> {
+        let row_of = |draw: u64| {
+            let at = self.after(cursor, (draw - cursor.draws) as usize);
+            Some(self.order.index(at.epoch, at.position))
+        };
+        data.get(cursor.draws + draws.start as u64..cursor.draws + draws.end as u64, ahead, row_of)
     }
 }
 

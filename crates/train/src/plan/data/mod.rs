@@ -3,10 +3,11 @@
 mod epochs;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use ferl_base::{Error, Problem, Problems, Result};
 use ferl_config::CustomClass;
-use ferl_data::{MemoryRows, Row, RowSource, open_files};
+use ferl_data::{RowSource, open_files};
 use serde_json::Value;
 
 pub(crate) use self::epochs::Epochs;
@@ -17,8 +18,10 @@ pub(crate) struct Rows<'a> {
     /// `train` or `val`.
     pub split: &'static str,
     pub files: &'a [PathBuf],
-    pub in_memory: Option<Vec<Row>>,
+    pub in_memory: Option<Arc<dyn RowSource>>,
     pub class: &'a CustomClass,
+    /// `data.image_key` and `data.video_key`.
+    pub media_columns: [&'a str; 2],
 }
 
 impl Rows<'_> {
@@ -48,7 +51,7 @@ impl Rows<'_> {
             return if is_required { Err(missing) } else { Ok(None) };
         }
         if let Some(rows) = self.in_memory {
-            return Ok(Some(Box::new(MemoryRows::new(format!("{}_data", self.split), rows))));
+            return Ok(Some(Box::new(rows)));
         }
         if self.class.path.is_some() {
             return tokenizer
@@ -61,6 +64,6 @@ impl Rows<'_> {
             problems.add(Problem::new(&key, format!("{} does not exist", file.display()), remedy));
         }
         problems.finish()?;
-        open_files(self.files).map(Some)
+        open_files(self.files, &self.media_columns).map(Some)
     }
 }

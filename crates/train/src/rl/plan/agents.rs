@@ -35,7 +35,8 @@ pub(super) fn load(
     // Custom loops pass it to `ToolParser.get_tool_parser`.
     setup.settings["rollout"]["multi_turn"]["format"] = format.name.into();
     let default_agent = agent.default_agent_loop.clone();
-    let mut routing = Routing { default_agent, ..Routing::default() };
+    let limit_images = settings.rollout.limit_images;
+    let mut routing = Routing { default_agent, limit_images, ..Routing::default() };
     // An agent function calls a port on the driver's loopback address.
     let may_call_back = agent.function.is_some() || agent.agent_loop_config_path.is_some();
     let files =

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferl_algo::Algorithm;
 use ferl_base::{Error, Problems, Result};
 use ferl_config::{ModelSettings, Resolved, Settings};
-use ferl_data::{PromptSet, Routing, Row, SINGLE_TURN, Scan, Tokenizer};
+use ferl_data::{Dataset, PromptSet, Routing, RowSource, SINGLE_TURN, Scan, Tokenizer};
 use ferl_plugins::Launcher;
 use ferl_protocol::{Output, Role, WorkerSpec};
 use ferl_reward::{Overlong, RewardFunction, Scorer};
@@ -291,7 +291,7 @@ impl<'a> Planner<'a> {
     fn prompts(
         &mut self,
         split: &'static str,
-        in_memory: Option<Vec<Row>>,
+        in_memory: Option<Arc<dyn RowSource>>,
         checked: &Checked,
     ) -> Option<PromptSet> {
         let data = &self.settings.data;
@@ -299,15 +299,17 @@ impl<'a> Planner<'a> {
             "train" => (&data.train_files, data.train_max_samples),
             _ => (&data.val_files, data.val_max_samples),
         };
-        let rows = Rows { split, files, in_memory, class: &data.custom_cls };
+        let media_columns = [&*data.image_key, &data.video_key];
+        let rows = Rows { split, files, in_memory, class: &data.custom_cls, media_columns };
         let is_required = split == "train" || !self.trains;
         let folder = self.models.actor_tokenizer_folder();
         let source = rows.open(is_required, folder, &json!(data), self.supervisor.host);
         let source = self.problems.check(source)??;
-        let scan = if self.is_dry_run { Scan::All } else { Scan::Head };
+        let scan = if self.is_dry_run { Scan::Decoded } else { Scan::Head };
         let (tokenizer, routing) = (checked.tokenizer.clone()?, checked.routing.clone()?);
         let prompts = PromptSet::open(source, data, max_samples, tokenizer, routing, scan);
         let prompts = self.problems.check(prompts)?;
+        prompts.summary().media.warning().inspect(|it| self.supervisor.reporter.warn(it));
         if let Some(reward_source) = &checked.reward_source
             && let Some(warning) =
                 reward_source.check_rows(split, prompts.summary(), &mut self.problems)

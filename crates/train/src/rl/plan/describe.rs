@@ -57,6 +57,7 @@ fn describe_prompts(prompts: &PromptSet) -> String {
     let (rows, lengths) = (count(summary.rows, "prompt"), &summary.lengths);
     let mut line =
         format!("{rows} of {:.0} tokens on average, at most {}", lengths.mean(), lengths.longest);
+    line += &summary.media.describe();
     if summary.checked < summary.rows {
         line += &format!(" (in the first {})", summary.checked);
     }

@@ -7,7 +7,7 @@ pub(super) mod evaluation;
 
 use ferl_base::{Problems, Result};
 use ferl_config::{Resolved, ResumeMode, Settings};
-use ferl_data::PromptSet;
+use ferl_data::{Prefetcher, PromptSet};
 use ferl_plugins::{FileKind, Launcher, PluginFile, PluginFiles};
 use ferl_protocol::{Role, WorkerSpec};
 use ferl_reward::Overlong;
@@ -89,7 +89,7 @@ fn components(
     let Checked { algorithm, routes, filter, prompts, epochs, validation, .. } = checked;
     let cursor = Cursor::default();
     let data = prompts.zip(epochs).map(|(prompts, epochs)| TrainingData {
-        prompts,
+        prompts: Prefetcher::new(prompts.into()),
         epochs,
         cursor,
         filter,
@@ -108,6 +108,7 @@ fn components(
         capacity: spec.sampler.max_sequences * spec.rank.mesh.data,
     };
     let (settings, (episodes, failures)) = (settings.clone(), Default::default());
+    let validation = validation.map(Into::into);
     Ok(Components { settings, collector, episodes, failures, eos_ids, validation, training })
 }
 

@@ -1,5 +1,6 @@
 """The base class of users' `data.custom_cls` datasets."""
 
+import base64
 import copy
 import importlib
 import json
@@ -23,6 +24,8 @@ class RLHFDataset:
         self.processor = processor
         self.max_samples = max_samples
         self.prompt_key = config.get("prompt_key") or "prompt"
+        self.image_key = config.get("image_key") or "images"
+        self.video_key = config.get("video_key") or "videos"
         self.max_prompt_length = config.get("max_prompt_length")
         self.truncation = config.get("truncation")
         self.filter_overlong_prompts = config.get("filter_overlong_prompts")
@@ -40,7 +43,8 @@ class RLHFDataset:
         """`dataframe` is a `datasets.Dataset` if that library is installed, or else a list."""
         from ferl._native import read_rows
 
-        rows = json.loads(read_rows(self.data_files))
+        text = read_rows(self.data_files, [self.image_key, self.video_key])
+        rows = json.loads(text, object_hook=_with_bytes)
         try:
             datasets = importlib.import_module("datasets")
         except ImportError:
@@ -67,3 +71,11 @@ class RLHFDataset:
         row["raw_prompt"] = self._build_messages(row)
         row["extra_info"] = row.get("extra_info") or {}
         return row
+
+
+def _with_bytes(cell: dict[str, Any]) -> dict[str, Any]:
+    """An `Image` cell with its file as Parquet stores it."""
+    file, scheme = cell.get("bytes"), "data:;base64,"
+    if isinstance(file, str) and file.startswith(scheme):
+        cell["bytes"] = base64.b64decode(file.removeprefix(scheme))
+    return cell

@@ -1,0 +1,85 @@
+//! Counts of the images and videos in a row or a dataset.
+
+use std::ops::ControlFlow;
+
+use ferl_base::{Bytes, count};
+use ferl_media::{Content, Layout, Modality, Source};
+
+/// The check at start-up ends early, once it has read this many files or bytes.
+const ITEMS_CHECKED: usize = 2000;
+const BYTES_CHECKED: Bytes = Bytes(500_000_000);
+
+/// The images and videos in some rows.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct MediaSummary {
+    /// The rows that have any.
+    pub rows: usize,
+    pub images: usize,
+    pub videos: usize,
+    pub visual_tokens: usize,
+    /// The size of their files.
+    bytes: u64,
+    /// The first row that has none and mentions `<image>`, though the model reads images.
+    pub(super) first_unfilled_marker: Option<String>,
+}
+
+impl MediaSummary {
+    /// Counts one more item of a single row.
+    pub(super) fn add_item(&mut self, source: &Source, layout: &Layout) {
+        self.rows = 1;
+        self.visual_tokens += layout.visual_tokens() as usize;
+        match source.modality() {
+            Modality::Image => self.images += 1,
+            Modality::Video => self.videos += 1,
+        }
+        self.bytes += match &source.content {
+            Content::Image(file) | Content::Video(file) => file.len() as u64,
+            Content::Frames(files) => files.iter().map(|file| file.len() as u64).sum(),
+        };
+    }
+
+    pub(crate) fn add(&mut self, other: Self) {
+        self.rows += other.rows;
+        self.images += other.images;
+        self.videos += other.videos;
+        self.visual_tokens += other.visual_tokens;
+        self.bytes += other.bytes;
+        self.first_unfilled_marker =
+            self.first_unfilled_marker.take().or(other.first_unfilled_marker);
+    }
+
+    /// The `length` of one row in words, with the share of its images and videos.
+    pub(crate) fn tokens(&self, length: usize) -> String {
+        match self.visual_tokens {
+            0 => format!("{length} tokens"),
+            visual => format!("{length} tokens, {visual} of them for images or videos"),
+        }
+    }
+
+    /// What the start-up summary adds to a dataset's line.
+    pub fn describe(&self) -> String {
+        let kinds = [(self.images, "image"), (self.videos, "video")].into_iter();
+        let found = Vec::from_iter(kinds.filter(|it| it.0 > 0).map(|(n, name)| count(n, name)));
+        match self.visual_tokens.checked_div(self.images + self.videos) {
+            Some(tokens) => format!("; {} of {tokens} tokens on average", found.join(" and ")),
+            None => String::new(),
+        }
+    }
+
+    /// A warning, if rows mention `<image>` and none has an image.
+    pub fn warning(&self) -> Option<String> {
+        let row = self.first_unfilled_marker.as_ref().filter(|_| self.rows == 0)?;
+        Some(format!(
+            "{row} mentions <image>, but no row that was checked has an image, so the model reads \
+             it as text. If a column holds images, name it in data.image_key"
+        ))
+    }
+
+    /// Breaks once a check of a dataset's first rows has read enough.
+    pub(crate) fn check_on(&self) -> ControlFlow<()> {
+        match self.images + self.videos < ITEMS_CHECKED && self.bytes < BYTES_CHECKED.0 {
+            true => ControlFlow::Continue(()),
+            false => ControlFlow::Break(()),
+        }
+    }
+}
