@@ -2,10 +2,8 @@
 
 import contextlib
 import json
-import os
 import signal
 import socket
-import subprocess
 import time
 import urllib.error
 import urllib.request
@@ -18,9 +16,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from support import oracle, tiny
-from support.runs import FERL
+from support.serving import KEY, serving
 
-KEY = "sk-test"
 NAME = "owner/name"
 CONTEXT = 600
 ASK = [{"role": "user", "content": "What is 3 plus 4?"}]
@@ -56,25 +53,6 @@ LETTERS = bytes_to_unicode()
 
 # The client marks /v1/completions so.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
-
-@contextlib.contextmanager
-def serving(model, *options, stop: signal.Signals, **environment):
-    """A client of a new server, which must end cleanly on `stop`."""
-    command = [FERL, "serve", model, "--port", "0", *options]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | environment, **pipes) as server:
-        try:
-            url = server.stdout.readline().strip()
-            assert url.startswith("http://127.0.0.1:"), url or server.stderr.read()
-            with openai.OpenAI(base_url=url, api_key=KEY, max_retries=0) as client:
-                yield client
-                server.send_signal(stop)
-                out, err = server.communicate(timeout=60)
-            assert (server.returncode, out) == (0, ""), err
-            assert "Traceback" not in err and "warning" not in err and KEY not in err
-        finally:
-            server.kill()
 
 
 @pytest.fixture(scope="module")
@@ -408,7 +386,8 @@ def user(content) -> dict:
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
         (user(None), "messages[0].content"),
-        (user([{"type": "image_url"}]), "messages[0].content[0].type"),
+        (user([{"type": "file"}]), "messages[0].content[0].type"),
+        (user([{"type": "image_url", "image_url": "data:,"}]), "messages[0].content[0].image_url"),
         (user("raise"), "messages"),
         ({"messages": [{"role": "user", "content": "a", "name": "unseen"}, *ASK]}, "messages"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),

@@ -177,6 +177,18 @@ pub struct Serve {
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..))]
     pub max_requests: u32,
 
+    /// The most images in one request
+    #[arg(long, value_name = "N", default_value_t = 32)]
+    pub limit_images: usize,
+
+    /// Let requests name the image files inside this folder [default: none]
+    #[arg(long, value_name = "DIR")]
+    pub allowed_local_media_path: Option<PathBuf>,
+
+    /// Let requests name images by URLs on these hosts [default: none]
+    #[arg(long, value_name = "HOST", num_args = 1.., value_delimiter = ',')]
+    pub allowed_media_domains: Vec<String>,
+
     /// The format of the model's tool calls, such as hermes [default: the chat template's]
     #[arg(long, value_name = "FORMAT")]
     pub tool_call_parser: Option<String>,

@@ -19,5 +19,5 @@ pub use episode::{ChatPrompt, Counter, EpisodeStats, History, Listener, TokenPat
 pub use failures::{Cause, Failures, Floor, VOTE};
 pub use filter::{Dropped, Filter, is_constant};
 pub use group::{EpisodeGroup, IndexedPrompt, Sample};
-pub use hosts::{AgentHosts, AgentKind, AgentSetup, Catalogue, HostLimits};
+pub use hosts::{AgentHosts, AgentKind, AgentSetup, Catalogue, HostLimits, VisionSetup};
 pub use reward_source::RewardSource;

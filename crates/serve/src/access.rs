@@ -10,6 +10,7 @@ use hyper::http::request::Parts;
 use hyper::{Method, StatusCode, Uri};
 use subtle::ConstantTimeEq;
 
+use crate::images::ImagePolicy;
 use crate::openai::ApiError;
 
 pub struct Access {
@@ -17,6 +18,8 @@ pub struct Access {
     pub api_key: Option<String>,
     /// The most requests that may be running or waiting.
     pub max_requests: usize,
+    /// `None` if the model reads only text.
+    pub images: Option<ImagePolicy>,
 }
 
 pub struct AccessPolicy {

@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use ferl_base::{Error, Purpose, Result, Stream};
+use ferl_media::Lease;
 use ferl_protocol::{Generate, Report, StreamingSampler, Token};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -19,9 +20,17 @@ use crate::openai::CompletionRequest;
 const IDLE_WAIT: Duration = Duration::from_millis(50);
 
 enum Command {
-    Start(Vec<Generate>, UnboundedSender<Token>),
+    Start(Vec<Generate>, Reader),
     AbortSample { request: u64, sample: usize },
     End(Vec<u64>),
+}
+
+/// What the engine keeps of an open request.
+#[derive(Clone)]
+struct Reader {
+    tokens: UnboundedSender<Token>,
+    /// The images in its prompt, which the sampler may need even after its client has left.
+    _media: Arc<[Lease]>,
 }
 
 pub fn channel() -> (Arc<dyn Backend>, Engine) {
@@ -48,7 +57,8 @@ impl Backend for EngineClient {
         let ids = first_id..first_id + request.prompts.len() as u64;
         let submitted =
             Submitted { commands: self.0.clone(), ids, samples: request.samples, tokens };
-        submitted.send(Command::Start(requests.collect(), sender));
+        let reader = Reader { tokens: sender, _media: request.media.clone() };
+        submitted.send(Command::Start(requests.collect(), reader));
         Box::new(submitted)
     }
 }
@@ -90,8 +100,7 @@ impl Drop for Submitted {
 
 pub struct Engine(mpsc::Receiver<Command>);
 
-/// Where each open request's tokens go.
-type Readers = HashMap<u64, UnboundedSender<Token>>;
+type Readers = HashMap<u64, Reader>;
 
 impl Engine {
     pub fn run(
@@ -116,7 +125,7 @@ impl Engine {
             let drawn = sampler.drawn()?;
             for token in drawn.tokens {
                 // A reader that has gone has also sent `End`.
-                let _ = readers.get(&token.request).map(|reader| reader.send(token));
+                let _ = readers.get(&token.request).map(|reader| reader.tokens.send(token));
             }
             is_busy = drawn.has_more;
         }

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 
 use ferl_base::Result;
+use ferl_media::Lease;
 use ferl_protocol::{Finish, Token};
 use ferl_rollout::{ChatPrompt, Endpoint, Gateway, GatewayEvent, History, Listener};
 use serde_json::{Value, json};
@@ -15,6 +16,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::choice::{Delta, FinishReason};
 use crate::generation::{Backend, TokenStream};
+use crate::images::ImagePolicy;
 use crate::message::Message;
 use crate::openai::{CompletionRequest, random};
 use crate::routes::FindBackend;
@@ -34,6 +36,7 @@ type Episodes = Arc<Mutex<HashMap<String, Episode>>>;
 #[derive(Clone)]
 struct Episode {
     history: Arc<Mutex<History>>,
+    row_media: Arc<[Lease]>,
     calls: UnboundedSender<GatewayEvent>,
 }
 
@@ -50,7 +53,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl AgentGateway {
     pub fn start(model: ServedModel) -> Result<Self> {
         let (server, episodes) = (Server::bind("127.0.0.1", 0)?, Episodes::default());
-        let access = Access { api_key: None, max_requests: Semaphore::MAX_PERMITS };
+        let images = model.tokenizer.media().ok().map(ImagePolicy::for_agents).transpose()?;
+        let access = Access { api_key: None, max_requests: Semaphore::MAX_PERMITS, images };
         let open = episodes.clone();
         let find: FindBackend = Box::new(move |path| {
             let path = path.strip_prefix('/')?;
@@ -65,10 +69,11 @@ impl Gateway for AgentGateway {
     fn open(
         &self,
         history: Arc<Mutex<History>>,
+        row_media: Arc<[Lease]>,
         calls: UnboundedSender<GatewayEvent>,
     ) -> Box<dyn Endpoint> {
         let key = format!("{:016x}{:016x}", random(), random());
-        lock(&self.episodes).insert(key.clone(), Episode { history, calls });
+        lock(&self.episodes).insert(key.clone(), Episode { history, row_media, calls });
         let base_url = format!("http://{}/{key}/v1", self.address);
         Box::new(EpisodeUrl { key, base_url, episodes: self.episodes.clone() })
     }
@@ -91,6 +96,10 @@ impl Backend for Episode {
         Some(&self.history)
     }
 
+    fn row_media(&self) -> Arc<[Lease]> {
+        self.row_media.clone()
+    }
+
     fn submit(&self, request: &CompletionRequest, first_id: u64) -> Box<dyn TokenStream> {
         let (sender, tokens) = unbounded_channel();
         for choice in 0..request.choices() {
@@ -108,6 +117,7 @@ impl Backend for Episode {
             let _ = self.calls.send(GatewayEvent::Begin {
                 id: first_id + choice as u64,
                 prompt: prompt.ids.clone(),
+                media: request.media.clone(),
                 max_tokens: prompt.params.max_tokens,
                 listener: Listener { alternatives, on_token },
                 decline: Box::new(move || send(None)),

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 
+use ferl_media::Lease;
 use ferl_protocol::Token;
 use ferl_rollout::History;
 use tokio::sync::OwnedSemaphorePermit;
@@ -17,6 +18,11 @@ pub trait Backend: Send + Sync {
     /// An episode's earlier turns. The engine has none.
     fn history(&self) -> Option<&Mutex<History>> {
         None
+    }
+
+    /// The images and videos of an episode's row.
+    fn row_media(&self) -> Arc<[Lease]> {
+        Arc::default()
     }
 
     /// The ids from `first_id` on, one for each choice, are the request's own.
@@ -39,7 +45,7 @@ pub struct Generation {
     /// The tokens sampled so far, with the one that ended each choice.
     pub completion_tokens: usize,
     /// The request's share of `--max-requests`.
-    _permit: OwnedSemaphorePermit,
+    _permit: Arc<OwnedSemaphorePermit>,
 }
 
 impl Generation {
@@ -47,7 +53,7 @@ impl Generation {
         request: &CompletionRequest,
         tokens: Box<dyn TokenStream>,
         model: Arc<ServedModel>,
-        _permit: OwnedSemaphorePermit,
+        _permit: Arc<OwnedSemaphorePermit>,
     ) -> Self {
         let choices = (0..request.choices()).map(|_| Some(Choice::new(&request.options))).collect();
         Self { model, tokens, choices, completion_tokens: 0, _permit }

@@ -2,7 +2,8 @@
 //!
 //! The calling thread drives the sampler and deals only in tokens (`engine`). A second thread does
 //! all that concerns connections (`server`, `routes`, `access`), JSON (`openai`, `response`) and
-//! text (`choice`, `message`). In training, episodes are the backend in place of the engine (`gateway`).
+//! text (`choice`, `message`). `images` are decoded in the background.
+//! In training, episodes are the backend in place of the engine (`gateway`).
 
 mod access;
 mod choice;
@@ -10,6 +11,7 @@ mod detokenizer;
 mod engine;
 mod gateway;
 mod generation;
+mod images;
 mod message;
 mod openai;
 mod response;
@@ -25,6 +27,7 @@ pub use access::Access;
 use ferl_data::Tokenizer;
 use ferl_rollout::formats::Format;
 pub use gateway::AgentGateway;
+pub use images::ImagePolicy;
 pub use server::Server;
 
 /// What the server needs to know of the sampler's model.

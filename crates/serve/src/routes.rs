@@ -18,16 +18,18 @@ use ferl_base::{Bytes, count};
 use futures_util::stream::{self, StreamExt};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::ServedModel;
 use crate::access::AccessPolicy;
 use crate::generation::{Backend, Generation};
-use crate::openai::{ApiError, CompletionRequest, Endpoint, model_card, now};
+use crate::images::{ImagePolicy, bytes_besides_files};
+use crate::openai::{ApiError, CompletionRequest, Endpoint, ParsedRequest, model_card, now};
 use crate::response::ResponseBuilder;
 
+/// Without its images.
 const MAX_BODY: Bytes = Bytes(8_000_000);
 /// Larger requests take turns, which always leaves a thread to encode the small ones.
 const SMALL_BODY: Bytes = Bytes(100_000);
@@ -47,6 +49,7 @@ struct AppState {
     access: AccessPolicy,
     find_backend: FindBackend,
     max_requests: usize,
+    images: Option<ImagePolicy>,
     /// One permit for each request that may be open.
     permits: Arc<Semaphore>,
     /// One permit for each large request that may be parsed and encoded at once.
@@ -59,6 +62,7 @@ pub fn router(
     model: ServedModel,
     access: AccessPolicy,
     max_requests: usize,
+    images: Option<ImagePolicy>,
     find_backend: FindBackend,
 ) -> Router {
     let state = Arc::new(AppState {
@@ -66,6 +70,7 @@ pub fn router(
         access,
         find_backend,
         max_requests,
+        images,
         permits: Arc::new(Semaphore::new(max_requests)),
         large_permits: Arc::new(Semaphore::new(LARGE_REQUESTS)),
         next_id: AtomicU64::new(0),
@@ -157,18 +162,9 @@ async fn complete(
         let message = format!("the server is full, with {open}; retry, or raise --max-requests");
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).coded("rate_limit_exceeded")
     })?;
-    let (body, model) = (read(body).await?, state.model.clone());
-    let large_permit = match body.len() as u64 > SMALL_BODY.0 {
-        true => Some(state.large_permits.clone().acquire_owned().await),
-        false => None,
-    };
-    // Encoding a long prompt would hold up every stream. It keeps its permits if its client leaves.
-    let parse = move || {
-        let _large_permit = large_permit;
-        let request = CompletionRequest::read(endpoint, &body, &model, backend.history())?;
-        Ok((request, backend, permit))
-    };
-    let (request, backend, permit) = spawn_blocking(parse).await.map_err(ApiError::internal)??;
+    let limit = state.images.as_ref().map_or(MAX_BODY, |images| images.max_request);
+    let (body, permit) = (read(body, limit).await?, Arc::new(permit));
+    let request = prepare(endpoint, state, &backend, body, &permit).await?;
 
     let first_id = state.next_id.fetch_add(request.choices() as u64, Ordering::Relaxed);
     let tokens = backend.submit(&request, first_id);
@@ -182,13 +178,59 @@ async fn complete(
     Ok(Sse::new(events.map(Ok::<_, Infallible>)).into_response())
 }
 
-async fn read(body: &mut Body) -> Result<body::Bytes, ApiError> {
-    let limited = Limited::new(body, MAX_BODY.0 as usize);
+/// Parses, decodes and encodes on other threads, since each would hold up every stream.
+async fn prepare(
+    endpoint: Endpoint,
+    state: &AppState,
+    backend: &Arc<dyn Backend>,
+    body: body::Bytes,
+    permit: &Arc<OwnedSemaphorePermit>,
+) -> Result<CompletionRequest, ApiError> {
+    let large_permit = match body.len() as u64 > SMALL_BODY.0 {
+        true => Some(state.large_permits.clone().acquire_owned().await),
+        false => None,
+    };
+    // The permits go with the work, which goes on if its client leaves.
+    let permits = (permit.clone(), large_permit);
+    let (model, is_episode) = (state.model.clone(), backend.history().is_some());
+    let parse = move || {
+        if body.len() as u64 > MAX_BODY.0 && bytes_besides_files(&body) as u64 > MAX_BODY.0 {
+            let message = format!("the request has over {MAX_BODY} besides its images; send less");
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
+        Ok((ParsedRequest::new(endpoint, &body, &model, is_episode)?, permits))
+    };
+    let (mut parsed, permits) = spawn_blocking(parse).await.map_err(ApiError::internal)??;
+
+    let parts = parsed.take_images();
+    let media = match (parts.first(), &state.images) {
+        (None, _) => Arc::default(),
+        (Some(_), Some(images)) => images.load(parts, parsed.context, &backend.row_media()).await?,
+        (Some(part), None) => return Err(no_images(&part.field, &state.model)),
+    };
+    let (model, backend) = (state.model.clone(), backend.clone());
+    let encode = move || {
+        let _permits = permits;
+        parsed.encode(media, &model, backend.history())
+    };
+    spawn_blocking(encode).await.map_err(ApiError::internal)?
+}
+
+/// Leaves out the error's subject, which may be a path on the server.
+fn no_images(field: &str, model: &ServedModel) -> ApiError {
+    let cause = model.tokenizer.media().err().map(|error| error.problems()[0].cause.clone());
+    let cause = cause.map_or_else(String::new, |cause| format!(" ({cause})"));
+    ApiError::invalid(field, format!("the model takes no images{cause}; send only text"))
+        .coded("unsupported_parameter")
+}
+
+async fn read(body: &mut Body, limit: Bytes) -> Result<body::Bytes, ApiError> {
+    let limited = Limited::new(body, limit.0 as usize);
     let (status, message) = match timeout(BODY_TIME, limited.collect()).await {
         Ok(Ok(collected)) => return Ok(collected.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => (
             StatusCode::PAYLOAD_TOO_LARGE,
-            format!("the request is larger than {MAX_BODY}; send less at once"),
+            format!("the request is larger than {limit}; send less at once"),
         ),
         Ok(Err(error)) => (StatusCode::BAD_REQUEST, format!("cannot read the request: {error}")),
         Err(_) => (

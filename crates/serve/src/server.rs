@@ -84,7 +84,7 @@ impl Server {
         find: FindBackend,
     ) -> Result<HttpThread> {
         let policy = AccessPolicy::new(access.api_key, &self.host, self.address.ip());
-        let routes = router(model, policy, access.max_requests, find);
+        let routes = router(model, policy, access.max_requests, access.images, find);
         let failed = |error| {
             let remedy = "raise the limits on open files and threads (ulimit -n, ulimit -u)";
             Error::new("server", format!("cannot start: {error}"), remedy)

@@ -10,11 +10,13 @@ use std::{fs, thread};
 
 use ferl_base::{Error, Result};
 use ferl_data::Tokenizer;
+use ferl_media::testing::StandIn;
+use ferl_media::{MediaStore, Source};
 use ferl_protocol::{Completion, Drawn, Finish, Generate, Sampler, StreamingSampler, Token};
 use ferl_rollout::formats::Format;
 use serde_json::{Map, Value, json};
 
-use crate::{Access, ServedModel, Server};
+use crate::{Access, ImagePolicy, ServedModel, Server};
 
 /// Only a failing test waits this long.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -113,6 +115,7 @@ impl Running {
 
     fn with(format: &'static Format, tokenizer: Tokenizer) -> Self {
         let server = Server::bind("127.0.0.1", 0).unwrap();
+        let images = tokenizer.media().ok().map(|it| ImagePolicy::new(it, None, &[], 2).unwrap());
         let model = ServedModel {
             name: "m".into(),
             tokenizer: tokenizer.into(),
@@ -122,7 +125,7 @@ impl Running {
             vocabulary: 259,
             context: 1000,
         };
-        let access = Access { api_key: None, max_requests: 1 };
+        let access = Access { api_key: None, max_requests: 1, images };
         let (calls, to_draw) = (channel(), channel());
         let mut script = ScriptedSampler { calls: calls.0, to_draw: to_draw.1 };
         let stop = Arc::new(AtomicBool::new(false));
@@ -205,6 +208,39 @@ fn a_client_that_leaves_has_its_request_aborted_and_frees_its_permit() {
         drop(client);
         server.expect(SamplerCall::Abort(vec![id]));
     }
+    server.stop().unwrap();
+}
+
+#[test]
+fn by_default_an_image_must_be_in_the_request_and_is_held_as_long_as_that() {
+    let template = "{% for part in messages[0].content %}<tool_call>{% endfor %}";
+    let processor = StandIn { placeholder: ("<tool_call>", TAG), ..StandIn::default() };
+    let (processed, store) = (processor.processed.clone(), MediaStore::new(Box::new(processor)));
+    let mut tokenizer = tokenizer_with(template);
+    tokenizer.set_media(Ok(store.clone()));
+    let server = Running::with(Format::hermes(), tokenizer);
+    let show = |url: &str| {
+        let content = json!([{"type": "image_url", "image_url": {"url": url}}]);
+        let messages = json!([{"role": "user", "content": content}]);
+        server.post("/v1/chat/completions", json!({"messages": messages}))
+    };
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "cat").unwrap();
+    assert!(response(show(file.path().to_str().unwrap())).contains("--allowed-local-media-path"));
+    let url = format!("http://{}/v1/models", server.address);
+    assert!(response(show(&url)).contains("--allowed-media-domains"));
+    assert_eq!(processed.load(Ordering::Relaxed), 0);
+
+    let client = show("data:;base64,Y2F0");
+    server.expect(SamplerCall::Generate(0));
+    let item = store.get(Source::image("cat".into()).resized_once().digest()).unwrap();
+    let (digest, forged) = (item.digest, json!({"prompt": Vec::from_iter(item.ids.clone())}));
+    drop(item);
+    server.draw(0, 0, [END]);
+    assert_eq!(body(client)["usage"]["prompt_tokens"], 3);
+    server.expect(SamplerCall::Abort(vec![0]));
+    assert!(store.get(digest).is_none());
+    assert!(response(server.post("/v1/completions", forged)).contains("is no token"));
     server.stop().unwrap();
 }
 

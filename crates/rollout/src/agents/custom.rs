@@ -1,10 +1,14 @@
 //! A user's `AgentLoopBase`, which deals in tokens itself.
 
+use std::mem::take;
+
+use ferl_media::{Lease, is_visual};
 use ferl_plugins::Failure;
 use ferl_protocol::{Finish, SamplingParams, Token};
 use serde_json::{Map, Value, json};
 use tokio::sync::mpsc::unbounded_channel;
 
+use super::placeholders::{Ending, place_images};
 use super::{Agents, Scoring, bare_reward, invalid};
 use crate::episode::{Counter, Episode, Listener, TokenPath};
 use crate::hosts::{GenerateRequest, HostClient, LoopOutput, TokenOutput};
@@ -23,9 +27,15 @@ pub(super) async fn run(
         "repetition_penalty": 1.0,
         "logprobs": true,
     });
-    let generate = async |request: GenerateRequest| generate(agents, episode, request).await;
-    let output = client.run_loop(name, offered, generate).await?;
-    adopt(agents, episode, &output)?;
+    let generate = async |mut request: GenerateRequest| {
+        let images = client.media.find_or_add(take(&mut request.images)).await;
+        let images = images.map_err(|failure| failure.detail)?;
+        let digests = images.iter().map(|image| image.digest.to_string()).collect();
+        Ok(TokenOutput { digests, ..generate(agents, episode, request, &images).await? })
+    };
+    let mut output = client.run_loop(name, offered, generate).await?;
+    let images = client.media.find_or_add(take(&mut output.images)).await?;
+    adopt(agents, episode, &output, images)?;
     match output.reward_score {
         Some(score) => bare_reward(score).map(Scoring::Given),
         None => Ok(Scoring::Deferred(output.extra_fields)),
@@ -36,23 +46,27 @@ async fn generate(
     agents: &Agents,
     episode: &Episode<'_>,
     request: GenerateRequest,
+    images: &[Lease],
 ) -> Result<TokenOutput, String> {
     check_ids(agents, "prompt_ids", &request.prompt_ids)?;
+    let prompt = with_images(agents, episode, request.prompt_ids, images, Ending::Whole)
+        .map_err(|cause| format!("in image_data: {cause}"))?;
+    agents.check_images(&prompt)?;
     let (mut params, stops) = read_params(request.sampling_params, episode.params.clone())?;
     let data = &agents.settings.data;
     let context = data.max_prompt_length + data.max_response_length;
     let limit = agents.settings.rollout.multi_turn.max_turn_length.unwrap_or(usize::MAX);
-    params.max_tokens =
-        params.max_tokens.min(limit).min(context.saturating_sub(request.prompt_ids.len()));
+    params.max_tokens = params.max_tokens.min(limit).min(context.saturating_sub(prompt.len()));
     if params.max_tokens == 0 {
-        return Ok(TokenOutput { token_ids: Vec::new(), log_probs: Vec::new(), is_cut_off: true });
+        return Ok(TokenOutput { is_cut_off: true, ..TokenOutput::default() });
     }
     if !stops.is_empty() {
-        return generate_until(agents, episode, &request.prompt_ids, params, &stops).await;
+        return generate_until(agents, episode, &prompt, params, &stops).await;
     }
-    let completion = episode.sample(request.prompt_ids.into(), params).await;
+    let completion = episode.sample(prompt.into(), params).await;
     let is_cut_off = completion.finish == Finish::Length;
-    Ok(TokenOutput { token_ids: completion.tokens, log_probs: completion.log_probs, is_cut_off })
+    let (token_ids, log_probs) = (completion.tokens, completion.log_probs);
+    Ok(TokenOutput { token_ids, log_probs, is_cut_off, digests: Vec::new() })
 }
 
 /// As in vLLM, the answer ends with the token that completes a stop string.
@@ -81,7 +95,7 @@ async fn generate_until(
     episode.finish_at(turn, &used_tokens);
     let is_cut_off = used_tokens.last().is_some_and(|last| last.finish == Some(Finish::Length));
     let log_probs = used_tokens.iter().map(|token| token.log_prob).collect();
-    Ok(TokenOutput { token_ids, log_probs, is_cut_off })
+    Ok(TokenOutput { token_ids, log_probs, is_cut_off, digests: Vec::new() })
 }
 
 /// Applies a loop's `sampling_params` to `params`. Also returns its stop strings.
@@ -142,21 +156,53 @@ fn check_ids(agents: &Agents, name: &str, ids: &[u32]) -> Result<(), String> {
     }
 }
 
+fn with_images(
+    agents: &Agents,
+    episode: &Episode,
+    ids: Vec<u32>,
+    images: &[Lease],
+    ending: Ending,
+) -> Result<Vec<u32>, String> {
+    let of_images = images.first().map(|image| image.layout.placeholder);
+    match of_images.or(agents.hosts.catalogue().image_placeholder) {
+        Some(placeholder) => place_images(ids, placeholder, images, &episode.trajectory(), ending),
+        None => Ok(ids),
+    }
+}
+
 /// What the loop returns is trained on, with the log-probs that were recorded as it sampled.
-fn adopt(agents: &Agents, episode: &Episode, output: &LoopOutput) -> Result<(), Failure> {
+fn adopt(
+    agents: &Agents,
+    episode: &Episode,
+    output: &LoopOutput,
+    images: Vec<Lease>,
+) -> Result<(), Failure> {
     let LoopOutput { prompt_ids, response_ids, response_mask, .. } = output;
     check_ids(agents, "prompt_ids", prompt_ids).map_err(invalid)?;
     check_ids(agents, "response_ids", response_ids).map_err(invalid)?;
-    agents.check_first_prompt(prompt_ids)?;
     if response_mask.len() != response_ids.len() {
         let (mask, ids) = (response_mask.len(), response_ids.len());
         return Err(invalid(format!("response_mask has {mask} entries for {ids} response_ids")));
     }
     let length = response_ids.len().min(episode.params.max_tokens);
-    let (response, mut trajectory) = (response_ids[..length].to_vec(), episode.trajectory());
-    let data = trajectory.recall(prompt_ids, &response, &response_mask[..length]);
+    let plain = [prompt_ids, &response_ids[..length]].concat();
+    let in_output = |cause| invalid(format!("in multi_modal_data: {cause}"));
+    let whole =
+        with_images(agents, episode, plain, &images, Ending::MayBeCut).map_err(in_output)?;
+    let (prompt, response) = (whole.split_at_checked(prompt_ids.len()))
+        .ok_or_else(|| invalid("prompt_ids has only a part of an image; give all of its ids"))?;
+    agents.check_first_prompt(prompt)?;
+    agents.check_images(&whole).map_err(invalid)?;
+    if response.iter().zip(response_mask).any(|(&id, &is_own)| is_own && is_visual(id)) {
+        return Err(invalid(
+            "response_mask is 1 on an image; give 0 to all but the model's tokens",
+        ));
+    }
+    let (length, mut trajectory) = (response.len(), episode.trajectory());
+    let data = trajectory.recall(prompt, response, &response_mask[..length]);
     let unsampled = data.rollout_log_probs.iter().filter(|value| value.is_nan()).count();
-    let prompt = prompt_ids.as_slice().into();
+    let (prompt, response) = (prompt.into(), response.into());
+    trajectory.lease(images);
     trajectory.replace(TokenPath { prompt, response, data, last_turn: 0 });
     trajectory.is_cut_off |= length < response_ids.len();
     drop(trajectory);

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 
-use ferl_data::Speakers;
+use ferl_data::{Prompt, Speakers};
+use ferl_media::Lease;
 use ferl_plugins::Failure;
 use ferl_protocol::Token;
 use futures_util::future::{Either, select};
@@ -16,9 +17,11 @@ use crate::hosts::HostClient;
 
 /// Serves OpenAI's API to each episode at an address of its own.
 pub trait Gateway {
+    /// `media` are the items of the episode's row.
     fn open(
         &self,
         history: Arc<Mutex<History>>,
+        media: Arc<[Lease]>,
         events: UnboundedSender<GatewayEvent>,
     ) -> Box<dyn Endpoint>;
 }
@@ -33,6 +36,8 @@ pub enum GatewayEvent {
     Begin {
         id: u64,
         prompt: Arc<[u32]>,
+        /// The items in `prompt`.
+        media: Arc<[Lease]>,
         max_tokens: usize,
         listener: Listener,
         /// Called in place of the listener, if the episode has no turns or tokens left.
@@ -45,15 +50,15 @@ pub enum GatewayEvent {
 pub(super) async fn run(
     agents: &Agents,
     episode: &Episode<'_>,
-    name: &str,
+    prompt: &Prompt,
     client: &HostClient,
 ) -> Result<Scoring, Failure> {
     let gateway =
         agents.gateway.as_ref().ok_or_else(|| invalid("there is no server for agents"))?;
     let history = Arc::new(Mutex::new(agents.history(episode, Speakers::Client)));
     let (sender, mut events) = unbounded_channel();
-    let endpoint = gateway.open(history.clone(), sender);
-    let mut agent = pin!(client.run_function(name, endpoint.base_url()));
+    let endpoint = gateway.open(history.clone(), prompt.media.as_slice().into(), sender);
+    let mut agent = pin!(client.run_function(&prompt.agent, endpoint.base_url()));
     let mut turns = HashMap::new();
     // Events come first, and each is sent before its reply, so none is missed when the agent returns.
     let outcome = loop {
@@ -78,7 +83,14 @@ fn handle<'queue>(
     turns: &mut HashMap<u64, Turn<'queue>>,
 ) -> Result<(), Failure> {
     match event {
-        GatewayEvent::Begin { id, prompt, max_tokens, listener, decline } => {
+        GatewayEvent::Begin {
+            id,
+            prompt,
+            media: _leased_until_begun,
+            max_tokens,
+            listener,
+            decline,
+        } => {
             let budget = agents.token_budget(episode, &prompt)?;
             let Some(budget) = budget.filter(|_| !agents.is_out_of_turns(episode)) else {
                 decline();

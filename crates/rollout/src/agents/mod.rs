@@ -5,12 +5,15 @@ mod custom;
 mod dialogue;
 mod environment;
 mod function;
+mod placeholders;
 mod tools;
 
 use std::sync::Arc;
 
+use ferl_base::count;
 use ferl_config::Settings;
 use ferl_data::{Prompt, SINGLE_TURN, Speakers, TOOL_AGENT, Tokenizer};
+use ferl_media::Modality;
 use ferl_plugins::{Failure, FailureKind};
 use ferl_protocol::SamplingParams;
 use ferl_reward::Reward;
@@ -60,7 +63,7 @@ pub(crate) async fn run_episode(
     let scoring = match known.map(|(_, kind)| kind) {
         Some(AgentKind::Loop) => custom::run(agents, episode, name, &client).await,
         Some(AgentKind::Environment) => environment::run(agents, episode, prompt, &client).await,
-        Some(AgentKind::Function) => function::run(agents, episode, name, &client).await,
+        Some(AgentKind::Function) => function::run(agents, episode, prompt, &client).await,
         None if name == TOOL_AGENT => tools::run(agents, episode, prompt, &client).await,
         None => Err(invalid(format!("there is no agent `{name}`"))),
     };
@@ -120,12 +123,32 @@ impl Agents {
     fn token_budget(&self, episode: &Episode, prompt: &[u32]) -> Result<Option<usize>, Failure> {
         if episode.trajectory().paths.is_empty() {
             self.check_first_prompt(prompt)?;
+        } else if self.check_images(prompt).is_err() {
+            episode.trajectory().is_cut_off = true;
+            return Ok(None);
         }
         let limit = self.settings.rollout.multi_turn.max_turn_length.unwrap_or(usize::MAX);
         Ok(episode.token_budget(prompt).map(|token_budget| token_budget.min(limit)))
     }
 
+    fn check_images(&self, prompt: &[u32]) -> Result<(), String> {
+        let (Some(limit), Ok(store)) = (self.settings.rollout.limit_images, self.tokenizer.media())
+        else {
+            return Ok(());
+        };
+        let items = store.leases_in(prompt).map_err(|error| error.to_string())?;
+        let images = items.iter().filter(|item| item.modality == Modality::Image).count();
+        if images <= limit {
+            return Ok(());
+        }
+        let images = count(images, "image");
+        Err(format!(
+            "a prompt has {images}; show fewer, or raise rollout.limit_images from {limit}"
+        ))
+    }
+
     fn check_first_prompt(&self, prompt: &[u32]) -> Result<(), Failure> {
+        self.check_images(prompt).map_err(invalid)?;
         let (length, limit) = (prompt.len(), self.settings.data.max_prompt_length);
         if length <= limit {
             return Ok(());

@@ -8,7 +8,7 @@ use ferl_base::{Error, Result};
 use ferl_media::{Access, Lease, MediaStore, Modality, Source, in_background};
 use ferl_plugins::{Failure, FailureKind, lock};
 use futures_util::future::try_join_all;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 /// Leases the items of a row, and all that the episode's plug-ins have given since.
 pub(crate) struct EpisodeMedia {
@@ -42,17 +42,28 @@ impl EpisodeMedia {
         try_join_all(loading).await.map(drop)
     }
 
-    /// Processes the file in one part of a content, on another thread.
-    pub async fn add(&self, part: Value) -> Result<Lease, Failure> {
-        let modality = if part["type"] == "video" { Modality::Video } else { Modality::Image };
+    /// A custom loop's images, each a part with its file or the `digest` of one that it gave before.
+    pub async fn find_or_add(&self, images: Vec<Value>) -> Result<Vec<Lease>, Failure> {
+        let find =
+            |image: &Value| self.store.as_ref().ok()?.get(image["digest"].as_str()?.parse().ok()?);
+        let loading = images.into_iter().map(async |image| match find(&image) {
+            Some(lease) => Ok(lease),
+            None => self.add(image).await,
+        });
+        try_join_all(loading).await
+    }
+
+    /// Processes the file in an image's part, on another thread.
+    async fn add(&self, part: Value) -> Result<Lease, Failure> {
         let store = self.store.clone();
         let added = in_background(move || {
             let store = store?;
-            store.add(&Source::read(&part, modality, &Access::open(&store, "."))?.resized_once())
+            let source = Source::read(&part, Modality::Image, &Access::open(&store, "."))?;
+            store.add(&source.resized_once())
         });
         let lease = added.await.map_err(|error| {
-            let (name, problem) = (modality.name(), &error.problems()[0]);
-            let detail = format!("the {name} is unusable: {}; {}", problem.cause, problem.remedy);
+            let problem = &error.problems()[0];
+            let detail = format!("the image is unusable: {}; {}", problem.cause, problem.remedy);
             Failure::new(FailureKind::Invalid, detail)
         })?;
         self.keep(&lease);
@@ -61,7 +72,10 @@ impl EpisodeMedia {
 
     /// The files of the items after the first `known`, by their digests.
     pub(super) fn files_after(&self, known: usize) -> Map<String, Value> {
-        let file = |lease: &Lease| (lease.digest.to_string(), lease.source().to_json());
+        let file = |lease: &Lease| {
+            let item = json!({"source": lease.source().to_json(), "size": lease.size()});
+            (lease.digest.to_string(), item)
+        };
         lock(&self.leases)[known..].iter().map(file).collect()
     }
 

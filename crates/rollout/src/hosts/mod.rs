@@ -17,7 +17,7 @@ use serde_json::{Map, Value};
 
 pub(crate) use self::client::HostClient;
 pub(crate) use self::media::EpisodeMedia;
-pub use self::protocol::{AgentKind, AgentSetup, Catalogue};
+pub use self::protocol::{AgentKind, AgentSetup, Catalogue, VisionSetup};
 use self::protocol::{AgentProtocol, Method, Request};
 pub(crate) use self::protocol::{GenerateRequest, LoopOutput, TokenOutput, ToolResult};
 

@@ -50,10 +50,18 @@ pub struct AgentSetup {
     pub template_arguments: Map<String, Value>,
     /// The date and time that the chat template is given, in RFC 3339's form.
     pub template_date: Option<String>,
-    /// Whether the model reads images.
-    pub reads_images: bool,
+    /// `None` if the model reads only text.
+    pub vision: Option<VisionSetup>,
     /// The resolved settings, which custom loops are given in verl's shape.
     pub settings: Value,
+}
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct VisionSetup {
+    /// The subject of errors.
+    pub model: String,
+    /// The texts of the files from which a custom loop's `processor` is built, by their names.
+    pub processor_files: Map<String, Value>,
 }
 
 /// The plug-ins that a host has loaded.
@@ -63,6 +71,8 @@ pub struct Catalogue {
     pub tools: Vec<Value>,
     pub interactions: Vec<String>,
     pub agents: Vec<(String, AgentKind)>,
+    /// The id that stands for each token of an image in a custom loop's sequences.
+    pub(crate) image_placeholder: Option<u32>,
     pub idempotent: Idempotent,
 }
 
@@ -108,13 +118,18 @@ pub struct GenerateRequest {
     pub request_id: u64,
     pub prompt_ids: Vec<u32>,
     pub sampling_params: Map<String, Value>,
+    /// Those whose placeholders are in `prompt_ids`: each as a part with its file or, if the episode
+    /// has it already, as `{"digest": DIGEST}`.
+    pub images: Vec<Value>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct TokenOutput {
     pub token_ids: Vec<u32>,
     pub log_probs: Vec<f32>,
     pub is_cut_off: bool,
+    /// Of the request's images.
+    pub digests: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -123,6 +138,8 @@ pub struct LoopOutput {
     pub response_ids: Vec<u32>,
     /// As long as `response_ids`.
     pub response_mask: Vec<bool>,
+    /// As in a [`GenerateRequest`].
+    pub images: Vec<Value>,
     pub reward_score: Option<f64>,
     pub num_turns: usize,
     pub extra_fields: Map<String, Value>,

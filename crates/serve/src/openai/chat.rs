@@ -2,6 +2,7 @@
 
 use ferl_base::Error;
 use ferl_data::{Conversation, Speakers, Tokenizer};
+use ferl_media::Lease;
 use serde_json::{Map, Value, json};
 
 use super::fields::Fields;
@@ -13,7 +14,15 @@ use crate::message::ParseOptions;
 const NOT_VARIABLES: [&str; 5] =
     ["add_generation_prompt", "chat_template", "continue_final_message", "messages", "tools"];
 
+/// An image that has not been read yet.
+pub struct ImagePart {
+    /// Where the request has it.
+    pub field: String,
+    pub url: String,
+}
+
 pub struct Chat {
+    /// Their images have no digests until [`Self::show`].
     pub messages: Vec<Value>,
     pub tools: Vec<Value>,
     variables: Map<String, Value>,
@@ -22,15 +31,20 @@ pub struct Chat {
 }
 
 impl Chat {
-    /// In an episode, the template's arguments are the run's.
-    pub fn read(request: &mut Fields, context: usize, is_episode: bool) -> Result<Self, ApiError> {
+    /// Adds its images to `images`. In an episode, the template's arguments are the run's.
+    pub fn read(
+        request: &mut Fields,
+        context: usize,
+        is_episode: bool,
+        images: &mut Vec<ImagePart>,
+    ) -> Result<Self, ApiError> {
         let messages: Vec<Value> = request.require("messages")?;
         if messages.len() > context {
             let needs = format!("one or more for each of its {} messages", messages.len());
             return Err(length::exceeded("messages", context, &needs));
         }
         let messages = (request.each("messages", messages)?.into_iter())
-            .map(message)
+            .map(|fields| message(fields, images))
             .collect::<Result<Vec<_>, _>>()?;
         if messages.is_empty() {
             return Err(request.invalid("messages", "this is empty; give at least one message"));
@@ -40,6 +54,13 @@ impl Chat {
         let max_calls = if is_parallel { usize::MAX } else { 1 };
         let variables = if is_episode { Map::new() } else { variables(request)? };
         Ok(Self { messages, tools, variables, max_calls })
+    }
+
+    /// Puts the images that [`Self::read`] found in their places.
+    pub fn show(&mut self, images: &[Lease]) {
+        let contents = self.messages.iter_mut().filter_map(|it| it["content"].as_array_mut());
+        let parts = contents.flatten().filter(|part| part["type"] == "image");
+        parts.zip(images).for_each(|(part, image)| *part = image.part());
     }
 
     pub fn conversation(&self) -> Conversation<'_> {
@@ -142,7 +163,7 @@ fn function_of(mut outer: Fields) -> Result<(Fields, Fields), ApiError> {
 }
 
 /// A message in the form that chat templates expect. Other fields, such as `name`, pass through.
-fn message(mut fields: Fields) -> Result<Value, ApiError> {
+fn message(mut fields: Fields, images: &mut Vec<ImagePart>) -> Result<Value, ApiError> {
     let role: String = fields.require("role")?;
     let role = match role.as_str() {
         "developer" => "system",
@@ -153,14 +174,15 @@ fn message(mut fields: Fields) -> Result<Value, ApiError> {
         }
     };
     let content = match fields.take("content")? {
-        Some(Value::String(text)) => text,
-        Some(Value::Array(parts)) => (fields.each("content", parts)?.into_iter())
-            .map(text_of_part)
-            .collect::<Result<Vec<_>, _>>()?
-            .join("\n"),
-        None if role == "assistant" => String::new(),
-        _ => return Err(fields.invalid("content", "give a string, or a list of text parts")),
+        Some(text @ Value::String(_)) => text,
+        Some(Value::Array(parts)) => content(fields.each("content", parts)?, images)?,
+        None if role == "assistant" => "".into(),
+        _ => return Err(fields.invalid("content", "give a string, or a list of parts")),
     };
+    if role == "assistant" && content.is_array() {
+        let message = "the assistant's message holds an image; move it to a user's or a tool's";
+        return Err(fields.invalid("content", message));
+    }
     for name in ["audio", "function_call"] {
         fields.allow_only(name, Value::Null)?;
     }
@@ -169,7 +191,7 @@ fn message(mut fields: Fields) -> Result<Value, ApiError> {
         (fields.each("tool_calls", calls)?.into_iter()).map(call).collect::<Result<Vec<_>, _>>()?;
 
     let mut message =
-        Map::from_iter([("role".to_owned(), role.into()), ("content".to_owned(), content.into())]);
+        Map::from_iter([("role".to_owned(), role.into()), ("content".to_owned(), content)]);
     if !calls.is_empty() {
         message.insert("tool_calls".to_owned(), calls.into());
     }
@@ -177,9 +199,40 @@ fn message(mut fields: Fields) -> Result<Value, ApiError> {
     Ok(message.into())
 }
 
-fn text_of_part(mut part: Fields) -> Result<String, ApiError> {
-    part.allow_only("type", json!("text"))?;
-    part.require("text")
+/// Texts alone become one, with a line for each. Beside an image they stay parts, as in transformers.
+fn content(parts: Vec<Fields>, images: &mut Vec<ImagePart>) -> Result<Value, ApiError> {
+    let read = |mut part: Fields| match part.take::<String>("type")?.as_deref() {
+        None | Some("text") => Ok(json!({"type": "text", "text": part.require::<String>("text")?})),
+        Some("image_url") => {
+            images.push(image(part)?);
+            Ok(json!({"type": "image"}))
+        }
+        Some(other) => {
+            let remedy = format!("give a part of the type text or image_url, not `{other}`");
+            Err(ApiError::unsupported(&part.path("type"), remedy))
+        }
+    };
+    let parts = parts.into_iter().map(read).collect::<Result<Vec<_>, _>>()?;
+    let texts: Option<Vec<_>> = parts.iter().map(|part| part["text"].as_str()).collect();
+    let joined = texts.map(|texts| texts.join("\n"));
+    Ok(joined.map_or(parts.into(), Value::from))
+}
+
+fn image(mut part: Fields) -> Result<ImagePart, ApiError> {
+    let field = part.path("image_url");
+    let mut image = match part.require_value("image_url")? {
+        url @ Value::String(_) => part.inner("image_url", json!({"url": url}))?,
+        other => part.inner("image_url", other)?,
+    };
+    let url = image.require("url")?;
+    // The model's processor alone decides an image's size.
+    if image.take::<String>("detail")?.is_some_and(|it| !["auto", "high"].contains(&&*it)) {
+        let remedy = r#"give "auto" or "high", and scale the image yourself"#;
+        return Err(ApiError::unsupported(&image.path("detail"), remedy));
+    }
+    image.finish(&[])?;
+    part.finish(&["cache_control"])?;
+    Ok(ImagePart { field, url })
 }
 
 /// The API has the arguments as JSON text, and templates want the object.

@@ -3,7 +3,7 @@
 mod chat;
 mod error;
 mod fields;
-mod length;
+pub mod length;
 mod request;
 
 use std::hash::{BuildHasher, RandomState};
@@ -11,8 +11,9 @@ use std::time::UNIX_EPOCH;
 
 use serde_json::{Value, json};
 
+pub use self::chat::ImagePart;
 pub use self::error::ApiError;
-pub use self::request::CompletionRequest;
+pub use self::request::{CompletionRequest, ParsedRequest};
 use crate::ServedModel;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,14 +1,16 @@
 //! A request for completions, checked and in tokens.
 
+use std::mem::take;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use ferl_media::{Lease, is_visual};
 use ferl_protocol::SamplingParams;
 use ferl_rollout::{ChatPrompt, History};
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::chat::{Chat, template_error};
+use super::chat::{Chat, ImagePart, template_error};
 use super::fields::Fields;
 use super::{ApiError, Endpoint, length, random};
 use crate::ServedModel;
@@ -30,9 +32,19 @@ const HARMLESS: [&str; 6] = [
     "user",
 ];
 
+/// A request whose images are still to be read, and whose prompts to be encoded.
+pub struct ParsedRequest {
+    fields: Fields,
+    chat: Option<Chat>,
+    images: Vec<ImagePart>,
+    pub context: usize,
+}
+
 pub struct CompletionRequest {
     pub endpoint: Endpoint,
     pub prompts: Vec<Prompt>,
+    /// The images in the prompt.
+    pub media: Arc<[Lease]>,
     /// The number of choices for each prompt.
     pub samples: usize,
     pub seed: u64,
@@ -60,26 +72,54 @@ struct Input {
     chat_prompt: Option<ChatPrompt>,
 }
 
-impl CompletionRequest {
-    /// An episode, given by its history, answers to any model's name and has its own token budget.
-    pub fn read(
+impl ParsedRequest {
+    /// An episode answers to any model's name and has its own token budget.
+    pub fn new(
         endpoint: Endpoint,
         body: &[u8],
         model: &ServedModel,
-        episode: Option<&Mutex<History>>,
+        is_episode: bool,
     ) -> Result<Self, ApiError> {
         let mut fields = serde_json::from_slice(body).map(Fields::new).map_err(|error| {
             let message = format!("the request is not a JSON object: {error}");
             ApiError::new(StatusCode::BAD_REQUEST, message)
         })?;
         let name: String = fields.require("model")?;
-        if name != model.name && episode.is_none() {
+        if name != model.name && !is_episode {
             return Err(ApiError::unknown_model(&name, model));
         }
-        let context = if episode.is_some() { usize::MAX } else { model.context };
-        let input = match endpoint {
-            Endpoint::Chat => Input::chat(&mut fields, model, context, episode)?,
-            Endpoint::Completions => Input::completions(&mut fields, model, context)?,
+        let (context, mut images) =
+            (if is_episode { usize::MAX } else { model.context }, Vec::new());
+        let chat = match endpoint {
+            Endpoint::Chat => Some(Chat::read(&mut fields, context, is_episode, &mut images)?),
+            Endpoint::Completions => None,
+        };
+        let is_named = |image: &&ImagePart| is_episode && !image.url.starts_with("data:");
+        if let Some(image) = images.iter().find(is_named) {
+            let message = "in training, ferl opens no URL or file for an agent; send a data: URI";
+            return Err(ApiError::invalid(&image.field, message));
+        }
+        Ok(Self { fields, chat, images, context })
+    }
+
+    pub fn take_images(&mut self) -> Vec<ImagePart> {
+        take(&mut self.images)
+    }
+
+    /// `media` are its images. An episode is given by its history.
+    pub fn encode(
+        self,
+        media: Arc<[Lease]>,
+        model: &ServedModel,
+        episode: Option<&Mutex<History>>,
+    ) -> Result<CompletionRequest, ApiError> {
+        let Self { mut fields, chat, context, .. } = self;
+        let (endpoint, input) = match chat {
+            Some(mut chat) => {
+                chat.show(&media);
+                (Endpoint::Chat, Input::chat(&chat, &mut fields, model, context, episode)?)
+            }
+            None => (Endpoint::Completions, Input::completions(&mut fields, model, context)?),
         };
         let samples = fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1);
         check_choices(input.field, input.prompts.len() * samples)?;
@@ -88,11 +128,12 @@ impl CompletionRequest {
             params.stop_tokens.extend(model.format.stop_tokens(&model.tokenizer));
         }
         let streams = fields.take("stream")?.unwrap_or(false);
-        let request = Self {
+        let request = CompletionRequest {
             endpoint,
             prompts: (input.prompts.iter())
-                .map(|ids| input.prompt(ids, &params, model))
+                .map(|ids| input.prompt(ids, !media.is_empty(), &params, model))
                 .collect::<Result<_, _>>()?,
+            media,
             samples,
             seed: (fields.take::<i64>("seed")?).map_or_else(random, i64::cast_unsigned),
             options: input.options,
@@ -103,7 +144,9 @@ impl CompletionRequest {
         refuse_unsupported(fields, samples)?;
         Ok(request)
     }
+}
 
+impl CompletionRequest {
     pub fn choices(&self) -> usize {
         self.prompts.len() * self.samples
     }
@@ -111,12 +154,13 @@ impl CompletionRequest {
 
 impl Input {
     fn chat(
+        chat: &Chat,
         fields: &mut Fields,
         model: &ServedModel,
         context: usize,
         episode: Option<&Mutex<History>>,
     ) -> Result<Self, ApiError> {
-        let (chat, tokenizer) = (Chat::read(fields, context, episode.is_some())?, &model.tokenizer);
+        let tokenizer = &model.tokenizer;
         let history = episode.map(|it| it.lock().unwrap_or_else(PoisonError::into_inner));
         let chat_prompt = history.map(|mut history| history.encode(&chat.messages, &chat.tools));
         let chat_prompt = chat_prompt.transpose().map_err(template_error)?;
@@ -191,6 +235,7 @@ impl Input {
     fn prompt(
         &self,
         ids: &[u32],
+        has_images: bool,
         params: &SamplingParams,
         model: &ServedModel,
     ) -> Result<Prompt, ApiError> {
@@ -199,7 +244,8 @@ impl Input {
         if ids.is_empty() {
             return Err(invalid("a prompt is empty; give at least one token".into()));
         }
-        if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
+        let is_known = |id: u32| (id as usize) < vocabulary || (has_images && is_visual(id));
+        if let Some(id) = ids.iter().find(|&&id| !is_known(id)) {
             return Err(invalid(format!("{id} is no token; give ids below {vocabulary}")));
         }
         let (room, wanted) = (context.saturating_sub(ids.len()), self.max_tokens.unwrap_or(1));

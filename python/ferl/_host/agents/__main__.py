@@ -47,7 +47,7 @@ class Host:
             case {"extend": {"episode": episode, "messages": messages}}:
                 self._episodes[episode].extend(messages)
             case {"files": {"episode": episode, "files": files}}:
-                self._episodes[episode].files.add(files)
+                self._episodes[episode].shown.add(files)
             case {"call": {"id": number, "episode": episode, "limit_s": limit, "method": method}}:
                 self._start(number, episode, limit, method)
             case {"cancel": number} if number in self._calls:

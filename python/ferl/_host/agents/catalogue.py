@@ -33,6 +33,9 @@ class Catalogue:
         self.tools: dict[str, tools.Tool] = {}
         self.interactions: dict[str, Any] = {}
         self.agents: dict[str, Agent] = {}
+        self.image_key = setup["vision"] and setup["settings"]["data"]["image_key"]
+        """The rows' column of images. `None` if the model reads only text."""
+        self._image_placeholder: int | None = None
 
     async def load(self) -> list[dict[str, str]]:
         """Loads every plug-in, and returns the problems that it found."""
@@ -40,7 +43,7 @@ class Catalogue:
         for place, entry in self._entries("tool_config_path", "tools", tools.EXAMPLE):
             with self._reporting(place):
                 if "mcp" in entry:
-                    found = await mcp_tools(place, entry, self._connections, setup["reads_images"])
+                    found = await mcp_tools(place, entry, self._connections, bool(self.image_key))
                     self._add_tools(place, found)
                 else:
                     self._add_tools(place, [tools.class_tool(place, entry)])
@@ -73,6 +76,7 @@ class Catalogue:
             "tools": [tool.schema for tool in self.tools.values()],
             "interactions": list(self.interactions),
             "agents": [(name, agent.kind) for name, agent in self.agents.items()],
+            "image_placeholder": self._image_placeholder,
             "idempotent": {
                 "tools": [name for name, tool in self.tools.items() if tool.is_idempotent],
                 "interactions": [
@@ -158,7 +162,11 @@ class Catalogue:
     def _loop_arguments(self) -> dict[str, Any]:
         base = importlib.import_module("verl.experimental.agent_loop.agent_loop")
         sources = [tool.source for tool in self.tools.values() if tool.source]
-        return loops.arguments(base, self._setup, sources)
+        arguments = loops.arguments(base, self._setup, sources)
+        if processor := arguments["processor"]:
+            token = str(processor.image_token)
+            self._image_placeholder = processor.tokenizer.convert_tokens_to_ids(token)
+        return arguments
 
 
 def _kind(place: str, named: str, target: Any) -> str:

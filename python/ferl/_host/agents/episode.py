@@ -13,8 +13,10 @@ from .. import results
 from ..isolation.scope import EpisodeState
 from .catalogue import Catalogue
 from .clock import InvalidError, Threads, call_user, invoke
+from .loop_images import LoopImages
 from .loops import Server, describe_output
-from .media import Content, Files, content_of, is_content, items_in
+from .media import Content, content_of, is_content
+from .shown import Shown
 
 Messages = list[dict[str, Any]]
 
@@ -42,7 +44,7 @@ class Episode:
 
     def __init__(self, catalogue: Catalogue, row: dict[str, Any], seed: int | None) -> None:
         self.state = EpisodeState(None if seed is None else seed % 2**32)
-        self.files = Files()
+        self.shown = Shown(catalogue.image_key)
         self._catalogue = catalogue
         self._row = row
         self._data = AgentData(
@@ -64,9 +66,9 @@ class Episode:
     async def tool(self, name: str, arguments: dict[str, Any], messages: int) -> results.Outcome:
         tool, data = _named(self._catalogue.tools, "tool", name), self._data
         if tool.sees_messages:
-            data.messages = await self.files.in_messages(self._messages[:messages])
-            data.image_data = items_in(data.messages, "image") or None
-            data.video_data = items_in(data.messages, "video") or None
+            data.tools_kwargs = await self.shown.in_cell(data.tools_kwargs)
+            data.image_data, data.video_data = await self.shown.for_tools(self._messages[:messages])
+            data.messages = await self.shown.in_messages(self._messages[:messages])
         response, reward = await tool.call(arguments, data)
         content = await content_of(response)
         if reward is not None:
@@ -81,7 +83,7 @@ class Episode:
             interaction = _named(self._catalogue.interactions, "interaction", name)
             await call_user(interaction.start_interaction, instance, **kwargs)
             self._interaction = interaction
-        seen = await self.files.in_messages(self._messages[:messages])
+        seen = await self.shown.in_messages(self._messages[:messages])
         match await call_user(self._interaction.generate_response, instance, seen, **kwargs):
             case (done, said, score, info) if said is None or is_content(said):
                 score = _number(0.0 if score is None else score, "generate_response")
@@ -100,7 +102,7 @@ class Episode:
             self._environment = make()
 
         await invoke(construct, inspect.iscoroutinefunction(make.func.reset), self._thread)
-        row = await self.files.in_row(self._row)
+        row = await self.shown.in_row(self._row)
         match await self._in_environment("reset", seed=seed, options=row):
             case seen if is_content(seen):
                 return {"Ok": {"content": await content_of(seen)}}
@@ -120,15 +122,19 @@ class Episode:
 
     async def run_function(self, agent: str, base_url: str) -> results.Outcome:
         function = _named(self._catalogue.agents, "agent", agent).target
-        row = await self.files.in_row(self._row)
+        row = self.shown.in_row_for_openai(self._row)
         return results.outcome(await call_user(function, row, base_url))
 
     async def run_loop(
         self, agent: str, sampling_params: dict[str, Any], server: Server
     ) -> results.Outcome:
-        server.prompt = copy.deepcopy(self._row.get("raw_prompt") or [])
+        row = await self.shown.in_row(self._row)
+        if self.shown.items:
+            server.images = await call_user(LoopImages, self.shown.items)
+        server.prompt = copy.deepcopy(row.get("raw_prompt") or [])
         loop = _named(self._catalogue.agents, "agent", agent).target(server_manager=server)
-        return {"Ok": describe_output(await call_user(loop.run, sampling_params, **self._row))}
+        output = await call_user(loop.run, sampling_params, **row)
+        return {"Ok": await describe_output(output, server)}
 
     async def end(self) -> results.Outcome:
         try:

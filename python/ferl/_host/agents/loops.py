@@ -7,15 +7,18 @@ import json
 import operator
 import os
 import reprlib
+from collections.abc import Mapping
 from datetime import datetime
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from ..._errors import FerlError
 from ..._values import Config
 from .. import results
 from ..channel import Channel
 from ..loading import RefusalError
-from .clock import InvalidError
+from .clock import InvalidError, call_user
+from .loop_images import LoopImages, images_of
 
 
 class Server:
@@ -26,19 +29,20 @@ class Server:
         self._call = call
         self.prompt: list[Any] = []
         """The row's own messages, whose text may spell special tokens."""
+        self.images = LoopImages({})
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
 
     async def generate(
         self, request_id: Any, prompt_ids: Any, sampling_params: Any, **options: Any
     ) -> Any:
-        if any(options.get(kind) for kind in ("image_data", "video_data", "audio_data")):
-            raise ValueError("ferl's models read only text")
+        images, keys = await self.describe_images(options)
         number, loop = next(self._numbers), asyncio.get_running_loop()
         request = {
             "request_id": number,
             "prompt_ids": _token_ids("prompt_ids", prompt_ids),
             "sampling_params": results.plain(dict(sampling_params)),
+            "images": images,
         }
         self._waiting[number] = loop.create_future()
         # Outside this task, where a time limit could cut the message short.
@@ -50,12 +54,18 @@ class Server:
         if "Err" in reply:
             raise ValueError(reply["Err"])
         output = reply["Ok"]
+        if keys:
+            self.images.remember(keys, output["digests"])
         return importlib.import_module("verl.workers.rollout.replica").TokenOutput(
             token_ids=output["token_ids"],
             log_probs=output["log_probs"],
             stop_reason="completed",
             extra_fields={"finish_reason": "length" if output["is_cut_off"] else "stop"},
         )
+
+    async def describe_images(self, media: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+        images = images_of(media)
+        return ([], []) if images is None else await call_user(self.images.describe, images)
 
     def deliver(self, number: int, reply: Any) -> None:
         if (waiting := self._waiting.get(number)) and not waiting.done():
@@ -70,7 +80,9 @@ def arguments(base: ModuleType, setup: dict[str, Any], tools: list[Any]) -> dict
     if date := setup["template_date"]:
         for_template["strftime_now"] = datetime.fromisoformat(date).strftime
     folder = setup["tokenizer_folder"]
-    tokenizer = _tokenizer(folder, config.actor_rollout_ref.model.get("custom_chat_template"))
+    template = config.actor_rollout_ref.model.get("custom_chat_template")
+    processor = setup["vision"] and _processor(setup["vision"], template)
+    tokenizer = _tokenizer(folder, template or (processor and processor.chat_template))
     # For `ToolParser`, which is given nothing but the tokenizer.
     tokenizer.apply_chat_template_kwargs = dict(for_template)
     wrap_tools = getattr(base, "ToolListWrap", SimpleNamespace)
@@ -78,7 +90,7 @@ def arguments(base: ModuleType, setup: dict[str, Any], tools: list[Any]) -> dict
     return {
         "trainer_config": wrap_config(config=config),
         "tokenizer": tokenizer,
-        "processor": None,
+        "processor": processor,
         "hf_model_type": _model_type(folder),
         "dataset_cls": importlib.import_module("verl.utils.dataset.rl_dataset").RLHFDataset,
         "data_config": wrap_config(config=config.data),
@@ -121,6 +133,18 @@ def _tokenizer(folder: str, chat_template: str | None) -> Any:
     return tokenizer
 
 
+def _processor(vision: dict[str, Any], chat_template: str | None) -> Any:
+    from ..._media.loading import load_processor
+
+    files = {name: text.encode() for name, text in vision["processor_files"].items()}
+    try:
+        processor = load_processor(vision["model"], files, [])
+    except FerlError:  # A run on text needs none, and the driver refuses an image with the cause.
+        return None
+    processor.chat_template = chat_template or processor.chat_template
+    return processor
+
+
 def _model_type(folder: str) -> Any:
     if not os.path.exists(path := os.path.join(folder, "config.json")):
         return None
@@ -128,7 +152,7 @@ def _model_type(folder: str) -> Any:
         return json.load(file).get("model_type")
 
 
-def describe_output(output: Any) -> dict[str, Any]:
+async def describe_output(output: Any, server: Server) -> dict[str, Any]:
     if not hasattr(output, "response_mask"):
         raise InvalidError(f"run returned {reprlib.repr(output)}, not an AgentLoopOutput")
     response = _token_ids("response_ids", output.response_ids)
@@ -138,7 +162,9 @@ def describe_output(output: Any) -> dict[str, Any]:
     score = None if output.reward_score is None else results.finite_number(output.reward_score)
     if score is None and output.reward_score is not None:
         raise InvalidError(f"reward_score is {output.reward_score}, not a finite number")
+    images, _ = await server.describe_images(getattr(output, "multi_modal_data", None) or {})
     return {
+        "images": images,
         "prompt_ids": _token_ids("prompt_ids", output.prompt_ids),
         "response_ids": response,
         "response_mask": [bool(flag) for flag in output.response_mask],

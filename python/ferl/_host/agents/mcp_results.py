@@ -1,11 +1,13 @@
 """What the model is shown for the result of an MCP tool."""
 
 import base64
+import functools
 import itertools
 import json
+import sys
 from typing import Any
 
-from .media import Item
+from .media import Picture
 
 _PICTURES = ("image/png", "image/jpeg", "image/webp", "image/gif")
 
@@ -25,12 +27,12 @@ def text_of(parts: list[Any], separator: str = "\n") -> str:
     return separator.join(map(_text, parts))
 
 
-def texts_and_images(parts: list[Any]) -> list[str | Item]:
+def texts_and_images(parts: list[Any]) -> list[str | Picture]:
     """For a model that reads images. Texts that follow one another get a line each."""
-    pieces: list[str | Item] = []
+    pieces: list[str | Picture] = []
     for are_images, run in itertools.groupby(parts, is_image):
         if are_images:
-            pieces += [Item("image", image_of(part)) for part in run]
+            pieces += [Picture(image_of(part)) for part in run]
         else:
             pieces.append(text_of(list(run)))
     return pieces
@@ -55,7 +57,15 @@ def _text(part: Any) -> str:
             return f"{link}: {part.description}" if part.description else link
         case "resource":
             return _resource_text(part.resource)
-    return f"[{part.type}]"
+    return _mark(part.type)
+
+
+@functools.cache
+def _mark(kind: str) -> str:
+    """What stands for an image or audio that the model cannot read. The user is told once."""
+    cause = f"an MCP tool returned {kind} content, which the model cannot read"
+    print(f"warning: {cause}; it is shown `[{kind}]`", file=sys.stderr)
+    return f"[{kind}]"
 
 
 def _resource_text(resource: Any) -> str:

@@ -1,12 +1,12 @@
-"""Images and videos between plug-ins, which deal in PIL images, and the driver, which takes files.
+"""What a plug-in shows the model, on its way to the driver.
 
-A message's `content` is a string or, if it has media, a list of parts in transformers' form. On its
+A message's `content` is a string or, if it has images, a list of transformers' parts. On its
 way to the driver, a part holds its file as a `data:` URI. In the driver's messages it has a digest.
 """
 
-import base64
 import reprlib
 import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..._errors import FerlError
@@ -15,11 +15,18 @@ from .clock import InvalidError, call_user
 Part = dict[str, Any]
 Content = str | list[Part]
 
+_REMEDIES = {"video": "give its frames as images", "audio": "give a transcript as text"}
+# The modality of each type of part, in transformers' and in OpenAI's form.
+_MODALITIES = {
+    kind: modality
+    for modality in ("text", "image", "video", "audio")
+    for kind in (modality, f"{modality}_url", f"input_{modality}")
+}
 
-class Item(NamedTuple):
-    """A value that its plug-in has declared to be an image or a video."""
 
-    modality: str
+class Picture(NamedTuple):
+    """A value that its plug-in has called an image: also a file's bytes, a path or a URI."""
+
     value: Any
 
 
@@ -27,109 +34,84 @@ def is_picture(value: Any) -> bool:
     """Whether it is a PIL image, or a NumPy array of bytes as [height, width, channels]."""
     if isinstance(value, _class_if_imported("numpy", "ndarray")):
         return bool(value.dtype == "uint8" and value.shape[2:] in [(3,), (4,)])
-    return isinstance(value, _class_if_imported("PIL.Image", "Image"))
+    return isinstance(value, (Picture, _class_if_imported("PIL.Image", "Image")))
 
 
 def _class_if_imported(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, ())
 
 
+def modality_of(part: Any) -> str | None:
+    """`None` unless it is a part, which has its value under the name of its type."""
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    return _MODALITIES.get(kind) if isinstance(kind, str) and kind in part else None
+
+
 def has_media(value: object) -> bool:
-    pieces = value if isinstance(value, list) else [value]
-    return any(isinstance(piece, Item) or is_picture(piece) for piece in pieces)
+    """Whether a result holds a picture at any depth, or is a list of parts, not all text."""
+    are_parts = isinstance(value, list) and all(map(modality_of, value))
+    return _has_picture(value) or (are_parts and any(modality_of(it) != "text" for it in value))
+
+
+def _has_picture(value: object) -> bool:
+    if is_picture(value):
+        return True
+    inner = value.values() if isinstance(value, dict) else value
+    return isinstance(value, dict | list | tuple) and any(map(_has_picture, inner))
 
 
 def is_content(value: object) -> bool:
-    """Whether it is text, a picture, or a list of these."""
+    """Whether it is text, a picture, a part, or a list of these."""
     pieces = value if isinstance(value, list) else [value]
-    return all(isinstance(piece, str | Item) or is_picture(piece) for piece in pieces)
+    return all(isinstance(it, str) or is_picture(it) or modality_of(it) for it in pieces)
+
+
+def refusal(modality: str) -> InvalidError:
+    """For a video or audio."""
+    return InvalidError(f"ferl takes no {modality} from a plug-in; {_REMEDIES[modality]}")
 
 
 async def content_of(value: Any) -> Content:
-    """The driver's form of text, a picture, an `Item` or a list of these. A thread encodes them."""
-    pieces = value if isinstance(value, list) else [value]
-    if not is_content(pieces):
-        raise InvalidError(f"{reprlib.repr(value)} is not a list of texts and images")
-    if not has_media(pieces):
-        return "".join(pieces)
-    parts: list[Part] = await call_user(lambda: [part_of(piece) for piece in pieces])
-    return parts
+    """The driver's form of what `is_content` accepts. A thread encodes the images."""
+    if not is_content(value):
+        raise InvalidError(f"{reprlib.repr(value)} is not text, an image, or a list of these")
+    parts = [_as_part(piece) for piece in (value if isinstance(value, list) else [value])]
+    if all(part["type"] == "text" for part in parts):
+        return "".join(part["text"] for part in parts)
+    encoded: list[Part] = await call_user(lambda: [with_file(part) for part in parts])
+    return encoded
 
 
-def part_of(piece: Any) -> Part:
-    if isinstance(piece, str):
-        return {"type": "text", "text": piece}
+def _as_part(piece: Any) -> Part:
+    match modality_of(piece):
+        case None if isinstance(piece, str):
+            return {"type": "text", "text": piece}
+        case None:
+            return {"type": "image", "image": piece.value if isinstance(piece, Picture) else piece}
+        case "text":
+            return {"type": "text", "text": str(piece[piece["type"]])}
+        case "image":
+            return image_part(piece)
+        case other:
+            raise refusal(other)
+
+
+def image_part(part: Mapping[str, Any]) -> Part:
+    """An image's part in transformers' form. It keeps its options, such as `max_pixels`."""
+    options = dict(part)
+    image = options.pop(options.pop("type"))
+    if isinstance(image, Mapping) and "url" in image:
+        image = image["url"]
+    return {"type": "image", "image": image, **options}
+
+
+def with_file(part: Part) -> Part:
+    if part["type"] == "text":
+        return part
     from ..._media.images import to_uri  # Only runs with images need Pillow.
 
-    modality, value = piece if isinstance(piece, Item) else ("image", piece)
-    are_frames = modality == "video" and isinstance(value, list | tuple)
     try:
-        return {"type": modality, modality: [*map(to_uri, value)] if are_frames else to_uri(value)}
+        return part | {"image": to_uri(part["image"])}
     except FerlError as error:
         _, cause, remedy = error.problems[0]
-        raise InvalidError(f"the {modality} is unusable: {cause}; {remedy}") from None
-
-
-class Files:
-    """An episode's items, by their digests. Each is decoded once, if a plug-in sees it."""
-
-    def __init__(self) -> None:
-        self._encoded: dict[str, Part] = {}
-        self.opened: dict[str, Part] = {}
-
-    def add(self, files: dict[str, Part]) -> None:
-        self._encoded |= files
-
-    async def in_messages(self, messages: list[Any]) -> list[Any]:
-        """The messages, with an image in the place of each digest."""
-        await self._open()
-        if not self.opened:
-            return messages
-        return [
-            message | {"content": [dict(self._find(part) or part) for part in message["content"]]}
-            if isinstance(message.get("content"), list)
-            else message
-            for message in messages
-        ]
-
-    async def in_row(self, row: dict[str, Any]) -> dict[str, Any]:
-        """The row, with images in its messages and in its columns of media."""
-        await self._open()
-        if not self.opened:
-            return row
-        row = row | {"raw_prompt": await self.in_messages(row["raw_prompt"])}
-        for name, cell in row.items():
-            if isinstance(cell, list):
-                row[name] = [part[part["type"]] if (part := self._find(it)) else it for it in cell]
-        return row
-
-    def _find(self, part: Any) -> Part | None:
-        digest = part.get("image") or part.get("video") if isinstance(part, dict) else None
-        return self.opened.get(digest) if isinstance(digest, str) else None
-
-    async def _open(self) -> None:
-        for digest, part in list(self._encoded.items()):
-            self.opened.setdefault(digest, await call_user(_opened, part))
-            self._encoded.pop(digest, None)
-
-
-def _opened(part: Part) -> Part:
-    """An image becomes a PIL image, and a video a list of those or the bytes of its file."""
-    from ..._media.images import open_image
-
-    if "image" in part:
-        return {"type": "image", **part, "image": open_image(_bytes(part["image"]))}
-    file = part["video"]
-    video = [open_image(_bytes(uri)) for uri in file] if isinstance(file, list) else _bytes(file)
-    return {"type": "video", **part, "video": video}
-
-
-def _bytes(uri: str) -> bytes:
-    return base64.b64decode(uri.partition(",")[2])
-
-
-def items_in(messages: list[Any], modality: str) -> list[Any]:
-    """The images, or the videos, of messages in their order."""
-    contents = (message.get("content") for message in messages)
-    parts = (part for content in contents if isinstance(content, list) for part in content)
-    return [part[modality] for part in parts if part.get(modality) is not None]
+        raise InvalidError(f"the image is unusable: {cause}; {remedy}") from None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..loading import RefusalError
 from .clock import InvalidError, call_user
 from .files import import_named, load_once
-from .media import Item, has_media
+from .media import Picture, has_media, refusal
 
 EXAMPLE = "tools: [{class_name: package.module.Class, config: {type: native}, tool_schema: ...}]"
 
@@ -106,10 +106,13 @@ def _schema_of(tool: Any) -> dict[str, Any]:
 
 def _shown(response: Any) -> Any:
     """What the model is shown: text, a picture, or a list of texts and images."""
+    if has_media(response):
+        return response
     if isinstance(response, dict):
         return json.dumps(response, ensure_ascii=False)
     if not hasattr(response, "is_text_only"):
-        return response if has_media(response) else str(response)
-    items = [Item("image", image) for image in response.image or ()]
-    items += [Item("video", video) for video in response.video or ()]
-    return [*items, response.text] if response.text else items
+        return str(response)
+    if response.video:
+        raise refusal("video")
+    images = [Picture(image) for image in response.image or ()]
+    return [*images, response.text] if response.text else images

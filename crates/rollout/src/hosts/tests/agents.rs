@@ -176,12 +176,17 @@ fn custom_loops_for_old_and_new_verl_get_tokens_from_the_driver() {
     let generate = async |request: GenerateRequest| {
         assert_eq!(request.sampling_params["top_p"], 0.5);
         both.wait().await;
-        Ok(TokenOutput { token_ids: vec![4, 0], log_probs: vec![-0.5, -0.25], is_cut_off: false })
+        Ok(TokenOutput {
+            token_ids: vec![4, 0],
+            log_probs: vec![-0.5, -0.25],
+            ..Default::default()
+        })
     };
     let expected = LoopOutput {
         prompt_ids: vec![1, 5, 1, 6, 4, 0, 2, 1, 3],
         response_ids: vec![4, 0, 2, 1, 6, 4, 4, 0, 2, 1, 3],
         response_mask: (0..11).map(|position| position < 2).collect(),
+        images: Vec::new(),
         reward_score: Some(-0.75),
         num_turns: 3,
         extra_fields: object(json!({"limit": 512, "calls": []})),

@@ -123,6 +123,10 @@ fn every_kind_of_result_has_its_text() {
         (embedded(json!({"uri": "file:///a", "text": "héllo"})), "héllo"),
         (embedded(json!({"uri": "file:///a", "blob": "aGk=", "mimeType": "text/csv"})), "hi"),
         (embedded(json!({"uri": "file:///a", "blob": "aGk="})), "[binary resource](file:///a)"),
+        (
+            json!({"content": [{"type": "image", "data": "aGk=", "mimeType": "image/png"}]}),
+            "[image]",
+        ),
         (json!({"content": [text, link]}), "one\n[notes](file:///notes.txt)"),
         (json!({"content": [], "structuredContent": {"é": [1]}}), r#"{"é": [1]}"#),
         (json!({"content": [text], "structuredContent": {"n": 1}}), "one"),
@@ -132,6 +136,23 @@ fn every_kind_of_result_has_its_text() {
     let result = json!({"content": [], "structuredContent": {"code": 7}, "isError": true});
     let failure = wait(call(&hosts, "give", json!({"result": result}))).unwrap_err();
     assert_eq!(last_line(&failure), r#"{"code": 7}"#);
+}
+
+#[test]
+fn a_model_that_reads_images_is_shown_those_of_a_result() {
+    let image = json!({"type": "image", "data": "aGk=", "mimeType": "image/png"});
+    let resource = json!({"uri": "file:///a", "blob": "aGk=", "mimeType": "image/png"});
+    let parts = [
+        image,
+        json!({"type": "text", "text": "one"}),
+        json!({"type": "resource", "resource": resource}),
+    ];
+    let mut project = project();
+    project.write("tools.yaml", MORE_TOOLS);
+    project.setup.vision = Some(VisionSetup::default());
+    let (episode, store) = images::episode_that_sees(&project.start());
+    let result = wait(episode.tool("give", object(json!({"result": {"content": parts}})), &[]));
+    assert_eq!(images::outline(&result.unwrap().content, &store, b"hi"), "[FILE]one[FILE]");
 }
 
 #[test]

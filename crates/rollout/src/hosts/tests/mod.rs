@@ -2,6 +2,7 @@
 
 mod agents;
 mod faults;
+mod images;
 mod isolation;
 mod loading;
 mod mcp;

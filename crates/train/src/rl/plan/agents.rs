@@ -8,7 +8,7 @@ use ferl_config::{PromptFormat, Settings};
 use ferl_data::{PromptSet, Reads, Routing, SINGLE_TURN, TOOL_AGENT, Tokenizer, tool_name};
 use ferl_plugins::Launcher;
 use ferl_rollout::formats::{ChosenFormat, Format, shows_results};
-use ferl_rollout::{AgentHosts, AgentKind, AgentSetup, Agents, Gateway, HostLimits};
+use ferl_rollout::{AgentHosts, AgentKind, AgentSetup, Agents, Gateway, HostLimits, VisionSetup};
 use ferl_serve::{AgentGateway, ServedModel};
 use ferl_worker::machine;
 use serde_json::json;
@@ -90,9 +90,19 @@ fn host_setup(settings: &Settings, models: &Models, tokenizer: &Tokenizer) -> Ag
         tokenizer_folder: models.actor_tokenizer_folder().expect("an actor").into(),
         template_arguments: tokenizer.template_arguments().clone(),
         template_date: Some(tokenizer.date()),
-        reads_images: tokenizer.media().is_ok(),
+        vision: tokenizer.media().is_ok().then(|| vision_setup(settings, models, tokenizer)),
         settings: json!(settings),
     }
+}
+
+fn vision_setup(settings: &Settings, models: &Models, tokenizer: &Tokenizer) -> VisionSetup {
+    // The files take megabytes, and only custom loops have a processor.
+    let has_loops = settings.rollout.agent.agent_loop_config_path.is_some();
+    let files = has_loops.then(|| tokenizer.processor_files(&models.actor().folder.config));
+    let as_text =
+        |(name, bytes): (&str, Vec<u8>)| Some((name.into(), String::from_utf8(bytes).ok()?.into()));
+    let processor_files = files.into_iter().flatten().filter_map(as_text).collect();
+    VisionSetup { model: settings.model.path.clone(), processor_files }
 }
 
 fn served_model(

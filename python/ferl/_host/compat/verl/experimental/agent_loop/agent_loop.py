@@ -1,4 +1,4 @@
-"""The base class of custom agent loops, with the helpers of verl 0.6 to 0.9, for text."""
+"""The base class of custom agent loops, with the helpers of verl 0.6 to 0.9."""
 
 import abc
 import asyncio
@@ -10,7 +10,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from ferl._host.agents.loop_images import expand, images_of
 from ferl._host.agents.markers import Markers
+from ferl._host.agents.media import modality_of
+from ferl._host.agents.shown import parts_in
 
 Messages = list[dict[str, Any]]
 Merged = tuple["MergeResult", list[int], list[float] | None]
@@ -81,7 +84,7 @@ class AgentLoopBase(abc.ABC):
         trainer_config: DictConfigWrap,
         server_manager: Any,
         tokenizer: Any,
-        processor: None = None,
+        processor: Any = None,
         dataset_cls: Any = None,
         data_config: DictConfigWrap | None = None,
         **kwargs: Any,
@@ -98,7 +101,7 @@ class AgentLoopBase(abc.ABC):
         self.loop = asyncio.get_running_loop()
 
     @classmethod
-    def init_class(cls, config: Any, tokenizer: Any, processor: None, **kwargs: Any) -> None:
+    def init_class(cls, config: Any, tokenizer: Any, processor: Any, **kwargs: Any) -> None:
         """Where loops for verl 0.6 set up what all their instances share."""
         cls._class_initialized = True
 
@@ -107,7 +110,11 @@ class AgentLoopBase(abc.ABC):
         """`kwargs` are the row's columns, with its messages in `raw_prompt`."""
 
     async def process_multi_modal_info(self, messages: Messages) -> dict[str, Any]:
-        return {}
+        """The messages' PIL images under `images`, if they have any."""
+        if all(modality_of(part) in (None, "text") for part in parts_in(messages)):
+            return {}
+        find = self.server_manager.images.in_messages
+        return {"images": await asyncio.to_thread(find, messages, self.processor)}
 
     process_vision_info = process_multi_modal_info
 
@@ -115,19 +122,23 @@ class AgentLoopBase(abc.ABC):
         self,
         messages: Messages,
         tools: Any = None,
-        images: None = None,
-        videos: None = None,
+        images: Any = None,
+        videos: Any = None,
         remove_system_prompt: bool = False,
-        **media: None,
+        **media: Any,
     ) -> list[int]:
-        ids = self._encode(self._render(messages, tools, is_whole=not remove_system_prompt))
+        rendered = self._render(messages, tools, is_whole=not remove_system_prompt)
+        images = await self._images(messages, images=images, videos=videos, **media)
+        ids = await self._encode_with(rendered, images)
         return ids[len(self._implied_system_prompt()) :] if remove_system_prompt else ids
 
     async def ct_build_initial_tokens(
         self, messages: Messages, tools: Any = None, **media: Any
     ) -> list[int]:
-        rendered = self._render(messages, tools, is_whole=True)
-        return self._encode(rendered)[-self.rollout_config.prompt_length :]
+        images = await self._images(messages, **media)
+        ids = await self._encode_with(self._render(messages, tools, is_whole=True), images)
+        # An image is never cut, so the driver refuses such a prompt if it is too long.
+        return ids if images else ids[-self.rollout_config.prompt_length :]
 
     async def ct_merge_assistant_token(
         self,
@@ -151,6 +162,7 @@ class AgentLoopBase(abc.ABC):
         response_mask: list[int],
         response_logprobs: list[float] | None = None,
         tools: Any = None,
+        **media: Any,
     ) -> Merged:
         """Appends all that the template puts between the model's last turn and its next.
 
@@ -158,10 +170,12 @@ class AgentLoopBase(abc.ABC):
         """
         added = updated_messages[len(previous_messages) :]
         calls = previous_messages[-1].get("tool_calls") if previous_messages else None
-        ids = self._after_calls(calls, added, tools, runtime_token_ids[-1]) if calls else None
+        images, last = await self._images(added, **media), runtime_token_ids[-1] if calls else 0
+        ids = await self._after_calls(calls, added, images, tools, last) if calls else None
         if ids is None:
             said = {"role": "assistant", "content": _SAID}
-            ids = self._encode(self._render([_QUESTION, said, *added], tools).partition(_SAID)[2])
+            rendered = self._render([_QUESTION, said, *added], tools)
+            ids = await self._encode_with(rendered.partition(_SAID)[2], images)
             if ids[:1] == runtime_token_ids[-1:] and ids[0] in self.tokenizer.added_tokens_decoder:
                 del ids[0]  # The model has ended its turn itself.
         merged = MergeResult([*runtime_token_ids, *ids], len(ids), "context")
@@ -169,7 +183,9 @@ class AgentLoopBase(abc.ABC):
             response_logprobs = [*response_logprobs, *[0.0] * len(ids)]
         return merged, [*response_mask, *[0] * len(ids)], response_logprobs
 
-    def _after_calls(self, calls: Any, added: Messages, tools: Any, last: int) -> list[int] | None:
+    async def _after_calls(
+        self, calls: Any, added: Messages, images: list[Any], tools: Any, last: int
+    ) -> list[int] | None:
         """What follows the stop token `last` after `calls`. Many templates need a result's call."""
         if last not in self.tokenizer.added_tokens_decoder:
             return None
@@ -183,7 +199,9 @@ class AgentLoopBase(abc.ABC):
         closed = self._render(said, tools, prompt=False)
         if _SAID not in closed:
             return None
-        ids = self._encode(self._render(said + added, tools).rpartition(_SAID)[2])
+        ids = await self._encode_with(
+            self._render(said + added, tools).rpartition(_SAID)[2], images
+        )
         own = ids[: len(self._encode(closed.rpartition(_SAID)[2])) + 1]
         return ids[own.index(last) + 1 :] if last in own else None
 
@@ -197,12 +215,27 @@ class AgentLoopBase(abc.ABC):
     def _markers(self) -> Markers:
         return Markers(self.tokenizer)
 
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """Whether the template prints a message's words only from a list of parts, as SmolVLM's."""
+        probe = [{"role": "user", "content": _SAID}]
+        render = functools.partial(self.tokenizer.apply_chat_template, tokenize=False)
+        return self.processor is not None and _SAID not in render(probe)
+
+    async def _images(self, messages: Messages, **media: Any) -> list[Any]:
+        """Those that the loop has passed, or else those in the messages."""
+        if (images := images_of(media)) is None:
+            images = (await self.process_multi_modal_info(messages)).get("images", [])
+        return list(images)
+
     def _render(
         self, messages: Messages, tools: Any = None, prompt: bool = True, is_whole: bool = False
     ) -> str:
         """The text is for `_encode`. Only a whole conversation can hold the row's own messages."""
         own = getattr(self.server_manager, "prompt", []) if is_whole else []
         messages = [self._markers.escape_message(message, own) for message in messages]
+        if self._needs_parts:
+            messages = [_in_parts(message) for message in messages]
         options = {**self.apply_chat_template_kwargs, "tokenize": False}
         continues = options.pop("continue_final_message", False) and prompt
         if continues and messages[-1]["role"] == "assistant":
@@ -212,3 +245,14 @@ class AgentLoopBase(abc.ABC):
 
     def _encode(self, text: str) -> list[int]:
         return self._markers.encode(text)
+
+    async def _encode_with(self, text: str, images: list[Any]) -> list[int]:
+        if images:
+            text = await asyncio.to_thread(expand, text, images, self.processor)
+        return self._encode(text)
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    words = message.get("content")
+    parts = [{"type": "text", "text": words}]
+    return message | {"content": parts} if isinstance(words, str) else message
