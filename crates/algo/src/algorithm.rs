@@ -1,7 +1,7 @@
 //! The algorithm that the settings describe.
 
 use ferl_base::{Problems, Purpose, Result, Stream};
-use ferl_config::{PfPpoSettings, Settings};
+use ferl_config::{PfPpoSettings, Settings, VarianceFilterSettings};
 use ferl_protocol::{ActorLoss, Loss, OldPolicy, PolicyTerm, Role, Scores, Tally, TokenData};
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +21,7 @@ pub struct Algorithm {
     pub(crate) estimator: Option<Estimator>,
     pub(crate) penalty: Option<KlPenalty>,
     pub(crate) resampling: Option<PfPpoSettings>,
+    pub(crate) filter: Option<VarianceFilterSettings>,
     pub(crate) loss: ActorLoss,
     pub(crate) actor: MiniBatching,
     pub(crate) critic: MiniBatching,
@@ -72,11 +73,12 @@ impl Algorithm {
         needs.passes.extend(further_passes.into_iter().filter_map(|(role, is)| is.then_some(role)));
         let longest = data.max_response_length as f64;
         Ok(Self {
+            notes: notes(settings, &loss, &needs),
             needs,
-            notes: notes(settings, &loss),
             estimator,
             penalty: penalty.flatten(),
             resampling: algorithm.use_pf_ppo.then(|| algorithm.pf_ppo.clone()),
+            filter: settings.filter.enable.then(|| settings.filter.clone()),
             loss,
             actor: MiniBatching {
                 groups: actor.ppo_mini_batch_size,

@@ -15,6 +15,36 @@ pub struct Response {
     pub early_rewards: Vec<(usize, f64)>,
     /// The numeric fields that the reward function returned beside the score.
     pub reward_fields: BTreeMap<String, f64>,
+    /// Whether it holds later turns of the episode of the response before it.
+    pub continues_episode: bool,
+}
+
+impl Response {
+    /// Cuts an episode into consecutive responses of these numbers of tokens. Each scores its own
+    /// early rewards, and the last also the rest of the score.
+    pub fn split(&self, lengths: impl IntoIterator<Item = usize>) -> Vec<Self> {
+        let (mut parts, mut start) = (Vec::<Self>::new(), 0);
+        for length in lengths {
+            let range = start..start + length;
+            let mut tokens = TokenData::default();
+            tokens.extend_from(&self.tokens, range.clone());
+            let origin = tokens.positions.first().copied().unwrap_or(0);
+            tokens.positions.iter_mut().for_each(|position| *position -= origin);
+            let own = self.early_rewards.iter().filter(|(token, _)| range.contains(token));
+            let early_rewards = Vec::from_iter(own.map(|&(token, reward)| (token - start, reward)));
+            parts.push(Self {
+                tokens,
+                score: early_rewards.iter().map(|(_, reward)| reward).sum(),
+                early_rewards,
+                reward_fields: self.reward_fields.clone(),
+                continues_episode: start > 0,
+            });
+            start += length;
+        }
+        let rest = self.score - self.early_rewards.iter().map(|(_, reward)| reward).sum::<f64>();
+        parts.last_mut().into_iter().for_each(|last| last.score += rest);
+        parts
+    }
 }
 
 /// The responses to one prompt.

@@ -20,7 +20,10 @@ pub(crate) fn check_policy_gradient(
     if needs.pass_of(Role::Critic) && critic.enable == Some(false) {
         problems.add(Error::new(
             "critic.enable",
-            "is false, but `gae` estimates advantages from a critic's values",
+            format!(
+                "is false, but `{}` estimates advantages from a critic's values",
+                algorithm.adv_estimator
+            ),
             "leave it unset, or choose an estimator with no critic, such as `algorithm.adv_estimator=grpo`",
         ));
     }
@@ -29,6 +32,13 @@ pub(crate) fn check_policy_gradient(
             "algorithm.use_pf_ppo",
             format!("is defined for `gae`, not for `{}`", algorithm.adv_estimator),
             "turn it off, or set `algorithm.adv_estimator=gae`",
+        ));
+    }
+    if settings.filter.enable && settings.rollout.n == 1 && settings.trainer.concat_multi_turn {
+        problems.add(Error::new(
+            "filter.enable",
+            "ranks groups by the variance of their scores, but with `rollout.n=1` none has any",
+            "raise rollout.n, or turn the filter off",
         ));
     }
     let loss_mode = actor.policy_loss.loss_mode.as_str();
@@ -65,6 +75,12 @@ pub(crate) fn check_dpo(settings: &Settings, corrects: bool, problems: &mut Prob
             "turn it off",
         ),
         (
+            settings.filter.enable,
+            "filter.enable",
+            "comes after the advantages, and `dpo` has none",
+            "turn it off, or use `algorithm.filter_groups.enable=true`",
+        ),
+        (
             corrects,
             "algorithm.rollout_correction",
             "corrects a policy gradient, but `dpo` compares whole responses from any sampler",
@@ -76,7 +92,7 @@ pub(crate) fn check_dpo(settings: &Settings, corrects: bool, problems: &mut Prob
     }
 }
 
-pub(crate) fn notes(settings: &Settings, loss: &ActorLoss) -> Vec<String> {
+pub(crate) fn notes(settings: &Settings, loss: &ActorLoss, needs: &Needs) -> Vec<String> {
     let Settings { actor, algorithm, .. } = settings;
     let is_dpo = loss.term == PolicyTerm::Dpo;
     let per_response = mode_of(loss).is_some_and(|mode| mode.per_response);
@@ -101,6 +117,10 @@ pub(crate) fn notes(settings: &Settings, loss: &ActorLoss) -> Vec<String> {
                 && algorithm.dpo_loss_type == DpoLossType::Ipo
                 && algorithm.dpo_label_smoothing > 0.0,
             "algorithm.dpo_label_smoothing is not used by `ipo`",
+        ),
+        (
+            settings.critic.use_reward_mask && !needs.pass_of(Role::Critic),
+            "critic.use_reward_mask is not used: this algorithm has no critic",
         ),
         (
             per_response && actor.loss_agg_mode != LossAggMode::SeqMeanTokenMean,

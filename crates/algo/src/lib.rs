@@ -23,6 +23,8 @@ mod schedule;
 mod statistics;
 #[cfg(test)]
 mod tests;
+mod turns;
+mod variance_filter;
 
 pub use algorithm::{Algorithm, AlgorithmState};
 pub use batch::{Needs, Response, ResponseGroup, ResponseId};

@@ -11,8 +11,9 @@ use crate::correction::Comparison;
 use crate::loss::actor::correction;
 use crate::loss::dpo::pairs;
 use crate::row::{self, Row};
-use crate::statistics::variance;
-use crate::{Algorithm, MiniBatch, ResponseGroup};
+use crate::statistics::{count_unmasked, variance};
+use crate::turns::Targets;
+use crate::{Algorithm, MiniBatch, ResponseGroup, variance_filter};
 
 #[derive(Debug, Clone)]
 pub struct Prepared {
@@ -49,11 +50,14 @@ impl Algorithm {
                 for (Row { tokens, .. }, columns) in rows.iter_mut().zip(zip(advantages, returns)) {
                     (tokens.advantages, tokens.returns) = columns;
                 }
-                self.report(&rows, &mut tally);
+                self.report(&rows, estimator.targets, &mut tally);
+                if let Some(filter) = &self.filter {
+                    variance_filter::apply(filter, &mut rows, &mut tally);
+                }
                 let groups = self.members(&rows, step);
                 (
                     self.actor_batches(&rows, &groups, step)?,
-                    self.critic_batches(&rows, &groups, step),
+                    self.critic_batches(&rows, estimator.targets, &groups, step),
                 )
             }
             None => (vec![self.preference_batch(&rows)], Vec::new()),
@@ -73,12 +77,14 @@ impl Algorithm {
         }
     }
 
-    fn report(&self, rows: &[Row], tally: &mut Tally) {
+    fn report(&self, rows: &[Row], targets: Targets, tally: &mut Tally) {
+        let advantages = of_trained_tokens(rows.iter().map(|row| &row.tokens.advantages), rows);
+        tally.add_range("critic/advantages", &advantages);
+        let rows = Vec::from_iter(rows.iter().map(|row| for_critic(row, targets)));
         let column = |pick: fn(&TokenData) -> &Vec<f64>| {
-            of_trained_tokens(rows.iter().map(|row| pick(&row.tokens)), rows)
+            of_trained_tokens(rows.iter().map(|row| pick(&row.tokens)), &rows)
         };
         let returns = column(|tokens| &tokens.returns);
-        tally.add_range("critic/advantages", &column(|tokens| &tokens.advantages));
         tally.add_range("critic/returns", &returns);
         if self.needs().pass_of(Role::Critic) {
             let values = column(|tokens| &tokens.values);
@@ -132,13 +138,21 @@ impl Algorithm {
         self.actor.mini_batch(loss, paired.map(for_actor))
     }
 
-    fn critic_batches(&self, rows: &[Row], groups: &[Vec<usize>], step: u64) -> Vec<MiniBatch> {
+    fn critic_batches(
+        &self,
+        rows: &[Row],
+        targets: Targets,
+        groups: &[Vec<usize>],
+        step: u64,
+    ) -> Vec<MiniBatch> {
         if !self.needs().pass_of(Role::Critic) {
             return Vec::new();
         }
+        let rows = Vec::from_iter(rows.iter().map(|row| for_critic(row, targets)));
         let mini_batch = |cut: Vec<usize>| {
             let loss = Loss::Value { clip_range: self.value_clip_range };
-            self.critic.mini_batch(loss, cut.into_iter().map(|i| for_critic(&rows[i])))
+            self.critic
+                .mini_batch(loss, cut.into_iter().map(|i| (&rows[i], rows[i].tokens.clone())))
         };
         self.critic.cut(groups, step).into_iter().map(mini_batch).collect()
     }
@@ -148,12 +162,15 @@ impl Algorithm {
 fn for_actor(row: &Row) -> (&Row, TokenData) {
     let mut tokens = row.tokens.clone();
     (tokens.positions, tokens.sum_pi_squared, tokens.rewards) = Default::default();
-    (tokens.values, tokens.returns) = Default::default();
+    (tokens.turn_ends, tokens.values, tokens.returns) = Default::default();
     (row, tokens)
 }
 
-fn for_critic(row: &Row) -> (&Row, TokenData) {
-    let TokenData { mask, values, returns, .. } = &row.tokens;
-    let (mask, values, returns) = (mask.clone(), values.clone(), returns.clone());
-    (row, TokenData { mask, values, returns, ..TokenData::default() })
+/// The row as the critic learns it. Tokens without a target do not count in its denominators.
+fn for_critic(row: &Row, targets: Targets) -> Row {
+    let (values, returns) = (row.tokens.values.clone(), row.tokens.returns.clone());
+    let mask = targets.mask(row);
+    let sampled = if targets == Targets::EveryToken { row.sampled } else { count_unmasked(&mask) };
+    let tokens = TokenData { mask, values, returns, ..TokenData::default() };
+    Row { id: row.id, tokens, sampled, ..Row::default() }
 }

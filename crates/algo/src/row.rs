@@ -21,6 +21,8 @@ pub(crate) struct Row {
     pub greedy_score: f64,
     /// Whether all the other samples of its group were left out.
     pub is_sole_survivor: bool,
+    /// Whether it holds later turns of the episode of the row before it.
+    pub continues_episode: bool,
 }
 
 impl Row {
@@ -49,6 +51,7 @@ impl Row {
                     fields: read_fields(response, fields)?,
                     greedy_score: group.greedy_score.unwrap_or(0.0),
                     is_sole_survivor: group.responses.len() == 1 && group.left_out > 0,
+                    continues_episode: response.continues_episode,
                 });
             }
         }

@@ -3,6 +3,8 @@
 //! Whether an estimator suits a loss is for the algorithms to say, and whether a file exists is
 //! for its reader.
 
+mod vagen;
+
 use std::path::Path;
 
 use ferl_base::{Problem, Problems};
@@ -14,7 +16,7 @@ use crate::leaf::{Leaf, expand_home};
 use crate::schema::{pick, within};
 use crate::{
     AgentSettings, CustomClass, ModelSettings, OptimSettings, ResumeMode, RewardManager,
-    RewardManagerOptions, RewardSettings, Settings, SftSettings,
+    RewardManagerOptions, RewardSettings, Settings, SftSettings, reads_values,
 };
 
 /// The `batch` manager adds the keys of this section to the reward function's own.
@@ -66,13 +68,14 @@ pub fn train(settings: &mut Settings, review: &mut Review) {
     model(&mut settings.model, review);
     expand_paths(&mut settings.critic.model);
     warm_up(&mut settings.actor.optim, review);
+    default_agent(&mut settings.rollout.agent, review);
+    vagen::review(settings, review);
     mini_batches(settings, review);
     custom_class(&settings.data.custom_cls, review);
     resume(settings.trainer.resume_mode, settings.trainer.resume_from_path.as_deref(), review);
     overlong_buffer(&mut settings.reward.reward_kwargs, review);
     batch_manager_kwargs(&mut settings.reward, review);
     dynamic_sampling(settings, review);
-    default_agent(&mut settings.rollout.agent, review);
     switched_off(settings, review);
 
     let reward_model = &mut settings.reward.reward_model;
@@ -145,7 +148,7 @@ fn mini_batches(settings: &mut Settings, review: &mut Review) {
     let batch = data.train_batch_size;
     // Online DPO takes one optimiser step on the whole batch, whatever these keys say.
     let is_dpo = actor.policy_loss.loss_mode == "dpo";
-    let has_critic = critic.enable.unwrap_or(algorithm.adv_estimator == "gae" && !is_dpo);
+    let has_critic = critic.enable.unwrap_or(reads_values(&algorithm.adv_estimator) && !is_dpo);
     for (key, size, is_used) in [
         ("actor.ppo_mini_batch_size", &mut actor.ppo_mini_batch_size, !is_dpo),
         ("critic.ppo_mini_batch_size", &mut critic.ppo_mini_batch_size, has_critic),

@@ -57,6 +57,8 @@ macro_rules! columns {
 columns! {
     /// The token's position in its episode, counting the tokens that the record leaves out.
     positions: usize,
+    /// Whether the token is the last of one of the model's turns.
+    turn_ends: bool,
     /// The sampler's log-prob. NaN for a token that a custom agent loop masked in but did not
     /// sample, until the actor has scored it.
     rollout_log_probs: f64,

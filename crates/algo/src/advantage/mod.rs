@@ -2,12 +2,13 @@
 
 mod outcome;
 mod per_token;
+mod per_turn;
 mod resampling;
 
 use std::sync::Arc;
 
 use ferl_base::{Error, Result, count};
-use ferl_config::Settings;
+use ferl_config::{Settings, reads_values};
 use ferl_protocol::Role;
 
 pub(crate) use self::resampling::resample;
@@ -16,14 +17,18 @@ use crate::names;
 use crate::plugins::{CustomEstimator, EstimatorInputs, Matrix, Plugins};
 use crate::row::Row;
 use crate::statistics::{mean, spread, unmasked, variance};
+use crate::turns::Targets;
 
 pub(crate) const GAE: &str = "gae";
 const GDPO: &str = "gdpo";
 const REMAX: &str = "remax";
 const PASS_AT_K: &str = "grpo_passk";
+const TURN_WISE_GAE: &str = "turn_wise_gae";
+const NO_CONCAT_GAE: &str = "no_concat_gae";
+const NO_CONCAT_GAE_LAST: &str = "no_concat_gae_last";
 
-/// The estimators whose baseline does not come from the other samples of a response's group.
-const WITHOUT_GROUPS: [&str; 3] = [GAE, "reinforce_plus_plus", REMAX];
+/// The estimators whose baseline comes neither from a critic nor from a response's group.
+const WITHOUT_GROUPS: [&str; 2] = ["reinforce_plus_plus", REMAX];
 
 type Rule = fn(&[Row], &Options) -> Estimate;
 
@@ -43,11 +48,17 @@ const ESTIMATORS: &[(&str, Rule, &[Role])] = &[
     (REMAX, per_token::remax, &[]),
     ("optimal_token_baseline", per_token::optimal_token_baseline, &[Role::Actor]),
     ("tir_optimal_token_baseline", per_token::tir_optimal_token_baseline, &[Role::Actor]),
+    ("masked_gae", per_token::gae, &[Role::Critic]),
+    (TURN_WISE_GAE, per_turn::turn_wise_gae, &[Role::Critic]),
+    ("bi_level_gae", per_turn::bi_level_gae, &[Role::Critic]),
+    (NO_CONCAT_GAE, per_turn::no_concat_gae, &[Role::Critic]),
+    (NO_CONCAT_GAE_LAST, per_turn::no_concat_gae_last, &[Role::Critic]),
 ];
 
 /// The settings that the rules read.
 struct Options {
     gamma: f64,
+    high_level_gamma: f64,
     lam: f64,
     divide_by_deviation: bool,
     /// GDPO's weight for each of a row's reward fields.
@@ -65,6 +76,8 @@ pub(crate) struct Estimator {
     method: Method,
     compares_within_groups: bool,
     pub needs: Needs,
+    /// The tokens whose returns the critic learns.
+    pub targets: Targets,
     /// The reward fields that the estimator reads.
     pub field_names: Vec<String>,
 }
@@ -84,12 +97,14 @@ impl Estimator {
     pub fn new(settings: &Settings, plugins: &Plugins) -> Result<Self> {
         let algorithm = &settings.algorithm;
         let name = &algorithm.adv_estimator;
+        let targets = targets(settings)?;
         if let Some(custom) = plugins.estimators.get(name) {
             let method = Method::Custom(name.clone(), custom.clone());
             return Ok(Self {
                 method,
                 compares_within_groups: true,
                 needs: Needs::default(),
+                targets,
                 field_names: Vec::new(),
             });
         }
@@ -107,13 +122,15 @@ impl Estimator {
         };
         let options = Options {
             gamma: algorithm.gamma,
+            high_level_gamma: algorithm.high_level_gamma,
             lam: algorithm.lam,
             divide_by_deviation: algorithm.norm_adv_by_std_in_grpo,
             field_weights,
         };
-        let compares_within_groups = !WITHOUT_GROUPS.contains(&name.as_str());
+        let compares_within_groups =
+            !reads_values(name) && !WITHOUT_GROUPS.contains(&name.as_str());
         let method = Method::BuiltIn(rule, options);
-        Ok(Self { method, compares_within_groups, needs, field_names })
+        Ok(Self { method, compares_within_groups, needs, targets, field_names })
     }
 
     /// A response that has lost its group has nothing to be compared with. It gets an advantage of
@@ -165,6 +182,19 @@ fn find(name: &str, plugins: &Plugins) -> Result<(Rule, Needs)> {
     })
 }
 
+fn targets(settings: &Settings) -> Result<Targets> {
+    match (settings.algorithm.adv_estimator.as_str(), settings.critic.use_reward_mask) {
+        (NO_CONCAT_GAE, true) => Err(Error::new(
+            "critic.use_reward_mask",
+            "trains the critic on each turn's last token, but `no_concat_gae` reads its first",
+            "turn it off, or set `algorithm.adv_estimator=no_concat_gae_last`",
+        )),
+        (NO_CONCAT_GAE, false) => Ok(Targets::TurnStarts),
+        (TURN_WISE_GAE | NO_CONCAT_GAE_LAST, _) | (_, true) => Ok(Targets::TurnEnds),
+        _ => Ok(Targets::EveryToken),
+    }
+}
+
 fn gdpo_weights(settings: &Settings) -> Result<Vec<f64>> {
     let weights = &settings.algorithm.gdpo_reward_weights;
     match (settings.algorithm.gdpo_reward_keys.len(), weights.len()) {
@@ -212,8 +242,11 @@ pub(crate) fn of_trained_tokens<'a>(
 
 /// Gives the batch's trained tokens a mean of 0 and a variance of 1.
 fn whiten(values: &[Vec<f64>], rows: &[Row]) -> Vec<Vec<f64>> {
-    let tokens = of_trained_tokens(values, rows);
-    let (centre, deviation) = (mean(&tokens), (variance(&tokens) + 1e-8).sqrt());
-    let mut whitened = tokens.iter().map(|value| (value - centre) / deviation);
+    let mut whitened = standardise(&of_trained_tokens(values, rows)).into_iter();
     rows.iter().map(|row| spread(&mut whitened, &row.tokens.mask)).collect()
+}
+
+fn standardise(values: &[f64]) -> Vec<f64> {
+    let (centre, deviation) = (mean(values), (variance(values) + 1e-8).sqrt());
+    values.iter().map(|value| (value - centre) / deviation).collect()
 }

@@ -5,24 +5,37 @@ use ferl_protocol::TokenData;
 
 use super::{Estimate, Options, whiten};
 use crate::row::{Row, groups};
+use crate::statistics::spread;
 
 pub(super) fn gae(rows: &[Row], options: &Options) -> Estimate {
-    let Options { gamma, lam, .. } = *options;
     let mut advantages = Vec::new();
     let mut returns = Vec::new();
     for row in rows {
-        let TokenData { rewards, values, .. } = &row.tokens;
-        let (mut next_value, mut advantage) = (0.0, 0.0);
-        let unwhitened = backwards(row, |t| {
-            let td_error = rewards[t] + gamma * next_value - values[t];
-            advantage = td_error + gamma * lam * advantage;
-            next_value = values[t];
-            advantage
-        });
+        let TokenData { mask, rewards, values, .. } = &row.tokens;
+        let steps = trained(row).map(|t| (rewards[t], values[t]));
+        let unwhitened =
+            spread(&mut gae_steps(steps, options.gamma, options.lam).into_iter(), mask);
         returns.push(backwards(row, |t| unwhitened[t] + values[t]));
         advantages.push(unwhitened);
     }
     Estimate { advantages: whiten(&advantages, rows), returns }
+}
+
+/// The advantage of each of consecutive (reward, value) steps. The value after the last is 0.
+pub(super) fn gae_steps(
+    steps: impl DoubleEndedIterator<Item = (f64, f64)>,
+    gamma: f64,
+    lam: f64,
+) -> Vec<f64> {
+    let (mut next_value, mut advantage) = (0.0, 0.0);
+    let mut advantages = Vec::from_iter(steps.rev().map(|(reward, value)| {
+        let td_error = reward + gamma * next_value - value;
+        advantage = td_error + gamma * lam * advantage;
+        next_value = value;
+        advantage
+    }));
+    advantages.reverse();
+    advantages
 }
 
 pub(super) fn reinforce_plus_plus(rows: &[Row], options: &Options) -> Estimate {

@@ -33,7 +33,7 @@ fn a_group_that_is_cut_down_to_one_response_has_no_advantage_and_changes_no_othe
     for estimator in ESTIMATORS {
         let mut found = advantages(&with(estimator), &groups);
         let of_survivor = found.remove(2);
-        if ["gae", "reinforce_plus_plus", "remax"].contains(&estimator) {
+        if estimator.contains("gae") || ["reinforce_plus_plus", "remax"].contains(&estimator) {
             assert!(of_survivor.iter().all(|&advantage| advantage > 0.0), "{estimator}");
             continue;
         }

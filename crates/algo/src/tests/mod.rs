@@ -5,6 +5,7 @@ mod dpo;
 mod losses;
 mod plugins;
 mod setup;
+mod turns;
 mod vectors;
 
 use std::collections::BTreeMap;
@@ -16,7 +17,7 @@ use serde_json::{Value, json};
 
 use crate::*;
 
-const ESTIMATORS: [&str; 14] = [
+const ESTIMATORS: [&str; 19] = [
     "gae",
     "grpo",
     "grpo_vectorized",
@@ -31,6 +32,11 @@ const ESTIMATORS: [&str; 14] = [
     "remax",
     "optimal_token_baseline",
     "tir_optimal_token_baseline",
+    "masked_gae",
+    "turn_wise_gae",
+    "bi_level_gae",
+    "no_concat_gae",
+    "no_concat_gae_last",
 ];
 
 const LOSSES: [&str; 13] = [
@@ -93,7 +99,7 @@ fn response(mask: &str, score: f64) -> Response {
         ..TokenData::default()
     };
     let reward_fields = [("acc".into(), score)].into();
-    Response { tokens, score, early_rewards: Vec::new(), reward_fields }
+    Response { tokens, score, reward_fields, ..Response::default() }
 }
 
 fn narrow(values: &[f64]) -> Vec<f32> {

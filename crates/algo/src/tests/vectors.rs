@@ -200,6 +200,88 @@ fn advantages() {
 }
 
 #[test]
+fn vagens_advantages() {
+    let different = [
+        "turn_wise_gae/dense",
+        "turn_wise_gae/dense/discounted",
+        "turn_wise_gae/dense/one_step",
+        "masked_gae/masked_score",
+        "turn_wise_gae/masked_score",
+        "bi_level_gae/masked_score",
+        "turn_wise_gae/cut_turn",
+        "bi_level_gae/cut_turn",
+        "turn_wise_gae/lone_turn",
+    ];
+    check("vagen_gae", 41, F64, &different, |case| case.estimate_turns(|_| {}));
+    // Without the rewards and the tokens that VAGEN loses, only its errors are left.
+    let errors = ["bi_level_gae/cut_turn", "turn_wise_gae/lone_turn"];
+    check("vagen_gae", 41, F64, &errors, |case| {
+        case.estimate_turns(|TokenData { mask, rewards, turn_ends, .. }| {
+            let kept = match case.quirk.as_deref() {
+                Some("masked_score") => &*mask,
+                Some("inner_rewards_lost") => &*turn_ends,
+                Some("cut_turn") => {
+                    return mask[turn_ends.iter().rposition(|&end| end).unwrap() + 1..].fill(false);
+                }
+                _ => return,
+            };
+            rewards.iter_mut().zip(kept).for_each(|(reward, &kept)| *reward *= f64::from(kept));
+        })
+    });
+}
+
+impl Case {
+    /// Runs one of VAGEN's estimators, after `edit` has changed each row.
+    fn estimate_turns(&self, edit: impl Fn(&mut TokenData)) -> Value {
+        let estimator = Estimator::new(&self.settings("", &["algorithm"]), &Plugins::default());
+        let (estimator, masks) = (estimator.unwrap(), self.masks());
+        let number = |input: &str, i: usize| self.inputs[input][i].as_u64();
+        // Lite's rows come in any order, with copies. Each of Classic's is an episode.
+        let place = |i| match number("turn", i) {
+            Some(turn) => ((number("group", i), number("trajectory", i)), turn),
+            None => ((Some(i as u64), None), 0),
+        };
+        let mut order = Vec::from_iter(0..masks.len());
+        order.sort_by_key(|&i| place(i));
+        order.dedup_by_key(|i| place(*i));
+        let row = |(at, &i): (usize, &usize)| {
+            let mut tokens = TokenData {
+                mask: masks[i].clone(),
+                rewards: [self.row("token_level_rewards", i), self.row("token_level_scores", i)]
+                    .concat(),
+                values: self.row("values", i),
+                turn_ends: self.row("turn_end_mask", i).iter().map(|&end| end == 1.0).collect(),
+                ..TokenData::default()
+            };
+            edit(&mut tokens);
+            let continues_episode = at > 0 && place(order[at - 1]).0 == place(i).0;
+            let mut row = Row { tokens, continues_episode, ..Row::default() };
+            // The other cases' masked rewards are a KL penalty, which ferl never gives observations.
+            if self.quirk.as_deref() == Some("masked_score") {
+                row.credit_masked_rewards();
+            }
+            row
+        };
+        let rows = Vec::from_iter(order.iter().enumerate().map(row));
+        let estimate = estimator.estimate(&rows).unwrap();
+
+        let fallback = &self.inputs["values"];
+        let [mut advantages, mut returns] = ["advantages", "returns"]
+            .map(|name| self.expected.get(name).unwrap_or(fallback).clone());
+        for i in 0..masks.len() {
+            let at = order.iter().position(|&other| place(other) == place(i)).unwrap();
+            let no_target = if number("turn", i).is_some() { -100.0 } else { 0.0 };
+            let targets = estimator.targets.mask(&rows[at]);
+            for t in (0..targets.len()).filter(|&t| rows[at].tokens.mask[t]) {
+                advantages[i][t] = json!(estimate.advantages[at][t]);
+                returns[i][t] = json!(if targets[t] { estimate.returns[at][t] } else { no_target });
+            }
+        }
+        json!({"advantages": advantages, "returns": returns})
+    }
+}
+
+#[test]
 fn policy_losses() {
     let different = [
         "geo_mean/token-mean/clipped/micro_batch",

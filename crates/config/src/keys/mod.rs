@@ -32,7 +32,7 @@ pub struct Tables {
     pub renames: &'static [(&'static str, &'static str)],
     /// Old switches, and the counts that they set to 1.
     pub switches: &'static [(&'static str, &'static str)],
-    /// An old key that marks the scripts of an older trainer, and that trainer's defaults.
+    /// An old key or section that marks the scripts of an older trainer, and that trainer's defaults.
     pub older_defaults: &'static [(&'static str, &'static [&'static str])],
     pub inert: &'static [Inert],
     pub refused: &'static [Refused],

@@ -73,6 +73,9 @@ pub const TABLES: Tables = Tables {
         ("reward.timeout", "reward.timeout_s"),
         ("sandbox_fusion", "reward.sandbox_fusion"),
         ("trainer.val_generations_to_log_to_wandb", "trainer.log_val_generations"),
+        ("rollout_manager.max_turns", "rollout.multi_turn.max_assistant_turns"),
+        ("rollout_manager.window_size", "rollout.multi_turn.window_size"),
+        ("rollout_manager.use_multi_turn_reward", "algorithm.use_multi_turn_reward"),
         ("ray_init", "ray_kwargs.ray_init"),
         ("nccl_timeout", "trainer.deadlines.stall_s"),
         ("trainer.ray_wait_register_center_timeout", "trainer.deadlines.start_s"),
@@ -81,7 +84,17 @@ pub const TABLES: Tables = Tables {
         ("trainer.remove_previous_ckpt_in_save", "trainer.max_{actor,critic}_ckpt_to_keep"),
         ("trainer.remove_previous_ckpt", "trainer.max_{actor,critic}_ckpt_to_keep"),
     ],
-    older_defaults: &[],
+    older_defaults: &[(
+        "rollout_manager",
+        &[
+            "rollout.agent.default_agent_loop=gym_agent",
+            "rollout.multi_turn.max_assistant_turns=5",
+            "rollout.multi_turn.window_size=5",
+            "data.max_trajectory_length=3072",
+            "actor.entropy_coeff=0.001",
+            "algorithm.use_kl_in_reward=true",
+        ],
+    )],
     inert: INERT,
     refused: REFUSED,
 };
@@ -117,6 +130,17 @@ const INERT: &[Inert] = &[
         keys: &[
             "rollout.multi_turn.{enable,tokenization_sanity_check_mode}",
             "data.{tool_config_path,function_tool_path}",
+        ],
+    },
+    Inert {
+        reason: "They tune VAGEN's environment service, which is off.",
+        keys: &["rollout_manager.{base_url,timeout,max_workers,n_gpus_per_node}"],
+    },
+    Inert {
+        reason: "They tune VAGEN's logs. ferl stores each image beside the rollout files.",
+        keys: &[
+            "trainer.{replace_image_tokens_for_logging,log_image.*}",
+            "huggingface_hub.{repo_id,private,upload_contents}",
         ],
     },
     Inert {
@@ -202,6 +226,21 @@ const REFUSED: &[Refused] = &[
             "rollout.nnodes=0",
             "async_training.*",
         ],
+    },
+    Refused {
+        feature: "training or GAE on the tokens of observations",
+        instead: None,
+        keys: &["rollout_manager.{use_loss_mask,use_gae_mask}=true"],
+    },
+    Refused {
+        feature: "VAGEN's HTTP service for environments",
+        instead: Some("without it, they run in ferl's plug-in processes"),
+        keys: &["rollout_manager.use_service=false"],
+    },
+    Refused {
+        feature: "uploads to the hub",
+        instead: Some("upload the folder that `ferl export` writes"),
+        keys: &["huggingface_hub.hf_save_freq"],
     },
     Refused { feature: "distillation", instead: None, keys: &["distillation.enabled=false"] },
     Refused {

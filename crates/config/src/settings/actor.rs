@@ -107,6 +107,8 @@ settings! {
         loss_scale_factor: Option<f64> => Positive,
         /// How far a value may move from its value before the update, unclipped.
         cliprange_value: f64 = 0.5 => NonNegative,
+        /// Train the critic only on the last token of each turn.
+        use_reward_mask: bool,
         /// Hint: sequences in one micro-batch.
         ppo_micro_batch_size_per_gpu: Option<usize>,
         /// Hint: size each micro-batch by tokens rather than by sequences.

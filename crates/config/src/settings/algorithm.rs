@@ -8,6 +8,11 @@ settings! {
         gamma: f64 = 1.0 => Fraction,
         /// `gae`: 0 trusts the critic, 1 the sampled return.
         lam: f64 = 1.0 => Fraction,
+        /// `turn_wise_gae` and `bi_level_gae`: the discount for each turn.
+        high_level_gamma: f64 = 0.99 => Fraction,
+        /// Put each reward of an environment on the last token of its turn, and not their sum on
+        /// the episode's last.
+        use_multi_turn_reward: bool = true,
         /// Divide a group's advantages by its standard deviation.
         norm_adv_by_std_in_grpo: bool = true,
         /// Subtract the KL divergence from the reference model from each token's reward.
@@ -79,6 +84,12 @@ settings! {
         /// The loss in bypass mode.
         loss_type: BypassLoss,
     }
+}
+
+/// Whether the built-in estimator of this name reads a critic's values.
+pub fn reads_values(estimator: &str) -> bool {
+    ["gae", "masked_gae", "turn_wise_gae", "bi_level_gae", "no_concat_gae", "no_concat_gae_last"]
+        .contains(&estimator)
 }
 
 impl FilterGroupsSettings {

@@ -26,6 +26,9 @@ settings! {
         max_prompt_length: usize = 512 => Positive,
         /// The most tokens in a response.
         max_response_length: usize = 512 => Positive,
+        /// VAGEN Classic's limit on an episode. It replaces `data.max_response_length`, whose value
+        /// then limits each turn.
+        max_trajectory_length: Option<usize> => Positive,
         /// Drop the rows whose prompt is too long, before training.
         filter_overlong_prompts: bool,
         /// Which part of a prompt that is too long is cut off.
@@ -34,6 +37,8 @@ settings! {
         shuffle: bool = true,
         /// Seeds the order of the prompts and the choice of a subset. Unset, a fixed seed is used.
         seed: Option<u64>,
+        /// Seeds the environments' seeds, for [a YAML list of environments](vagen.md#rows-and-seeds).
+        base_seed: u64,
         /// Train on at most this many rows.
         train_max_samples: Option<usize>,
         /// Validate on at most this many rows.

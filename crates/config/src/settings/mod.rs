@@ -11,7 +11,10 @@ mod reward;
 mod rollout;
 mod sft;
 mod trainer;
+mod vagen;
 mod values;
+
+use serde_json::{Map, Value};
 
 pub use actor::*;
 pub use algorithm::*;
@@ -22,6 +25,7 @@ pub use reward::*;
 pub use rollout::*;
 pub use sft::*;
 pub use trainer::*;
+pub use vagen::*;
 pub use values::*;
 
 settings! {
@@ -33,8 +37,12 @@ settings! {
         r#ref: ReferenceSettings,
         rollout: RolloutSettings,
         algorithm: AlgorithmSettings,
+        filter: VarianceFilterSettings,
         critic: CriticSettings,
         reward: RewardSettings,
+        /// [VAGEN's environments](vagen.md#environments) by name, each as `MODULE.CLASS` or `FILE.py:CLASS`.
+        env_registry: Map<String, Value>,
+        rollout_manager: RolloutManagerSettings,
         trainer: TrainerSettings,
         ray_kwargs: RaySettings,
     }

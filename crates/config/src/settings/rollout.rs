@@ -74,6 +74,8 @@ settings! {
         max_user_turns: Option<usize>,
         /// The most tokens in one turn of the model.
         max_turn_length: Option<usize> => Positive,
+        /// In an environment, the model sees only this many earlier turns. Unset, it sees all.
+        window_size: Option<u64>,
         /// Run only this many of a turn's tool calls, from the first.
         max_parallel_calls: usize = 1 => Positive,
         /// The most characters of a tool's result that the model sees.

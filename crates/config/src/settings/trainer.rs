@@ -14,6 +14,9 @@ settings! {
         ref_update_freq: Option<usize>,
         /// Mask out the responses that reach the length limit.
         remove_clip: bool,
+        /// `false` shows the model only an environment's latest observation, and makes each turn a
+        /// row with its own reward and its own limits on length.
+        concat_multi_turn: bool = true,
         /// The project's name, for loggers and the default folder.
         project_name: String = "verl_examples".into(),
         /// The run's name, for loggers and the default folder.

@@ -9,9 +9,10 @@ use serde_json::{Map, Value};
 
 pub use files::config_file;
 
-use crate::given::{Given, Origin};
+use crate::given::{Entry, Given, Origin};
 use crate::leaf::one_of;
 use crate::limits::{MAX_DEPTH, depth, too_deep};
+use crate::schema::within;
 use crate::syntax::overrides::Override;
 use crate::yaml;
 
@@ -35,7 +36,8 @@ macro_rules! recipes {
 }
 
 /// Each recipe's name and YAML.
-pub const RECIPES: &[(&str, &str)] = recipes!("grpo", "ppo", "dapo", "spin", "sql-r1", "simple-rl");
+pub const RECIPES: &[(&str, &str)] =
+    recipes!("grpo", "ppo", "dapo", "spin", "sql-r1", "simple-rl", "vagen");
 
 pub fn recipe_names() -> Vec<&'static str> {
     RECIPES.iter().map(|(name, _)| *name).collect()
@@ -77,7 +79,8 @@ impl Sources {
 /// A script for an older trainer leaves out what that trainer's defaults gave it.
 fn add_older_defaults(given: &mut Given) {
     for (mark, defaults) in given.vocabulary.tables.older_defaults {
-        if !given.entries.iter().any(|entry| entry.name() == *mark && !entry.value.is_null()) {
+        let is_marked = |entry: &Entry| within(mark, entry.name()).is_some();
+        if !given.entries.iter().any(|entry| is_marked(entry) && !entry.value.is_null()) {
             continue;
         }
         for default in *defaults {

@@ -6,6 +6,7 @@ mod manual;
 mod mistakes;
 mod overrides;
 mod secrets;
+mod vagen;
 mod verl;
 
 use ferl_base::Problem;

@@ -35,7 +35,12 @@ impl TokenPath {
         (0..self.response.len()).filter(|&position| self.data.mask[position])
     }
 
-    fn sequence(&self) -> Sequence {
+    pub fn sampled_length(&self) -> usize {
+        self.sampled().count()
+    }
+
+    /// The learner's input for this path alone.
+    pub fn sequence(&self) -> Sequence {
         let runs = self.data.mask.chunk_by(|a, b| a == b).scan(0, |end, run| {
             *end += run.len();
             Some((!run[0]).then_some(*end - run.len()..*end))
@@ -172,13 +177,15 @@ impl Trajectory {
     /// The columns of the sampled tokens alone. Their positions count all tokens of the paths'
     /// responses, laid end to end.
     pub fn sampled_tokens(&self) -> TokenData {
-        let (mut sampled, mut positions, mut start) = (TokenData::default(), Vec::new(), 0);
+        let (mut sampled, mut start) = (TokenData::default(), 0);
+        let (mut positions, mut turn_ends) = (Vec::new(), Vec::new());
         for path in &self.paths {
             sampled.extend_from(&path.data, path.sampled());
             positions.extend(path.sampled().map(|position| start + position));
+            turn_ends.extend(path.sampled().map(|at| path.data.mask.get(at + 1) != Some(&true)));
             start += path.response.len();
         }
-        TokenData { positions, ..sampled }
+        TokenData { positions, turn_ends, ..sampled }
     }
 }
 
@@ -200,7 +207,11 @@ mod tests {
         let sampled = TokenData::sampled(&[-0.3, -0.1, -0.2, -0.4]);
         assert_eq!(
             trajectory.sampled_tokens(),
-            TokenData { positions: vec![0, 1, 2, 5], ..sampled }
+            TokenData {
+                positions: vec![0, 1, 2, 5],
+                turn_ends: vec![true, false, true, true],
+                ..sampled
+            }
         );
         assert_eq!(trajectory.conversation(), (&[1, 2][..], vec![3, 4, 5, 6, 7]));
         assert_eq!(trajectory.length, 7);

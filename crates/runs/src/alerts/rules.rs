@@ -1,6 +1,7 @@
 //! One rule for each kind of alert. `docs/runs.md` lists the thresholds.
 
 use ferl_base::count;
+use ferl_config::reads_values;
 use serde_json::Value;
 
 use super::window::Window;
@@ -57,7 +58,8 @@ fn equal_rewards(_: &str, window: &Window, settings: &Value) -> Option<Finding> 
     // These estimators learn from the differences between groups too.
     let estimator = settings["algorithm"]["adv_estimator"].as_str().unwrap_or_default();
     let is_dpo = settings["actor"]["policy_loss"]["loss_mode"] == "dpo";
-    if !is_dpo && ["gae", "reinforce_plus_plus", "remax"].contains(&estimator) {
+    if !is_dpo && (reads_values(estimator) || ["reinforce_plus_plus", "remax"].contains(&estimator))
+    {
         return None;
     }
     window.holds(steps, "reward/constant_groups_ratio", |share| share == 1.0)?;

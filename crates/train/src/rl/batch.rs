@@ -7,14 +7,14 @@ use ferl_base::Result;
 use ferl_config::Settings;
 use ferl_protocol::{Role, Score, Sequence, Worker};
 use ferl_reward::Reward;
-use ferl_rollout::{EpisodeGroup, Sample, Trajectory};
+use ferl_rollout::{EpisodeGroup, Sample, TokenPath, Trajectory};
 
 use super::routes::{Stage, StepRoutes};
 use crate::Metrics;
 use crate::metrics::{MetricsExt, gib, mean, means};
 
 /// A step's scored responses, without unscored samples or empty groups. The algorithm sees an
-/// episode as one response: the model's own tokens, end to end.
+/// episode as the model's own tokens, end to end: one response, or one for each of its sequences.
 pub(super) struct Batch {
     pub groups: Vec<ResponseGroup>,
     sequences: Vec<Vec<Sequence>>,
@@ -36,7 +36,11 @@ fn response(sample: &Sample, reward: &Reward, settings: &Settings) -> Response {
         score: reward.value,
         early_rewards: sample.stats.turn_rewards.clone(),
         reward_fields: reward.numbers().map(|(name, value)| (name.to_owned(), value)).collect(),
+        continues_episode: false,
     };
+    if !settings.algorithm.use_multi_turn_reward {
+        response.early_rewards.clear();
+    }
     if sample.penalty.is_some() {
         // The penalty is all that the episode earns, in every field that is read.
         response.early_rewards.clear();
@@ -47,6 +51,16 @@ fn response(sample: &Sample, reward: &Reward, settings: &Settings) -> Response {
     response
 }
 
+/// The rows of an episode, each for the algorithm and for the worker.
+fn rows(sample: &Sample, reward: &Reward, settings: &Settings) -> Vec<(Response, Sequence)> {
+    let (whole, trajectory) = (response(sample, reward, settings), &sample.trajectory);
+    if settings.trainer.concat_multi_turn {
+        return vec![(whole, trajectory.sequence())];
+    }
+    let parts = whole.split(trajectory.paths.iter().map(TokenPath::sampled_length));
+    parts.into_iter().zip(trajectory.paths.iter().map(TokenPath::sequence)).collect()
+}
+
 impl Batch {
     pub fn new(
         groups: &[EpisodeGroup],
@@ -55,14 +69,11 @@ impl Batch {
         sampled_at: f32,
     ) -> Self {
         let view = |group: &EpisodeGroup| {
-            let (responses, sequences): (Vec<_>, _) = (group.scored())
-                .map(|(sample, reward)| {
-                    (response(sample, reward, settings), sample.trajectory.sequence())
-                })
-                .unzip();
+            let (responses, sequences): (Vec<_>, _) =
+                group.scored().flat_map(|(sample, reward)| rows(sample, reward, settings)).unzip();
             let greedy_score =
                 group.greedy.as_ref().and_then(|greedy| Some(greedy.reward()?.value));
-            let left_out = group.samples.len() - responses.len();
+            let left_out = group.samples.len() - group.scored().count();
             (ResponseGroup { responses, greedy_score, left_out }, sequences)
         };
         let (groups, sequences) =
@@ -147,10 +158,15 @@ pub(super) fn describe(
 ) -> Metrics {
     let samples = || groups.iter().flat_map(|group| &group.samples);
     let trajectories = || samples().map(|sample| &sample.trajectory);
-    let prompts: Vec<f64> = trajectories()
-        .filter_map(|trajectory| Some(trajectory.first_prompt()?.len() as f64))
-        .collect();
-    let responses: Vec<f64> = trajectories().map(|trajectory| trajectory.length as f64).collect();
+    let (prompts, responses): (Vec<f64>, Vec<f64>) = match settings.trainer.concat_multi_turn {
+        true => (
+            trajectories().filter_map(|it| Some(it.first_prompt()?.len() as f64)).collect(),
+            trajectories().map(|trajectory| trajectory.length as f64).collect(),
+        ),
+        false => (trajectories().flat_map(|trajectory| &trajectory.paths))
+            .map(|path| (path.prompt.len() as f64, path.response.len() as f64))
+            .unzip(),
+    };
     let mut metrics = Metrics::new();
     for (name, lengths, limit) in [
         ("prompt_length", &prompts, settings.data.max_prompt_length),
