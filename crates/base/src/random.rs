@@ -14,6 +14,7 @@ pub enum Purpose {
     Resampling = 7,
     Initialisation = 8,
     Bootstrap = 9,
+    EnvironmentSeeds = 10,
 }
 
 /// A random stream that is addressed by keys and holds no position (SplitMix64).

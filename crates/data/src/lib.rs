@@ -31,10 +31,12 @@ pub use media::MediaSummary;
 pub use order::RowOrder;
 pub use prefetch::{Dataset, Prefetcher};
 pub use prompts::{
-    DataSource, Prompt, PromptSet, PromptSummary, Reads, Routing, SINGLE_TURN, TOOL_AGENT,
-    tool_name,
+    DataSource, EnvironmentRows, Prompt, PromptSet, PromptSummary, Reads, Routing, SINGLE_TURN,
+    TOOL_AGENT, tool_name,
 };
-pub use source::{MemoryRows, Row, RowSource, open_files};
+pub use source::{
+    MemoryRows, Row, RowSource, Split, lists_environments, open_environments, open_files,
+};
 pub use table::{Lengths, Scan};
 pub use tokenizer::{Conversation, Rendered, Speakers, Tokenizer};
 pub use turn_suffix::{Endings, TurnSuffix};

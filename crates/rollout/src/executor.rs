@@ -26,6 +26,18 @@ impl Wake for ThreadWaker {
     }
 }
 
+/// Runs one future on this thread.
+pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
+    let mut executor = Executor::new();
+    executor.push(future);
+    loop {
+        match executor.advance().pop() {
+            Some(output) => return output,
+            None => executor.wait(Duration::from_secs(1)),
+        }
+    }
+}
+
 impl<'a, T> Executor<'a, T> {
     pub fn new() -> Self {
         let waker = ThreadWaker { is_woken: false.into(), thread: thread::current() };

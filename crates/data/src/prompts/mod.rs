@@ -1,5 +1,6 @@
 //! Prompts for RL, from rows in verl's layout.
 
+mod environment;
 mod reader;
 mod routing;
 
@@ -7,9 +8,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ferl_base::{Error, Result, count};
-use ferl_config::{DataSettings, PromptFormat};
+use ferl_config::{DataSettings, GYM_AGENT, PromptFormat};
 use serde_json::Value;
 
+pub use self::environment::EnvironmentRows;
 pub use self::reader::Prompt;
 use self::reader::Reader;
 pub use self::routing::{Reads, Routing, SINGLE_TURN, TOOL_AGENT, tool_name};
@@ -34,6 +36,8 @@ pub struct PromptSummary {
     pub data_sources: BTreeMap<String, DataSource>,
     /// The number of rows for each agent.
     pub agents: BTreeMap<String, usize>,
+    /// The rows of `gym_agent`, by their environment's name and its config as JSON.
+    pub environments: BTreeMap<(String, String), EnvironmentRows>,
     /// The names of the columns, as the files spell them.
     pub columns: BTreeSet<String>,
 }
@@ -153,6 +157,9 @@ impl PromptSummary {
         self.lengths.add(whole_length);
         self.truncated += usize::from(prompt.ids.len() < whole_length);
         let reads = routing.agents[&prompt.agent];
+        if prompt.agent == GYM_AGENT {
+            self.add_environment(&prompt);
+        }
         *self.agents.entry(prompt.agent).or_default() += 1;
         if reads != Reads::PromptAndAnswer {
             return;
@@ -167,6 +174,16 @@ impl PromptSummary {
         } else {
             source.has_ground_truth = true;
         }
+    }
+
+    fn add_environment(&mut self, Prompt { row, location, .. }: &Prompt) {
+        let name = row["env_name"].as_str().unwrap_or_default().to_owned();
+        let rows =
+            self.environments.entry((name, row["config"].to_string())).or_insert_with(|| {
+                let (first_location, first_row) = (location.clone(), row.clone());
+                EnvironmentRows { first_location, first_row, seeds: BTreeSet::new() }
+            });
+        rows.seeds.extend(row.get("seed").and_then(Value::as_i64));
     }
 }
 

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use ferl_base::{Result, count};
-use ferl_config::{DataSettings, PromptFormat, Truncation};
+use ferl_config::{DataSettings, GYM_AGENT, PromptFormat, Truncation};
 use ferl_media::Lease;
 use serde_json::{Map, Value};
 
+use super::environment;
 use super::routing::{Reads, Routing, SINGLE_TURN, TOOL_AGENT};
 use crate::columns::Record;
 use crate::conversation::{Chat, check_size, read_messages, text_size};
@@ -64,7 +65,7 @@ impl Reader {
         let DataSettings { image_key, video_key, audio_key, .. } = &self.settings;
         let columns = MediaColumns { images: image_key, videos: video_key, audios: audio_key };
         let mut media = RowMedia::new(record, &self.tokenizer, columns, decode)?;
-        let (agent, reads) = self.routing.agent(record)?;
+        let (agent, mut reads) = self.routing.agent(record)?;
         let mut prompt = Prompt {
             agent,
             data_source: self.data_source(record)?,
@@ -78,6 +79,16 @@ impl Reader {
             prompt.interaction = self.routing.interaction(record, &prompt.extra_info)?;
         }
         let column = self.prompt_column(record);
+        if prompt.agent == GYM_AGENT {
+            if let Some(row) = environment::read(record, &prompt.extra_info)? {
+                return Ok((Prompt { row, ..prompt }, media.summary));
+            }
+            // A row that has a prompt in place of an environment is an ordinary one.
+            if record.get(column).is_none() {
+                record.require("env_name", "name an environment there, as docs/vagen.md shows")?;
+            }
+            (prompt.agent, reads) = (SINGLE_TURN.into(), Reads::PromptAndAnswer);
+        }
         if reads != Reads::Nothing || record.get(column).is_some() {
             let remedy = "set data.prompt_key to the column that holds the prompt";
             let stored = record.require(column, remedy)?;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ferl_base::Result;
+use ferl_config::GYM_AGENT;
 use serde_json::{Map, Value};
 
 use crate::columns::Record;
@@ -67,8 +68,12 @@ impl Routing {
         };
         let reads = self.agents.get(name).ok_or_else(|| {
             let known = list(self.agents.keys());
-            let remedy =
-                format!("use one of {known}, or add it to rollout.agent.agent_loop_config_path");
+            let remedy = match name == GYM_AGENT {
+                true => "add --recipe vagen".into(),
+                false => {
+                    format!("use one of {known}, or add it to rollout.agent.agent_loop_config_path")
+                }
+            };
             record.error("agent_name", format!("is `{name}`, and there is no such agent"), remedy)
         })?;
         Ok((name.clone(), *reads))

@@ -2,6 +2,7 @@
 
 mod arrow;
 mod csv;
+mod environments;
 pub(crate) mod fingerprint;
 mod index;
 mod json;
@@ -16,6 +17,7 @@ use ferl_base::{Error, IoContext, Problems, Result};
 use serde_json::{Map, Value};
 
 use self::csv::CsvFile;
+pub use self::environments::{Split, lists_environments, open_environments};
 use self::index::without_mark;
 use self::json::JsonFile;
 use self::parquet::{ParquetFile, Spool};

@@ -1,5 +1,6 @@
 //! A conversation in which the model and a built-in agent loop take turns.
 
+use std::num::NonZero;
 use std::sync::Arc;
 
 use ferl_data::Speakers;
@@ -16,10 +17,23 @@ pub(super) struct Dialogue<'a, 'queue> {
     episode: &'a Episode<'queue>,
     history: History,
     tools: Arc<[Value]>,
-    /// Messages are only ever appended.
+    /// Messages are only ever appended, unless a turn is forgotten.
     pub messages: Vec<Value>,
+    /// The tokens of each of the model's messages.
+    replies: Vec<Vec<u32>>,
     /// The first prompt as the dataset has encoded it, and perhaps truncated.
     pub first_ids: Option<&'a [u32]>,
+    /// A limit of this episode's own, beside that of the settings.
+    pub max_turn_length: Option<NonZero<usize>>,
+    /// Whether the limits on a prompt and a response hold for each turn, and not for the episode.
+    pub limits_each_turn: bool,
+}
+
+/// The messages before the model's first.
+pub(super) struct Opening {
+    pub messages: Vec<Value>,
+    /// How many of the first are the dataset's own.
+    pub from_dataset: usize,
 }
 
 pub(super) struct Reply {
@@ -32,15 +46,25 @@ pub(super) struct Reply {
 }
 
 impl<'a, 'queue> Dialogue<'a, 'queue> {
-    /// `messages` are the dataset's own.
     pub fn new(
         agents: &'a Agents,
         episode: &'a Episode<'queue>,
-        messages: Vec<Value>,
+        Opening { messages, from_dataset }: Opening,
         tools: Arc<[Value]>,
     ) -> Self {
-        let history = agents.history(episode, Speakers::Episode { from_dataset: messages.len() });
-        Self { agents, episode, history, tools, messages, first_ids: None }
+        let history = agents.history(episode, Speakers::Episode { from_dataset });
+        let (replies, first_ids, max_turn_length, limits_each_turn) = Default::default();
+        Self {
+            agents,
+            episode,
+            history,
+            tools,
+            messages,
+            replies,
+            first_ids,
+            max_turn_length,
+            limits_each_turn,
+        }
     }
 
     /// The episode's `HostClient` leases the images in `content`.
@@ -62,7 +86,7 @@ impl<'a, 'queue> Dialogue<'a, 'queue> {
         if let Some(ids) = self.first_ids.take() {
             chat.ids = ids.into();
         }
-        let Some(max_tokens) = self.agents.token_budget(self.episode, &chat.ids)? else {
+        let Some(max_tokens) = self.token_budget(&chat.ids)? else {
             return Ok(None);
         };
         let params = self.agents.turn_params(self.episode, max_tokens);
@@ -88,7 +112,44 @@ impl<'a, 'queue> Dialogue<'a, 'queue> {
         };
         self.messages.push(message.clone());
         self.history.record_reply(chat, &completion.tokens, message);
+        self.replies.push(completion.tokens);
         Ok(Some(reply))
+    }
+
+    fn token_budget(&self, prompt: &[u32]) -> Result<Option<usize>, Failure> {
+        let budget = if self.limits_each_turn {
+            self.agents.check_first_prompt(prompt)?;
+            Some(self.episode.params.max_tokens.min(self.agents.max_turn_length()))
+        } else {
+            self.agents.token_budget(self.episode, prompt)?
+        };
+        Ok(budget.map(|budget| budget.min(self.max_turn_length.map_or(usize::MAX, NonZero::get))))
+    }
+
+    /// The number of the model's turns that it still sees.
+    pub fn turns(&self) -> usize {
+        self.replies.len()
+    }
+
+    /// Takes the oldest turn out of a dialogue in which one message follows each reply. `open`
+    /// makes a new opening from the content that followed that turn. The other replies keep the
+    /// tokens that were sampled.
+    pub fn forget_first_turn(&mut self, open: impl Fn(Value) -> Opening) -> Result<(), Failure> {
+        self.replies.remove(0);
+        let kept = self.messages.split_off(self.messages.len() - 2 * self.replies.len());
+        let mut answer = self.messages.pop().expect("the message after the first reply");
+        let Opening { messages, from_dataset } = open(answer["content"].take());
+        self.messages = messages;
+        self.history = self.agents.history(self.episode, Speakers::Episode { from_dataset });
+        let mut context = Vec::new();
+        for (turn, tokens) in kept.chunks(2).zip(&self.replies) {
+            let chat = self.history.encode_next(&self.messages, &self.tools).map_err(invalid)?;
+            context = [&chat.ids[..], tokens].concat();
+            self.history.record_reply(chat, tokens, turn[0].clone());
+            self.messages.extend_from_slice(turn);
+        }
+        self.episode.trajectory().repeat(&context);
+        Ok(())
     }
 
     pub fn is_out_of_turns(&self) -> bool {

@@ -2,12 +2,13 @@
 
 use ferl_data::Prompt;
 use ferl_plugins::Failure;
+use serde_json::{Value, json};
 
 use super::content::join;
-use super::dialogue::Dialogue;
+use super::dialogue::{Dialogue, Opening};
 use super::{Agents, Scoring, bare_reward};
 use crate::episode::Episode;
-use crate::hosts::HostClient;
+use crate::hosts::{HostClient, ResetResult};
 
 pub(super) async fn run(
     agents: &Agents,
@@ -15,32 +16,57 @@ pub(super) async fn run(
     prompt: &Prompt,
     client: &HostClient,
 ) -> Result<Scoring, Failure> {
-    let observation = client.reset(&prompt.agent, episode.seed).await?;
-    let mut messages = prompt.messages.clone();
-    let shows_observation = observation != "" || messages.is_empty();
-    // Many templates refuse two of the user's messages in a row.
-    let question = messages.pop_if(|message| shows_observation && message["role"] == "user");
-    let mut dialogue = Dialogue::new(agents, episode, messages, Default::default());
-    if shows_observation {
-        let content = match question {
-            Some(mut question) => join(question["content"].take(), observation),
-            None => observation,
-        };
-        dialogue.add_message("user", content);
-    }
+    let ResetResult { content, system_prompt, max_turn_length, has_final_reward } =
+        client.reset(&prompt.agent, episode.seed).await?;
+    let open = |observation| opening(prompt, &system_prompt, observation);
+    let mut dialogue = Dialogue::new(agents, episode, open(content), Default::default());
+    dialogue.max_turn_length = max_turn_length;
+    dialogue.limits_each_turn = !agents.settings.trainer.concat_multi_turn;
 
-    let (mut total, mut info, mut sampled_tokens) = (0.0, Default::default(), 0);
+    let (mut info, mut sampled_tokens) = (Default::default(), 0);
     while let Some(action) = dialogue.reply().await? {
         let turn = client.step(&action.text).await?;
         sampled_tokens += action.length;
         episode.stats().turn_rewards.push((sampled_tokens - 1, turn.reward));
-        (total, info) = (total + turn.reward, turn.info);
+        info = turn.info;
         if turn.done || dialogue.is_out_of_turns() {
             break;
         }
         dialogue.add_message("user", turn.content);
+        if agents.settings.window_size().is_some_and(|window| dialogue.turns() > window) {
+            dialogue.forget_first_turn(open)?;
+        }
     }
+    if has_final_reward {
+        let reward = client.final_reward().await?;
+        episode.stats().turn_rewards.last_mut().into_iter().for_each(|(_, last)| *last += reward);
+    }
+    let total = episode.stats().turn_rewards.iter().fold(0.0, |total, (_, reward)| total + reward);
     let mut reward = bare_reward(total)?;
     reward.fields.extend(info);
     Ok(Scoring::Given(reward))
+}
+
+/// The row's messages, between the environment's system prompt and an observation. Many templates
+/// refuse two messages of one role in a row, so those are joined.
+fn opening(prompt: &Prompt, system_prompt: &Value, observation: Value) -> Opening {
+    let mut messages = prompt.messages.clone();
+    let mut from_dataset = messages.len();
+    if observation != "" || messages.is_empty() {
+        let content = match messages.pop_if(|message| message["role"] == "user") {
+            Some(mut question) => join(question["content"].take(), observation),
+            None => observation,
+        };
+        from_dataset = messages.len();
+        messages.push(json!({"role": "user", "content": content}));
+    }
+    if system_prompt != "" {
+        let content = match messages[0]["role"] == "system" {
+            true => join(system_prompt.clone(), messages.remove(0)["content"].take()),
+            false => system_prompt.clone(),
+        };
+        messages.insert(0, json!({"role": "system", "content": content}));
+        from_dataset = 0;
+    }
+    Opening { messages, from_dataset }
 }

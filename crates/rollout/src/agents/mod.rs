@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use ferl_base::count;
 use ferl_config::Settings;
-use ferl_data::{Prompt, SINGLE_TURN, Speakers, TOOL_AGENT, Tokenizer};
+use ferl_data::{Prompt, Row, SINGLE_TURN, Speakers, TOOL_AGENT, Tokenizer};
 use ferl_media::Modality;
 use ferl_plugins::{Failure, FailureKind};
 use ferl_protocol::SamplingParams;
@@ -22,6 +22,7 @@ use tokio::sync::Semaphore;
 
 pub use self::function::{Endpoint, Gateway, GatewayEvent};
 use crate::episode::{Counter, Episode, History};
+use crate::executor::block_on;
 use crate::formats::Format;
 use crate::hosts::{AgentHosts, AgentKind, EpisodeMedia};
 
@@ -90,6 +91,13 @@ impl Agents {
         Self { hosts, gateway, settings: settings.clone(), tokenizer, format, vocabulary, permits }
     }
 
+    /// Resets an environment and closes it again, to find its mistakes before a model is loaded.
+    pub fn try_reset(&self, agent: &str, row: Row) -> Result<(), Failure> {
+        let media = EpisodeMedia::new(self.tokenizer.media().cloned(), &[]);
+        let client = self.hosts.episode(row).with_media(media);
+        block_on(client.reset(agent, 0)).map(drop)
+    }
+
     fn history(&self, episode: &Episode, speakers: Speakers) -> History {
         let follows_template = self.settings.rollout.multi_turn.use_inference_chat_template;
         let mut endings = self.stop_tokens(episode);
@@ -127,8 +135,11 @@ impl Agents {
             episode.trajectory().is_cut_off = true;
             return Ok(None);
         }
-        let limit = self.settings.rollout.multi_turn.max_turn_length.unwrap_or(usize::MAX);
-        Ok(episode.token_budget(prompt).map(|token_budget| token_budget.min(limit)))
+        Ok(episode.token_budget(prompt).map(|budget| budget.min(self.max_turn_length())))
+    }
+
+    fn max_turn_length(&self) -> usize {
+        self.settings.rollout.multi_turn.max_turn_length.unwrap_or(usize::MAX)
     }
 
     fn check_images(&self, prompt: &[u32]) -> Result<(), String> {

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use serde_json::{Map, Value, json};
 
 use super::content::truncate;
-use super::dialogue::Dialogue;
+use super::dialogue::{Dialogue, Opening};
 use super::{Agents, Scoring};
 use crate::episode::{Counter, Episode};
 use crate::formats::ToolCall;
@@ -22,8 +22,9 @@ pub(super) async fn run(
     let options = &agents.settings.rollout.multi_turn;
     let names: Vec<_> = prompt.tools.iter().filter_map(tool_name).collect();
     episode.stats().has_tools = !names.is_empty();
-    let mut dialogue =
-        Dialogue::new(agents, episode, prompt.messages.clone(), prompt.tools.clone());
+    let opening =
+        Opening { messages: prompt.messages.clone(), from_dataset: prompt.messages.len() };
+    let mut dialogue = Dialogue::new(agents, episode, opening, prompt.tools.clone());
     dialogue.first_ids = Some(&prompt.ids);
     let (mut tool_rewards, mut turn_scores, mut fields) = (Vec::new(), Vec::new(), Map::new());
 

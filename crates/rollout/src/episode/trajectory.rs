@@ -78,6 +78,8 @@ pub struct Trajectory {
     pub entropies: Vec<f32>,
     /// The number of tokens after the first prompt. Tokens that paths share count once.
     pub length: usize,
+    /// How many of the next prompt's unshared tokens are in `length` already.
+    repeated: usize,
     /// Whether a limit on length ended it.
     pub is_cut_off: bool,
 }
@@ -86,7 +88,12 @@ impl Trajectory {
     /// How many tokens `prompt` would add to `length`.
     pub(crate) fn new_tokens(&self, prompt: &[u32]) -> usize {
         let known = self.paths.iter().map(|path| path.shares(prompt)).max();
-        known.map_or(0, |known| prompt.len() - known)
+        known.map_or(0, |known| prompt.len() - known).saturating_sub(self.repeated)
+    }
+
+    /// Notes that the next prompt begins with `context`, which shows earlier turns again.
+    pub(crate) fn repeat(&mut self, context: &[u32]) {
+        self.repeated += self.new_tokens(context);
     }
 
     /// Joins a turn to the path that its prompt extends, or else begins another. Turns that were
@@ -99,6 +106,7 @@ impl Trajectory {
         data: &TokenData,
     ) {
         self.length += self.new_tokens(prompt) + tokens.len();
+        self.repeated = 0;
         if self.opening.as_ref().is_none_or(|(earliest, _)| turn < *earliest)
             && let Some((_, later)) = self.opening.replace((turn, prompt.clone()))
         {

@@ -23,8 +23,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use super::AgentHosts;
 use super::media::EpisodeMedia;
 use super::protocol::{
-    AgentProtocol, GenerateRequest, LoopOutput, Method, Request, StepResult, TokenOutput,
-    ToolResult,
+    AgentProtocol, GenerateRequest, LoopOutput, Method, Request, ResetResult, StepResult,
+    TokenOutput, ToolResult,
 };
 
 /// A host enforces time limits itself. It is killed if it is silent for this much longer.
@@ -151,14 +151,20 @@ impl HostClient {
         self.call(Method::Interact { name: name.into(), messages }).await
     }
 
-    /// Makes the environment, and gives the content of its first observation.
-    pub async fn reset(&self, agent: &str, seed: u64) -> Result<Value, Failure> {
-        let mut result: Value = self.call(Method::Reset { agent: agent.into(), seed }).await?;
-        Ok(result["content"].take())
+    /// Makes the environment.
+    pub async fn reset(&self, agent: &str, seed: u64) -> Result<ResetResult, Failure> {
+        let mut result: ResetResult =
+            self.call(Method::Reset { agent: agent.into(), seed }).await?;
+        self.media.load(&mut result.system_prompt).await?;
+        Ok(result)
     }
 
     pub async fn step(&self, action: &str) -> Result<StepResult, Failure> {
         self.call(Method::Step { action: action.into() }).await
+    }
+
+    pub async fn final_reward(&self) -> Result<f64, Failure> {
+        self.call(Method::FinalReward).await
     }
 
     pub async fn run_function(&self, agent: &str, base_url: &str) -> Outcome {
@@ -239,7 +245,7 @@ impl HostClient {
             Method::Tool { name, .. } => idempotent.tools.contains(name),
             Method::Interact { name, .. } => idempotent.interactions.contains(name),
             Method::Reset { agent, .. } => idempotent.environments.contains(agent),
-            Method::Step { .. } => matches!(
+            Method::Step { .. } | Method::FinalReward => matches!(
                 lock(&self.history).first(),
                 Some((Method::Reset { agent, .. }, _)) if idempotent.environments.contains(agent)
             ),

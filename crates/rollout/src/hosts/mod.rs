@@ -19,7 +19,9 @@ pub(crate) use self::client::HostClient;
 pub(crate) use self::media::EpisodeMedia;
 pub use self::protocol::{AgentKind, AgentSetup, Catalogue, VisionSetup};
 use self::protocol::{AgentProtocol, Method, Request};
-pub(crate) use self::protocol::{GenerateRequest, LoopOutput, TokenOutput, ToolResult};
+pub(crate) use self::protocol::{
+    GenerateRequest, LoopOutput, ResetResult, TokenOutput, ToolResult,
+};
 
 #[derive(Debug, Clone, Copy)]
 pub struct HostLimits {

@@ -1,5 +1,6 @@
 //! The JSON messages between the driver and `ferl._host.agents`, and the values that they carry.
 
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -43,6 +44,8 @@ pub struct AgentSetup {
     pub environment: Option<String>,
     /// Written like `environment`. Its name in the catalogue is `function`.
     pub function: Option<String>,
+    /// Whether to add `gym_agent`, and the `vagen.*` imports.
+    pub plays_vagen: bool,
     /// Keyword arguments for the environment's constructor, or for the function.
     pub kwargs: Map<String, Value>,
     pub tokenizer_folder: PathBuf,
@@ -99,6 +102,16 @@ pub struct ToolResult {
     pub reward: Option<f64>,
     /// What the episode's tools have put in `agent_data.extra_fields` so far.
     pub extra_fields: Map<String, Value>,
+}
+
+/// How an environment begins. Its contents are as in a message, and empty where there is none.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+pub struct ResetResult {
+    pub content: Value,
+    pub system_prompt: Value,
+    /// The most tokens in one of the model's turns.
+    pub max_turn_length: Option<NonZero<usize>>,
+    pub has_final_reward: bool,
 }
 
 /// What an environment or a simulated user answers.
@@ -169,6 +182,7 @@ pub enum Method {
     Interact { name: String, messages: usize },
     Reset { agent: String, seed: u64 },
     Step { action: String },
+    FinalReward,
     RunFunction { agent: String, base_url: String },
     RunLoop { agent: String, sampling_params: Value },
     End,
@@ -184,7 +198,10 @@ impl Request<'_> {
 impl Method {
     /// Whether later calls of the episode depend on this one.
     pub fn leaves_state(&self) -> bool {
-        matches!(self, Self::Interact { .. } | Self::Reset { .. } | Self::Step { .. })
+        matches!(
+            self,
+            Self::Interact { .. } | Self::Reset { .. } | Self::Step { .. } | Self::FinalReward
+        )
     }
 
     /// Whether it samples from the policy, which cannot be undone.

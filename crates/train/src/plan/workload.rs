@@ -10,6 +10,8 @@ const RESPONSE_BYTES: u64 = 1000;
 pub(crate) struct Workload {
     /// The most tokens that the settings allow in one sequence.
     pub longest: usize,
+    /// The most tokens by which the sequences of one episode exceed `longest`.
+    pub repeated_tokens: usize,
     /// The most tokens that the data seen so far would put in one group.
     pub group_tokens: usize,
     /// The fewest, which says how many whole groups could share a pass.
@@ -36,12 +38,18 @@ impl Workload {
     pub fn unsampled(longest: usize, sequences: usize) -> Self {
         Self {
             longest,
+            repeated_tokens: 0,
             group_tokens: longest,
             least_group_tokens: 1,
             groups: sequences,
             optimiser_steps: 1,
             sampling: None,
         }
+    }
+
+    /// The most tokens of one row, which is never split among passes.
+    pub(super) fn longest_row(&self) -> usize {
+        self.longest.saturating_add(self.repeated_tokens)
     }
 
     pub(super) fn longest_prompt(&self) -> usize {

@@ -16,6 +16,11 @@ from .files import import_named, read_entries
 from .mcp_servers import Connection, mcp_tools
 
 _BUILT_IN_LOOPS = ("single_turn_agent", "tool_agent")
+# What VAGEN's `agent.yaml` files name as `gym_agent`.
+_VAGEN_LOOPS = (
+    "vagen.agent_loop.gym_agent_loop.GymAgentLoop",
+    "vagen.agent_loop.gym_agent_loop_no_concat.GymAgentLoop",
+)
 
 
 class Agent(NamedTuple):
@@ -40,6 +45,8 @@ class Catalogue:
     async def load(self) -> list[dict[str, str]]:
         """Loads every plug-in, and returns the problems that it found."""
         setup = self._setup
+        if setup["plays_vagen"]:
+            self._add_gym_agent(setup["settings"])
         for place, entry in self._entries("tool_config_path", "tools", tools.EXAMPLE):
             with self._reporting(place):
                 if "mcp" in entry:
@@ -60,7 +67,8 @@ class Catalogue:
         for place, entry in self._entries("agent_loop_config_path", None, example):
             with self._reporting(place):
                 _require(place, entry, "name", "_target_")
-                self._add_agent(place, entry["name"], entry.pop("_target_"), entry)
+                if not (setup["plays_vagen"] and entry["_target_"] in _VAGEN_LOOPS):
+                    self._add_agent(place, entry["name"], entry.pop("_target_"), entry)
         for kind in ("environment", "function"):
             if setup[kind]:
                 with self._reporting(key := f"rollout.agent.{kind}"):
@@ -149,6 +157,17 @@ class Catalogue:
             _check_call(place, target.reset, "(self, seed, options)", None, seed=0, options={})
             _check_call(place, target.step, "(self, action)", None, "")
         _add(place, self.agents, str(name), Agent(kind, functools.partial(target, **kwargs)))
+
+    def _add_gym_agent(self, settings: dict[str, Any]) -> None:
+        from ..._vagen import agent, registry  # Other runs start without these.
+
+        registry.provide_vagen(settings["env_registry"])
+        target = functools.partial(
+            agent.GymAgent,
+            max_turns=settings["rollout"]["multi_turn"]["max_assistant_turns"],
+            ends_on_success=settings["trainer"]["concat_multi_turn"],
+        )
+        self.agents["gym_agent"] = Agent("environment", target)
 
     def _add_registered_loops(self) -> None:
         """Adds the agent loops that `@register` has named in the modules loaded so far."""

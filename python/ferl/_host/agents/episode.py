@@ -105,9 +105,9 @@ class Episode:
         row = await self.shown.in_row(self._row)
         match await self._in_environment("reset", seed=seed, options=row):
             case seen if is_content(seen):
-                return {"Ok": {"content": await content_of(seen)}}
-            case (seen, _) if is_content(seen):
-                return {"Ok": {"content": await content_of(seen)}}
+                return await self._start(seen, {})
+            case (seen, info) if is_content(seen):
+                return await self._start(seen, info if isinstance(info, Mapping) else {})
             case other:
                 raise _unusable("reset", other, "text or images, or (those, info)")
 
@@ -119,6 +119,9 @@ class Episode:
             case other:
                 expected = "(text or images, reward, terminated, truncated, info)"
                 raise _unusable("step", other, expected)
+
+    async def final_reward(self) -> results.Outcome:
+        return {"Ok": _number(await self._in_environment("final_reward"), "final_reward")}
 
     async def run_function(self, agent: str, base_url: str) -> results.Outcome:
         function = _named(self._catalogue.agents, "agent", agent).target
@@ -145,6 +148,15 @@ class Episode:
         finally:
             self._thread.shutdown(wait=False)
         return {"Ok": None}
+
+    async def _start(self, seen: Any, info: Mapping[str, Any]) -> results.Outcome:
+        start = {
+            "content": await content_of(seen),
+            "system_prompt": await content_of(info.get("system_prompt") or ""),
+            "max_turn_length": results.plain(info.get("max_turn_length")),
+            "has_final_reward": callable(getattr(self._environment, "final_reward", None)),
+        }
+        return {"Ok": start}
 
     async def _in_environment(self, name: str, *arguments: Any, **options: Any) -> Any:
         method = getattr(self._environment, name)

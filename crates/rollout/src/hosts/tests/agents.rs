@@ -51,7 +51,7 @@ class Echo:
     assert_eq!(hosts.catalogue().agents, kinds);
 
     let (game, echo) = (hosts.episode(object(json!({"start": 2}))), hosts.episode(Map::new()));
-    assert_eq!(wait(game.reset("environment", (1 << 40) + 7)).unwrap(), "seed 7");
+    assert_eq!(wait(game.reset("environment", (1 << 40) + 7)).unwrap().content, "seed 7");
     let info = object(json!({"n": 1}));
     assert_eq!(
         wait(game.step("1")),
@@ -60,7 +60,7 @@ class Echo:
     assert!(wait(game.step("2")).unwrap().done, "terminated");
     assert!(wait(game.step("9")).unwrap().done, "truncated");
     assert_mentions(wait(game.step("old")).unwrap_err(), &["invalid", "terminated, truncated"]);
-    assert_eq!(wait(echo.reset("echo", 0)).unwrap(), "ready");
+    assert_eq!(wait(echo.reset("echo", 0)).unwrap().content, "ready");
     assert_eq!(wait(echo.step("hi")).unwrap().content, "hi");
     drop((game, echo, hosts));
     assert_eq!(project.read("closed"), "x");

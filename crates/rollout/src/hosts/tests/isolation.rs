@@ -66,7 +66,7 @@ fn each_episode_draws_what_it_would_alone() {
     let hosts = project.start();
     let play = async |(agent, seed, row)| {
         let episode = hosts.episode(object(row));
-        [episode.reset(agent, seed).await.unwrap(), episode.step("").await.unwrap().content]
+        [episode.reset(agent, seed).await.unwrap().content, episode.step("").await.unwrap().content]
             .map(text)
     };
     let games = [

@@ -21,7 +21,7 @@ pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
     sizing.describe_adapted(&limits, summary);
 
     let per_token = limits.passes.iter().map(|passes| passes.per_token).max().unwrap_or(0);
-    let longest = sizing.workload.longest as u64 * per_token;
+    let longest = sizing.workload.longest_row() as u64 * per_token;
     refusal::check_device(sizing, fixed + longest + sizing.pool_bytes(sizing.sampler(0)))?;
 
     let estimate = fixed + limits.activations() + sizing.pool_bytes(limits.sampler);

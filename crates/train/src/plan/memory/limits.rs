@@ -61,7 +61,7 @@ impl Sizing<'_> {
     /// For activations of at most `budget` bytes, or else those of the longest sequence.
     pub(super) fn passes(&self, model: &Share, budget: u64) -> Passes {
         let (Share { planned, sizes }, (tower_call, tower_tapes)) = (model, self.tower_call(model));
-        let (hints, longest) = (planned.hints, self.workload.longest as u64);
+        let (hints, longest) = (planned.hints, self.workload.longest_row() as u64);
         let must_recompute = planned.load.trained && longest * sizes.training_per_token > budget;
         let recompute = must_recompute.then_some(true).or(hints.recompute);
         let per_token = match (planned.load.trained, recompute) {

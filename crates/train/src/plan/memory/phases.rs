@@ -73,7 +73,7 @@ impl Phases<'_> {
         for (index, (model, passes)) in self.sizing.models.iter().zip(passes).enumerate() {
             // A sequence is never split, whatever size of pass the user asked for.
             let activations = |per_token| {
-                passes.tokens(per_token).max(self.sizing.workload.longest) as u64 * per_token
+                passes.tokens(per_token).max(self.sizing.workload.longest_row()) as u64 * per_token
             };
             let tower = CALL_TOKENS as u64 * model.sizes.tower.forward;
             let scoring = activations(model.sizes.forward_per_token).max(tower);

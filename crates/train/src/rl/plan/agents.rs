@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ferl_base::{Error, Result, count};
-use ferl_config::{PromptFormat, Settings};
+use ferl_config::{GYM_AGENT, PromptFormat, Settings};
 use ferl_data::{PromptSet, Reads, Routing, SINGLE_TURN, TOOL_AGENT, Tokenizer, tool_name};
 use ferl_plugins::Launcher;
 use ferl_rollout::formats::{ChosenFormat, Format, shows_results};
@@ -41,7 +41,8 @@ pub(super) fn load(
     let may_call_back = agent.function.is_some() || agent.agent_loop_config_path.is_some();
     let files =
         [&setup.tool_config_path, &setup.function_tool_path, &setup.interaction_config_path];
-    if files.into_iter().all(Option::is_none) && agent.environment.is_none() && !may_call_back {
+    let has_environment = agent.environment.is_some() || setup.plays_vagen;
+    if files.into_iter().all(Option::is_none) && !has_environment && !may_call_back {
         return check_default(&routing).map(|()| (None, routing));
     }
 
@@ -86,6 +87,7 @@ fn host_setup(settings: &Settings, models: &Models, tokenizer: &Tokenizer) -> Ag
         agent_loop_config_path: agent.agent_loop_config_path.clone(),
         environment: agent.environment.clone(),
         function: agent.function.clone(),
+        plays_vagen: settings.plays_vagen(),
         kwargs: agent.kwargs.clone(),
         tokenizer_folder: models.actor_tokenizer_folder().expect("an actor").into(),
         template_arguments: tokenizer.template_arguments().clone(),
@@ -211,7 +213,9 @@ fn warn_of_unused(
     let has_plugins = has_tools || !routing.interactions.is_empty();
     let is_own = |agent: &&str| ![SINGLE_TURN, TOOL_AGENT].contains(agent);
     let own = Vec::from_iter(routing.agents.keys().map(String::as_str).filter(is_own));
-    if !own.is_empty() && !rows.is_empty() && !rows.keys().any(is_own) {
+    if own == [GYM_AGENT] && !rows.is_empty() && !rows.contains_key(GYM_AGENT) {
+        reporter.warn("no row that was checked has an `env_name`, so none plays an environment");
+    } else if !own.is_empty() && !rows.is_empty() && !rows.keys().any(is_own) {
         reporter.warn(&format!(
             "no row that was checked uses an agent of yours ({}); \
              name one in rollout.agent.default_agent_loop, or in the rows' agent_name",

@@ -6,7 +6,10 @@ use std::sync::Arc;
 use ferl_algo::Algorithm;
 use ferl_base::{Error, Problems, Result};
 use ferl_config::{ModelSettings, Resolved, Settings};
-use ferl_data::{Dataset, PromptSet, Routing, RowSource, SINGLE_TURN, Scan, Tokenizer};
+use ferl_data::{
+    Dataset, PromptSet, Routing, RowSource, SINGLE_TURN, Scan, Split, Tokenizer,
+    lists_environments, open_environments,
+};
 use ferl_plugins::Launcher;
 use ferl_protocol::{Output, Role, WorkerSpec};
 use ferl_reward::{Overlong, RewardFunction, Scorer};
@@ -15,7 +18,7 @@ use ferl_rollout::{Agents, Filter, RewardSource};
 use ferl_runs::{Checkpoint, ResumeSettings, find_resume};
 use serde_json::{Map, json};
 
-use super::{Mode, agents};
+use super::{Mode, agents, environments};
 use crate::checkpoint::{CheckpointExt, restore_date};
 use crate::plan::{self, Epochs, Models, OffloadHints, PassHints, Rows, SamplingLoad, Workload};
 use crate::rl::routes::StepRoutes;
@@ -156,6 +159,7 @@ impl<'a> Planner<'a> {
             checked.prompts = self.prompts("train", job.train_rows, &checked);
         }
         checked.validation = self.prompts("val", job.val_rows, &checked);
+        self.environments(&checked);
         checked.epochs = self.epochs(&checked);
         checked
     }
@@ -295,15 +299,20 @@ impl<'a> Planner<'a> {
         checked: &Checked,
     ) -> Option<PromptSet> {
         let data = &self.settings.data;
-        let (files, max_samples) = match split {
-            "train" => (&data.train_files, data.train_max_samples),
-            _ => (&data.val_files, data.val_max_samples),
+        let (files, max_samples, seeds) = match split {
+            "train" => (&data.train_files, data.train_max_samples, Split::Training),
+            _ => (&data.val_files, data.val_max_samples, Split::Validation),
         };
+        let reads_files = in_memory.is_none() && data.custom_cls.path.is_none();
         let media_columns = [&*data.image_key, &data.video_key];
         let rows = Rows { split, files, in_memory, class: &data.custom_cls, media_columns };
         let is_required = split == "train" || !self.trains;
         let folder = self.models.actor_tokenizer_folder();
-        let source = rows.open(is_required, folder, &json!(data), self.supervisor.host);
+        let source = if reads_files && files.iter().any(|file| lists_environments(file)) {
+            open_environments(files, seeds, data.base_seed).map(Some)
+        } else {
+            rows.open(is_required, folder, &json!(data), self.supervisor.host)
+        };
         let source = self.problems.check(source)??;
         let scan = if self.is_dry_run { Scan::Decoded } else { Scan::Head };
         let (tokenizer, routing) = (checked.tokenizer.clone()?, checked.routing.clone()?);
@@ -317,6 +326,17 @@ impl<'a> Planner<'a> {
             self.supervisor.reporter.warn(&warning);
         }
         Some(prompts)
+    }
+
+    fn environments(&mut self, Checked { agents, prompts, validation, .. }: &Checked) {
+        if let Some(agents) = agents {
+            environments::try_each(agents, prompts.iter().chain(validation), &mut self.problems);
+        }
+        if let (Some(training), Some(validation)) = (prompts, validation)
+            && let Some(warning) = environments::shared_seeds(training, validation)
+        {
+            self.supervisor.reporter.warn(&warning);
+        }
     }
 
     fn epochs(&mut self, checked: &Checked) -> Option<Epochs> {
@@ -345,8 +365,13 @@ impl<'a> Planner<'a> {
         let shortest = prompts.map_or(0, |prompts| prompts.summary().lengths.shortest);
         let least_response =
             if rollout.ignore_eos && !has_agents { data.max_response_length } else { 1 };
+        // Each time that a window slides, the turns within it are in one more sequence.
+        let window = self.settings.window_size().unwrap_or(0);
+        let turns = rollout.multi_turn.max_assistant_turns.filter(|&turns| turns > 0);
+        let slides = turns.map_or(window, |turns| turns.saturating_sub(window + 1));
         let workload = Workload {
             longest: data.max_prompt_length + data.max_response_length,
+            repeated_tokens: data.max_response_length.saturating_mul(window.min(slides)),
             group_tokens: longest_prompt + rollout.n * data.max_response_length,
             least_group_tokens: shortest.min(longest_prompt) + rollout.n * least_response,
             groups: data.train_batch_size,

@@ -3,6 +3,7 @@
 mod agents;
 mod checks;
 mod describe;
+mod environments;
 pub(super) mod evaluation;
 
 use ferl_base::{Problems, Result};

@@ -1,0 +1,1 @@
+"""VAGEN's two environment interfaces as ferl environments, and two games written for them."""

@@ -1,0 +1,1 @@
+"""Games on a grid, which rows can name without any code."""
