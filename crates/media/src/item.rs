@@ -57,8 +57,24 @@ pub struct Item {
     pub ids: Range<u32>,
     pub layout: Layout,
     /// The tower's inputs, as a safetensors file.
-    #[serde(with = "serde_bytes")]
+    #[serde(with = "in_pieces")]
     pub tensors: Vec<u8>,
+}
+
+/// MessagePack's byte strings end at 4 GiB, and a long video's pixels need not.
+mod in_pieces {
+    use serde::{Deserialize, Deserializer, Serializer};
+    use serde_bytes::Bytes;
+
+    const PIECE_BYTES: usize = 1 << 20;
+
+    pub fn serialize<S: Serializer>(bytes: &[u8], to: S) -> Result<S::Ok, S::Error> {
+        to.collect_seq(bytes.chunks(PIECE_BYTES).map(Bytes::new))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<u8>, D::Error> {
+        Vec::<&[u8]>::deserialize(from).map(|pieces| pieces.concat())
+    }
 }
 
 impl fmt::Debug for Item {

@@ -108,6 +108,8 @@ pub fn accept(mut stream: &TcpStream, token: &str) -> io::Result<Handshake> {
 mod tests {
     use std::net::TcpListener;
 
+    use ferl_media::testing::StandIn;
+    use ferl_media::{Item, MediaStore, Source};
     use ferl_protocol::Scores;
 
     use super::*;
@@ -119,6 +121,17 @@ mod tests {
         let Reply::Score(scores) = read(&mut &encode(&reply)[..]).unwrap() else { panic!() };
         let bits = |values: &[f32]| Vec::from_iter(values.iter().map(|value| value.to_bits()));
         assert_eq!(bits(&scores[0].values), bits(&values));
+    }
+
+    #[test]
+    fn an_item_of_several_pieces_arrives_whole_and_no_larger() {
+        let file = Vec::from_iter((0..2_500_000).map(|index| (index % 251) as u8));
+        let store =
+            MediaStore::new(Box::new(StandIn { placeholder: ("", 0), ..StandIn::default() }));
+        let image = store.add(&Source::image(file)).unwrap();
+        let frame = encode(image.item());
+        assert!(frame.len() < 2_501_000);
+        assert_eq!(read::<Item>(&mut &frame[..]).unwrap(), *image);
     }
 
     #[test]
