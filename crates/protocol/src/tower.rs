@@ -24,6 +24,8 @@ pub struct TowerSpec {
 /// counted in values of the compute dtype.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TowerCost {
+    /// The colour values of its patches, which an item holds as one byte each.
+    pub pixels: usize,
     /// The activations of one block, which is all that a pass without a tape holds at a time.
     pub block: usize,
     /// The activations that a tape keeps.

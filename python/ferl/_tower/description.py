@@ -81,7 +81,9 @@ def _cost(tower: Structure) -> Json:
     of_blocks = [patches * saved(layers) for layers in blocks]
     inputs = [patches * layers[0].in_features for layers in blocks if layers]
     products = patches * sum(layer.weight.numel() for layer in in_blocks)
+    embeddings = (it for it in tower.parts.values() if isinstance(it, nn.Conv2d | nn.Conv3d))
     return {
+        "pixels": patches * next((it.weight[0].numel() for it in embeddings), 0),
         "block": max(saved(others), *of_blocks, 0),
         "saved": saved(others) + sum(of_blocks),
         "saved_with_recompute": saved(others) + sum(inputs),

@@ -5,6 +5,8 @@ use ferl_protocol::{ModelSpec, TowerCost};
 /// Bytes for each visual token, and all 0 for a model without a tower.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct TowerSizes {
+    /// The tower's input, in host memory.
+    pub pixels: u64,
     /// Activations of a forward pass.
     pub forward: u64,
     /// Activations of a forward and backward pass.
@@ -26,11 +28,12 @@ impl TowerSizes {
         let (Some(tower), Some(visual)) = (&spec.tower, &spec.visual) else {
             return Self::default();
         };
-        let TowerCost { block, saved, saved_with_recompute, flops } = tower.per_token;
+        let TowerCost { pixels, block, saved, saved_with_recompute, flops } = tower.per_token;
         // The block at work also has its gradients, and the allocator some gaps.
         let training = |saved: usize| (saved + 3 * block) as u64 * value_bytes;
         let width = (visual.levels * spec.hidden) as u64;
         Self {
+            pixels: pixels as u64,
             forward: block as u64 * value_bytes,
             training: training(saved),
             recomputing: training(saved_with_recompute),

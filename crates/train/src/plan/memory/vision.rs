@@ -7,6 +7,7 @@ use ferl_worker::memory::CALL_TOKENS;
 
 use super::sizing::{Share, Sizing};
 use crate::Summary;
+use crate::plan::Workload;
 
 /// The cache of features takes at most one part in this many of a worker's memory.
 const CACHE_SHARE: u64 = 32;
@@ -19,11 +20,15 @@ impl Sizing<'_> {
     }
 
     /// The bytes for the tapes that a CPU worker keeps from sampling for the update: half of what it
-    /// has to `spare`. A GPU's spare memory does more good as KV cache.
+    /// has to `spare` beside the pixels. A GPU's spare memory does more good as KV cache.
     pub(super) fn tape_cache(&self, spare: u64) -> u64 {
         let trained = self.models.iter().filter(|model| model.sizes.trains_tower);
         let wanted = self.for_each_token(trained.map(|model| model.sizes.tower.tape).sum());
-        if self.workload.sampling.is_some() { wanted.min(spare / 2) } else { 0 }
+        if self.workload.sampling.is_some() {
+            wanted.min(spare.saturating_sub(self.pixels()) / 2)
+        } else {
+            0
+        }
     }
 
     /// So many `bytes` for each token of a replica's share of a step.
@@ -32,14 +37,28 @@ impl Sizing<'_> {
         bytes.saturating_mul(groups.saturating_mul(self.workload.group_tokens) as u64)
     }
 
-    /// Says what only a run with images takes, beyond the estimate.
+    /// The bytes of a batch's pixels, if all the tokens of its prompts were visual. The driver holds
+    /// them, and the workers together hold them again unless they share its process.
+    fn pixels(&self) -> u64 {
+        let Workload { groups, longest, ref sampling, .. } = *self.workload;
+        let prompt = sampling.as_ref().map_or(longest, |sampling| sampling.longest_prompt);
+        self.actor().sizes.tower.pixels.saturating_mul(groups.saturating_mul(prompt) as u64)
+    }
+
+    /// Says what only a run with images takes of the host's memory, beyond the estimate.
     pub(super) fn describe_images(&self, tapes: u64, summary: &mut Summary) {
-        if tapes > 0 {
-            let line = format!(
-                "with images, up to {} more for the vision tower's activations, kept from sampling for the update",
-                Bytes(tapes)
+        let parts = [
+            (self.pixels(), "a batch's pixels"),
+            (tapes, "the tower's activations, kept from sampling for the update"),
+        ];
+        let parts = parts.into_iter().filter(|&(bytes, _)| bytes > 0);
+        let parts =
+            Vec::from_iter(parts.map(|(bytes, what)| format!("{} for {what}", Bytes(bytes))));
+        if !parts.is_empty() {
+            summary.add(
+                "memory",
+                format!("with images, the host holds up to {}", parts.join(", and ")),
             );
-            summary.add("memory", line);
         }
     }
 
