@@ -62,3 +62,31 @@ impl MediaRouter {
         Ok(requests.collect())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use ferl_media::testing::StandIn;
+    use ferl_media::{MediaStore, Source};
+    use ferl_protocol::{Role, Score, Sequence};
+
+    use super::*;
+
+    #[test]
+    fn an_item_goes_once_to_each_replica_that_shows_it_and_stays_for_queued_prompts() {
+        let (store, mut router) = (MediaStore::new(Box::<StandIn>::default()), MediaRouter::new(3));
+        let image = store.add(&Source::image("ab".into())).unwrap();
+        router.add(image.item().clone());
+        let ids = Vec::from_iter(image.ids.clone());
+        let mut sent = |(replica, prompt): (usize, &[u32])| {
+            let sequences = vec![Sequence::new(prompt.into(), [1].into()); 2];
+            let score = Score { role: Role::Actor, sequences, temperature: 1.0 };
+            router.ahead_of(replica, &Request::Score { score }).unwrap().len()
+        };
+        assert_eq!([(0, &ids[..]), (0, &ids), (1, &[5]), (2, &ids)].map(&mut sent), [1, 0, 0, 1]);
+
+        assert!(router.drop_items(vec![ids[0]], [&ids[..]].into_iter()).unwrap().is_empty());
+        let told = router.drop_items(Vec::new(), std::iter::empty()).unwrap();
+        assert_eq!(Vec::from_iter(told.iter().map(|(replica, _)| *replica)), [0, 2]);
+        assert_eq!(router.items().iter().len(), 0);
+    }
+}

@@ -24,7 +24,7 @@ fn configs() -> Vec<Value> {
 }
 
 /// The large epsilon keeps a head whose output nearly cancels from magnifying its rounding errors.
-fn hybrid(model_type: &str, layer_types: [&str; 2]) -> Value {
+pub fn hybrid(model_type: &str, layer_types: [&str; 2]) -> Value {
     json!({
         "model_type": model_type, "layer_types": layer_types, "partial_rotary_factor": 0.5,
         "linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 5,
@@ -33,16 +33,25 @@ fn hybrid(model_type: &str, layer_types: [&str; 2]) -> Value {
     })
 }
 
-pub fn write_random_model(fields: &Value) -> TempDir {
+pub fn text_config(fields: &Value) -> Value {
     let mut config = json!({
         "vocab_size": VOCABULARY, "hidden_size": 24, "intermediate_size": 45, "num_hidden_layers": 2,
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 4, "rope_theta": 10.0,
     });
     config.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    config
+}
+
+pub fn write_random_model(fields: &Value) -> TempDir {
+    write_model_for(&text_config(fields), actor)
+}
+
+/// A model with the tensors that `load` finds in its config.
+pub fn write_model_for(config: &Value, load: fn(&TempDir) -> Load) -> TempDir {
     let folder = TempDir::new().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     let mut shapes = BTreeMap::from([("score.weight".to_owned(), vec![1, 24])]);
-    let modules = actor(&folder).folder.spec.modules_with_head(Output::Tokens);
+    let modules = load(&folder).folder.spec.modules_with_head(Output::Tokens);
     for param in modules.iter().flatten().flat_map(|module| module.params(None)) {
         for stored in param.parts.iter().map(|part| &part.forms[0]) {
             let shape = param.experts.iter().chain([&stored.rows]).chain(&param.columns);

@@ -10,6 +10,8 @@ mod routes;
 mod sampling;
 mod threads;
 mod toy_backbone;
+mod toy_tower;
+mod vision;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -147,10 +149,13 @@ fn spec(mesh: Mesh, precision: Precision) -> WorkerSpec {
 }
 
 fn start_in(precision: Precision, mesh: Mesh, load: &Load) -> Box<dyn Worker> {
-    let spec = spec(mesh, precision);
-    let mut worker: Box<dyn Worker> = match mesh {
-        Mesh::SINGLE => Box::new(LocalWorker::new(&spec)),
-        _ => Box::new(threads::spawn(&spec)),
+    start_as(&spec(mesh, precision), load)
+}
+
+fn start_as(spec: &WorkerSpec, load: &Load) -> Box<dyn Worker> {
+    let mut worker: Box<dyn Worker> = match spec.rank.mesh {
+        Mesh::SINGLE => Box::new(LocalWorker::new(spec)),
+        _ => Box::new(threads::spawn(spec)),
     };
     worker.load(Box::new(load.clone())).unwrap();
     worker
@@ -176,7 +181,7 @@ fn sequences(seed: u64) -> Vec<Sequence> {
 fn update(load: &Load, sequences: Vec<Sequence>) -> Box<Update> {
     let has_entropy = load.output == Output::Tokens;
     let rows = sequences.into_iter().zip(0..).map(|(sequence, row)| {
-        let length = sequence.response.len();
+        let length = sequence.scored().count();
         let slopes = |key| noise(random(row).child(key), length);
         let tokens = TokenData {
             mask: vec![true; length],
