@@ -1,5 +1,6 @@
 //! Gives responses their rewards, from a function or from a model.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -41,6 +42,9 @@ impl RewardSource {
         problems: &mut Problems,
     ) -> Option<String> {
         let Self::Function { scorer, .. } = self else {
+            if rows.media.rows > 0 && !rows.data_sources.is_empty() {
+                problems.add(unseen_media(format!("the {split} data")));
+            }
             return None;
         };
         let columns = Vec::from_iter(rows.columns.iter().map(|name| format!("`{name}`")));
@@ -91,6 +95,9 @@ impl RewardSource {
                     (prompt.data_source.clone(), prompt.ground_truth.clone());
                 scorer.submit(id, RewardInput { data_source, solution, ground_truth, extra_info });
             }
+            Self::Model { .. } if !(prompt.media.is_empty() && trajectory.media.is_empty()) => {
+                return Err(unseen_media(&prompt.location));
+            }
             Self::Model { tokenizer, waiting } => {
                 waiting.push((id, encode_for_model(tokenizer, prompt, text)?.into()));
             }
@@ -121,6 +128,12 @@ impl RewardSource {
             Self::Model { waiting, .. } => waiting.clear(),
         }
     }
+}
+
+/// A score that ignored what the policy saw would teach it to ignore that too.
+fn unseen_media(subject: impl Display) -> Error {
+    let cause = "the policy sees an image or a video, and a reward model reads only text";
+    Error::new(subject, cause, "score these rows with a reward function, which may call any model")
 }
 
 /// The prompt's messages and the response `text`, in the reward model's own chat template.
