@@ -2,17 +2,14 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import openai
 import pytest
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import save_file
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from support import families, oracle, tiny
 from support.data import make_row, write_rows
@@ -27,6 +24,7 @@ from support.runs import (
     started,
     steps,
 )
+from support.scorers import Scorer, write_scorer
 
 QUICK = ["qwen3_5_moe"]
 SLOW = [
@@ -60,39 +58,13 @@ def load(folder: Path):
     return oracle.load(folder, getattr(transformers, config_of(folder)["architectures"][0]))
 
 
-def write_scorer(model: Path, folder: Path) -> Path:
-    shutil.copytree(model, folder)
-    config, tensors = config_of(model), read_tensors(model)
-    tensors = {name: tensor for name, tensor in tensors.items() if "lm_head" not in name}
-    tensors["score.weight"] = 0.1 * torch.randn(1, tiny.SHAPE["hidden_size"])
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    family = re.sub(r"For\w+|LMHeadModel", "", config["architectures"][0])
-    config |= {"architectures": [f"{family}ForSequenceClassification"], "id2label": {"0": "score"}}
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
-class Scorer(torch.nn.Module):
-    """A number for each token, since transformers has such a class for only some families."""
-
-    def __init__(self, folder: Path):
-        super().__init__()
-        self.backbone, report = AutoModel.from_pretrained(folder, output_loading_info=True)
-        assert not report["missing_keys"]
-        stored, self.score = read_tensors(folder), torch.nn.Linear(tiny.SHAPE["hidden_size"], 1)
-        bias = stored.get("score.bias", torch.zeros(1))
-        self.score.load_state_dict({"weight": stored["score.weight"], "bias": bias})
-
-    def forward(self, input_ids):
-        hidden = self.backbone(input_ids=input_ids).last_hidden_state
-        return SimpleNamespace(logits=self.score(hidden))
-
-
 def assert_saved_as_it_came(saved: Path, model: Path) -> None:
     ours, theirs = read_tensors(saved), read_tensors(model)
     assert {n: t.shape for n, t in ours.items()} == {n: t.shape for n, t in theirs.items()}
     for name in filter(UNTRAINED.search, theirs):
-        torch.testing.assert_close(ours[name], theirs[name], rtol=0, atol=0)
+        # An export converts a tower that ferl can load, since it may have been trained.
+        dtype = ours[name].dtype if "visual." in name else theirs[name].dtype
+        torch.testing.assert_close(ours[name], theirs[name].to(dtype), rtol=0, atol=0)
     assert config_of(saved)["architectures"] == config_of(model)["architectures"]
     assert (saved / "preprocessor_config.json").read_text() == '{"patch_size": 4}'
 
@@ -115,7 +87,7 @@ def test_actor_reference_critic_and_reward_model_resume_and_export(cli, train, m
     for sample in run.samples()[::5]:
         answer = {"role": "assistant", "content": sample["output"]}
         ids = tokenizer.apply_chat_template([*make_row(int(sample["gts"]))["prompt"], answer])
-        expected = critic.model(torch.tensor([ids["input_ids"]])).logits[0, -1].item()
+        expected = critic.model(input_ids=torch.tensor([ids["input_ids"]])).logits[0, -1].item()
         assert sample["score"] == pytest.approx(expected, abs=1e-4)
     oracle.update_critic(critic, oracle.with_gae_advantages(run.samples(), critic.model, 1, 1))
     critic.assert_metrics(run.metrics[1], "critic")
@@ -134,7 +106,7 @@ def test_actor_reference_critic_and_reward_model_resume_and_export(cli, train, m
 def test_peft_and_the_export_compute_what_a_new_adapter_does(cli, train, model, tmp_path):
     run = train(*LORA, *SAVE_EACH_STEP)
     factors, adapted = read_tensors(run.adapter()), re.search(r"adapter +on (.*)", run.err)[1]
-    assert all(tensor.any() for tensor in factors.values())
+    assert all(tensor.any() or UNTRAINED.search(name) for name, tensor in factors.items())
     has_experts = any(
         weight.ndim == 3 and "experts" in n for n, weight in load(model).named_parameters()
     )

@@ -32,5 +32,6 @@ pub use param::{LowRank, Module, Param, TensorOptions};
 pub use process_groups::{CollectiveFailed, Collectives, Pending, ProcessGroups};
 pub use quantisation::Quantisation;
 pub use saving::GENERATION_FILE;
+pub use sources::lacks_tower;
 pub use storage::Storage;
 pub use store::{Params, Weights};

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use ferl_base::{Error, Result, Stream};
-use ferl_protocol::{ModelFolder, ModelSpec, Output, ParamKind, ParamSpec, Part, Stored};
+use ferl_protocol::{ModelFolder, ModelSpec, Output, ParamKind, ParamSpec, Part, Stored, Weight};
 use regex::RegexSet;
 use tch::{Kind, Tensor};
 
@@ -167,6 +167,13 @@ impl Sources {
         }
         Ok(())
     }
+}
+
+/// Whether the weights in `folder` can be read, and have none of the tensors of the tower in `spec`.
+pub fn lacks_tower(folder: &Path, spec: &ModelSpec) -> bool {
+    let parts = spec.tensors().filter(|weight| weight.is_in_tower()).flat_map(Weight::parts);
+    let mut names = parts.flat_map(|part| &part.forms).flat_map(|form| spec.spellings(&form.name));
+    TensorFiles::of_model(folder).is_ok_and(|files| !names.any(|name| files.contains(&name)))
 }
 
 /// Uniform within 1/sqrt(inputs), which is how PEFT starts its A.

@@ -8,8 +8,8 @@ use std::sync::OnceLock;
 
 use ferl_base::{Error, Result};
 use ferl_media::Item;
-use ferl_params::Params;
-use ferl_protocol::{ModelFolder, TowerSpec};
+use ferl_params::{Params, lacks_tower};
+use ferl_protocol::{ModelFolder, ModelSpec, TowerSpec};
 use serde::Deserialize;
 use serde_json::Value;
 use tch::{Device, Kind, Tensor};
@@ -74,8 +74,13 @@ pub fn add_tower(folder: &mut ModelFolder) -> Result<()> {
     let Description { spec, prefixes } =
         serde_json::from_str(&library(folder)?.describe(&folder.path, &config)?)
             .map_err(|error| Error::internal("the description of a vision tower", error))?;
-    folder.spec.tower = Some(spec);
-    folder.spec.prefixes.extend(prefixes);
+    let mut whole = ModelSpec { tower: Some(spec), ..folder.spec.clone() };
+    whole.prefixes.extend(prefixes);
+    if lacks_tower(&folder.path, &whole) {
+        let cause = "the model's weights were saved without its vision tower";
+        return Err(Error::new(folder.path.display(), cause, "use a copy that has the tower"));
+    }
+    folder.spec = whole;
     Ok(())
 }
 

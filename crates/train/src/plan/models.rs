@@ -26,7 +26,7 @@ use self::describe::notes;
 use super::locate::{Located, Reading, TrainedOn, folder_of};
 use super::lora::{choose_lora, note_unadapted};
 use super::routers::check_routers;
-use super::tower::{check_reads_alike, choose_tower};
+use super::tower::choose_tower;
 use crate::origins::Origin;
 use crate::{Download, Host, Reporter};
 
@@ -127,11 +127,6 @@ impl Models {
         let mut notes = notes(&located, reading, trained);
         let actor = self.planned.first().map(|actor| &actor.load);
         let no_tower = choose_tower(role, key, settings, &mut located.folder, actor).err();
-        if let (Role::Critic, Some(tower)) =
-            (role, actor.and_then(|it| it.folder.spec.tower.as_ref()))
-        {
-            check_reads_alike(&path_key, tower, &located.folder.spec, no_tower.as_ref())?;
-        }
         if let (Some(no_tower), Some(adapter)) = (&no_tower, &located.adapter) {
             adapter.check_without_tower(&located.folder, no_tower)?;
         }
@@ -198,12 +193,6 @@ impl Models {
 
     pub fn actor(&self) -> &Load {
         &self.planned[0].load
-    }
-
-    /// Says why the model of `role` has no vision tower, if it has none.
-    pub fn check_has_tower(&self, role: Role) -> Result<()> {
-        let planned = self.planned.iter().find(|planned| planned.load.role == role);
-        planned.expect("a planned model").no_tower.clone().map_or(Ok(()), Err)
     }
 
     pub fn has(&self, role: Role) -> bool {

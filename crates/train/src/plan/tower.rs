@@ -14,40 +14,34 @@ pub(super) fn choose_tower(
     folder: &mut ModelFolder,
     actor: Option<&Load>,
 ) -> Result<()> {
+    let refuse = |cause: &str, remedy: &str| Err(Error::new(&settings.path, cause, remedy));
     if role == Role::RewardModel {
-        return Err(Error::new(key, "a reward model reads only text", "use a reward function"));
+        return refuse("a reward model reads only text", "use a reward function");
     }
     if settings.language_model_only {
-        let key = format!("{key}.language_model_only");
-        return Err(Error::new(key, "it leaves the vision tower out", "remove it to use images"));
+        let cause = format!("`{key}.language_model_only` leaves out the vision tower");
+        return refuse(&cause, "remove that key");
     }
-    if actor.is_some_and(|actor| actor.folder.spec.tower.is_none()) {
-        return Err(Error::new("model.path", "the actor reads no images", "use one that does"));
+    let actor = actor.map(|actor| actor.folder.spec.tower.as_ref());
+    if actor == Some(None) {
+        return refuse("the actor reads no images", "choose an actor that does");
     }
-    add_tower(folder)
+    let mut seeing = folder.clone();
+    add_tower(&mut seeing)?;
+    let towers = actor.flatten().zip(seeing.spec.tower.as_ref());
+    if let Some(cause) = towers.and_then(|(actor, own)| first_difference(actor, own)) {
+        return refuse(&cause, "choose a critic with the actor's processor");
+    }
+    *folder = seeing;
+    Ok(())
 }
 
-/// Refuses a critic that cannot read what the actor's processor makes of an image. `no_tower` is
-/// why the critic has no tower, if it has none.
-pub(super) fn check_reads_alike(
-    key: &str,
-    actor: &TowerSpec,
-    critic: &ModelSpec,
-    no_tower: Option<&Error>,
-) -> Result<()> {
-    let differences = critic.tower.iter().flat_map(|critic| {
-        actor.inputs.iter().filter_map(|(name, expected)| {
-            let own = critic.inputs.get(name).filter(|&own| own != expected)?;
-            Some(format!("its `{name}` is {own}, and the actor's is {expected}"))
-        })
-    });
-    let lack = no_tower.map(|error| error.problems()[0].cause.clone());
-    let Some(cause) = lack.into_iter().chain(differences).next() else { return Ok(()) };
-    Err(Error::new(
-        key,
-        format!("the critic cannot read the actor's images: {cause}"),
-        "choose a critic with the actor's processor, or set +model.language_model_only=true to train on text",
-    ))
+/// What keeps a `critic` from reading what the `actor`'s processor makes of an image.
+fn first_difference(actor: &TowerSpec, critic: &TowerSpec) -> Option<String> {
+    actor.inputs.iter().find_map(|(name, expected)| {
+        let own = critic.inputs.get(name).filter(|&own| own != expected)?;
+        Some(format!("its `{name}` is {own}, and the actor's is {expected}"))
+    })
 }
 
 /// A frozen tower gets no new adapters, and an adapter on disk must have none on it.

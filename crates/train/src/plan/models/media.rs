@@ -20,7 +20,7 @@ impl Models {
     ) -> Result<()> {
         let mut options = options.clone();
         options.retain(|_, value| !value.is_null());
-        if let Err(no_tower) = self.check_has_tower(Role::Actor) {
+        if let Err(no_tower) = self.check_reads_images() {
             if !options.is_empty() {
                 let Problem { subject, cause, remedy } = &no_tower.problems()[0];
                 let cause = format!("the model reads no images ({subject}: {cause})");
@@ -52,5 +52,19 @@ impl Models {
         }
         tokenizer.set_media(Ok(store.clone()));
         Ok(())
+    }
+
+    /// A run reads images if its actor does, and any critic. Otherwise it still trains on text.
+    fn check_reads_images(&self) -> Result<()> {
+        let no_tower =
+            |role| self.planned.iter().find(|it| it.load.role == role)?.no_tower.as_ref();
+        match (no_tower(Role::Actor), no_tower(Role::Critic)) {
+            (Some(error), _) => Err(error.clone()),
+            (None, Some(error)) => {
+                let Problem { subject, cause, remedy } = &error.problems()[0];
+                Err(Error::new(subject, format!("the critic cannot read images: {cause}"), remedy))
+            }
+            (None, None) => Ok(()),
+        }
     }
 }
