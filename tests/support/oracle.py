@@ -50,7 +50,8 @@ def outputs(model, sample: dict) -> Tensor:
 
     def logits(part: dict) -> Tensor:
         ids = torch.tensor([part["prompt_ids"] + part["response_ids"]])
-        return model(input_ids=ids).logits[0, len(part["prompt_ids"]) - 1 : -1]
+        inputs = part.get("inputs", {"input_ids": ids})
+        return model(**inputs).logits[0, len(part["prompt_ids"]) - 1 : -1]
 
     return own(sample, logits)
 

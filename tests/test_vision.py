@@ -1,0 +1,65 @@
+"""GRPO steps on images and videos, redone by transformers' processors and whole models."""
+
+import json
+import shutil
+
+import pytest
+from safetensors.torch import save_file
+
+from support import oracle
+from support.runs import read_tensors
+from support.seeing import Row, Scene
+
+ROWS = [
+    Row("<image>What is this?", (0,)),
+    Row("<image>What is this?", (1,)),
+    Row("What is this?"),
+    Row("Compare <image> with <image><image>.", (2, 0, 3)),
+    Row("Look for <image> in the album.", (1,), "tool_agent"),
+    Row("Open the album.", (), "tool_agent"),
+]
+VIDEO = Row("Is <image> in <video>?", (2,))
+
+RECOMPUTING = "model.enable_gradient_checkpointing"
+THROUGH_TRANSFORMERS = "model.backbone=transformers"
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("qwen2_5_vl", f"{RECOMPUTING}=false"),
+        ("qwen3_vl", f"{RECOMPUTING}=true"),
+        ("idefics3", f"{RECOMPUTING}=false"),
+        ("llava", f"{RECOMPUTING}=true"),
+        slow("qwen2_vl", "actor.ppo_micro_batch_size_per_gpu=2"),
+        slow("qwen3_vl_moe", f"{RECOMPUTING}=false"),
+        slow("qwen3_5", f"{RECOMPUTING}=true"),
+        slow("qwen3_5_moe", f"{RECOMPUTING}=false"),
+        slow("smolvlm", f"{RECOMPUTING}=true"),
+        slow("qwen3_vl", THROUGH_TRANSFORMERS),
+    ],
+)
+def test_a_step_on_images_videos_text_and_tool_turns(train, vision_model, tmp_path, name, setting):
+    scene = Scene(vision_model(name), ROWS + [VIDEO] * name.startswith("qwen"), tmp_path)
+    run = train(*scene.settings(), setting)
+    is_native = name != "llava" and setting != THROUGH_TRANSFORMERS
+    assert ("through transformers" not in run.err) == is_native
+    assert any(map(scene.shown_by_tools, run.samples()))
+    scene.assert_step(run)
+
+
+def test_a_sampled_placeholder_is_an_ordinary_token(train, vision_model, tmp_path):
+    model = shutil.copytree(vision_model("qwen2_vl"), tmp_path / "model")
+    placeholder = json.loads((model / "config.json").read_text())["image_token_id"]
+    tensors = read_tensors(model)
+    tensors["lm_head.weight"][placeholder] *= 10
+    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+    scene = Scene(model, ROWS[1:3], tmp_path)
+    run = train(*scene.settings(), "data.max_response_length=12", "rollout.ignore_eos=true")
+    for group in oracle.groups(run.samples()):
+        assert any(placeholder in sample["response_ids"][:-1] for sample in group)
+    scene.assert_step(run)
