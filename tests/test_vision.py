@@ -4,11 +4,13 @@ import json
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
 from support import oracle
-from support.runs import read_tensors
-from support.seeing import Row, Scene
+from support.runs import PPO, read_tensors
+from support.seeing import Row, Scene, load
+from support.vision import write_json
 
 ROWS = [
     Row("<image>What is this?", (0,)),
@@ -63,3 +65,24 @@ def test_a_sampled_placeholder_is_an_ordinary_token(train, vision_model, tmp_pat
     for group in oracle.groups(run.samples()):
         assert any(placeholder in sample["response_ids"][:-1] for sample in group)
     scene.assert_step(run)
+
+
+@pytest.mark.slow
+def test_a_critics_values_and_gradient_follow_the_images(train, vision_model, tmp_path):
+    scene = Scene(vision_model("qwen3_vl"), ROWS[:5], tmp_path)
+    model = load(scene.model)
+    torch.manual_seed(0)
+    model.lm_head = torch.nn.Linear(model.lm_head.in_features, 1)
+    start = shutil.copytree(scene.model, tmp_path / "critic")
+    head = {f"score.{name}": tensor for name, tensor in model.lm_head.state_dict().items()}
+    save_file(read_tensors(start) | head, start / "model.safetensors", {"format": "pt"})
+    config = json.loads((start / "config.json").read_text())
+    write_json(start / "config.json", config | {"architectures": ["Qwen3VLForTokenClassification"]})
+
+    run = train(*PPO, *scene.settings(), f"critic.model.path={start}", "algorithm.lam=0.8")
+    samples = [scene.with_inputs(sample, model.config) for sample in run.samples()]
+    critic = oracle.Learner(model)
+    oracle.update_critic(
+        critic, oracle.with_gae_advantages(samples, model, 1, 0.8), len(scene.rows)
+    )
+    critic.assert_metrics(run.metrics[1], "critic")

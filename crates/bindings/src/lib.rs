@@ -21,13 +21,15 @@ use pyo3::prelude::*;
 mod _native {
     use std::path::PathBuf;
 
-    use ferl_model::Families;
+    use ferl_model::{Families, add_tower};
     use ferl_protocol::BackboneKind;
+    use ferl_worker::Trial;
     use pyo3::prelude::*;
 
     use crate::errors::detached;
     #[pymodule_export]
     use crate::gpu_check::{check_kernels, print_stack_on, time_attention, time_decode};
+    use crate::media::{PyLayout, layout};
     #[pymodule_export]
     use crate::session::Session;
     #[pymodule_export]
@@ -64,11 +66,18 @@ mod _native {
         model: PathBuf,
         saved: PathBuf,
         prompts: Vec<Vec<u32>>,
+        images: Vec<(PyLayout, Vec<u8>)>,
+        unsampled: Vec<u32>,
     ) -> PyResult<String> {
         detached(py, || {
             let families = Families::only(BackboneKind::Transformers);
-            let model = families.open(&model, &Default::default())?;
-            Ok(serde_json::json!(ferl_worker::trial(model, &saved, &prompts)?).to_string())
+            let mut model = families.open(&model, &Default::default())?;
+            if !images.is_empty() {
+                add_tower(&mut model)?;
+            }
+            let images = images.into_iter().map(|(it, tensors)| (layout(it), tensors)).collect();
+            let trial = Trial { prompts, images, unsampled };
+            Ok(serde_json::json!(ferl_worker::trial(model, &saved, trial)?).to_string())
         })
     }
 

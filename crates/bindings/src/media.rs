@@ -25,7 +25,7 @@ struct Loaded {
 }
 
 /// A `ferl._media.layouts.Layout`.
-type PyLayout = (String, u32, Vec<(u32, u32, u32, f32)>);
+pub type PyLayout = (String, u32, Vec<(u32, u32, u32, f32)>);
 
 impl PyProcessor {
     pub fn new(files: ProcessorFiles) -> Self {
@@ -66,7 +66,7 @@ impl Loaded {
     }
 }
 
-fn layout((text, placeholder, grids): PyLayout) -> Layout {
+pub fn layout((text, placeholder, grids): PyLayout) -> Layout {
     let grid = |(frames, rows, columns, seconds)| Grid { frames, rows, columns, seconds };
     Layout { text, placeholder, grids: grids.into_iter().map(grid).collect() }
 }

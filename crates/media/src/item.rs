@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Digest, Modality};
 
 /// Visual ids are the upper half of all ids, far beyond any vocabulary.
-pub(crate) const FIRST_VISUAL: u32 = 1 << 31;
+pub const FIRST_VISUAL: u32 = 1 << 31;
 
 pub fn is_visual(id: u32) -> bool {
     id >= FIRST_VISUAL

@@ -24,7 +24,7 @@ mod uri;
 pub use access::Access;
 pub use background::in_background;
 pub use configs::{OPTIONS_KEY, ProcessorConfigs};
-pub use item::{Grid, Item, Layout, is_visual};
+pub use item::{FIRST_VISUAL, Grid, Item, Layout, is_visual};
 pub use markers::{fill_markers, parts};
 pub use processor::{Fetched, Processed, Processor, ProcessorFiles};
 pub use read::{MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, no_audio};

@@ -35,5 +35,5 @@ pub use routers::Routers;
 pub use tower::Tower;
 pub use transformers::{
     Operators, TorchModule, TorchTape, TorchTower, Towers, Transformers, add_tower, check_backbone,
-    provide_towers, provide_transformers, tower_of,
+    check_images, provide_towers, provide_transformers, tower_of,
 };

@@ -19,4 +19,4 @@ mod visual;
 pub use ferl_params::{Collectives, Pending};
 pub use loaded::{export, weights_folder};
 pub use local::LocalWorker;
-pub use trial::{TrialResponse, trial};
+pub use trial::{Trial, TrialResponse, trial};

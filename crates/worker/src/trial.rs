@@ -1,13 +1,16 @@
 //! ferl's side of the start-up check: one small training step, on the CPU in f32.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use ferl_algo::MiniBatch;
 use ferl_base::{Purpose, Result, Stream};
+use ferl_kernels::BLOCK_TOKENS;
+use ferl_media::{FIRST_VISUAL, Item, Layout, Modality, Source};
 use ferl_protocol::{
     Completion, Device, Generate, Load, ModelFolder, Offload, Optimiser, Output, PassLimits,
-    Precision, Rank, Report, Role, SamplerLimits, SamplingParams, Score, Sequence, Update, Worker,
-    WorkerSpec,
+    Precision, Rank, Report, Role, SamplerLimits, SamplingParams, Score, Sequence, TowerCaches,
+    Update, Worker, WorkerSpec,
 };
 use serde::Serialize;
 
@@ -22,10 +25,19 @@ const SAMPLER: SamplerLimits = SamplerLimits {
 };
 const SAMPLES: u64 = 2;
 
+pub struct Trial {
+    pub prompts: Vec<Vec<u32>>,
+    /// Each with its tower's inputs. They take the prompts' placeholders in order.
+    pub images: Vec<(Layout, Vec<u8>)>,
+    /// The ids that are never sampled.
+    pub unsampled: Vec<u32>,
+}
+
 /// A sampled response, with its log-probs from the sampler and from the learner.
 #[derive(Debug, Serialize)]
 pub struct TrialResponse {
-    pub prompt: Vec<u32>,
+    /// The index of its prompt.
+    pub prompt: u64,
     pub tokens: Vec<u32>,
     pub paged: Vec<f32>,
     pub packed: Vec<f32>,
@@ -33,18 +45,23 @@ pub struct TrialResponse {
 
 /// Samples responses, scores them, and takes a supervised step on them.
 /// In the role's folder that it then writes to `saved`, each first moment is the gradient.
-pub fn trial(model: ModelFolder, saved: &Path, prompts: &[Vec<u32>]) -> Result<Vec<TrialResponse>> {
+pub fn trial(model: ModelFolder, saved: &Path, trial: Trial) -> Result<Vec<TrialResponse>> {
+    let Trial { mut prompts, images, unsampled } = trial;
+    let items = give_visual_ids(&mut prompts, images);
+    let visual_tokens: usize = items.iter().map(|item| item.ids.len()).sum();
+    let kv_blocks = SAMPLER.kv_blocks + visual_tokens / BLOCK_TOKENS;
     let worker: &mut dyn Worker = &mut LocalWorker::new(&WorkerSpec {
         rank: Rank::ALONE,
         device: Device::Cpu,
         precision: Precision::Float32,
         threads: tch::get_num_threads() as usize,
-        sampler: SAMPLER,
-        tower_caches: Default::default(),
+        tower_caches: TowerCaches { features: u64::MAX, tapes: 0 },
+        sampler: SamplerLimits { kv_blocks, ..SAMPLER },
         predicted: None,
     });
-    worker.load(Box::new(actor(model)))?;
-    let completions = sample(worker, prompts)?;
+    worker.load(Box::new(Load { padding_ids: unsampled, ..actor(model) }))?;
+    items.into_iter().try_for_each(|item| worker.add_media(Arc::new(item)))?;
+    let completions = sample(worker, &prompts)?;
     let sequences = Vec::from_iter(completions.iter().map(|completion| {
         let prompt = &prompts[completion.request as usize];
         Sequence::new(prompt[..].into(), completion.tokens[..].into())
@@ -54,12 +71,24 @@ pub fn trial(model: ModelFolder, saved: &Path, prompts: &[Vec<u32>]) -> Result<V
     worker.update(Box::new(supervised_step(sequences)))?;
     worker.save(Role::Actor, saved.to_owned())?;
     let responses = completions.into_iter().zip(scores).map(|(completion, scores)| TrialResponse {
-        prompt: prompts[completion.request as usize].clone(),
+        prompt: completion.request,
         tokens: completion.tokens,
         paged: completion.log_probs,
         packed: scores.values,
     });
     Ok(responses.collect())
+}
+
+fn give_visual_ids(prompts: &mut [Vec<u32>], images: Vec<(Layout, Vec<u8>)>) -> Vec<Item> {
+    let mut first = FIRST_VISUAL;
+    Vec::from_iter(images.into_iter().map(|(layout, tensors)| {
+        let ids = first..first + layout.visual_tokens();
+        first = ids.end;
+        let placeholders = prompts.iter_mut().flatten().filter(|id| **id == layout.placeholder);
+        placeholders.zip(ids.clone()).for_each(|(placeholder, id)| *placeholder = id);
+        let digest = Source::image(tensors.clone()).digest();
+        Item { digest, modality: Modality::Image, ids, layout, tensors }
+    }))
 }
 
 fn actor(folder: ModelFolder) -> Load {

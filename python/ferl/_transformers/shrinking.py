@@ -30,6 +30,7 @@ _HEADS, _EXPERTS = 4, 8
 _WIDEST_HEAD, _DEEP = 128, 12
 _MOST_PARAMETERS = 100_000_000
 
+SPECIAL_ID = r"token_(id|index)$"
 _DEPTH = r"num_hidden_layers|n_layers?|num_layers|(num_)?decoder_layers"
 _HIDDEN = r"hidden_size|d_model|n_embd|emb_dim"
 _QUERY_HEADS = r"(.*_)?attention_heads(_per_layer)?|n_heads?|num_heads"
@@ -139,6 +140,8 @@ def _narrow(fields: Json, sizes: Sizes, keeps_head_width: bool) -> Json:
         if isinstance(value, dict):
             is_tower = "model_type" in value and value is not text and _find(value, _DEPTH)
             own = {key: shrunk(str(key), entry) for key, entry in value.items()}
+            if name == "vision_config" and "window_size" in value:  # It counts pixels.
+                own["window_size"] = value["window_size"]
             return _cut(own, [0]) if is_tower and value is not fields else own
         if isinstance(value, list):
             return [shrunk(name, entry) for entry in value]
@@ -146,7 +149,7 @@ def _narrow(fields: Json, sizes: Sizes, keeps_head_width: bool) -> Json:
             return value
         if re.fullmatch(_BOUND, name):
             return type(value)(min(value, 2))
-        if re.search(r"token_(id|index)$", name) and value >= sizes.vocabulary:
+        if re.search(SPECIAL_ID, name) and value >= sizes.vocabulary:
             return special_ids.setdefault(int(value), sizes.vocabulary - 1 - len(special_ids))
         if name == "vocab_offset":  # The last ids are those of images and sound, in this order.
             return sizes.vocabulary - math.ceil((vocabulary - value) / 64)

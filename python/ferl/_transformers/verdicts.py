@@ -38,7 +38,7 @@ def remembered(constants: str, check: Callable[[], Verdict]) -> Verdict:
 
 def _versions() -> list[object]:
     """With ferl's own files, which change within a version when it is built from its source."""
-    here = Path(__file__).parent
-    files = sorted([*here.glob("*.py"), *here.parent.glob("_native*.so")])
+    patterns = ("_transformers/*.py", "_tower/*.py", "_media/*.py", "_native*.so")
+    files = sorted(file for it in patterns for file in Path(__file__).parents[1].glob(it))
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return [ferl.__version__, transformers.__version__, torch.__version__, stamps]

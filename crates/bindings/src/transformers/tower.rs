@@ -22,6 +22,13 @@ impl Towers for PyTowers {
         })
     }
 
+    fn check(&self, folder: &Path, config: &str) -> Result<()> {
+        attached(|py| {
+            let library = py.import("ferl._tower.library")?;
+            library.call_method1("check", (folder.as_os_str(), config)).map(drop)
+        })
+    }
+
     fn module(
         &self,
         config: &str,

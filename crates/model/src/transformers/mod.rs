@@ -20,7 +20,7 @@ use serde::Deserialize;
 use self::backbone::TransformersBackbone;
 pub use self::module::{TorchModule, TorchTape, Transformers};
 pub use self::operators::Operators;
-pub use self::tower::{TorchTower, Towers, add_tower, provide_towers, tower_of};
+pub use self::tower::{TorchTower, Towers, add_tower, check_images, provide_towers, tower_of};
 use crate::backbone::Backbone;
 
 static LIBRARY: OnceLock<&'static dyn Transformers> = OnceLock::new();

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use ferl_base::{Error, Result};
 use ferl_media::Item;
 use ferl_params::{Params, lacks_tower};
-use ferl_protocol::{ModelFolder, ModelSpec, TowerSpec};
+use ferl_protocol::{BackboneKind, ModelFolder, ModelSpec, TowerSpec};
 use serde::Deserialize;
 use serde_json::Value;
 use tch::{Device, Kind, Tensor};
@@ -25,6 +25,9 @@ pub trait Towers: Sync {
     /// The `spec` and the `prefixes` of the tower in `folder` as JSON, or the reason why it is
     /// refused. It reads no weights.
     fn describe(&self, folder: &Path, config: &str) -> Result<String>;
+
+    /// The start-up check on images, for a language model that runs through transformers.
+    fn check(&self, folder: &Path, config: &str) -> Result<()>;
 
     /// The tower whose parameters begin at `first_bucket` in the store.
     fn module(
@@ -84,6 +87,15 @@ pub fn add_tower(folder: &mut ModelFolder) -> Result<()> {
     Ok(())
 }
 
+/// The start-up check on images, for a model that runs through transformers. It reads no weights.
+pub fn check_images(folder: &ModelFolder) -> Result<()> {
+    if folder.spec.backbone == BackboneKind::Native {
+        return Ok(());
+    }
+    check_takes_images(folder)?;
+    library(folder)?.check(&folder.path, &Value::from(folder.config.clone()).to_string())
+}
+
 fn check_takes_images(folder: &ModelFolder) -> Result<()> {
     let refuse = |cause: &str, remedy: &str| Err(Error::new(folder.path.display(), cause, remedy));
     let other_model = "choose a model that docs/vision.md lists";
@@ -92,7 +104,8 @@ fn check_takes_images(folder: &ModelFolder) -> Result<()> {
         refuse("the model has no vision tower", other_model)
     } else if folder.spec.visual.is_none() {
         let cause = folder.spec.visual_refusal.as_deref().unwrap_or("it takes only text");
-        refuse(&format!("ferl cannot give images to its language model: {cause}"), other_model)
+        let family = folder.config["model_type"].as_str().unwrap_or_default();
+        refuse(&format!("ferl cannot give images to `{family}`: {cause}"), other_model)
     } else if !["preprocessor_config.json", "processor_config.json"].into_iter().any(has_file) {
         let remedy = "copy the processor's files from the model that it was made from";
         refuse("the folder has no preprocessor_config.json", remedy)

@@ -2,7 +2,7 @@
 
 use ferl_base::{Error, Result};
 use ferl_config::ModelSettings;
-use ferl_model::add_tower;
+use ferl_model::{add_tower, check_images};
 use ferl_protocol::{Load, Lora, ModelFolder, ModelSpec, Role, TowerSpec};
 
 /// Declares the tower of the model in the section `key`, or says why it will read no images. A
@@ -26,6 +26,7 @@ pub(super) fn choose_tower(
     if actor == Some(None) {
         return refuse("the actor reads no images", "choose an actor that does");
     }
+    check_images(folder)?;
     let mut seeing = folder.clone();
     add_tower(&mut seeing)?;
     let towers = actor.flatten().zip(seeing.spec.tower.as_ref());
