@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from ferl._transformers import description, visual
 from support import oracle
 from support.runs import PPO, read_tensors
 from support.seeing import Row, Scene, load
@@ -43,6 +44,9 @@ def slow(*values):
         slow("qwen3_5_moe", f"{RECOMPUTING}=false"),
         slow("smolvlm", f"{RECOMPUTING}=true"),
         slow("qwen3_vl", THROUGH_TRANSFORMERS),
+        slow("internvl", THROUGH_TRANSFORMERS),
+        slow("mistral3", THROUGH_TRANSFORMERS),
+        slow("glm4v", THROUGH_TRANSFORMERS),
     ],
 )
 def test_a_step_on_images_videos_text_and_tool_turns(train, vision_model, tmp_path, name, setting):
@@ -86,3 +90,32 @@ def test_a_critics_values_and_gradient_follow_the_images(train, vision_model, tm
         critic, oracle.with_gae_advantages(samples, model, 1, 0.8), len(scene.rows)
     )
     critic.assert_metrics(run.metrics[1], "critic")
+
+
+def test_two_way_attention_is_refused_by_name_and_text_still_trains(train, vision_model, tmp_path):
+    scene = Scene(vision_model("gemma3"), ROWS[1:3], tmp_path)
+    error = " ".join(train(*scene.settings(), status=1).err.split())
+    assert "`gemma3`: the tokens of an image see each other both ways" in error
+    run = train(f"model.path={scene.model}", name="text")
+    oracle.assert_log_probs(load(scene.model), run.samples())
+
+
+@pytest.mark.slow
+def test_the_start_up_check_finds_two_way_attention(train, vision_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delitem(visual._DESIGNS, "gemma3")
+    description.describe.cache_clear()
+    scene = Scene(vision_model("gemma3"), ROWS[1:3], tmp_path)
+    error = " ".join(train(*scene.settings(), "--dry-run", status=1).err.split())
+    description.describe.cache_clear()
+    assert "`gemma3`: on a small random copy, the learner's log-probs differ" in error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("idefics2", "for an image depend on their context"), ("internvl", "reads no videos")],
+)
+def test_what_ferl_could_get_wrong_is_refused(train, vision_model, tmp_path, name, cause):
+    scene = Scene(vision_model(name), [VIDEO], tmp_path)
+    assert cause in " ".join(train(*scene.settings(), status=1).err.split())

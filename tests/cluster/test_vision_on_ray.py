@@ -14,6 +14,7 @@ def test_a_replica_that_gets_no_image(cluster, train, vision_model, tmp_path, na
     run = train(*scene.settings(), *SHORT, "rollout.tensor_model_parallel_size=1")
     assert "(2 data-parallel x 1 tensor-parallel)" in run.err
     # Each replica with the image would have taken it through its own tower.
+    assert run.metrics[1]["perf/tower_forward_passes"] == 1
     assert run.metrics[1]["perf/tower_backward_passes"] == 1
     scene.assert_step(run)
 

@@ -47,7 +47,7 @@ class Scene:
         self.model, self.rows, self.folder = model, rows, folder
         self.processor = AutoProcessor.from_pretrained(model)
         # Whole tokens, so that resizing twice, as verl does, is the same as resizing once.
-        self.side = 2 * getattr(self.processor.image_processor, "patch_size", 14)
+        self.side = 32 if getattr(self.processor.image_processor, "patch_size", 0) == 16 else 28
         self.pictures = [
             vision.picture(seed, (width * self.side, height * self.side))
             for seed, (width, height) in enumerate(SIZES)
@@ -85,6 +85,7 @@ class Scene:
             timing = {"fps": FPS, "total_num_frames": 4, "frames_indices": [0, 1, 2, 3]}
             media |= {"videos": [[self.pictures[number] for number in FRAMES]]}
             media |= {"video_metadata": [timing], "do_sample_frames": False}
+            media |= {"cap_pixels_per_frame": False}
         return self.processor(text=[text], **media, add_special_tokens=False, return_tensors="pt")
 
     def prompt_ids(self, row: Row) -> list[int]:

@@ -144,6 +144,69 @@ def gemma3() -> Family:
     return Family(families.GEMMA3, config, markers, with_marker(markers[0]), files, tokens)
 
 
+def idefics2() -> Family:
+    """An image has 4 tokens between two markers, which it shares with any image next to it."""
+    markers = ["<image>", "<fake_token_around_image>", "<end_of_utterance>"]
+    resampler = {"hidden_size": HIDDEN, "resampler_n_latents": 4, "resampler_head_dim": 8}
+    config = {"vision_config": siglip(56, 14), "perceiver_config": resampler}
+    config["image_token_id"] = FIRST_MARKER
+    named = {"processor_class": "Idefics2Processor"}
+    files = {
+        "preprocessor_config.json": named | {"image_processor_type": "Idefics2ImageProcessor"},
+        "processor_config.json": named | {"image_seq_len": 4},
+    }
+    return Family({"model_type": "mistral"}, config, markers, with_marker(markers[0]), files)
+
+
+def internvl() -> Family:
+    """An image becomes up to 4 tiles and a thumbnail, each of 4 tokens."""
+    roles = {"context_image": "<IMG_CONTEXT>", "start_image": "<img>", "end_image": "</img>"}
+    roles["video"] = "<video>"
+    config = {"vision_config": siglip(56, 14, layers=3), "image_token_id": FIRST_MARKER}
+    named = {"processor_class": "InternVLProcessor", "size": {"height": 56, "width": 56}}
+    images = {"image_processor_type": "GotOcr2ImageProcessor", "max_patches": 4}
+    files = {
+        "preprocessor_config.json": named | images,
+        "video_preprocessor_config.json": {"video_processor_type": "InternVLVideoProcessor"},
+        "processor_config.json": {"image_seq_length": 4},
+    }
+    tokens = {"extra_special_tokens": {f"{role}_token": text for role, text in roles.items()}}
+    markers = list(roles.values())
+    return Family({"model_type": "qwen2"}, config, markers, with_marker(markers[0]), files, tokens)
+
+
+def mistral3() -> Family:
+    """A token covers 28 x 28 pixels, and a marker follows each row of them."""
+    markers = ["[IMG]", "[IMG_BREAK]", "[IMG_END]"]
+    vision = {"model_type": "pixtral", **siglip(140, 14)}
+    config = {"vision_config": vision, "image_token_index": FIRST_MARKER}
+    named = {"processor_class": "PixtralProcessor", "patch_size": 14}
+    images = {"image_processor_type": "PixtralImageProcessor", "size": {"longest_edge": 140}}
+    files = {
+        "preprocessor_config.json": named | images,
+        "processor_config.json": named | {"spatial_merge_size": 2},
+    }
+    text = {"model_type": "mistral", "sliding_window": None}
+    return Family(text, config, markers, with_marker(markers[0]), files)
+
+
+def glm4v() -> Family:
+    """M-RoPE turns half of each head. A token covers 28 x 28 pixels."""
+    roles = {"image": "<|image|>", "video": "<|video|>"}
+    for kind in ("image", "video"):
+        roles |= {f"{kind}_start": f"<|begin_of_{kind}|>", f"{kind}_end": f"<|end_of_{kind}|>"}
+    markers = list(roles.values())
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2}
+    config = {"vision_config": vision | {"image_size": 56, "out_hidden_size": HIDDEN}}
+    config |= marker_ids(markers, **{f"{role}_token_id": text for role, text in roles.items()})
+    images = {"processor_class": "Glm4vProcessor", "image_processor_type": "Glm4vImageProcessor"}
+    images["size"] = {"shortest_edge": 8 * 28**2, "longest_edge": 72 * 28**2}
+    rope = {"rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
+    template = with_marker("<|begin_of_image|><|image|><|end_of_image|>")
+    files = {"preprocessor_config.json": images}
+    return Family({"rope_parameters": rope}, config, markers, template, files)
+
+
 # A window is 2 x 2 tokens, so most images have several.
 WINDOWED = {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": HIDDEN}
 WINDOWED |= {"window_size": 56, "fullatt_block_indexes": [1], "tokens_per_second": 2}
@@ -162,6 +225,10 @@ FAMILIES = {
         "SmolVLM", video_sampling={"fps": 1, "max_frames": 8, "video_size": {"longest_edge": 32}}
     ),
     "llava": llava(),
+    "idefics2": idefics2(),
+    "internvl": internvl(),
+    "mistral3": mistral3(),
+    "glm4v": glm4v(),
     "gemma3": gemma3(),
 }
 

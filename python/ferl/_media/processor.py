@@ -44,7 +44,9 @@ class Processor:
         self._layouts: dict[Hashable, Layout] = {}
         videos = getattr(inner, "video_processor", None)
         self.image_token = str(inner.image_token)
-        self.video_token = getattr(inner, "video_token", None) if videos else None
+        # The start-up check shows no video, so only the families that are tested on one read them.
+        is_tested = is_qwen(inner) or type(inner).__name__ == "SmolVLMProcessor"
+        self.video_token = inner.video_token if videos and is_tested else None
         # The first resize has applied this cap, and transformers warns unless it is told.
         if videos and getattr(videos, "cap_pixels_per_frame", False) is None:
             videos.cap_pixels_per_frame = False
@@ -52,6 +54,8 @@ class Processor:
         try:
             with on_one_core():
                 self._run_image(Image.new("RGB", (224, 224)))
+        except FerlError as error:
+            raise problem(model, *error.problems[0][1:]) from error
         except Exception as error:
             subject, remedy = (KEY, "check its values") if options else (model, "use another model")
             raise problem(subject, f"the processor fails ({describe(error)})", remedy) from error

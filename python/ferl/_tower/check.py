@@ -16,6 +16,7 @@ import numpy as np
 from PIL import Image
 from transformers import PreTrainedModel
 
+from .._errors import FerlError
 from .._media.layouts import Layout
 from .._media.loading import load_processor
 from .._media.processor import Processor
@@ -28,7 +29,6 @@ from .._transformers.verdicts import Verdict, remembered
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model")
-_TEXT = "Is {} in\n{}? Say so."
 _PICTURES = ((112, 56), (56, 56))
 """Width and height. Few tiles fit these shapes, and the first tells rows from columns."""
 
@@ -75,22 +75,30 @@ def _read_pictures(folder: Path) -> tuple[Prompt, list[tuple[Layout, bytes]]]:
     for width, height in _PICTURES:
         picture = Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8))
         picture.save(file := io.BytesIO(), "PNG")
-        layout, _, tensors, _ = ours.process("image", [file.getvalue()], "{}")
+        try:
+            layout, _, tensors, _ = ours.process("image", [file.getvalue()], "{}")
+        except FerlError as error:
+            raise Refusal(f"given a plain picture, {error.problems[0].cause}") from error
         images.append((layout, tensors))
         pictures.append(fit_image(picture, {}, theirs))
-    with failing("its processor fails on two images in one prompt"):
-        text = _TEXT.format(*[theirs.image_token] * len(pictures))
-        inputs = dict(
-            theirs(text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt")
-        )
-    ids = inputs.pop("input_ids")[0].tolist()
-    inputs.pop("attention_mask", None)
-    text = _TEXT.format(*(layout.text for layout, _ in images))
-    if theirs.tokenizer.encode(text, add_special_tokens=False, verbose=False) != ids:
-        raise Refusal(
-            "the tokens that its processor writes for an image depend on the whole prompt"
-        )
-    return Prompt(ids, inputs), images
+
+    def read(template: str) -> Prompt:
+        text = template.format(*[theirs.image_token] * len(pictures))
+        with failing("its processor fails on two images in one prompt"):
+            inputs = theirs(
+                text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt"
+            )
+        ids = inputs.pop("input_ids")[0].tolist()
+        inputs.pop("attention_mask", None)
+        text = template.format(*(layout.text for layout, _ in images))
+        if theirs.tokenizer.encode(text, add_special_tokens=False, verbose=False) != ids:
+            raise Refusal(
+                "the tokens that its processor writes for an image depend on their context"
+            )
+        return Prompt(ids, inputs)
+
+    read("{}{}")
+    return read("Is {} in\n{}? Say so."), images
 
 
 def _special_ids(config: Any) -> list[int]:

@@ -140,8 +140,7 @@ def _narrow(fields: Json, sizes: Sizes, keeps_head_width: bool) -> Json:
         if isinstance(value, dict):
             is_tower = "model_type" in value and value is not text and _find(value, _DEPTH)
             own = {key: shrunk(str(key), entry) for key, entry in value.items()}
-            if name == "vision_config" and "window_size" in value:  # It counts pixels.
-                own["window_size"] = value["window_size"]
+            own = _as_vision_tower(own, value) if name == "vision_config" else own
             return _cut(own, [0]) if is_tower and value is not fields else own
         if isinstance(value, list):
             return [shrunk(name, entry) for entry in value]
@@ -153,6 +152,8 @@ def _narrow(fields: Json, sizes: Sizes, keeps_head_width: bool) -> Json:
             return special_ids.setdefault(int(value), sizes.vocabulary - 1 - len(special_ids))
         if name == "vocab_offset":  # The last ids are those of images and sound, in this order.
             return sizes.vocabulary - math.ceil((vocabulary - value) / 64)
+        if name.startswith("vision_feature_layer"):  # The tower keeps one layer.
+            return -1
         if name == "mamba_d_head":  # Granite 4 checks it even where no layer is Mamba.
             return "auto"
         if "vocab" in name:
@@ -175,6 +176,15 @@ def _narrow(fields: Json, sizes: Sizes, keeps_head_width: bool) -> Json:
 
     narrow: Json = shrunk("", fields)
     return narrow
+
+
+def _as_vision_tower(small: Json, full: Json) -> Json:
+    """A tower's window counts pixels, and Pixtral's heads must add up to its width."""
+    if "window_size" in full:
+        small["window_size"] = full["window_size"]
+    if small.get("head_dim") and {"hidden_size", "num_attention_heads"} <= small.keys():
+        small["head_dim"] = small["hidden_size"] // small["num_attention_heads"]
+    return small
 
 
 def _shallow(fields: Json, fewest: int) -> Json | None:
