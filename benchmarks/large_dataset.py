@@ -2,9 +2,11 @@
 
 .venv/bin/python benchmarks/large_dataset.py                 # needs 2 GB in TMPDIR
 .venv/bin/python benchmarks/large_dataset.py --validation    # all of 10,000 rows, then of 300,000
+.venv/bin/python benchmarks/large_dataset.py --images        # 2,000 rows with a photo, then 20,000
 """
 
 import argparse
+import base64
 import csv
 import json
 import os
@@ -21,6 +23,7 @@ TESTS = Path(__file__).parents[1] / "tests"
 FORMATS = ["parquet", "jsonl", "json", "csv"]
 TRAINING_ROWS = (1000, 1_000_000)
 VALIDATION_ROWS = (10_000, 300_000)
+IMAGE_ROWS = (2000, 20_000)
 
 
 def exercises(count: int) -> Iterator[tuple[str, str]]:
@@ -60,11 +63,32 @@ def write(path: Path, count: int) -> None:
         file.write(closing)
 
 
-def write_model(folder: Path) -> None:
-    sys.path.append(str(TESTS))
-    from support import tiny
+def write_with_images(path: Path, count: int) -> None:
+    """Each row embeds a JPEG of about 30 kB. A number after its end makes it a file of its own."""
+    import pyarrow.parquet
 
-    tiny.write_model(folder, "qwen2")
+    from support import vision
+
+    photo = vision.encoded(vision.picture(0, (320, 240)), "JPEG")
+    files = (photo + str(index).encode() for index in range(count))
+    row = {"prompt": "<image>What is this?", "answer": "7"}
+    if path.suffix == ".parquet":
+        rows = [row | {"images": [{"bytes": file}]} for file in files]
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, row_group_size=count)
+        return
+    uris = (f"data:image/jpeg;base64,{base64.b64encode(file).decode()}" for file in files)
+    with path.open("w") as lines:
+        lines.writelines(json.dumps(row | {"images": [uri]}) + "\n" for uri in uris)
+
+
+def write_model(folder: Path, reads_images: bool) -> None:
+    sys.path.append(str(TESTS))
+    from support import tiny, vision
+
+    if reads_images:
+        vision.write_model(folder, "qwen3_vl")
+    else:
+        tiny.write_model(folder, "qwen2")
 
 
 def one_step(data: Path) -> list[str]:
@@ -82,12 +106,11 @@ def one_step(data: Path) -> list[str]:
 
 
 def validation(data: Path) -> list[str]:
-    """The prompts are cut short, so that the model's arithmetic does not hide the rest."""
+    """Prompts of text are cut short, so that the model's arithmetic does not hide the rest."""
     return [
         "eval",
         f"data.val_files={data}",
-        "data.max_prompt_length=16",
-        "data.truncation=left",
+        *([] if "images" in data.stem else ["data.max_prompt_length=16", "data.truncation=left"]),
         f"trainer.validation_data_dir={data}.validation",
     ]
 
@@ -113,6 +136,7 @@ def measure(model: Path, arguments: list[str]) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--validation", action="store_true", help="score every row instead")
+    parser.add_argument("--images", action="store_true", help="give each row an image")
     parser.add_argument("--rows", type=int, help="of the larger file")
     parser.add_argument("--formats", nargs="+", choices=FORMATS)
     options = parser.parse_args()
@@ -120,15 +144,17 @@ def main() -> None:
         arguments, (few, many), formats = validation, VALIDATION_ROWS, FORMATS[:1]
     else:
         arguments, (few, many), formats = one_step, TRAINING_ROWS, FORMATS
+    if options.images:
+        (few, many), formats = IMAGE_ROWS, formats[:2]
     # A child's peak memory starts from its parent's, so another process writes the files.
     with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(1) as writer:
         model = Path(name, "model")
-        writer.submit(write_model, model).result()
+        writer.submit(write_model, model, options.images).result()
         print("format        rows  file MB  seconds  CPU seconds  peak MB")
         for ending in options.formats or formats:
             for count in (few, options.rows or many):
-                data = Path(name, f"{count}.{ending}")
-                writer.submit(write, data, count).result()
+                data = Path(name, f"{count}{'-images' * options.images}.{ending}")
+                writer.submit(write_with_images if options.images else write, data, count).result()
                 seconds, cpu, peak = measure(model, arguments(data))
                 size = data.stat().st_size / 1e6
                 figures = f"{size:8.0f} {seconds:8.1f} {cpu:12.1f} {peak:8.0f}"

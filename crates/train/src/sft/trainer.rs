@@ -7,6 +7,7 @@ use ferl_algo::{MiniBatch, ResponseId, learning_rate};
 use ferl_base::Result;
 use ferl_config::SftSettings;
 use ferl_data::{Dataset, Example, ExampleSet, Prefetcher};
+use ferl_media::is_visual;
 use ferl_protocol::{Role, Score, Sequence, Worker};
 use ferl_runs::Cursor;
 use serde_json::json;
@@ -31,13 +32,20 @@ pub(super) struct SftData {
     pub cursor: Cursor,
 }
 
-/// Each example as a sequence whose response spans its first target to its last, and its loss mask.
+/// Each example as a sequence whose response spans its first target to its last, and the loss mask
+/// of the response's scored tokens. An image's tokens are not scored, since no logit stands for them.
 fn split(examples: &[Example]) -> (Vec<Sequence>, Vec<Vec<bool>>) {
     let split = examples.iter().filter_map(|Example { ids, mask, .. }| {
         let (first, last) =
             (mask.iter().position(|&target| target)?, mask.iter().rposition(|&target| target)?);
-        let sequence = Sequence::new(ids[..first].into(), ids[first..=last].into());
-        Some((sequence, mask[first..=last].to_vec()))
+        let mut sequence = Sequence::new(ids[..first].into(), ids[first..=last].into());
+        let mut start = 0;
+        for run in sequence.response.chunk_by(|&a, &b| is_visual(a) == is_visual(b)) {
+            sequence.unscored.extend(is_visual(run[0]).then_some(start..start + run.len()));
+            start += run.len();
+        }
+        let mask = sequence.scored().map(|at| mask[first + at]).collect();
+        Some((sequence, mask))
     });
     split.unzip()
 }
