@@ -8,7 +8,7 @@ use ferl_plugins::BuiltinScorers;
 use serde_json::{Value, from_str as parse, json};
 
 use super::answer::{Truth, clean, find};
-use super::{Builtins, Verdict, gsm8k, math, math_dapo, truth};
+use super::{Builtins, Verdict, geo3k, gsm8k, math, math_dapo, truth};
 
 /// Calls a built-in by its name under `verl.utils.reward_score`, with a JSON array of arguments.
 ///
@@ -38,6 +38,15 @@ impl Builtins {
             "default_compute_score" => {
                 let (source, solution, truth): (String, String, Value) = parse(arguments)?;
                 return Ok(self.score(&source, &solution, &truth));
+            }
+            "geo3k.compute_score" => {
+                let (solution, truth, is_boxed, share): (String, Value, _, _) = parse(arguments)?;
+                let score = |truth| geo3k::score(&solution, &truth, is_boxed, share);
+                return Ok(Truth::read(&truth).map_or_else(Verdict::Unscorable, score));
+            }
+            "geo3k.format_reward" => {
+                let [solution]: [String; 1] = parse(arguments)?;
+                f64::from(geo3k::is_well_formed(&solution)).into()
             }
             "gsm8k.extract_solution" => {
                 let (solution, method): (String, _) = parse(arguments)?;

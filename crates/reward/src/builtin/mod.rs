@@ -6,6 +6,7 @@ pub mod text;
 
 mod answer;
 mod calls;
+mod geo3k;
 mod gsm8k;
 mod math;
 mod math_dapo;
@@ -30,6 +31,7 @@ use crate::sample::{Outcome, Reward, RewardInput};
 /// The scorer that a `data_source` chooses.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Rule {
+    Geo3k,
     Gsm8k,
     Math,
     MathDapo,
@@ -49,6 +51,7 @@ impl Rule {
             Err(format!("there is no built-in scorer for the data source {data_source:?}{why}"))
         };
         Ok(match data_source {
+            "hiyouga/geometry3k" => Self::Geo3k,
             "openai/gsm8k" => Self::Gsm8k,
             "lighteval/MATH" | "DigitalLearningGmbH/MATH-lighteval" | "HuggingFaceH4/MATH-500" => {
                 Self::Math
@@ -75,13 +78,12 @@ impl Rule {
                     ": verl runs the model's code to score it, and ferl has no sandbox",
                 );
             }
-            "hiyouga/geometry3k" => return missing(": it is a task for vision models"),
             _ => return missing(""),
         })
     }
 
     pub fn needs_math_verify(self) -> bool {
-        matches!(self, Self::Numina | Self::SimpleRl)
+        matches!(self, Self::Geo3k | Self::Numina | Self::SimpleRl)
     }
 }
 
@@ -170,6 +172,7 @@ impl Builtins {
             Rule::MathDapo => math_dapo::score(solution, &truth()?, false, None),
             Rule::Search => search::score(solution, stored)?.into(),
             Rule::Sql => self.sql.score(solution, &truth::structured(stored))?.into(),
+            Rule::Geo3k => return Ok(geo3k::score(solution, &truth()?, true, geo3k::FORMAT_SHARE)),
             Rule::Numina => return Ok(numina::score(solution, &truth()?)),
             Rule::SimpleRl => return Ok(simple_rl::score(solution, &truth()?, self.simple_rl)),
         }))

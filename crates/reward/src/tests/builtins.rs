@@ -216,6 +216,26 @@ fn numina_compares_symbolically() {
 }
 
 #[test]
+fn geometry3k_pays_for_the_answer_and_for_thinking_first() {
+    check_scores(
+        "hiyouga/geometry3k",
+        &[
+            ("<think>a\nb</think> So \\boxed{48}.", json!("48"), 1.0),
+            (r"<think></think>\boxed{\sqrt{884}}", json!(r"2 \sqrt { 221 }"), 1.0),
+            (r"<think></think>\boxed{0.6}", json!(r"\frac { 3 } { 5 }"), 1.0),
+            (r"\boxed{60^\circ}", json!("60"), 0.9),
+            (r"\boxed{12 \text{ cm}}", json!("12"), 0.9),
+            (r" <think></think>\boxed{48}", json!("48"), 0.9),
+            (r"<think>\boxed{48}</think>", json!("48"), 0.9),
+            (r"<think></think>\boxed{48} or rather \boxed{47}", json!("48"), 0.1),
+            (r"<think></think>\boxed{5.2}", json!(r"3 \sqrt { 3 }"), 0.1),
+            (r"<think></think>\boxed{48", json!("48"), 0.0),
+            ("<think></think>48", json!("48"), 0.0),
+        ],
+    );
+}
+
+#[test]
 fn simple_rl_reads_only_the_assistants_turn() {
     let chat = |reply| {
         format!(
@@ -266,7 +286,7 @@ fn sources_that_cannot_be_scored_are_refused() {
     let refusal = |source| scorer.check_source(source, "a.parquet, row 3").unwrap_err();
     assert_mentions(refusal("gsm8k"), &["row 3", "\"gsm8k\"", "openai/gsm8k", "custom_reward"]);
     assert_mentions(refusal("codeforces"), &["sandbox"]);
-    assert_mentions(refusal("hiyouga/geometry3k"), &["vision"]);
+    assert_mentions(refusal("hiyouga/geometry3k"), &["ferl[math]"]);
     assert_mentions(refusal("numina_cn_k12"), &["numina_cn_k12", "ferl[math]"]);
     assert_mentions(refusal("synsql"), &["reward.sql.database_dir"]);
     scorer.check_source("aime2024", "").unwrap();
