@@ -3,6 +3,7 @@
 import contextlib
 from pathlib import Path
 
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from support.cluster import Namespace
@@ -44,6 +45,18 @@ class Report:
 
     def texts(self, selector: str) -> list[str]:
         return self.page.locator(selector).all_text_contents()
+
+    def pictures(self, selector: str) -> list[Image.Image]:
+        """Those within `selector`, as the browser has decoded them."""
+        script = """(images) => Promise.all(images.map(async (image) => {
+            await image.decode();
+            const size = [image.naturalWidth, image.naturalHeight];
+            const context = new OffscreenCanvas(...size).getContext("2d");
+            context.drawImage(image, 0, 0);
+            return [size, [...context.getImageData(0, 0, ...size).data]];
+        }))"""
+        found = self.page.locator(f"{selector} img").evaluate_all(script)
+        return [Image.frombytes("RGBA", size, bytes(data)).convert("RGB") for size, data in found]
 
     def chart(self, metric: str, section: str = "curves"):
         """Its element, once it has been drawn."""

@@ -90,7 +90,8 @@ function sampleBrowser(sets) {
     );
   };
   const showGroup = (group) => {
-    fill(detail, group ? groupDetail(group, dot) : el("p.empty", "No group matches."));
+    const { pictures } = sets[set.selectedIndex];
+    fill(detail, group ? groupDetail(group, dot, pictures) : el("p.empty", "No group matches."));
     detail.scrollTop = 0;
   };
   const dot = (score) => {
@@ -153,7 +154,7 @@ function gistAmong(groups) {
   };
 }
 
-function groupDetail(group, dot) {
+function groupDetail(group, dot, pictures) {
   const scores = scored(group.scores);
   const mean = sum(scores) / scores.length;
   const response = ({ text, tokens, learned, error, fields }, index) => {
@@ -172,7 +173,7 @@ function groupDetail(group, dot) {
       facts.map((fact) => fact && el("span", fact)),
     );
     header.append(...fields.map(field));
-    return el("article.response", header, passage(text), error && el("p.bad", error));
+    return el("article.response", header, passage(text, pictures), error && el("p.bad", error));
   };
   const about = [
     ["source", group.source],
@@ -183,7 +184,7 @@ function groupDetail(group, dot) {
     el(
       "article.prompt",
       el("header", el("strong", "Prompt"), el("span", group.id), about.map(field)),
-      passage(group.prompt),
+      passage(group.prompt, pictures),
     ),
     group.responses.map(response),
     hidden > 0 &&
@@ -195,10 +196,15 @@ function field([name, value]) {
   return el("span.field", `${name} `, el("bdi", value));
 }
 
-function passage(pieces) {
-  const piece = ({ own, other, gap }) =>
-    gap
-      ? el(".gap", `${count(gap, "character")} left out`)
-      : el(own ? "pre" : "pre.other", own ?? other);
+function passage(pieces, pictures) {
+  const picture = (digest) =>
+    Object.hasOwn(pictures, digest) && pictures[digest]
+      ? el("img", { src: pictures[digest], alt: "A picture that the model saw", title: digest })
+      : el(".gap", { title: digest }, "Picture left out");
+  const piece = ({ own, other, gap, images }) => {
+    if (images) return el(".pictures", images.map(picture));
+    if (gap) return el(".gap", `${count(gap, "character")} left out`);
+    return el(own ? "pre" : "pre.other", own ?? other);
+  };
   return el(".passage", pieces.length > 0 ? pieces.map(piece) : el(".gap", "No text"));
 }

@@ -6,6 +6,7 @@
 mod curves;
 mod lines;
 mod page;
+mod pictures;
 mod run;
 mod samples;
 mod settings;
@@ -19,7 +20,8 @@ use serde::Serialize;
 
 use run::RunReport;
 
-/// The page's budget in bytes for the sampled groups of all runs together.
+/// The page's budget in bytes for the sampled groups of all runs together. Their pictures get
+/// as much again.
 const SAMPLE_BYTES: usize = 8_000_000;
 
 /// All that the page shows. Its JSON is what the page's scripts read.

@@ -11,20 +11,22 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::lines;
-use crate::text::{Piece, abridge, pieces};
+use crate::pictures::Pictures;
+use crate::text::{Piece, Turn, abridge, pieces};
 
 const MAX_STEPS: usize = 40;
 const MAX_RESPONSES: usize = 32;
 const MAX_FIELDS: usize = 24;
 
 /// The fields of a record that the page has no use for.
-const UNSHOWN: &[&str] = &["step", "prompt_ids", "log_probs", "further_sequences"];
+const UNSHOWN: &[&str] = &["step", "prompt_ids", "log_probs", "further_sequences", "images"];
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Samples {
     recorded_steps: usize,
     steps: Vec<ShownStep>,
+    pictures: Pictures,
 }
 
 #[derive(Serialize)]
@@ -62,6 +64,8 @@ struct ShownResponse {
 struct Record {
     uid: String,
     input: String,
+    #[serde(default)]
+    input_images: Vec<String>,
     output: String,
     score: Option<f64>,
     gts: Option<Value>,
@@ -73,14 +77,9 @@ struct Record {
     fields: Map<String, Value>,
 }
 
-#[derive(Deserialize)]
-struct Turn {
-    own: bool,
-    text: String,
-}
-
 impl Samples {
-    /// Reads groups up to `budget` bytes, and at most one beyond. `None` if no step is recorded.
+    /// Reads groups up to `budget` bytes, and at most one beyond, and as many bytes of their
+    /// pictures. `None` if no step is recorded.
     pub fn read(folder: &Path, budget: usize, gaps: &mut Vec<String>) -> Result<Option<Self>> {
         let recorded = recorded_steps(folder).at(folder, "list the recorded responses")?;
         let chosen = spread(recorded.len(), MAX_STEPS);
@@ -96,9 +95,21 @@ impl Samples {
             }
         }
         steps.retain(|step| !step.groups.is_empty());
+        let pictures = pictures_of(&steps, folder, budget);
         steps.sort_by_key(|step| step.step);
-        Ok((!steps.is_empty()).then_some(Self { recorded_steps: recorded.len(), steps }))
+        Ok((!steps.is_empty()).then_some(Self { recorded_steps: recorded.len(), steps, pictures }))
     }
+}
+
+/// Those of every step's first group come first, so that each step has some however large they are.
+fn pictures_of(steps: &[ShownStep], folder: &Path, mut budget: usize) -> Pictures {
+    let mut groups = Vec::from_iter(steps.iter().flat_map(|step| step.groups.iter().enumerate()));
+    groups.sort_by_key(|&(place, _)| place);
+    let mut pictures = Pictures::default();
+    for (_, group) in groups {
+        budget = budget.saturating_sub(pictures.add(folder, group.digests(), budget));
+    }
+    pictures
 }
 
 impl ShownStep {
@@ -128,16 +139,27 @@ impl ShownStep {
 
 impl ShownGroup {
     fn new(first: Record) -> Self {
+        let prompt =
+            Turn { own: true, text: first.input.clone(), images: first.input_images.clone() };
         let mut group = Self {
             id: first.uid.clone(),
             source: first.data_source.as_ref().map(abridge),
             truth: first.gts.as_ref().map(abridge),
-            prompt: pieces(&[(&first.input, true)]),
+            prompt: pieces(&[prompt]),
             scores: Vec::new(),
             responses: Vec::new(),
         };
         group.add(first);
         group
+    }
+
+    fn digests(&self) -> impl Iterator<Item = &str> {
+        let responses = self.responses.iter().flat_map(|response| &response.text);
+        let lists = self.prompt.iter().chain(responses).filter_map(|piece| match piece {
+            Piece::Images(digests) => Some(digests),
+            _ => None,
+        });
+        lists.flatten().map(String::as_str)
     }
 
     fn add(&mut self, record: Record) {
@@ -150,19 +172,19 @@ impl ShownGroup {
 
 impl From<Record> for ShownResponse {
     fn from(mut record: Record) -> Self {
-        // In a single turn's record, a field of this name is the reward's.
-        let turns = (record.fields.get("turns")).and_then(|it| Vec::<Turn>::deserialize(it).ok());
-        let text = match turns.filter(|turns| !turns.is_empty()) {
-            Some(turns) => {
-                record.fields.shift_remove("turns");
-                pieces(&Vec::from_iter(turns.iter().map(|turn| (&*turn.text, turn.own))))
-            }
-            None => pieces(&[(&record.output, true)]),
+        // A field of one of these names that holds no turns is the reward's.
+        let mut take_turns = |name: &str| {
+            let turns = Vec::<Turn>::deserialize(record.fields.get(name)?).ok()?;
+            record.fields.shift_remove(name);
+            Some(turns)
         };
+        let mut turns = take_turns("earlier_turns").unwrap_or_default();
+        let whole = || vec![Turn { own: true, text: record.output, images: Vec::new() }];
+        turns.extend(take_turns("turns").filter(|turns| !turns.is_empty()).unwrap_or_else(whole));
         let fields = (record.fields.iter())
             .filter(|(name, value)| !UNSHOWN.contains(&name.as_str()) && !is_empty_list(value));
         Self {
-            text,
+            text: pieces(&turns),
             tokens: record.response_ids.map(|ids| ids.len()),
             learned: record.response_mask.map(|mask| mask.iter().filter(|&&bit| bit > 0).count()),
             error: record.reward_error.as_ref().map(abridge),

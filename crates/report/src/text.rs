@@ -1,7 +1,7 @@
 //! Shortens long text by its middle, since a response's answer is at its end.
 
 use ferl_config::scrub;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 /// The characters that are kept of each end of a prompt or a response.
@@ -18,22 +18,36 @@ pub enum Piece {
     Other(String),
     /// This many characters are left out.
     Gap(usize),
+    /// The digests of the pictures that go with the text before.
+    Images(Vec<String>),
 }
 
-/// Each part is a text, and whether it is the model's own.
-pub fn pieces(parts: &[(&str, bool)]) -> Vec<Piece> {
-    keep_ends(parts, END)
+/// A prompt, a response, or one turn of an episode.
+#[derive(Deserialize)]
+pub struct Turn {
+    pub own: bool,
+    pub text: String,
+    #[serde(default)]
+    pub images: Vec<String>,
 }
 
-fn keep_ends(parts: &[(&str, bool)], end: usize) -> Vec<Piece> {
-    let total: usize = parts.iter().map(|(text, _)| text.chars().count()).sum();
+pub fn pieces(turns: &[Turn]) -> Vec<Piece> {
+    keep_ends(turns, END)
+}
+
+/// A turn's pictures are kept if its end is.
+fn keep_ends(turns: &[Turn], end: usize) -> Vec<Piece> {
+    let total: usize = turns.iter().map(|turn| turn.text.chars().count()).sum();
     let between = |from: usize, to: usize| {
         let mut start = 0;
-        parts.iter().filter_map(move |&(text, is_own)| {
+        turns.iter().flat_map(move |Turn { own, text, images }| {
             let wanted = text.chars().take(to.saturating_sub(start));
             let kept = String::from_iter(wanted.skip(from.saturating_sub(start)));
             start += text.chars().count();
-            (!kept.is_empty()).then_some(if is_own { Piece::Own(kept) } else { Piece::Other(kept) })
+            let piece = if *own { Piece::Own } else { Piece::Other };
+            let has_images = !images.is_empty() && (from..=to).contains(&start);
+            let images = has_images.then(|| Piece::Images(images.clone()));
+            (!kept.is_empty()).then(|| piece(kept)).into_iter().chain(images)
         })
     };
     if total <= 2 * end {
@@ -49,8 +63,12 @@ pub fn abridge(value: &Value) -> String {
     let render = |piece| match piece {
         Piece::Own(text) | Piece::Other(text) => text,
         Piece::Gap(characters) => format!(" [{characters} characters left out] "),
+        Piece::Images(_) => String::new(),
     };
-    keep_ends(&[(&text, true)], SHORT_END).into_iter().map(render).collect()
+    keep_ends(&[Turn { own: true, text, images: Vec::new() }], SHORT_END)
+        .into_iter()
+        .map(render)
+        .collect()
 }
 
 #[cfg(test)]
@@ -61,9 +79,16 @@ mod tests {
     #[test]
     fn the_middle_goes_whichever_turns_it_spans() {
         let parts = [("äb", true), ("", true), ("cdé", false), ("f", true), ("g😀ij", false)];
+        let mut parts =
+            parts.map(|(text, own)| Turn { own, text: text.into(), images: Vec::new() });
         let whole = [Own("äb".into()), Other("cdé".into()), Own("f".into()), Other("g😀ij".into())];
         assert_eq!(keep_ends(&parts, 5), whole);
         let ends = [Own("äb".into()), Other("c".into()), Gap(4), Other("😀ij".into())];
         assert_eq!(keep_ends(&parts, 3), ends);
+
+        parts.iter_mut().for_each(|turn| turn.images = vec![turn.text.clone()]);
+        let mut kept = keep_ends(&parts, 3);
+        kept.retain(|piece| matches!(piece, Images(_)));
+        assert_eq!(kept, ["äb", "", "g😀ij"].map(|name| Images(vec![name.into()])));
     }
 }

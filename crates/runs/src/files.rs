@@ -1,5 +1,6 @@
 //! The names of a run's files, and writing that a kill or a power cut cannot leave half done.
 
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -18,6 +19,14 @@ pub const WORKERS: &str = "workers.json";
 /// The file of a step's responses, in `trainer.rollout_data_dir` or `trainer.validation_data_dir`.
 pub fn record_file(folder: &Path, step: u64) -> PathBuf {
     folder.join(format!("{step}.jsonl"))
+}
+
+/// The folder beside the [`record_file`]s with the images and videos that they refer to.
+pub const IMAGES: &str = "images";
+
+/// The small PNG or JPEG picture of the image or video with this digest.
+pub fn preview_file(folder: &Path, digest: impl Display) -> PathBuf {
+    folder.join(IMAGES).join("previews").join(digest.to_string())
 }
 
 /// The steps that have a [`record_file`] in `folder`, in ascending order.

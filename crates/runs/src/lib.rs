@@ -20,8 +20,8 @@ pub use alerts::{Alert, Alerts};
 pub use checkpoint::{Checkpoint, Fingerprints, Snapshot, latest_checkpoint, latest_in};
 pub use cursor::{Cursor, SavedEpochs};
 pub use files::{
-    ERROR, FAULTS, METRICS, SETTINGS, WORKERS, append_line, record_file, recorded_steps,
-    write_atomically,
+    ERROR, FAULTS, IMAGES, METRICS, SETTINGS, WORKERS, append_line, preview_file, record_file,
+    recorded_steps, write_atomically,
 };
 pub use folder::RunFolder;
 pub use inputs::{Inputs, REWARD_FUNCTION, TRAINING_DATA, VALIDATION_DATA};

@@ -1,5 +1,8 @@
 //! `STEP.jsonl`: one line for each response, with all that is needed to redo a step.
 
+mod content;
+mod images;
+
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
@@ -12,6 +15,7 @@ use ferl_rollout::{EpisodeGroup, Sample};
 use ferl_runs::{record_file, write_atomically};
 use serde_json::{Map, Value, json};
 
+use self::content::{Content, add_images};
 use super::batch::is_trained;
 
 type Line = Map<String, Value>;
@@ -25,11 +29,11 @@ pub(super) fn write(
 ) -> Result<()> {
     let samples =
         || groups.iter().flat_map(|group| group.samples.iter().map(move |sample| (group, sample)));
-    let texts = samples().map(|(group, sample)| Texts::decode(group, sample, tokenizer));
-    let texts = texts.collect::<Result<Vec<_>>>()?;
+    let contents = samples().map(|(_, sample)| content(sample, settings, tokenizer, folder));
+    let contents = contents.collect::<Result<Vec<_>>>()?;
     write_atomically(&record_file(folder, step), |file| {
-        for ((group, sample), texts) in samples().zip(texts) {
-            let line = line(step, group, sample, sample.reward(), texts, settings);
+        for ((group, sample), content) in samples().zip(contents) {
+            let line = line(step, group, sample, sample.reward(), content);
             writeln!(file, "{}", Value::Object(line))?;
         }
         Ok(())
@@ -62,9 +66,9 @@ impl Spool {
         tokenizer: &Tokenizer,
     ) -> Result<()> {
         for sample in &group.samples {
-            let texts = Texts::decode(group, sample, tokenizer)?;
-            let line =
-                line(self.step, group, sample, sample.outcome.as_ref().ok(), texts, settings);
+            let folder = self.path.parent().expect("a file in a folder");
+            let content = content(sample, settings, tokenizer, folder)?;
+            let line = line(self.step, group, sample, sample.outcome.as_ref().ok(), content);
             let mark = if sample.penalty.is_some() { Self::FAILED } else { "" };
             writeln!(self.file, "{mark}{}", Value::Object(line))
                 .at(&self.path, "write the file")?;
@@ -93,19 +97,13 @@ impl Spool {
     }
 }
 
-/// The parts of a line that need the tokenizer.
-struct Texts {
-    input: String,
-    /// `None` for the single-turn agent.
-    turns: Option<Value>,
-}
-
-impl Texts {
-    fn decode(group: &EpisodeGroup, sample: &Sample, tokenizer: &Tokenizer) -> Result<Self> {
-        let is_episode = group.input.prompt.agent != SINGLE_TURN;
-        let turns = is_episode.then(|| turns(sample, tokenizer)).transpose()?;
-        Ok(Self { input: input(sample, tokenizer)?, turns })
-    }
+fn content(
+    Sample { trajectory, .. }: &Sample,
+    settings: &Settings,
+    tokenizer: &Tokenizer,
+    folder: &Path,
+) -> Result<Content> {
+    Content::new(trajectory, is_trained(trajectory, settings), tokenizer, folder)
 }
 
 /// The first prompt that the model was given.
@@ -113,37 +111,15 @@ pub(super) fn input(sample: &Sample, tokenizer: &Tokenizer) -> Result<String> {
     tokenizer.decode(sample.trajectory.conversation().0, true)
 }
 
-/// The last sequence's response as text, cut wherever the model begins or ends a turn.
-fn turns(sample: &Sample, tokenizer: &Tokenizer) -> Result<Value> {
-    let Some(path) = sample.trajectory.paths.last() else {
-        return Ok(json!([]));
-    };
-    let mut ids = &path.response[..];
-    let turns = path.data.mask.chunk_by(|a, b| a == b).map(|run| {
-        let turn = ids.split_off(..run.len()).expect("a flag for each id");
-        Ok(json!({"own": run[0], "text": tokenizer.decode(turn, true)?}))
-    });
-    turns.collect()
-}
-
-fn tokens(path: &ferl_rollout::TokenPath, is_trained: bool) -> Value {
-    json!({
-        "prompt_ids": path.prompt,
-        "response_ids": path.response,
-        "response_mask": Vec::from_iter(path.data.mask.iter().map(|&is_sampled| u8::from(is_sampled && is_trained))),
-        "log_probs": path.data.rollout_log_probs,
-    })
-}
-
 fn line(
     step: u64,
     group: &EpisodeGroup,
     sample: &Sample,
     reward: Option<&Reward>,
-    Texts { input, turns }: Texts,
-    settings: &Settings,
+    Content { input, input_images, sequences, turns, earlier_turns }: Content,
 ) -> Line {
-    let (prompt, Sample { trajectory, stats, .. }) = (&group.input.prompt, sample);
+    let (prompt, stats) = (&group.input.prompt, &sample.stats);
+    let is_episode = prompt.agent != SINGLE_TURN;
     let Value::Object(mut line) = json!({
         "input": input,
         "output": sample.text,
@@ -155,13 +131,11 @@ fn line(
     }) else {
         unreachable!("it is written as an object");
     };
-    let mut paths =
-        trajectory.paths.iter().map(|path| tokens(path, is_trained(trajectory, settings)));
-    if let Some(Value::Object(first)) = paths.next() {
-        line.extend(first);
-    }
-    if turns.is_some() {
-        line.insert("further_sequences".into(), paths.collect());
+    add_images(&mut line, "input_images", &input_images);
+    let mut sequences = sequences.into_iter();
+    line.extend(sequences.next().unwrap_or_default());
+    if is_episode {
+        line.insert("further_sequences".into(), sequences.collect());
         line.insert("num_turns".into(), stats.turns().into());
         let turn_rewards = stats.turn_rewards.iter().map(|&(_, reward)| reward);
         line.insert("turn_rewards".into(), turn_rewards.collect());
@@ -176,8 +150,11 @@ fn line(
         add_reward(&mut line, reward);
     }
     // A reward's field named `turns` takes precedence.
-    if let Some(turns) = turns {
-        line.entry("turns").or_insert(turns);
+    if is_episode {
+        line.entry("turns").or_insert(turns.into());
+        if !earlier_turns.is_empty() {
+            line.entry("earlier_turns").or_insert(earlier_turns.into());
+        }
     }
     line
 }
