@@ -138,11 +138,12 @@ def clip(container: str, codec: str, rotation: int = 0, **options: str) -> bytes
     [("mp4", "libx264"), ("webm", "libvpx"), ("avi", "mpeg4"), ("mpegts", "libx264")],
 )
 def test_a_video_gives_the_frames_that_are_asked_for(container, codec):
-    video = VideoFile(clip(container, codec))
+    video = VideoFile(file := clip(container, codec))
     assert (video.size, video.count, video.fps) == ((64, 48), 30, 10)
+    with av.open(io.BytesIO(file)) as opened:
+        frames = [frame.to_image() for frame in opened.decode(video=0)]
     indices = [0, 7, 7, 16, 29]
-    levels = [np.asarray(frame)[32:].mean() for frame in video.frames(indices)]
-    assert [round((level - 40) / 7) for level in levels] == indices
+    assert list(video.frames(indices)) == [frames[index] for index in indices]
 
 
 def test_a_phones_video_is_turned_upright():

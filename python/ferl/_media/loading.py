@@ -12,6 +12,7 @@ KEY = "data.mm_processor_kwargs"
 
 # They would change the form of the tower's inputs, or their fit to its weights.
 _FIXED = {"patch_size", "temporal_patch_size", "merge_size", "image_seq_length", "device"}
+_FIXED |= {"max_image_size", "crop_size", "pad_size"}
 _FIXED |= {"data_format", "input_data_format", "return_tensors", "return_row_col_info"}
 # They would change nothing, since the processor gets one RGB image at a time.
 _FIXED |= {"do_convert_rgb", "disable_grouping"}

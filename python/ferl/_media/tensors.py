@@ -1,7 +1,8 @@
 """A processor's outputs for one item, as the safetensors file that travels to the workers.
 
-Normalised pixels take only 256 values in each channel, and a mask takes two. Such a tensor is
-stored as one byte for each element, with a table of the values under `NAME.table`.
+Normalised pixels take only 256 values in each channel. They are stored as one byte each, with a
+table of the values under `NAME.table`. A mask that is the same everywhere is stored as one element,
+with its shape under `NAME.shape`.
 """
 
 from collections.abc import Mapping
@@ -10,45 +11,54 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-_TABLE = ".table"
+_TABLE, _SHAPE = ".table", ".shape"
+# The bytes of a tensor that is too small to gain by either.
+_SMALL = 8192
 
 
 def pack(tensors: Mapping[str, torch.Tensor], ramps: np.ndarray | None = None) -> bytes:
     """`ramps` is [channels, 2]: roughly what the processor makes of levels 0 and 255."""
     stored = {}
     for name, tensor in tensors.items():
-        values = np.ascontiguousarray(tensor.numpy())
-        ends = ramps if tensor.is_floating_point() else np.array([[0, 255]])
-        if ends is not None and (tabulated := _tabulate(values, ends)):
+        stored[name] = values = np.ascontiguousarray(tensor.numpy())
+        if values.nbytes < _SMALL:
+            continue
+        if not tensor.is_floating_point():
+            if values.min() == values.max():
+                stored[name], stored[name + _SHAPE] = values.ravel()[:1], np.array(values.shape)
+        elif ramps is not None and (tabulated := _tabulate(values, ramps)):
             stored[name], stored[name + _TABLE] = tabulated
-        else:
-            stored[name] = values
     return safetensors.numpy.save(stored)
 
 
 def unpack(file: bytes) -> dict[str, torch.Tensor]:
     """Exactly the tensors that `pack` was given."""
     stored = safetensors.numpy.load(file)
-    for name in [name for name in stored if name + _TABLE in stored]:
-        stored[name] = _look_up(stored[name], stored.pop(name + _TABLE))
+    for name in list(stored):
+        if name + _TABLE in stored:
+            stored[name] = _look_up(stored[name], stored.pop(name + _TABLE))
+        elif name + _SHAPE in stored:
+            stored[name] = np.full(stored.pop(name + _SHAPE), stored[name][0])
     return {name: torch.from_numpy(values) for name, values in stored.items()}
 
 
 def _tabulate(values: np.ndarray, ramps: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """The levels and their table, [channels, 256], if they give `values` again and are smaller."""
+    """The levels and their table, [channels, 256], if they give `values` again."""
     channels = len(ramps)
-    if values.size < 4096 or values.ndim < 2 or values.shape[_channel_axis(values)] % channels:
+    if values.ndim < 2 or values.shape[_channel_axis(values)] % channels:
         return None
     levels = np.empty(values.shape, np.uint8)
     table = np.zeros((channels, 256), values.dtype)
     for channel, (black, white) in enumerate(ramps.tolist()):
-        wanted = _by_channel(values, channels)[:, channel]
-        level = (wanted - np.float32(black)) * np.float32(255 / (white - black))
-        level = np.rint(level, out=level).astype(np.intp).clip(0, 255)
+        wanted = _by_channel(values, channels)[:, channel].ravel()
+        level = wanted - np.float32(black)
+        level *= np.float32(255 / (white - black))
+        level = np.rint(level, out=level).clip(0, 255, out=level).astype(np.uint8)
         table[channel][level] = wanted
         if not np.array_equal(table[channel][level], wanted):
             return None
-        _by_channel(levels, channels)[:, channel] = level
+        plane = _by_channel(levels, channels)[:, channel]
+        plane[:] = level.reshape(plane.shape)
     return levels, table
 
 

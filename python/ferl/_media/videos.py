@@ -79,7 +79,8 @@ class VideoFile:
         try:
             with av.open(io.BytesIO(self._file), "r", options=closed | _DECODER_OPTIONS) as opened:
                 if not opened.streams.video:
-                    raise problem("video", "has no pictures", "give a video; ferl reads no audio")
+                    audio = problem("video", "has only audio", "give one with pictures")
+                    raise audio if opened.streams.audio else _truncated()
                 stream = opened.streams.video[0]
                 check_size(stream.codec_context.width, stream.codec_context.height)
                 stream.codec_context.options = dict(_DECODER_OPTIONS)
