@@ -35,9 +35,13 @@ def test_an_option_holds_in_the_run_and_in_the_exported_model(
     run = train(*with_images(name), f"{OPTIONS}.{option}", *more, "trainer.save_freq=1")
     cli("export", run.checkpoint(), "--output", "exported")
     saved = AutoProcessor.from_pretrained("exported")
-    ids = saved(text=[saved.image_token], images=[[IMAGE]])["input_ids"][0]
-    for sequence in (list(ids), run.samples()[0]["prompt_ids"]):
-        assert sequence.count(saved.image_token_id) == tokens
+    parts = [{"type": "image"}, {"type": "text", "text": "What is it?"}]
+    text = saved.apply_chat_template(
+        [{"role": "user", "content": parts}], add_generation_prompt=True
+    )
+    ids = list(saved(text=[text], images=[[IMAGE]])["input_ids"][0])
+    assert ids.count(saved.image_token_id) == tokens
+    assert run.samples()[0]["prompt_ids"] == ids
 
 
 def test_an_option_that_would_change_nothing_is_refused(train, vision_model, model):

@@ -3,6 +3,8 @@
 import functools
 import io
 import json
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -174,3 +176,29 @@ def test_threads_process_side_by_side_on_one_core_each(load, monkeypatch):
     assert counts == [1] * len(files)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(torch.get_num_threads).result() == torch.get_num_threads() == usual
+
+
+STILL_DECODING = """
+import contextlib, pathlib, sys, threading, time
+from ferl import FerlError
+from ferl._media.processor import Processor
+
+files = {file.name: file.read_bytes() for file in pathlib.Path(sys.argv[1]).iterdir()}
+processor, image = Processor("model", files, []), b"P6 2000 2000 255 " + bytes(12_000_000)
+
+def decode():
+    with contextlib.suppress(FerlError):
+        while True:
+            processor.process("image", [image], "{}")
+
+for _ in range(4):
+    threading.Thread(target=decode, daemon=True).start()
+time.sleep(0.5)
+"""
+
+
+@pytest.mark.slow
+def test_a_program_ends_cleanly_while_images_are_being_prefetched(vision_model):
+    command = [sys.executable, "-c", STILL_DECODING, vision_model("qwen3_vl")]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")

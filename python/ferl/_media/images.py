@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from .._errors import FerlError, describe, problem
 
@@ -150,7 +150,7 @@ def _decoding() -> Iterator[None]:
         yield
     except FerlError:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         remedy = f"save it in one of these: {', '.join(FORMATS)}"
         raise problem("image", "is not an image in a format that ferl reads", remedy) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):

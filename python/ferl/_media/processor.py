@@ -38,6 +38,7 @@ class Clip(NamedTuple):
 
 
 class Processor:
+    @on_one_core()
     def __init__(self, model: str, files: Mapping[str, bytes], options: Sequence[str]) -> None:
         """The arguments are the fields of `ferl_media::ProcessorFiles`."""
         self._inner = inner = load_processor(model, files, options)
@@ -52,16 +53,16 @@ class Processor:
             videos.cap_pixels_per_frame = False
         # The first call may change the tokenizer's state, so it comes before any other thread's.
         try:
-            with on_one_core():
-                self._run_image(Image.new("RGB", (224, 224)))
+            self._run_image(Image.new("RGB", (224, 224)))
         except FerlError as error:
             raise problem(model, *error.problems[0][1:]) from error
         except Exception as error:
             subject, remedy = (KEY, "check its values") if options else (model, "use another model")
             raise problem(subject, f"the processor fails ({describe(error)})", remedy) from error
 
+    @on_one_core()
     def measure(self, form: Form, files: Sequence[bytes], options: str) -> Layout:
-        with _about(form), on_one_core():
+        with _about(form):
             if form == "image":
                 size = image_target(image_size(files[0]), json.loads(options), self._inner)
                 return computed_layout(self._inner, size) or self._blank_layout(size)
@@ -71,11 +72,12 @@ class Processor:
             frames = torch.empty(shape, dtype=torch.uint8, device="meta")
             return self._run_video(clip, frames, do_rescale=False, do_normalize=False)[0]
 
+    @on_one_core()
     def process(
         self, form: Form, files: Sequence[bytes], options: str
     ) -> tuple[Layout, Size, bytes, bytes]:
         """The fields of `ferl_media::Processed`."""
-        with _about(form), on_one_core():
+        with _about(form):
             if form == "image":
                 shown = [open_image(files[0])]
                 image = fit_image(shown[0], json.loads(options), self._inner)
@@ -88,8 +90,8 @@ class Processor:
                 )
             clip = self._clip(form, files, json.loads(options))
             frames = [resized(frame, clip.size) for frame in clip.video.frames(clip.indices)]
-            stacked = torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2).contiguous()
-            layout, outputs = self._run_video(clip, stacked)
+            planes = np.stack([np.asarray(frame).transpose(2, 0, 1) for frame in frames])
+            layout, outputs = self._run_video(clip, torch.from_numpy(planes).contiguous())
             return layout, clip.size, _pack(outputs, self._inner.video_processor), preview(frames)
 
     def _blank_layout(self, size: Size) -> Layout:

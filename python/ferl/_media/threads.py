@@ -46,7 +46,10 @@ atexit.register(_CALLS.close)
 
 @contextmanager
 def on_one_core() -> Iterator[None]:
-    """Items are processed side by side, so none takes a team of threads from the sampler."""
+    """Items are processed side by side, so none takes a team of threads from the sampler.
+
+    Use it as a decorator, so that the function's tensors are also freed inside it.
+    """
     _CALLS.begin()
     # Asking also makes torch set this thread's count, which it does only once.
     usual = torch.get_num_threads()
