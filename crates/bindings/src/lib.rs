@@ -33,7 +33,7 @@ mod _native {
     #[pymodule_export]
     use crate::session::Session;
     #[pymodule_export]
-    use crate::transformers::{PyDispatch, PyOperators};
+    use crate::transformers::{PyDispatch, PyOperators, PyTwoWayAttention};
 
     #[pymodule_init]
     fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {

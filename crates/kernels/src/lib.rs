@@ -40,7 +40,7 @@ mod types;
 pub use adamw::{adamw, sum_of_squares};
 pub use attention::{
     DecodePass, PackedPass, PagedPass, SavedTensors, packed_attention, packed_attention_backward,
-    paged_attention,
+    paged_attention, two_way_attention, two_way_attention_backward,
 };
 pub use cpu::{has_bf16_instructions, instruction_set};
 pub use delta::{DecodeScan, PackedScan, PagedScan};

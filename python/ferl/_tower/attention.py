@@ -11,6 +11,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from .._native import TwoWayAttention
+
 BATCHED = "ferl_tower"
 """For towers whose images are the rows of a batch. They pass a mask only if it hides something."""
 
@@ -32,11 +34,48 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """From [B, H, T, d] each to [B, T, H, d]."""
     bounds = options.get("cu_seq_lens_q")
+    if query.is_cpu and attention_mask is None and _is_two_way(module, query, key, value, options):
+        return _on_cpu(query, key, value, bounds, options.get("scaling")), None
     with sdpa_kernel(_KERNELS):
         if bounds is None:
             return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
         qkv = torch.stack([x[0].transpose(0, 1) for x in (query, key, value)], 1)
         return _by_length(qkv, bounds.tolist(), options.get("scaling"))[None], None
+
+
+def _is_two_way(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+) -> bool:
+    """Whether it is plain self-attention. Some projectors attend from queries of their own."""
+    is_causal = options.get("is_causal")
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    is_alike = query.shape[2:] == key.shape[2:] == value.shape[2:]
+    is_plain = all(options.get(name) is None for name in ("position_bias", "softcap"))
+    return is_alike and is_plain and not is_causal
+
+
+def _on_cpu(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor | None, scale: float | None
+) -> Tensor:
+    """Without `bounds`, each row of the batch is one run."""
+    batch, heads, length, width = query.shape
+    starts = list(range(0, batch * length + 1, length)) if bounds is None else bounds.tolist()
+    kernel = TwoWayAttention((heads, key.shape[1], width), scale, starts)
+    qkv = torch.cat([x.transpose(1, 2) for x in (query, key, value)], 2).view(batch * length, -1)
+    y: Tensor = _Attend.apply(qkv, kernel)  # type: ignore[no-untyped-call]
+    return y.view(batch, length, heads, width)
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, kernel: TwoWayAttention) -> Tensor:
+        ctx.save_for_backward(qkv)
+        ctx.kernel = kernel
+        return kernel.forward(qkv)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None]:
+        return ctx.kernel.backward(d_y.contiguous(), *ctx.saved_tensors), None
 
 
 def _by_length(qkv: Tensor, bounds: list[int], scale: float | None) -> Tensor:

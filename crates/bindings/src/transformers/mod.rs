@@ -5,6 +5,7 @@ mod dispatch;
 mod operators;
 mod tensors;
 mod tower;
+mod two_way;
 
 use std::path::Path;
 
@@ -18,6 +19,7 @@ pub use self::dispatch::PyDispatch;
 pub use self::operators::PyOperators;
 use self::tensors::PyTensor;
 pub use self::tower::PyTowers;
+pub use self::two_way::PyTwoWayAttention;
 use crate::errors::attached;
 
 pub struct PyTransformers;

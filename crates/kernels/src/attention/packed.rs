@@ -1,7 +1,8 @@
 use ferl_base::trace;
 use tch::{Kind, Tensor};
 
-use super::{packed_tuned, plain};
+use super::packed_tuned::{self, Mask};
+use super::plain;
 use crate::backend::Backend;
 use crate::flops::matmul_span;
 use crate::types::{Heads, Segment};
@@ -30,7 +31,7 @@ pub fn packed_attention(
 ) -> Tensor {
     let _span = forward_span(heads, segments);
     match Backend::of(qkv) {
-        Backend::Cpu(isa) => packed_tuned::forward(isa, qkv, sinks, heads, segments),
+        Backend::Cpu(isa) => packed_tuned::forward(isa, qkv, sinks, heads, Mask::Causal(segments)),
         Backend::Plain => plain_forward(qkv, sinks, heads, segments),
     }
 }
@@ -45,7 +46,9 @@ pub fn packed_attention_backward(
 ) -> (Tensor, Option<Tensor>) {
     let _span = backward_span(heads, segments);
     match Backend::of(qkv) {
-        Backend::Cpu(isa) => packed_tuned::backward(isa, d_y, qkv, sinks, heads, segments),
+        Backend::Cpu(isa) => {
+            packed_tuned::backward(isa, d_y, qkv, sinks, heads, Mask::Causal(segments))
+        }
         Backend::Plain => plain_backward(d_y, qkv, sinks, heads, segments),
     }
 }
@@ -192,8 +195,9 @@ mod tests {
             let (qkv, sinks) = (&inputs[0], has_sinks.then_some(&inputs[1]));
             check(plain_forward(qkv, sinks, heads, &segments), plain_backward(&d_y, qkv, sinks, heads, &segments));
             for isa in Isa::available() {
-                let output = packed_tuned::forward(isa, qkv, sinks, heads, &segments);
-                check(output, packed_tuned::backward(isa, &d_y, qkv, sinks, heads, &segments));
+                let mask = Mask::Causal(&segments);
+                let output = packed_tuned::forward(isa, qkv, sinks, heads, mask);
+                check(output, packed_tuned::backward(isa, &d_y, qkv, sinks, heads, mask));
             }
         }
     }

@@ -15,13 +15,20 @@ pub struct Softmax<'a> {
     heads: Heads,
     /// One logit for each of the query heads.
     sinks: Option<&'a [f32]>,
+    is_causal: bool,
 }
 
 impl<'a> Softmax<'a> {
     /// One for each key/value head. `sinks` is f32 [H].
     pub fn all(isa: Isa, heads: Heads, sinks: Option<&'a Tensor>) -> Vec<Self> {
         let sinks = |head| sinks.map(|all| &values::<f32>(all)[heads.group_columns(head, 1)]);
-        (0..heads.key_value).map(|head| Self { isa, heads, sinks: sinks(head) }).collect()
+        let of_head = |head| Self { isa, heads, sinks: sinks(head), is_causal: true };
+        (0..heads.key_value).map(of_head).collect()
+    }
+
+    /// Each token then sees all of the context.
+    pub fn unmasked(self) -> Self {
+        Self { is_causal: false, ..self }
     }
 
     /// Turns `scores` into weights.
@@ -87,7 +94,7 @@ impl<'a> Softmax<'a> {
     #[inline(always)]
     fn weigh(self, scores: &mut [f32], row: usize, rows: usize, keys: usize) -> f32 {
         let (heads, group) = (self.heads, self.heads.group());
-        let position = keys - 1 - (rows - 1 - row) / group;
+        let position = keys - 1 - if self.is_causal { (rows - 1 - row) / group } else { 0 };
         let scale = heads.soft_cap.unwrap_or(heads.scale) as f32;
         let sink = self.sinks.map(|sinks| sinks[row % group]);
         lanes::softmax(scores, heads.first_seen(position)..position + 1, scale, sink)

@@ -7,27 +7,21 @@ mod tile;
 
 use tch::{Device, Kind, Tensor};
 
+pub use self::tile::Mask;
 use self::tile::{QueryTile, Sums, operands};
-use super::softmax::Softmax;
 use crate::cpu::{Isa, Mat, MatMut, Store, convert, for_each, in_runs, with_scratch};
-use crate::types::{Heads, Segment};
+use crate::types::Heads;
 
 /// About how many tasks a backward pass has. The number decides the rounding, so it must not depend
 /// on the thread count.
 const BACKWARD_TASKS: usize = 32;
 
-pub fn forward(
-    isa: Isa,
-    qkv: &Tensor,
-    sinks: Option<&Tensor>,
-    heads: Heads,
-    segments: &[Segment],
-) -> Tensor {
+pub fn forward(isa: Isa, qkv: &Tensor, sinks: Option<&Tensor>, heads: Heads, mask: Mask) -> Tensor {
     let (kind, qkv) = (qkv.kind(), qkv.to_kind(Kind::Float));
     let mut output =
         ferl_tensor::empty([qkv.size()[0], heads.output_width() as i64], tch::kind::FLOAT_CPU);
-    let (qkv, tiles) = (Mat::of(&qkv), QueryTile::all(isa, heads, segments));
-    let (operands, softmax) = (operands(isa, qkv, heads), Softmax::all(isa, heads, sinks));
+    let (qkv, tiles) = (Mat::of(&qkv), QueryTile::all(isa, heads, mask));
+    let (operands, softmax) = (operands(isa, qkv, heads), mask.softmax(isa, heads, sinks));
     let (keys, values) = operands.split_at(heads.key_value);
     let mut rest = MatMut::of(&mut output);
     let mut tasks = Vec::new();
@@ -62,12 +56,12 @@ pub fn backward(
     qkv: &Tensor,
     sinks: Option<&Tensor>,
     heads: Heads,
-    segments: &[Segment],
+    mask: Mask,
 ) -> (Tensor, Option<Tensor>) {
     let (kind, [d_y, qkv]) = (qkv.kind(), [d_y, qkv].map(|x| x.to_kind(Kind::Float)));
     let mut d_qkv = qkv.empty_like();
-    let (d_y, qkv, tiles) = (Mat::of(&d_y), Mat::of(&qkv), QueryTile::all(isa, heads, segments));
-    let (operands, softmax) = (operands(isa, qkv, heads), Softmax::all(isa, heads, sinks));
+    let (d_y, qkv, tiles) = (Mat::of(&d_y), Mat::of(&qkv), QueryTile::all(isa, heads, mask));
+    let (operands, softmax) = (operands(isa, qkv, heads), mask.softmax(isa, heads, sinks));
     let (keys, values) = operands.split_at(heads.key_value);
     let shares = shares(&tiles, BACKWARD_TASKS.div_ceil(heads.key_value));
     let mut partials: Vec<Vec<Option<Partial>>> =

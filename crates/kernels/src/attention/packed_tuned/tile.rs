@@ -2,10 +2,32 @@
 
 use std::ops::Range;
 
+use tch::Tensor;
+
+use super::super::softmax::Softmax;
 use crate::cpu::{
-    Isa, Mat, MatMut, Matrix, Prefetcher, Store, for_each, lanes, multiply, transpose,
+    Isa, Mat, MatMut, Matrix, Prefetcher, Store, for_each, lanes, multiply, pieces, transpose,
 };
 use crate::types::{Heads, Segment};
+
+/// Which keys each query sees.
+#[derive(Clone, Copy)]
+pub enum Mask<'a> {
+    Causal(&'a [Segment]),
+    /// All those of its own run. The runs are in order and cover every row.
+    TwoWay(&'a [Range<usize>]),
+}
+
+impl Mask<'_> {
+    /// One for each key/value head.
+    pub fn softmax(self, isa: Isa, heads: Heads, sinks: Option<&Tensor>) -> Vec<Softmax<'_>> {
+        let causal = Softmax::all(isa, heads, sinks);
+        match self {
+            Self::Causal(_) => causal,
+            Self::TwoWay(_) => causal.into_iter().map(Softmax::unmasked).collect(),
+        }
+    }
+}
 
 /// One key/value head's keys or values, and their transpose.
 pub struct Operand {
@@ -44,16 +66,29 @@ pub struct QueryTile {
 }
 
 impl QueryTile {
-    pub fn all(isa: Isa, heads: Heads, segments: &[Segment]) -> Vec<Self> {
-        let tiles =
-            segments.iter().flat_map(|segment| segment.split(heads.tokens_at_once(), heads));
-        tiles.map(|tile| Self::new(isa, heads, &tile)).collect()
+    pub fn all(isa: Isa, heads: Heads, mask: Mask) -> Vec<Self> {
+        let most = heads.tokens_at_once();
+        match mask {
+            Mask::Causal(segments) => (segments.iter())
+                .flat_map(|segment| segment.split(most, heads))
+                .map(|tile| Self::new(isa, heads, tile.rows.clone(), tile.context()))
+                .collect(),
+            Mask::TwoWay(runs) => (runs.iter())
+                .flat_map(|run| pieces(run.clone(), most).map(move |tokens| (tokens, run)))
+                .map(|(tokens, run)| Self::new(isa, heads, tokens, [run.clone()]))
+                .collect(),
+        }
     }
 
-    fn new(isa: Isa, heads: Heads, segment: &Segment) -> Self {
+    fn new(
+        isa: Isa,
+        heads: Heads,
+        tokens: Range<usize>,
+        seen: impl IntoIterator<Item = Range<usize>>,
+    ) -> Self {
         let mut context: Vec<(Range<usize>, Range<usize>)> = Vec::new();
         let mut keys = 0;
-        for rows in segment.context() {
+        for rows in seen {
             let columns = keys..keys + rows.len();
             keys = columns.end;
             match context.last_mut() {
@@ -63,7 +98,7 @@ impl QueryTile {
                 _ => context.push((rows, columns)),
             }
         }
-        Self { isa, heads, tokens: segment.rows.clone(), context, keys }
+        Self { isa, heads, tokens, context, keys }
     }
 
     fn rows(&self) -> usize {
