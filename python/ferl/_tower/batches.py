@@ -23,7 +23,7 @@ class Batch(NamedTuple):
 
     def tiles(self) -> Iterator["Batch"]:
         """Each tile of an item that has them along its second axis, as an item of its own."""
-        for tile in zip(*(tensor.split(1, 1) for tensor in self.tensors.values()), strict=True):
+        for tile in zip(*(torch.split(it, 1, 1) for it in self.tensors.values()), strict=True):
             yield Batch(self.method, dict(zip(self.tensors, tile, strict=True)))
 
 

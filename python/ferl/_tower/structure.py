@@ -16,9 +16,9 @@ class Structure:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.base = model, model.base_model
-        if not hasattr(self.base, "get_image_features"):
+        if (features := getattr(self.base, "get_image_features", None)) is None:
             raise Refusal(f"{type(self.base).__name__} has no `get_image_features`")
-        self.arguments = set(inspect.signature(self.base.get_image_features).parameters)
+        self.arguments = set(inspect.signature(features).parameters)
         paths = {module: path for path, module in model.named_modules()}
         embedding = model.get_input_embeddings()
         self.roots = {
