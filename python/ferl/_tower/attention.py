@@ -90,7 +90,7 @@ def _by_length(qkv: Tensor, bounds: list[int], scale: float | None) -> Tensor:
     outputs = []
     pieces = torch.split(qkv.index_select(0, order), [batch.numel() for batch in rows])
     for batch, x in zip(rows, pieces, strict=True):
-        query, key, value = x.unflatten(0, batch.shape).permute(2, 0, 3, 1, 4)
+        query, key, value = torch.unflatten(x, 0, batch.shape).permute(2, 0, 3, 1, 4)
         y = nn.functional.scaled_dot_product_attention(query, key, value, scale=scale)
         outputs.append(y.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, order.argsort())
