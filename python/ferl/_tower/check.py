@@ -49,7 +49,7 @@ def _verdict(folder: Path, config: str, files: list[Path]) -> Verdict:
     def trial_for(model: PreTrainedModel, saved: Path) -> Trial:
         for file in files:
             shutil.copy(file, saved)
-        special = dict(zip(*map(_special_ids, (parse(fields), model.config)), strict=True))
+        special = dict(zip(_special_ids(parse(fields)), _special_ids(model.config), strict=True))
         ordinary = sorted(set(range(SIZES.vocabulary)) - set(special.values()))
 
         def small(token: int) -> int:
