@@ -105,4 +105,5 @@ def _data_uri(file: object) -> str:
         return "data:;base64," + base64.b64encode(file).decode()
     from ._media.images import to_uri  # Only a PIL image needs Pillow.
 
-    return to_uri(file)
+    # The media type tells a plug-in's process to give a PIL image again, and not bytes.
+    return to_uri(file).replace("data:;", "data:image/x-pil;", 1)

@@ -134,7 +134,11 @@ impl Files {
     pub(super) fn of_processor(&self, model: &Map<String, Value>) -> Vec<(&'static str, Vec<u8>)> {
         let configs = [(CONFIG, &self.config), (MODEL_CONFIG, model)]
             .map(|(name, config)| (name, json!(config).to_string().into_bytes()));
-        self.verbatim().map(|(name, bytes)| (name, bytes.clone())).chain(configs).collect()
+        let [(default, file), _] = TEMPLATE_FILES;
+        let template = self.templates.iter().find(|(name, _)| name == default);
+        let template = template.map(|(_, source)| (file, source.clone().into_bytes()));
+        let verbatim = self.verbatim().map(|(name, bytes)| (name, bytes.clone()));
+        verbatim.chain(configs).chain(template).collect()
     }
 
     fn verbatim(&self) -> impl Iterator<Item = (&'static str, &Vec<u8>)> {

@@ -2,6 +2,8 @@
 
 use ferl_base::{Purpose, Result};
 use ferl_data::Speakers;
+use ferl_media::Source;
+use ferl_media::testing::StandIn;
 use ferl_protocol::{Drawn, Generate, Sampler, StreamingSampler};
 use serde_json::{Value, json};
 
@@ -148,4 +150,19 @@ fn work_and_memory_are_linear_in_the_turns() {
     });
     assert!(long.allocations < 11 * short.allocations, "{short:?}, then {long:?}");
     assert!(long.bytes < 13 * short.bytes, "{short:?}, then {long:?}");
+}
+
+#[test]
+fn a_turns_random_stream_depends_on_its_image_and_not_on_the_images_ids() {
+    let store = MediaStore::new(Box::new(StandIn::default()));
+    let key_and_ids = |file: &str| {
+        let (image, queue) =
+            (store.add(&Source::image(file.into())).unwrap(), RequestQueue::default());
+        let episode = Episode { store: Some(&store), ..episode(&queue) };
+        let prompt = image.ids.clone().chain([1]).collect();
+        let key = episode.begin(prompt, episode.params.clone(), None).key;
+        (key, image.ids.clone())
+    };
+    let [cat, dog, cat_again] = ["cat", "dog", "cat"].map(key_and_ids);
+    assert!(cat.0 == cat_again.0 && cat.1 != cat_again.1 && cat.0 != dog.0);
 }

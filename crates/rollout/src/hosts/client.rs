@@ -290,8 +290,15 @@ impl HostClient {
         method: &Method,
         generate: &impl Generate,
     ) -> Result<Output, Loss> {
-        if matches!(method, Method::Tool { .. } | Method::Interact { .. }) {
+        let sees_images = match method {
+            Method::Tool { name, .. } => self.hosts.catalogue().seeing_tools.contains(name),
+            Method::Step { .. } | Method::End => false,
+            _ => true,
+        };
+        if sees_images {
             session.send_files(&self.media);
+        }
+        if matches!(method, Method::Tool { .. } | Method::Interact { .. }) {
             let known = lock(&self.messages);
             let messages = &known[session.sent.swap(known.len(), Ordering::Relaxed)..];
             session.send(&Request::Extend { episode: session.episode, messages });
@@ -338,9 +345,7 @@ impl HostClient {
         host.send(Request::Begin { episode, row: &self.row, seed: self.seed }.encode());
         let end_call = (self.hosts.pool.next_id(), self.hosts.timeout_s(&Method::End));
         let (replayed, sent, sent_files) = Default::default();
-        let session = Session { host, episode, end_call, replayed, sent, sent_files };
-        session.send_files(&self.media);
-        session
+        Session { host, episode, end_call, replayed, sent, sent_files }
     }
 
     /// Tells the user which setting a timeout comes from, and the model only that it happened.

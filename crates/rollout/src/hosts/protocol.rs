@@ -72,6 +72,8 @@ pub struct VisionSetup {
 pub struct Catalogue {
     /// OpenAI's schemas, as the chat template takes them.
     pub tools: Vec<Value>,
+    /// The names of those that are given the conversation, with its images.
+    pub(crate) seeing_tools: Vec<String>,
     pub interactions: Vec<String>,
     pub agents: Vec<(String, AgentKind)>,
     /// The id that stands for each token of an image in a custom loop's sequences.

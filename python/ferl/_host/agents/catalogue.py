@@ -82,6 +82,7 @@ class Catalogue:
     def describe(self) -> dict[str, Any]:
         return {
             "tools": [tool.schema for tool in self.tools.values()],
+            "seeing_tools": [name for name, tool in self.tools.items() if tool.sees_messages],
             "interactions": list(self.interactions),
             "agents": [(name, agent.kind) for name, agent in self.agents.items()],
             "image_placeholder": self._image_placeholder,

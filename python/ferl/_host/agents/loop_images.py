@@ -1,6 +1,5 @@
 """A custom loop's PIL images: their placeholders in its text, and their way to the driver."""
 
-import base64
 import functools
 import hashlib
 from collections.abc import Hashable, Mapping
@@ -9,7 +8,7 @@ from typing import Any
 
 from .clock import InvalidError
 from .media import Part, image_part, modality_of, refusal, with_file
-from .shown import Item, Messages, parts_in
+from .shown import Item, Messages, open_uri, parts_in
 
 
 class LoopImages:
@@ -51,7 +50,7 @@ class LoopImages:
                 if options and processor:
                     images.append(fit_image(image, part, processor))
                 else:
-                    images.append(self._fitted.get(_pixels(image), image).copy())
+                    images.append((self._fitted.get(_pixels(image)) or image).copy())
         return images
 
 
@@ -105,7 +104,7 @@ def _opened(image: Any) -> Any:
         return image
     address = with_file({"type": "image", "image": image})["image"]
     if address.startswith("data:"):
-        return open_image(base64.b64decode(address.partition(",")[2]))
+        return open_uri(address)
     if address.startswith(("http://", "https://")):
         raise InvalidError("a custom loop's image is a URL; download it, and give a PIL image")
     return open_image(Path(address.removeprefix("file://")).read_bytes())

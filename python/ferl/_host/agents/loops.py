@@ -81,7 +81,7 @@ def arguments(base: ModuleType, setup: dict[str, Any], tools: list[Any]) -> dict
         for_template["strftime_now"] = datetime.fromisoformat(date).strftime
     folder = setup["tokenizer_folder"]
     template = config.actor_rollout_ref.model.get("custom_chat_template")
-    processor = setup["vision"] and _processor(setup["vision"], template)
+    processor = setup["vision"] and _processor(setup["vision"])
     tokenizer = _tokenizer(folder, template or (processor and processor.chat_template))
     # For `ToolParser`, which is given nothing but the tokenizer.
     tokenizer.apply_chat_template_kwargs = dict(for_template)
@@ -133,16 +133,14 @@ def _tokenizer(folder: str, chat_template: str | None) -> Any:
     return tokenizer
 
 
-def _processor(vision: dict[str, Any], chat_template: str | None) -> Any:
+def _processor(vision: dict[str, Any]) -> Any:
     from ..._media.loading import load_processor
 
     files = {name: text.encode() for name, text in vision["processor_files"].items()}
     try:
-        processor = load_processor(vision["model"], files, [])
+        return load_processor(vision["model"], files, [])
     except FerlError:  # A run on text needs none, and the driver refuses an image with the cause.
         return None
-    processor.chat_template = chat_template or processor.chat_template
-    return processor
 
 
 def _model_type(folder: str) -> Any:

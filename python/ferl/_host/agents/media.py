@@ -47,13 +47,13 @@ def modality_of(part: Any) -> str | None:
     return _MODALITIES.get(kind) if isinstance(kind, str) and kind in part else None
 
 
-def has_media(value: object) -> bool:
+def has_media(value: Any) -> bool:
     """Whether a result holds a picture at any depth, or is a list of parts, not all text."""
-    are_parts = isinstance(value, list) and all(map(modality_of, value))
-    return _has_picture(value) or (are_parts and any(modality_of(it) != "text" for it in value))
+    kinds = set(map(modality_of, value)) if isinstance(value, list) else set()
+    return _has_picture(value) or (None not in kinds and bool(kinds - {"text"}))
 
 
-def _has_picture(value: object) -> bool:
+def _has_picture(value: Any) -> bool:
     if is_picture(value):
         return True
     inner = value.values() if isinstance(value, dict) else value

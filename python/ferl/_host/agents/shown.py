@@ -12,8 +12,8 @@ from .media import Part
 Messages = list[dict[str, Any]]
 Row = dict[str, Any]
 
-# How a file begins that travels in JSON.
-_FILE = "data:;base64,"
+# How a row's bytes and its PIL images begin, once they are JSON.
+_BYTES, _PIL_IMAGE = "data:;base64,", "data:image/x-pil;base64,"
 
 
 @dataclass
@@ -33,7 +33,9 @@ class Item:
     def original(self) -> Any:
         """A PIL image. A video is a list of those, or the bytes of its file."""
         files = self.source[self.modality]
-        return _revived(files, is_bytes=self.modality == "video" and isinstance(files, str))
+        if isinstance(files, list):
+            return [open_uri(frame) for frame in files]
+        return open_uri(files) if self.modality == "image" else _bytes(files)
 
     @cached_property
     def fitted(self) -> Any:
@@ -78,7 +80,7 @@ class Shown:
         return data
 
     async def in_cell(self, value: Any) -> Any:
-        """A part of the row, with a PIL image for each file that it holds."""
+        """A part of the row, with the bytes and the PIL images that its dataset gave it."""
         return await call_user(_revived, value) if self._image_key and _has_file(value) else value
 
     async def in_row(self, row: Row) -> Row:
@@ -103,9 +105,9 @@ class Shown:
     def _with_images(
         self, row: Row, as_part: Callable[[Item], Part], as_cell: Callable[[Item], Any]
     ) -> Row:
-        if not self.items or not self._image_key:
+        prompt = row.get("raw_prompt") or []
+        if not self._image_key or not any(map(self._find, parts_in(prompt))):
             return row
-        prompt = row["raw_prompt"]
         columns = {it: self._replaced(prompt, as_part) for it in row if row[it] == prompt}
         return row | columns | {self._image_key: [*map(as_cell, self._in(prompt, "image"))]}
 
@@ -136,18 +138,25 @@ def parts_in(messages: Messages) -> Iterator[Part]:
 def _has_file(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(_has_file, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and value.startswith(_FILE)
+    return isinstance(value, str) and value.startswith((_BYTES, _PIL_IMAGE))
 
 
-def _revived(value: Any, is_bytes: bool = False) -> Any:
-    """As in a Hugging Face `Image` cell, a file under the key `bytes` stays undecoded."""
-    from ..._media.images import open_image
-
+def _revived(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _revived(item, key == "bytes") for key, item in value.items()}
+        return {key: _revived(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_revived(item) for item in value]
     if not _has_file(value):
         return value
-    file = base64.b64decode(value.removeprefix(_FILE))
-    return file if is_bytes else open_image(file)
+    return open_uri(value) if value.startswith(_PIL_IMAGE) else _bytes(value)
+
+
+def open_uri(uri: str) -> Any:
+    """The PIL image in a `data:` URI."""
+    from ..._media.images import open_image  # Only runs with images need Pillow.
+
+    return open_image(_bytes(uri))
+
+
+def _bytes(uri: str) -> bytes:
+    return base64.b64decode(uri.partition(",")[2])
