@@ -13,9 +13,8 @@ use tch::Kind;
 
 pub use self::cache::CacheSizes;
 pub(crate) use self::cache::pool_blocks;
-pub use self::tower::TowerSizes;
+pub use self::tower::{CALL_TOKENS, TowerSizes};
 use crate::logits::Logits;
-pub use crate::visual::CALL_TOKENS;
 
 /// The memory formula. Its sizes are in bytes, for the worker of a layout that holds the most.
 #[derive(Clone, Copy)]

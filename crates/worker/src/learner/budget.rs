@@ -11,9 +11,8 @@ use ferl_protocol::{Axis, PassLimits, Sequence};
 
 use super::pack::{Pack, groups, packs, rows_of_group};
 use crate::free_memory;
-use crate::memory::Footprint;
+use crate::memory::{CALL_TOKENS, Footprint};
 use crate::oom::OutOfMemory;
-use crate::visual::CALL_TOKENS;
 
 /// The limits of a scoring micro-batch.
 pub fn for_scoring(model: &Model, limits: PassLimits) -> PassLimits {

@@ -81,7 +81,8 @@ impl<'a> TowerGradients<'a> {
     fn open(&mut self, params: &Params, items: &[Arc<Item>]) {
         let tokens = item_tokens(items);
         let taped = self.calls.iter().filter(|call| call.tape.is_some()).map(|call| call.tokens);
-        let is_taped = !items.iter().all(|item| self.encoder.is_cached(item))
+        let is_taped = !self.encoder.keeps_tapes()
+            && !items.iter().all(|item| self.encoder.is_cached(item))
             && tokens + taped.sum::<usize>() <= self.budget.taped_tokens;
         let (features, tape) = if is_taped {
             let (output, tape) = self.encoder.features_with_tape(params, items, false);

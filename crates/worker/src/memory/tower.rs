@@ -2,6 +2,9 @@
 
 use ferl_protocol::{ModelSpec, TowerCost};
 
+/// On a GPU, items share a call of the tower up to this many visual tokens.
+pub const CALL_TOKENS: usize = 2048;
+
 /// Bytes for each visual token, and all 0 for a model without a tower.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct TowerSizes {

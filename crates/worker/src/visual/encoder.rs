@@ -17,10 +17,7 @@ use super::cache::FeatureCache;
 use super::placement::Placement;
 use super::rows::VisualRows;
 use super::tapes::TapeCache;
-use crate::memory::Footprint;
-
-/// On a GPU, items share a call of the tower up to this many visual tokens.
-pub const CALL_TOKENS: usize = 2048;
+use crate::memory::{CALL_TOKENS, Footprint};
 
 /// One model's view of a worker's items and cached features. Clones share them.
 #[derive(Clone)]
@@ -98,6 +95,11 @@ impl Encoder {
     /// The bytes by which the cache may still grow.
     pub fn cache_room(&self) -> u64 {
         self.shared.borrow().cache.room()
+    }
+
+    /// Whether tapes have memory of their own, beside that of a micro-batch's activations.
+    pub fn keeps_tapes(&self) -> bool {
+        self.shared.borrow().tapes.capacity() > 0
     }
 
     /// Gives up the tapes and some of the features, after memory has run out.

@@ -10,6 +10,6 @@ mod placement;
 mod rows;
 mod tapes;
 
-pub use self::encoder::{CALL_TOKENS, Encoder, calls, item_tokens};
+pub use self::encoder::{Encoder, calls, item_tokens};
 pub use self::placement::Placement;
 pub use self::rows::VisualRows;

@@ -14,7 +14,7 @@ pub(super) struct Limits {
     pub passes: Vec<Passes>,
     pub offloads: Vec<Offload>,
     pub sampler: SamplerLimits,
-    /// The bytes for the tower's tapes that are kept from sampling.
+    /// The bytes for the tower's tapes that a worker keeps between passes.
     pub tapes: u64,
     pub predicted: Option<PhaseBytes>,
 }

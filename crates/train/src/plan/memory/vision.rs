@@ -19,16 +19,14 @@ impl Sizing<'_> {
         self.for_each_token(per_token).min(self.hardware.memory / CACHE_SHARE)
     }
 
-    /// The bytes for the tapes that a CPU worker keeps from sampling for the update: half of what it
-    /// has to `spare` beside the pixels. A GPU's spare memory does more good as KV cache.
+    /// The bytes for the tapes that a CPU worker keeps until their backward pass: half of what it has
+    /// to `spare` beside the pixels. A GPU's spare memory does more good as KV cache.
     pub(super) fn tape_cache(&self, spare: u64) -> u64 {
-        let trained = self.models.iter().filter(|model| model.sizes.trains_tower);
-        let wanted = self.for_each_token(trained.map(|model| model.sizes.tower.tape).sum());
-        if self.workload.sampling.is_some() {
-            wanted.min(spare.saturating_sub(self.pixels()) / 2)
-        } else {
-            0
-        }
+        let taping = (self.models.iter()).filter(|model| {
+            model.sizes.trains_tower && model.planned.hints.recompute != Some(true)
+        });
+        let wanted = self.for_each_token(taping.map(|model| model.sizes.tower.tape).sum());
+        wanted.min(spare.saturating_sub(self.pixels()) / 2)
     }
 
     /// So many `bytes` for each token of a replica's share of a step.
@@ -49,7 +47,7 @@ impl Sizing<'_> {
     pub(super) fn describe_images(&self, tapes: u64, summary: &mut Summary) {
         let parts = [
             (self.pixels(), "a batch's pixels"),
-            (tapes, "the tower's activations, kept from sampling for the update"),
+            (tapes, "the tower's activations, kept for its backward pass"),
         ];
         let parts = parts.into_iter().filter(|&(bytes, _)| bytes > 0);
         let parts =
@@ -69,7 +67,7 @@ impl Sizing<'_> {
         let most = if self.hardware.is_gpu { CALL_TOKENS } else { self.workload.longest };
         let (tokens, tower) = (most.min(CALL_TOKENS) as u64, sizes.tower);
         match sizes.trains_tower {
-            true => (tokens * tower.recomputing, CALL_TOKENS as u64 * tower.training),
+            true => (tokens * tower.recomputing, tokens * tower.training),
             false => (tokens * tower.forward, 0),
         }
     }
