@@ -40,6 +40,10 @@ impl Towers for Toys {
         Ok(json!({"spec": spec, "prefixes": []}).to_string())
     }
 
+    fn check(&self, _: &Path, _: &str) -> Result<()> {
+        unreachable!("these models have native backbones")
+    }
+
     fn module(
         &self,
         _: &str,
