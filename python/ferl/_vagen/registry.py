@@ -61,12 +61,12 @@ def find_class(name: str) -> Any:
 
 @functools.cache
 def find(name: str) -> Maker:
-    cls = find_class(name)
-    is_async = inspect.iscoroutinefunction(getattr(cls, "reset", None))
-    if is_async or not inspect.isclass(cls):
-        return Maker(lambda config: cls(env_config=config), is_classic=False, is_async=is_async)
-    config_class = _config_class(name, cls)
-    return Maker(lambda config: cls(config_class(**config)), is_classic=True, is_async=False)
+    make = find_class(name)
+    is_async = inspect.iscoroutinefunction(getattr(make, "reset", None))
+    if is_async or not hasattr(make, "reset"):  # The latter is a function that makes one.
+        return Maker(lambda config: make(env_config=config), is_classic=False, is_async=is_async)
+    config_class = _config_class(name, make)
+    return Maker(lambda config: make(config_class(**config)), is_classic=True, is_async=False)
 
 
 def _config_class(name: str, cls: Any) -> Any:
