@@ -50,6 +50,14 @@ def test_each_stage_passes(gpu, tmp_path, name, last):
     assert not failures(results) and list(results)[-1] == last and results[last].figures
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", rehearsal.VARIANTS, ids=lambda shape: shape.family)
+def test_the_families_with_experts_and_with_states_pass(gpu, tmp_path, shape):
+    workload = dataclasses.replace(TINY.families[0], shape=shape)
+    results = run_here("families", tmp_path, dataclasses.replace(TINY, families=[workload]))
+    assert not failures(results) and len(results) == 3
+
+
 def test_a_wrong_kernel_fails_its_stage(gpu, tmp_path):
     gpu.edit = lambda source: source.replace("/ width + eps", "/ width")
     assert any("RMS norm" in failure for failure in failures(run_here("kernels", tmp_path)))

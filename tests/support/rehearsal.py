@@ -17,15 +17,19 @@ import ferl
 from ferl._gpu import check
 from ferl._gpu.check import process
 from ferl._gpu.check.shape import Shape
-from ferl._gpu.check.sizes import FULL_SIZE, KernelShape, Size
+from ferl._gpu.check.sizes import FAMILIES, KernelShape, Size
+from ferl._gpu.check.variants import HybridShape, MoeShape
 from ferl._gpu.check.workload import Workload
 from support.emulator import EmulatedGpu, Toolchain
 
 HEADS = (2, 1, 16)
 LLAMA, QWEN2, QWEN3 = (
-    Shape(shape.family, 64, 32, 64, 2, HEADS, shape.is_tied)
-    for shape in (workload.shape for workload in FULL_SIZE.families)
+    Shape(shape.family, 64, 32, 64, 2, HEADS, shape.is_tied) for shape in FAMILIES
 )
+VARIANTS = [
+    MoeShape("Qwen3Moe", 64, 32, 16, 2, HEADS, experts=4, top_k=3),
+    HybridShape("Qwen3_5", 64, 32, 64, 2, (2, 1, 64), delta_heads=(2, 4, 16)),
+]
 STEP = Workload(QWEN2, (5,) * 2, 4, 4)
 TINY = Size(
     device="cpu",

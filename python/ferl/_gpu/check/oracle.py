@@ -2,6 +2,8 @@
 
 import functools
 import json
+import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
@@ -16,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
 # torch's first choice on Hopper is cuDNN.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+EXPERT = re.compile(r"(.*\.experts)\.\d+\.down_proj\.weight")
 
 Sample = dict[str, Any]
 Tensors = dict[str, Tensor]
@@ -41,6 +44,18 @@ def read_weights(folder: Path, device: str) -> Tensors:
     """A model's or an adapter's, under the names that they have in the optimiser's file."""
     files = [load_file(file, device) for file in folder.glob("*.safetensors")]
     return {name.removeprefix("base_model.model."): file[name] for file in files for name in file}
+
+
+def stack_experts(stored: Tensors) -> Tensors:
+    """A file has three tensors for each expert, and transformers two for all of a layer's."""
+    tensors = dict(stored)
+    for prefix, count in Counter(m[1] for name in stored if (m := EXPERT.fullmatch(name))).items():
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{prefix}.{n}.{part}_proj.weight") for n in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], 1), f"{prefix}.down_proj": down}
+    return tensors
 
 
 def redo(step: Step, dtype: torch.dtype, device: str) -> tuple[Tensor, dict[str, Tensors]]:

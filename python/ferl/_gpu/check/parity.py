@@ -91,7 +91,7 @@ def _compare(case: Case, device: str, folder: Path) -> Iterator[Result]:
         name = f"{case.name}, {role}'s"
         clipped = _clipped_gradient(before / role, after / role, device)
         scale = max(metrics[f"{role}/grad_norm"] + 1e-6, 1)
-        gradient = {key: scale * part for key, part in clipped.items()}
+        gradient = oracle.stack_experts({key: scale * part for key, part in clipped.items()})
         for what, error in [("gradient", _error), ("worst tensor", _worst_error)]:
             ours, theirs = error(gradient, exact[role]), error(rounded[role], exact[role])
             yield _within_bf16(f"{name} {what}", ours, theirs)

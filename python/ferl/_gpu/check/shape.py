@@ -21,10 +21,13 @@ LLAMA_3_ROPE = {
     "original_max_position_embeddings": 8192,
 }
 
+# Of tensors, by their names.
+Sizes = dict[str, tuple[int, ...]]
+
 
 @dataclass(frozen=True)
 class Shape:
-    # As the names of transformers' classes begin: Llama, Qwen2 or Qwen3.
+    # As the names of transformers' classes begin: Llama, Qwen2, Qwen3, or a subclass's own.
     family: str
     vocabulary: int
     hidden: int
@@ -54,7 +57,12 @@ class Shape:
         """A model in bf16, for which the first `stop_tokens` ids end a response."""
         self.write_config(folder, stop_tokens)
         torch.manual_seed(0)
-        weights = {name: _random(name, size, device) for name, size in self._sizes().items()}
+        weights = {
+            name: self._randomise(
+                name, torch.empty(size, dtype=torch.bfloat16, device=device)
+            ).cpu()
+            for name, size in self._sizes().items()
+        }
         save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
         torch.cuda.empty_cache()
         words = {f"t{token}": token for token in range(self.vocabulary)}
@@ -66,7 +74,13 @@ class Shape:
         return folder
 
     def write_config(self, folder: Path, stop_tokens: int = 1) -> Path:
-        config: dict[str, Any] = {
+        config = self._config() | {"eos_token_id": list(range(stop_tokens))}
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    def _config(self) -> dict[str, Any]:
+        return {
             "model_type": self.family.lower(),
             "architectures": [f"{self.family}ForCausalLM"],
             "vocab_size": self.vocabulary,
@@ -81,40 +95,39 @@ class Shape:
             "rms_norm_eps": 1e-6,
             "rope_theta": 500_000.0,
             "rope_scaling": LLAMA_3_ROPE if self.family == "Llama" else None,
-            "eos_token_id": list(range(stop_tokens)),
         }
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(config))
-        return folder
 
-    def _sizes(self) -> dict[str, tuple[int, ...]]:
-        (query, key_value, width), hidden = self.heads, self.hidden
-        layer: dict[str, tuple[int, ...]] = {
-            "input_layernorm.weight": (hidden,),
-            "self_attn.o_proj.weight": (hidden, query * width),
-            "post_attention_layernorm.weight": (hidden,),
-            "mlp.gate_proj.weight": (self.feed_forward, hidden),
-            "mlp.up_proj.weight": (self.feed_forward, hidden),
-            "mlp.down_proj.weight": (hidden, self.feed_forward),
-        }
-        for part, count in [("q", query), ("k", key_value), ("v", key_value)]:
-            layer[f"self_attn.{part}_proj.weight"] = (count * width, hidden)
-            if self.family == "Qwen2":
-                layer[f"self_attn.{part}_proj.bias"] = (count * width,)
-            if self.family == "Qwen3" and part != "v":
-                layer[f"self_attn.{part}_norm.weight"] = (width,)
-        sizes = {
-            f"model.layers.{n}.{name}": layer[name] for n in range(self.layers) for name in layer
-        }
-        sizes["model.norm.weight"] = (hidden,)
+    def _sizes(self) -> Sizes:
+        sizes: Sizes = {}
+        norms = {f"{name}_layernorm.weight": (self.hidden,) for name in ("input", "post_attention")}
+        for layer in range(self.layers):
+            own = norms | self._mixer(layer) | self._feed_forward()
+            sizes |= {f"model.layers.{layer}.{name}": size for name, size in own.items()}
+        sizes["model.norm.weight"] = (self.hidden,)
         for name in ["model.embed_tokens.weight", *([] if self.is_tied else ["lm_head.weight"])]:
-            sizes[name] = (self.vocabulary, hidden)
+            sizes[name] = (self.vocabulary, self.hidden)
         return sizes
 
+    def _mixer(self, layer: int) -> Sizes:
+        query, key_value, width = self.heads
+        sizes: Sizes = {"self_attn.o_proj.weight": (self.hidden, query * width)}
+        for part, count in [("q", query), ("k", key_value), ("v", key_value)]:
+            sizes[f"self_attn.{part}_proj.weight"] = (count * width, self.hidden)
+            if self.family == "Qwen2":
+                sizes[f"self_attn.{part}_proj.bias"] = (count * width,)
+            if self.family.startswith("Qwen3") and part != "v":
+                sizes[f"self_attn.{part}_norm.weight"] = (width,)
+        return sizes
 
-def _random(name: str, size: tuple[int, ...], device: str) -> torch.Tensor:
-    """The usual initialisation would hide a forgotten norm or bias, and leave attention uniform."""
-    values = torch.empty(size, dtype=torch.bfloat16, device=device)
-    if "norm" in name:
-        return values.uniform_(0.6, 1.4).cpu()
-    return values.normal_(std=size[1] ** -0.5 if len(size) == 2 else 0.3).cpu()
+    def _feed_forward(self, prefix: str = "mlp") -> Sizes:
+        return {
+            f"{prefix}.gate_proj.weight": (self.feed_forward, self.hidden),
+            f"{prefix}.up_proj.weight": (self.feed_forward, self.hidden),
+            f"{prefix}.down_proj.weight": (self.hidden, self.feed_forward),
+        }
+
+    def _randomise(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        """The usual values would hide a forgotten norm or bias, and leave attention uniform."""
+        if "norm" in name:
+            return values.uniform_(0.6, 1.4)
+        return values.normal_(std=values.shape[1] ** -0.5 if values.dim() == 2 else 0.3)

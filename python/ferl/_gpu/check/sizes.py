@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from .shape import Shape
+from .variants import HybridShape, MoeShape
 from .workload import Workload
 
 
@@ -75,6 +76,11 @@ FAMILIES = [
     Shape("Qwen2", 8000, 896, 2048, 2, (28, 4, 128)),
     Shape("Qwen3", 151_936, 512, 2048, 2, (16, 8, 128)),
 ]
+# The heads of Qwen3-30B-A3B and Qwen3.5-4B. transformers is slow on them, so prompts are shorter.
+VARIANTS = [
+    MoeShape("Qwen3Moe", 8000, 512, 256, 2, (32, 4, 128)),
+    HybridShape("Qwen3_5", 8000, 512, 1024, 3, (16, 4, 256)),
+]
 SMALL = Shape("Qwen3", 4000, 512, 1024, 2, (16, 8, 128))
 
 FULL_SIZE = Size(
@@ -92,7 +98,10 @@ FULL_SIZE = Size(
     ],
     copy_bytes=2**30,
     matrix_side=8192,
-    families=[Workload(shape, (8000, 3001, 517, 33, 2), 4, 160, 64) for shape in FAMILIES],
+    families=[
+        *(Workload(shape, (8000, 3001, 517, 33, 2), 4, 160, 64) for shape in FAMILIES),
+        *(Workload(shape, (1500, 517, 33, 2), 4, 160, 64) for shape in VARIANTS),
+    ],
     methods=Workload(SMALL, (1000, 300, 65, 7), 4, 96, 48),
     preempted=Workload(SMALL, (2000, 900, 31), 8, 96, 96),
     learning=Workload(Shape("Qwen2", 1000, 256, 512, 2, (4, 2, 64)), (70,) * 8, 8, 16),
