@@ -4,12 +4,14 @@ import dataclasses
 import importlib
 import json
 import re
+import sys
 
 import pytest
 import torch
 
 from ferl._gpu import check
 from ferl._gpu.check import profile
+from ferl._gpu.check.pictures import VisionWorkload
 from ferl._gpu.check.process import NATIVE_STACK, STOPPING, StageProcess
 from ferl._gpu.check.sizes import FULL_SIZE
 from ferl._gpu.check.stages import STAGES
@@ -56,6 +58,29 @@ def test_the_families_with_experts_and_with_states_pass(gpu, tmp_path, shape):
     workload = dataclasses.replace(TINY.families[0], shape=shape)
     results = run_here("families", tmp_path, dataclasses.replace(TINY, families=[workload]))
     assert not failures(results) and len(results) == 3
+
+
+def test_a_step_on_images_passes_with_the_towers_gradient(gpu, tmp_path):
+    results = run_here("vision", tmp_path)
+    assert not failures(results) and len(results) == 8
+    assert results["Qwen3VL, actor's tower's gradient"].figures["bf16_error"] < 0.1
+
+
+@pytest.mark.slow
+def test_the_vision_stage_notices_two_images_taken_for_each_other(gpu, tmp_path):
+    class Swapped(VisionWorkload):
+        def tower_inputs(self, folder):
+            first, second, *others = super().tower_inputs(folder)
+            return [second, first, *others]
+
+    size = dataclasses.replace(TINY, vision=[Swapped(**vars(TINY.vision[0]))])
+    assert len(failures(run_here("vision", tmp_path, size))) == 4
+
+
+def test_the_vision_stage_is_skipped_without_its_packages(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    [(name, result)] = run_here("vision", tmp_path).items()
+    assert name == "skipped" and result.passed and "ferl[vision] (torchvision" in result.text
 
 
 def test_a_wrong_kernel_fails_its_stage(gpu, tmp_path):

@@ -16,8 +16,9 @@ from unittest import mock
 import ferl
 from ferl._gpu import check
 from ferl._gpu.check import process
+from ferl._gpu.check.pictures import VisionShape, VisionWorkload
 from ferl._gpu.check.shape import Shape
-from ferl._gpu.check.sizes import FAMILIES, KernelShape, Size
+from ferl._gpu.check.sizes import FAMILIES, SEEING, KernelShape, Size
 from ferl._gpu.check.variants import HybridShape, MoeShape
 from ferl._gpu.check.workload import Workload
 from support.emulator import EmulatedGpu, Toolchain
@@ -30,6 +31,10 @@ VARIANTS = [
     MoeShape("Qwen3Moe", 64, 32, 16, 2, HEADS, experts=4, top_k=3),
     HybridShape("Qwen3_5", 64, 32, 64, 2, (2, 1, 64), delta_heads=(2, 4, 16)),
 ]
+IMAGES = (((3, 2),), ((3, 2),), ((5, 2), (2, 3)), ())
+VISION = [
+    VisionShape(shape.family, 64, 32, 64, 2, HEADS, shape.is_tied, (2, 8)) for shape in SEEING
+]
 STEP = Workload(QWEN2, (5,) * 2, 4, 4)
 TINY = Size(
     device="cpu",
@@ -39,6 +44,7 @@ TINY = Size(
     families=[Workload(shape, (40, 2), 4, 12, 8) for shape in (LLAMA, QWEN2, QWEN3)],
     methods=Workload(QWEN3, (9, 2), 4, 8, 8),
     preempted=Workload(QWEN3, (40, 2), 4, 8, 16),
+    vision=[VisionWorkload(shape, (4, 4, 6, 3), 4, 8, 8, IMAGES) for shape in VISION],
     learning=Workload(QWEN2, (5,) * 4, 8, 4),
     learning_steps=20,
     decoder=LLAMA,

@@ -14,7 +14,11 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForTokenClassification,
+)
 
 # torch's first choice on Hopper is cuDNN.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -28,6 +32,7 @@ Tensors = dict[str, Tensor]
 class Step:
     """The folders of the weights that a step began with, and what it sampled."""
 
+    # Lines of the rollout file, each with the `tower_inputs` of its row.
     samples: list[Sample]
     actor: Path
     adapter: Path | None = None
@@ -67,7 +72,9 @@ def redo(step: Step, dtype: torch.dtype, device: str) -> tuple[Tensor, dict[str,
             advantages, gradients["critic"] = _redo_critic(critic, step.samples)
         else:
             advantages = _grpo_advantages(step.samples, device)
-        actor = load(step.actor, dtype, device)
+        sees = any(sample["tower_inputs"] for sample in step.samples)
+        kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        actor = load(step.actor, dtype, device, kind)
         trained = _adapt(actor, step.adapter) if step.adapter else dict(actor.named_parameters())
         reference = step.reference and load(step.reference, dtype, device).requires_grad_(False)
         gradient, every = _Gradient(trained, step.samples), []
@@ -92,7 +99,10 @@ class _Gradient:
         self.sums = {name: torch.zeros_like(w, dtype=torch.float32) for name, w in weights.items()}
 
     def add(self, losses: Tensor) -> None:
-        parts = torch.autograd.grad(losses.sum() / self._tokens, self._weights)
+        # A row of text leaves a tower out.
+        parts = torch.autograd.grad(
+            losses.sum() / self._tokens, self._weights, materialize_grads=True
+        )
         for total, part in zip(self.sums.values(), parts, strict=True):
             total += part
 
@@ -100,10 +110,15 @@ class _Gradient:
 def _outputs(model: Any, sample: Sample, **options: int) -> Tensor:
     """[response tokens, outputs], each from the position before its token."""
     ids = torch.tensor([sample["prompt_ids"] + sample["response_ids"][:-1]], device=model.device)
-    # Given a mask, transformers repeats the shared heads. Otherwise no fused kernel takes them in
-    # f32, and the scores of one layer would fill 8 GB.
-    mask = torch.ones(1, 1, ids.numel(), ids.numel(), dtype=torch.bool, device=ids.device).tril()
-    logits: Tensor = model(ids, attention_mask=mask, use_cache=False, **options).logits
+    inputs = {name: tensor.to(ids.device) for name, tensor in sample["tower_inputs"].items()}
+    if inputs:
+        inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
+    else:
+        # Given a mask, transformers repeats the shared heads. Otherwise no fused kernel takes them
+        # in f32, and the scores of one layer would fill 8 GB on the longest prompt.
+        size = (1, 1, ids.numel(), ids.numel())
+        inputs["attention_mask"] = torch.ones(size, dtype=torch.bool, device=ids.device).tril()
+    logits: Tensor = model(ids, **inputs, use_cache=False, **options).logits
     return logits[0, -len(sample["response_ids"]) :].float()
 
 

@@ -1,4 +1,4 @@
-"""The stages `families` and `methods`: a step in bf16 against transformers in f32.
+"""The stages `families`, `methods` and `vision`: a step in bf16 against transformers in f32.
 
 transformers also does the step in bf16, and its own error sets the tolerance.
 """
@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..._doctor import packages
 from . import oracle
 from .oracle import Tensors
 from .profile import OWN_TRACE, read_trace
@@ -26,6 +27,7 @@ MOST_RATIO = 2.0
 # AdamW is in f32, where a small step on a weight near 1 is rounded by a thousandth.
 MOST_ADAMW_ERROR = 0.01
 LEARNING_RATE, BETAS = 1e-4, (0.9, 0.999)
+TOWER = "model.visual."
 
 PPO = {"algorithm.adv_estimator": "gae"}
 KL_LOSS = {"actor.use_kl_loss": True, "actor.kl_loss_coef": 0.5}
@@ -66,6 +68,13 @@ def methods(size: Size, folder: Path) -> Iterator[Result]:
     return _compare_all(cases, size.device, folder)
 
 
+def vision(size: Size, folder: Path) -> Iterator[Result]:
+    if lack := next((found for found in packages.vision() if found.level != "ok"), None):
+        yield Result("skipped", f"it needs ferl[vision] ({lack.topic}: {lack.text})")
+        return
+    yield from _compare_all([Case(w.shape.family, w) for w in size.vision], size.device, folder)
+
+
 def _compare_all(cases: list[Case], device: str, folder: Path) -> Iterator[Result]:
     for case in cases:
         yield from guarded(case.name, _compare(case, device, folder / case.name))
@@ -92,8 +101,13 @@ def _compare(case: Case, device: str, folder: Path) -> Iterator[Result]:
         clipped = _clipped_gradient(before / role, after / role, device)
         scale = max(metrics[f"{role}/grad_norm"] + 1e-6, 1)
         gradient = oracle.stack_experts({key: scale * part for key, part in clipped.items()})
-        for what, error in [("gradient", _error), ("worst tensor", _worst_error)]:
-            ours, theirs = error(gradient, exact[role]), error(rounded[role], exact[role])
+        tower = {key: part for key, part in exact[role].items() if key.startswith(TOWER)}
+        for what, error, expected in [
+            ("gradient", _error, exact[role]),
+            *([("tower's gradient", _error, tower)] if tower else []),
+            ("worst tensor", _worst_error, exact[role]),
+        ]:
+            ours, theirs = error(gradient, expected), error(rounded[role], expected)
             yield _within_bf16(f"{name} {what}", ours, theirs)
         if before.exists():
             ours = _adamw_error(before / role, after / role, clipped, case.ends[-1], device)
@@ -121,9 +135,10 @@ def _recorded_step(case: Case, folder: Path, checkpoint: Path) -> oracle.Step:
         return checkpoint / part if (checkpoint / part).exists() else None
 
     lines = (folder / "rollouts" / f"{case.ends[-1]}.jsonl").read_text().splitlines()
+    inputs = case.workload.tower_inputs(folder)
     kl_coef = case.keys.get("actor.kl_loss_coef", 0.0)
     return oracle.Step(
-        samples=[json.loads(line) for line in lines],
+        samples=[it | {"tower_inputs": inputs[int(it["gts"])]} for it in map(json.loads, lines)],
         actor=saved("actor/huggingface") or folder,
         adapter=saved("actor/lora_adapter"),
         critic=saved("critic/huggingface"),

@@ -65,13 +65,24 @@ class Shape:
         }
         save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
         torch.cuda.empty_cache()
-        words = {f"t{token}": token for token in range(self.vocabulary)}
-        tokenizer = Tokenizer(models.WordLevel(words, unk_token="t0"))
-        tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        tokenizer.save(str(folder / "tokenizer.json"))
-        settings = {"eos_token": "t0", "chat_template": TEMPLATE}
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        self._write_tokenizer(folder)
         return folder
+
+    def _write_tokenizer(self, folder: Path) -> None:
+        self._write_words(folder, TEMPLATE, [])
+
+    def _write_words(self, folder: Path, template: str, markers: list[str]) -> None:
+        """The `markers` take the place of the words from `t1` on."""
+        words = [f"t{token}" for token in range(self.vocabulary)]
+        words[1 : 1 + len(markers)] = markers
+        ids = {word: token for token, word in enumerate(words)}
+        tokenizer = Tokenizer(models.WordLevel(ids, unk_token="t0"))
+        tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        tokenizer.add_special_tokens(markers)
+        tokenizer.save(str(folder / "tokenizer.json"))
+        settings = {"eos_token": "t0", "chat_template": template}
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
     def write_config(self, folder: Path, stop_tokens: int = 1) -> Path:
         config = self._config() | {"eos_token_id": list(range(stop_tokens))}
@@ -128,6 +139,6 @@ class Shape:
 
     def _randomise(self, name: str, values: torch.Tensor) -> torch.Tensor:
         """The usual values would hide a forgotten norm or bias, and leave attention uniform."""
-        if "norm" in name:
-            return values.uniform_(0.6, 1.4)
-        return values.normal_(std=values.shape[1] ** -0.5 if values.dim() == 2 else 0.3)
+        if values.dim() > 1:
+            return values.normal_(std=values[0].numel() ** -0.5)
+        return values.uniform_(0.6, 1.4) if name.endswith("weight") else values.normal_(std=0.3)

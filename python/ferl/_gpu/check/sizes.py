@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from .pictures import VisionShape, VisionWorkload
 from .shape import Shape
 from .variants import HybridShape, MoeShape
 from .workload import Workload
@@ -40,6 +41,7 @@ class Size:
     methods: Workload
     # Its longest sequence and one KV block more leave no block for each sample of that prompt.
     preempted: Workload
+    vision: list[VisionWorkload]
     learning: Workload
     learning_steps: int
     # Decoding is timed for each number of rows with each context, over `passes` passes.
@@ -81,6 +83,13 @@ VARIANTS = [
     MoeShape("Qwen3Moe", 8000, 512, 256, 2, (32, 4, 128)),
     HybridShape("Qwen3_5", 8000, 512, 1024, 3, (16, 4, 256)),
 ]
+# The heads of Qwen2.5-VL-3B and Qwen3-VL-8B, and those of their towers.
+SEEING = [
+    VisionShape("Qwen2_5_VL", 8000, 2048, 1024, 2, (16, 2, 128), False, tower_heads=(16, 80)),
+    VisionShape("Qwen3VL", 8000, 512, 1024, 2, (32, 8, 128), tower_heads=(16, 72)),
+]
+# Two prompts differ only in their pixels, one has three images, and one has none.
+IMAGES = (((18, 13),), ((18, 13),), ((32, 24), (3, 2), (9, 21)), ())
 SMALL = Shape("Qwen3", 4000, 512, 1024, 2, (16, 8, 128))
 
 FULL_SIZE = Size(
@@ -104,6 +113,7 @@ FULL_SIZE = Size(
     ],
     methods=Workload(SMALL, (1000, 300, 65, 7), 4, 96, 48),
     preempted=Workload(SMALL, (2000, 900, 31), 8, 96, 96),
+    vision=[VisionWorkload(shape, (40, 40, 200, 33), 4, 96, 48, IMAGES) for shape in SEEING],
     learning=Workload(Shape("Qwen2", 1000, 256, 512, 2, (4, 2, 64)), (70,) * 8, 8, 16),
     learning_steps=40,
     decoder=LLAMA_3_8B,

@@ -20,17 +20,18 @@ class Stage(NamedTuple):
 
 
 STAGES = {
-    "kernels": Stage("Each kernel against its plain twin", "basics", 45),
+    "kernels": Stage("Each kernel against its plain twin", "basics", 40),
     "limits": Stage("The card's bandwidth and matrix peak", "limits", 10),
     "families": Stage("Each family against transformers, on long contexts", "parity", 55),
     "methods": Stage("Preemption, PPO, LoRA, offloading and a resume", "parity", 40),
-    "learning": Stage("A short learning run", "basics", 20),
-    "decode": Stage("A steady decode pass", "decoding", 40),
-    "attention": Stage("Decode attention beside torch's", "decoding", 20),
+    "vision": Stage("A step on images against transformers", "parity", 30),
+    "learning": Stage("A short learning run", "basics", 15),
+    "decode": Stage("A steady decode pass", "decoding", 35),
+    "attention": Stage("Decode attention beside torch's", "decoding", 15),
     "step": Stage("A GRPO step of ferl", "training", 40),
-    "baseline": Stage("The same step in plain transformers", "baseline", 55),
+    "baseline": Stage("The same step in plain transformers", "baseline", 50),
     "learner": Stage("The learner on long sequences", "training", 30),
-    "memory": Stage("Each phase's memory, on a plan that fills the card", "memory", 55),
+    "memory": Stage("Each phase's memory, on a plan that fills the card", "memory", 50),
     "profile": Stage("A profile of the device during a step", "profile", 40),
 }
 

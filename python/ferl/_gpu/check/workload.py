@@ -14,6 +14,7 @@ from ..._api import train
 from .shape import Shape
 
 Metrics = dict[str, float]
+Row = dict[str, Any]
 
 
 def any_score(response: str) -> float:
@@ -61,8 +62,12 @@ class Workload:
         mean = self.mean_response_tokens
         return self.shape.vocabulary // mean if mean else 1
 
+    @property
+    def longest_prompt(self) -> int:
+        return max(self.prompt_tokens)
+
     def __str__(self) -> str:
-        prompts = f"{len(self.prompt_tokens)} prompts of up to {max(self.prompt_tokens)} tokens"
+        prompts = f"{len(self.prompt_tokens)} prompts of up to {self.longest_prompt} tokens"
         model = f"{self.shape.layers} layers of width {self.shape.hidden}"
         return f"{prompts} x {self.samples} samples x up to {self.response_tokens} tokens, {model}"
 
@@ -73,6 +78,17 @@ class Workload:
         choose, ids = random.Random(0).choices, range(self._stop_tokens, self.shape.vocabulary)
         return [choose(ids, k=length) for length in self.prompt_tokens]
 
+    def rows(self, folder: Path) -> list[Row]:
+        """Each row's ground truth is its index. Any files that it names are written to `folder`."""
+        return [
+            {"prompt": words(ids), "reward_model": {"ground_truth": str(index)}}
+            for index, ids in enumerate(self.prompt_ids())
+        ]
+
+    def tower_inputs(self, folder: Path) -> list[dict[str, torch.Tensor]]:
+        """What transformers' processor for the model in `folder` makes of each row's images."""
+        return [{} for _ in self.prompt_tokens]
+
     def train(
         self,
         folder: Path,
@@ -82,13 +98,10 @@ class Workload:
         reward: Callable[[str], float] = any_score,
     ) -> list[Metrics]:
         """GRPO in bf16, unless `keys` say otherwise, on the model that was written to `folder`."""
-        rows = [
-            {"prompt": words(ids), "reward_model": {"ground_truth": ""}}
-            for ids in self.prompt_ids()
-        ]
+        rows = self.rows(folder)
         settings = run_settings(folder, device, steps) | {
             "data.train_batch_size": len(rows),
-            "data.max_prompt_length": max(self.prompt_tokens),
+            "data.max_prompt_length": self.longest_prompt,
             "data.max_response_length": self.response_tokens,
             "data.seed": 0,
             "rollout.n": self.samples,
