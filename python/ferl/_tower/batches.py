@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-GPU_PIXEL_VALUES = 1 << 25
-"""How large a batch may grow on a GPU: about 40 tiles of 512 x 512 pixels."""
+PIXEL_VALUES = {"cuda": 1 << 25, "cpu": 0}
+"""How large a batch may grow. A GPU takes about 40 tiles of 512 x 512 pixels. On a CPU each image
+and each tile runs alone: its activations then stay in the cache, and no bit of its features depends
+on the others."""
 
 
 class Batch(NamedTuple):

@@ -16,7 +16,7 @@ from .._transformers.building import build, choose_attention
 from .._transformers.parameters import Parameter, bind
 from .._transformers.passes import Pass
 from .attention import BATCHED, PACKED
-from .batches import GPU_PIXEL_VALUES, Batch, joined
+from .batches import PIXEL_VALUES, Batch, joined
 from .patches import adopt_patch_embedding
 from .structure import Structure
 
@@ -72,10 +72,8 @@ class Runtime:
         return torch.cat(list(map(_rows, levels)), 1)
 
     def _features(self, items: list[Item]) -> Tensor:
-        # On a CPU each image and each tile runs alone: its activations then stay in the cache, and
-        # no bit of its features depends on the others.
         batches = [batch for item in items for batch in self._batches(*item)]
-        most = GPU_PIXEL_VALUES if self._like.is_cuda else 0
+        most = PIXEL_VALUES[self._like.device.type]
         return torch.cat(list(map(self._run, joined(batches, most))))
 
     def forward(self, operators: "Operators", items: list[Item]) -> Tensor:

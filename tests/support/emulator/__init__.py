@@ -20,6 +20,7 @@ import torch
 
 from ferl._gpu import Gpu
 from ferl._gpu.driver import Driver
+from ferl._tower.batches import PIXEL_VALUES
 
 from . import operators
 from .graph import Graph
@@ -86,7 +87,12 @@ class EmulatedGpu(Gpu):
     def installed(self):
         """While `is_used`, a worker on the CPU takes the GPU's path."""
         opener = mock.patch("ferl._gpu.open_gpu", lambda _: self if self.is_used else None)
-        with opener, operators.registered(self.counts, self.memory), self.memory.installed():
+        with (
+            opener,
+            mock.patch.dict(PIXEL_VALUES, cpu=PIXEL_VALUES["cuda"]),
+            operators.registered(self.counts, self.memory),
+            self.memory.installed(),
+        ):
             yield self
 
     def driver(self) -> Driver:
