@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 import yaml
+from PIL import Image, ImageChops, ImageStat
 from playwright.sync_api import expect
 
 from support.browser import Report, chromium
 from support.runs import KL_LOSS, snapshot
+from support.seeing import Row, Scene
 
 STORED = Path(__file__).with_name("stored") / "format_1"
 HOSTILE = (
@@ -291,3 +293,51 @@ def test_mistakes_are_explained_and_cost_no_file(cli, tmp_path, monkeypatch):
     assert "pip install plotly" in cli("report", run, status=1).err
     assert snapshot(run) == before
     assert not (tmp_path / "report.html").exists()
+
+
+def test_only_a_previews_own_file_becomes_a_picture(report, tmp_path):
+    good, missing, markup, link = (f"{number:032x}" for number in range(4))
+    names = [good, missing, markup, link, "../../../private.png", "constructor", HOSTILE]
+    run = write_run(tmp_path / "run", rewards(1), {1: [record(0, 1, input_images=names)]})
+    previews = run / "rollouts" / "images" / "previews"
+    previews.mkdir(parents=True)
+    for path in (previews / good, run / "private.png"):
+        Image.new("RGB", (7, 5)).save(path, "PNG")
+    (previews / markup).write_text("<svg xmlns='http://www.w3.org/2000/svg' onload='alert(1)'/>")
+    (previews / link).symlink_to(run / "private.png")
+
+    shown = report(run)
+    assert [picture.size for picture in shown.pictures(".prompt")] == [(7, 5)]
+    assert shown.texts(".prompt .gap") == ["Picture left out"] * 6
+
+
+def test_an_episodes_pictures_stand_beside_its_turns(train, report, vision_model, tmp_path):
+    rows = [Row("Look for <image> in the album.", (3,), "tool_agent")] * 2
+    scene = Scene(vision_model("qwen2_5_vl"), rows, tmp_path)
+
+    def numbers_of(pictures) -> list[int]:
+        """The page's previews are JPEG, so they are only close to the scene's pictures."""
+        return [
+            number
+            for picture in pictures
+            for number, known in enumerate(scene.pictures)
+            if picture.size == known.size
+            and max(ImageStat.Stat(ImageChops.difference(picture, known)).mean) < 25
+        ]
+
+    run = train(*scene.settings())
+    samples, stored = run.samples(), run.folder / "rollouts" / "images"
+    in_turns = [scene.shown_by_tools(sample) for sample in samples]
+    for sample, numbers in zip(samples, in_turns, strict=True):
+        files = [stored / f"{digest}.png" for digest in sample["images"]]
+        assert numbers_of(map(Image.open, files)) == [3, *numbers]
+    assert len(list(stored.glob("*.png"))) == len({3}.union(*in_turns)) > 1
+
+    shown = report(run.folder)
+    for group in range(2):
+        shown.page.locator(".group").nth(group).click()
+        assert numbers_of(shown.pictures(".prompt")) == [3]
+        numbers = [number for turns in in_turns[3 * group : 3 * group + 3] for number in turns]
+        assert numbers_of(shown.pictures(".response")) == numbers
+        beside = "".join(shown.texts(".response .other:has(+ .pictures)"))
+        assert [int(number) for number in re.findall(r"Picture (\d)\.", beside)] == numbers

@@ -13,7 +13,7 @@ use serde::Serialize;
 /// More than any preview that a run writes.
 const MAX_PREVIEW_BYTES: u64 = 2_000_000;
 
-/// Each digest's `data:` URI, or `None` if its preview is missing, damaged or beyond the budget.
+/// Each digest's `data:` URI, or `None` if its preview is missing or damaged.
 #[derive(Default, Serialize)]
 #[serde(transparent)]
 pub struct Pictures(BTreeMap<String, Option<String>>);
@@ -27,14 +27,16 @@ impl Pictures {
         budget: usize,
     ) -> usize {
         let mut used = 0;
-        for digest in digests {
-            self.0.entry(digest.to_owned()).or_insert_with(|| {
-                // Only a digest may name a file, since the records may have come from anyone.
-                let digest: Digest = digest.parse().ok().filter(|_| used < budget)?;
-                let uri = data_uri(&preview_file(records, digest)).ok().flatten()?;
-                used += uri.len();
-                Some(uri)
-            });
+        for name in digests {
+            // Only a digest may name a file, since the records may have come from anyone.
+            if used < budget
+                && !self.0.contains_key(name)
+                && let Ok(digest) = name.parse::<Digest>()
+            {
+                let uri = data_uri(&preview_file(records, digest)).ok().flatten();
+                used += uri.as_ref().map_or(0, String::len);
+                self.0.insert(name.to_owned(), uri);
+            }
         }
         used
     }

@@ -101,13 +101,13 @@ impl Samples {
     }
 }
 
-/// Those of every step's first group come first, so that each step has some however large they are.
+/// Each step has an equal share of the budget, and passes on what it leaves.
 fn pictures_of(steps: &[ShownStep], folder: &Path, mut budget: usize) -> Pictures {
-    let mut groups = Vec::from_iter(steps.iter().flat_map(|step| step.groups.iter().enumerate()));
-    groups.sort_by_key(|&(place, _)| place);
     let mut pictures = Pictures::default();
-    for (_, group) in groups {
-        budget = budget.saturating_sub(pictures.add(folder, group.digests(), budget));
+    for (index, step) in steps.iter().enumerate() {
+        let digests = step.groups.iter().flat_map(ShownGroup::digests);
+        budget =
+            budget.saturating_sub(pictures.add(folder, digests, budget / (steps.len() - index)));
     }
     pictures
 }

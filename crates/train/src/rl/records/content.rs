@@ -32,24 +32,28 @@ impl Content {
         let input_images = items_in(first_prompt, tokenizer)?;
         input_images.iter().try_for_each(|item| store(records, item))?;
         let (mut sequences, mut turns, mut earlier_turns) = (Vec::new(), Vec::new(), Vec::new());
-        let mut before = first_prompt.to_vec();
-        for path in &trajectory.paths {
+        for (index, path) in trajectory.paths.iter().enumerate() {
             let whole = [&path.prompt[..], &path.response].concat();
             let items = items_in(&whole, tokenizer)?;
             items.iter().try_for_each(|item| store(records, item))?;
             sequences.push(sequence(path, &items, is_trained, tokenizer)?);
 
             earlier_turns.append(&mut turns);
-            let known = before.iter().zip(&*path.prompt).take_while(|(a, b)| a == b).count();
-            if known < path.prompt.len() {
-                earlier_turns.push(turn(&path.prompt[known..], false, tokenizer)?);
+            if index > 0 || *path.prompt != *first_prompt {
+                earlier_turns.push(turn(last_message(&path.prompt, tokenizer), false, tokenizer)?);
             }
             turns = response_turns(path, tokenizer)?;
-            before = whole;
         }
         let input = tokenizer.decode(first_prompt, true)?;
         Ok(Self { input, input_images, sequences, turns, earlier_turns })
     }
+}
+
+/// What the model was asked to answer: all that follows the last end of a message but one.
+fn last_message<'a>(prompt: &'a [u32], tokenizer: &Tokenizer) -> &'a [u32] {
+    let ends = tokenizer.eos_ids();
+    let earlier = prompt.rsplitn(3, |id| ends.contains(id)).nth(2);
+    &prompt[earlier.map_or(0, |earlier| earlier.len() + 1)..]
 }
 
 /// Adds a field with the items' digests, if there are any.
@@ -65,12 +69,10 @@ fn sequence(
     is_trained: bool,
     tokenizer: &Tokenizer,
 ) -> Result<Map<String, Value>> {
-    let plain =
-        |ids: &[u32]| tokenizer.media().map_or(Ok(ids.to_vec()), |store| store.plain_ids(ids));
     let mask = path.data.mask.iter().map(|&is_sampled| u8::from(is_sampled && is_trained));
     let mut fields = Map::from_iter([
-        ("prompt_ids".into(), plain(&path.prompt)?.into()),
-        ("response_ids".into(), plain(&path.response)?.into()),
+        ("prompt_ids".into(), json!(tokenizer.plain_ids(&path.prompt)?)),
+        ("response_ids".into(), json!(tokenizer.plain_ids(&path.response)?)),
         ("response_mask".into(), mask.collect()),
         ("log_probs".into(), json!(path.data.rollout_log_probs)),
     ]);

@@ -6,25 +6,30 @@ use std::path::Path;
 use ferl_base::{IoContext, Result};
 use ferl_data::Tokenizer;
 use ferl_media::{Content, Lease};
-use ferl_runs::{IMAGES, preview_file, write_atomically};
+use ferl_runs::{IMAGES, preview_file};
 
 /// The items in a sequence, in order.
 pub(super) fn items_in(ids: &[u32], tokenizer: &Tokenizer) -> Result<Vec<Lease>> {
     tokenizer.media().map_or(Ok(Vec::new()), |store| store.leases_in(ids))
 }
 
-/// Writes the item's files as they came, and its preview, unless `records` has them.
+/// Writes the item's files as they came, and its preview, unless `records` has them. They are not
+/// synced to the disk: a step may have thousands, and no resume needs them.
 pub(super) fn store(records: &Path, item: &Lease) -> Result<()> {
     let preview = preview_file(records, item.digest);
-    if preview.exists() {
+    if preview.metadata().is_ok_and(|file| file.len() == item.preview().len() as u64) {
         return Ok(());
     }
-    let previews = preview.parent().expect("a file in a folder");
-    fs::create_dir_all(previews).at(previews, "make the folder")?;
+    // Never `records` itself, which is missing only if the run's folder has been moved.
+    for folder in [&records.join(IMAGES), preview.parent().expect("a file in a folder")] {
+        if !folder.is_dir() {
+            fs::create_dir(folder).at(folder, "make the folder")?;
+        }
+    }
     let write = |name: String, bytes: &[u8]| {
         let extension = infer::get(bytes).map_or("bin", |kind| kind.extension());
         let path = records.join(IMAGES).join(format!("{name}.{extension}"));
-        write_atomically(&path, |file| file.write_all(bytes))
+        fs::write(&path, bytes).at(&path, "write the file")
     };
     match &item.source().content {
         Content::Image(file) | Content::Video(file) => write(item.digest.to_string(), file)?,
@@ -35,5 +40,5 @@ pub(super) fn store(records: &Path, item: &Lease) -> Result<()> {
         }
     }
     // Last, since it says that the rest is there.
-    write_atomically(&preview, |file| file.write_all(item.preview()))
+    fs::write(&preview, item.preview()).at(&preview, "write the file")
 }
