@@ -114,6 +114,9 @@ def test_files_and_urls_are_opened_only_where_the_operator_allows(ask, allowed, 
         with pytest.raises(openai.BadRequestError, match=option):
             ask(image(url))
     assert site.asked == ["/first.png"]
+    (allowed / "large.png").write_bytes(vision.encoded(PICTURES[0]) + bytes(17_000_000))
+    with pytest.raises(openai.BadRequestError, match=r"over 32.* in all"):
+        ask(*[image("large.png")] * 2)
 
 
 def test_an_unusable_part_is_refused_by_name_and_the_server_goes_on(ask):

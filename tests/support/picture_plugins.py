@@ -61,6 +61,8 @@ class Slides:
         self.steps += 1
         number = 1 + len(action) % 2
         seen = [np.asarray(Image.open(f"{number}.png")), f"Picture {number}."]
+        if self.steps == 3:  # The last observation is never read.
+            seen = [{"type": "image", "image": b"broken"}]
         return seen, noise(action), self.steps == 3, False, {}
 
 

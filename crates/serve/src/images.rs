@@ -1,12 +1,14 @@
 //! The images in a request: what a client may send or name, and their way into the store.
 
+use std::collections::VecDeque;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
 
 use ferl_base::{Bytes, Error, Result, count};
-use ferl_media::{Access, Lease, MediaStore, Modality, Source, in_background};
+use ferl_media::{Access, Content, Lease, MediaStore, Modality, Source, in_background};
 use futures_util::future::try_join_all;
-use serde_json::Value;
+use tokio::sync::{Semaphore, oneshot};
 
 use crate::openai::{ApiError, ImagePart, length};
 
@@ -14,13 +16,20 @@ use crate::openai::{ApiError, ImagePart, length};
 const MAX_REQUEST: Bytes = Bytes(32_000_000);
 /// An agent in training is the user's own, and sends all of its images again with each call.
 const MAX_AGENTS_REQUEST: Bytes = Bytes(256_000_000);
+/// How many files and URLs are read at once.
+const READERS: usize = 8;
+/// The bounds on the images that are kept after their requests.
+const RECENT_BYTES: Bytes = Bytes(256_000_000);
+const RECENT_IMAGES: usize = 1024;
 
-#[derive(Clone)]
 pub struct ImagePolicy {
     store: Arc<MediaStore>,
     sources: Access,
     max_images: usize,
     pub(crate) max_request: Bytes,
+    readers: Arc<Semaphore>,
+    /// The latest first. `None` in training, where each episode keeps its own.
+    recent: Option<Mutex<VecDeque<Lease>>>,
 }
 
 impl ImagePolicy {
@@ -32,12 +41,24 @@ impl ImagePolicy {
         max_images: usize,
     ) -> Result<Self> {
         let sources = Access::restricted(store, folder, domains)?;
-        Ok(Self { store: store.clone(), sources, max_images, max_request: MAX_REQUEST })
+        let (readers, recent) = (Arc::new(Semaphore::new(READERS)), Some(Mutex::default()));
+        Ok(Self {
+            store: store.clone(),
+            sources,
+            max_images,
+            max_request: MAX_REQUEST,
+            readers,
+            recent,
+        })
     }
 
     /// Only `data:` URIs. Each episode applies the run's own limits.
     pub(crate) fn for_agents(store: &Arc<MediaStore>) -> Result<Self> {
-        Ok(Self { max_request: MAX_AGENTS_REQUEST, ..Self::new(store, None, &[], usize::MAX)? })
+        Ok(Self {
+            max_request: MAX_AGENTS_REQUEST,
+            recent: None,
+            ..Self::new(store, None, &[], usize::MAX)?
+        })
     }
 
     /// Nothing is decoded unless all the images fit into `context` tokens. A file that one of
@@ -46,40 +67,90 @@ impl ImagePolicy {
         &self,
         parts: Vec<ImagePart>,
         context: usize,
-        known: &Arc<[Lease]>,
+        known: &[Lease],
     ) -> Result<Arc<[Lease]>, ApiError> {
         if parts.len() > self.max_images {
             let (sent, limit) = (count(parts.len(), "image"), self.max_images);
             let message = format!("this has {sent}; send at most {limit}, or raise --limit-images");
             return Err(ApiError::invalid("messages", message));
         }
-        let (mut measured, mut tokens) = (Vec::new(), 0);
+        let (mut found, mut unmatched, mut tokens, mut bytes) = (Vec::new(), known.to_vec(), 0, 0);
         for ImagePart { field, url } in parts {
-            let (policy, known) = (self.clone(), known.clone());
-            let read = in_background(move || policy.measure(url.into(), &known)).await;
-            let (source, own_tokens) = read.map_err(|error| unusable(&field, &error))?;
+            let source = self.read(url).await.map_err(|error| unusable(&field, &error))?;
+            bytes += file_bytes(&source);
+            if bytes as u64 > self.max_request.0 {
+                let message =
+                    format!("its images are over {} in all; send fewer", self.max_request);
+                return Err(ApiError::invalid("messages", message));
+            }
+            // A row may show one file twice, with different options.
+            let is_same = |item: &Lease| item.source().content == source.content;
+            let next = unmatched.iter().position(is_same).map(|index| unmatched.remove(index));
+            let of_row = next.or_else(|| known.iter().find(|item| is_same(item)).cloned());
+            let store = self.store.clone();
+            let measured = in_background(move || measure(&store, source, of_row)).await;
+            let (source, own_tokens) = measured.map_err(|error| unusable(&field, &error))?;
             tokens += own_tokens;
             if tokens > context {
                 return Err(length::exceeded("messages", context, "more than that for its images"));
             }
-            measured.push((field, source));
+            found.push((field, source));
         }
-        let adding = measured.into_iter().map(async |(field, source)| {
+        let adding = found.into_iter().map(async |(field, source)| {
             self.store.add_in_background(source).await.map_err(|error| unusable(&field, &error))
         });
-        Ok(try_join_all(adding).await?.into())
+        let images = try_join_all(adding).await?;
+        self.keep_recent(&images);
+        Ok(images.into())
     }
 
-    /// Reads a file, and counts its visual tokens from its header.
-    fn measure(&self, url: Value, known: &[Lease]) -> Result<(Source, usize)> {
-        let source = Source::read(&url, Modality::Image, &self.sources)?;
-        let of_row = known.iter().map(Lease::source).find(|it| it.content == source.content);
-        let source = of_row.cloned().unwrap_or_else(|| source.resized_once());
-        let tokens = match self.store.get(source.digest()) {
-            Some(item) => item.layout.visual_tokens(),
-            None => self.store.processor().measure(&source)?.visual_tokens(),
+    /// A disk or a network may keep it waiting, so it does not take a thread that decodes.
+    async fn read(&self, url: String) -> Result<Source> {
+        let (sources, is_inline) = (self.sources.clone(), url.starts_with("data:"));
+        let read = move || Source::read(&url.into(), Modality::Image, &sources);
+        if is_inline {
+            return in_background(read).await;
+        }
+        let permit = self.readers.clone().acquire_owned().await;
+        let (sender, source) = oneshot::channel();
+        let work = move || drop((sender.send(read()), permit));
+        thread::Builder::new().spawn(work).map_err(|error| Error::internal("image", error))?;
+        source.await.map_err(|error| Error::internal("image", error))?
+    }
+
+    /// A chat sends its images again with each turn, and they are then neither decoded nor given new ids.
+    fn keep_recent(&self, images: &[Lease]) {
+        let Some(recent) = &self.recent else { return };
+        let mut recent = recent.lock().unwrap_or_else(PoisonError::into_inner);
+        for image in images {
+            recent.retain(|kept| kept != image);
+            recent.push_front(image.clone());
+        }
+        let mut bytes = 0;
+        let fits = |image: &&Lease| {
+            bytes +=
+                (file_bytes(image.source()) + image.tensors.len() + image.preview().len()) as u64;
+            bytes <= RECENT_BYTES.0
         };
-        Ok((source, tokens as usize))
+        let kept = recent.iter().take(RECENT_IMAGES).take_while(fits).count();
+        recent.truncate(kept);
+    }
+}
+
+/// The source to add, and its visual tokens, which its header tells.
+fn measure(store: &MediaStore, source: Source, of_row: Option<Lease>) -> Result<(Source, usize)> {
+    let source = of_row.map_or_else(|| source.resized_once(), |item| item.source().clone());
+    let tokens = match store.get(source.digest()) {
+        Some(item) => item.layout.visual_tokens(),
+        None => store.processor().measure(&source)?.visual_tokens(),
+    };
+    Ok((source, tokens as usize))
+}
+
+fn file_bytes(source: &Source) -> usize {
+    match &source.content {
+        Content::Image(file) | Content::Video(file) => file.len(),
+        Content::Frames(files) => files.iter().map(Vec::len).sum(),
     }
 }
 

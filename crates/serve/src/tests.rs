@@ -212,7 +212,7 @@ fn a_client_that_leaves_has_its_request_aborted_and_frees_its_permit() {
 }
 
 #[test]
-fn by_default_an_image_must_be_in_the_request_and_is_held_as_long_as_that() {
+fn by_default_an_image_must_be_in_the_request_and_is_decoded_once() {
     let template = "{% for part in messages[0].content %}<tool_call>{% endfor %}";
     let processor = StandIn { placeholder: ("<tool_call>", TAG), ..StandIn::default() };
     let (processed, store) = (processor.processed.clone(), MediaStore::new(Box::new(processor)));
@@ -231,15 +231,16 @@ fn by_default_an_image_must_be_in_the_request_and_is_held_as_long_as_that() {
     assert!(response(show(&url)).contains("--allowed-media-domains"));
     assert_eq!(processed.load(Ordering::Relaxed), 0);
 
-    let client = show("data:;base64,Y2F0");
-    server.expect(SamplerCall::Generate(0));
+    for id in 0..2 {
+        let client = show("data:;base64,Y2F0");
+        server.expect(SamplerCall::Generate(id));
+        server.draw(id, 0, [END]);
+        assert_eq!(body(client)["usage"]["prompt_tokens"], 3);
+        server.expect(SamplerCall::Abort(vec![id]));
+    }
+    assert_eq!(processed.load(Ordering::Relaxed), 1);
     let item = store.get(Source::image("cat".into()).resized_once().digest()).unwrap();
-    let (digest, forged) = (item.digest, json!({"prompt": Vec::from_iter(item.ids.clone())}));
-    drop(item);
-    server.draw(0, 0, [END]);
-    assert_eq!(body(client)["usage"]["prompt_tokens"], 3);
-    server.expect(SamplerCall::Abort(vec![0]));
-    assert!(store.get(digest).is_none());
+    let forged = json!({"prompt": Vec::from_iter(item.ids.clone())});
     assert!(response(server.post("/v1/completions", forged)).contains("is no token"));
     server.stop().unwrap();
 }

@@ -186,13 +186,20 @@ fn adopt(
     }
     let length = response_ids.len().min(episode.params.max_tokens);
     let plain = [prompt_ids, &response_ids[..length]].concat();
-    let in_output = |cause| invalid(format!("in multi_modal_data: {cause}"));
+    let in_output = |cause: String| invalid(format!("in multi_modal_data: {cause}"));
     let whole =
         with_images(agents, episode, plain, &images, Ending::MayBeCut).map_err(in_output)?;
     let (prompt, response) = (whole.split_at_checked(prompt_ids.len()))
         .ok_or_else(|| invalid("prompt_ids has only a part of an image; give all of its ids"))?;
     agents.check_first_prompt(prompt)?;
     agents.check_images(&whole).map_err(invalid)?;
+    if response_mask[response.len()..length].contains(&true) {
+        return Err(in_output(
+            "an image has too few placeholders, and the model's tokens follow them; give each \
+             image at the size that gave its ids"
+                .into(),
+        ));
+    }
     if response.iter().zip(response_mask).any(|(&id, &is_own)| is_own && is_visual(id)) {
         return Err(invalid(
             "response_mask is 1 on an image; give 0 to all but the model's tokens",

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::Duration;
 
+use ferl_media::in_background;
 use ferl_plugins::{Blame, CallEvent, Exit, Failure, FailureKind, Host, Loss, lock, seconds};
 use ferl_reward::Outcome;
 use futures_util::StreamExt;
@@ -21,7 +22,7 @@ use serde_json::{Map, Value};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::AgentHosts;
-use super::media::EpisodeMedia;
+use super::media::{EpisodeMedia, files_of};
 use super::protocol::{
     AgentProtocol, GenerateRequest, LoopOutput, Method, Request, ResetResult, StepResult,
     TokenOutput, ToolResult,
@@ -77,12 +78,17 @@ impl Session {
         self.host.send(request.encode());
     }
 
-    fn send_files(&self, media: &EpisodeMedia) {
-        let files = media.files_after(self.sent_files.load(Ordering::Relaxed));
-        if !files.is_empty() {
-            self.sent_files.fetch_add(files.len(), Ordering::Relaxed);
-            self.send(&Request::Files { episode: self.episode, files: &files });
+    /// Another thread encodes them. Calls that run at once may each send the same ones.
+    async fn send_files(&self, media: &EpisodeMedia) {
+        let known = self.sent_files.load(Ordering::Relaxed);
+        let (items, episode) = (media.items_after(known), self.episode);
+        if items.is_empty() {
+            return;
         }
+        let sent = known + items.len();
+        let encode = move || Ok(Request::Files { episode, files: &files_of(&items) }.encode());
+        self.host.send(in_background(encode).await.expect("encoding cannot fail"));
+        self.sent_files.fetch_max(sent, Ordering::Relaxed);
     }
 
     fn call(&self, id: u64, limit_s: f64, method: &Method) -> CallEvents {
@@ -296,7 +302,7 @@ impl HostClient {
             _ => true,
         };
         if sees_images {
-            session.send_files(&self.media);
+            session.send_files(&self.media).await;
         }
         if matches!(method, Method::Tool { .. } | Method::Interact { .. }) {
             let known = lock(&self.messages);

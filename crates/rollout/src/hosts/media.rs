@@ -70,13 +70,9 @@ impl EpisodeMedia {
         Ok(lease)
     }
 
-    /// The files of the items after the first `known`, by their digests.
-    pub(super) fn files_after(&self, known: usize) -> Map<String, Value> {
-        let file = |lease: &Lease| {
-            let item = json!({"source": lease.source().to_json(), "size": lease.size()});
-            (lease.digest.to_string(), item)
-        };
-        lock(&self.leases)[known..].iter().map(file).collect()
+    /// The items after the first `known`.
+    pub(super) fn items_after(&self, known: usize) -> Vec<Lease> {
+        lock(&self.leases)[known..].to_vec()
     }
 
     fn keep(&self, lease: &Lease) {
@@ -85,4 +81,12 @@ impl EpisodeMedia {
             leases.push(lease.clone());
         }
     }
+}
+
+/// What a plug-in process is told of the items, by their digests.
+pub(super) fn files_of(items: &[Lease]) -> Map<String, Value> {
+    let file = |item: &Lease| {
+        (item.digest.to_string(), json!({"source": item.source().to_json(), "size": item.size()}))
+    };
+    items.iter().map(file).collect()
 }

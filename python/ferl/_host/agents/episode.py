@@ -15,8 +15,9 @@ from .catalogue import Catalogue
 from .clock import InvalidError, Threads, call_user, invoke
 from .loop_images import LoopImages
 from .loops import Server, describe_output
-from .media import Content, content_of, is_content
+from .media import content_of, is_content
 from .shown import Shown
+from .tools import as_content
 
 Messages = list[dict[str, Any]]
 
@@ -70,7 +71,7 @@ class Episode:
             data.image_data, data.video_data = await self.shown.for_tools(self._messages[:messages])
             data.messages = await self.shown.in_messages(self._messages[:messages])
         response, reward = await tool.call(arguments, data)
-        content = await content_of(response)
+        content = await content_of(as_content(response, bool(self._catalogue.image_key)))
         if reward is not None:
             reward = _number(reward, f"the tool {name}")
             data.tool_rewards.append(reward)
@@ -88,7 +89,7 @@ class Episode:
             case (done, said, score, info) if said is None or is_content(said):
                 score = _number(0.0 if score is None else score, "generate_response")
                 self._data.turn_scores.append(score)
-                return _turn("" if said is None else await content_of(said), score, done, info)
+                return await _turn("" if said is None else said, score, done, info)
             case other:
                 raise _unusable("generate_response", other, "(stop, text, score, data)")
 
@@ -114,8 +115,7 @@ class Episode:
     async def step(self, action: str) -> results.Outcome:
         match await self._in_environment("step", action):
             case (seen, reward, terminated, truncated, info) if is_content(seen):
-                content = await content_of(seen)
-                return _turn(content, _number(reward, "step"), terminated or truncated, info)
+                return await _turn(seen, _number(reward, "step"), terminated or truncated, info)
             case other:
                 expected = "(text or images, reward, terminated, truncated, info)"
                 raise _unusable("step", other, expected)
@@ -170,7 +170,9 @@ def _named(things: Mapping[str, Any], kind: str, name: str) -> Any:
     return things[name]
 
 
-def _turn(content: Content, reward: float, done: object, info: object) -> results.Outcome:
+async def _turn(seen: Any, reward: float, done: object, info: object) -> results.Outcome:
+    # The model never sees the last observation, so its images are not read.
+    content = "" if done and not isinstance(seen, str) else await content_of(seen)
     fields = results.plain(info) if isinstance(info, Mapping) else {}
     return {"Ok": {"content": content, "reward": reward, "done": bool(done), "info": fields}}
 

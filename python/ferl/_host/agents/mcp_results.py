@@ -9,7 +9,9 @@ from typing import Any
 
 from .media import Picture
 
-_PICTURES = ("image/png", "image/jpeg", "image/webp", "image/gif")
+_PICTURES = {
+    f"image/{kind}" for kind in ("png", "jpeg", "jpg", "webp", "gif", "bmp", "tiff", "avif")
+}
 
 
 def parts_of(result: Any) -> list[Any]:
@@ -39,9 +41,10 @@ def texts_and_images(parts: list[Any]) -> list[str | Picture]:
 
 
 def is_image(part: Any) -> bool:
-    """Whether it is an image, or an embedded resource that holds one."""
-    resource: Any = getattr(part, "resource", None)
-    return part.type == "image" or (hasattr(resource, "blob") and resource.mime_type in _PICTURES)
+    """Whether it is an image, or a resource that holds one, in a format that ferl reads."""
+    file = getattr(part, "resource", part)
+    is_file = part.type == "image" or hasattr(file, "blob")
+    return is_file and (file.mime_type or "").lower() in _PICTURES
 
 
 def image_of(part: Any) -> bytes:

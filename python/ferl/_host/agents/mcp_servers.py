@@ -14,7 +14,7 @@ from ..loading import RefusalError, provide_removed_verl
 from . import secrets
 from .clock import LostError, ToolError
 from .files import import_named, read_text
-from .mcp_results import parts_of, text_of, texts_and_images
+from .mcp_results import is_image, parts_of, text_of, texts_and_images
 from .tools import Tool, from_instance, parse_schema
 
 # Long enough for `npx` or `uvx` to fetch a server.
@@ -199,7 +199,8 @@ def _tool(place: str, entry: dict[str, Any], connection: Connection, tool: Any) 
 
         async def call(arguments: dict[str, Any], data: Any) -> tuple[Any, None]:
             parts = await connection.call(tool.name, arguments)
-            return texts_and_images(parts) if connection.reads_images else text_of(parts), None
+            has_images = connection.reads_images and any(map(is_image, parts))
+            return texts_and_images(parts) if has_images else text_of(parts), None
 
         return Tool(schema, call, None, is_idempotent)
 

@@ -47,17 +47,18 @@ def modality_of(part: Any) -> str | None:
     return _MODALITIES.get(kind) if isinstance(kind, str) and kind in part else None
 
 
-def has_media(value: Any) -> bool:
-    """Whether a result holds a picture at any depth, or is a list of parts, not all text."""
+def has_media_parts(value: Any) -> bool:
+    """Whether it is a list of parts that are not all text."""
     kinds = set(map(modality_of, value)) if isinstance(value, list) else set()
-    return _has_picture(value) or (None not in kinds and bool(kinds - {"text"}))
+    return None not in kinds and bool(kinds - {"text"})
 
 
-def _has_picture(value: Any) -> bool:
+def has_picture(value: Any) -> bool:
+    """At any depth."""
     if is_picture(value):
         return True
     inner = value.values() if isinstance(value, dict) else value
-    return isinstance(value, dict | list | tuple) and any(map(_has_picture, inner))
+    return isinstance(value, dict | list | tuple) and any(map(has_picture, inner))
 
 
 def is_content(value: object) -> bool:

@@ -1,10 +1,12 @@
 """The images and videos that an episode has shown the model, as plug-ins are given them."""
 
 import base64
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 from .clock import call_user
 from .media import Part
@@ -17,8 +19,8 @@ _BYTES, _PIL_IMAGE = "data:;base64,", "data:image/x-pil;base64,"
 
 
 @dataclass
-class Item:
-    """It is decoded at its first use, which must not be on the event loop."""
+class _File:
+    """An item that the episodes of a process share. It is decoded at its first use, on a thread."""
 
     source: Part
     """Its files as `data:` URIs under the name of its modality, and its options."""
@@ -44,6 +46,24 @@ class Item:
 
         return resized(self.original, (self.size[0], self.size[1]))
 
+
+_FILES: WeakValueDictionary[str, _File] = WeakValueDictionary()
+
+
+class Item:
+    """One episode's copy of a `_File`, which its plug-ins may draw on."""
+
+    def __init__(self, file: _File) -> None:
+        self._file, self.source, self.modality = file, file.source, file.modality
+
+    @cached_property
+    def original(self) -> Any:
+        return copy.deepcopy(self._file.original)
+
+    @cached_property
+    def fitted(self) -> Any:
+        return self._file.fitted.copy()
+
     def part(self) -> Part:
         options = {name: value for name, value in self.source.items() if name != "resize_once"}
         return {"type": self.modality, **options, self.modality: self.original}
@@ -62,7 +82,8 @@ class Shown:
         """By their digests."""
 
     def add(self, files: dict[str, Any]) -> None:
-        self.items |= {digest: Item(**item) for digest, item in files.items()}
+        for digest, file in files.items():
+            self.items.setdefault(digest, Item(_FILES.setdefault(digest, _File(**file))))
 
     async def in_messages(self, messages: Messages) -> Messages:
         """The messages, with a PIL image in the place of each digest."""

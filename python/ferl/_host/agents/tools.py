@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..loading import RefusalError
 from .clock import InvalidError, call_user
 from .files import import_named, load_once
-from .media import Picture, has_media, refusal
+from .media import Picture, has_media_parts, has_picture, refusal
 
 EXAMPLE = "tools: [{class_name: package.module.Class, config: {type: native}, tool_schema: ...}]"
 
@@ -18,7 +18,7 @@ class Tool(NamedTuple):
     schema: dict[str, Any]
     """What the chat template is given."""
     call: Callable[[dict[str, Any], Any], Awaitable[tuple[Any, Any]]]
-    """From the model's arguments and the episode's `AgentData` to text or images, and a reward."""
+    """From the model's arguments and the episode's `AgentData` to a response and a reward."""
     source: Any
     """verl's object, if there is one, which custom loops are given."""
     is_idempotent: bool
@@ -74,7 +74,7 @@ def from_instance(tool: Any) -> Tool:
         if not isinstance(returned, tuple | list) or len(returned) != 3:
             shown = reprlib.repr(returned)
             raise InvalidError(f"execute returned {shown}, not (response, reward, metrics)")
-        return _shown(returned[0]), returned[1]
+        return returned[0], returned[1]
 
     return Tool(schema, call, tool, is_idempotent(tool), sees_messages=True)
 
@@ -95,7 +95,7 @@ def _from_function(tool: Any) -> Tool:
         if not 1 <= len(parts) <= 3:
             shown = reprlib.repr(returned)
             raise InvalidError(f"{tool.name} returned {shown}, not (response, reward, metrics)")
-        return _shown(parts[0]), parts[1] if len(parts) > 1 and parts[1] is not None else 0.0
+        return parts[0], parts[1] if len(parts) > 1 and parts[1] is not None else 0.0
 
     return Tool(_schema_of(tool), call, tool, is_idempotent(tool.fn))
 
@@ -104,9 +104,9 @@ def _schema_of(tool: Any) -> dict[str, Any]:
     return dict(tool.tool_schema.model_dump(mode="json", exclude_unset=True, exclude_none=True))
 
 
-def _shown(response: Any) -> Any:
+def as_content(response: Any, reads_images: bool) -> Any:
     """What the model is shown: text, a picture, or a list of texts and images."""
-    if has_media(response):
+    if has_picture(response) or (reads_images and has_media_parts(response)):
         return response
     if isinstance(response, dict):
         return json.dumps(response, ensure_ascii=False)

@@ -38,7 +38,8 @@ pub(super) fn outline(content: &Value, store: &MediaStore, file: &[u8]) -> Strin
 
 #[test]
 fn a_tools_images_are_shown_in_any_form_or_else_refused() {
-    let project = Project::with_tools(TOOLS);
+    let mut project = Project::with_tools(TOOLS);
+    project.setup.vision = Some(VisionSetup::default());
     let hosts = project.start();
     let (episode, store) = episode_that_sees(&hosts);
     let give = |code: &str| wait(episode.tool("give", object(json!({"code": code})), &[]));

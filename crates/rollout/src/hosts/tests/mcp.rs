@@ -146,13 +146,14 @@ fn a_model_that_reads_images_is_shown_those_of_a_result() {
         image,
         json!({"type": "text", "text": "one"}),
         json!({"type": "resource", "resource": resource}),
+        json!({"type": "image", "data": "aGk=", "mimeType": "image/svg+xml"}),
     ];
     let mut project = project();
     project.write("tools.yaml", MORE_TOOLS);
     project.setup.vision = Some(VisionSetup::default());
     let (episode, store) = images::episode_that_sees(&project.start());
     let result = wait(episode.tool("give", object(json!({"result": {"content": parts}})), &[]));
-    assert_eq!(images::outline(&result.unwrap().content, &store, b"hi"), "[FILE]one[FILE]");
+    assert_eq!(images::outline(&result.unwrap().content, &store, b"hi"), "[FILE]one[FILE][image]");
 }
 
 #[test]

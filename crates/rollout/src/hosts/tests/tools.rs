@@ -105,6 +105,7 @@ def evaluate(code: str):
         ("ToolResponse(text='x'), 2", "x", 2.0),
         ("'x', None, {}", "x", 0.0),
         (r"'\ud800'", "?", 0.0),
+        ("[{'type': 'video', 'video': 'a'}]", "[{'type': 'video', 'video': 'a'}]", 0.0),
     ] {
         let result = run(code).unwrap();
         assert_eq!(
