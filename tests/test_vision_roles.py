@@ -136,9 +136,13 @@ def test_a_frozen_tower_reads_images_and_a_resumed_run_may_choose_again(
     assert_same_tower(train_on_images(FROZEN, steps(3)).model(), trained)
 
 
-def test_text_needs_no_tower_and_leaves_it_alone(train, train_on_images, model, monkeypatch):
+def test_text_needs_no_tower_and_leaves_it_alone(
+    cli, train, train_on_images, model, tmp_path, monkeypatch
+):
     loaded, left_out = train(name="loaded"), train(TEXT_ONLY)
     assert re.search(r"tower +trained", loaded.err)
+    assert f"{TEXT_ONLY} saves" in loaded.err
+    assert f"{TEXT_ONLY} saves" not in left_out.err
     assert_same_weights(loaded, left_out)
     assert_same_tower(loaded.model(), model)
     assert not tower_moments(loaded)
@@ -148,6 +152,59 @@ def test_text_needs_no_tower_and_leaves_it_alone(train, train_on_images, model, 
         patch.setitem(sys.modules, "PIL", None)
         assert_same_weights(loaded, train(name="without"))
         assert "ferl[vision]" in train_on_images(name="refused", status=1).err
+        cli("export", left_out.folder, "--output", "copied", "--dtype", "bfloat16")
+    assert_same_tower(tmp_path / "copied", model)
+    cli("export", left_out.folder, "--output", "cast", "--dtype", "bfloat16")
+    assert {it.dtype for it in read_tensors(tmp_path / "cast").values()} == {torch.bfloat16}
+
+
+def test_a_run_too_large_for_memory_names_the_tower(train):
+    error = train("data.max_response_length=2000000000", "--dry-run", status=1).err
+    assert f"{TEXT_ONLY} leaves out the vision tower" in error
+
+
+@families("idefics3", "qwen3_5")
+def test_an_adapter_from_text_needs_no_tower(cli, train, tmp_path, monkeypatch):
+    first = train(*LORA, name="first")
+    assert of_tower(read_tensors(first.adapter()))
+    cli("export", first.folder, "--output", "with", "--dtype", "float32")
+    resumed = [*LORA, steps(2), "trainer.resume_mode=resume_path"]
+    resumed.append(f"trainer.resume_from_path={first.checkpoint()}")
+    adapted = f"model.lora_adapter_path={first.adapter()}"
+    frozen = train(*resumed, FROZEN, name="frozen"), train(adapted, FROZEN, name="frozen anew")
+
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    whole = train(*LORA, steps(2), name="whole")
+    assert_same_weights(whole, frozen[0])
+    assert_same_weights(whole, train(*resumed, name="resumed"))
+    assert_same_weights(frozen[1], train(adapted, name="anew"))
+    cli("export", first.folder, "--output", "without", "--dtype", "float32")
+    exports = (read_tensors(tmp_path / folder) for folder in ("with", "without"))
+    torch.testing.assert_close(*exports, rtol=0, atol=0)
+
+
+def test_an_adapter_that_changes_the_tower_is_not_resumed_without_it(
+    cli, train, train_on_images, monkeypatch
+):
+    run = train_on_images(*LORA)
+    assert TEXT_ONLY not in run.err
+    assert "would train the vision tower" in train(*LORA, steps(2), FROZEN, status=1).err
+    assert "it adapts" in train(*LORA, steps(2), TEXT_ONLY, status=1).err
+    blind = [*PPO, "+critic.model.language_model_only=true"]
+    adapted = f"model.lora_adapter_path={run.adapter()}"
+    assert "it adapts" in train(adapted, *blind, name="refused", status=1).err
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    assert "it adapts" in train(*LORA, steps(2), status=1).err
+    assert "it adapts" in cli("export", run.folder, "--output", "out", status=1).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", [[], LORA], ids=["whole", "lora"])
+def test_the_actor_has_no_tower_if_the_critic_has_none(train, adapter):
+    method = [*PPO, *KL_LOSS, *adapter, "+critic.model.language_model_only=true"]
+    assert re.search(r"tower +left out.*the critic cannot read images", train(*method).err)
+    whole = train(*method, TEXT_ONLY, steps(2), name="whole")
+    assert_same_weights(train(*method, steps(2)), whole)
 
 
 @families("idefics3", "qwen2_5_vl", "qwen3_vl_moe")
@@ -238,6 +295,28 @@ def test_weights_that_were_saved_without_their_tower_train_on_text(train, model,
     run = train(f"model.path={stripped}")
     assert "saved without its vision tower" in run.err
     assert read_tensors(run.model()).keys() == rest.keys()
+
+
+def test_a_model_on_the_hub_may_lack_its_tower(cli, train, model, tmp_path, monkeypatch):
+    tensors = read_tensors(model)
+    rest = {name: tensors[name] for name in tensors.keys() - of_tower(tensors)}
+
+    def download(_, repository, files, glob):
+        folder, file = tmp_path / "cache" / repository, "model.safetensors"
+        shutil.copytree(model, folder, ignore=lambda *_: [file], dirs_exist_ok=True)
+        if repository == "owner/sharded":
+            file, index = "shard.safetensors", folder / "model.safetensors.index.json"
+            vision.write_json(index, {"weight_map": dict.fromkeys(rest, file)})
+        if files == "weights":
+            save_file(rest, folder / file, {"format": "pt"})
+        return folder
+
+    monkeypatch.setattr("ferl._hub.Hub.download", download)
+    cli("export", "owner/exported", "--output", "out")
+    assert read_tensors(tmp_path / "out").keys() == rest.keys()
+    assert "saved without its vision tower" in train("model.path=owner/sharded", name="shards").err
+    assert TEXT_ONLY in train("model.path=owner/single", status=1).err.partition("error:")[2]
+    assert read_tensors(train("model.path=owner/single").model()).keys() == rest.keys()
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ _CONFIGS = [
     "config.json",
     "generation_config.json",
     "merges.txt",
+    "model.safetensors.index.json",
     "preprocessor_config.json",
     "processor_config.json",
     "special_tokens_map.json",

@@ -100,10 +100,15 @@ impl Adapter {
         })
     }
 
-    /// Refuses an adapter that has layers in the tower of a `base` which is loaded without it, for
-    /// the `reason` given.
+    /// A layer in the vision tower of `base` that the adapter changes.
+    pub fn tower_layer(&self, base: &ModelFolder) -> Option<String> {
+        base.has_vision_config().then(|| peft::carried_layer(&self.path, &base.spec))?
+    }
+
+    /// Refuses an adapter that changes the tower of a `base` which is loaded without it, for the
+    /// `reason` given.
     pub fn check_without_tower(&self, base: &ModelFolder, reason: &Error) -> Result<()> {
-        let name = peft::carried_layer(&self.path, &base.spec).filter(|_| base.has_vision_config());
+        let name = self.tower_layer(base);
         let (Some(name), Problem { subject, cause, remedy }) = (name, &reason.problems()[0]) else {
             return Ok(());
         };

@@ -132,13 +132,26 @@ pub fn target_names<'a>(lora: &Lora, spec: &'a ModelSpec) -> Vec<(&'a str, Weigh
     names
 }
 
-/// A layer that the adapter in `folder` has among the tensors which `spec` only carries.
+/// A layer that the adapter in `folder` changes among the tensors which `spec` may only carry.
 pub fn carried_layer(folder: &Path, spec: &ModelSpec) -> Option<String> {
     let carried = RegexSet::new(&spec.carried).ok()?;
     let files = TensorFiles::open(&folder.join(WEIGHTS_FILE)).ok()?;
-    let names = files.tensors.keys();
-    let mut layers = names.filter_map(|it| it.strip_prefix(PREFIX)?.strip_suffix(".lora_A.weight"));
-    layers.find(|layer| carried.is_match(layer)).map(str::to_owned)
+    let mut layers = files.tensors.keys().filter_map(|name| layer_of(name));
+    layers.find(|layer| carried.is_match(layer) && !is_idle(&files, layer)).map(str::to_owned)
+}
+
+/// The layer that an adapter's tensor is a factor of.
+pub(crate) fn layer_of(name: &str) -> Option<&str> {
+    let name = name.strip_prefix(PREFIX)?;
+    name.strip_suffix(".lora_A.weight").or_else(|| name.strip_suffix(".lora_B.weight"))
+}
+
+/// Whether the `adapter` changes nothing in `layer`, since its B is still zero. A run on text
+/// leaves the layers of a vision tower so.
+pub(crate) fn is_idle(adapter: &TensorFiles, layer: &str) -> bool {
+    adapter.tensors.get(&format!("{PREFIX}{layer}.lora_B.weight")).is_some_and(|b| {
+        b.pieces().all(|piece| b.read(piece).is_ok_and(|it| it.any().int64_value(&[]) == 0))
+    })
 }
 
 /// Tells one adapter's weights from another's. `None` if they cannot be read.

@@ -14,7 +14,7 @@ use crate::peft;
 use crate::placement::Placement;
 use crate::ranges::{PIECE, pieces};
 use crate::stored_tensor::StoredTensor;
-use crate::tensor_file::{TensorFiles, Values};
+use crate::tensor_file::{TensorFiles, Values, shard_index};
 
 /// The files that a model's parameters come from.
 pub(crate) struct Sources {
@@ -94,7 +94,7 @@ impl Sources {
     }
 
     /// Checks the files' headers: nothing of `partitions` is missing or misshapen, and nothing is
-    /// left over that is not carried.
+    /// left over that is not carried. An adapter may have idle layers on what is carried.
     pub fn check<'a>(&self, partitions: impl Iterator<Item = &'a Partition>) -> Result<()> {
         // A tied model and a critic pass over the stored head.
         let head = [self.spec.head_weight(), format!("{}.bias", self.spec.head.name)];
@@ -112,11 +112,15 @@ impl Sources {
                 used.insert(name);
             }
         }
+        let is_idle = |(adapter, layer): (&TensorFiles, &str)| {
+            self.carried.is_match(layer) && peft::is_idle(adapter, layer)
+        };
         let is_left_over = |name: &&String| {
             !(used.contains(*name)
                 || name.starts_with("score.")
                 || name.ends_with("rotary_emb.inv_freq")
-                || (self.base.contains(name) && self.carried.is_match(name)))
+                || (self.base.contains(name) && self.carried.is_match(name))
+                || self.adapter.as_ref().zip(peft::layer_of(name)).is_some_and(is_idle))
         };
         for files in [&self.base].into_iter().chain(&self.adapter) {
             if let Some(name) = files.tensors.keys().find(is_left_over) {
@@ -169,11 +173,15 @@ impl Sources {
     }
 }
 
-/// Whether the weights in `folder` can be read, and have none of the tensors of the tower in `spec`.
+/// Whether the weights in `folder` are known to have none of the tensors of the tower in `spec`. The
+/// index of shards tells that before they are downloaded.
 pub fn lacks_tower(folder: &Path, spec: &ModelSpec) -> bool {
     let parts = spec.tensors().filter(|weight| weight.is_in_tower()).flat_map(Weight::parts);
     let mut names = parts.flat_map(|part| &part.forms).flat_map(|form| spec.spellings(&form.name));
-    TensorFiles::of_model(folder).is_ok_and(|files| !names.any(|name| files.contains(&name)))
+    match TensorFiles::of_model(folder) {
+        Ok(files) => !names.any(|name| files.contains(&name)),
+        Err(_) => shard_index(folder).is_ok_and(|index| !names.any(|it| index.contains_key(&it))),
+    }
 }
 
 /// Uniform within 1/sqrt(inputs), which is how PEFT starts its A.

@@ -91,6 +91,11 @@ impl TensorFiles {
 }
 
 fn shards(folder: &Path) -> Result<BTreeSet<PathBuf>> {
+    Ok(shard_index(folder)?.values().map(|shard| folder.join(shard)).collect())
+}
+
+/// The file of each tensor.
+pub(crate) fn shard_index(folder: &Path) -> Result<BTreeMap<String, String>> {
     let index = folder.join("model.safetensors.index.json");
     if !index.exists() {
         return Err(Error::new(
@@ -99,7 +104,5 @@ fn shards(folder: &Path) -> Result<BTreeSet<PathBuf>> {
             "ferl reads safetensors only; load the model in transformers and call save_pretrained to convert it",
         ));
     }
-    let shards: BTreeMap<String, String> =
-        Fields { path: &index, object: &json::read(&index)? }.require("weight_map")?;
-    Ok(shards.values().map(|shard| folder.join(shard)).collect())
+    Fields { path: &index, object: &json::read(&index)? }.require("weight_map")
 }

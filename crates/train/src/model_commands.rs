@@ -33,11 +33,11 @@ pub fn export(
         let cause = format!("{source} is a whole model, with no adapter to merge");
         return Err(Error::new("--base-model", cause, "leave the option out"));
     }
-    // A tower that ferl cannot load is copied as it is, unless the adapter has layers in it.
+    located.fetch_weights(host)?;
+    // A tower that ferl cannot load is copied as it is, unless the adapter changes it.
     if let (Err(no_tower), Some(adapter)) = (add_tower(&mut located.folder), &located.adapter) {
         adapter.check_without_tower(&located.folder, &no_tower)?;
     }
-    located.fetch_weights(host)?;
     let tokenizer = Tokenizer::load(&located.tokenizer_folder, None, &Default::default())?;
     let parent =
         output.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));

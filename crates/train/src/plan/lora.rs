@@ -16,7 +16,7 @@ pub(super) fn choose_lora(
 ) -> Result<Option<Lora>> {
     match asked_lora(key, settings, located)? {
         Some(lora) if settings.freeze_vision_tower => {
-            freeze_adapters(key, lora, &located.folder.spec, located.adapter.is_none()).map(Some)
+            freeze_adapters(key, &lora, &located.folder, located.adapter.as_ref()).map(Some)
         }
         lora => Ok(lora),
     }

@@ -14,10 +14,10 @@ use ferl_config::{Command, ModelSettings, Resolved};
 use ferl_data::Tokenizer;
 use ferl_media::MediaStore;
 use ferl_model::check_backbone;
-use ferl_params::{Params, ProcessGroups};
+use ferl_params::{Params, ProcessGroups, lacks_tower};
 use ferl_protocol::{
-    Load, MediaSender, Offload, Output, Parking, PassLimits, PositionLimit, Rank, Role, Worker,
-    WorkerSpec,
+    Load, MediaSender, ModelSpec, Offload, Output, Parking, PassLimits, PositionLimit, Rank, Role,
+    Worker, WorkerSpec,
 };
 use ferl_worker::{LocalWorker, weights_folder};
 use serde_json::{Map, Value, json};
@@ -82,6 +82,8 @@ pub(crate) struct Planned {
     trained_on: Option<TrainedOn>,
     /// Why it has no vision tower, if it has none.
     no_tower: Option<Error>,
+    /// Its spec without a vision tower.
+    text_spec: ModelSpec,
     /// What the summary says of its files.
     notes: Vec<String>,
 }
@@ -125,10 +127,14 @@ impl Models {
         }
         check_backbone(&located.folder)?;
         let mut notes = notes(&located, reading, trained);
+        let text_spec = located.folder.spec.clone();
         let actor = self.planned.first().map(|actor| &actor.load);
         let no_tower = choose_tower(role, key, settings, &mut located.folder, actor).err();
         if let (Some(no_tower), Some(adapter)) = (&no_tower, &located.adapter) {
             adapter.check_without_tower(&located.folder, no_tower)?;
+        }
+        if let Some(no_tower) = no_tower.as_ref().filter(|_| role == Role::Critic) {
+            self.leave_out_towers(no_tower)?;
         }
         let lora = choose_lora(key, settings, &located)?;
         notes.extend(check_routers(key, settings, lora.as_ref(), &located.folder.spec)?);
@@ -137,6 +143,7 @@ impl Models {
             is_on_hub: located.is_on_hub(),
             notes,
             no_tower,
+            text_spec,
             trained_on: located.trained_on,
             tokenizer_folder: located.tokenizer_folder,
             hints: PassHints {
@@ -187,6 +194,7 @@ impl Models {
             trained_on: None,
             notes: Vec::new(),
             no_tower: actor.no_tower.clone(),
+            text_spec: actor.text_spec.clone(),
             ..*actor
         });
     }
@@ -373,10 +381,11 @@ impl Models {
     /// Downloads what is missing, and checks every file's header and each adapter's base.
     pub fn fetch(&self, host: &dyn Host) -> Result<()> {
         let mut problems = Problems::default();
-        for Planned { load, is_on_hub, trained_on, .. } in &self.planned {
+        for Planned { load, key, is_on_hub, trained_on, .. } in &self.planned {
             if load.resume.is_none() || load.lora.is_some() {
                 if *is_on_hub {
                     host.download(&load.base_model, Download::Weights)?;
+                    check_has_tower(load, key)?;
                 }
                 let base = trained_on.iter().try_for_each(|base| base.check(&load.folder));
                 problems.check(base.and_then(|()| Self::check_files(load)));
@@ -394,6 +403,20 @@ impl Models {
             None => worker,
         })
     }
+}
+
+/// A model in one file shows only once it is downloaded that it lacks the tower which was planned.
+fn check_has_tower(Load { folder, base_model, .. }: &Load, key: &str) -> Result<()> {
+    if folder.spec.tower.is_none() || !lacks_tower(&folder.path, &folder.spec) {
+        return Ok(());
+    }
+    Err(Error::new(
+        base_model,
+        "the download shows that the model's weights were saved without its vision tower",
+        format!(
+            "run the command again to use the model on text; in training, +{key}.language_model_only=true does so from the start"
+        ),
+    ))
 }
 
 /// Special tokens that no conversation holds need none: a pad token is often added to a tokenizer

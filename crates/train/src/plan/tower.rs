@@ -2,8 +2,8 @@
 
 use ferl_base::{Error, Result};
 use ferl_config::ModelSettings;
-use ferl_model::{add_tower, check_images};
-use ferl_protocol::{Load, Lora, ModelFolder, ModelSpec, Role, TowerSpec};
+use ferl_model::{Adapter, add_tower, check_images};
+use ferl_protocol::{Load, Lora, ModelFolder, Role, TowerSpec};
 
 /// Declares the tower of the model in the section `key`, or says why it will read no images. A
 /// critic sees only the images of the `actor`.
@@ -45,18 +45,18 @@ fn first_difference(actor: &TowerSpec, critic: &TowerSpec) -> Option<String> {
     })
 }
 
-/// A frozen tower gets no new adapters, and an adapter on disk must have none on it.
+/// A frozen tower gets no new adapters, and the one that is `saved` must not change it.
 pub(super) fn freeze_adapters(
     key: &str,
-    lora: Lora,
-    spec: &ModelSpec,
-    is_new: bool,
+    lora: &Lora,
+    folder: &ModelFolder,
+    saved: Option<&Adapter>,
 ) -> Result<Lora> {
-    let rest = spec.backbone_adapter(&lora);
-    let cause = match (is_new, rest.targets.len()) {
-        (true, 0) => "the adapter's only layers are in the vision tower",
-        (false, count) if count < lora.targets.len() => "the adapter would train the vision tower",
-        _ => return Ok(rest),
+    let rest = folder.spec.backbone_adapter(lora);
+    let cause = match saved.and_then(|adapter| adapter.tower_layer(folder)) {
+        Some(_) => "the adapter would train the vision tower",
+        None if rest.targets.is_empty() => "the adapter's only layers are in the vision tower",
+        None => return Ok(rest),
     };
     let remedy = "remove this key, or use an adapter on the language model alone";
     Err(Error::new(format!("{key}.freeze_vision_tower"), cause, remedy))

@@ -86,6 +86,8 @@ impl Planner<'_> {
         self.models.describe(&mut self.summary);
         let examples = self.examples("train", job.train_rows, tokenizer.clone());
         let validation = self.examples("val", job.val_rows, tokenizer.clone());
+        let media = examples.iter().chain(&validation).map(|set| &set.summary().media);
+        self.models.note_unused_tower(media, &mut self.summary);
         let (batch, seed) = (data.train_batch_size, Some(trainer.seed));
         let epochs = |set: &ExampleSet| Epochs::new(set.len(), set.fingerprint(), batch, seed);
         let epochs = examples.as_ref().and_then(|examples| self.problems.check(epochs(examples)));

@@ -21,7 +21,7 @@ pub(super) fn check_device(sizing: &Sizing, least: u64) -> Result<()> {
     } else {
         fewer_weights(sizing)
     };
-    Err(Error::new("model.path", cause, format!("{more_memory}{remedy}")))
+    Err(Error::new("model.path", cause, format!("{more_memory}{remedy}{}", without_tower(sizing))))
 }
 
 /// `parked` is the least that each worker must keep on the host for the rest to fit on its GPU.
@@ -38,7 +38,11 @@ pub(super) fn check_host(sizing: &Sizing, parked: u64) -> Result<()> {
         Bytes(hardware.room_to_park() * workers as u64),
         Bytes(hardware.host_memory),
     );
-    let remedy = format!("use more nodes or more host memory, or {}", fewer_weights(sizing));
+    let remedy = format!(
+        "use more nodes or more host memory, or {}{}",
+        fewer_weights(sizing),
+        without_tower(sizing)
+    );
     Err(Error::new("model.path", cause, remedy))
 }
 
@@ -59,6 +63,15 @@ fn lack(hardware: &Hardware, least: Bytes) -> (String, &'static str) {
             "use more workers or a larger rollout.tensor_model_parallel_size (engine.tensor_model_parallel_size in sft), or ",
         ),
         _ => (each, "use more or larger GPUs, or "),
+    }
+}
+
+/// The end of a remedy, for a run that holds a vision tower.
+fn without_tower(sizing: &Sizing) -> &'static str {
+    if sizing.models.iter().any(|model| model.planned.load.folder.spec.tower.is_some()) {
+        "; on text alone, +model.language_model_only=true leaves out the vision tower"
+    } else {
+        ""
     }
 }
 

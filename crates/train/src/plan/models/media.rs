@@ -1,13 +1,13 @@
 //! The store of the images and videos that the actor reads.
 
 use ferl_base::{Error, Problem, Result};
-use ferl_data::Tokenizer;
+use ferl_data::{MediaSummary, Tokenizer};
 use ferl_media::{MediaStore, Modality, OPTIONS_KEY, ProcessorFiles};
-use ferl_protocol::Role;
+use ferl_model::Adapter;
 use serde_json::{Map, Value};
 
-use super::Models;
-use crate::Host;
+use super::{Models, Planned};
+use crate::{Host, Summary};
 
 impl Models {
     /// Gives the actor's tokenizer the run's one store, or the reason why there is none. The
@@ -20,7 +20,7 @@ impl Models {
     ) -> Result<()> {
         let mut options = options.clone();
         options.retain(|_, value| !value.is_null());
-        if let Err(no_tower) = self.check_reads_images() {
+        if let Some(no_tower) = self.planned[0].no_tower.clone() {
             if !options.is_empty() {
                 let Problem { subject, cause, remedy } = &no_tower.problems()[0];
                 let cause = format!("the model reads no images ({subject}: {cause})");
@@ -54,17 +54,41 @@ impl Models {
         Ok(())
     }
 
-    /// A run reads images if its actor does, and any critic. Otherwise it still trains on text.
-    fn check_reads_images(&self) -> Result<()> {
-        let no_tower =
-            |role| self.planned.iter().find(|it| it.load.role == role)?.no_tower.as_ref();
-        match (no_tower(Role::Actor), no_tower(Role::Critic)) {
-            (Some(error), _) => Err(error.clone()),
-            (None, Some(error)) => {
-                let Problem { subject, cause, remedy } = &error.problems()[0];
-                Err(Error::new(subject, format!("the critic cannot read images: {cause}"), remedy))
+    /// A run reads images only if its critic does. Otherwise the towers of the models that were
+    /// planned before the critic would never run.
+    pub(super) fn leave_out_towers(&mut self, of_critic: &Error) -> Result<()> {
+        let Problem { subject, cause, remedy } = &of_critic.problems()[0];
+        let reason = Error::new(subject, format!("the critic cannot read images: {cause}"), remedy);
+        let seeing = self.planned.iter_mut().filter(|it| it.no_tower.is_none());
+        for Planned { load, no_tower, text_spec, .. } in seeing {
+            if let Some(adapter) = &load.adapter {
+                Adapter::open(adapter)?.check_without_tower(&load.folder, &reason)?;
             }
-            (None, None) => Ok(()),
+            if let Some(lora) = &mut load.lora {
+                *lora = load.folder.spec.backbone_adapter(lora);
+                if lora.targets.is_empty() {
+                    return Err(reason);
+                }
+            }
+            load.folder.spec = text_spec.clone();
+            *no_tower = Some(reason.clone());
+        }
+        Ok(())
+    }
+
+    /// Says what a run may save, if it has a tower and the `rows` that were checked show it nothing.
+    pub fn note_unused_tower<'a>(
+        &self,
+        rows: impl Iterator<Item = &'a MediaSummary>,
+        summary: &mut Summary,
+    ) {
+        let has_tower = self.planned.first().is_some_and(|actor| actor.no_tower.is_none());
+        if has_tower && rows.map(|media| media.rows).max() == Some(0) {
+            summary.add(
+                "note",
+                "no row that was checked has an image or a video; on text alone, \
+                 +model.language_model_only=true saves the tower's memory",
+            );
         }
     }
 }

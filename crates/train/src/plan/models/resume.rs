@@ -12,11 +12,12 @@ use serde_json::Map;
 
 use super::{Models, Planned};
 use crate::checkpoint::CheckpointExt;
+use crate::plan::tower::freeze_adapters;
 
 impl Models {
     /// Has each model take its weights from `checkpoint`, which must hold models of their shape.
     pub fn resume(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        for Planned { load, key, .. } in &mut self.planned {
+        for Planned { load, key, no_tower, .. } in &mut self.planned {
             let mismatch = |cause: String| {
                 let remedy = "restore the settings that it was saved with, or choose another trainer.default_local_dir";
                 Error::new(checkpoint.path.display(), cause, remedy)
@@ -39,7 +40,7 @@ impl Models {
                 )));
             }
             let weights = weights_folder(folder, load.lora.is_some());
-            if !(weights.exists() && follow(load, &weights)?) {
+            if !(weights.exists() && follow(load, &weights, key, no_tower.as_ref())?) {
                 return Err(mismatch(format!(
                     "its {} is not the model or adapter that `{key}.*` describes",
                     load.role.name()
@@ -51,13 +52,19 @@ impl Models {
 }
 
 /// Whether the saved `weights` are of the model that `load` describes. An adapter that was saved
-/// without layers in the vision tower goes on without them.
-fn follow(load: &mut Load, weights: &Path) -> Result<bool> {
+/// without layers in the vision tower goes on without them, and so does one that has not changed a
+/// tower which is now frozen or left out.
+fn follow(load: &mut Load, weights: &Path, key: &str, no_tower: Option<&Error>) -> Result<bool> {
     let (own, families) = (&load.folder, Families::only(load.folder.spec.backbone));
     let Some(lora) = &mut load.lora else {
         return is_alike(families.open(weights, &Map::new())?, own);
     };
-    let Ok(saved) = Adapter::open(weights)?.lora(&own.spec) else { return Ok(false) };
+    let adapter = Adapter::open(weights)?;
+    no_tower.into_iter().try_for_each(|reason| adapter.check_without_tower(own, reason))?;
+    let Ok(mut saved) = adapter.lora(&own.spec) else { return Ok(false) };
+    if load.freeze_tower {
+        saved = freeze_adapters(key, &saved, own, Some(&adapter))?;
+    }
     if saved != *lora && saved != own.spec.backbone_adapter(lora) {
         return Ok(false);
     }

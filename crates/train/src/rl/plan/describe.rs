@@ -25,6 +25,10 @@ pub(super) fn summary(checked: &Checked, planner: &Planner) -> Summary {
         prompts.iter().for_each(|prompts| summary.add(topic, describe_prompts(prompts)));
     }
     let sets = || prompts.iter().chain(validation);
+    // An agent that makes its own prompts may show images that no row has.
+    if sets().all(|set| set.summary().lengths.longest > 0) {
+        planner.models.note_unused_tower(sets().map(|set| &set.summary().media), &mut summary);
+    }
     if let Some((routing, tokenizer)) = routing.as_ref().zip(tokenizer.as_ref()) {
         agents::describe(routing, sets(), tokenizer, &mut summary, planner.supervisor.reporter);
         if let Some(format) = &checked.format {
