@@ -199,6 +199,12 @@ def test_a_row_for_each_turn_with_no_concat_gae(play, folder, critic_folder, pro
     for sample, seed in zip(samples, sorted(SEEDS * 2), strict=True):
         shown = [shown_cards(part, processor) for part in oracle.sequences(sample)]
         assert shown == [[(seed, turn)] for turn in range(TURNS)]
+        replies = processor.batch_decode(oracle.turns(sample), skip_special_tokens=True)
+        own, seen = sample["earlier_turns"][::2], sample["earlier_turns"][1::2]
+        assert own == [{"own": True, "text": text} for text in replies[:-1]]
+        for turn, (it, part) in enumerate(zip(seen, sample["further_sequences"], strict=True), 1):
+            assert not it["own"] and f"{turn}:Well?" in it["text"]
+            assert it["images"] == part["images"] and len(it["images"]) == 1
         lengths = [*map(len, oracle.turns(sample))]
         values = oracle.outputs(critic.model, sample)[[0, *accumulate(lengths[:-1])], 0]
         of_turns = gains(sample["turn_rewards"], values.detach(), GAMMA)
@@ -208,6 +214,37 @@ def test_a_row_for_each_turn_with_no_concat_gae(play, folder, critic_folder, pro
     critic.update(loss, vf_loss=loss)
     critic.assert_metrics(run.metrics[1], "critic")
     assert_actor_step(run, folder, whitened(samples))
+
+
+def test_only_vagens_environments_get_the_open_think_tag_and_the_extras(train, model, tmp_path):
+    thinker = shutil.copytree(model, tmp_path / "thinker")
+    (thinker / "chat_template.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
+    )
+    (tmp_path / "games.py").write_text(
+        "class Own:\n"
+        "    def reset(self, seed, options):\n"
+        "        return 'Go.', {'system_prompt': 'Rules.', 'max_turn_length': 'short'}\n"
+        "    def step(self, text): return '', text.count('<think>'), True, False, {}\n"
+        "    def final_reward(self): return 10\n"
+        "class Lite:\n"
+        "    def __init__(self, env_config): ...\n"
+        "    async def system_prompt(self): return {'obs_str': 'Rules.'}\n"
+        "    async def reset(self, seed): return {'obs_str': 'Go.'}, {}\n"
+        "    async def step(self, text): return {}, int(text.startswith('<think>')), True, {}"
+    )
+    rows = [{"agent_name": "environment"}, {"agent_name": "gym_agent", "env_name": "Lite"}]
+    run = train(
+        *(f"model.path={thinker}", f"data.train_files={write_rows(tmp_path / 'r.jsonl', rows)}"),
+        *("rollout.agent.environment=games.py:Own", "+env_registry.Lite=games.py:Lite"),
+        *("data.train_batch_size=2", "actor.ppo_mini_batch_size=2", "data.val_files=[]"),
+        "rollout.agent.num_workers=1",
+    )
+    assert {("Rules." in it["input"], it["score"]) for it in run.samples()} == {
+        (False, 0),
+        (True, 1),
+    }
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ pub(crate) fn check_policy_gradient(
             "turn it off, or set `algorithm.adv_estimator=gae`",
         ));
     }
-    if settings.filter.enable && settings.rollout.n == 1 && settings.trainer.concat_multi_turn {
+    if settings.filter.enable && settings.rollout.n == 1 {
         problems.add(Error::new(
             "filter.enable",
             "ranks groups by the variance of their scores, but with `rollout.n=1` none has any",

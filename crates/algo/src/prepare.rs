@@ -40,7 +40,7 @@ impl Algorithm {
         if self.loss.old_policy == OldPolicy::Recomputed {
             self.correct(&mut rows, &mut tally);
         }
-        rows.iter_mut().for_each(Row::credit_masked_rewards);
+        row::credit_masked_rewards(&mut rows);
         tally.add_range("critic/score", &Vec::from_iter(rows.iter().map(|row| row.score)));
         tally.add_range("critic/rewards", &Vec::from_iter(rows.iter().map(|row| row.reward)));
 

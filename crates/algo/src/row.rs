@@ -30,6 +30,7 @@ impl Row {
     pub fn read(groups: &[ResponseGroup], needs: &Needs, fields: &[String]) -> Result<Vec<Row>> {
         let mut rows = Vec::new();
         for (number, group) in groups.iter().enumerate() {
+            let episodes = group.responses.iter().filter(|it| !it.continues_episode).count();
             for (index, response) in group.responses.iter().enumerate() {
                 let missing = |what: &str| {
                     let subject = format!("response {index} of group {number}");
@@ -50,28 +51,12 @@ impl Row {
                     reward: response.score,
                     fields: read_fields(response, fields)?,
                     greedy_score: group.greedy_score.unwrap_or(0.0),
-                    is_sole_survivor: group.responses.len() == 1 && group.left_out > 0,
+                    is_sole_survivor: episodes == 1 && group.left_out > 0,
                     continues_episode: response.continues_episode,
                 });
             }
         }
         Ok(rows)
-    }
-
-    /// Moves the reward of each masked token to the last trained token before it.
-    ///
-    /// Estimators that work token by token skip masked ones, and would lose the score of an
-    /// episode that ends in a tool's output or whose last token was rejected.
-    pub fn credit_masked_rewards(&mut self) {
-        let TokenData { mask, rewards, .. } = &mut self.tokens;
-        let mut last_trained = None;
-        for (token, &is_trained) in mask.iter().enumerate() {
-            if is_trained {
-                last_trained = Some(token);
-            } else if let Some(earlier) = last_trained {
-                rewards[earlier] += std::mem::take(&mut rewards[token]);
-            }
-        }
     }
 
     /// A token's position in its episode. Without that column the tokens are consecutive.
@@ -88,6 +73,24 @@ impl Row {
 /// The rows of each group.
 pub(crate) fn groups(rows: &[Row]) -> impl Iterator<Item = &[Row]> {
     rows.chunk_by(|a, b| a.id.group == b.id.group)
+}
+
+/// Moves the reward of each masked token to the last trained token before it in its episode.
+///
+/// Estimators that work token by token skip masked ones, and would lose the score of an episode
+/// that ends in a tool's output or whose last token was rejected.
+pub(crate) fn credit_masked_rewards(rows: &mut [Row]) {
+    let mut last_trained: Option<&mut f64> = None;
+    for Row { tokens, continues_episode, .. } in rows {
+        last_trained = last_trained.filter(|_| *continues_episode);
+        for (reward, &is_trained) in tokens.rewards.iter_mut().zip(&tokens.mask) {
+            if is_trained {
+                last_trained = Some(reward);
+            } else if let Some(earlier) = &mut last_trained {
+                **earlier += std::mem::take(reward);
+            }
+        }
+    }
 }
 
 /// The response's columns and its tokens' rewards, or the name of a column or pass that it lacks.

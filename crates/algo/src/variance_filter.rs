@@ -41,11 +41,12 @@ pub(crate) fn apply(settings: &VarianceFilterSettings, rows: &mut Vec<Row>, tall
     rows.iter_mut().flat_map(|row| &mut row.tokens.advantages).for_each(|it| *it *= scale);
 }
 
-/// The squared deviations over `size - ddof`, or 0 if that is not positive.
+/// The squared deviations of the episodes' scores over `size - ddof`, or 0 if that is not positive.
 fn score_variance(group: &[Row], ddof: usize) -> f64 {
-    let squares = variance(&Vec::from_iter(group.iter().map(|row| row.score)))
-        * group.len().saturating_sub(1) as f64;
-    if group.len() > ddof { squares / (group.len() - ddof) as f64 } else { 0.0 }
+    let episodes = group.chunk_by(|_, next| next.continues_episode);
+    let scores: Vec<f64> = episodes.map(|rows| rows.iter().map(|row| row.score).sum()).collect();
+    let squares = variance(&scores) * scores.len().saturating_sub(1) as f64;
+    if scores.len() > ddof { squares / (scores.len() - ddof) as f64 } else { 0.0 }
 }
 
 /// `share` of `total`, rounded up, but not for the error in a product such as 0.07 * 100.

@@ -220,9 +220,11 @@ fn switched_off(settings: &Settings, review: &mut Review) {
     }
 }
 
-/// An environment or a function is known by the name of its key.
+/// An environment or a function is known by the name of its key. It replaces a recipe's `gym_agent`.
 fn default_agent(agent: &mut AgentSettings, review: &mut Review) {
-    if agent.default_agent_loop != AgentSettings::default().default_agent_loop {
+    let is_recipes = agent.default_agent_loop == crate::GYM_AGENT
+        && !review.given.is_chosen("rollout.agent.default_agent_loop");
+    if agent.default_agent_loop != AgentSettings::default().default_agent_loop && !is_recipes {
         return;
     }
     match (&agent.environment, &agent.function) {

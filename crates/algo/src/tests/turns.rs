@@ -62,6 +62,25 @@ fn a_turn_whose_last_token_is_rejected_keeps_its_reward() {
 }
 
 #[test]
+fn a_rejected_turns_reward_goes_to_the_row_before_it_but_to_no_other_episode() {
+    let masked = |turns: &[usize]| {
+        let mut rows = two_turns().split([2, 3]);
+        turns.iter().for_each(|&turn| rows[turn].tokens.mask.fill(false));
+        rows
+    };
+    let groups = one_group([masked(&[1]), masked(&[0, 1])].concat());
+    let critic = prepare("algorithm.adv_estimator=no_concat_gae", &groups).critic;
+    assert_eq!(critic[0].rows[0].1.returns, [5.0, 0.0]);
+}
+
+#[test]
+fn the_filter_compares_episodes_and_not_their_turns() {
+    let groups = one_group([two_turns().split([2, 3]), vec![response("11", 1.0)]].concat());
+    let keys = "algorithm.adv_estimator=no_concat_gae filter.enable=true";
+    assert_close(&[prepare(keys, &groups).metrics["filter/train/original/mean_variance"]], &[4.0]);
+}
+
+#[test]
 fn the_filter_keeps_the_groups_that_vary_most_with_advantages_from_all() {
     // The variances are 1, 0, 9 and 4.
     let groups = [2.0, 0.0, 6.0, 4.0].map(|score| group(&[("1", 0.0), ("1", score)]));

@@ -10,7 +10,7 @@ use crate::advantage::Estimator;
 use crate::correction::{Comparison, Correction};
 use crate::jagged::numbers;
 use crate::kl::KlPenalty;
-use crate::row::Row;
+use crate::row::{Row, credit_masked_rewards};
 
 const F64: f64 = 1e-6;
 /// For results that pass through `Scores`.
@@ -174,7 +174,7 @@ fn advantages() {
                 },
                 ..Row::default()
             };
-            row.credit_masked_rewards();
+            credit_masked_rewards(std::slice::from_mut(&mut row));
             row
         };
         let mut rows: Vec<Row> = masks.iter().enumerate().map(row).collect();
@@ -258,7 +258,7 @@ impl Case {
             let mut row = Row { tokens, continues_episode, ..Row::default() };
             // The other cases' masked rewards are a KL penalty, which ferl never gives observations.
             if self.quirk.as_deref() == Some("masked_score") {
-                row.credit_masked_rewards();
+                credit_masked_rewards(std::slice::from_mut(&mut row));
             }
             row
         };

@@ -2,6 +2,7 @@
 //! reads them, and saved settings mean the same without them.
 
 use super::Review;
+use crate::settings::TURN_ESTIMATORS;
 use crate::{AgentSettings, CustomClass, GYM_AGENT, Settings, VarianceFilter};
 
 pub(super) fn review(settings: &mut Settings, review: &mut Review) {
@@ -91,8 +92,23 @@ fn rows_of_turns(settings: &Settings, review: &mut Review) {
             "is false, so data.max_response_length limits each turn, and nothing the episode";
         review.report(&[KEY], cause, "set rollout.multi_turn.max_assistant_turns");
     }
+    let estimator = algorithm.adv_estimator.as_str();
+    if !TURN_ESTIMATORS.contains(&estimator) {
+        review.report(
+            &[KEY, "algorithm.adv_estimator"],
+            format!(
+                "is false, which makes each turn a row, but `{estimator}` would give a turn no \
+                 credit for later rewards"
+            ),
+            format!(
+                "set algorithm.adv_estimator to one of {}, or use \
+                 rollout.multi_turn.window_size=0 for the same context",
+                TURN_ESTIMATORS.join(", ")
+            ),
+        );
+    }
     for (key, is_set, needs) in [
-        ("algorithm.adv_estimator", algorithm.adv_estimator == "remax", "`remax` compares"),
+        ("trainer.remove_clip", trainer.remove_clip, "`remove_clip` masks"),
         ("actor.policy_loss.loss_mode", actor.policy_loss.loss_mode == "dpo", "`dpo` compares"),
         (
             "reward.reward_kwargs.overlong_buffer_cfg.enable",

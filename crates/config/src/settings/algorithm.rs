@@ -86,10 +86,13 @@ settings! {
     }
 }
 
+/// The estimators in which a turn is one step of GAE. Only they follow an episode across its rows.
+pub(crate) const TURN_ESTIMATORS: [&str; 4] =
+    ["no_concat_gae", "no_concat_gae_last", "turn_wise_gae", "bi_level_gae"];
+
 /// Whether the built-in estimator of this name reads a critic's values.
 pub fn reads_values(estimator: &str) -> bool {
-    ["gae", "masked_gae", "turn_wise_gae", "bi_level_gae", "no_concat_gae", "no_concat_gae_last"]
-        .contains(&estimator)
+    ["gae", "masked_gae"].contains(&estimator) || TURN_ESTIMATORS.contains(&estimator)
 }
 
 impl FilterGroupsSettings {

@@ -33,11 +33,24 @@ fn classics_kl_penalty_gives_way_to_a_kl_loss_and_its_defaults_reach_no_other_sc
 fn what_ferl_does_not_compute_is_refused_by_name() {
     assert_problem(&sources("rollout_manager.use_gae_mask=False"), &["use_gae_mask", "observ"]);
     assert_problem(&sources("rollout_manager.use_service=True"), &["use_service", "HTTP"]);
-    let by_turn = |rest| sources(&format!("trainer.concat_multi_turn=false {rest}"));
-    let remax = "+env_registry.Maze=maze.Maze algorithm.adv_estimator=remax";
-    assert_problem(&by_turn(remax), &["concat_multi_turn", "`remax`"]);
+    let keys = "trainer.concat_multi_turn=false algorithm.adv_estimator=no_concat_gae";
+    let by_turn = |rest: &str| sources(&format!("{keys} {rest}"));
+    let in_maze = |rest| by_turn(&format!("+env_registry.Maze=maze.Maze {rest}"));
+    assert_problem(&in_maze("algorithm.adv_estimator=gae"), &["`gae`", "no_concat_gae"]);
+    assert_problem(&in_maze("algorithm.adv_estimator=grpo"), &["`grpo`", "window_size=0"]);
+    assert_problem(&in_maze("trainer.remove_clip=true"), &["concat_multi_turn", "remove_clip"]);
     assert_problem(&by_turn(""), &["concat_multi_turn", "no environment"]);
     assert_problem(&by_turn("rollout.agent.environment=a.py:A"), &["max_assistant_turns"]);
+}
+
+#[test]
+fn an_environment_replaces_the_recipes_agent_but_not_a_chosen_one() {
+    let agent = |rest: &str| {
+        let sources = with_recipe("vagen", &format!("rollout.agent.environment=a.py:A {rest}"));
+        resolved::<Settings>(&sources).settings.rollout.agent.default_agent_loop
+    };
+    assert_eq!(agent(""), "environment");
+    assert_eq!(agent("rollout.agent.default_agent_loop=gym_agent"), crate::GYM_AGENT);
 }
 
 #[test]

@@ -69,7 +69,7 @@ impl Routing {
         let reads = self.agents.get(name).ok_or_else(|| {
             let known = list(self.agents.keys());
             let remedy = match name == GYM_AGENT {
-                true => "add --recipe vagen".into(),
+                true => "add --recipe vagen, with no other default agent".into(),
                 false => {
                     format!("use one of {known}, or add it to rollout.agent.agent_loop_config_path")
                 }

@@ -39,6 +39,8 @@ pub(super) struct Opening {
 pub(super) struct Reply {
     /// The words, with reasoning only if that is in `<think>` tags.
     pub text: String,
+    /// Whether the template has written the `<think>` with which the text would begin.
+    pub lacks_think_tag: bool,
     /// Each call, or the reason that a block is none. Empty if the dialogue has no tools.
     pub calls: Vec<Result<ToolCall, String>>,
     /// The number of tokens, the stop token included.
@@ -107,6 +109,7 @@ impl<'a, 'queue> Dialogue<'a, 'queue> {
                 true => decode(true)?,
                 false => message["content"].as_str().unwrap_or_default().to_owned(),
             },
+            lacks_think_tag: in_reasoning && format.has_think_tags(),
             calls: parsed.calls().map(|call| call.cloned().map_err(str::to_owned)).collect(),
             length: completion.tokens.len(),
         };
@@ -118,7 +121,8 @@ impl<'a, 'queue> Dialogue<'a, 'queue> {
 
     fn token_budget(&self, prompt: &[u32]) -> Result<Option<usize>, Failure> {
         let budget = if self.limits_each_turn {
-            self.agents.check_first_prompt(prompt)?;
+            let turn = self.episode.stats().replies + 1;
+            self.agents.check_prompt(prompt, &format!("the prompt of turn {turn}"))?;
             Some(self.episode.params.max_tokens.min(self.agents.max_turn_length()))
         } else {
             self.agents.token_budget(self.episode, prompt)?

@@ -16,7 +16,7 @@ pub(super) async fn run(
     prompt: &Prompt,
     client: &HostClient,
 ) -> Result<Scoring, Failure> {
-    let ResetResult { content, system_prompt, max_turn_length, has_final_reward } =
+    let ResetResult { content, system_prompt, max_turn_length, is_vagen } =
         client.reset(&prompt.agent, episode.seed).await?;
     let open = |observation| opening(prompt, &system_prompt, observation);
     let mut dialogue = Dialogue::new(agents, episode, open(content), Default::default());
@@ -24,7 +24,11 @@ pub(super) async fn run(
     dialogue.limits_each_turn = !agents.settings.trainer.concat_multi_turn;
 
     let (mut info, mut sampled_tokens) = (Default::default(), 0);
-    while let Some(action) = dialogue.reply().await? {
+    while let Some(mut action) = dialogue.reply().await? {
+        // VAGEN's formats find a turn's moves only after a whole pair of tags.
+        if is_vagen && action.lacks_think_tag && !action.text.trim_start().starts_with("<think>") {
+            action.text.insert_str(0, "<think>");
+        }
         let turn = client.step(&action.text).await?;
         sampled_tokens += action.length;
         episode.stats().turn_rewards.push((sampled_tokens - 1, turn.reward));
@@ -37,7 +41,7 @@ pub(super) async fn run(
             dialogue.forget_first_turn(open)?;
         }
     }
-    if has_final_reward {
+    if is_vagen {
         let reward = client.final_reward().await?;
         episode.stats().turn_rewards.last_mut().into_iter().for_each(|(_, last)| *last += reward);
     }

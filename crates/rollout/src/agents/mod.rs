@@ -159,13 +159,17 @@ impl Agents {
     }
 
     fn check_first_prompt(&self, prompt: &[u32]) -> Result<(), Failure> {
+        self.check_prompt(prompt, "the first prompt")
+    }
+
+    fn check_prompt(&self, prompt: &[u32], name: &str) -> Result<(), Failure> {
         self.check_images(prompt).map_err(invalid)?;
         let (length, limit) = (prompt.len(), self.settings.data.max_prompt_length);
         if length <= limit {
             return Ok(());
         }
         Err(invalid(format!(
-            "the first prompt has {length} tokens; shorten it, or raise data.max_prompt_length from {limit}"
+            "{name} has {length} tokens; shorten it, or raise data.max_prompt_length from {limit}"
         )))
     }
 }

@@ -113,7 +113,8 @@ pub struct ResetResult {
     pub system_prompt: Value,
     /// The most tokens in one of the model's turns.
     pub max_turn_length: Option<NonZero<usize>>,
-    pub has_final_reward: bool,
+    /// Whether it is `gym_agent`. No other has a system prompt, that limit or a final reward.
+    pub is_vagen: bool,
 }
 
 /// What an environment or a simulated user answers.

@@ -28,6 +28,7 @@ class Agent(NamedTuple):
     """`loop`, `environment` or `function`."""
     target: functools.partial[Any]
     """The class or function, with the arguments that the settings give it."""
+    is_vagen: bool = False
 
 
 class Catalogue:
@@ -168,7 +169,7 @@ class Catalogue:
             max_turns=settings["rollout"]["multi_turn"]["max_assistant_turns"],
             ends_on_success=settings["trainer"]["concat_multi_turn"],
         )
-        self.agents["gym_agent"] = Agent("environment", target)
+        self.agents["gym_agent"] = Agent("environment", target, is_vagen=True)
 
     def _add_registered_loops(self) -> None:
         """Adds the agent loops that `@register` has named in the modules loaded so far."""

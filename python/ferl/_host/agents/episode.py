@@ -94,7 +94,7 @@ class Episode:
                 raise _unusable("generate_response", other, "(stop, text, score, data)")
 
     async def reset(self, agent: str, seed: int) -> results.Outcome:
-        make = _named(self._catalogue.agents, "agent", agent).target
+        _, make, is_vagen = _named(self._catalogue.agents, "agent", agent)
         seed %= 2**32  # NumPy's global generator takes no larger one.
         # The samples of a group start alike, even if the environment ignores its seed.
         self.state.seed, self.state.generators = seed, {}
@@ -106,9 +106,9 @@ class Episode:
         row = await self.shown.in_row(self._row)
         match await self._in_environment("reset", seed=seed, options=row):
             case seen if is_content(seen):
-                return await self._start(seen, {})
+                return await self._start(seen, {}, is_vagen)
             case (seen, info) if is_content(seen):
-                return await self._start(seen, info if isinstance(info, Mapping) else {})
+                return await self._start(seen, info if is_vagen else {}, is_vagen)
             case other:
                 raise _unusable("reset", other, "text or images, or (those, info)")
 
@@ -149,12 +149,12 @@ class Episode:
             self._thread.shutdown(wait=False)
         return {"Ok": None}
 
-    async def _start(self, seen: Any, info: Mapping[str, Any]) -> results.Outcome:
+    async def _start(self, seen: Any, info: Mapping[str, Any], is_vagen: bool) -> results.Outcome:
         start = {
             "content": await content_of(seen),
             "system_prompt": await content_of(info.get("system_prompt") or ""),
             "max_turn_length": results.plain(info.get("max_turn_length")),
-            "has_final_reward": callable(getattr(self._environment, "final_reward", None)),
+            "is_vagen": is_vagen,
         }
         return {"Ok": start}
 
