@@ -10,7 +10,6 @@ use serde_json::{Map, Value};
 use super::Tokenizer;
 use super::escape::{Allowed, ESCAPE, TAGS, escape_joints, escape_placeholder, unescape};
 use super::files::{DEFAULT_TEMPLATE, TOOL_TEMPLATE};
-use super::items::Items;
 use super::jinja::describe;
 use super::python_json::JsonStyle;
 use crate::message::{REASONING_FIELDS, calls, content, is_assistant, message};
@@ -231,21 +230,23 @@ impl Tokenizer {
             self.place_words_in_parts(message);
         }
         let items = self.items_in(conversation.messages)?;
-        let text = self.fill_template(conversation, messages, add_generation_prompt, &items)?;
+        let placeholders = Vec::from_iter(items.iter().map(|items| items.placeholder));
+        let text =
+            self.fill_template(conversation, messages, add_generation_prompt, &placeholders)?;
         self.mark_items(text, &items)
     }
 
     /// The template gets `messages` as they are, and the tools and variables of `setting`. None of
-    /// them may spell the placeholder of `items`.
+    /// them may spell one of the `placeholders`.
     pub(super) fn fill_template(
         &self,
         setting: Conversation,
         messages: Vec<Value>,
         add_generation_prompt: bool,
-        items: &[Items],
+        placeholders: &[&str],
     ) -> Result<String> {
         let without_placeholders = |mut value: Value| {
-            items.iter().for_each(|items| escape_placeholder(&mut value, items.placeholder));
+            placeholders.iter().for_each(|placeholder| escape_placeholder(&mut value, placeholder));
             value
         };
         let mut context = Map::from_iter([
