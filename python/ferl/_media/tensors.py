@@ -5,7 +5,9 @@ table of the values under `NAME.table`. A mask that is the same everywhere is st
 with its shape under `NAME.shape`.
 """
 
+import math
 from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -14,6 +16,8 @@ import torch
 _TABLE, _SHAPE = ".table", ".shape"
 # The bytes of a tensor that is too small to gain by either.
 _SMALL = 8192
+
+_Array = TypeVar("_Array", np.ndarray, torch.Tensor)
 
 
 def pack(tensors: Mapping[str, torch.Tensor], ramps: np.ndarray | None = None) -> bytes:
@@ -31,15 +35,19 @@ def pack(tensors: Mapping[str, torch.Tensor], ramps: np.ndarray | None = None) -
     return safetensors.numpy.save(stored)
 
 
-def unpack(file: bytes) -> dict[str, torch.Tensor]:
-    """Exactly the tensors that `pack` was given."""
-    stored = safetensors.numpy.load(file)
+def unpack(file: bytes, like: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
+    """Exactly the tensors that `pack` was given.
+
+    With `like`, pixels go to its device as levels, and are looked up there in its dtype.
+    """
+    stored = {name: torch.from_numpy(it) for name, it in safetensors.numpy.load(file).items()}
     for name in list(stored):
         if name + _TABLE in stored:
-            stored[name] = _look_up(stored[name], stored.pop(name + _TABLE))
+            table = stored.pop(name + _TABLE)
+            stored[name] = _look_up(stored[name], table if like is None else table.to(like))
         elif name + _SHAPE in stored:
-            stored[name] = np.full(stored.pop(name + _SHAPE), stored[name][0])
-    return {name: torch.from_numpy(values) for name, values in stored.items()}
+            stored[name] = stored[name].expand(stored.pop(name + _SHAPE).tolist()).contiguous()
+    return stored
 
 
 def _tabulate(values: np.ndarray, ramps: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
@@ -62,20 +70,22 @@ def _tabulate(values: np.ndarray, ramps: np.ndarray) -> tuple[np.ndarray, np.nda
     return levels, table
 
 
-def _look_up(levels: np.ndarray, table: np.ndarray) -> np.ndarray:
-    values = np.empty(levels.shape, table.dtype)
-    planes = _by_channel(levels, len(table))
+def _look_up(levels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """On the device of `table`."""
+    planes = _by_channel(levels.to(table.device), len(table))
+    values = table.new_empty(planes.shape)
     for channel, row in enumerate(table):
-        _by_channel(values, len(table))[:, channel] = row.take(planes[:, channel])
-    return values
+        indices = planes[:, channel].int()
+        values[:, channel] = row.index_select(0, indices.flatten()).view(indices.shape)
+    return values.view(levels.shape)
 
 
-def _channel_axis(array: np.ndarray) -> int:
+def _channel_axis(array: _Array) -> int:
     """Pixels are [patches, channels x rest] or [..., channels, height, width]."""
     return -1 if array.ndim == 2 else -3
 
 
-def _by_channel(array: np.ndarray, channels: int) -> np.ndarray:
+def _by_channel(array: _Array, channels: int) -> _Array:
     """A view as [outer, channels, inner]."""
-    outer = int(np.prod(array.shape[: _channel_axis(array)]))
+    outer = math.prod(array.shape[: _channel_axis(array)])
     return array.reshape(outer, channels, -1)

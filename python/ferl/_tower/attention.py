@@ -1,5 +1,6 @@
 """A tower's attention, in which each patch sees all of its own image, tile or window."""
 
+import functools
 import itertools
 from collections import defaultdict
 from typing import Any
@@ -40,7 +41,7 @@ def _attention(
         if bounds is None:
             return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
         qkv = torch.stack([x[0].transpose(0, 1) for x in (query, key, value)], 1)
-        return _by_length(qkv, bounds.tolist(), options.get("scaling"))[None], None
+        return _by_length(qkv, bounds, options.get("scaling"))[None], None
 
 
 def _is_two_way(
@@ -78,22 +79,33 @@ class _Attend(torch.autograd.Function):
         return ctx.kernel.backward(d_y.contiguous(), *ctx.saved_tensors), None
 
 
-def _by_length(qkv: Tensor, bounds: list[int], scale: float | None) -> Tensor:
+def _by_length(qkv: Tensor, bounds: Tensor, scale: float | None) -> Tensor:
     """From [T, 3, H, d] to [T, H, d], with the runs of each length as one batch."""
+    order, inverse, shapes = _order_by_length(bounds, qkv.device)
+    outputs = []
+    pieces = torch.split(qkv.index_select(0, order), [shape.numel() for shape in shapes])
+    for shape, x in zip(shapes, pieces, strict=True):
+        query, key, value = torch.unflatten(x, 0, shape).permute(2, 0, 3, 1, 4)
+        y = nn.functional.scaled_dot_product_attention(query, key, value, scale=scale)
+        outputs.append(y.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs).index_select(0, inverse)
+
+
+# The blocks of a pass get the same tensor of bounds, or one of two if some have windows. A tensor
+# is a key by its identity, so only the first block waits for the GPU to read it.
+@functools.lru_cache(maxsize=2)
+def _order_by_length(
+    bounds: Tensor, device: torch.device
+) -> tuple[Tensor, Tensor, list[torch.Size]]:
+    """The rows sorted into batches, the order that undoes this, and each batch's [runs, length]."""
     starts = defaultdict(list)
-    for start, end in itertools.pairwise(bounds):
+    for start, end in itertools.pairwise(bounds.tolist()):
         starts[end - start].append(start)
     rows = [
         torch.tensor(firsts)[:, None] + torch.arange(length) for length, firsts in starts.items()
     ]
-    order = torch.cat([batch.flatten() for batch in rows]).to(qkv.device)
-    outputs = []
-    pieces = torch.split(qkv.index_select(0, order), [batch.numel() for batch in rows])
-    for batch, x in zip(rows, pieces, strict=True):
-        query, key, value = torch.unflatten(x, 0, batch.shape).permute(2, 0, 3, 1, 4)
-        y = nn.functional.scaled_dot_product_attention(query, key, value, scale=scale)
-        outputs.append(y.transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs).index_select(0, order.argsort())
+    order = torch.cat([batch.flatten() for batch in rows]).to(device)
+    return order, order.argsort(), [batch.shape for batch in rows]
 
 
 for _name in (BATCHED, PACKED):

@@ -53,7 +53,7 @@ class Runtime:
 
     def _batches(self, modality: str, file: bytes) -> list[Batch]:
         """A tower without a method for videos reads their frames as the tiles of an image."""
-        method, tensors = f"get_{modality}_features", unpack(file)
+        method, tensors = f"get_{modality}_features", unpack(file, self._like)
         if not hasattr(self._tower.base, method):
             method = "get_image_features"
         names = inspect.signature(getattr(self._tower.base, method)).parameters
