@@ -115,7 +115,7 @@ pub struct PassLimits {
     /// where that is less work than splitting groups.
     pub recompute: Option<bool>,
     /// Whether the vision tower keeps as few activations as it can. A worker sets this when an
-    /// update runs out of memory.
+    /// update runs out of memory while the tower holds them. `recompute` implies it.
     pub recompute_tower: bool,
 }
 

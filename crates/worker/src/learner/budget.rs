@@ -5,7 +5,6 @@ use std::panic::resume_unwind;
 
 use ferl_base::count;
 use ferl_kernels::cuda::Gpu;
-use ferl_media::is_visual;
 use ferl_model::Model;
 use ferl_protocol::{Axis, PassLimits, Sequence};
 
@@ -54,8 +53,8 @@ pub fn for_tower(
     let tower = footprint.tower(model.spec());
     let largest = packs(sequences, limits).map(|pack| pack.input.tokens.len()).max().unwrap_or(0);
     let backbone = largest as u64 * footprint.training_per_token(model.spec(), recompute);
-    let fitting =
-        |bytes| if limits.recompute_tower { 0 } else { (bytes / tower.training) as usize };
+    let must_recompute = limits.recompute_tower || limits.recompute == Some(true);
+    let fitting = |bytes| if must_recompute { 0 } else { (bytes / tower.training) as usize };
     let taped_tokens = if recompute { 0 } else { fitting(bytes.saturating_sub(backbone)) };
     TowerBudget {
         taped_tokens: taped_tokens.min(CALL_TOKENS),
@@ -92,9 +91,11 @@ fn within(limits: PassLimits, tokens: u64) -> PassLimits {
     PassLimits { max_tokens: limits.max_tokens.min(tokens as usize), ..limits }
 }
 
-/// What the backbone keeps for a backward pass.
+/// What a pass keeps for its backward pass.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Taping {
+    /// A tower's activations without recomputation, beside whatever the backbone keeps.
+    Tower,
     All,
     LayerInputs,
 }
@@ -114,10 +115,7 @@ impl OutOfMemory {
         // With tensor parallelism the other workers wait inside this pass, in a collective that
         // cannot be cancelled.
         let is_alone = model.process_groups().size(Axis::Tensor) == 1;
-        let has_tower_tape = tape.is_some()
-            && model.params.trains_tower()
-            && pack.input.tokens.iter().copied().any(is_visual);
-        let change = if is_alone && has_tower_tape && !limits.recompute_tower {
+        let change = if is_alone && tape == Some(Taping::Tower) {
             limits.recompute_tower = true;
             "recomputation in the vision tower".into()
         } else if is_alone && sequences > 1 {

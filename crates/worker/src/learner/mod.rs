@@ -171,9 +171,13 @@ impl Learner<'_> {
             match catch_oom(|| self.learn(update, &pack, recompute, &mut sums)) {
                 Ok(learned) => learned?,
                 Err(oom) => {
+                    let taping = match &sums.tower {
+                        Some(tower) if tower.holds_tapes() => Taping::Tower,
+                        _ if recompute => Taping::LayerInputs,
+                        _ => Taping::All,
+                    };
                     drop(sums);
                     self.encoder.shrink_cache();
-                    let taping = if recompute { Taping::LayerInputs } else { Taping::All };
                     oom.lower_limits(self.model, &pack, self.limits, Some(taping));
                     self.model.params.skip_backward();
                     agree(self.model, Next::Restart);

@@ -31,6 +31,8 @@ pub struct TowerGradients<'a> {
     gradients: HashMap<Digest, Tensor>,
     /// The present pack's visual tokens, and the matrix to which the backbone adds their gradient.
     pack: Option<(VisualRows, Tensor)>,
+    /// Whether the tower is in the middle of a pass whose tape has all activations.
+    is_taping: bool,
 }
 
 /// Items that go through the tower together.
@@ -64,7 +66,14 @@ impl<'a> TowerGradients<'a> {
             features,
             gradients,
             pack: None,
+            is_taping: false,
         }))
+    }
+
+    /// Whether recomputation in the tower would free memory that is in use now. Once the budget
+    /// allows no tapes, it never is.
+    pub fn holds_tapes(&self) -> bool {
+        self.is_taping || self.calls.iter().any(|call| call.tape.is_some())
     }
 
     /// Completes a pack's `input`.
@@ -81,10 +90,10 @@ impl<'a> TowerGradients<'a> {
     fn open(&mut self, params: &Params, items: &[Arc<Item>]) {
         let tokens = item_tokens(items);
         let taped = self.calls.iter().filter(|call| call.tape.is_some()).map(|call| call.tokens);
-        let is_taped = !self.encoder.keeps_tapes()
+        self.is_taping = !self.encoder.keeps_tape(items)
             && !items.iter().all(|item| self.encoder.is_cached(item))
             && tokens + taped.sum::<usize>() <= self.budget.taped_tokens;
-        let (features, tape) = if is_taped {
+        let (features, tape) = if self.is_taping {
             let (output, tape) = self.encoder.features_with_tape(params, items, false);
             (Encoder::split(items, &output).collect(), Some(tape))
         } else {
@@ -95,6 +104,7 @@ impl<'a> TowerGradients<'a> {
         self.gradients.extend(Encoder::split(items, &gradient));
         let last_shown = items.iter().map(|item| self.last_shown[&item.digest]).fold(0, usize::max);
         self.calls.push(Call { items: items.to_vec(), tokens, gradient, tape, last_shown });
+        self.is_taping = false;
     }
 
     /// Follows the backbone's backward pass. Runs the tower backward for the items that only the
@@ -111,16 +121,20 @@ impl<'a> TowerGradients<'a> {
             carried -= call.tokens;
             is_over
         }));
+        let must_recompute = |tokens| tokens > self.budget.unrecomputed_tokens;
+        self.is_taping =
+            ending.iter().any(|call| call.tape.is_some() || !must_recompute(call.tokens));
         for Call { items, tokens, gradient, tape, .. } in ending {
             for item in &items {
                 self.features.remove(&item.digest);
                 self.gradients.remove(&item.digest);
             }
-            let recompute = tokens > self.budget.unrecomputed_tokens;
+            let recompute = must_recompute(tokens);
             let tape = (tape.or_else(|| self.encoder.take_tape(&items)))
                 .unwrap_or_else(|| self.encoder.features_with_tape(params, &items, recompute).1);
             tape(params, &gradient);
         }
+        self.is_taping = false;
     }
 }
 

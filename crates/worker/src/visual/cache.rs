@@ -80,9 +80,11 @@ impl FeatureCache {
         }
     }
 
-    /// Frees its memory, and takes half as much from now on.
+    /// Frees its memory. If it was over half full, it takes half as much from now on: otherwise that
+    /// bound would have spared nothing.
     pub fn shrink(&mut self) {
-        *self = Self::new(self.capacity / 2);
+        let half = self.capacity / 2;
+        *self = Self::new(if self.bytes > half { half } else { self.capacity });
     }
 
     fn insert(&mut self, key: Key, features: Tensor, priority: impl Fn(i64) -> Priority) {
@@ -128,6 +130,17 @@ mod tests {
             assert_eq!(cache.bytes, 50);
             step.for_each(|number| cache.release(digest(number)));
         }
+    }
+
+    #[test]
+    fn a_lack_of_memory_lowers_the_bound_only_if_that_would_have_helped() {
+        let mut cache = FeatureCache::new(80);
+        let rooms = [50, 10, 10].map(|bytes| {
+            assert!(!read(&mut cache, 1, bytes));
+            cache.shrink();
+            cache.room()
+        });
+        assert_eq!(rooms, [40; 3]);
     }
 
     #[test]

@@ -97,9 +97,17 @@ impl Encoder {
         self.shared.borrow().cache.room()
     }
 
-    /// Whether tapes have memory of their own, beside that of a micro-batch's activations.
-    pub fn keeps_tapes(&self) -> bool {
-        self.shared.borrow().tapes.capacity() > 0
+    /// Whether a call's tape is kept already, or will be if [`Self::features`] computes it.
+    pub fn keeps_tape(&self, call: &[Arc<Item>]) -> bool {
+        self.shared.borrow().tapes.contains((call[0].digest, self.owner))
+            || self.accepted_tape(call).is_some()
+    }
+
+    /// The bytes of a lone item's tape, if the tower is trained and there is room for it.
+    fn accepted_tape(&self, call: &[Arc<Item>]) -> Option<u64> {
+        let [item] = call else { return None };
+        let bytes = self.tape_bytes? * item.ids.len() as u64;
+        self.shared.borrow().tapes.accepts((item.digest, self.owner), bytes).then_some(bytes)
     }
 
     /// Gives up the tapes and some of the features, after memory has run out.
@@ -153,12 +161,11 @@ impl Encoder {
         features
     }
 
-    /// Runs the tower, and keeps the tape of a lone item if the tower is trained and there is room.
+    /// Runs the tower, and keeps the tape if the cache accepts it.
     fn forward(&self, params: &Params, call: &[Arc<Item>]) -> Tensor {
         let _phase = trace::phase("tower");
         let (tower, key) = (self.count_forward(call), (call[0].digest, self.owner));
-        let bytes = self.tape_bytes.map(|per_token| per_token * item_tokens(call) as u64);
-        match bytes.filter(|&it| call.len() == 1 && self.shared.borrow().tapes.accepts(key, it)) {
+        match self.accepted_tape(call) {
             None => tower.forward(params, &borrowed(call)),
             Some(bytes) => {
                 let (output, tape) = tower.forward_with_tape(params, &borrowed(call), false);

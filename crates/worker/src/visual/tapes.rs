@@ -22,12 +22,12 @@ impl TapeCache {
         Self { capacity, ..Self::default() }
     }
 
-    pub fn capacity(&self) -> u64 {
-        self.capacity
+    pub fn contains(&self, key: (Digest, Role)) -> bool {
+        self.tapes.contains_key(&key)
     }
 
     pub fn accepts(&self, key: (Digest, Role), bytes: u64) -> bool {
-        self.bytes + bytes <= self.capacity && !self.tapes.contains_key(&key)
+        self.bytes + bytes <= self.capacity && !self.contains(key)
     }
 
     /// Keeps a tape that it [accepts](Self::accepts).

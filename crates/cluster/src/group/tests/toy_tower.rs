@@ -20,6 +20,8 @@ const PIXELS: usize = 8;
 thread_local! {
     /// The passes of the towers on this thread.
     pub static PASSES: Cell<TowerPasses> = Cell::default();
+    /// The passes on this thread that were asked to recompute.
+    pub static RECOMPUTED: Cell<usize> = const { Cell::new(0) };
     /// Whether the next backward pass on this thread runs out of memory.
     pub static RUNS_OUT: Cell<bool> = const { Cell::new(false) };
 }
@@ -71,8 +73,9 @@ impl TorchTower for Toy {
         &self,
         operators: &mut Operators,
         items: &[&Item],
-        _recompute: bool,
+        recompute: bool,
     ) -> Result<(Tensor, TorchTape)> {
+        RECOMPUTED.set(RECOMPUTED.get() + usize::from(recompute));
         let pixels = |item: &&Item| noise(random(item.tensors[0].into()), item.ids.len() * PIXELS);
         let x = Tensor::from_slice(&Vec::from_iter(items.iter().flat_map(pixels)));
         let (x, id, items) = (x.view([-1, PIXELS as i64]), self.0, items.len());

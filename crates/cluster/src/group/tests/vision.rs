@@ -3,7 +3,9 @@
 use ferl_protocol::{Completion, Generate, RouteSource, SamplingParams, Score, TowerPasses};
 
 use super::sampling::{drain, request};
-use super::toy_tower::{Gallery, PASSES, PLACEHOLDER, RUNS_OUT, vision_actor, write_vision_models};
+use super::toy_tower::{
+    Gallery, PASSES, PLACEHOLDER, RECOMPUTED, RUNS_OUT, vision_actor, write_vision_models,
+};
 use super::*;
 
 const NO_CACHES: TowerCaches = TowerCaches { features: 0, tapes: 0 };
@@ -185,6 +187,7 @@ fn a_pictures_gradient_is_summed_over_all_micro_batches_before_the_tower_runs_ba
             // its features and no tape.
             for (max_tokens, tapes, scores, forward) in [
                 (900, 0, false, 3),
+                (900, 20_000, false, 3),
                 (60, 1 << 20, true, 3),
                 (60, 0, true, 6),
                 (60, 20_000, true, 5),
@@ -207,13 +210,19 @@ fn a_lack_of_memory_costs_tower_passes_and_changes_no_gradient() {
     let [model, ..] = write_vision_models();
     let load = vision_actor(&model);
     let expected = learn_apart(&load, 7);
-    for (bytes, runs_out) in [(1, false), (u64::MAX, true)] {
-        let load = &Load { limits: PassLimits { bytes, ..load.limits }, ..load.clone() };
-        let mut worker = start(Mesh::SINGLE, load);
+    for (bytes, recompute, runs_out, recomputes) in [
+        (u64::MAX, None, false, false),
+        (1, None, false, true),
+        (u64::MAX, Some(true), false, true),
+        (u64::MAX, None, true, true),
+    ] {
+        let load = &Load { limits: PassLimits { bytes, recompute, ..load.limits }, ..load.clone() };
+        let mut worker = start_with(load, |spec| spec.tower_caches.tapes = 0);
         let rows = shared_rows(worker.as_mut());
         RUNS_OUT.set(runs_out);
         assert_close(&learn(worker.as_mut(), load, &rows, true), &expected, 1e-3, "no memory");
         assert!(!RUNS_OUT.get());
+        assert_eq!(RECOMPUTED.take(), if recomputes { 2 * 3 } else { 0 }, "{bytes} {recompute:?}");
     }
 }
 
