@@ -337,3 +337,18 @@ def test_bf16_is_as_close_to_f32_as_it_is_in_transformers(train_on_images, scene
     moments = {name: it for name, it in tower_moments(run).items() if name.endswith("exp_avg")}
     exact, rounded = gradient(torch.float32), gradient(torch.bfloat16)
     assert (10 * flat(moments) - exact).norm() < 2 * (rounded - exact).norm() < 0.3 * exact.norm()
+
+
+def test_the_plan_counts_the_pixels_of_later_turns_and_of_workers(train):
+    def pixels(*settings: str) -> float:
+        lengths = ["data.max_prompt_length=1000", "data.max_response_length=1000"]
+        summary = " ".join(train(*lengths, *settings, "--dry-run").err.split())
+        number, unit = re.findall(r"([\d.]+) (\w)B for a batch's pixels", summary)[0]
+        return float(number) * 1000 ** "kMG".index(unit)
+
+    agent = "rollout.agent.default_agent_loop=tool_agent"
+    assert pixels("rollout.n=2") == pixels("rollout.n=5")
+    two = pixels(agent, "rollout.n=2")
+    assert pixels(agent, "rollout.n=5") == pytest.approx(2 * two, rel=0.05)
+    spread = pixels(agent, "rollout.n=2", "trainer.n_workers_per_node=2")
+    assert spread == pytest.approx(3 * two, rel=0.05)

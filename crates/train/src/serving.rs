@@ -46,6 +46,7 @@ pub fn load_to_serve(
         sampling: Some(SamplingLoad {
             longest_prompt: 0,
             response_tokens: context,
+            observation_tokens: 0,
             batches: vec![(MAX_SEQUENCES, 1)],
             max_sequences: Some(MAX_SEQUENCES),
             max_prefill_tokens: None,

@@ -125,13 +125,14 @@ impl Footprint {
     }
 
     /// The activations of the sampler's largest pass, doubled for GEMM scratch and fragmentation.
-    /// On a GPU, decoding's CUDA graphs keep the memory of one more pass beside it.
-    pub fn sampler_pass(self, spec: &ModelSpec, limits: SamplerLimits) -> u64 {
+    /// On a GPU, decoding's CUDA graphs keep the memory of one more pass beside it. A call of the
+    /// tower has up to `call_tokens`.
+    pub fn sampler_pass(self, spec: &ModelSpec, limits: SamplerLimits, call_tokens: usize) -> u64 {
         let rows = limits.max_sequences.saturating_mul(1 + usize::from(self.is_gpu));
         let tokens = limits.max_prefill_tokens.saturating_add(rows);
         let backbone = (tokens as u64).saturating_mul(2 * self.forward_per_token(spec));
         // The tower runs first, so their activations never exist together.
-        backbone.max(2 * CALL_TOKENS as u64 * self.tower(spec).forward)
+        backbone.max(2 * call_tokens as u64 * self.tower(spec).forward)
     }
 
     /// Gradients on their way to other replicas: those of the embedding, the head, two layers and

@@ -25,6 +25,8 @@ pub(crate) struct Workload {
 pub(crate) struct SamplingLoad {
     pub longest_prompt: usize,
     pub response_tokens: usize,
+    /// The most tokens that tools and environments add to one group after its prompt.
+    pub observation_tokens: usize,
     /// (prompts, responses to each) of training and of validation.
     pub batches: Vec<(usize, usize)>,
     pub max_sequences: Option<usize>,
@@ -54,6 +56,13 @@ impl Workload {
 
     pub(super) fn longest_prompt(&self) -> usize {
         self.sampling.as_ref().map_or(0, |sampling| sampling.longest_prompt)
+    }
+
+    /// The most tokens of one image or video, which lies whole in a prompt or in an observation.
+    pub(super) fn longest_item(&self) -> usize {
+        self.sampling.as_ref().map_or(self.longest, |sampling| {
+            sampling.longest_prompt.max(sampling.observation_tokens.min(sampling.response_tokens))
+        })
     }
 
     /// Whether a group's pass may be larger than the user asked for.

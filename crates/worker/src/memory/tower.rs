@@ -2,7 +2,8 @@
 
 use ferl_protocol::{ModelSpec, TowerCost};
 
-/// On a GPU, items share a call of the tower up to this many visual tokens.
+/// On a GPU, items share a call of the tower up to this many visual tokens. A longer item has a
+/// call of its own, and is never split.
 pub const CALL_TOKENS: usize = 2048;
 
 /// Bytes for each visual token, and all 0 for a model without a tower.

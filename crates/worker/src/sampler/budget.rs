@@ -9,7 +9,7 @@ use tch::Kind;
 
 use crate::free_memory;
 use crate::logits::Logits;
-use crate::memory::Footprint;
+use crate::memory::{CALL_TOKENS, Footprint};
 use crate::oom::OutOfMemory;
 
 pub struct Budget {
@@ -40,7 +40,8 @@ impl Budget {
         Gpu::current(model.options().1).inspect(|gpu| gpu.empty_cache());
         let (footprint, spec) = (Footprint::of(model), model.spec());
         let bytes = free_memory::beside_logits(model).map_or(u64::MAX, |free| {
-            free.saturating_sub(footprint.sampler_pass(spec, self.limits)).saturating_sub(reserved)
+            free.saturating_sub(footprint.sampler_pass(spec, self.limits, CALL_TOKENS))
+                .saturating_sub(reserved)
         });
         footprint.cache(spec).fit(self.limits, self.least_blocks(), bytes)
     }
@@ -57,7 +58,7 @@ impl Budget {
         logits.reserve(model, Logits::rows_at_once(model));
         let gathered =
             footprint.logits(spec, self.limits.max_sequences) - footprint.logits(spec, 0);
-        let bytes = footprint.sampler_pass(spec, self.limits) + gathered;
+        let bytes = footprint.sampler_pass(spec, self.limits, CALL_TOKENS) + gathered;
         drop(ferl_tensor::empty([bytes as i64], (Kind::Uint8, model.options().1)));
     }
 

@@ -15,7 +15,7 @@ use crate::plan::OffloadHints;
 
 pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
     let phases = best_parking(sizing);
-    refusal::check_device(sizing, phases.least())?;
+    refusal::check_device(sizing, phases.needed())?;
     refusal::check_host(sizing, phases.parked())?;
     let limits = phases.limits();
     sizing.describe_adapted(&limits, summary);

@@ -83,7 +83,7 @@ impl Sizing<'_> {
             per_token,
             wanted_tokens: self.wanted_tokens(limits),
             tower_call,
-            tower_tapes,
+            tower_tapes: if recompute == Some(true) { 0 } else { tower_tapes },
         }
     }
 

@@ -1,7 +1,7 @@
 //! What is on a GPU in each phase of a step, given what is parked on the host.
 
 use ferl_protocol::{Device, Offload, Parking, PhaseBytes, SamplerLimits};
-use ferl_worker::memory::{CALL_TOKENS, ModelSizes};
+use ferl_worker::memory::ModelSizes;
 
 use super::limits::{Limits, Passes};
 use super::sizing::Sizing;
@@ -39,11 +39,19 @@ impl Phases<'_> {
         Limits { passes, offloads: offloads.clone(), sampler, tapes: 0, predicted }
     }
 
-    /// The GPU memory that takes the longest sequence through every phase, alone and recomputed.
+    /// The GPU memory that takes the longest sequence and item through every phase, alone and
+    /// recomputed.
     pub fn least(&self) -> u64 {
         let models = self.sizing.models.iter();
         let passes = Vec::from_iter(models.map(|model| self.sizing.passes(model, 0)));
         self.in_use(self.peaks(&passes, self.sizing.sampler(0)))
+    }
+
+    /// The GPU memory below which a run is refused. It may never show the longest item that its limits
+    /// allow, so that one does not count.
+    pub fn needed(&self) -> u64 {
+        Phases { sizing: &self.sizing.without_long_items(), offloads: self.offloads.clone() }
+            .least()
     }
 
     /// The bytes of pinned host memory that each worker keeps.
@@ -75,7 +83,7 @@ impl Phases<'_> {
             let activations = |per_token| {
                 passes.tokens(per_token).max(self.sizing.workload.longest_row()) as u64 * per_token
             };
-            let tower = CALL_TOKENS as u64 * model.sizes.tower.forward;
+            let tower = self.sizing.call_tokens() as u64 * model.sizes.tower.forward;
             let scoring = activations(model.sizes.forward_per_token).max(tower);
             peaks.scoring = peaks.scoring.max(self.fixed(Phase::Scoring(index)) + scoring);
             if model.planned.load.trained {

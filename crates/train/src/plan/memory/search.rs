@@ -31,7 +31,7 @@ impl Prediction {
         let (sizing, least) = (phases.sizing, phases.least());
         let models = sizing.models.iter().zip(&phases.offloads);
         Self {
-            gpu_shortfall: least.saturating_sub(sizing.hardware.memory),
+            gpu_shortfall: phases.needed().saturating_sub(sizing.hardware.memory),
             host_shortfall: phases.parked().saturating_sub(sizing.hardware.room_to_park()),
             margin_taken: least.saturating_sub(sizing.hardware.usable_memory()),
             unmet_hints: models.map(|(model, &offload)| model.unmet_hints(offload)).sum(),

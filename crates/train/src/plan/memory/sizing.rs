@@ -7,14 +7,18 @@ use ferl_worker::memory::{Footprint, ModelSizes};
 use crate::plan::models::Planned;
 use crate::plan::{Hardware, Models, Workload};
 
+#[derive(Clone)]
 pub(super) struct Sizing<'a> {
     pub hardware: &'a Hardware,
     pub workload: &'a Workload,
     /// The actor is first.
     pub models: Vec<Share<'a>>,
+    /// The tokens of the largest image or video that is planned for.
+    pub longest_item: usize,
 }
 
 /// One worker's share of a model.
+#[derive(Clone)]
 pub(super) struct Share<'a> {
     pub planned: &'a Planned,
     pub sizes: ModelSizes,
@@ -27,7 +31,8 @@ impl<'a> Sizing<'a> {
             planned,
             sizes: hardware.footprint().sizes(&planned.load),
         };
-        Ok(Self { hardware, workload, models: models.planned.iter().map(share).collect() })
+        let models = models.planned.iter().map(share).collect();
+        Ok(Self { hardware, workload, models, longest_item: workload.longest_item() })
     }
 
     pub fn actor(&self) -> &Share<'a> {
@@ -52,7 +57,7 @@ impl<'a> Sizing<'a> {
     /// The bytes of activations in the sampler's largest pass.
     pub fn sampler_pass(&self, limits: SamplerLimits) -> u64 {
         let spec = &self.actor().planned.load.folder.spec;
-        self.hardware.footprint().sampler_pass(spec, limits)
+        self.hardware.footprint().sampler_pass(spec, limits, self.call_tokens())
     }
 }
 

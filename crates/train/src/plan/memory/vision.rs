@@ -7,10 +7,13 @@ use ferl_worker::memory::CALL_TOKENS;
 
 use super::sizing::{Share, Sizing};
 use crate::Summary;
-use crate::plan::Workload;
+use crate::plan::{Hardware, Workload};
 
 /// The cache of features takes at most one part in this many of a worker's memory.
 const CACHE_SHARE: u64 = 32;
+
+/// Sampling, scoring and the update may each give an item to another replica.
+const PLACEMENTS: usize = 3;
 
 impl Sizing<'_> {
     /// Enough for every model's features of a replica's share of a step, if all its tokens were visual.
@@ -26,7 +29,8 @@ impl Sizing<'_> {
             model.sizes.trains_tower && model.planned.hints.recompute != Some(true)
         });
         let wanted = self.for_each_token(taping.map(|model| model.sizes.tower.tape).sum());
-        wanted.min(spare.saturating_sub(self.pixels()) / 2)
+        let pixels = self.pixels() / self.hardware.shape.workers_per_node as u64;
+        wanted.min(spare.saturating_sub(pixels) / 2)
     }
 
     /// So many `bytes` for each token of a replica's share of a step.
@@ -35,12 +39,20 @@ impl Sizing<'_> {
         bytes.saturating_mul(groups.saturating_mul(self.workload.group_tokens) as u64)
     }
 
-    /// The bytes of a batch's pixels, if all the tokens of its prompts were visual. The driver holds
-    /// them, and the workers together hold them again unless they share its process.
+    /// The bytes of a batch's pixels on the driver's node, if all prompts and observations were visual.
     fn pixels(&self) -> u64 {
         let Workload { groups, longest, ref sampling, .. } = *self.workload;
-        let prompt = sampling.as_ref().map_or(longest, |sampling| sampling.longest_prompt);
-        self.actor().sizes.tower.pixels.saturating_mul(groups.saturating_mul(prompt) as u64)
+        let shown = (sampling.as_ref())
+            .map_or(longest, |load| load.longest_prompt.saturating_add(load.observation_tokens));
+        let bytes =
+            self.actor().sizes.tower.pixels.saturating_mul(groups.saturating_mul(shown) as u64);
+        let Hardware { mesh, shape, .. } = *self.hardware;
+        let copies = match shape.workers() {
+            // A lone worker shares the driver's process, and so its items.
+            1 => 0,
+            _ => mesh.tensor * mesh.data.min(PLACEMENTS),
+        };
+        bytes.saturating_add(bytes.saturating_mul(copies as u64) / shape.nodes as u64)
     }
 
     /// Says what only a run with images takes of the host's memory, beyond the estimate.
@@ -60,14 +72,22 @@ impl Sizing<'_> {
         }
     }
 
+    /// The most tokens in one call of the tower. Items share a call only on a GPU.
+    pub(super) fn call_tokens(&self) -> usize {
+        self.longest_item.max(if self.hardware.is_gpu { CALL_TOKENS } else { 0 })
+    }
+
+    /// The same run, if no item were longer than a call that several share.
+    pub(super) fn without_long_items(&self) -> Self {
+        Self { longest_item: self.longest_item.min(CALL_TOKENS), ..self.clone() }
+    }
+
     /// The bytes of activations that one call of a model's tower needs, and those that it takes in an
     /// update if there is room to spare it recomputation.
     pub(super) fn tower_call(&self, Share { sizes, .. }: &Share) -> (u64, u64) {
-        // A CPU calls the tower for one item at a time.
-        let most = if self.hardware.is_gpu { CALL_TOKENS } else { self.workload.longest };
-        let (tokens, tower) = (most.min(CALL_TOKENS) as u64, sizes.tower);
+        let (tokens, tower) = (self.call_tokens() as u64, sizes.tower);
         match sizes.trains_tower {
-            true => (tokens * tower.recomputing, tokens * tower.training),
+            true => (tokens * tower.recomputing, tokens.min(CALL_TOKENS as u64) * tower.training),
             false => (tokens * tower.forward, 0),
         }
     }

@@ -369,6 +369,14 @@ impl<'a> Planner<'a> {
         let window = self.settings.window_size().unwrap_or(0);
         let turns = rollout.multi_turn.max_assistant_turns.filter(|&turns| turns > 0);
         let slides = turns.map_or(window, |turns| turns.saturating_sub(window + 1));
+        let observed = match (has_agents, self.settings.trainer.concat_multi_turn) {
+            (false, _) => 0,
+            (true, true) => data.max_response_length,
+            (true, false) => {
+                let turns = environments::most_turns(&rollout.multi_turn, prompts);
+                data.max_prompt_length.saturating_mul(turns - 1)
+            }
+        };
         let workload = Workload {
             longest: data.max_prompt_length + data.max_response_length,
             repeated_tokens: data.max_response_length.saturating_mul(window.min(slides)),
@@ -380,6 +388,7 @@ impl<'a> Planner<'a> {
             sampling: Some(SamplingLoad {
                 longest_prompt,
                 response_tokens: data.max_response_length,
+                observation_tokens: observed.saturating_mul(rollout.n),
                 batches: batches.into_iter().flatten().collect(),
                 max_sequences: rollout.max_num_seqs,
                 max_prefill_tokens: rollout.max_num_batched_tokens,

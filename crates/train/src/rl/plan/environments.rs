@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use ferl_base::{Error, Problems, count};
-use ferl_config::GYM_AGENT;
-use ferl_data::{EnvironmentRows, PromptSet};
+use ferl_config::{GYM_AGENT, MultiTurnSettings};
+use ferl_data::{EnvironmentRows, PromptSet, Row};
 use ferl_rollout::Agents;
 
 /// Rows may each have a config of their own, and a simulator may be slow to start.
@@ -44,4 +44,17 @@ pub(super) fn shared_seeds(training: &PromptSet, validation: &PromptSet) -> Opti
             count(total, "seed")
         )
     })
+}
+
+/// The limit on an episode's turns in the settings, or else the highest in each config's first row.
+pub(super) fn most_turns(limits: &MultiTurnSettings, prompts: Option<&PromptSet>) -> usize {
+    /// What `gym_agent` gives a row with no limit.
+    const DEFAULT: usize = 5;
+    let set = |limit: Option<usize>| limit.filter(|&turns| turns > 0);
+    let of_row = |row: &Row| Some(row.get("max_turns")?.as_u64()? as usize);
+    let configs = prompts.iter().flat_map(|prompts| prompts.summary().environments.values());
+    (set(limits.max_assistant_turns))
+        .or(set(limits.max_user_turns).map(|turns| turns.saturating_add(1)))
+        .or(configs.map(|rows| of_row(&rows.first_row).unwrap_or(DEFAULT)).max())
+        .unwrap_or(DEFAULT)
 }
