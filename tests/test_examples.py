@@ -1,6 +1,7 @@
 """The examples of the recipes that bring their own data format and reward, on a tiny model."""
 
 import pytest
+from PIL import Image
 
 from support.data import read_lines, write_rows
 from support.examples import make_data, run_script
@@ -68,3 +69,17 @@ def test_simple_rl_rewards_any_form_of_the_answer(score, tmp_path):
     ]
     replies = [(rows[truth], f"{reply}<|im_end|>") for truth, reply, _ in cases]
     assert score("simple-rl", replies) == [expected for *_, expected in cases]
+
+
+@pytest.mark.slow
+def test_sorting_shows_the_model_the_colour_of_the_right_bin(vision_model, tmp_path):
+    settings = ["trainer.device=cpu", "trainer.total_training_steps=1", "data.val_max_samples=8"]
+    settings += ["+data.mm_processor_kwargs.size.longest_edge=32", "rollout.n=2"]
+    run = run_script("sorting", tmp_path, f"model.path={vision_model('idefics3')}", *settings)
+    assert (run.folder / "report.html").exists()
+    strong_channels = {"A": "G", "B": "R", "C": "RG", "D": "B"}
+    for sample in run.samples(1):
+        picture = Image.open(run.folder / "rollouts" / "images" / f"{sample['images'][0]}.png")
+        [colour] = {colour for _, colour in picture.getcolors()} - {(255, 255, 255)}
+        strong = [name for name, level in zip("RGB", colour, strict=True) if level > 127]
+        assert "".join(strong) == strong_channels[sample["gts"]]
