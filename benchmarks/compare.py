@@ -17,7 +17,7 @@ import psutil
 import random_models
 from goals import GOALS
 from measure import Figures, Trial
-from transformers import AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer
 from turns import Job, run_in_turns
 from workloads import WORKLOADS, random_prompts, word_problems
 
@@ -68,6 +68,8 @@ def prepare(name: str, folder: Path, args) -> Trial:
         trial.write_prompts(word_problems(count, args.questions))
     else:
         tokenizer = AutoTokenizer.from_pretrained(workload.model)
+        if workload.pictures:
+            tokenizer.chat_template = AutoProcessor.from_pretrained(workload.model).chat_template
         trial.write_prompts(random_prompts(count, workload.prompt_tokens, tokenizer))
     return trial
 

@@ -53,5 +53,12 @@ GOALS = [
     Goal("experts: peak memory over TRL's", "experts ferl peak_gb", "experts trl peak_gb", most=1),
     faster("hybrid: speed over TRL's", "hybrid", 4),
     Goal("hybrid: peak memory over TRL's", "hybrid ferl peak_gb", "hybrid trl peak_gb", most=1),
+    faster("vision: speed over TRL's", "vision", 5),
+    Goal(
+        "dataset: peak memory over vision's",
+        "dataset ferl peak_gb",
+        "vision ferl peak_gb",
+        most=1.05,
+    ),
     Goal("transformers: time over short's", "transformers ferl step", "short ferl step", most=1.5),
 ]

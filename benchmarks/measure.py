@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pictures
 from turns import Job, run, run_in_turns
 from workloads import LEARNING_RATE, Workload
 
@@ -27,9 +28,12 @@ class Trial:
 
     @property
     def data(self) -> Path:
-        return self.folder / "prompts.jsonl"
+        return self.folder / ("prompts.parquet" if self.workload.pictures else "prompts.jsonl")
 
     def write_prompts(self, prompts: list[str]) -> None:
+        if self.workload.pictures:
+            pictures.write(self.data, prompts, self.workload.pictures)
+            return
         with self.data.open("w") as file:
             for prompt in prompts:
                 messages = [{"role": "user", "content": prompt}]

@@ -6,14 +6,23 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import pictures
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    TrainerCallback,
+)
+from transformers.image_utils import SizeDict
 from trl import GRPOConfig, GRPOTrainer
-from workloads import LEARNING_RATE, WORKLOADS, Workload, compute_score
+from workloads import LEARNING_RATE, TILE_SIDE, WORKLOADS, Workload, compute_score
 
 # Passes of this many tokens multiply at full speed, and larger ones only take more memory.
 MOST_PASS_TOKENS = 2000
+# A tile's activations in the tower take about as much memory as this many tokens'.
+TILE_TOKENS = 700
 # A smaller pass is as fast as the best if it is within this factor.
 AS_FAST = 1.03
 
@@ -60,16 +69,37 @@ def reward(completions, **_) -> list[float]:
     return [compute_score(messages[0]["content"]) for messages in completions]
 
 
+def one_tile_processor(workload: Workload):
+    processor = AutoProcessor.from_pretrained(workload.model, padding_side="left")
+    processor.image_processor.do_image_splitting = False
+    processor.image_processor.size = SizeDict(longest_edge=TILE_SIDE)
+    return processor
+
+
+def trial_inputs(workload: Workload, size: int, vocabulary: int) -> dict:
+    """A pass of `size` random sequences, each after a picture if the workload has them."""
+    tokens = (workload.prompt_tokens or 110) + workload.response_tokens
+    if not workload.pictures:
+        return {"input_ids": torch.randint(vocabulary, (size, tokens))}
+    processor, images = one_tile_processor(workload), [[pictures.picture(0)]] * size
+    shown = processor(text=[processor.image_token] * size, images=images, return_tensors="pt")
+    words = torch.randint(processor.tokenizer.vocab_size, (size, tokens))
+    ids = torch.cat([shown["input_ids"], words], dim=1)
+    return {"input_ids": ids, "pixel_values": shown["pixel_values"]}
+
+
 def choose_micro_batch(workload: Workload) -> int:
     """The fewest sequences in a pass that train as fast as any number: the best of three tries."""
-    model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=workload.dtype).train()
+    loader = AutoModelForImageTextToText if workload.pictures else AutoModelForCausalLM
+    model = loader.from_pretrained(workload.model, dtype=workload.dtype).train()
     scored = workload.response_tokens
-    tokens = (workload.prompt_tokens or 110) + scored
+    tokens = (workload.prompt_tokens or 110) + scored + (TILE_TOKENS if workload.pictures else 0)
     sizes = [size for size in (1, 2, 4, 8) if size == 1 or size * tokens <= MOST_PASS_TOKENS]
     seconds = dict.fromkeys(sizes, float("inf"))
     for size in sizes * 3:
-        ids, start = torch.randint(model.config.vocab_size, (size, tokens)), time.perf_counter()
-        logits = model(ids, logits_to_keep=scored, use_cache=False).logits
+        inputs = trial_inputs(workload, size, model.config.get_text_config().vocab_size)
+        ids, start = inputs["input_ids"], time.perf_counter()
+        logits = model(**inputs, logits_to_keep=scored, use_cache=False).logits
         logits.log_softmax(-1).gather(-1, ids[:, -scored:, None]).sum().backward()
         seconds[size] = min(seconds[size], (time.perf_counter() - start) / size)
     return min(size for size in sizes if seconds[size] <= AS_FAST * min(seconds.values()))
@@ -100,8 +130,17 @@ def train(workload: Workload, data: Path, output: Path, micro_batch: int, steps:
         save_strategy="no",
         report_to="none",
     )
-    rows = [{"prompt": json.loads(line)["prompt"]} for line in data.read_text().splitlines()]
-    trainer = GRPOTrainer(workload.model, reward, config, train_dataset=Dataset.from_list(rows))
+    if workload.pictures:
+        rows = pictures.first_rows(data, workload.prompts * steps)
+    else:
+        rows = [{"prompt": json.loads(line)["prompt"]} for line in data.read_text().splitlines()]
+    trainer = GRPOTrainer(
+        workload.model,
+        reward,
+        config,
+        train_dataset=Dataset.from_list(rows),
+        processing_class=one_tile_processor(workload) if workload.pictures else None,
+    )
     output.mkdir(parents=True, exist_ok=True)
     trainer.add_callback(Stopwatch(trainer.model, output))
     trainer.train()

@@ -49,6 +49,8 @@ class Workload:
     beside: str | None = None
     # For workloads that are too long to repeat.
     most_steps: int | None = None
+    # If set, the dataset has this many rows, each with a picture of its own before its prompt.
+    pictures: int = 0
 
     @property
     def is_natural(self) -> bool:
@@ -56,6 +58,7 @@ class Workload:
 
     def __str__(self) -> str:
         prompts = "word problems" if self.is_natural else f"prompts of {self.prompt_tokens} tokens"
+        prompts += f" and a picture, out of {self.pictures:,}," if self.pictures else ""
         limit = "up to " if self.is_natural else ""
         responses = f"{self.samples} samples x {limit}{self.response_tokens} tokens"
         return f"{self.prompts} {prompts} x {responses}, {Path(self.model).name}, {self.dtype}"
@@ -63,6 +66,19 @@ class Workload:
 
 FERL = {"ferl": Share(1, 5)}
 SHORT = Workload(4, 110, samples=8, response_tokens=128, tools=FERL | {"trl": Share(4.5, 7)})
+# Both tools train the tower, and show it a picture as one tile. The processor's default is 17.
+TILE_SIDE = 512
+VISION = replace(
+    SHORT,
+    prompts=2,
+    pictures=2_000,
+    model="HuggingFaceTB/SmolVLM-256M-Instruct",
+    settings=(
+        "+data.mm_processor_kwargs.do_image_splitting=false",
+        f"+data.mm_processor_kwargs.size.longest_edge={TILE_SIDE}",
+    ),
+    tools={"ferl": Share(1, 7), "trl": Share(5, 10)},
+)
 WORKLOADS = {
     "startup": replace(SHORT, response_tokens=1, tools=FERL, most_steps=1),
     "short": SHORT,
@@ -78,6 +94,8 @@ WORKLOADS = {
         tools={"ferl": Share(1.5, 5.5)},
         beside="short",
     ),
+    "vision": VISION,
+    "dataset": replace(VISION, pictures=20_000, tools={"ferl": Share(1, 7)}),
     "batch": replace(SHORT, prompts=40, tools={"ferl": Share(5, 6)}, most_steps=2, beside="short"),
     "response": Workload(1, 110, samples=2, response_tokens=4096, tools=FERL, most_steps=1),
     "natural": replace(
