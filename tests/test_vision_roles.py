@@ -208,7 +208,7 @@ def test_the_actor_has_no_tower_if_the_critic_has_none(train, adapter):
 
 
 @families("idefics3", "qwen2_5_vl", "qwen3_vl_moe")
-def test_peft_and_the_export_compute_what_a_new_adapter_does(
+def test_peft_and_the_export_compute_what_an_adapted_tower_does(
     cli, train_on_images, scene, model, tmp_path
 ):
     run = train_on_images(*LORA, "actor.optim.lr=1e-2", "trainer.save_freq=1", steps(2))
