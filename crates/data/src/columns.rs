@@ -38,11 +38,12 @@ impl Record {
         self.find(column).filter(|value| !value.is_null())
     }
 
-    /// The name of a column that holds a file, or that is named as those of images often are.
-    pub fn column_like_images(&self) -> Option<&str> {
-        let is_named = |name| ["image", "images"].iter().any(|usual| is_same_name(name, usual));
-        let mut columns = self.row.iter().filter(|(_, cell)| !cell.is_null());
-        columns.find(|(name, cell)| is_named(name) || holds_file(cell)).map(|(name, _)| &**name)
+    /// The columns that hold a file, or that are named as those of images often are.
+    pub fn columns_like_images(&self) -> impl Iterator<Item = (&str, &Value)> {
+        let columns = self.row.iter().map(|(name, cell)| (name.as_str(), cell));
+        columns.filter(|(name, cell)| {
+            ["image", "images"].iter().any(|usual| is_same_name(name, usual)) || holds_file(cell)
+        })
     }
 
     /// Whether the row has the column, even as a null.

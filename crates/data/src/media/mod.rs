@@ -104,25 +104,45 @@ impl<'a> RowMedia<'a> {
         for (message, content) in messages.iter_mut().zip(contents) {
             message["content"] = content;
         }
-        let is_marked = |message| words(message).contains(Modality::Image.marker());
-        if self.is_empty() && self.tokenizer.media().is_ok() && messages.iter().any(is_marked) {
-            self.check_image_key(column)?;
-            self.summary.first_unfilled_marker = Some(self.record.location.clone());
+        if self.is_empty() && self.tokenizer.media().is_ok() {
+            self.check_nothing_is_missed(column, messages)?;
         }
         Ok(())
     }
 
-    /// Refuses a marker whose image lies in a column that is not read, or the model would train blind.
-    fn check_image_key(&self, column: &str) -> Result<()> {
-        let (record, key) = (self.record, self.columns.images);
-        let Some(other) = record.column_like_images().filter(|_| !record.has(key)) else {
-            return Ok(());
+    /// A row that shows nothing may have lost its items, or have them in a column that is not
+    /// read, and the model would train blind. Refuses the clear cases and notes the doubtful ones.
+    fn check_nothing_is_missed(&mut self, column: &str, messages: &[Value]) -> Result<()> {
+        let record = self.record;
+        let is_marked = |modality: Modality| {
+            messages.iter().any(|message| words(message).contains(modality.marker()))
         };
-        let cause = format!("has <image>, but the row has `{other}` and no column `{key}`");
-        let remedy = format!(
-            "set data.image_key={other} or, if that holds no images, add an empty column `{key}`"
-        );
-        Err(record.error(column, cause, remedy))
+        let mut unread = record.columns_like_images().filter(|(_, cell)| !is_nothing(cell));
+        for modality in Modality::ALL {
+            let (key, name, marker) =
+                (self.columns.of(modality), modality.name(), modality.marker());
+            if record.has(key) && is_marked(modality) {
+                let cause =
+                    format!("does not match `{key}`: the text has `{marker}` for 0 {name}s");
+                let remedy = format!("fill in `{key}`, or remove the marker or the row");
+                return Err(record.error(column, cause, remedy));
+            }
+        }
+        if !is_marked(Modality::Image) {
+            // Images in these are meant for tools and reward functions.
+            let other = unread.find(|(name, _)| !["extra_info", "reward_model"].contains(name));
+            self.summary.first_unread_column =
+                other.map(|(name, _)| (record.location.clone(), name.to_owned()));
+        } else if let Some((other, _)) = unread.next() {
+            let key = self.columns.images;
+            let cause = format!("has <image>, but the row has `{other}` and no column `{key}`");
+            let remedy =
+                format!("set data.image_key={other} or, if that holds no images, remove it");
+            return Err(record.error(column, cause, remedy));
+        } else {
+            self.summary.first_unfilled_marker = Some(record.location.clone());
+        }
+        Ok(())
     }
 
     /// The tokens of a render of the messages that were [placed](Self::place).

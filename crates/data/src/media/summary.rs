@@ -21,6 +21,8 @@ pub struct MediaSummary {
     bytes: u64,
     /// The first row that has none and mentions `<image>`, though the model reads images.
     pub(super) first_unfilled_marker: Option<String>,
+    /// The first row that has none but has a column that looks like images, and that column.
+    pub(super) first_unread_column: Option<(String, String)>,
 }
 
 impl MediaSummary {
@@ -46,6 +48,7 @@ impl MediaSummary {
         self.bytes += other.bytes;
         self.first_unfilled_marker =
             self.first_unfilled_marker.take().or(other.first_unfilled_marker);
+        self.first_unread_column = self.first_unread_column.take().or(other.first_unread_column);
     }
 
     /// The `length` of one row in words, with the share of its images and videos.
@@ -66,12 +69,18 @@ impl MediaSummary {
         }
     }
 
-    /// A warning, if rows mention `<image>` and none has an image.
+    /// A warning, if rows seem to be meant to show an image and do not.
     pub fn warning(&self) -> Option<String> {
-        let row = self.first_unfilled_marker.as_ref().filter(|_| self.rows == 0)?;
+        if let Some(row) = &self.first_unfilled_marker {
+            return Some(format!(
+                "{row} mentions <image> but has no image, so the model reads it as text. If the \
+                 row should show one, put it in the column that data.image_key names"
+            ));
+        }
+        let (row, column) = self.first_unread_column.as_ref().filter(|_| self.rows == 0)?;
         Some(format!(
-            "{row} mentions <image>, but no row that was checked has an image, so the model reads \
-             it as text. If a column holds images, name it in data.image_key"
+            "{row} seems to have an image in `{column}`, but no row that was checked shows one to \
+             the model. To show it, set data.image_key={column} and write <image> in the text"
         ))
     }
 

@@ -104,6 +104,10 @@ fn a_row_whose_images_cannot_be_shown_is_refused_with_its_place() {
         (json!({"prompt": "<image><image>", "images": [cat, 7]}), "unusable image 2: is 7"),
         (json!({"prompt": "<image>", "images": [cat, cat]}), "`prompt` does not match `images`"),
         (json!({"prompt": "<image><image>", "images": [cat]}), "`prompt` does not match"),
+        (json!({"prompt": "<image>", "images": []}), "`<image>` for 0 images"),
+        (json!({"prompt": "<image>", "images": null}), "`<image>` for 0 images"),
+        (json!({"prompt": "<image>", "Images": " "}), "`<image>` for 0 images"),
+        (json!({"prompt": "<video>", "videos": []}), "`<video>` for 0 videos"),
         (json!({"prompt": "Why?", "images": [cat]}), "`prompt` does not match"),
         (json!({"prompt": "<image>", "images": "['a.png']"}), "json.dumps rather than str"),
         (json!({"prompt": "<image>", "image": "a.png"}), "set data.image_key=image"),
@@ -139,6 +143,24 @@ fn markers_and_placeholders_that_take_no_image_are_text() {
     assert!(model.question(&prompt).starts_with("Is <image> valid SVG?"));
     assert!(!prompt.ids.iter().any(|&id| is_visual(id)));
     assert!(set.summary().media.warning().unwrap().starts_with("rows, row 1 mentions <image>"));
+}
+
+#[test]
+fn an_image_that_seems_to_be_missed_is_warned_of() {
+    let (model, cat) = (Model::new(), file("cat"));
+    let warning = |rows: &[&Value]| {
+        let rows = memory(rows.iter().copied().cloned());
+        model.open(rows, &DataSettings::default(), Scan::Head).unwrap().summary().media.warning()
+    };
+    let shown = json!({"prompt": "<image>", "images": [cat]});
+    let unread = json!({"prompt": "Why?", "image": {"bytes": cat}});
+    assert!(warning(&[&unread]).unwrap().contains("set data.image_key=image"));
+    assert!(warning(&[&shown, &json!({"prompt": "<image>"})]).unwrap().contains("row 2 mentions"));
+    assert_eq!(warning(&[&shown, &unread]), None);
+    assert_eq!(
+        warning(&[&json!({"prompt": "Why?", "images": [], "extra_info": {"a": cat}})]),
+        None
+    );
 }
 
 #[test]
