@@ -1,5 +1,6 @@
 //! The tokenizer's files in a Hugging Face model folder.
 
+use std::borrow::Cow;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
@@ -115,7 +116,7 @@ impl Files {
         let config = format!("{:#}\n", Value::Object(config)).into_bytes();
 
         fs::create_dir_all(folder).at(folder, "create the tokenizer's folder")?;
-        for (name, bytes) in self.verbatim().chain([(CONFIG, &config)]) {
+        for (name, bytes) in self.passed_on().chain([(CONFIG, Cow::from(config))]) {
             let path = folder.join(name);
             fs::write(&path, bytes).at(&path, "write the tokenizer")?;
         }
@@ -137,13 +138,17 @@ impl Files {
         let [(default, file), _] = TEMPLATE_FILES;
         let template = self.templates.iter().find(|(name, _)| name == default);
         let template = template.map(|(_, source)| (file, source.clone().into_bytes()));
-        let verbatim = self.verbatim().map(|(name, bytes)| (name, bytes.clone()));
-        verbatim.chain(configs).chain(template).collect()
+        let passed_on = self.passed_on().map(|(name, bytes)| (name, bytes.into_owned()));
+        passed_on.chain(configs).chain(template).collect()
     }
 
-    fn verbatim(&self) -> impl Iterator<Item = (&'static str, &Vec<u8>)> {
+    fn passed_on(&self) -> impl Iterator<Item = (&'static str, Cow<'_, [u8]>)> {
         let others = self.others.iter().map(|(name, bytes)| (*name, bytes));
-        others.chain(self.processor.files()).chain([(VOCABULARY, &self.vocabulary)])
+        let files = others.chain(self.processor.files()).chain([(VOCABULARY, &self.vocabulary)]);
+        files.map(|(name, bytes)| {
+            let edited = (name == PROCESSOR_CONFIG).then(|| without_template(bytes)).flatten();
+            (name, edited.map_or(Cow::from(bytes.as_slice()), Cow::from))
+        })
     }
 
     /// Adds `ids` to those at which transformers and vLLM stop the model in `folder`.
@@ -180,6 +185,14 @@ impl Files {
         config.shift_remove("_from_model_config");
         fs::write(&path, format!("{:#}\n", Value::Object(config))).at(&path, "write the config")
     }
+}
+
+/// A processor's config without its template, which would win over the one that is saved beside
+/// it. `None` if it has none.
+fn without_template(config: &[u8]) -> Option<Vec<u8>> {
+    let mut config: Map<String, Value> = serde_json::from_slice(config).ok()?;
+    config.shift_remove("chat_template")?;
+    Some(format!("{:#}\n", Value::Object(config)).into_bytes())
 }
 
 /// As in transformers, the older map file overrides a config that has no table of added tokens.

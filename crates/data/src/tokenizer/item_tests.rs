@@ -145,10 +145,17 @@ fn a_processors_template_comes_first_and_the_one_in_force_is_saved_for_it() {
     let load = |template| Tokenizer::load(folder.path(), template, &Map::new()).unwrap();
     assert_eq!(load(None).render(&[], &[], false).unwrap(), "processor");
 
+    write(&folder, "processor_config.json", r#"{"chat_template": "{{ 'config' }}", "kept": 1}"#);
+    assert_eq!(load(None).render(&[], &[], false).unwrap(), "config");
+
     let saved = tempfile::tempdir().unwrap();
     load(Some("{{ 'own' }}")).save(saved.path()).unwrap();
     let source = std::fs::read_to_string(saved.path().join("chat_template.jinja")).unwrap();
     assert_eq!(source, "{{ 'own' }}");
+    let reloaded = Tokenizer::load(saved.path(), None, &Map::new()).unwrap();
+    assert_eq!(reloaded.render(&[], &[], false).unwrap(), "own");
+    let config = std::fs::read_to_string(saved.path().join("processor_config.json")).unwrap();
+    assert!(config.contains("kept"));
 }
 
 proptest! {
