@@ -18,13 +18,17 @@ const HEAD_ROWS: usize = 10_000;
 const ROWS_READ_AT_ONCE: usize = 512;
 /// Rows that hold images are large, so fewer of them are read at once.
 const BYTES_READ_AT_ONCE: usize = 16 << 20;
+/// Each thread holds a whole decoded picture, so memory must not grow with the number of cores.
+const DECODING_THREADS: usize = 8;
 const ROWS_WORTH_A_THREAD: usize = 32;
 const BAD_ROWS_SHOWN: usize = 5;
+/// A bad row may cost a download's whole timeout, so reading ends after this many.
+const BAD_ROWS_READ: usize = 20;
 
 /// How much of a dataset is checked when it is opened. The rest is checked as it is read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Scan {
-    /// The first 10,000 rows, or fewer if they have many images.
+    /// The first 10,000 rows, or fewer if they have many images. All rows that are generated.
     Head,
     /// Every row, with the headers of its images.
     All,
@@ -136,6 +140,7 @@ impl Table {
         convert: impl Fn(&Record) -> Result<T> + Sync,
         mut accept: impl FnMut(usize, T) -> ControlFlow<()>,
     ) -> Result<usize> {
+        let scan = if scan == Scan::Head && self.source.is_generated() { Scan::All } else { scan };
         let rows = match scan {
             Scan::Head => self.len.min(HEAD_ROWS),
             Scan::All | Scan::Decoded => self.len,
@@ -153,15 +158,14 @@ impl Table {
         mut accept: impl FnMut(usize, T) -> ControlFlow<()>,
     ) -> Result<usize> {
         let (mut problems, mut rows, mut bad) = (Problems::default(), 0, 0);
-        let mut at_once = if self.has_media { cores() } else { ROWS_READ_AT_ONCE };
-        'reading: while indices.len() > 0 {
-            let chunk: Vec<usize> = indices.by_ref().take(at_once).collect();
-            let records = self.read(&chunk)?;
-            let largest = records.iter().flatten().map(|record| text_bytes(&record.row)).max();
-            let fitting = BYTES_READ_AT_ONCE / largest.unwrap_or(0).max(1);
-            at_once = fitting.max(cores()).min(ROWS_READ_AT_ONCE);
-            let items = map_in_parallel(&records, self.has_media, |record| {
-                convert(record.as_ref().map_err(Error::clone)?)
+        let failures = AtomicUsize::new(0);
+        'reading: while indices.len() > 0 && bad < BAD_ROWS_READ {
+            let (chunk, records) = self.read_chunk(&mut indices)?;
+            let is_wanted = || failures.load(Ordering::Relaxed) < BAD_ROWS_READ;
+            let items = map_in_parallel(&records, self.has_media, is_wanted, |record| {
+                let item = record.as_ref().map_err(Error::clone).and_then(&convert);
+                failures.fetch_add(usize::from(item.is_err()), Ordering::Relaxed);
+                item
             });
             for (index, item) in chunk.into_iter().zip(items) {
                 rows += 1;
@@ -172,6 +176,8 @@ impl Table {
                         bad += 1;
                         if bad <= BAD_ROWS_SHOWN {
                             problems.add(error);
+                        } else if bad == BAD_ROWS_READ {
+                            break 'reading;
                         }
                     }
                 }
@@ -181,10 +187,27 @@ impl Table {
             problems.add(Problem::new(
                 "data",
                 format!("{} among the {rows} checked", count(bad - BAD_ROWS_SHOWN, "more bad row")),
-                "the same remedies may apply; --dry-run checks every row",
+                format!("the same remedies may apply; a check ends after {BAD_ROWS_READ} bad rows"),
             ));
         }
         problems.finish().map(|()| rows)
+    }
+
+    /// The next of `indices`, and their rows. A row's size is known only once it is read, so those
+    /// that may hold images are read a few at a time.
+    fn read_chunk(
+        &self,
+        indices: &mut impl ExactSizeIterator<Item = usize>,
+    ) -> Result<(Vec<usize>, Vec<Result<Record>>)> {
+        let step = if self.has_media { DECODING_THREADS } else { ROWS_READ_AT_ONCE };
+        let (mut chunk, mut records, mut bytes) = (Vec::new(), Vec::new(), 0);
+        while indices.len() > 0 && chunk.len() < ROWS_READ_AT_ONCE && bytes < BYTES_READ_AT_ONCE {
+            let start = chunk.len();
+            chunk.extend(indices.by_ref().take(step));
+            records.extend(self.read(&chunk[start..])?);
+            bytes += records[start..].iter().flatten().map(|it| bytes_of(&it.row)).sum::<usize>();
+        }
+        Ok((chunk, records))
     }
 
     /// The outer error concerns a whole file, and the inner ones a row each.
@@ -216,33 +239,41 @@ fn cores() -> usize {
     thread::available_parallelism().map_or(1, NonZero::get)
 }
 
-/// The bytes of all text in a row, in which files are `data:` URIs.
-fn text_bytes(row: &Row) -> usize {
+/// Roughly the memory that a row takes. Its files are `data:` URIs or lists of numbers.
+fn bytes_of(row: &Row) -> usize {
     fn of(value: &Value) -> usize {
-        match value {
-            Value::String(text) => text.len(),
-            Value::Array(items) => items.iter().map(of).sum(),
-            Value::Object(fields) => text_bytes(fields),
-            _ => 0,
-        }
+        size_of::<Value>()
+            + match value {
+                Value::String(text) => text.len(),
+                Value::Array(items) => items.iter().map(of).sum(),
+                Value::Object(fields) => bytes_of(fields),
+                _ => 0,
+            }
     }
     row.values().map(of).sum()
 }
 
 /// Maps on scoped threads, which leave no pool behind to compete with the model's threads. The
-/// caller may be the sampler's thread, so it takes no share of work that `is_heavy`.
+/// caller may be the sampler's thread, so it takes no share of work that `is_heavy`. Once no more
+/// `is_wanted`, the items that were begun are finished, so the results are those of a prefix.
 fn map_in_parallel<A: Sync, B: Send>(
     items: &[A],
     is_heavy: bool,
+    is_wanted: impl Fn() -> bool + Sync,
     map: impl Fn(&A) -> B + Sync,
 ) -> Vec<B> {
-    let threads = items.len().div_ceil(if is_heavy { 1 } else { ROWS_WORTH_A_THREAD }).min(cores());
+    let threads = match is_heavy {
+        true => items.len().min(DECODING_THREADS),
+        false => items.len().div_ceil(ROWS_WORTH_A_THREAD),
+    };
+    let threads = threads.min(cores());
     if threads <= 1 && !is_heavy {
-        return items.iter().map(map).collect();
+        return items.iter().take_while(|_| is_wanted()).map(map).collect();
     }
     let next = AtomicUsize::new(0);
     let work = || {
-        let places = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        let places =
+            std::iter::from_fn(|| is_wanted().then(|| next.fetch_add(1, Ordering::Relaxed)));
         Vec::from_iter(places.map_while(|place| Some((place, map(items.get(place)?)))))
     };
     let mut results = thread::scope(|scope| {
@@ -254,4 +285,55 @@ fn map_in_parallel<A: Sync, B: Send>(
     });
     results.sort_unstable_by_key(|(place, _)| *place);
     results.into_iter().map(|(_, result)| result).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::{assert_mentions, memory, write};
+    use crate::{Split, open_environments};
+
+    fn with_media(source: Box<dyn RowSource>) -> Table {
+        Table { has_media: true, ..Table::new(source, None, None).unwrap() }
+    }
+
+    #[test]
+    fn every_kind_of_check_ends_after_a_few_bad_rows() {
+        let table = with_media(memory(vec![json!({}); 1000]));
+        for scan in [Scan::Head, Scan::All, Scan::Decoded] {
+            let tried = AtomicUsize::new(0);
+            let fail = |record: &Record| -> Result<()> {
+                tried.fetch_add(1, Ordering::Relaxed);
+                Err(record.error("images", "is unreachable", "fix it"))
+            };
+            let result = table.scan(scan, fail, |_, ()| ControlFlow::Continue(()));
+            assert_mentions(result, "15 more bad rows among the 20 checked");
+            assert!(tried.into_inner() <= BAD_ROWS_READ + DECODING_THREADS);
+        }
+    }
+
+    #[test]
+    fn large_rows_after_small_ones_are_read_a_few_at_a_time() {
+        let size = BYTES_READ_AT_ONCE / DECODING_THREADS;
+        for file in [json!("x".repeat(size)), json!(vec![0; size / size_of::<Value>()])] {
+            let mut rows = vec![json!({}); ROWS_READ_AT_ONCE];
+            rows.extend(vec![json!({"images": file}); 2 * DECODING_THREADS]);
+            let table = with_media(memory(rows));
+            let mut indices = 0..table.len();
+            let lengths = [(); 3].map(|()| table.read_chunk(&mut indices).unwrap().1.len());
+            assert_eq!(lengths, [ROWS_READ_AT_ONCE, DECODING_THREADS, DECODING_THREADS]);
+        }
+    }
+
+    #[test]
+    fn a_list_of_environments_is_checked_to_its_end() {
+        let folder = tempfile::tempdir().unwrap();
+        let list = format!("envs: [{{name: A, n_envs: {HEAD_ROWS}}}, {{name: B, n_envs: 1}}]");
+        let source = open_environments(&[write(&folder, "envs.yaml", list)], Split::Training, 0);
+        let table = with_media(source.unwrap());
+        let checked = table.scan(Scan::Head, |_| Ok(()), |_, ()| ControlFlow::Continue(()));
+        assert_eq!(checked.unwrap(), HEAD_ROWS + 1);
+    }
 }

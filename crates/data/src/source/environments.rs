@@ -232,6 +232,10 @@ impl RowSource for Environments {
         Ok(indices.iter().map(row).collect())
     }
 
+    fn is_generated(&self) -> bool {
+        true
+    }
+
     fn locate(&self, index: usize) -> String {
         let (entry, within) = self.starts.find(index);
         format!("{}, seed {}", self.entries[entry].location, self.entries[entry].seeds[within])

@@ -63,6 +63,11 @@ pub trait RowSource: Send + Sync {
         Path::new("")
     }
 
+    /// Whether the rows are made up from a short description, and so are all cheap to check.
+    fn is_generated(&self) -> bool {
+        false
+    }
+
     /// A checksum that changes when rows are added, removed, edited or reordered, and stays the
     /// same when a file is moved or touched.
     fn fingerprint(&self) -> u32 {
@@ -86,6 +91,10 @@ impl RowSource for Arc<dyn RowSource> {
 
     fn folder(&self, index: usize) -> &Path {
         (**self).folder(index)
+    }
+
+    fn is_generated(&self) -> bool {
+        (**self).is_generated()
     }
 
     fn fingerprint(&self) -> u32 {
