@@ -35,9 +35,10 @@ def test_jobs_alternate_and_are_stopped_outside_their_turns(tmp_path):
 import sys, time, psutil
 from pathlib import Path
 me, folder = psutil.Process(), Path(sys.argv[1])
+while not any(other.status() == psutil.STATUS_STOPPED for other in me.parent().children()):
+    time.sleep(0.01)
+(folder / f"{me.pid}.saw").touch()
 while len(list(folder.glob("*.saw"))) < 2:
-    if any(other.status() == psutil.STATUS_STOPPED for other in me.parent().children()):
-        (folder / f"{me.pid}.saw").touch()
     time.sleep(0.01)
 """
     finished = run_in_turns(tmp_path, program, program)

@@ -129,6 +129,7 @@ def test_a_custom_loops_parser_follows_the_templates_arguments(model, thinks):
         "template_arguments": {"enable_thinking": thinks, "continue_final_message": True},
         "template_date": None,
         "tokenizer_folder": str(model),
+        "vision": None,
     }
     tokenizer = loops.arguments(SimpleNamespace(), setup, [])["tokenizer"]
     ids = tokenizer.encode("<tool_call><function=f></function></tool_call>")

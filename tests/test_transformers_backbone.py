@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MLP
 
-from ferl._transformers import runtime
+from ferl._transformers import adoption
 from ferl._transformers.description import describe
 from support import families, oracle, tiny
 from support.data import write_rows
@@ -254,14 +254,14 @@ def centring(mlp, x):
 
 
 def test_no_activation_outlives_its_pass(train, monkeypatch):
-    storages, linear = [], runtime.linear
+    storages, linear = [], adoption.linear
 
     def watched(*arguments):
         y = linear(*arguments)
         storages.append(StorageWeakRef(y.untyped_storage()))
         return y
 
-    monkeypatch.setattr(runtime, "linear", watched)
+    monkeypatch.setattr(adoption, "linear", watched)
     gc.disable()
     try:
         train(FORCED)
@@ -274,7 +274,7 @@ def test_an_exception_in_the_module_is_an_error_with_its_place(train, gemma2, mo
     def fail(*_):
         raise ValueError("no such layer")
 
-    monkeypatch.setattr(runtime, "linear", fail)
+    monkeypatch.setattr(adoption, "linear", fail)
     assert "ValueError: no such layer" in train(f"model.path={gemma2}", status=1).err
 
 
