@@ -21,7 +21,7 @@ from pathlib import Path
 from transformers import AutoModelForSequenceClassification
 
 import ferl
-from support import callers, tiny
+from support import callers, tiny, vision
 from support.cluster import PATIENCE_S
 from support.data import make_rows, write_rows
 from support.manual import ROOT, Block, blocks
@@ -52,6 +52,7 @@ algorithm: {adv_estimator: grpo}
 rollout: {n: 4}
 trainer: {total_training_steps: 1, resume_mode: disable}
 """
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SERVED_AT = "http://127.0.0.1:8000/v1"
 
 
@@ -102,6 +103,9 @@ def write_project(folder: Path) -> Path:
 
     for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-0.5B-Instruct"):
         shutil.copytree(model, _in_hub_cache(folder, f"models/{name}"))
+    vision.write_model(_in_hub_cache(folder, f"models/{VISION_MODEL}"), "idefics3")
+    for name in ("photo.jpg", "photos/1.jpg", "photos/2.jpg", "pictures/0.png"):
+        vision.picture(0).save(_placed(folder / name))
     gsm8k = _in_hub_cache(folder, "datasets/openai/gsm8k")
     for split in ("train", "test"):
         write_rows(_placed(gsm8k / "main" / f"{split}-0.parquet"), rows)
@@ -180,7 +184,8 @@ class Reader(contextlib.ExitStack):
             case "json" | "jsonl" | "csv" if "prompt" in text:
                 rows = f"data.train_files=example.{block.language} data.train_batch_size=1"
                 reward = "custom_reward_function.path=examples/word_problems.py"
-                return f"ferl train run.yaml {rows} {reward} --dry-run"
+                model = f"model.path={VISION_MODEL if '<image>' in text else 'MODEL'}"
+                return f"ferl train run.yaml {model} {rows} {reward} --dry-run"
         return None
 
     def _serve(self, block: Block) -> None:
