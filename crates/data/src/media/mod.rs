@@ -136,8 +136,9 @@ impl<'a> RowMedia<'a> {
         } else if let Some((other, _)) = unread.next() {
             let key = self.columns.images;
             let cause = format!("has <image>, but the row has `{other}` and no column `{key}`");
-            let remedy =
-                format!("set data.image_key={other} or, if that holds no images, remove it");
+            let remedy = format!(
+                "set data.image_key={other} or, if the row shows no image, remove the marker"
+            );
             return Err(record.error(column, cause, remedy));
         } else {
             self.summary.first_unfilled_marker = Some(record.location.clone());
