@@ -54,9 +54,18 @@ pub use token_data::TokenData;
 pub use tower::{TowerCaches, TowerCost, TowerSpec};
 pub use transport::{Answer, Failure, Progress, Transport};
 
+/// What the driver does while it waits for a reply. It gets the samplers if they are free to serve
+/// requests, which they are only on devices of their own.
+pub type Meanwhile<'a> = &'a mut dyn FnMut(Option<&mut dyn Worker>);
+
 /// Holds models, and samples from, scores with and updates them.
 pub trait Worker {
     fn call(&mut self, request: Request) -> Result<Reply>;
+
+    /// As [`Self::call`], and runs `meanwhile` now and then until the reply is there.
+    fn call_while(&mut self, request: Request, _meanwhile: Meanwhile) -> Result<Reply> {
+        self.call(request)
+    }
 }
 
 /// Declares each request with its reply, and a method of `dyn Worker` that pairs the two.
@@ -115,6 +124,12 @@ requests! {
     Sample, fn sample() -> Progress;
     /// The tokens drawn since the last call, for requests that asked for them.
     TakeDrawn, fn take_drawn() -> Drawn;
+    /// Frees the KV pool for scoring, updating or saving on the sampler's devices. Unfinished
+    /// responses go on at the next `Advance`, which computes their past again.
+    Pause, fn pause() -> ();
+    /// From now on the sampler draws with the actor's present weights, and calls them `version`.
+    /// Nothing that other weights have computed is used again.
+    Publish, fn publish(version: u64) -> ();
     /// Log-probs or values, without gradients.
     Score, fn score(score: Score) -> Vec<Scores>;
     /// From now on, records the experts that the actor's tokens are routed to.

@@ -70,8 +70,8 @@ pub struct Completion {
     /// Of the same distributions.
     pub entropies: Vec<f32>,
     pub finish: Finish,
-    /// The optimiser steps that the weights had taken. They never change during a response.
-    pub weight_version: u64,
+    /// For each token, the [published](crate::Request::Publish) weights that drew it.
+    pub weight_versions: Vec<u64>,
     /// The tokens that went through the model for it. A shared prompt counts for one sample.
     pub computed: usize,
 }
@@ -87,6 +87,7 @@ pub struct Token {
     pub id: u32,
     pub log_prob: f32,
     pub entropy: f32,
+    pub weight_version: u64,
     pub alternatives: Alternatives,
     /// Set if it is the last.
     pub finish: Option<Finish>,

@@ -62,6 +62,8 @@ columns! {
     /// The sampler's log-prob. NaN for a token that a custom agent loop masked in but did not
     /// sample, until the actor has scored it.
     rollout_log_probs: f64,
+    /// The weights that sampled the token. Version v is the weights after step v.
+    weight_versions: u64,
     /// The actor's log-prob before the update.
     old_log_probs: f64,
     /// The actor's squared probabilities before the update, summed over the vocabulary.

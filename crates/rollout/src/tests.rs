@@ -93,7 +93,7 @@ impl Sampler for Script {
             log_probs: vec![0.0; 2],
             entropies: vec![0.0; 2],
             finish: Finish::Length,
-            weight_version: 0,
+            weight_versions: vec![0; 2],
             computed: 0,
         };
         Ok((0..request.streams.len()).rev().map(complete).collect())

@@ -171,6 +171,7 @@ impl Running {
             id,
             log_prob: -1.0,
             entropy: 0.0,
+            weight_version: 0,
             alternatives: Vec::new(),
             finish: (id == END).then_some(Finish::StopToken),
         };

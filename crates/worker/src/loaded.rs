@@ -83,18 +83,24 @@ impl LoadedModel {
         logits: &mut Logits,
         request: &Score,
         routes: Option<&mut RouteTree>,
+        meanwhile: &mut dyn FnMut(),
     ) -> Result<Vec<Scores>> {
         let Self { model, limits, offloaded, encoder, .. } = self;
-        Learner { model, offloaded, encoder, logits, limits }.score(request, routes)
+        Learner { model, offloaded, encoder, logits, limits, meanwhile }.score(request, routes)
     }
 
-    pub fn update(&mut self, logits: &mut Logits, update: &Update) -> Result<Updated> {
+    pub fn update(
+        &mut self,
+        logits: &mut Logits,
+        update: &Update,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<Updated> {
         let Self { model, optimiser, limits, offloaded, encoder, .. } = self;
         let optimiser = optimiser
             .as_mut()
             .ok_or_else(|| Error::internal("worker", "a frozen model cannot be updated"))?;
         let (tally, gradient_norm) =
-            Learner { model, offloaded, encoder, logits, limits }.accumulate(update)?;
+            Learner { model, offloaded, encoder, logits, limits, meanwhile }.accumulate(update)?;
         optimiser.step(model, offloaded, update, gradient_norm);
         if model.params.trains_tower() {
             encoder.invalidate();
@@ -119,11 +125,6 @@ impl LoadedModel {
         if source.model.params.trains_tower() {
             self.encoder.invalidate();
         }
-    }
-
-    /// The optimiser steps that the weights have taken.
-    pub fn version(&self) -> u64 {
-        self.optimiser.as_ref().map_or(0, Adamw::steps)
     }
 
     pub fn save(&mut self, folder: &Path) -> Result<Saved> {

@@ -7,8 +7,8 @@ use ferl_kernels::cuda::Gpu;
 use ferl_model::Families;
 use ferl_params::{CollectiveFailed, Collectives, ProcessGroups, TensorOptions};
 use ferl_protocol::{
-    Axis, Failure, Load, Reply, Request, Role, RouteSource, RouteTree, Score, Scores, Update,
-    Updated, Worker, WorkerSpec,
+    Axis, Failure, Load, Meanwhile, Reply, Request, Role, RouteSource, RouteTree, Score, Scores,
+    Update, Updated, Worker, WorkerSpec,
 };
 
 use crate::loaded::LoadedModel;
@@ -93,7 +93,7 @@ impl LocalWorker {
         }
     }
 
-    fn handle(&mut self, request: Request) -> Result<Reply> {
+    fn handle(&mut self, request: Request, meanwhile: &mut dyn FnMut()) -> Result<Reply> {
         let _entered = self.gpu.clone()?.map(|gpu| gpu.enter());
         Ok(match request {
             Request::Load { load } => Reply::Load(self.load(*load)?),
@@ -125,22 +125,22 @@ impl LocalWorker {
             Request::Advance {} => {
                 self.enter_sampling();
                 let actor = self.models.get(Role::Actor)?;
-                Reply::Advance(self.sampler.advance(
-                    &actor.model,
-                    &mut self.logits,
-                    actor.version(),
-                )?)
+                Reply::Advance(self.sampler.advance(&actor.model, &mut self.logits)?)
             }
             Request::Sample {} => {
                 self.enter_sampling();
                 let actor = self.models.get(Role::Actor)?;
-                Reply::Sample(self.sampler.burst(
-                    &actor.model,
-                    &mut self.logits,
-                    actor.version(),
-                )?)
+                Reply::Sample(self.sampler.burst(&actor.model, &mut self.logits)?)
             }
-            Request::Score { score } => Reply::Score(self.score(&score)?),
+            Request::Pause {} => {
+                self.sampler.release_cache();
+                Reply::Pause(())
+            }
+            Request::Publish { version } => {
+                self.sampler.publish(version);
+                Reply::Publish(())
+            }
+            Request::Score { score } => Reply::Score(self.score(&score, meanwhile)?),
             Request::RecordRoutes { source } => {
                 // Tokens that earlier requests left in the cache would never be routed again.
                 self.sampler.release_cache_if_idle();
@@ -156,7 +156,7 @@ impl LocalWorker {
                 let sampled = std::mem::take(&mut self.sampler.routes).tree;
                 Reply::TakeRoutes(self.scored_routes.take().unwrap_or(sampled))
             }
-            Request::Update { update } => Reply::Update(self.update(&update)?),
+            Request::Update { update } => Reply::Update(self.update(&update, meanwhile)?),
             Request::Work {} => {
                 // The peak is that of the device's own GEMM, not of a GPU that is emulated on it.
                 drop(_entered);
@@ -196,15 +196,15 @@ impl LocalWorker {
 
     /// Scores sequences. While responses are running the phase stays that of sampling, so the
     /// scoring model's weights are uploaded beside the KV pool.
-    fn score(&mut self, score: &Score) -> Result<Vec<Scores>> {
+    fn score(&mut self, score: &Score, meanwhile: &mut dyn FnMut()) -> Result<Vec<Scores>> {
         self.sampler.release_cache_if_idle();
-        self.enter(if self.sampler.is_idle() {
-            Phase::Scoring(score.role)
-        } else {
+        self.enter(if self.sampler.is_running() {
             Phase::Sampling
+        } else {
+            Phase::Scoring(score.role)
         });
         let routes = self.scored_routes.as_mut().filter(|_| score.role == Role::Actor);
-        self.models.get(score.role)?.score(&mut self.logits, score, routes)
+        self.models.get(score.role)?.score(&mut self.logits, score, routes, meanwhile)
     }
 
     fn load(&mut self, load: Load) -> Result<()> {
@@ -239,8 +239,8 @@ impl LocalWorker {
         copied
     }
 
-    fn update(&mut self, update: &Update) -> Result<Updated> {
-        if !self.sampler.is_idle() {
+    fn update(&mut self, update: &Update, meanwhile: &mut dyn FnMut()) -> Result<Updated> {
+        if self.sampler.is_running() {
             return Err(Error::internal(
                 "worker",
                 "an update would change the weights under running responses",
@@ -248,11 +248,20 @@ impl LocalWorker {
         }
         self.sampler.release_cache_if_idle();
         self.enter(Phase::Updating(update.role));
-        self.models.get(update.role)?.update(&mut self.logits, update)
+        self.models.get(update.role)?.update(&mut self.logits, update, meanwhile)
+    }
+
+    /// As [`Worker::call`], and tells whose failure an error is.
+    pub fn serve(&mut self, request: Request) -> Result<Reply, Failure> {
+        self.serve_while(request, &mut || {})
     }
 
     /// libtorch's errors arrive as panics. They become errors that keep their text.
-    pub fn serve(&mut self, request: Request) -> Result<Reply, Failure> {
+    fn serve_while(
+        &mut self,
+        request: Request,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<Reply, Failure> {
         // The driver queues requests ahead, and their collectives would pair with the last pass's.
         if let Some(error) = &self.out_of_sync {
             return Err(Failure::OutOfSync(error.clone()));
@@ -268,7 +277,7 @@ impl LocalWorker {
                 | Request::TakeDrawn {}
         );
         let _phase = (!is_poll).then(|| trace::phase(request.name()));
-        let panic = match catch_unwind(AssertUnwindSafe(|| self.handle(request))) {
+        let panic = match catch_unwind(AssertUnwindSafe(|| self.handle(request, meanwhile))) {
             Ok(reply) => return reply.map_err(Failure::Own),
             Err(panic) => panic,
         };
@@ -293,7 +302,12 @@ impl LocalWorker {
 
 impl Worker for LocalWorker {
     fn call(&mut self, request: Request) -> Result<Reply> {
-        self.serve(request).map_err(
+        self.call_while(request, &mut |_| {})
+    }
+
+    /// `meanwhile` runs between micro-batches.
+    fn call_while(&mut self, request: Request, meanwhile: Meanwhile) -> Result<Reply> {
+        self.serve_while(request, &mut || meanwhile(None)).map_err(
             |(Failure::Own(error) | Failure::Collective(error) | Failure::OutOfSync(error))| error,
         )
     }

@@ -59,7 +59,7 @@ pub fn decode_pass(
             let cause = "the sequences did not all fit in the KV pool";
             return Err(Error::new("gpu-check", cause, "stop whatever else uses this GPU"));
         }
-        sampler.advance(&model, &mut logits, 0)?;
+        sampler.advance(&model, &mut logits)?;
         ends.push(Instant::now());
     }
     Ok((ends[UNTIMED_PASSES + passes] - ends[UNTIMED_PASSES]).as_secs_f64() / passes as f64)

@@ -30,6 +30,8 @@ pub struct Dispatcher {
     /// The completions and tokens that have arrived since the last `advance`.
     arrived: Progress,
     drawn: Vec<Token>,
+    /// While it is set, requests reach the replicas, but no burst does.
+    pub is_paused: bool,
 }
 
 #[derive(Clone, Default)]
@@ -168,7 +170,8 @@ impl Dispatcher {
         for index in 0..self.replicas.len() {
             self.post_unsent(index);
             let replica = &mut self.replicas[index];
-            while replica.unfinished > 0
+            while !self.is_paused
+                && replica.unfinished > 0
                 && replica.bursts_sent < replica.bursts_received + BURSTS_AHEAD
             {
                 replica.bursts_sent += 1;

@@ -15,8 +15,8 @@ use std::time::Duration;
 
 use ferl_base::{Error, Result};
 use ferl_protocol::{
-    Completion, PeakMemory, Progress, Reply, Request, Role, RouteTree, Score, Scores, Sequence,
-    TowerPasses, Transport, Update, Updated, Worker, WorkerSpec,
+    Completion, Meanwhile, PeakMemory, Progress, Reply, Request, Role, RouteTree, Score, Scores,
+    Sequence, TowerPasses, Transport, Update, Updated, Worker, WorkerSpec,
 };
 
 use self::balance::{Costs, balance};
@@ -107,6 +107,7 @@ impl WorkerGroup {
 
     fn advance(&mut self) -> Result<Vec<Completion>> {
         self.recover()?;
+        self.dispatcher.is_paused = false;
         self.refill()?;
         let mut wait = if self.dispatcher.has_progress() { Duration::ZERO } else { ADVANCE_WAIT };
         while let Some((replica, reply)) = self.replicas.receive(wait)? {
@@ -117,14 +118,22 @@ impl WorkerGroup {
         Ok(self.dispatcher.advance())
     }
 
-    /// Sends each replica its request, and returns their replies once every worker is done.
     fn ask(&mut self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Reply>> {
+        self.ask_while(requests, &mut |_| {})
+    }
+
+    /// Sends each replica its request, and returns their replies once every worker is done.
+    fn ask_while(
+        &mut self,
+        requests: impl IntoIterator<Item = Request>,
+        meanwhile: Meanwhile,
+    ) -> Result<Vec<Reply>> {
         self.recover()?;
         for (replica, request) in requests.into_iter().enumerate() {
             self.send(replica, &request)?;
         }
         let mut replies = Vec::from_iter((0..self.replicas.count()).map(|_| None));
-        while let Some((replica, reply)) = self.replicas.next()? {
+        while let Some((replica, reply)) = self.replicas.next(meanwhile)? {
             if let Some(reply) = self.route_reply(replica, reply) {
                 replies[replica] = Some(reply);
             }
@@ -132,14 +141,14 @@ impl WorkerGroup {
         replies.into_iter().map(|reply| reply.ok_or_else(mismatch)).collect()
     }
 
-    fn score(&mut self, score: &Score) -> Result<Vec<Scores>> {
+    fn score(&mut self, score: &Score, meanwhile: Meanwhile) -> Result<Vec<Scores>> {
         let shares = self.shares(&Vec::from_iter(&score.sequences), self.costs(score.role))?;
         let requests = shares.iter().map(|rows| {
             let sequences = rows.iter().map(|&row| score.sequences[row].clone()).collect();
             Request::Score { score: Score { sequences, ..*score } }
         });
         let mut all = vec![Scores::default(); score.sequences.len()];
-        for (reply, rows) in self.ask(requests)?.into_iter().zip(&shares) {
+        for (reply, rows) in self.ask_while(requests, meanwhile)?.into_iter().zip(&shares) {
             let Reply::Score(scores) = reply else { return Err(mismatch()) };
             rows.iter().zip(scores).for_each(|(&row, scores)| all[row] = scores);
         }
@@ -147,7 +156,7 @@ impl WorkerGroup {
     }
 
     /// The objective has the denominators of the whole mini-batch, so the replicas' gradients add up.
-    fn update(&mut self, update: Update) -> Result<Updated> {
+    fn update(&mut self, update: Update, meanwhile: Meanwhile) -> Result<Updated> {
         let sequences = Vec::from_iter(update.rows.iter().map(|(sequence, _)| sequence));
         let shares = self.shares(&sequences, self.costs(update.role).in_update())?;
         let requests = shares.into_iter().map(|rows| {
@@ -155,7 +164,7 @@ impl WorkerGroup {
             let objective = update.objective.clone();
             Request::Update { update: Box::new(Update { rows, objective, ..update }) }
         });
-        let mut parts = self.ask(requests)?.into_iter().map(|reply| match reply {
+        let mut parts = self.ask_while(requests, meanwhile)?.into_iter().map(|reply| match reply {
             Reply::Update(updated) => Ok(updated),
             _ => Err(mismatch()),
         });
@@ -210,6 +219,10 @@ impl WorkerGroup {
 
 impl Worker for WorkerGroup {
     fn call(&mut self, request: Request) -> Result<Reply> {
+        self.call_while(request, &mut |_| {})
+    }
+
+    fn call_while(&mut self, request: Request, meanwhile: Meanwhile) -> Result<Reply> {
         if let Request::Load { load } = &request {
             self.costs.insert(load.role, Costs::of(load, self.replicas.mesh));
         }
@@ -218,9 +231,17 @@ impl Worker for WorkerGroup {
             Request::Load { .. }
             | Request::Save { .. }
             | Request::Copy { .. }
+            | Request::Publish { .. }
             | Request::RecordRoutes { .. }
             | Request::Profile { .. } => {
-                self.ask(vec![request; self.replicas.count()])?.swap_remove(0)
+                self.ask_while(vec![request; self.replicas.count()], meanwhile)?.swap_remove(0)
+            }
+            // The bursts under way end first, and the next `Advance` returns what they finished.
+            Request::Pause {} => {
+                let mut replies =
+                    self.ask_while(vec![request; self.replicas.count()], meanwhile)?;
+                self.dispatcher.is_paused = true;
+                replies.swap_remove(0)
             }
             Request::AddMedia { item } => {
                 self.media.add(item);
@@ -247,9 +268,9 @@ impl Worker for WorkerGroup {
                 let tokens = self.dispatcher.take_drawn().tokens;
                 Reply::Sample(Progress { completions, tokens, kv_blocks: None })
             }
-            Request::Score { score } => Reply::Score(self.score(&score)?),
+            Request::Score { score } => Reply::Score(self.score(&score, meanwhile)?),
             Request::TakeRoutes {} => Reply::TakeRoutes(self.take_routes()?),
-            Request::Update { update } => Reply::Update(self.update(*update)?),
+            Request::Update { update } => Reply::Update(self.update(*update, meanwhile)?),
             Request::Work {} => Reply::Work(self.work()?),
             Request::TakeTowerPasses {} => Reply::TakeTowerPasses(self.take_tower_passes()?),
             Request::TakePeakMemory {} => Reply::TakePeakMemory(self.take_peak_memory()?),

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use ferl_base::{Error, Result};
-use ferl_protocol::{Answer, Mesh, Reply, Request, Transport};
+use ferl_protocol::{Answer, Meanwhile, Mesh, Reply, Request, Transport};
 
 /// How often the transport is polled. The deadlines are the transport's own.
-const WAIT: Duration = Duration::from_millis(50);
+const WAIT: Duration = Duration::from_millis(5);
 /// How long the others get to finish after a worker's error, before they count as stuck on it.
 const GRACE: Duration = Duration::from_secs(60);
 
@@ -54,12 +54,14 @@ impl Replicas {
         Ok(None)
     }
 
-    /// As [`receive`](Self::receive), however long it takes. `None` once every request is answered.
-    pub fn next(&mut self) -> Result<Option<(usize, Reply)>> {
+    /// As [`receive`](Self::receive), however long it takes, and runs `meanwhile` every few
+    /// milliseconds. `None` once every request is answered.
+    pub fn next(&mut self, meanwhile: Meanwhile) -> Result<Option<(usize, Reply)>> {
         while self.is_busy() {
             if let Some(reply) = self.receive(WAIT)? {
                 return Ok(Some(reply));
             }
+            meanwhile(None);
         }
         Ok(None)
     }

@@ -6,7 +6,7 @@ use ferl_base::Result;
 use ferl_media::{Item, MediaStore};
 
 use super::table::ItemTable;
-use crate::{Reply, Request, Worker};
+use crate::{Meanwhile, Reply, Request, Worker};
 
 /// Items that have lost their leases are looked for once one in this many is new. So a worker holds
 /// little more than is leased, and the search takes constant time for each item.
@@ -58,6 +58,10 @@ impl MediaSender {
 
 impl Worker for MediaSender {
     fn call(&mut self, request: Request) -> Result<Reply> {
+        self.call_while(request, &mut |_| {})
+    }
+
+    fn call_while(&mut self, request: Request, meanwhile: Meanwhile) -> Result<Reply> {
         // It comes between steps, so one batch's pixels are freed before the next is decoded.
         if matches!(request, Request::Work {}) {
             self.sweep()?;
@@ -65,7 +69,7 @@ impl Worker for MediaSender {
         for tokens in request.token_lists() {
             self.store.leases_in(tokens)?.iter().try_for_each(|lease| self.send(lease.item()))?;
         }
-        self.worker.call(request)
+        self.worker.call_while(request, meanwhile)
     }
 }
 

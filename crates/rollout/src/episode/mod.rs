@@ -184,8 +184,10 @@ impl<'a> Episode<'a> {
     async fn finish(&self, mut turn: Turn<'a>) -> Completion {
         let completion = (&mut turn.handle.completion).await.expect("a turn that was not stopped");
         self.count_recomputed(&turn, &completion);
-        let Completion { tokens, log_probs, entropies, finish, .. } = &completion;
-        self.record(turn, tokens, log_probs, entropies, Some(*finish));
+        let Completion { tokens, log_probs, entropies, weight_versions, finish, .. } = &completion;
+        let data =
+            TokenData { weight_versions: weight_versions.clone(), ..TokenData::sampled(log_probs) };
+        self.record(turn, tokens, &data, entropies, Some(*finish));
         completion
     }
 
@@ -198,7 +200,9 @@ impl<'a> Episode<'a> {
         if let Some(last) = used_tokens.last() {
             let columns = used_tokens.iter().map(|token| (token.id, token.log_prob, token.entropy));
             let (tokens, log_probs, entropies): (Vec<_>, Vec<_>, Vec<_>) = columns.collect();
-            self.record(turn, &tokens, &log_probs, &entropies, last.finish);
+            let weight_versions = used_tokens.iter().map(|token| token.weight_version).collect();
+            let data = TokenData { weight_versions, ..TokenData::sampled(&log_probs) };
+            self.record(turn, &tokens, &data, &entropies, last.finish);
         }
     }
 
@@ -211,12 +215,12 @@ impl<'a> Episode<'a> {
         &self,
         turn: Turn<'a>,
         tokens: &[u32],
-        log_probs: &[f32],
+        data: &TokenData,
         entropies: &[f32],
         finish: Option<Finish>,
     ) {
         let State { trajectory, stats, kept, .. } = &mut *self.state.borrow_mut();
-        trajectory.add(turn.number, &turn.prompt, tokens, &TokenData::sampled(log_probs));
+        trajectory.add(turn.number, &turn.prompt, tokens, data);
         trajectory.entropies.extend(entropies);
         if trajectory.paths.last().is_some_and(|path| path.last_turn == turn.number) {
             trajectory.is_cut_off = finish == Some(Finish::Length);

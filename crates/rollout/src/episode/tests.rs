@@ -104,7 +104,13 @@ fn a_turns_random_stream_depends_on_its_prompt_alone() {
     converse(&mut history(""), 4, |_, prompt, response| {
         let turn = long.begin(prompt.clone(), long.params.clone(), None);
         assert_eq!(turn.key, episode(&queue).begin(prompt, long.params.clone(), None).key);
-        long.record(turn, response, &vec![0.0; response.len()], &[], Some(Finish::StopToken));
+        long.record(
+            turn,
+            response,
+            &TokenData::sampled(&vec![0.0; response.len()]),
+            &[],
+            Some(Finish::StopToken),
+        );
     });
 }
 
@@ -141,8 +147,8 @@ fn work_and_memory_are_linear_in_the_turns() {
             converse(&mut history, turns, |_, prompt, response| {
                 let turn = episode.begin(prompt, episode.params.clone(), None);
                 queue.flush(&mut Idle).unwrap();
-                let log_probs = vec![0.0; response.len()];
-                episode.record(turn, response, &log_probs, &[], Some(Finish::StopToken));
+                let data = TokenData::sampled(&vec![0.0; response.len()]);
+                episode.record(turn, response, &data, &[], Some(Finish::StopToken));
             });
             assert_eq!(episode.trajectory().paths.len(), 1);
             episode

@@ -39,6 +39,8 @@ pub struct Learner<'a> {
     pub logits: &'a mut Logits,
     /// A pass that runs out of memory lowers them for the rest of the run.
     pub limits: &'a mut PassLimits,
+    /// Runs after each micro-batch, for a driver that shares this thread.
+    pub meanwhile: &'a mut dyn FnMut(),
 }
 
 /// What one attempt at a mini-batch's gradient sums over its micro-batches.
@@ -97,6 +99,7 @@ impl Learner<'_> {
                     }
                 }
                 sequences = &sequences[pack.responses.len()..];
+                (self.meanwhile)();
             }
         }
         Ok(())
@@ -184,6 +187,7 @@ impl Learner<'_> {
                     return Ok(None);
                 }
             }
+            (self.meanwhile)();
         }
         loop {
             match agree(self.model, Next::Finish) {

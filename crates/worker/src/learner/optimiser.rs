@@ -48,10 +48,6 @@ impl Adamw {
         Self { moments: moments.collect(), state: State::default() }
     }
 
-    pub fn steps(&self) -> u64 {
-        self.state.steps
-    }
-
     /// The bytes of the master weights, gradients and moments that this worker holds in an update.
     pub fn bytes(&self) -> u64 {
         self.moments.iter().map(|[mean, _]| 4 * 4 * mean.numel() as u64).sum()

@@ -47,13 +47,14 @@ pub struct Sampler {
     in_flight: Option<Pass>,
     /// The number of tokens that all passes so far have computed.
     computed: usize,
+    /// The name under which the model's weights were published.
+    weight_version: u64,
 }
 
 /// A pass that was launched.
 struct Pass {
     id: PassId,
     output: Output,
-    weight_version: u64,
 }
 
 impl Sampler {
@@ -68,6 +69,7 @@ impl Sampler {
             runner: None,
             in_flight: None,
             computed: 0,
+            weight_version: 0,
         }
     }
 
@@ -114,15 +116,26 @@ impl Sampler {
         self.scheduler.is_idle()
     }
 
+    /// Whether unfinished responses use the KV pool, so that the weights must not change.
+    pub fn is_running(&self) -> bool {
+        !self.is_idle() && self.runner.is_some()
+    }
+
+    /// Gives this version to all tokens from now on, and forgets all that came of earlier weights.
+    pub fn publish(&mut self, weight_version: u64) {
+        self.release_cache();
+        self.weight_version = weight_version;
+    }
+
     pub fn release_cache_if_idle(&mut self) {
         if self.is_idle() {
             self.release_cache();
         }
     }
 
-    /// Frees the KV pool. Running sequences are computed again in the next pool, and go on with the
-    /// same tokens.
-    fn release_cache(&mut self) {
+    /// Frees the KV pool with its prefixes, kept turns, snapshots and CUDA graphs, and discards any
+    /// pass in flight. Running sequences are computed again in the next pool, and go on from there.
+    pub fn release_cache(&mut self) {
         self.scheduler.restart(self.budget.limits);
         self.in_flight = None;
         self.runner.take().into_iter().for_each(ModelRunner::release);
@@ -130,17 +143,12 @@ impl Sampler {
 
     /// Runs several passes. Their number depends on no clock, so a replica's workers all run the
     /// same ones.
-    pub fn burst(
-        &mut self,
-        model: &Model,
-        logits: &mut Logits,
-        weight_version: u64,
-    ) -> Result<Progress> {
+    pub fn burst(&mut self, model: &Model, logits: &mut Logits) -> Result<Progress> {
         let (mut completions, enough) =
             (Vec::new(), self.computed + self.limits.max_prefill_tokens);
         for _ in 0..BURST_PASSES {
             if self.computed < enough {
-                completions.extend(self.advance(model, logits, weight_version)?);
+                completions.extend(self.advance(model, logits)?);
             }
         }
         let kv_blocks = self.runner.as_ref().map(|runner| runner.block_count);
@@ -148,18 +156,13 @@ impl Sampler {
     }
 
     /// Runs one pass, or lowers the budget if it runs out of memory. An error ends every request.
-    pub fn advance(
-        &mut self,
-        model: &Model,
-        logits: &mut Logits,
-        weight_version: u64,
-    ) -> Result<Vec<Completion>> {
+    pub fn advance(&mut self, model: &Model, logits: &mut Logits) -> Result<Vec<Completion>> {
         if self.is_idle() {
             return Ok(Vec::new());
         }
         let _phase = ferl_base::trace::phase("sampler's pass");
         let outcome = self.start(model, logits).and_then(|()| {
-            catch_oom(|| self.step(model, logits, weight_version))
+            catch_oom(|| self.step(model, logits))
                 .unwrap_or_else(|oom| self.recover(model, logits, oom).map(|()| vec![]))
         });
         outcome.inspect_err(|_| {
@@ -170,23 +173,17 @@ impl Sampler {
 
     /// Schedules, launches and records a pass. On a GPU it records the pass before, so the host's
     /// work overlaps with the GPU's.
-    fn step(
-        &mut self,
-        model: &Model,
-        logits: &mut Logits,
-        weight_version: u64,
-    ) -> Result<Vec<Completion>> {
+    fn step(&mut self, model: &Model, logits: &mut Logits) -> Result<Vec<Completion>> {
         let runner = self.runner.as_mut().expect("the sampler has started");
         let batch = self.scheduler.schedule();
         self.computed += batch.token_count();
         let output = runner.execute(model, logits, &batch, &mut self.routes);
-        let mut pass =
-            output.map(|output| Pass { id: self.scheduler.launch(), output, weight_version });
+        let mut pass = output.map(|output| Pass { id: self.scheduler.launch(), output });
         if runner.is_asynchronous() {
             pass = std::mem::replace(&mut self.in_flight, pass);
         }
-        let Some(Pass { id, output, weight_version }) = pass else { return Ok(Vec::new()) };
-        self.scheduler.record(id, runner.wait_for(output, &mut self.routes), weight_version)
+        let Some(Pass { id, output }) = pass else { return Ok(Vec::new()) };
+        self.scheduler.record(id, runner.wait_for(output, &mut self.routes), self.weight_version)
     }
 
     /// Makes the KV pool if there is none, as large as every worker of the replica can.

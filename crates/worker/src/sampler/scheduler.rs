@@ -283,12 +283,12 @@ impl Scheduler {
             if !sampled.log_prob.is_finite() {
                 return Err(not_finite());
             }
-            let finish = sequence.append(sampled);
+            let finish = sequence.append(sampled, weight_version);
             self.reported.extend(sequence.report(sampled, alternatives, finish));
             match finish {
                 Some(finish) => {
                     self.retire(&mut sequence);
-                    completions.push(sequence.into_completion(finish, weight_version));
+                    completions.push(sequence.into_completion(finish));
                 }
                 None => self.running.push(sequence),
             }

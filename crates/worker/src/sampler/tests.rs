@@ -55,7 +55,7 @@ fn errors(model: &Model, prompt: &[u32], done: &Completion) -> Tensor {
 fn drain(sampler: &mut Sampler, model: &Model) -> Vec<Completion> {
     let (mut logits, mut completions) = (Logits::default(), Vec::new());
     while !sampler.is_idle() {
-        completions.extend(sampler.advance(model, &mut logits, 0).unwrap());
+        completions.extend(sampler.advance(model, &mut logits).unwrap());
     }
     completions.sort_by_key(|done| (done.request, done.sample));
     completions

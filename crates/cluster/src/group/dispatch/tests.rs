@@ -44,7 +44,7 @@ fn finished(samples: &[(u64, usize)]) -> Progress {
         log_probs: vec![0.0],
         entropies: vec![0.0],
         finish: Finish::Length,
-        weight_version: 0,
+        weight_versions: vec![0],
         computed: 1,
     });
     Progress { completions: completions.collect(), ..Progress::default() }

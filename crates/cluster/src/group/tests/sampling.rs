@@ -121,8 +121,9 @@ fn what_is_cancelled_is_not_completed_and_does_not_hold_up_an_update() {
     workers.submit(vec![request(9, 4)]).unwrap();
     workers.cancel(vec![9]).unwrap();
     workers.update(update(&load, sequences(1))).unwrap();
+    workers.publish(1).unwrap();
     workers.submit(vec![request(9, 1)]).unwrap();
-    assert!(drain(workers.as_mut()).0.iter().map(|done| done.weight_version).eq([1]));
+    assert!(drain(workers.as_mut()).0.iter().map(|done| done.weight_versions[0]).eq([1]));
 }
 
 #[test]
@@ -164,9 +165,10 @@ fn a_turn_that_was_kept_over_an_update_is_computed_again_at_the_new_version() {
         let mut large = update(&load, sequences(1));
         large.optimiser.learning_rate = 0.1;
         worker.update(large).unwrap();
+        worker.publish(1).unwrap();
         let again = Generate { id: 5, continues: Some((4, 0)), ..request(4, 1) };
         let after = draw(worker.as_mut(), again);
-        assert_eq!((before.weight_version, after.weight_version), (0, 1));
+        assert_eq!((before.weight_versions[0], after.weight_versions[0]), (0, 1));
         assert_ne!(before.log_probs[0], after.log_probs[0]);
 
         let sequences = vec![Sequence::new(request(4, 1).prompt, after.tokens.into())];

@@ -43,6 +43,7 @@ pub struct Sequence {
     pub(super) placeholders: VecDeque<Placeholder>,
     pub(super) log_probs: Vec<f32>,
     pub(super) entropies: Vec<f32>,
+    pub(super) weight_versions: Vec<u64>,
     pub(super) tables: Tables,
     /// The lengths at which its prefill pauses for a snapshot, in order.
     pub(super) snapshots: Vec<usize>,
@@ -68,6 +69,7 @@ impl Sequence {
             placeholders: VecDeque::new(),
             log_probs: Vec::new(),
             entropies: Vec::new(),
+            weight_versions: Vec::new(),
             tables: Tables::default(),
             snapshots: Vec::new(),
             supersedes: false,
@@ -169,11 +171,12 @@ impl Sequence {
     }
 
     /// Adds a drawn token, and says whether it is the last.
-    pub(super) fn append(&mut self, sampled: Sampled) -> Option<Finish> {
+    pub(super) fn append(&mut self, sampled: Sampled, weight_version: u64) -> Option<Finish> {
         let position = self.tokens.len();
         self.tokens.push(sampled.token);
         self.log_probs.push(sampled.log_prob);
         self.entropies.push(sampled.entropy);
+        self.weight_versions.push(weight_version);
         if !self.params.stop_tokens.contains(&sampled.token) {
             return (self.log_probs.len() >= self.params.max_tokens).then_some(Finish::Length);
         }
@@ -183,7 +186,7 @@ impl Sequence {
         Some(Finish::StopToken)
     }
 
-    /// The token as it is streamed to its request, or `None` if that wants only completions.
+    /// The last token as it is streamed to its request, or `None` if that wants only completions.
     pub(super) fn report(
         &self,
         Sampled { token: id, log_prob, entropy }: Sampled,
@@ -191,11 +194,13 @@ impl Sequence {
         finish: Option<Finish>,
     ) -> Option<Token> {
         let (request, sample) = (self.request, self.samples[0].0);
-        let token = Token { request, sample, id, log_prob, entropy, alternatives, finish };
+        let weight_version = *self.weight_versions.last().expect("a token that was appended");
+        let token =
+            Token { request, sample, id, log_prob, entropy, weight_version, alternatives, finish };
         (self.report != Report::Completions).then_some(token)
     }
 
-    pub(super) fn into_completion(mut self, finish: Finish, weight_version: u64) -> Completion {
+    pub(super) fn into_completion(mut self, finish: Finish) -> Completion {
         Completion {
             request: self.request,
             sample: self.samples[0].0,
@@ -203,7 +208,7 @@ impl Sequence {
             log_probs: self.log_probs,
             entropies: self.entropies,
             finish,
-            weight_version,
+            weight_versions: self.weight_versions,
             computed: self.computed,
         }
     }
