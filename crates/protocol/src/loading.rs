@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::folder::ModelFolder;
 use crate::lora::Lora;
 use crate::memory::{Offload, PhaseBytes};
-use crate::mesh::Rank;
+use crate::mesh::{Axis, Mesh, Rank, Side};
 use crate::modules::{Frozen, ParamSpec};
 use crate::spec::Output;
 use crate::tower::TowerCaches;
@@ -68,6 +68,7 @@ impl Precision {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct WorkerSpec {
     pub rank: Rank,
+    pub side: Side,
     pub device: Device,
     pub precision: Precision,
     pub threads: usize,
@@ -75,6 +76,45 @@ pub struct WorkerSpec {
     pub tower_caches: TowerCaches,
     /// The planner's prediction of each phase's peak on a GPU.
     pub predicted: Option<PhaseBytes>,
+}
+
+impl WorkerSpec {
+    /// The spec of each worker of the mesh, in the order of their ranks.
+    pub fn of_each_rank(&self) -> impl Iterator<Item = Self> {
+        let mesh = self.rank.mesh;
+        (0..mesh.workers()).map(move |global| Self { rank: Rank { mesh, global }, ..self.clone() })
+    }
+
+    /// The worker's rank among those of both sides, as torch.distributed counts them.
+    pub fn world_rank(&self) -> usize {
+        match self.side {
+            Side::Samplers { learners } => learners.workers() + self.rank.global,
+            Side::Both | Side::Learners { .. } => self.rank.global,
+        }
+    }
+
+    pub fn world_size(&self) -> usize {
+        self.meshes().into_iter().map(Mesh::workers).sum()
+    }
+
+    /// The world ranks of every process group along this axis, on either side.
+    pub fn world_groups(&self, axis: Axis) -> Vec<Vec<usize>> {
+        let (mut all, mut first) = (Vec::new(), 0);
+        for mesh in self.meshes() {
+            let in_world = |ranks: Vec<usize>| ranks.iter().map(|rank| first + rank).collect();
+            all.extend(mesh.groups(axis).into_iter().map(in_world));
+            first += mesh.workers();
+        }
+        all
+    }
+
+    fn meshes(&self) -> Vec<Mesh> {
+        match self.side {
+            Side::Both => vec![self.rank.mesh],
+            Side::Learners { samplers } => vec![self.rank.mesh, samplers],
+            Side::Samplers { learners } => vec![learners, self.rank.mesh],
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -17,8 +17,23 @@ pub struct Mesh {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rank {
     pub mesh: Mesh,
-    /// Among all workers, as torch.distributed counts them.
+    /// Among all workers of the mesh.
     pub global: usize,
+}
+
+/// What the workers of a mesh do, and the mesh of those that do the rest.
+///
+/// Both sides are one torch.distributed world, in which the learners come first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Side {
+    /// They sample and learn on the same devices.
+    Both,
+    Learners {
+        samplers: Mesh,
+    },
+    Samplers {
+        learners: Mesh,
+    },
 }
 
 /// An axis of the mesh. A worker is in one process group along each.

@@ -32,14 +32,14 @@ pub enum Failure {
 #[derive(Debug)]
 pub struct Answer {
     pub rank: usize,
-    /// An error is the worker's own.
-    pub reply: Result<Reply>,
+    /// A failure concerns only this worker and those of its mesh.
+    pub reply: Result<Reply, Failure>,
 }
 
 /// Each worker serves its requests one at a time, in the order of sending, and answers them all.
 ///
 /// An error from either method means that the workers are lost, and says why. That is also how a
-/// [`Failure::Collective`] or a [`Failure::OutOfSync`] is reported.
+/// [`Failure::Collective`] is reported.
 pub trait Transport {
     /// Queues `request` for each of `ranks`, however busy they are.
     fn send(&mut self, ranks: Range<usize>, request: &Request) -> Result<()>;

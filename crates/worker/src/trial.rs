@@ -9,8 +9,8 @@ use ferl_kernels::BLOCK_TOKENS;
 use ferl_media::{FIRST_VISUAL, Item, Layout, Modality, Source};
 use ferl_protocol::{
     Completion, Device, Generate, Load, ModelFolder, Offload, Optimiser, Output, PassLimits,
-    Precision, Rank, Report, Role, SamplerLimits, SamplingParams, Score, Sequence, TowerCaches,
-    Update, Worker, WorkerSpec,
+    Precision, Rank, Report, Role, SamplerLimits, SamplingParams, Score, Sequence, Side,
+    TowerCaches, Update, Worker, WorkerSpec,
 };
 use serde::Serialize;
 
@@ -52,6 +52,7 @@ pub fn trial(model: ModelFolder, saved: &Path, trial: Trial) -> Result<Vec<Trial
     let kv_blocks = SAMPLER.kv_blocks + visual_tokens / BLOCK_TOKENS;
     let worker: &mut dyn Worker = &mut LocalWorker::new(&WorkerSpec {
         rank: Rank::ALONE,
+        side: Side::Both,
         device: Device::Cpu,
         precision: Precision::Float32,
         threads: tch::get_num_threads() as usize,

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use ferl_base::{Error, Result};
-use ferl_protocol::{Answer, Meanwhile, Mesh, Reply, Request, Transport};
+use ferl_protocol::{Answer, Failure, Meanwhile, Mesh, Reply, Request, Transport};
 
 /// How often the transport is polled. The deadlines are the transport's own.
 const WAIT: Duration = Duration::from_millis(5);
@@ -17,7 +17,7 @@ pub struct Replicas {
     unanswered: Vec<usize>,
     /// A worker's error, until all workers are known to be ready for more.
     failure: Option<Error>,
-    /// The transport's error, after which the workers will never be ready for more.
+    /// An error after which the workers will never be ready for more.
     loss: Option<Error>,
 }
 
@@ -44,7 +44,7 @@ impl Replicas {
     /// no answer or there is none to come. The other workers can add only an error.
     pub fn receive(&mut self, wait: Duration) -> Result<Option<(usize, Reply)>> {
         while self.is_busy()
-            && let Some(Answer { rank, reply }) = self.next_answer(wait)?
+            && let Some((rank, reply)) = self.next_answer(wait)?
         {
             let reply = reply.inspect_err(|error| self.failure = Some(error.clone()))?;
             if rank.is_multiple_of(self.mesh.tensor) {
@@ -82,9 +82,17 @@ impl Replicas {
         Ok(true)
     }
 
-    fn next_answer(&mut self, wait: Duration) -> Result<Option<Answer>> {
-        let answer =
-            self.transport.receive(wait).inspect_err(|error| self.loss = Some(error.clone()))?;
-        Ok(answer.inspect(|answer| self.unanswered[answer.rank] -= 1))
+    /// A rank with its reply, or with its own error.
+    fn next_answer(&mut self, wait: Duration) -> Result<Option<(usize, Result<Reply>)>> {
+        let answer = self.transport.receive(wait).and_then(|answer| {
+            let Some(Answer { rank, reply }) = answer else { return Ok(None) };
+            self.unanswered[rank] -= 1;
+            match reply {
+                Ok(reply) => Ok(Some((rank, Ok(reply)))),
+                Err(Failure::Own(error)) => Ok(Some((rank, Err(error)))),
+                Err(Failure::Collective(error) | Failure::OutOfSync(error)) => Err(error),
+            }
+        });
+        answer.inspect_err(|error| self.loss = Some(error.clone()))
     }
 }

@@ -226,9 +226,8 @@ impl Transport for SharedMonitor {
         let Some((rank, reply)) = self.0.borrow_mut().receive(wait)? else { return Ok(None) };
         let reply = match reply {
             FromWorker::Served(reply) => Ok(*reply),
-            FromWorker::Failed(Failure::Own(error)) => Err(error),
-            FromWorker::Failed(Failure::OutOfSync(error)) => return Err(error),
-            _ => Err(unexpected_reply()),
+            FromWorker::Failed(failure) => Err(failure),
+            _ => Err(Failure::Own(unexpected_reply())),
         };
         Ok(Some(Answer { rank, reply }))
     }

@@ -20,7 +20,7 @@ use ferl_base::{Purpose, Stream};
 use ferl_model::{Families, LoraTargets};
 use ferl_protocol::{
     Device, Load, Loss, Mesh, Objective, Offload, Optimiser, Output, PassLimits, Precision, Rank,
-    Role, SamplerLimits, Sequence, TokenData, TowerCaches, Update, Worker, WorkerSpec,
+    Role, SamplerLimits, Sequence, Side, TokenData, TowerCaches, Update, Worker, WorkerSpec,
 };
 use ferl_worker::LocalWorker;
 use serde_json::json;
@@ -136,6 +136,7 @@ fn spec(mesh: Mesh, precision: Precision) -> WorkerSpec {
         predicted: None,
         tower_caches: TowerCaches { features: 1 << 20, tapes: 1 << 20 },
         rank: Rank { mesh, global: 0 },
+        side: Side::Both,
         device: Device::Cpu,
         precision,
         threads: 1,

@@ -99,9 +99,8 @@ impl Transport for Threads {
         assert!(self.last_heard.elapsed() < Duration::from_secs(120), "the workers are stuck");
         match self.answers.recv_timeout(wait) {
             Err(_) => Ok(None),
-            Ok((_, Err(Failure::Collective(error) | Failure::OutOfSync(error)))) => Err(error),
-            Ok((rank, Err(Failure::Own(error)))) => Ok(Some(Answer { rank, reply: Err(error) })),
-            Ok((rank, Ok(reply))) => Ok(Some(Answer { rank, reply: Ok(reply) })),
+            Ok((_, Err(Failure::Collective(error)))) => Err(error),
+            Ok((rank, reply)) => Ok(Some(Answer { rank, reply })),
         }
     }
 }

@@ -12,7 +12,7 @@ mod step_time;
 mod vision;
 
 use ferl_base::Result;
-use ferl_protocol::{Rank, TowerCaches, WorkerSpec};
+use ferl_protocol::{Rank, Side, TowerCaches, WorkerSpec};
 
 pub(super) use self::search::{Prediction, predict_meshes};
 use self::sizing::Sizing;
@@ -43,6 +43,6 @@ pub(crate) fn fit(
         (planned.load.limits, planned.load.offload) = (passes.limits, offload);
     }
     let Hardware { device, precision, threads, mesh, .. } = *hardware;
-    let rank = Rank { mesh, global: 0 };
-    Ok(WorkerSpec { rank, device, precision, threads, sampler, tower_caches, predicted })
+    let (rank, side) = (Rank { mesh, global: 0 }, Side::Both);
+    Ok(WorkerSpec { rank, side, device, precision, threads, sampler, tower_caches, predicted })
 }
