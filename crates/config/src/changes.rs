@@ -8,7 +8,8 @@ use crate::keys::field_of_any_command;
 use crate::schema::{Field, join, within};
 use crate::secrets::{Secrets, is_masked, open_parts};
 
-const LENGTH: &[&str] = &["trainer.total_epochs", "trainer.total_training_steps"];
+const LENGTH: &[&str] =
+    &["trainer.total_epochs", "trainer.total_training_steps", "rollout.total_rollout_steps"];
 
 /// The keys and sections, besides the hints, that change neither what is learned nor how it is scored.
 const RESOURCES: &[&str] = &[
@@ -20,6 +21,7 @@ const RESOURCES: &[&str] = &[
     "reward.timeout_s",
     "rollout.agent.timeout_s",
     "rollout.multi_turn.tool_timeout_s",
+    "rollout.n_workers_per_node",
     "trainer.deadlines",
     "trainer.default_local_dir",
     "trainer.device",

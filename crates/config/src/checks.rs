@@ -3,6 +3,7 @@
 //! Whether an estimator suits a loss is for the algorithms to say, and whether a file exists is
 //! for its reader.
 
+mod asynchrony;
 mod vagen;
 
 use std::path::Path;
@@ -56,9 +57,10 @@ impl Review<'_> {
     /// A file that only spells out the default, as a run's saved settings do, asks for nothing.
     fn unread(&mut self, key: &str) {
         let default = pick(&self.given.vocabulary.defaults, key);
-        let asked = self.given.last(key).filter(|entry| {
-            self.given.is_chosen(key)
-                && (entry.origin == Origin::Caller || Some(&entry.value) != default)
+        let asked = self.given.last(key).filter(|entry| match entry.origin {
+            Origin::Recipe => false,
+            Origin::File(_) => !entry.value.is_null() && Some(&entry.value) != default,
+            Origin::Caller => !entry.value.is_null() || default != Some(&Value::Null),
         });
         self.inert.extend(asked.map(|entry| entry.name().to_owned()));
     }
@@ -70,7 +72,9 @@ pub fn train(settings: &mut Settings, review: &mut Review) {
     warm_up(&mut settings.actor.optim, review);
     default_agent(&mut settings.rollout.agent, review);
     vagen::review(settings, review);
+    asynchrony::choose_mode(settings, review);
     mini_batches(settings, review);
+    asynchrony::review(settings, review);
     custom_class(&settings.data.custom_cls, review);
     resume(settings.trainer.resume_mode, settings.trainer.resume_from_path.as_deref(), review);
     overlong_buffer(&mut settings.reward.reward_kwargs, review);

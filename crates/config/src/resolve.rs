@@ -153,9 +153,10 @@ fn evaluate<T: Command>(
     let settings = serde_json::from_value(tree).map_err(|error| Error::internal("settings", error));
     let mut settings: T = problems.check(settings).unwrap_or_default();
 
-    let (inert, renamed) = class_entries(&given, &mut evaluator, problems);
+    let (inert, mut renamed) = class_entries(&given, &mut evaluator, problems);
     let mut review = Review { given: &given, faulty, complete, inert, problems };
     settings.review(&mut review);
+    renamed.retain(|key| !review.inert.contains(&key.old));
     let chosen = vocabulary.fields.iter().filter(|field| given.is_chosen(&field.key));
     let origins =
         chosen.filter_map(|it| Some((it.key.clone(), given.last(&it.key)?.origin.clone())));

@@ -37,6 +37,7 @@ pub const TABLES: Tables = Tables {
         ("data.tokenizer", "model.tokenizer_path"),
         ("rollout.{prompt,response}_length", "data.max_{prompt,response}_length"),
         ("rollout.multi_turn.max_turns", "rollout.multi_turn.max_assistant_turns"),
+        ("rollout.{test_freq,total_epochs}", "trainer.{test_freq,total_epochs}"),
         ("{actor,critic}.ppo_micro_batch_size", "{actor,critic}.ppo_micro_batch_size_per_gpu"),
         ("{actor,critic}.grad_clip", "{actor,critic}.optim.clip_grad"),
         ("actor.policy_loss.rollout_correction", "algorithm.rollout_correction"),
@@ -46,6 +47,7 @@ pub const TABLES: Tables = Tables {
             "{actor,critic}.megatron.{optimizer,param}_offload",
             "{actor.fsdp_config,critic.fsdp}.{optimizer,param}_offload",
         ),
+        ("actor.megatron.tensor_model_parallel_size", "actor.tensor_model_parallel_size"),
         ("ref.megatron.param_offload", "ref.fsdp_config.param_offload"),
         ("actor.{megatron,veomni}.router_replay.mode", "actor.router_replay.mode"),
         (
@@ -104,10 +106,10 @@ const INERT: &[Inert] = &[
         reason: "They choose or tune one of verl's trainers and its forward passes. ferl has one loop, which computes only what the algorithm needs.",
         keys: &[
             "model_engine",
-            "trainer.{use_v1,use_legacy_worker_impl}",
+            "trainer.{use_v1,use_legacy_worker_impl,v1.sync.*}",
             "{actor,ref,critic}.{strategy,ulysses_sequence_parallel_size,use_torch_compile,rollout_n,load_weight}",
             "{actor,ref}.{entropy_checkpointing,entropy_from_logits_with_chunking,entropy_from_logits_chunk_size,pad_to_length}",
-            "actor.{calculate_entropy,calculate_sum_pi_squared,use_fused_kernels,use_remove_padding,use_prefix_grouper}",
+            "actor.{calculate_entropy,calculate_sum_pi_squared,use_fused_kernels,use_remove_padding,use_prefix_grouper,use_rollout_log_probs}",
             "{ref,rollout}.log_prob_{micro_batch_size,micro_batch_size_per_gpu,use_dynamic_bsz,max_token_len_per_gpu}",
             "critic.forward_{micro_batch_size,micro_batch_size_per_gpu,max_token_len_per_gpu}",
             "algorithm.filter_groups.max_inflight_gen_batches",
@@ -119,9 +121,22 @@ const INERT: &[Inert] = &[
             "rollout.{name,mode,load_format,max_model_len,scheduling_policy,micro_rollout_batch_size,calculate_log_probs}",
             "rollout.{enforce_eager,cudagraph_capture_sizes,enable_chunked_prefill,enable_prefix_caching,full_determinism}",
             "rollout.{free_cache_engine,layered_summon,multi_stage_wake_up,update_weights_bucket_megabytes}",
-            "rollout.{data_parallel_size,expert_parallel_size,pipeline_model_parallel_size,n_gpus_per_node}",
+            "rollout.{data_parallel_size,expert_parallel_size,pipeline_model_parallel_size}",
             "rollout.{skip_tokenizer_init,disable_log_stats,moe_load_balance_metrics_interval,router_config_path}",
-            "rollout.{checkpoint_engine,disaggregation}.*",
+            "rollout.disaggregation.*",
+            "async_training.concurrent_samples_per_replica",
+        ],
+    },
+    Inert {
+        reason: "They choose how weights reach verl's samplers. ferl sends them over torch.distributed.",
+        keys: &["{rollout,async_training}.checkpoint_engine.*"],
+    },
+    Inert {
+        reason: "They lend the learners' devices to sampling or validation. In ferl a device keeps its job.",
+        keys: &[
+            "trainer.v1.separate_async.hybrid_rollout.*",
+            "async_training.{use_trainer_do_validate,use_dynamic_resource_scheduling}",
+            "async_training.dynamic_schedule_{policy,deactivate_ratio,enable_rebalance}",
         ],
     },
     engines::SERVERS,
@@ -163,6 +178,7 @@ const INERT: &[Inert] = &[
         keys: &[
             "{reward.reward_model,reward_model}.{enable_resource_pool,n_gpus_per_node,nnodes}",
             "{reward.reward_model,reward_model}.rollout.*",
+            "async_training.enable_reward_queue",
             "reward_model.{strategy,ulysses_sequence_parallel_size,use_reward_loop,launch_reward_fn_async}",
             "reward_model.{micro_batch_size,micro_batch_size_per_gpu,use_dynamic_bsz,forward_max_token_len_per_gpu}",
             "reward_model.model.{input_tokenizer,trust_remote_code,use_fused_kernels,use_remove_padding,use_shm}",
@@ -199,7 +215,7 @@ const INERT: &[Inert] = &[
     Inert {
         reason: "They only tune a feature whose switch is refused.",
         keys: &[
-            "{distillation,skip,trainer.v1,actor.qat,rollout.qat,rollout.mtp,reward.sandbox_fusion}.*",
+            "{distillation,skip,trainer.v1.sampler.sampler_kwargs,actor.qat,rollout.qat,rollout.mtp,reward.sandbox_fusion}.*",
             "{actor,ref}.router_replay.{record_file,replay_file}",
             "rollout.skip_dump_dir",
             "reward.{reward_manager.module.name,estimated_tokens_per_request}",
@@ -218,14 +234,9 @@ const REFUSED: &[Refused] = &[
         ],
     },
     Refused {
-        feature: "off-policy training or a sampler on machines of its own",
-        instead: None,
-        keys: &[
-            "trainer.v1.trainer_mode=sync",
-            "hybrid_engine=true",
-            "rollout.nnodes=0",
-            "async_training.*",
-        ],
+        feature: "the AsyncFlow recipe's trainer",
+        instead: Some("use `trainer.v1.trainer_mode=separate_async`"),
+        keys: &["{async_flow,async_resources}.*"],
     },
     Refused {
         feature: "training or GAE on the tokens of observations",

@@ -44,6 +44,8 @@ settings! {
         use_dynamic_bsz: Option<bool>,
         /// Hint: the most tokens in one micro-batch.
         ppo_max_token_len_per_gpu: Option<usize>,
+        /// Hint: the learners' tensor-parallel size, where the samplers have devices of their own.
+        tensor_model_parallel_size: Option<usize>,
         policy_loss: PolicyLossSettings,
         router_replay: RouterReplaySettings,
         optim: OptimSettings,

@@ -18,9 +18,10 @@ settings! {
         default_data_source: String = "unknown".into(),
         /// `chat` applies the chat template. `raw` takes the content of the row's only message verbatim.
         prompt_format: PromptFormat,
-        /// Prompts in one step.
-        train_batch_size: usize = 1024 => Positive,
-        /// Prompts in one round of dynamic sampling. Unset, it is `data.train_batch_size`.
+        /// Prompts in one step. In fully async training, 0 leaves it to `async_training.require_batches`.
+        train_batch_size: usize = 1024,
+        /// Prompts in one round of dynamic sampling. Unset, or where tokens may be stale, it is
+        /// `data.train_batch_size`.
         gen_batch_size: Option<usize> => Positive,
         /// The most tokens in a prompt, with its template.
         max_prompt_length: usize = 512 => Positive,

@@ -4,6 +4,7 @@
 
 mod actor;
 mod algorithm;
+mod asynchrony;
 mod cluster;
 mod data;
 mod model;
@@ -18,6 +19,7 @@ use serde_json::{Map, Value};
 
 pub use actor::*;
 pub use algorithm::*;
+pub use asynchrony::*;
 pub use cluster::*;
 pub use data::*;
 pub use model::*;
@@ -36,6 +38,10 @@ settings! {
         actor: ActorSettings,
         r#ref: ReferenceSettings,
         rollout: RolloutSettings,
+        /// `false` gives the samplers devices of their own. With no other mode, they are then
+        /// [one step off](async.md).
+        hybrid_engine: bool = true,
+        async_training: AsyncTrainingSettings,
         algorithm: AlgorithmSettings,
         filter: VarianceFilterSettings,
         critic: CriticSettings,

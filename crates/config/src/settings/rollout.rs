@@ -2,6 +2,8 @@ use std::path::PathBuf;
 
 use serde_json::{Map, Value};
 
+use super::CheckpointEngineSettings;
+
 settings! {
     pub struct RolloutSettings {
         /// Responses to each prompt: the size of a group.
@@ -33,6 +35,15 @@ settings! {
         /// Hint: the tensor-parallel size: devices that share one copy of the model. On GPUs it
         /// binds only with `trainer.sizes_as_given`.
         tensor_model_parallel_size: Option<usize>,
+        /// Hint: the nodes of samplers that have [devices of their own](async.md).
+        nnodes: Option<usize>,
+        /// Hint: the GPUs of such samplers on each of their nodes.
+        n_gpus_per_node: Option<usize>,
+        /// Such samplers on each of their nodes. Unset, there is one for each GPU, or one on a CPU.
+        n_workers_per_node: Option<usize>,
+        /// In fully async training, stop after this many prompts, if the epochs last that long.
+        total_rollout_steps: Option<usize> => Positive,
+        checkpoint_engine: CheckpointEngineSettings,
         val_kwargs: ValidationSampling,
         agent: AgentSettings,
         multi_turn: MultiTurnSettings,

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use super::{Deadlines, Device};
+use super::{Deadlines, Device, TrainerV1Settings};
 
 settings! {
     pub struct TrainerSettings {
@@ -73,6 +73,7 @@ settings! {
         /// How many times lost workers are replaced.
         max_restarts: usize = 3,
         deadlines: Deadlines,
+        v1: TrainerV1Settings,
     }
 }
 

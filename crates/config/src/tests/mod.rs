@@ -1,5 +1,6 @@
 //! Tests of resolution as a whole, and the generator of the manual's page.
 
+mod asynchrony;
 mod files;
 mod fuzz;
 mod manual;

@@ -42,11 +42,13 @@ fn our_defaults_are_verls_but_for_paths_hints_loggers_and_the_format() {
              actor.use_dynamic_bsz actor.ppo_max_token_len_per_gpu \
              rollout.dtype rollout.max_num_seqs rollout.max_num_batched_tokens \
              rollout.gpu_memory_utilization rollout.tensor_model_parallel_size \
+             rollout.n_gpus_per_node rollout.checkpoint_engine.update_weights_bucket_megabytes \
              rollout.agent.num_workers rollout.multi_turn.format \
              critic.use_dynamic_bsz critic.ppo_max_token_len_per_gpu \
              critic.model.path critic.model.enable_gradient_checkpointing reward.num_workers \
              trainer.logger trainer.device trainer.nnodes trainer.n_gpus_per_node \
-             ray_kwargs.ray_init.runtime_env"
+             trainer.v1.sampler.max_off_policy_strategy \
+             trainer.v1.separate_async.parameter_sync_step ray_kwargs.ray_init.runtime_env"
         );
     }
     assert_eq!(

@@ -57,9 +57,9 @@ pub(super) struct Checked {
 }
 
 impl Checked {
-    pub fn total_steps(&self, Settings { trainer, .. }: &Settings) -> u64 {
-        self.epochs
-            .map_or(0, |it| it.total_steps(trainer.total_epochs, trainer.total_training_steps))
+    pub fn total_steps(&self, settings: &Settings) -> u64 {
+        let (epochs, limit) = (settings.trainer.total_epochs, settings.step_limit());
+        self.epochs.map_or(0, |it| it.total_steps(epochs, limit))
     }
 }
 
