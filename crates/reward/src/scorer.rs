@@ -114,10 +114,12 @@ impl Scorer {
         self.dispatch(vec![(id, sample)]);
     }
 
-    /// Has the `batch` manager score what was submitted since the last flush: one call, in id order.
-    pub fn flush(&mut self) {
-        if !self.held.is_empty() {
-            let batch = mem::take(&mut self.held);
+    /// Has the `batch` manager score the held samples whose ids are ready: one call, in id order.
+    pub fn flush(&mut self, is_ready: impl Fn(u64) -> bool) {
+        let (batch, held): (BTreeMap<_, _>, _) =
+            mem::take(&mut self.held).into_iter().partition(|&(id, _)| is_ready(id));
+        self.held = held;
+        if !batch.is_empty() {
             self.dispatch(batch.into_iter().collect());
         }
     }

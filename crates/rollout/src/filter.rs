@@ -8,6 +8,7 @@ use crate::group::EpisodeGroup;
 
 const KEY: &str = "algorithm.filter_groups.metric";
 
+#[derive(Clone)]
 pub struct Filter {
     /// The reward's field that is compared, or `None` for the score itself.
     field: Option<String>,

@@ -9,6 +9,7 @@ use crate::failures::Floor;
 pub struct IndexedPrompt {
     /// How many prompts the run has taken before this one. It keys the random streams.
     pub index: u64,
+    pub epoch: usize,
     pub prompt: Prompt,
 }
 

@@ -14,7 +14,9 @@ mod reward_source;
 mod tests;
 
 pub use agents::{Agents, Endpoint, Gateway, GatewayEvent};
-pub use collect::{BatchSpec, Collected, Collector, Progress, Sampling};
+pub use collect::{
+    BatchSpec, Collected, Collector, GroupRunner, Position, Progress, Prompts, Quota, Sampling,
+};
 pub use episode::{ChatPrompt, Counter, EpisodeStats, History, Listener, TokenPath, Trajectory};
 pub use failures::{Cause, Failures, Floor, VOTE};
 pub use filter::{Dropped, Filter, is_constant};

@@ -1,5 +1,6 @@
 //! Gives responses their rewards, from a function or from a model.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,7 +24,7 @@ pub enum RewardSource {
         /// The scorer is given the prompt and the response, with their special tokens.
         sees_prompt: bool,
     },
-    /// A reward model. It shares the device with the sampler, so it waits for sampling to drain.
+    /// A reward model. It shares the device with the sampler, so it scores many responses at once.
     Model {
         tokenizer: Box<Tokenizer>,
         /// Each response's id, and its conversation's tokens.
@@ -105,21 +106,28 @@ impl RewardSource {
         Ok(())
     }
 
-    /// The outcomes that are ready. Only once every episode has ended does it wait for one.
-    pub(crate) fn outcomes(
+    /// Scores the responses with these `ids`, where they are scored together. A model's outcomes
+    /// are returned, and a function's come later.
+    pub(crate) fn release(
         &mut self,
+        ids: &HashSet<u64>,
         model: &mut (impl Classifier + ?Sized),
-        is_drained: bool,
     ) -> Result<Vec<(u64, Outcome)>> {
         match self {
-            Self::Function { scorer, .. } if is_drained => {
-                scorer.flush();
-                scorer.wait(POLL_INTERVAL)
+            Self::Function { scorer, .. } => {
+                scorer.flush(|id| ids.contains(&id));
+                Ok(Vec::new())
             }
-            Self::Function { scorer, .. } => scorer.wait(Duration::ZERO),
-            Self::Model { waiting, .. } if is_drained => classify(model, waiting),
-            Self::Model { .. } => Ok(Vec::new()),
+            Self::Model { waiting, .. } => {
+                classify(model, waiting.extract_if(.., |(id, _)| ids.contains(id)).collect())
+            }
         }
+    }
+
+    /// A function's outcomes that are ready.
+    pub(crate) fn outcomes(&mut self, may_wait: bool) -> Result<Vec<(u64, Outcome)>> {
+        let Self::Function { scorer, .. } = self else { return Ok(Vec::new()) };
+        scorer.wait(if may_wait { POLL_INTERVAL } else { Duration::ZERO })
     }
 
     pub(crate) fn cancel_all(&mut self) {
@@ -152,15 +160,15 @@ fn encode_for_model(tokenizer: &Tokenizer, prompt: &Prompt, text: &str) -> Resul
     tokenizer.encode_rendered(&tokenizer.render_closed(conversation)?)
 }
 
-/// Scores and drains the `waiting` responses with the reward model.
+/// Scores the `waiting` responses with the reward model.
 fn classify(
     model: &mut (impl Classifier + ?Sized),
-    waiting: &mut Vec<(u64, Arc<[u32]>)>,
+    mut waiting: Vec<(u64, Arc<[u32]>)>,
 ) -> Result<Vec<(u64, Outcome)>> {
     // In prompt order, so that a group's conversations share their prompt in one micro-batch.
     waiting.sort_by_key(|(id, _)| *id);
     let scores = model.classify(waiting.iter().map(|(_, ids)| ids.clone()).collect())?;
-    let scored = waiting.drain(..).zip(scores).map(|((id, _), score)| {
+    let scored = waiting.into_iter().zip(scores).map(|((id, _), score)| {
         if !score.is_finite() {
             let detail = format!("the reward model gave {score}");
             return (id, Err(Failure::new(FailureKind::Invalid, detail)));

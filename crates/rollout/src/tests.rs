@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::ops::{ControlFlow, Range};
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use ferl_base::{Purpose, Result, Stream};
@@ -16,8 +17,8 @@ use ferl_reward::{RewardFunction, Scorer};
 use serde_json::{Map, Value, json};
 
 use crate::{
-    BatchSpec, Collected, Collector, Dropped, EpisodeGroup, Filter, IndexedPrompt, RewardSource,
-    Sampling,
+    BatchSpec, Collected, Collector, Dropped, EpisodeGroup, Filter, GroupRunner, IndexedPrompt,
+    Position, Quota, RewardSource, Sampling,
 };
 
 const MARKER: u32 = 0;
@@ -124,7 +125,7 @@ fn tokenizer() -> Tokenizer {
     Tokenizer::load(folder.path(), None, &Map::new()).unwrap()
 }
 
-fn indexed_prompt(number: usize, row: Row) -> IndexedPrompt {
+fn indexed_prompt(number: u64, row: Row) -> IndexedPrompt {
     let ids = match row {
         Row::Mixed | Row::Unscorable => vec![RIGHT, WRONG],
         Row::Right => vec![RIGHT; 2],
@@ -138,7 +139,7 @@ fn indexed_prompt(number: usize, row: Row) -> IndexedPrompt {
         agent: SINGLE_TURN.into(),
         ..Prompt::default()
     };
-    IndexedPrompt { index: number as u64, prompt }
+    IndexedPrompt { index: number, epoch: 0, prompt }
 }
 
 #[derive(Default)]
@@ -168,18 +169,11 @@ impl Case {
         let launcher =
             Launcher::new(Path::new("unused"), Arc::new(|_, _| unreachable!()), Default::default());
         let function = self.brittle_score.map(|_| Arc::new(Brittle) as Arc<dyn RewardFunction>);
-        let mut collector = Collector {
-            tokenizer: Arc::new(tokenizer()),
-            reward_source: RewardSource::Function {
-                scorer: Box::new(Scorer::start(&settings, &launcher, function)?),
-                sees_prompt: false,
-            },
-            agents: None,
-            overlong: None,
-            max_failure_fraction: if self.brittle_score.is_some() { 0.75 } else { 0.25 },
-            on_failure: self.on_failure,
-            capacity: 1,
-        };
+        let scorer = Box::new(Scorer::start(&settings, &launcher, function)?);
+        let source = RewardSource::Function { scorer, sees_prompt: false };
+        let runner = GroupRunner::new(Arc::new(tokenizer()), source, None, None, self.on_failure);
+        let max_failure_fraction = if self.brittle_score.is_some() { 0.75 } else { 0.25 };
+        let mut collector = Collector::new(runner, max_failure_fraction, Position::default());
         let sampling = Sampling {
             params: SamplingParams {
                 temperature: 1.0,
@@ -192,23 +186,20 @@ impl Case {
             random: Stream::new(0, Purpose::Sampling),
             greedy_baseline: self.greedy_baseline,
         };
-        let batch = BatchSpec {
-            groups,
-            filter: filter.as_ref(),
-            oversampling: if self.oversamples { 3.0 } else { 1.0 },
-            max_prompts: rows.len(),
-            max_in_flight: self.max_in_flight.unwrap_or(usize::MAX),
-            prompts: &|places: Range<usize>| {
-                let mut inputs =
-                    Vec::from_iter(places.map(|place| indexed_prompt(place, rows[place])));
-                if let Some(score) = self.brittle_score {
-                    inputs.iter_mut().for_each(|input| input.prompt.ground_truth = score.into());
-                }
-                Ok(inputs)
-            },
-        };
+        let oversampling = if self.oversamples { 3.0 } else { 1.0 };
+        let quota = Quota { oversampling, max_prompts: rows.len(), ..Quota::exactly(groups) };
+        let (rows, brittle_score) = (rows.to_vec(), self.brittle_score);
+        let prompts = Rc::new(move |draws: Range<u64>| {
+            let mut inputs = Vec::from_iter(draws.map(|at| indexed_prompt(at, rows[at as usize])));
+            if let Some(score) = brittle_score {
+                inputs.iter_mut().for_each(|input| input.prompt.ground_truth = score.into());
+            }
+            Ok(inputs)
+        });
+        let max_in_flight = self.max_in_flight.unwrap_or(usize::MAX);
+        let batch = BatchSpec { quota, sampling, filter, max_in_flight, prompts };
         let passes = Cell::new(0);
-        let collected = collector.collect(&mut self.script, &sampling, &batch, &|_, _| {
+        let collected = collector.collect(&mut self.script, batch, &|_, _| {
             if Some(passes.replace(passes.get() + 1)) == self.stop_after {
                 ControlFlow::Break(())
             } else {

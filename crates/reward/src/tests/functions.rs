@@ -115,7 +115,7 @@ fn the_batch_manager_makes_one_call_in_id_order() {
         scorer.submit(id, sample("mine", text, ""));
     }
     assert_eq!(scorer.wait(Duration::ZERO).unwrap(), []);
-    scorer.flush();
+    scorer.flush(|_| true);
     let outcomes = collect(&mut scorer, 3);
     assert_eq!(values(&outcomes), [Ok(0.0), Err(FailureKind::Skipped), Ok(2.0)]);
     assert_eq!(outcomes[0].as_ref().unwrap().fields["all"], json!(["a", "b", "c"]));

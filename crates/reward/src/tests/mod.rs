@@ -70,7 +70,7 @@ fn collect(scorer: &mut Scorer, count: usize) -> Vec<Outcome> {
 
 fn score(scorer: &mut Scorer, samples: impl IntoIterator<Item = RewardInput>) -> Vec<Outcome> {
     let count = (0..).zip(samples).map(|(id, sample)| scorer.submit(id, sample)).count();
-    scorer.flush();
+    scorer.flush(|_| true);
     collect(scorer, count)
 }
 

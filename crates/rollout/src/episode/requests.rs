@@ -88,9 +88,12 @@ impl RequestQueue {
         RequestHandle { queue: self, id, completion }
     }
 
-    pub fn is_waiting(&self) -> bool {
-        let state = self.0.borrow();
-        !state.awaited.is_empty() || !state.listeners.is_empty()
+    /// Whether the sampler has been sent a request whose tokens are still awaited.
+    pub fn is_sampling(&self) -> bool {
+        let QueueState { unsent, awaited, listeners, .. } = &*self.0.borrow();
+        // Ids rise, so those from the first unsent one on are all unsent.
+        let is_sent = |id: u64| unsent.first().is_none_or(|(_, first)| id < first.id);
+        awaited.keys().any(|&(id, _)| is_sent(id)) || listeners.keys().copied().any(is_sent)
     }
 
     /// Sends the sampler the new requests, and aborts those that are no longer wanted.

@@ -1,27 +1,30 @@
 //! A step's groups: which prompts are drawn, and what happens when too few survive.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use ferl_base::{Error, Purpose, Stream, count};
 use ferl_config::{Settings, Shortfall};
 use ferl_data::{Dataset, Prefetcher, PromptSet};
 use ferl_plugins::FailureKind;
-use ferl_protocol::{SamplingParams, Worker};
+use ferl_protocol::SamplingParams;
 use ferl_rollout::{
-    BatchSpec, Cause, Collected, Collector, Dropped, EpisodeGroup, Filter, IndexedPrompt, Sampling,
-    is_constant,
+    BatchSpec, Cause, Collected, Dropped, EpisodeGroup, Filter, IndexedPrompt, Prompts, Quota,
+    Sampling, is_constant,
 };
 use ferl_runs::Cursor;
 
+use super::pipeline::Pipeline;
 use crate::metrics::{MetricsExt, mean};
 use crate::plan::Epochs;
 use crate::run::{Halt, Run};
 use crate::{Metrics, Reporter};
 
 pub(super) struct TrainingData {
-    pub prompts: Prefetcher<PromptSet>,
+    pub prompts: Rc<Prefetcher<PromptSet>>,
     pub epochs: Epochs,
-    pub cursor: Cursor,
+    /// The first draw of this start of the run.
+    pub start: Cursor,
     pub filter: Option<Filter>,
 }
 
@@ -52,53 +55,67 @@ fn round_size(settings: &Settings) -> usize {
 }
 
 impl TrainingData {
-    /// Collects a step's groups. It changes no state, so the run can be saved even if it fails.
+    /// The cursor at the draw with this number, which is not before the start's.
+    pub fn cursor_at(&self, draw: u64) -> Cursor {
+        self.epochs.after(self.start, (draw - self.start.draws) as usize)
+    }
+
+    /// Collects a step's groups. Until the collector commits to them, a checkpoint is still that of
+    /// the step before, so the run can be saved even if this fails.
     pub fn collect(
         &self,
-        collector: &mut Collector,
-        worker: &mut dyn Worker,
-        sampling: &Sampling,
+        pipeline: &mut Pipeline,
+        sampling: Sampling,
         settings: &Settings,
         run: &Run,
     ) -> Result<Collected, Halt> {
-        let (wanted, round) = (settings.data.train_batch_size, round_size(settings));
-        let filtering = &settings.algorithm.filter_groups;
-        let ahead = if run.is_at_last_step() { 0 } else { wanted.max(round) };
-        let prompts_at = |offsets: std::ops::Range<usize>| {
-            let first = self.cursor.draws + offsets.start as u64;
-            let indexed =
-                (first..).zip(self.epochs.draw(&self.prompts, self.cursor, offsets, ahead)?);
-            Ok(indexed.map(|(index, prompt)| IndexedPrompt { index, prompt }).collect())
+        let (step, wanted) = (run.step + 1, settings.data.train_batch_size);
+        let (round, max_staleness) = (round_size(settings), pipeline.asynchrony.max_staleness);
+        let mut quota = Quota {
+            step,
+            version: pipeline.version(),
+            max_staleness,
+            ahead: pipeline.prompts_ahead(step, run.schedule.total_steps, wanted),
+            ..Quota::exactly(wanted)
         };
-        let (oversampling, limit) = match (&self.filter, filtering.max_num_gen_batches) {
-            (None, _) => (1.0, wanted),
-            (Some(_), rounds) => (
-                (round as f64 / wanted as f64).max(1.0),
-                // With no limit set, a whole epoch that cannot fill one batch is proof enough.
-                rounds.map_or(self.prompts.dataset().len().max(100 * wanted), |rounds| {
-                    rounds * round
-                }),
-            ),
-        };
-        let batch = BatchSpec {
-            groups: wanted,
-            filter: self.filter.as_ref(),
-            oversampling,
-            max_prompts: limit,
-            max_in_flight: usize::MAX,
-            prompts: &prompts_at,
-        };
+        if self.filter.is_some() {
+            // With no limit set, a whole epoch that cannot fill one batch is proof enough.
+            let epoch = self.prompts.dataset().len().max(100 * wanted);
+            let rounds = settings.algorithm.filter_groups.max_num_gen_batches;
+            quota.max_prompts = rounds.map_or(epoch, |rounds| rounds * round);
+            if max_staleness == 0 {
+                quota.oversampling = (round as f64 / wanted as f64).max(1.0);
+            }
+        }
+        let prefetched = if run.is_at_last_step() { 0 } else { wanted.max(round) };
+        let (filter, prompts) = (self.filter.clone(), self.prompts_of_draws(prefetched));
+        let batch = BatchSpec { quota, sampling, filter, max_in_flight: usize::MAX, prompts };
+        let (collector, worker) = pipeline.sampling();
         let collected =
-            collector.collect(worker, sampling, &batch, &|done, of| run.poll("sampling", done, of));
+            collector.collect(worker, batch, &|done, of| run.poll("sampling", done, of));
         collected.map_err(Halt::Stopped)?.ok_or(Halt::Interrupted)
     }
 
-    /// Moves past the draws that were used, and reports on them.
-    pub fn advance(&mut self, collected: &Collected, settings: &Settings) -> Metrics {
+    /// The images of `prefetched` further draws are decoded in the background.
+    fn prompts_of_draws(&self, prefetched: usize) -> Prompts {
+        let (prompts, epochs, start) = (self.prompts.clone(), self.epochs, self.start);
+        Rc::new(move |draws| {
+            let offset = |draw: u64| (draw - start.draws) as usize;
+            let offsets = offset(draws.start)..offset(draws.end);
+            let drawn = draws.zip(epochs.draw(&prompts, start, offsets, prefetched)?);
+            let indexed = |(index, prompt)| IndexedPrompt {
+                index,
+                epoch: epochs.after(start, offset(index)).epoch,
+                prompt,
+            };
+            Ok(drawn.map(indexed).collect())
+        })
+    }
+
+    /// The metrics of the draws that a step has used.
+    pub fn describe(&self, collected: &Collected, settings: &Settings) -> Metrics {
         let mut metrics = Metrics::new();
-        let last_draw = self.epochs.after(self.cursor, collected.prompts_used() - 1);
-        metrics.set("training/epoch", last_draw.epoch as f64);
-        self.cursor = self.epochs.after(self.cursor, collected.prompts_used());
+        metrics.set("training/epoch", collected.epoch as f64);
         let failures = &collected.failures;
         metrics.set("reward/unscored", failures.total() as f64);
         metrics.set("reward/left_out", failures.left_out() as f64);

@@ -3,6 +3,7 @@
 mod batch;
 mod collect;
 mod episodes;
+mod pipeline;
 mod plan;
 mod records;
 mod routes;
@@ -10,6 +11,7 @@ mod statistics;
 mod update;
 mod validate;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::mem::take;
 use std::path::Path;
@@ -21,7 +23,7 @@ use ferl_base::{IoContext, Problems, Result};
 use ferl_config::{Resolved, Settings, resolve_partly};
 use ferl_data::PromptSet;
 use ferl_protocol::{Role, Worker};
-use ferl_rollout::Collector;
+use ferl_rollout::Position;
 use ferl_runs::Cursor;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -29,6 +31,7 @@ use serde_json::json;
 use self::batch::Batch;
 use self::collect::{FailureWarnings, TrainingData};
 use self::episodes::EpisodeWarnings;
+use self::pipeline::Pipeline;
 use self::plan::{Mode, RlPlan, evaluation};
 use self::routes::{Stage, StepRoutes};
 use crate::metrics::MetricsExt;
@@ -68,7 +71,7 @@ fn execute(job: Job, mode: Mode, host: &dyn Host, reporter: &dyn Reporter) -> Re
     let supervisor = &Supervisor::new(settings.into(), folder, host, reporter)?;
     supervisor.supervise(job, |job| {
         let is_dry_run = job.dry_run;
-        let RlPlan { components, models, spec, launcher, run, summary } =
+        let RlPlan { components, collector, models, spec, launcher, run, summary } =
             RlPlan::make(job, &resolved, take(&mut problems), mode, supervisor)?;
         if let Some(outcome) = announce(run.as_ref(), &summary, &models, is_dry_run, supervisor)? {
             return Ok(outcome);
@@ -81,7 +84,9 @@ fn execute(job: Job, mode: Mode, host: &dyn Host, reporter: &dyn Reporter) -> Re
             fs::create_dir_all(folder).at(folder, "make the folder")?;
         }
         supervisor.spread(&launcher, &settings.reward, &plugin_files(settings))?;
-        run_loop(&mut RlTrainer { components, worker }, run)
+        let (asked, is_separate) = (settings.asynchrony(), false);
+        let pipeline = Pipeline::start(worker, collector, asked, is_separate, run.step)?;
+        run_loop(&mut RlTrainer { components, pipeline }, run)
     })
 }
 
@@ -99,10 +104,11 @@ fn plugin_files(settings: &Settings) -> Vec<&Path> {
     files.into_iter().flatten().filter(|file| file.is_file()).collect()
 }
 
-/// All that a run has besides its weights.
+/// All that a run has besides its weights and its collector.
 struct Components {
     settings: Settings,
-    collector: Collector,
+    /// How many responses the samplers generate at once, over all replicas.
+    capacity: usize,
     episodes: EpisodeWarnings,
     failures: FailureWarnings,
     eos_ids: Vec<u32>,
@@ -120,46 +126,55 @@ struct Training {
 /// The driver's part of a checkpoint.
 #[derive(Serialize, Deserialize)]
 struct State {
+    /// The oldest draw that no step has used.
     cursor: Cursor,
+    /// Later draws that steps have used, since they overtook it.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    consumed: BTreeSet<u64>,
     algorithm: AlgorithmState,
 }
 
 struct RlTrainer {
     components: Components,
-    worker: Box<dyn Worker>,
+    pipeline: Pipeline,
 }
 
 impl Trainer for RlTrainer {
     fn step(&mut self, step: u64, run: &mut Run) -> Result<Metrics, Halt> {
-        let Components { settings, collector, episodes, failures, eos_ids, training, .. } =
+        let Components { settings, episodes, failures, eos_ids, training, .. } =
             &mut self.components;
         let Training { data, algorithm, routes } = training.as_mut().expect("a run that trains");
-        let (worker, needs) = (self.worker.as_mut(), algorithm.needs().clone());
+        let (worker, needs) = (&mut self.pipeline, algorithm.needs().clone());
         let (start, mut metrics) = (Instant::now(), Metrics::new());
 
         let reference_period =
             settings.trainer.ref_update_freq.filter(|_| needs.pass_of(Role::Reference));
         if reference_period.is_some_and(|period| step.is_multiple_of(period as u64)) {
-            worker.copy(Role::Actor, Role::Reference)?;
+            (worker as &mut dyn Worker).copy(Role::Actor, Role::Reference)?;
         }
 
         // Collect and score.
         let sampling = collect::training_sampling(settings, eos_ids, needs.greedy_baseline);
+        let temperature = sampling.params.temperature;
         let mut routes = routes.clone();
         routes.begin(Stage::Sampling, worker)?;
-        let collected =
-            metrics.time("gen", || data.collect(collector, worker, &sampling, settings, run))?;
+        let collected = metrics.time("gen", || data.collect(worker, sampling, settings, run))?;
         routes.end(Stage::Sampling, worker)?;
         failures.report(&collected, run.reporter);
         // First, since a broken tool may be why too few groups survive.
         metrics.extend(episodes.report(&collected.episode_stats, "agent", run.reporter));
         collect::check_shortfall(&collected, settings, run)?;
         if let Some(folder) = &settings.trainer.rollout_data_dir {
-            records::write(folder, step, &collected.groups, settings, &collector.tokenizer)
-                .map_err(Halt::Stopped)?;
+            records::write(
+                folder,
+                step,
+                &collected.groups,
+                settings,
+                &worker.collector.runner.tokenizer,
+            )
+            .map_err(Halt::Stopped)?;
         }
-        let mut batch =
-            Batch::new(&collected.groups, routes, settings, sampling.params.temperature);
+        let mut batch = Batch::new(&collected.groups, routes, settings, temperature);
         batch.complete_log_probs(worker).map_err(Halt::Stopped)?;
 
         run.show("scoring", None);
@@ -176,7 +191,8 @@ impl Trainer for RlTrainer {
         }
 
         // Update.
-        metrics.extend(data.advance(&collected, settings));
+        worker.collector.commit();
+        metrics.extend(data.describe(&collected, settings));
         let mut updater = update::Updater { worker, algorithm, batch: &batch, settings, step, run };
         if needs.pass_of(Role::Critic) {
             updater.update(Role::Critic, prepared.critic, &mut metrics)?;
@@ -184,17 +200,23 @@ impl Trainer for RlTrainer {
         if step >= settings.trainer.critic_warmup as u64 {
             updater.update(Role::Actor, prepared.actor, &mut metrics)?;
         }
+        worker.end_step(step, &mut metrics)?;
         metrics.extend(batch::describe(&collected.groups, settings, step, start.elapsed()));
         Ok(metrics)
     }
 
     fn validate(&mut self, step: u64, run: &mut Run) -> Result<Metrics, Halt> {
-        validate::validate(&mut self.components, self.worker.as_mut(), step, run)
+        validate::validate(&mut self.components, &mut self.pipeline, step, run)
     }
 
     fn state(&mut self) -> TrainerState<'_> {
-        let state = (self.components.training.as_ref())
-            .map(|it| State { cursor: it.data.cursor, algorithm: it.algorithm.state() });
-        (self.worker.as_mut(), json!(state))
+        let Position { first, consumed } = self.pipeline.collector.position().clone();
+        let state =
+            self.components.training.as_ref().map(|Training { data, algorithm, .. }| State {
+                cursor: data.cursor_at(first),
+                consumed,
+                algorithm: algorithm.state(),
+            });
+        (&mut self.pipeline, json!(state))
     }
 }

@@ -1,14 +1,18 @@
 //! One validation: samples every held-out prompt, and keeps only running statistics of the scores.
 
+use std::ops::Range;
+use std::rc::Rc;
+
 use ferl_base::{Purpose, Result, Stream};
 use ferl_config::Settings;
 use ferl_data::{Dataset, Prefetcher, PromptSet, Tokenizer};
-use ferl_protocol::{SamplingParams, Worker};
-use ferl_rollout::{BatchSpec, EpisodeGroup, IndexedPrompt, Sampling};
+use ferl_protocol::SamplingParams;
+use ferl_rollout::{BatchSpec, EpisodeGroup, IndexedPrompt, Quota, Sampling};
 use ferl_runs::{record_file, set_aside};
 
 use super::Components;
 use super::collect::training_sampling;
+use super::pipeline::Pipeline;
 use super::records::{self, Spool};
 use super::statistics::ValidationStats;
 use crate::metrics::MetricsExt;
@@ -25,37 +29,39 @@ const MIN_PROMPTS_WITH_IMAGES: usize = 16;
 
 pub(super) fn validate(
     components: &mut Components,
-    worker: &mut dyn Worker,
+    pipeline: &mut Pipeline,
     step: u64,
     run: &mut Run,
 ) -> Result<Metrics, Halt> {
-    let Components { settings, collector, episodes, failures, eos_ids, validation, training } =
+    let Components { settings, capacity, episodes, failures, eos_ids, validation, training } =
         components;
     let Some(prompts) = validation else { return Ok(Metrics::new()) };
-    let (sampling, tokenizer) = (sampling(settings, eos_ids), collector.tokenizer.clone());
-    let capacity = collector.capacity.max(settings.rollout.agent.max_episodes);
+    pipeline.publish_step(step)?;
+    let (collector, worker) = pipeline.sampling();
+    let (sampling, tokenizer) = (sampling(settings, eos_ids), collector.runner.tokenizer.clone());
+    let capacity = (*capacity).max(settings.rollout.agent.max_episodes);
     let at_once = capacity.saturating_mul(BACKLOG).max(MIN_IN_FLIGHT).div_ceil(sampling.samples);
     // A run that trains has room for the images of a batch.
     let batch = training.as_ref().map_or(0, |_| settings.data.train_batch_size);
     let at_once = at_once.min(prompts_with_room_for_images(prompts).max(batch));
     let prefetcher = Prefetcher::new(prompts.clone());
-    let prompts_at = |rows: std::ops::Range<usize>| {
-        let indexed = (rows.start as u64..).zip(prefetcher.in_order(rows, at_once.div_ceil(2))?);
-        Ok(indexed.map(|(index, prompt)| IndexedPrompt { index, prompt }).collect())
+    let prompts_of_draws = move |draws: Range<u64>| {
+        let rows = draws.start as usize..draws.end as usize;
+        let indexed = draws.zip(prefetcher.in_order(rows, at_once.div_ceil(2))?);
+        Ok(indexed.map(|(index, prompt)| IndexedPrompt { index, epoch: 0, prompt }).collect())
     };
     let groups = prompts.len();
     let batch = BatchSpec {
-        groups,
+        quota: Quota::exactly(groups),
+        sampling,
         filter: None,
-        oversampling: 1.0,
-        max_prompts: groups,
         max_in_flight: at_once,
-        prompts: &prompts_at,
+        prompts: Rc::new(prompts_of_draws),
     };
 
     let mut results = Results::new(settings, &tokenizer, groups, step).map_err(Halt::Stopped)?;
     let poll = |done, of| run.poll("validating", done, of);
-    let collected = collector.stream(worker, &sampling, &batch, &poll, &mut |it| results.add(it));
+    let collected = collector.stream(worker, batch, &poll, &mut |it| results.add(it));
     let collected = collected.map_err(Halt::Stopped)?.ok_or(Halt::Interrupted)?;
     failures.report(&collected, run.reporter);
 

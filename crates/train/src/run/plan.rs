@@ -52,7 +52,7 @@ impl RunPlan {
         }
     }
 
-    fn is_reordered(&self) -> bool {
+    pub fn is_reordered(&self) -> bool {
         let saved = self.spec.resume.as_ref().and_then(|checkpoint| checkpoint.epochs);
         self.epochs.zip(saved).is_some_and(|(epochs, saved)| epochs.is_reordered(saved))
     }

@@ -12,7 +12,7 @@ use ferl_data::{Prefetcher, PromptSet};
 use ferl_plugins::{FileKind, Launcher, PluginFile, PluginFiles};
 use ferl_protocol::{Role, WorkerSpec};
 use ferl_reward::Overlong;
-use ferl_rollout::Collector;
+use ferl_rollout::{Collector, GroupRunner, Position};
 use ferl_runs::{
     Cursor, Inputs, REWARD_FUNCTION, RunSpec, Schedule, TRAINING_DATA, VALIDATION_DATA,
 };
@@ -35,6 +35,7 @@ pub(super) enum Mode {
 
 pub(super) struct RlPlan {
     pub components: Components,
+    pub collector: Collector,
     pub models: Models,
     pub spec: WorkerSpec,
     pub launcher: Launcher,
@@ -69,16 +70,27 @@ impl RlPlan {
             summary.add("no effect", "trainer.resume_from_path: `ferl eval` scores model.path, which may name a checkpoint");
         }
         summary.add_settings(resolved, is_dry_run);
-        let mut components = components(settings, checked, &models, &spec)?;
-        if let Some((training, run)) = components.training.as_mut().zip(run.as_ref())
-            && let Some(checkpoint) = &run.spec.resume
-        {
-            let state: State = checkpoint.state()?;
-            training.data.cursor = run.resumed_cursor(state.cursor);
-            training.algorithm.restore(state.algorithm);
-        }
-        Ok(Self { components, models, spec, launcher, run, summary })
+        let (mut components, runner) = components(settings, checked, &models, &spec)?;
+        let position = match components.training.as_mut().zip(run.as_ref()) {
+            Some((training, run)) => resume(training, run)?,
+            None => Position::default(),
+        };
+        let collector = Collector::new(runner, settings.reward.max_failure_fraction, position);
+        Ok(Self { components, collector, models, spec, launcher, run, summary })
     }
+}
+
+/// Restores the driver's state from the run's checkpoint, if it has one.
+fn resume(Training { data, algorithm, .. }: &mut Training, run: &RunPlan) -> Result<Position> {
+    let Some(checkpoint) = &run.spec.resume else { return Ok(Position::default()) };
+    let State { cursor, mut consumed, algorithm: saved } = checkpoint.state()?;
+    algorithm.restore(saved);
+    data.start = run.resumed_cursor(cursor);
+    // They are all of the cursor's epoch, which another batch size may have shortened.
+    consumed.retain(|&draw| {
+        !run.is_reordered() && draw > cursor.draws && data.cursor_at(draw).epoch == cursor.epoch
+    });
+    Ok(Position { first: cursor.draws, consumed })
 }
 
 fn components(
@@ -86,31 +98,27 @@ fn components(
     checked: Checked,
     models: &Models,
     spec: &WorkerSpec,
-) -> Result<Components> {
+) -> Result<(Components, GroupRunner)> {
     let Checked { algorithm, routes, filter, prompts, epochs, validation, .. } = checked;
-    let cursor = Cursor::default();
     let data = prompts.zip(epochs).map(|(prompts, epochs)| TrainingData {
-        prompts: Prefetcher::new(prompts.into()),
+        prompts: Prefetcher::new(prompts.into()).into(),
         epochs,
-        cursor,
+        start: Cursor::default(),
         filter,
     });
     let training =
         data.zip(algorithm).map(|(data, algorithm)| Training { data, algorithm, routes });
     let (tokenizer, reward_source) = passed(checked.tokenizer.zip(checked.reward_source))?;
     let eos_ids = models.eos_ids(&tokenizer);
-    let collector = Collector {
-        tokenizer,
-        reward_source,
-        agents: checked.agents,
-        overlong: Overlong::new(&settings.reward)?,
-        max_failure_fraction: settings.reward.max_failure_fraction,
-        on_failure: settings.reward.on_failure,
-        capacity: spec.sampler.max_sequences * spec.rank.mesh.data,
-    };
+    let (overlong, on_failure) = (Overlong::new(&settings.reward)?, settings.reward.on_failure);
+    let runner = GroupRunner::new(tokenizer, reward_source, checked.agents, overlong, on_failure);
+    let capacity = spec.sampler.max_sequences * spec.rank.mesh.data;
     let (settings, (episodes, failures)) = (settings.clone(), Default::default());
     let validation = validation.map(Into::into);
-    Ok(Components { settings, collector, episodes, failures, eos_ids, validation, training })
+    Ok((
+        Components { settings, capacity, episodes, failures, eos_ids, validation, training },
+        runner,
+    ))
 }
 
 fn inputs(checked: &Checked, reward_checksum: Option<u32>, plugins: &PluginFiles) -> Inputs {

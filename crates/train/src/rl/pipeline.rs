@@ -1,0 +1,110 @@
+//! The workers and the collector as one, so that episodes go on whenever the driver waits.
+
+use std::mem::take;
+
+use ferl_base::Result;
+use ferl_config::Asynchrony;
+use ferl_protocol::{Reply, Request, Worker};
+use ferl_rollout::Collector;
+
+use crate::Metrics;
+use crate::metrics::MetricsExt;
+
+/// A worker that tends the collector while it serves a request.
+pub(super) struct Pipeline {
+    worker: Box<dyn Worker>,
+    pub collector: Collector,
+    /// As the run has it: without separate devices, every update is published.
+    pub asynchrony: Asynchrony,
+    /// The step whose weights the samplers have.
+    version: u64,
+    /// Whether the sampler may hold the memory that the learner needs.
+    holds_devices: bool,
+}
+
+impl Pipeline {
+    /// Gives the samplers the weights that were loaded, which are those after `step`.
+    pub fn start(
+        mut worker: Box<dyn Worker>,
+        collector: Collector,
+        asked: Asynchrony,
+        is_separate: bool,
+        step: u64,
+    ) -> Result<Self> {
+        let publish_every = if is_separate { asked.publish_every } else { 1 };
+        let asynchrony = Asynchrony { is_separate, publish_every, ..asked };
+        worker.publish(step)?;
+        Ok(Self { worker, collector, asynchrony, version: step, holds_devices: false })
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// How many prompts may be started for the steps after `step`.
+    pub fn prompts_ahead(&self, step: u64, total_steps: u64, batch: usize) -> usize {
+        let Asynchrony { ahead, publish_every, .. } = self.asynchrony;
+        let prompts_until = |last: u64| ((last - step) as usize).saturating_mul(batch);
+        let before_publication = prompts_until(step.next_multiple_of(publish_every));
+        before_publication.saturating_add(ahead).min(prompts_until(total_steps))
+    }
+
+    /// For a collection. Sampling pauses again at the learner's next request.
+    pub fn sampling(&mut self) -> (&mut Collector, &mut dyn Worker) {
+        self.holds_devices = !self.asynchrony.is_separate;
+        (&mut self.collector, self.worker.as_mut())
+    }
+
+    /// Publishes the weights after `step`, if that is due.
+    pub fn end_step(&mut self, step: u64, metrics: &mut Metrics) -> Result<()> {
+        match self.asynchrony {
+            Asynchrony { is_separate: false, .. } => self.publish_step(step),
+            Asynchrony { publish_every, .. } if step.is_multiple_of(publish_every) => {
+                self.end_responses()?;
+                metrics.time("sync_rollout_weights", || self.publish_step(step))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Has the samplers go on with the weights after `step`, unless they have them.
+    pub fn publish_step(&mut self, step: u64) -> Result<()> {
+        if self.version != step {
+            self.end_responses()?;
+            self.worker.publish(step)?;
+            self.version = step;
+        }
+        Ok(())
+    }
+
+    /// Without partial rollouts, a response ends under the weights that it began with.
+    fn end_responses(&mut self) -> Result<()> {
+        if self.asynchrony.partial_rollouts {
+            return Ok(());
+        }
+        self.collector.drain(self.worker.as_mut())
+    }
+
+    fn pause_sampling(&mut self) -> Result<()> {
+        if take(&mut self.holds_devices) {
+            self.end_responses()?;
+            self.worker.pause()?;
+            self.collector.tend(None::<&mut dyn Worker>);
+        }
+        Ok(())
+    }
+}
+
+impl Worker for Pipeline {
+    fn call(&mut self, request: Request) -> Result<Reply> {
+        use Request::{Copy, Save, Score, Update};
+        if !matches!(request, Score { .. } | Update { .. } | Save { .. } | Copy { .. }) {
+            return self.worker.call(request);
+        }
+        self.pause_sampling()?;
+        if !self.collector.has_backlog() {
+            return self.worker.call(request);
+        }
+        self.worker.call_while(request, &mut |samplers| self.collector.tend(samplers))
+    }
+}
