@@ -11,7 +11,7 @@ use ferl_cluster::{Gpu, Torch};
 use ferl_plugins::{Launcher, PluginFiles};
 use ferl_protocol::{Axis, Device, WorkerSpec};
 use ferl_train::host_functions;
-use ferl_worker::{Collectives, Pending};
+use ferl_worker::{Collectives, Peers, Pending};
 use pyo3::prelude::*;
 use tch::{Kind, Tensor};
 
@@ -48,9 +48,9 @@ impl Torch for PyTorch {
     }
 
     fn join(&self, store: &str, spec: &WorkerSpec) -> Result<Box<dyn Collectives>> {
-        let (rank, mesh) = (spec.rank.global, spec.rank.mesh);
-        let groups = AXES.map(|axis| mesh.groups(axis));
-        let arguments = (store, rank, mesh.workers(), groups, spec.device != Device::Cpu);
+        let (groups, on_gpu) =
+            (AXES.map(|axis| spec.world_groups(axis)), spec.device != Device::Cpu);
+        let arguments = (store, spec.world_rank(), spec.world_size(), groups, on_gpu);
         Ok(Box::new(PyCollectives(attached(|py| self.0.call_method1(py, "join", arguments))?)))
     }
 }
@@ -58,13 +58,21 @@ impl Torch for PyTorch {
 struct PyCollectives(Py<PyAny>);
 
 impl PyCollectives {
+    fn start_along(&self, name: &str, axis: Axis, tensors: &[&Tensor]) -> Result<Pending> {
+        self.start(name, AXES.iter().position(|&known| known == axis), tensors)
+    }
+
     /// Python gets the tensors' addresses, so they are kept alive until the collective has ended.
-    fn start(&self, name: &str, axis: Axis, tensors: &[&Tensor]) -> Result<Pending> {
-        let kind = AXES.iter().position(|&known| known == axis);
+    fn start(
+        &self,
+        name: &str,
+        peers: impl for<'py> IntoPyObject<'py>,
+        tensors: &[&Tensor],
+    ) -> Result<Pending> {
         let spans = tensors.iter().map(|tensor| span(tensor)).collect::<Result<Vec<_>>>()?;
         let wait = attached(|py| match spans[..] {
-            [values] => self.0.call_method1(py, name, (kind, values)),
-            _ => self.0.call_method1(py, name, (kind, spans[0], spans[1])),
+            [values] => self.0.call_method1(py, name, (peers, values)),
+            _ => self.0.call_method1(py, name, (peers, spans[0], spans[1])),
         })?;
         let mut in_flight = InFlight(tensors.iter().map(|tensor| tensor.shallow_clone()).collect());
         Ok(Box::new(move || {
@@ -92,15 +100,22 @@ impl Drop for InFlight {
 
 impl Collectives for PyCollectives {
     fn all_reduce(&self, axis: Axis, values: &Tensor) -> Result<Pending> {
-        self.start("all_reduce", axis, &[values])
+        self.start_along("all_reduce", axis, &[values])
     }
 
     fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending> {
-        self.start("all_gather", axis, &[all, own])
+        self.start_along("all_gather", axis, &[all, own])
     }
 
     fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending> {
-        self.start("reduce_scatter", axis, &[own, all])
+        self.start_along("reduce_scatter", axis, &[own, all])
+    }
+
+    fn transfer(&self, peers: &Peers, values: &Tensor) -> Result<Pending> {
+        match peers {
+            Peers::Receivers(ranks) => self.start("send", ranks.clone(), &[values]),
+            Peers::Sender(rank) => self.start("receive", *rank, &[values]),
+        }
     }
 }
 

@@ -25,13 +25,15 @@ mod tensor_file;
 mod tensor_writer;
 #[cfg(test)]
 mod tests;
+mod transfer;
 
 pub use bucket::Bucket;
 pub use checksums::{checksum, fingerprint};
 pub use param::{LowRank, Module, Param, TensorOptions};
-pub use process_groups::{CollectiveFailed, Collectives, Pending, ProcessGroups};
+pub use process_groups::{CollectiveFailed, Collectives, Peers, Pending, ProcessGroups};
 pub use quantisation::Quantisation;
 pub use saving::GENERATION_FILE;
 pub use sources::lacks_tower;
 pub use storage::Storage;
 pub use store::{Params, Weights};
+pub use transfer::Transfer;

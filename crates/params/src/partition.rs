@@ -89,16 +89,34 @@ impl Partition {
         Ok(())
     }
 
+    /// A view [E, rows, C] of each part of this worker's tensor `own`.
+    fn parts(&self, own: &Tensor) -> Vec<Tensor> {
+        let rows = Vec::from_iter(self.spec.local_rows(self.rank).map(|rows| rows.len() as i64));
+        let width = self.spec.local_columns(self.rank).len() as i64;
+        own.view([self.experts() as i64, rows.iter().sum(), width]).split_with_sizes(rows, 1)
+    }
+
+    /// For each part of which `other` holds some of the same values, a view of them in `own`.
+    pub fn common(&self, own: &Tensor, other: Rank) -> Vec<Tensor> {
+        let within = |ours: Range<usize>, theirs: Range<usize>| {
+            let both = overlap(&ours, &theirs);
+            (!both.is_empty()).then(|| both.start - ours.start..both.end - ours.start)
+        };
+        let columns = within(self.spec.local_columns(self.rank), self.spec.local_columns(other));
+        let rows = self.spec.local_rows(self.rank).zip(self.spec.local_rows(other));
+        let views = self.parts(own).into_iter().zip(rows).filter_map(|(part, (ours, theirs))| {
+            Some(narrow(&narrow(&part, 1, &within(ours, theirs)?), 2, columns.as_ref()?))
+        });
+        views.collect()
+    }
+
     /// The values [E, rows, C] for each of [`Self::stored`], from each worker's tensor `own`.
     pub fn join<'a>(
         &'a self,
         own: &Tensor,
         process_groups: &'a ProcessGroups,
     ) -> impl Iterator<Item = Tensor> + use<'a> {
-        let rows = Vec::from_iter(self.spec.local_rows(self.rank).map(|rows| rows.len() as i64));
-        let width = self.spec.local_columns(self.rank).len() as i64;
-        let own = own.view([self.experts() as i64, rows.iter().sum(), width]);
-        let parts = own.split_with_sizes(rows, 1).into_iter().zip(&self.spec.parts);
+        let parts = self.parts(own).into_iter().zip(&self.spec.parts);
         parts.zip(&self.forms).flat_map(|((own, part), stored)| {
             let whole = match self.spec.split {
                 Split::Rows => process_groups.join(&own, 1, part.rows),

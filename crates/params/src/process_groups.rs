@@ -21,6 +21,15 @@ pub trait Collectives {
     fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending>;
     /// Fills `own` with this member's part of the sum of every member's `all`, and may spoil `all`.
     fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending>;
+    /// Sends `values` to workers of the other side, or fills it from one. Only they take part.
+    fn transfer(&self, peers: &Peers, values: &Tensor) -> Result<Pending>;
+}
+
+/// The other end of a point-to-point transfer, by world ranks.
+#[derive(Debug, Clone)]
+pub enum Peers {
+    Receivers(Vec<usize>),
+    Sender(usize),
 }
 
 /// A worker's place in the mesh, and its link to the other workers.
@@ -69,6 +78,10 @@ impl ProcessGroups {
         if self.size(axis) > 1 && values.numel() > 0 {
             wait(or_unwind(self.link().0.all_reduce(axis, &values.view(-1))));
         }
+    }
+
+    pub(crate) fn transfer(&self, peers: &Peers, values: &Tensor) {
+        wait(or_unwind(self.link().0.transfer(peers, values)));
     }
 
     pub(crate) fn start_reduce_scatter(&self, own: &Tensor, all: &Tensor) -> Pending {

@@ -29,7 +29,8 @@ use ferl_media::Item;
 pub use folder::ModelFolder;
 pub use learning::{Classifier, Optimiser, Score, Scores, Sequence, Update, Updated};
 pub use loading::{
-    Device, Digest, Digests, Load, PassLimits, Precision, Role, SamplerLimits, Saved, WorkerSpec,
+    BucketLimit, Device, Digest, Digests, Load, PassLimits, Precision, Role, SamplerLimits, Saved,
+    WorkerSpec,
 };
 pub use lora::{Factors, Lora, LoraTarget, Weight, selects};
 pub use media::{ItemTable, MediaSender, TowerPasses};
@@ -130,6 +131,10 @@ requests! {
     /// From now on the sampler draws with the actor's present weights, and calls them `version`.
     /// Nothing that other weights have computed is used again.
     Publish, fn publish(version: u64) -> ();
+    /// On separate devices, makes all that the next request, a `Transfer`, needs.
+    PrepareTransfer, fn prepare_transfer(bucket: BucketLimit) -> ();
+    /// Learners send the actor's trainable weights, and samplers take them in place of their own.
+    Transfer, fn transfer() -> ();
     /// Log-probs or values, without gradients.
     Score, fn score(score: Score) -> Vec<Scores>;
     /// From now on, records the experts that the actor's tokens are routed to.

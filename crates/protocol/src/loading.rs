@@ -117,6 +117,13 @@ impl WorkerSpec {
     }
 }
 
+/// The most weights that go from a learner to a sampler at once, and the dtype in which they do.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct BucketLimit {
+    pub bytes: u64,
+    pub precision: Precision,
+}
+
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct SamplerLimits {
     pub max_sequences: usize,

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use ferl_base::{Error, Purpose, Result, Stream};
 use ferl_kernels::cuda::Gpu;
 use ferl_model::{Adapter, Families, Model, tower_of};
-use ferl_params::{Params, ProcessGroups, TensorOptions};
+use ferl_params::{Params, ProcessGroups, TensorOptions, Transfer};
 use ferl_protocol::{
-    Load, ModelFolder, Offload, Output, Parking, PassLimits, Precision, Rank, Role, RouteTree,
-    Saved, Score, Scores, Update, Updated,
+    BucketLimit, Load, ModelFolder, Offload, Output, Parking, PassLimits, Precision, Rank, Role,
+    RouteTree, Saved, Score, Scores, Side, Update, Updated,
 };
 use tch::{Device, Kind};
 
@@ -125,6 +125,14 @@ impl LoadedModel {
         if source.model.params.trains_tower() {
             self.encoder.invalidate();
         }
+    }
+
+    /// The actor's weights are never parked, so they can be read and written as they are.
+    pub fn prepare_transfer(&mut self, side: Side, bucket: BucketLimit) -> Transfer {
+        if matches!(side, Side::Samplers { .. }) && self.model.params.has_trainable_tower() {
+            self.encoder.invalidate();
+        }
+        Transfer::new(&mut self.model.params, side, bucket, machine::kind(bucket.precision))
     }
 
     pub fn save(&mut self, folder: &Path) -> Result<Saved> {

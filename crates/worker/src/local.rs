@@ -5,10 +5,10 @@ use std::rc::Rc;
 use ferl_base::{Error, Result, is_out_of_memory, panic_text, trace};
 use ferl_kernels::cuda::Gpu;
 use ferl_model::Families;
-use ferl_params::{CollectiveFailed, Collectives, ProcessGroups, TensorOptions};
+use ferl_params::{CollectiveFailed, Collectives, ProcessGroups, TensorOptions, Transfer};
 use ferl_protocol::{
     Axis, Failure, Load, Meanwhile, Reply, Request, Role, RouteSource, RouteTree, Score, Scores,
-    Update, Updated, Worker, WorkerSpec,
+    Side, Update, Updated, Worker, WorkerSpec,
 };
 
 use crate::loaded::LoadedModel;
@@ -22,6 +22,8 @@ use crate::visual::Encoder;
 /// A worker that computes on the calling thread.
 pub struct LocalWorker {
     process_groups: ProcessGroups,
+    side: Side,
+    world_rank: usize,
     options: TensorOptions,
     families: Families,
     models: Models,
@@ -30,6 +32,8 @@ pub struct LocalWorker {
     encoder: Encoder,
     /// Set while the routes of the actor's scoring are recorded.
     scored_routes: Option<RouteTree>,
+    /// What the last request has prepared. Any request but `Transfer` frees it.
+    transfer: Option<Transfer>,
     logits: Logits,
     meter: Meter,
     /// The GPU, or `None` on a CPU. A failure to open it is the reply to every request.
@@ -76,6 +80,8 @@ impl LocalWorker {
         let planned = spec.predicted.unwrap_or_default();
         Self {
             process_groups,
+            side: spec.side,
+            world_rank: spec.world_rank(),
             options: TensorOptions {
                 device: machine::device(spec.device),
                 kind: machine::kind(spec.precision),
@@ -85,6 +91,7 @@ impl LocalWorker {
             sampler: Sampler::new(spec.sampler),
             encoder: Encoder::new(spec.tower_caches),
             scored_routes: None,
+            transfer: None,
             logits: Logits::default(),
             meter: Meter::new(),
             phases: gpu.clone().ok().flatten().map(|gpu| Phases::new(gpu, planned)),
@@ -95,6 +102,7 @@ impl LocalWorker {
 
     fn handle(&mut self, request: Request, meanwhile: &mut dyn FnMut()) -> Result<Reply> {
         let _entered = self.gpu.clone()?.map(|gpu| gpu.enter());
+        let transfer = self.transfer.take().filter(|_| matches!(request, Request::Transfer {}));
         Ok(match request {
             Request::Load { load } => Reply::Load(self.load(*load)?),
             Request::Save { role, folder } => {
@@ -140,6 +148,15 @@ impl LocalWorker {
                 self.sampler.publish(version);
                 Reply::Publish(())
             }
+            Request::PrepareTransfer { bucket } => {
+                let actor = self.models.get(Role::Actor)?;
+                self.transfer = Some(actor.prepare_transfer(self.side, bucket));
+                Reply::PrepareTransfer(())
+            }
+            Request::Transfer {} => {
+                transfer.expect("a prepared transfer").run();
+                Reply::Transfer(())
+            }
             Request::Score { score } => Reply::Score(self.score(&score, meanwhile)?),
             Request::RecordRoutes { source } => {
                 // Tokens that earlier requests left in the cache would never be routed again.
@@ -171,7 +188,7 @@ impl LocalWorker {
                 Reply::TakePeakMemory(self.phases.as_mut().map(Phases::take_peaks))
             }
             Request::Profile { folder } => {
-                Reply::Profile(self.meter.profile(&folder, self.process_groups.rank.global)?)
+                Reply::Profile(self.meter.profile(&folder, self.world_rank)?)
             }
         })
     }
@@ -212,9 +229,11 @@ impl LocalWorker {
         if role == Role::Actor {
             self.sampler.padding = Padding::new(&load.padding_ids, self.options.device);
         }
-        // Its weights stay on the device, so another model's can be compared with them.
+        // Its weights stay on the device, so another model's can be compared with them. On the
+        // samplers' own devices they only seem frozen.
         let actor = (role != Role::Actor && self.models.0.contains_key(&Role::Actor))
-            .then_some(Role::Actor);
+            .then_some(Role::Actor)
+            .filter(|_| !matches!(self.side, Side::Samplers { .. }));
         let peer = load.shares_with.or(actor).map(|other| self.models.get(other)).transpose()?;
         let loaded = LoadedModel::load(
             load,
@@ -276,6 +295,7 @@ impl LocalWorker {
                 | Request::Sample {}
                 | Request::TakeDrawn {}
         );
+        let is_transfer = matches!(request, Request::Transfer {});
         let _phase = (!is_poll).then(|| trace::phase(request.name()));
         let panic = match catch_unwind(AssertUnwindSafe(|| self.handle(request, meanwhile))) {
             Ok(reply) => return reply.map_err(Failure::Own),
@@ -292,6 +312,10 @@ impl LocalWorker {
         } else {
             Error::internal(subject, text)
         };
+        // The other side would wait for this worker for ever.
+        if is_transfer {
+            return Err(Failure::Collective(error));
+        }
         if self.process_groups.size(Axis::Tensor) > 1 {
             self.out_of_sync = Some(error.clone());
             return Err(Failure::OutOfSync(error));

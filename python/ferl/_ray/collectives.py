@@ -69,9 +69,11 @@ class Torch:
 
 
 def _own_group(groups: list[list[int]]) -> Any:
-    if len(groups[0]) == 1:
+    """Every worker makes every group, even those of the other side."""
+    groups = [ranks for ranks in groups if len(ranks) > 1]
+    if not groups:
         return None
-    if len(groups) == 1:
+    if len(groups[0]) == dist.get_world_size():
         return dist.group.WORLD
     return dist.new_subgroups_by_enumeration(groups, timeout=NO_DEADLINE)[0]
 
@@ -114,6 +116,25 @@ class Collectives:
             _waiter(*works)()
             for term in [*received[1:], rows[group.rank()]]:
                 part.add_(term)
+
+        return wait
+
+    def send(self, ranks: list[int], values: Span) -> Wait:
+        return self._transfer(dist.isend, ranks, values)
+
+    def receive(self, rank: int, values: Span) -> Wait:
+        return self._transfer(dist.irecv, [rank], values)
+
+    def _transfer(self, operation: Any, ranks: list[int], values: Span) -> Wait:
+        tensor = self._tensor(values)
+        works = dist.batch_isend_irecv([dist.P2POp(operation, tensor, rank) for rank in ranks])
+
+        def wait() -> None:
+            _waiter(*works)()
+            # NCCL has only queued it. The heartbeat is to show who waits, and the reply that the
+            # weights have arrived.
+            if self._device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
 
         return wait
 

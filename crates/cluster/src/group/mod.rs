@@ -132,6 +132,7 @@ impl WorkerGroup {
         for (replica, request) in requests.into_iter().enumerate() {
             self.send(replica, &request)?;
         }
+        meanwhile(None);
         let mut replies = Vec::from_iter((0..self.replicas.count()).map(|_| None));
         while let Some((replica, reply)) = self.replicas.next(meanwhile)? {
             if let Some(reply) = self.route_reply(replica, reply) {
@@ -232,6 +233,8 @@ impl Worker for WorkerGroup {
             | Request::Save { .. }
             | Request::Copy { .. }
             | Request::Publish { .. }
+            | Request::PrepareTransfer { .. }
+            | Request::Transfer {}
             | Request::RecordRoutes { .. }
             | Request::Profile { .. } => {
                 self.ask_while(vec![request; self.replicas.count()], meanwhile)?.swap_remove(0)

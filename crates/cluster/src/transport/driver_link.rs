@@ -11,7 +11,7 @@ use std::{fs, thread};
 
 use ferl_base::Result;
 use ferl_protocol::Axis;
-use ferl_worker::{Collectives, Pending, machine};
+use ferl_worker::{Collectives, Peers, Pending, machine};
 use tch::Tensor;
 
 use super::heartbeat::{Activity, Heartbeat, Memory};
@@ -136,14 +136,19 @@ pub struct TrackedCollectives {
 
 impl TrackedCollectives {
     fn track(&self, pending: Result<Pending>) -> Result<Pending> {
-        let (pending, link) = (pending?, self.link.clone());
-        link.status().collectives += 1;
-        Ok(Box::new(move || {
+        let pending = pending?;
+        self.link.status().collectives += 1;
+        Ok(self.show_waiting(pending))
+    }
+
+    fn show_waiting(&self, pending: Pending) -> Pending {
+        let link = self.link.clone();
+        Box::new(move || {
             link.enter(Activity::InCollective);
             let outcome = pending();
             link.enter(Activity::Computing);
             outcome
-        }))
+        })
     }
 }
 
@@ -158,5 +163,10 @@ impl Collectives for TrackedCollectives {
 
     fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending> {
         self.track(self.inner.reduce_scatter(axis, own, all))
+    }
+
+    /// It is not counted, since the workers of a mesh take part in different numbers of them.
+    fn transfer(&self, peers: &Peers, values: &Tensor) -> Result<Pending> {
+        Ok(self.show_waiting(self.inner.transfer(peers, values)?))
     }
 }

@@ -149,7 +149,9 @@ fn a_reference_stays_until_it_is_copied() {
 #[test]
 fn a_failed_collective_is_told_from_a_workers_own_error() {
     let model = write_model("qwen2");
-    let without_its_peer = threads::networks(mesh(2, 1)).remove(0);
+    let without_its_peer =
+        threads::networks(&Vec::from_iter(spec(mesh(2, 1), Precision::Float32).of_each_rank()))
+            .remove(0);
     let mut worker = LocalWorker::with_collectives(
         &spec(mesh(2, 1), Precision::Float32),
         Box::new(without_its_peer),

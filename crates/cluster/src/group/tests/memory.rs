@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use ferl_base::Result;
 use ferl_protocol::Axis;
-use ferl_worker::{Collectives, Pending};
+use ferl_worker::{Collectives, Peers, Pending};
 
 use super::threads::Network;
 use super::*;
@@ -31,6 +31,10 @@ impl Collectives for OutOfMemory {
             std::panic::resume_unwind(Box::new("CUDA out of memory"));
         }
         self.network.reduce_scatter(axis, own, all)
+    }
+
+    fn transfer(&self, _: &Peers, _: &Tensor) -> Result<Pending> {
+        unreachable!("there is no other side")
     }
 }
 

@@ -5,7 +5,7 @@ use ferl_base::Result;
 use ferl_protocol::{
     Axis, Completion, Failure, Generate, Report, Request, SamplingParams, Score, Token,
 };
-use ferl_worker::{Collectives, Pending};
+use ferl_worker::{Collectives, Peers, Pending};
 
 use super::*;
 
@@ -210,6 +210,10 @@ impl Collectives for FailsOnce {
     fn reduce_scatter(&self, axis: Axis, own: &Tensor, _: &Tensor) -> Result<Pending> {
         self.all_reduce(axis, own)
     }
+
+    fn transfer(&self, _: &Peers, _: &Tensor) -> Result<Pending> {
+        unreachable!("there is no other side")
+    }
 }
 
 #[test]
@@ -242,6 +246,10 @@ impl Collectives for OnlyQueues {
 
     fn reduce_scatter(&self, axis: Axis, own: &Tensor, _: &Tensor) -> Result<Pending> {
         self.all_reduce(axis, own)
+    }
+
+    fn transfer(&self, _: &Peers, _: &Tensor) -> Result<Pending> {
+        unreachable!("there is no other side")
     }
 }
 
@@ -284,6 +292,10 @@ impl Collectives for Vetoes {
     fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending> {
         self.network.reduce_scatter(axis, own, all)
     }
+
+    fn transfer(&self, _: &Peers, _: &Tensor) -> Result<Pending> {
+        unreachable!("there is no other side")
+    }
 }
 
 #[test]
@@ -296,8 +308,9 @@ fn split_workers_agree_on_a_smaller_pool_and_report_it() {
         worker.sample().unwrap()
     };
     let bursts = std::thread::scope(|scope| {
-        let ranks = threads::networks(mesh(1, 2)).into_iter().zip(0..).map(|(network, rank)| {
-            let spec = WorkerSpec { rank: Rank { global: rank, ..spec.rank }, ..spec.clone() };
+        let specs = Vec::from_iter(spec.of_each_rank());
+        let ranks = threads::networks(&specs).into_iter().zip(specs).map(|(network, spec)| {
+            let rank = spec.rank.global;
             scope.spawn(move || {
                 let collectives = Box::new(Vetoes { network, has_voted: Cell::new(rank == 0) });
                 sample(&mut LocalWorker::with_collectives(&spec, collectives))

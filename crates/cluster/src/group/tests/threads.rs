@@ -1,13 +1,13 @@
 //! A worker group whose workers are threads, with channels for a network.
 
 use std::ops::Range;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use ferl_base::{Error, Result};
-use ferl_protocol::{Answer, Axis, Failure, Mesh, Rank, Request, Transport, WorkerSpec};
-use ferl_worker::{Collectives, LocalWorker, Pending};
+use ferl_protocol::{Answer, Axis, Failure, Rank, Request, Transport, WorkerSpec};
+use ferl_worker::{Collectives, LocalWorker, Peers, Pending};
 use tch::Tensor;
 
 use crate::WorkerGroup;
@@ -22,21 +22,32 @@ struct Channels {
 pub struct Network {
     rank: Rank,
     channels: [Channels; 2],
+    /// To and from each world rank. A sender waits for its receiver, as NCCL's does.
+    links: (Vec<SyncSender<Tensor>>, Vec<Receiver<Tensor>>),
 }
 
-pub fn networks(mesh: Mesh) -> Vec<Network> {
-    let network =
-        |rank| Network { rank: Rank { mesh, global: rank }, channels: Default::default() };
-    let mut networks = Vec::from_iter((0..mesh.workers()).map(network));
+/// For each of a world's workers.
+pub fn networks(specs: &[WorkerSpec]) -> Vec<Network> {
+    let network = |spec: &WorkerSpec| Network {
+        rank: spec.rank,
+        channels: Default::default(),
+        links: Default::default(),
+    };
+    let mut networks = Vec::from_iter(specs.iter().map(network));
+    let pairs = |ranks: Vec<usize>| {
+        Vec::from_iter(ranks.iter().flat_map(|&from| ranks.iter().map(move |&to| (from, to))))
+    };
     for axis in [Axis::Data, Axis::Tensor] {
-        for ranks in mesh.groups(axis) {
-            for (&from, &to) in ranks.iter().flat_map(|from| ranks.iter().map(move |to| (from, to)))
-            {
-                let (sender, receiver) = channel();
-                networks[from].channels[axis as usize].to.push(sender);
-                networks[to].channels[axis as usize].from.push(receiver);
-            }
+        for (from, to) in specs[0].world_groups(axis).into_iter().flat_map(pairs) {
+            let (sender, receiver) = channel();
+            networks[from].channels[axis as usize].to.push(sender);
+            networks[to].channels[axis as usize].from.push(receiver);
         }
+    }
+    for (from, to) in pairs((0..specs.len()).collect()) {
+        let (sender, receiver) = sync_channel(0);
+        networks[from].links.0.push(sender);
+        networks[to].links.1.push(receiver);
     }
     networks
 }
@@ -80,6 +91,23 @@ impl Collectives for Network {
         let sum = self.exchange("reduce_scatter", axis, all)?.sum_dim_intlist(0, false, None);
         deferred(own, sum.view([-1, own.size()[0]]).get(self.rank.index(axis) as i64))
     }
+
+    fn transfer(&self, peers: &Peers, values: &Tensor) -> Result<Pending> {
+        assert!(values.dim() == 1 && values.is_contiguous());
+        let gone = || Error::internal("transfer", "a peer has gone");
+        match peers {
+            Peers::Receivers(ranks) => {
+                let mut sent = ranks.iter().map(|&rank| self.links.0[rank].send(values.copy()));
+                sent.try_for_each(|sent| sent.map_err(|_| gone()))?;
+                Ok(Box::new(|| Ok(())))
+            }
+            Peers::Sender(rank) => {
+                let theirs = self.links.1[*rank].recv().map_err(|_| gone())?;
+                assert_eq!(theirs.kind(), values.kind());
+                deferred(values, theirs)
+            }
+        }
+    }
 }
 
 struct Threads {
@@ -109,23 +137,28 @@ pub fn spawn(spec: &WorkerSpec) -> WorkerGroup {
     spawn_with(spec, |_, network| Box::new(network))
 }
 
-/// `wrap` turns a rank's network into its collectives, and may inject faults.
-pub fn spawn_with(
-    spec: &WorkerSpec,
-    wrap: impl Fn(usize, Network) -> Box<dyn Collectives> + Copy + Send + 'static,
-) -> WorkerGroup {
+/// Turns a world rank's network into its collectives, and may inject faults.
+pub trait Wrap: Fn(usize, Network) -> Box<dyn Collectives> + Clone + Send + 'static {}
+
+impl<F: Fn(usize, Network) -> Box<dyn Collectives> + Clone + Send + 'static> Wrap for F {}
+
+pub fn spawn_with(spec: &WorkerSpec, wrap: impl Wrap) -> WorkerGroup {
+    WorkerGroup::new(spec, spawn_world(spec.of_each_rank().collect(), wrap))
+}
+
+pub fn spawn_world(specs: Vec<WorkerSpec>, wrap: impl Wrap) -> Box<dyn Transport> {
     let (answer, answers) = channel();
-    let start = |network: Network| {
-        let (spec, answer) = (WorkerSpec { rank: network.rank, ..spec.clone() }, answer.clone());
+    let start = |(network, spec): (Network, WorkerSpec)| {
+        let (rank, wrap, answer) = (spec.world_rank(), wrap.clone(), answer.clone());
         let (sender, requests) = channel();
         thread::spawn(move || {
-            let mut worker = LocalWorker::with_collectives(&spec, wrap(spec.rank.global, network));
+            let mut worker = LocalWorker::with_collectives(&spec, wrap(rank, network));
             for request in requests {
-                drop(answer.send((spec.rank.global, worker.serve(request))));
+                drop(answer.send((rank, worker.serve(request))));
             }
         });
         sender
     };
-    let requests = networks(spec.rank.mesh).into_iter().map(start).collect();
-    WorkerGroup::new(spec, Box::new(Threads { requests, answers, last_heard: Instant::now() }))
+    let requests = networks(&specs).into_iter().zip(specs).map(start).collect();
+    Box::new(Threads { requests, answers, last_heard: Instant::now() })
 }
