@@ -9,12 +9,12 @@ use crate::advantage::Estimator;
 use crate::combinations::{check_dpo, check_policy_gradient, notes};
 use crate::correction::Correction;
 use crate::kl::KlPenalty;
-use crate::loss::actor::takes_weights;
+use crate::loss::actor::{correction, takes_weights};
 use crate::loss::dpo::DPO;
 use crate::loss::modes::BYPASS;
 use crate::loss::{couples_rows, differentiate, policy};
 use crate::mini_batch::MiniBatching;
-use crate::{MiniBatch, Needs, Plugins};
+use crate::{MiniBatch, Needs, Plugins, staleness};
 
 pub struct Algorithm {
     /// `None` for DPO, which ranks responses and estimates no advantages.
@@ -28,6 +28,7 @@ pub struct Algorithm {
     pub(crate) value_clip_range: f64,
     needs: Needs,
     notes: Vec<String>,
+    stale_correction: Option<String>,
     plugins: Plugins,
 }
 
@@ -63,8 +64,9 @@ impl Algorithm {
         }
         problems.finish()?;
 
-        let reads_old = needs.pass_of(Role::Actor) || algorithm.use_kl_in_reward || corrects;
-        let loss = actor_loss(settings, term.expect("no problem was found"), bypass, reads_old);
+        let mut loss = actor_loss(settings, term.expect("no problem was found"), bypass);
+        let is_default = staleness::correct_by_default(&mut loss);
+        skip_passes(&mut loss, settings, &needs);
         let further_passes = [
             (Role::Actor, loss.old_policy == OldPolicy::Recomputed),
             (Role::Reference, is_dpo || actor.use_kl_loss || algorithm.use_kl_in_reward),
@@ -74,6 +76,7 @@ impl Algorithm {
         let longest = data.max_response_length as f64;
         Ok(Self {
             notes: notes(settings, &loss, &needs),
+            stale_correction: staleness::describe(&loss, is_default),
             needs,
             estimator,
             penalty: penalty.flatten(),
@@ -113,6 +116,11 @@ impl Algorithm {
     /// For the start-up summary: a line for each setting that this algorithm does not read.
     pub fn notes(&self) -> &[String] {
         &self.notes
+    }
+
+    /// For the start-up summary: how stale tokens are corrected. `None` if there can be none.
+    pub fn stale_correction(&self) -> Option<&str> {
+        self.stale_correction.as_deref()
     }
 
     pub fn state(&self) -> AlgorithmState {
@@ -155,20 +163,33 @@ impl Algorithm {
     }
 }
 
-/// `reads_old` says whether anything reads the old log-probs before the update.
-fn actor_loss(settings: &Settings, term: PolicyTerm, bypass: bool, reads_old: bool) -> ActorLoss {
+fn actor_loss(settings: &Settings, term: PolicyTerm, bypass: bool) -> ActorLoss {
+    ActorLoss {
+        term,
+        old_policy: if bypass { OldPolicy::Sampler } else { OldPolicy::Recomputed },
+        // Each step puts in its own.
+        fresh_version: (settings.asynchrony().max_staleness > 0).then_some(0),
+        actor: settings.actor.clone(),
+        algorithm: settings.algorithm.clone(),
+        stream: Stream::new(settings.actor.data_loader_seed, Purpose::Loss),
+    }
+}
+
+/// Spares `loss` the forward passes whose results are known or unused. `needs` are the estimator's.
+fn skip_passes(loss: &mut ActorLoss, settings: &Settings, needs: &Needs) {
     let Settings { actor, algorithm, data, .. } = settings;
-    let updates_once = term == PolicyTerm::Dpo
-        || (actor.ppo_epochs == 1 && data.train_batch_size <= actor.ppo_mini_batch_size);
-    let old_policy = match (bypass, reads_old, updates_once) {
-        (true, _, _) => OldPolicy::Sampler,
-        (_, false, true) => OldPolicy::Current,
-        _ => OldPolicy::Recomputed,
-    };
-    let stream = Stream::new(actor.data_loader_seed, Purpose::Loss);
-    let mut loss =
-        ActorLoss { term, old_policy, actor: actor.clone(), algorithm: algorithm.clone(), stream };
     // Weights that are only logged are not worth the extra pass that normalising them takes.
-    loss.algorithm.rollout_correction.rollout_is_batch_normalize &= takes_weights(&loss);
-    loss
+    loss.algorithm.rollout_correction.rollout_is_batch_normalize &= takes_weights(loss);
+    let correction = correction(loss);
+    // An on-policy run corrects beforehand in any case, so that its metrics cover every response.
+    let corrects_first = match loss.fresh_version {
+        Some(_) => correction.changes_whole_batch(),
+        None => correction.is_active(),
+    };
+    let reads_old = needs.pass_of(Role::Actor) || algorithm.use_kl_in_reward || corrects_first;
+    let updates_once = loss.term == PolicyTerm::Dpo
+        || (actor.ppo_epochs == 1 && data.train_batch_size <= actor.ppo_mini_batch_size);
+    if loss.old_policy == OldPolicy::Recomputed && updates_once && !reads_old {
+        loss.old_policy = OldPolicy::Current;
+    }
 }

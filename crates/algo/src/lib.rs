@@ -20,6 +20,7 @@ mod plugins;
 mod prepare;
 mod row;
 mod schedule;
+mod staleness;
 mod statistics;
 #[cfg(test)]
 mod tests;

@@ -53,7 +53,8 @@ pub struct EstimatorOutputs {
 pub struct LossInputs {
     pub response_mask: Matrix,
     /// The per-token arguments by name: `log_prob`, `old_log_prob`, `advantages` and, where the
-    /// loss is weighted, `rollout_is_weights`.
+    /// loss is weighted, `rollout_is_weights`. Those are 1 if tokens may be stale, since the gradient
+    /// is then weighted afterwards.
     pub columns: BTreeMap<&'static str, Matrix>,
     /// verl's `loss_agg_mode` and `config.global_batch_info`.
     pub aggregation: Aggregation,

@@ -24,11 +24,12 @@ pub struct Prepared {
 }
 
 impl Algorithm {
-    /// `groups` come in the order of their prompts. `step` keys the random streams.
+    /// `groups` come in the order of their prompts. `step` counts from 1, and keys the random streams.
     pub fn prepare(&mut self, groups: &[ResponseGroup], step: u64) -> Result<Prepared> {
         let field_names = self.estimator.as_ref().map_or(&[][..], |found| &found.field_names);
         let mut rows = Row::read(groups, self.needs(), field_names)?;
         let mut tally = Tally::default();
+        self.loss.fresh_version = self.loss.fresh_version.map(|_| step - 1);
         if self.loss.old_policy == OldPolicy::Sampler {
             for Row { tokens, .. } in &mut rows {
                 tokens.old_log_probs = tokens.rollout_log_probs.clone();
@@ -69,7 +70,11 @@ impl Algorithm {
     fn correct(&self, rows: &mut [Row], tally: &mut Tally) {
         let comparisons =
             rows.iter().map(|Row { tokens, .. }| Comparison::new(tokens, &tokens.old_log_probs));
-        let corrected = correction(&self.loss).apply(&Vec::from_iter(comparisons), tally);
+        let corrected = correction(&self.loss).apply(
+            &Vec::from_iter(comparisons),
+            self.loss.fresh_version,
+            tally,
+        );
         let mut weights = corrected.weights.into_iter().flatten();
         for (Row { tokens, .. }, mask) in rows.iter_mut().zip(corrected.masks) {
             tokens.mask = mask;

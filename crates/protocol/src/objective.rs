@@ -29,6 +29,8 @@ pub enum Loss {
 pub struct ActorLoss {
     pub term: PolicyTerm,
     pub old_policy: OldPolicy,
+    /// In a run whose tokens may be stale, the weight version of those that are not.
+    pub fresh_version: Option<u64>,
     pub actor: ActorSettings,
     pub algorithm: AlgorithmSettings,
     /// The random stream of this mini-batch, for losses that draw.
@@ -49,7 +51,8 @@ pub enum PolicyTerm {
 pub enum OldPolicy {
     /// A forward pass before the update. The rollout correction has been applied already.
     Recomputed,
-    /// The update's own forward pass, since the weights have not moved since sampling.
+    /// The update's own forward pass, since it is the step's only one. The loss applies any
+    /// importance weights itself.
     Current,
     /// The sampler, in bypass mode. The loss applies the rollout correction itself.
     Sampler,

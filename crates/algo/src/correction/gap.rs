@@ -17,7 +17,7 @@ pub(super) fn measure(row: &Comparison, tally: &mut Tally) {
         tally.add(name, Mean, log_ratios.iter().map(|&u| term(u)));
     };
     of_tokens("rollout_corr/kl", |u| -u);
-    of_tokens("rollout_corr/k3_kl", |u| u.exp_m1() - u);
+    of_tokens("rollout_corr/k3_kl", k3);
     of_tokens("rollout_corr/chi2_token", chi_squared);
 
     let (training_log_ppl, rollout_log_ppl) = (-mean(&trainer), -mean(&rollout));
@@ -42,4 +42,17 @@ pub(super) fn measure(row: &Comparison, tally: &mut Tally) {
         let distances = trainer.iter().zip(&rollout).map(|(a, b)| (a.exp() - b.exp()).abs());
         tally.add(format!("training/rollout_probs_diff_{suffix}"), statistic, distances);
     }
+}
+
+/// Adds the gap at the tokens that the trainer's own weights sampled. Only there is it a fault.
+pub(super) fn measure_fresh(row: &Comparison, version: u64, tally: &mut Tally) {
+    let is_fresh = Vec::from_iter(unmasked(row.weight_versions, row.mask).map(|it| it == version));
+    if is_fresh.contains(&true) {
+        tally.add("rollout_corr/fresh_k3_kl", Mean, unmasked(&row.log_ratios(), &is_fresh).map(k3));
+    }
+    tally.add_share("rollout_corr/fresh_token_ratio", is_fresh);
+}
+
+fn k3(log_ratio: f64) -> f64 {
+    log_ratio.exp_m1() - log_ratio
 }

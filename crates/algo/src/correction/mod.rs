@@ -22,6 +22,7 @@ pub(crate) struct Comparison<'a> {
     pub mask: &'a [bool],
     pub trainer: &'a [f64],
     pub rollout: &'a [f64],
+    pub weight_versions: &'a [u64],
 }
 
 /// A mask, and perhaps importance weights, for each response.
@@ -50,9 +51,24 @@ impl Correction {
         self.weighting.is_some() || self.rejects()
     }
 
-    pub fn apply(&self, rows: &[Comparison], tally: &mut Tally) -> Corrected {
+    /// Whether one response's result reaches others: through the mean that divides the weights, or
+    /// through the masks that advantages are estimated under.
+    pub fn changes_whole_batch(&self) -> bool {
+        self.rejects() || self.weighting.as_ref().is_some_and(|weighting| weighting.normalises)
+    }
+
+    /// `fresh_version` is that of [`ferl_protocol::ActorLoss`].
+    pub fn apply(
+        &self,
+        rows: &[Comparison],
+        fresh_version: Option<u64>,
+        tally: &mut Tally,
+    ) -> Corrected {
         for row in rows.iter().filter(|row| row.mask.contains(&true)) {
             gap::measure(row, tally);
+            if let Some(version) = fresh_version {
+                gap::measure_fresh(row, version, tally);
+            }
         }
         let log_ratios: Vec<Vec<f64>> = rows.iter().map(Comparison::log_ratios).collect();
         let weights = self.weighting.as_ref().map(|weighting| {
@@ -71,7 +87,8 @@ impl Correction {
 
 impl<'a> Comparison<'a> {
     pub fn new(row: &'a TokenData, trainer: &'a [f64]) -> Self {
-        Self { mask: &row.mask, trainer, rollout: &row.rollout_log_probs }
+        let TokenData { mask, rollout_log_probs: rollout, weight_versions, .. } = row;
+        Self { mask, trainer, rollout, weight_versions }
     }
 
     /// The trainer's log-prob less the sampler's, at the unmasked tokens.

@@ -83,7 +83,7 @@ fn correct(loss: &ActorLoss, batch: &MicroBatch, tally: &mut Tally) -> Corrected
     }
     let current = batch.tokens.scatter(&batch.outputs);
     let comparisons = rows.zip(&current).map(|(row, trainer)| Comparison::new(row, trainer));
-    correction(loss).apply(&Vec::from_iter(comparisons), tally)
+    correction(loss).apply(&Vec::from_iter(comparisons), loss.fresh_version, tally)
 }
 
 /// The micro-batch's tokens that survive rejection sampling.

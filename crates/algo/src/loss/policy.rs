@@ -54,7 +54,7 @@ pub(super) fn evaluate(
     tally: &mut Tally,
 ) -> Result<Tensor> {
     let Some(mode) = mode_of(loss) else {
-        return call_plugin(&loss.actor.policy_loss.loss_mode, plugins, inputs, aggregation, tally);
+        return call_plugin(loss, plugins, inputs, aggregation, tally);
     };
     let terms = (mode.terms)(inputs, &loss.actor);
     let weighted = match terms.weights.as_ref().or(inputs.weights.as_ref()) {
@@ -87,7 +87,7 @@ pub(super) fn evaluate(
 }
 
 fn call_plugin(
-    name: &str,
+    loss: &ActorLoss,
     plugins: &Plugins,
     inputs: &PolicyInputs,
     aggregation: &Aggregation,
@@ -98,11 +98,16 @@ fn call_plugin(
         tally.add("actor/pg_loss", Sum, []);
         return Ok(log_probs.sum(Kind::Double));
     }
+    // A loss that ignored its weights would train on stale tokens as if they were on-policy. So it
+    // gets weights of 1 in such a run, and the true ones multiply its gradient.
+    let withheld = weights.as_ref().filter(|_| loss.fresh_version.is_some());
+    let ones = withheld.map(Tensor::ones_like);
+    let name = &loss.actor.policy_loss.loss_mode;
     let custom = plugins.losses.get(name);
     let custom = custom.ok_or_else(|| Error::internal(KEY, "its plug-in is not here"))?;
     let columns = [("log_prob", log_probs), ("old_log_prob", old), ("advantages", advantages)]
         .into_iter()
-        .chain(weights.as_ref().map(|weights| ("rollout_is_weights", weights)));
+        .chain(ones.as_ref().or(weights.as_ref()).map(|weights| ("rollout_is_weights", weights)));
     let outputs = custom.evaluate(&LossInputs {
         response_mask: Matrix::pad(&tokens.masks),
         columns: columns.map(|(name, flat)| (name, Matrix::pad(&tokens.scatter(flat)))).collect(),
@@ -118,5 +123,9 @@ fn call_plugin(
     for (name, value) in metrics.into_iter().filter(|(_, value)| value.is_finite()) {
         tally.set(name, value);
     }
-    Ok(log_probs.dot(&tokens.gather(&gradient)))
+    let gradient = tokens.gather(&gradient);
+    Ok(match withheld {
+        Some(weights) => log_probs.dot(&(gradient * weights)),
+        None => log_probs.dot(&gradient),
+    })
 }

@@ -5,6 +5,7 @@ mod dpo;
 mod losses;
 mod plugins;
 mod setup;
+mod staleness;
 mod turns;
 mod vectors;
 

@@ -86,6 +86,35 @@ fn plug_ins_match_the_built_in_algorithm_that_they_restate() {
 }
 
 #[test]
+fn a_plug_in_is_weighted_once_for_stale_tokens_whether_or_not_it_reads_its_weights() {
+    /// The same loss, written with no thought of importance weights.
+    struct Unweighted(Reinforce);
+
+    impl CustomLoss for Unweighted {
+        fn evaluate(&self, inputs: &LossInputs) -> Result<LossOutputs> {
+            let mut inputs = inputs.clone();
+            inputs.columns.remove("rollout_is_weights");
+            self.0.evaluate(&inputs)
+        }
+    }
+
+    let (groups, loss) = (varied_groups(), || Reinforce { spoil: |_| () });
+    let mut plugins = Plugins::default();
+    plugins.losses.insert("reads".into(), Arc::new(loss()));
+    plugins.losses.insert("ignores".into(), Arc::new(Unweighted(loss())));
+    for keys in ["", "actor.ppo_epochs=2", "algorithm.rollout_correction.rollout_is=sequence"] {
+        let [built_in, reads, ignores] = ["gpg", "reads", "ignores"].map(|name| {
+            let keys = format!("hybrid_engine=false actor.policy_loss.loss_mode={name} {keys}");
+            let mut algorithm = Algorithm::new(&settings(&keys), &plugins).unwrap();
+            let batch = &algorithm.prepare(&groups, 1).unwrap().actor[0];
+            update(&algorithm, batch, &outputs(batch, &groups), 2).slopes()
+        });
+        assert_close(&reads, &built_in);
+        assert_close(&ignores, &built_in);
+    }
+}
+
+#[test]
 fn bad_results_name_the_plug_in_and_the_fault() {
     let error = |estimator, loss| {
         let groups = varied_groups();

@@ -420,9 +420,15 @@ fn rollout_correction() {
         let masks = case.masks();
         let old: Rows = read(&case.inputs["old_log_prob"]);
         let rollout: Rows = read(&case.inputs["rollout_log_prob"]);
-        let row = |i: usize| Comparison { mask: &masks[i], trainer: &old[i], rollout: &rollout[i] };
+        let row = |i: usize| Comparison {
+            mask: &masks[i],
+            trainer: &old[i],
+            rollout: &rollout[i],
+            weight_versions: &[],
+        };
         let mut tally = Tally::default();
-        let corrected = correction.apply(&Vec::from_iter((0..masks.len()).map(row)), &mut tally);
+        let corrected =
+            correction.apply(&Vec::from_iter((0..masks.len()).map(row)), None, &mut tally);
         let as_numbers = |mask: &Vec<bool>| Vec::from_iter(mask.iter().map(|&kept| u8::from(kept)));
         json!({
             "rollout_is_weights": corrected.weights,

@@ -14,7 +14,7 @@ pub(super) struct Finding {
 /// Given its metric's name, the last steps and the settings, says whether it fires at this step.
 type Rule = fn(&str, &Window, &Value) -> Option<Finding>;
 
-pub(super) const RULES: [(&str, Rule); 11] = [
+pub(super) const RULES: [(&str, Rule); 12] = [
     ("critic/score/mean", equal_rewards),
     ("response_length/clip_ratio", truncated_responses),
     ("actor/entropy", entropy_collapse),
@@ -25,8 +25,12 @@ pub(super) const RULES: [(&str, Rule); 11] = [
     ("critic/grad_norm", gradient_jump),
     ("train/grad_norm", gradient_jump),
     ("rollout_corr/k3_kl", sampler_gap),
+    ("rollout_corr/kl", stale_gap),
     ("reward/unscored_ratio", failing_reward),
 ];
+
+/// The share of a step's tokens that are not stale. Only a run that allows staleness reports it.
+const FRESH_RATIO: &str = "rollout_corr/fresh_token_ratio";
 
 fn found(finding: String, advice: impl Into<String>) -> Option<Finding> {
     Some(Finding { finding, advice: advice.into() })
@@ -131,7 +135,11 @@ fn reference_kl_jump(metric: &str, window: &Window, _: &Value) -> Option<Finding
     )
 }
 
-fn update_kl_jump(metric: &str, window: &Window, _: &Value) -> Option<Finding> {
+fn update_kl_jump(metric: &str, window: &Window, settings: &Value) -> Option<Finding> {
+    // In bypass mode this is the gap to the sampler, which rises and falls with the tokens' age.
+    if bypasses(settings) && has_stale_tokens(window) {
+        return None;
+    }
     found(
         jump(metric, window, 0.05, "the KL divergence within a step's update")?,
         "the model moves too far on one batch: lower actor.optim.lr or actor.ppo_epochs, or raise \
@@ -157,29 +165,68 @@ fn gradient_jump(metric: &str, window: &Window, _: &Value) -> Option<Finding> {
 fn sampler_gap(metric: &str, window: &Window, settings: &Value) -> Option<Finding> {
     // Half the mean square of the gap in a token's log-prob. bf16's gap of 0.01 makes it 5e-5.
     const LIMIT: f64 = 0.01;
-    let divergence = window.holds(2, metric, |divergence| divergence > LIMIT)?;
-    if gap_includes_updates(settings) {
+    const STEPS: usize = 2;
+    window.holds(STEPS, metric, |divergence| divergence > LIMIT)?;
+    // Stale tokens are meant to differ, so only the others are evidence. A step may have none.
+    let evidence = window.recent(STEPS).filter_map(|step| {
+        step.get(if step.contains_key(FRESH_RATIO) { "rollout_corr/fresh_k3_kl" } else { metric })
+    });
+    let evidence = Vec::from_iter(evidence.copied());
+    let divergence = *evidence.first()?;
+    if evidence.iter().any(|&it| it <= LIMIT) || gap_includes_updates(settings) {
         return None;
     }
+    let remedy = match window.now(FRESH_RATIO) {
+        Some(_) => "this is measured on the tokens that are not stale",
+        None => {
+            "the gradient is biased. algorithm.rollout_correction.rollout_is=token makes up for it"
+        }
+    };
     found(
         format!(
             "the sampler and the learner disagree: the KL divergence between them is \
              {divergence:.2e} a token, where rounding gives under {LIMIT}"
         ),
-        "the gradient is biased. algorithm.rollout_correction.rollout_is=token makes up for it. \
-         If rollout.dtype=float32 does not close the gap, it is a fault in ferl or in the \
+        format!(
+            "{remedy}. If rollout.dtype=float32 does not close the gap, it is a fault in ferl or \
+             in the hardware: please report it"
+        ),
+    )
+}
+
+/// Also catches samplers that hold wrong weights, in a run with no fresh tokens to show it.
+fn stale_gap(metric: &str, window: &Window, _: &Value) -> Option<Finding> {
+    // If the log-ratios are normal, truncation at 2 then takes a fifth off the weights' sum.
+    const LIMIT: f64 = 0.5;
+    const STEPS: usize = 3;
+    window.holds(STEPS, FRESH_RATIO, |share| share < 1.0)?;
+    let divergence = window.holds(STEPS, metric, |divergence| divergence > LIMIT)?;
+    found(
+        format!(
+            "stale tokens have been far from the policy for {STEPS} steps: the KL divergence \
+             between sampler and learner is {divergence:.2} a token"
+        ),
+        "no correction makes up for that much: lower actor.optim.lr, or allow less staleness \
+         (docs/async.md). If the gap stays at actor.optim.lr=0, it is a fault in ferl or in the \
          hardware: please report it",
     )
+}
+
+fn has_stale_tokens(window: &Window) -> bool {
+    window.now(FRESH_RATIO).is_some_and(|share| share < 1.0)
+}
+
+fn bypasses(settings: &Value) -> bool {
+    settings["algorithm"]["rollout_correction"]["bypass_mode"] == true
+        || settings["actor"]["policy_loss"]["loss_mode"] == "bypass_mode"
 }
 
 /// Bypass mode measures the gap during the update, after which the weights are meant to differ.
 fn gap_includes_updates(settings: &Value) -> bool {
     let actor = &settings["actor"];
-    let bypasses = settings["algorithm"]["rollout_correction"]["bypass_mode"] == true
-        || actor["policy_loss"]["loss_mode"] == "bypass_mode";
     let is_cut =
         actor["ppo_mini_batch_size"].as_u64() < settings["data"]["train_batch_size"].as_u64();
-    bypasses && (is_cut || actor["ppo_epochs"].as_u64() > Some(1))
+    bypasses(settings) && (is_cut || actor["ppo_epochs"].as_u64() > Some(1))
 }
 
 fn failing_reward(metric: &str, window: &Window, _: &Value) -> Option<Finding> {

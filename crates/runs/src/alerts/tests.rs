@@ -100,6 +100,40 @@ fn the_gap_of_bf16_or_of_bypass_modes_own_updates_is_no_disagreement() {
     assert!(steps(bypass(2), NAME, &[0.05; 3]).is_empty());
 }
 
+/// The alerts of a run with staleness. Each step has its gap, and that of its fresh tokens if any.
+fn raised_when_stale(settings: Value, gaps: &[(f64, Option<f64>)]) -> Vec<(u64, &'static str)> {
+    let mut alerts = Alerts::new(&settings);
+    let lines = (1..).zip(gaps).flat_map(|(step, &(all, fresh))| {
+        let mut metrics = Metrics::new();
+        let of_all = ["rollout_corr/k3_kl", "rollout_corr/kl", "actor/ppo_kl"];
+        metrics.extend(of_all.map(|name| (name.into(), all)));
+        metrics.extend(fresh.map(|gap| ("rollout_corr/fresh_k3_kl".into(), gap)));
+        metrics.insert("rollout_corr/fresh_token_ratio".into(), fresh.map_or(0.0, |_| 0.5));
+        alerts.observe(step, &metrics)
+    });
+    lines.map(|alert| (alert.step, alert.metric)).collect()
+}
+
+#[test]
+fn stale_tokens_are_no_disagreement_but_hide_none() {
+    let raised = |gaps: &[_]| raised_when_stale(Value::Null, gaps);
+    let (stale, mixed, faulty) = ((0.1, None), (0.1, Some(1e-5)), (0.1, Some(0.1)));
+    assert_eq!(raised(&[mixed, stale, stale, mixed, mixed, faulty, mixed]), []);
+    assert_eq!(raised(&[mixed, faulty, faulty]), [(3, "rollout_corr/k3_kl")]);
+    // One step off, only the first step is fresh.
+    assert_eq!(raised(&[faulty, stale]), [(2, "rollout_corr/k3_kl")]);
+    assert_eq!(raised(&[mixed, (2.0, None), (2.0, None), (2.0, None)]), [(4, "rollout_corr/kl")]);
+    assert!(steps(Value::Null, "rollout_corr/kl", &[2.0; 4]).is_empty());
+}
+
+#[test]
+fn an_old_batch_is_no_jump_in_bypass_mode() {
+    let gaps = [vec![(0.005, None); 6], vec![(0.2, None)]].concat();
+    let bypass = json!({"algorithm": {"rollout_correction": {"bypass_mode": true}}});
+    assert_eq!(raised_when_stale(bypass, &gaps), []);
+    assert_eq!(raised_when_stale(Value::Null, &gaps), [(7, "actor/ppo_kl")]);
+}
+
 #[test]
 fn a_line_of_validation_breaks_no_series() {
     let mut alerts = Alerts::default();

@@ -33,6 +33,11 @@ impl Window {
         self.steps.front()?.get(name).copied()
     }
 
+    /// The metrics of up to `steps` of the last steps, newest first.
+    pub fn recent(&self, steps: usize) -> impl Iterator<Item = &Metrics> {
+        self.steps.iter().take(steps)
+    }
+
     /// The metric in each of the last `steps` steps, newest first, if they all have it.
     pub fn last(&self, steps: usize, name: &str) -> Option<Vec<f64>> {
         (0..steps).map(|age| self.steps.get(age)?.get(name).copied()).collect()

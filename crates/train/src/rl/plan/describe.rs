@@ -2,7 +2,7 @@
 
 use ferl_algo::Algorithm;
 use ferl_base::count;
-use ferl_config::Settings;
+use ferl_config::{Asynchrony, OffPolicyStrategy, Settings, TrainingMode};
 use ferl_data::PromptSet;
 use ferl_protocol::Role;
 use ferl_rollout::RewardSource;
@@ -90,11 +90,51 @@ fn describe_training(
     let (prompts, samples) = (count(data.train_batch_size, "prompt"), count(rollout.n, "sample"));
     let tokens = count(data.max_response_length, "token");
     summary.add("steps", format!("{total_steps}, each of {prompts} x {samples} x up to {tokens}"));
-    summary.add_epoch_limit(total_steps, trainer.total_training_steps);
+    if settings.steps_of_prompt_limit() == Some(total_steps as usize) {
+        summary.add("steps", "rollout.total_rollout_steps, which counts prompts, ends the run");
+    } else {
+        summary.add_epoch_limit(total_steps, trainer.total_training_steps);
+    }
+    describe_asynchrony(settings, summary);
+    if let Some(correction) = algorithm.stale_correction() {
+        summary.add("correction", correction);
+    }
     for note in algorithm.notes() {
         summary.add("no effect", note);
     }
     if trainer.ref_update_freq.is_some() && !algorithm.needs().pass_of(Role::Reference) {
         summary.add("no effect", "trainer.ref_update_freq: this run has no reference model");
+    }
+}
+
+fn describe_asynchrony(settings: &Settings, summary: &mut Summary) {
+    let mode = settings.training_mode();
+    if mode == TrainingMode::Sync {
+        return;
+    }
+    let Asynchrony { max_staleness, ahead, publish_every, partial_rollouts, .. } =
+        settings.asynchrony();
+    let bound = match max_staleness {
+        0 => "no token is stale".into(),
+        u64::MAX => "staleness has no bound".into(),
+        steps => format!("tokens are at most {} stale", count(steps as usize, "step")),
+    };
+    let ahead = count(ahead, "prompt");
+    let partial = if partial_rollouts && max_staleness > 0 { "" } else { "no " };
+    summary
+        .add("mode", format!("{}: {bound}, {ahead} ahead, {partial}partial rollouts", mode.name()));
+    if publish_every > 1 {
+        summary.add(
+            "mode",
+            format!(
+                "trainer.test_freq and trainer.save_freq count publications of the weights, which \
+                 are {publish_every} steps apart"
+            ),
+        );
+    }
+    if settings.trainer.v1.sampler.max_off_policy_strategy == OffPolicyStrategy::Drop {
+        let line = "trainer.v1.sampler.max_off_policy_strategy=drop waits instead: dropping slow \
+                    prompts would bias the model towards short answers";
+        summary.add("adapted", line);
     }
 }
