@@ -9,17 +9,17 @@ use std::path::{Path, PathBuf};
 use chrono::{Local, SecondsFormat};
 use ferl_base::{Error, IoContext, Problem, Problems, Result, count};
 use ferl_cluster::{
-    Cause, Cluster, ClusterKind, Fault, Machine, RayWorkers, Shape, Waiting, WorkerGroup,
-    WorkerInfo,
+    Cause, Cluster, ClusterKind, Fault, RayWorkers, SeparateWorkers, Topology, Waiting,
+    WorkerGroup, WorkerInfo,
 };
 use ferl_config::{RewardSettings, scrub};
 use ferl_plugins::{Launcher, PluginFiles};
-use ferl_protocol::{Worker, WorkerSpec};
+use ferl_protocol::Worker;
 use ferl_runs::{ERROR, FAULTS, Lock, WORKERS, append_line, latest_checkpoint, write_atomically};
 use serde_json::json;
 
 use crate::loggers::Loggers;
-use crate::plan::{Models, Placement, Placer, WorkerSettings, Workload};
+use crate::plan::{Joined, Models, Placement, Placer, WorkerSettings, WorkerSpecs, Workload};
 use crate::{Ending, Host, Job, Outcome, Progress, Reporter, Summary};
 
 /// What lasts from one attempt at a run to the next.
@@ -38,7 +38,7 @@ pub(crate) struct Supervisor<'a> {
     lock: OnceCell<Lock>,
     workers: RefCell<Option<RayWorkers>>,
     /// The nodes and workers that the first attempt got. Later attempts wait for as many.
-    shape: Cell<Option<Shape>>,
+    topology: Cell<Option<Topology>>,
     position: Cell<Position>,
     faults: RefCell<Vec<(Position, Cause)>>,
     /// Whether the user gave up waiting for the workers.
@@ -59,11 +59,13 @@ impl Position {
 
 impl<'a> Supervisor<'a> {
     pub fn new(
-        settings: WorkerSettings,
+        mut settings: WorkerSettings,
         folder: Option<PathBuf>,
         host: &'a dyn Host,
         reporter: &'a dyn Reporter,
     ) -> Result<Self> {
+        // An evaluation has nothing for learners to do.
+        settings.sides.separate.take_if(|_| folder.is_none());
         Ok(Self {
             host,
             reporter,
@@ -74,7 +76,7 @@ impl<'a> Supervisor<'a> {
             folder,
             lock: OnceCell::new(),
             workers: RefCell::default(),
-            shape: Cell::default(),
+            topology: Cell::default(),
             position: Cell::new(Position::START),
             faults: RefCell::default(),
             has_given_up: Cell::default(),
@@ -165,6 +167,22 @@ impl<'a> Supervisor<'a> {
         Err(Error::new(format!("the run's folder {}", folder.display()), cause, remedy))
     }
 
+    /// Whether the samplers have devices of their own.
+    pub fn is_separate(&self) -> bool {
+        match self.placement {
+            Placement::ThisProcess => false,
+            Placement::Private(topology) => topology.samplers.is_some(),
+            Placement::Joined(_) => self.settings.sides.separate.is_some(),
+        }
+    }
+
+    /// The numbers of learners and of samplers, once separate ones have been started.
+    #[allow(dead_code)]
+    pub fn workers_per_side(&self) -> Option<(usize, usize)> {
+        let Topology { learners, samplers, .. } = self.workers.borrow().as_ref()?.topology;
+        Some((learners.workers(), samplers?.workers()))
+    }
+
     pub fn is_restart(&self) -> bool {
         !self.faults.borrow().is_empty()
     }
@@ -188,7 +206,7 @@ impl<'a> Supervisor<'a> {
         self.reporter.progress(progress);
     }
 
-    /// Fits `models` to the workers, and returns rank 0's spec.
+    /// Fits `models` to the workers.
     pub fn place(
         &self,
         models: &mut Models,
@@ -196,33 +214,34 @@ impl<'a> Supervisor<'a> {
         is_dry_run: bool,
         problems: &mut Problems,
         summary: &mut Summary,
-    ) -> Option<WorkerSpec> {
+    ) -> Option<WorkerSpecs> {
         let Self { host, settings, placement, .. } = self;
         let join = &|address: &str| self.join(address);
         let mut placer = Placer { host: *host, settings, placement, join, models, workload };
         placer.place(is_dry_run, problems, summary)
     }
 
-    /// Starts the workers on a running cluster. Returns the least that any of them has.
-    fn join(&self, address: &str) -> Result<(Shape, Machine)> {
+    /// Starts the workers on a running cluster.
+    fn join(&self, address: &str) -> Result<Joined> {
         let cluster = self.connect(ClusterKind::Joined(address))?;
-        let shape = match self.shape.get() {
-            Some(shape) => cluster.await_nodes(shape).map(|()| shape)?,
-            None => self.settings.sizes.on_cluster(&cluster.nodes()?),
+        let topology = match self.topology.get() {
+            Some(topology) => cluster.await_nodes(topology).map(|()| topology)?,
+            None => self.settings.sides.on_cluster(&cluster.nodes()?),
         };
-        self.shape.set(Some(shape));
-        let mut workers = self.workers.borrow_mut();
-        Ok((shape, workers.insert(cluster.spawn(shape)?).least_machine(self)?))
+        self.topology.set(Some(topology));
+        self.workers.replace(Some(cluster.spawn(topology)?));
+        let least = |(kind, _)| self.with_workers(|workers| workers.least_machine(kind, self));
+        Ok((topology, topology.sides().into_iter().map(least).collect::<Result<_>>()?))
     }
 
     /// Checks what each node sees, and only then reads the weights.
-    pub fn load(&self, models: Models, spec: &WorkerSpec) -> Result<Box<dyn Worker>> {
+    pub fn load(&self, models: Models, specs: &WorkerSpecs) -> Result<Box<dyn Worker>> {
         match self.placement {
-            Placement::ThisProcess => return models.load(spec, self.host),
-            Placement::Private(shape) => {
+            Placement::ThisProcess => return models.load(&specs.learners, self.host),
+            Placement::Private(topology) => {
                 models.fetch(self.host)?;
                 self.workers
-                    .replace(Some(self.connect(ClusterKind::Private(shape))?.spawn(shape)?));
+                    .replace(Some(self.connect(ClusterKind::Private(topology))?.spawn(topology)?));
             }
             Placement::Joined(_) => {
                 // A download can take an hour, so what can be checked without it is checked first.
@@ -235,10 +254,17 @@ impl<'a> Supervisor<'a> {
         }
         let transport = self.with_workers(|workers| {
             self.list_workers(workers)?;
-            workers.init_process_groups(spec, self)
+            workers.init_process_groups(&specs.of_each_rank(), self)
         })?;
         self.position.set(Position { step: None, phase: "loading" });
-        models.load_into(Box::new(WorkerGroup::new(spec, transport)))
+        let (WorkerSpecs { learners, samplers }, bucket) =
+            (specs, self.settings.hints.bucket_bytes);
+        match samplers {
+            None => models.load_into(Box::new(WorkerGroup::new(learners, transport))),
+            Some(samplers) => models.load_with(|media| {
+                Box::new(SeparateWorkers::new(learners, samplers, transport, media, bucket))
+            }),
+        }
     }
 
     /// Spreads new reward and tool processes over the nodes, round-robin. `files` hold their code.

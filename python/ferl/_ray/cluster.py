@@ -50,17 +50,16 @@ class Cluster:
         ]
         return {"nodes": nodes}
 
-    def place(self, nodes: int, workers_per_node: int, bundle: dict[str, float]) -> Message:
+    def place(self, bundles: list[dict[str, float]], ranks: list[int]) -> Message:
         ray.cloudpickle.register_pickle_by_value(actor)
-        self._group = ray.util.placement_group([bundle] * nodes, strategy="STRICT_SPREAD")
+        self._group = ray.util.placement_group(bundles, strategy="STRICT_SPREAD")
         # One thread waits for the process, and the other says what state it is in.
-        worker = ray.remote(num_cpus=0, num_gpus=int("GPU" in bundle), max_concurrency=2)(
+        worker = ray.remote(num_cpus=0, num_gpus=int("GPU" in bundles[0]), max_concurrency=2)(
             actor.Worker
         )
-        for node in range(nodes):
-            strategy = PlacementGroupSchedulingStrategy(self._group, node)
-            placed = worker.options(scheduling_strategy=strategy)
-            self._actors += [placed.remote() for _ in range(workers_per_node)]
+        for bundle in ranks:
+            strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
+            self._actors.append(worker.options(scheduling_strategy=strategy).remote())
         return {"placed": ray.get([handle.survey.remote() for handle in self._actors])}
 
     def start(self, addresses: list[str], folder: str) -> Message:

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use super::monitor::{Event, Monitor};
 use super::process::{Command, Message, Node, Placed, Private, RayProcess, Versions};
-use super::shape::Shape;
+use super::shape::Topology;
 use super::waiting::{POLL_PERIOD, Waiting, check_interrupt, seconds, unexpected_reply};
 use super::worker_info::WorkerInfo;
 use super::workers::RayWorkers;
@@ -26,7 +26,7 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 #[derive(Debug, Clone, Copy)]
 pub enum ClusterKind<'a> {
     /// A cluster on this machine, for this run alone.
-    Private(Shape),
+    Private(Topology),
     /// The address of a running cluster's head, or `auto`.
     Joined(&'a str),
 }
@@ -56,9 +56,10 @@ impl<'a> Cluster<'a> {
         };
         let path = folder.as_ref().map(|folder| folder.path().to_string_lossy().into_owned());
         let private = match (kind, &path) {
-            (ClusterKind::Private(shape), Some(folder)) => {
-                let workers = shape.workers();
-                Some(Private { folder, workers, gpus: if shape.on_gpus { workers } else { 0 } })
+            (ClusterKind::Private(topology), Some(folder)) => {
+                let workers = topology.workers();
+                let gpus = if topology.learners.on_gpus { workers } else { 0 };
+                Some(Private { folder, workers, gpus })
             }
             _ => None,
         };
@@ -100,9 +101,9 @@ impl<'a> Cluster<'a> {
     }
 
     /// Gives nodes that were lost the start deadline to come back or be replaced.
-    pub fn await_nodes(&self, shape: Shape) -> Result<()> {
+    pub fn await_nodes(&self, topology: Topology) -> Result<()> {
         let (end, mut has_noted) = (Instant::now() + seconds(self.deadlines.start_s), false);
-        while let Err(error) = shape.check(&self.nodes()?) {
+        while let Err(error) = topology.check(&self.nodes()?) {
             if Instant::now() > end {
                 return Err(error);
             }
@@ -116,11 +117,11 @@ impl<'a> Cluster<'a> {
     }
 
     /// Places the actors, checks their versions, and starts their processes.
-    pub fn spawn(self, shape: Shape) -> Result<RayWorkers> {
-        shape.check(&self.nodes()?)?;
-        let Shape { nodes, workers_per_node, .. } = shape;
-        let place = Command::Place { nodes, workers_per_node, bundle: shape.bundle() };
-        let goal = format!("place {}", count(shape.workers(), "worker"));
+    pub fn spawn(self, topology: Topology) -> Result<RayWorkers> {
+        topology.check(&self.nodes()?)?;
+        let node_of_rank = topology.node_of_each_rank();
+        let place = Command::Place { bundles: topology.bundles(), ranks: node_of_rank.clone() };
+        let goal = format!("place {}", count(topology.workers(), "worker"));
         let remedy = "see with `ray status` whether other jobs hold the resources";
         let Message::Placed(placed) = self.ask(&place, &goal, remedy)? else {
             return Err(unexpected_reply());
@@ -144,10 +145,17 @@ impl<'a> Cluster<'a> {
             Handshake::Control { heartbeat_deadline: seconds(self.deadlines.heartbeat_s) };
         let mut monitor = Monitor::new(self.ray, self.events, self.deadlines);
         let mut workers = Vec::new();
+        let sides = topology.sides().into_iter();
+        let names = sides.flat_map(|(side, shape)| (0..shape.workers()).map(move |it| (side, it)));
+        let names = Vec::from_iter(names);
         for (rank, (placed, process)) in placed.into_iter().zip(processes).enumerate() {
             let (node, address) = nodes[rank];
+            let (side, rank_in_side) = names[rank];
             let worker = WorkerInfo {
                 rank,
+                side,
+                rank_in_side,
+                node_index: node_of_rank[rank],
                 host: placed.name,
                 address: SocketAddr::new(address, process.port),
                 pid: process.pid,
@@ -161,7 +169,7 @@ impl<'a> Cluster<'a> {
             monitor.watch(worker.clone(), stream)?;
             workers.push(worker);
         }
-        Ok(RayWorkers::new(shape, workers, token, monitor))
+        Ok(RayWorkers::new(topology, workers, token, monitor))
     }
 
     /// Sends Ray a command and waits for its reply. `goal` completes "cannot ...".

@@ -14,7 +14,7 @@ mod workers;
 pub use fault::{Cause, Fault};
 pub use launch::{Cluster, ClusterKind};
 pub use process::Node;
-pub use shape::Shape;
+pub use shape::{Shape, Topology, WorkerKind};
 pub use waiting::Waiting;
 pub use worker_info::WorkerInfo;
 pub use workers::{RayWorkers, RequiredFile};

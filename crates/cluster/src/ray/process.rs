@@ -30,11 +30,10 @@ pub enum Command<'a> {
         runtime_env: &'a Map<String, Value>,
     },
     ListNodes {},
-    /// One bundle on each of `nodes` different nodes. Ranks fill one bundle after the other.
+    /// Each bundle goes on a different node. `ranks` has the index of each rank's bundle.
     Place {
-        nodes: usize,
-        workers_per_node: usize,
-        bundle: Value,
+        bundles: Vec<Value>,
+        ranks: Vec<usize>,
     },
     /// Each rank listens at its address, and works in `folder` if its node has that.
     Start {

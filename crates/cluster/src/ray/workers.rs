@@ -1,7 +1,7 @@
 //! A run's workers, as the driver holds them.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 use ferl_base::{Error, IoContext, Problems, Result};
 use ferl_config::RewardSettings;
 use ferl_plugins::Launcher;
-use ferl_protocol::{Answer, Failure, Rank, Request, Transport, WorkerSpec};
+use ferl_protocol::{Answer, Failure, Request, Transport, WorkerSpec};
 
 use super::fault::Fault;
 use super::monitor::Monitor;
-use super::shape::Shape;
+use super::shape::{Topology, WorkerKind};
 use super::waiting::{POLL_PERIOD, Waiting, check_interrupt, seconds, unexpected_reply};
 use super::worker_info::WorkerInfo;
 use crate::Machine;
@@ -25,7 +25,7 @@ use crate::transport::wire::{FromWorker, ToWorker};
 /// Ray's worker processes. Dropping this or its transport shuts them down, and dropping both waits
 /// for them to exit.
 pub struct RayWorkers {
-    pub shape: Shape,
+    pub topology: Topology,
     pub ranks: Vec<WorkerInfo>,
     token: String,
     monitor: SharedMonitor,
@@ -43,12 +43,12 @@ struct SharedMonitor(Rc<RefCell<Monitor>>);
 
 impl RayWorkers {
     pub(super) fn new(
-        shape: Shape,
+        topology: Topology,
         ranks: Vec<WorkerInfo>,
         token: String,
         monitor: Monitor,
     ) -> Self {
-        Self { shape, ranks, token, monitor: SharedMonitor(Rc::new(RefCell::new(monitor))) }
+        Self { topology, ranks, token, monitor: SharedMonitor(Rc::new(RefCell::new(monitor))) }
     }
 
     /// Why the workers are lost, if they are. It waits only to learn the cause of a loss.
@@ -64,12 +64,13 @@ impl RayWorkers {
         monitor.check_open()
     }
 
-    /// The least memory, cores and GPU that any rank has.
-    pub fn least_machine(&self, waiting: &dyn Waiting) -> Result<Machine> {
-        let on_gpu = self.shape.on_gpus;
-        let replies = self.ask(&self.ranks, |_| ToWorker::Describe { on_gpu }, waiting)?;
+    /// The least memory, cores and GPU that any worker of `side` has.
+    pub fn least_machine(&self, side: WorkerKind, waiting: &dyn Waiting) -> Result<Machine> {
+        let on_gpu = self.topology.learners.on_gpus;
+        let workers = || self.ranks.iter().filter(|worker| worker.side == side);
+        let replies = self.ask(workers(), |_| ToWorker::Describe { on_gpu }, waiting)?;
         let mut problems = Problems::default();
-        let machines = self.ranks.iter().zip(replies).filter_map(|(worker, reply)| {
+        let machines = workers().zip(replies).filter_map(|(worker, reply)| {
             let FromWorker::Described(machine) = reply else {
                 return problems.check(Err(unexpected_reply()));
             };
@@ -143,21 +144,21 @@ impl RayWorkers {
         Ok(unable)
     }
 
-    /// Has the workers form their process groups, and returns the transport to them. `spec` is
-    /// rank 0's.
+    /// Has the workers form their process groups, and returns the transport to them. `specs` has
+    /// each rank's.
     pub fn init_process_groups(
         &self,
-        spec: &WorkerSpec,
+        specs: &[WorkerSpec],
         waiting: &dyn Waiting,
     ) -> Result<Box<dyn Transport>> {
-        let address = Some(self.ranks[0].address.ip()).filter(|_| self.shape.nodes > 1);
+        let address = Some(self.ranks[0].address.ip()).filter(|_| self.topology.nodes() > 1);
         let opened = self.ask(&self.ranks[..1], |_| ToWorker::OpenStore(address), waiting)?;
         let [FromWorker::Opened(store)] = &opened[..] else {
             return Err(unexpected_reply());
         };
-        let join = |rank| ToWorker::Join {
+        let join = |rank: usize| ToWorker::Join {
             store: store.clone(),
-            spec: Box::new(WorkerSpec { rank: Rank { global: rank, ..spec.rank }, ..spec.clone() }),
+            spec: Box::new(specs[rank].clone()),
         };
         self.ask(&self.ranks, join, waiting)?;
         Ok(Box::new(SharedMonitor(self.monitor.0.clone())))
@@ -174,7 +175,9 @@ impl RayWorkers {
         let files = Vec::from_iter(files.iter().map(|&file| (file.to_owned(), size(file))));
         let probe =
             |_| ToWorker::ProbeFiles { files: files.clone(), folder: folder.map(Path::to_owned) };
-        let firsts = || self.ranks.iter().step_by(self.shape.workers_per_node);
+        let mut seen = BTreeSet::new();
+        let firsts = Vec::from_iter(self.ranks.iter().filter(|it| seen.insert(it.node_index)));
+        let firsts = || firsts.iter().copied();
         let replies = firsts().zip(self.ask(firsts(), probe, waiting)?);
         replies
             .map(|(worker, reply)| match reply {

@@ -72,6 +72,13 @@ mod tests {
     }
 
     #[test]
+    fn a_side_that_is_idle_or_awaits_the_others_weights_is_no_stall() {
+        assert_eq!(blamed(&[(Idle, 99, 50), (Computing, 1, 0)]), None);
+        assert_eq!(blamed(&[(Computing, 1, 50), (InCollective, 99, 0)]), None);
+        assert_eq!(blamed(&[(Computing, 11, 50), (InCollective, 99, 0)]), Some(0));
+    }
+
+    #[test]
     fn the_worker_that_others_wait_for_is_blamed() {
         assert_eq!(blamed(&[(InCollective, 12, 5), (Computing, 11, 4)]), Some(1));
         assert_eq!(blamed(&[(Computing, 0, 5), (Computing, 11, 5)]), Some(1));

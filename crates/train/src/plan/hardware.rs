@@ -1,7 +1,7 @@
 //! The device, precision and threads of each worker.
 
 use ferl_base::{Bytes, Error, Result, count};
-use ferl_cluster::{Gpu, Machine, Shape};
+use ferl_cluster::{Gpu, Machine, Shape, Topology, WorkerKind};
 use ferl_config::Dtype;
 use ferl_protocol::{Device, Mesh, Precision};
 use ferl_worker::machine;
@@ -20,10 +20,14 @@ pub(crate) struct HardwareHints {
     pub dtype: Option<Dtype>,
     pub threads: Option<usize>,
     pub sizes_as_given: bool,
+    /// The most bytes of weights that go from learners to samplers at once.
+    pub bucket_bytes: u64,
 }
 
+/// Of the workers of one side.
 #[derive(Clone, Copy)]
 pub(crate) struct Hardware {
+    pub kind: WorkerKind,
     pub device: Device,
     /// Also true for a GPU that is emulated on [`Device::Cpu`].
     pub is_gpu: bool,
@@ -36,6 +40,13 @@ pub(crate) struct Hardware {
     pub host_memory: u64,
     /// The GPUs of a node, those of other jobs included.
     pub node_gpus: usize,
+    /// The workers of a node, those of the other side included.
+    pub node_workers: usize,
+    /// The bytes of a node's memory that the driver and Ray take.
+    pub cluster_bytes: u64,
+    /// The bytes of a node's memory that the other side is known to take.
+    pub neighbours_bytes: u64,
+    pub bucket_bytes: u64,
     pub shape: Shape,
     pub mesh: Mesh,
     /// Whether the plan keeps the user's tensor split, and parks nothing for speed alone.
@@ -60,26 +71,30 @@ impl Hardware {
     pub fn choose(hints: &HardwareHints, host: &dyn Host, summary: &mut Summary) -> Result<Self> {
         let device = choose_device(ferl_config::Device::Auto)?;
         let shape = Shape { nodes: 1, workers_per_node: 1, on_gpus: device != Device::Cpu };
-        let machine = this_machine(device, shape, host)?;
-        let hardware = Self::new(hints, &machine, device, shape, Mesh::SINGLE);
+        let machine = this_machine(device, shape.into(), host)?;
+        let hardware = Self::new(hints, &machine, device, shape.into(), WorkerKind::Both);
         hardware.describe(hints, &machine, summary);
         Ok(hardware)
     }
 
-    /// `machine` is the least that any of the workers' nodes has.
+    /// `machine` is the least that any of the workers' nodes has. The mesh is yet to be chosen.
     pub fn new(
         hints: &HardwareHints,
         machine: &Machine,
         device: Device,
-        shape: Shape,
-        mesh: Mesh,
+        topology: Topology,
+        kind: WorkerKind,
     ) -> Self {
+        let shape = topology.shape(kind);
+        let node_workers =
+            if topology.shares_nodes { topology.most_per_node() } else { shape.workers_per_node };
+        let cluster_bytes = if topology.workers() > 1 { CLUSTER_BYTES } else { 0 };
         let (dtype, is_gpu) = (hints.dtype_on(device), machine.gpu.is_some());
         // OpenMP's threads spin, so no worker gets more than its share of the cores.
-        let share = |threads: usize| (threads / shape.workers_per_node).max(1);
-        let host_share =
-            machine.memory.saturating_sub(cluster_bytes(shape)) / shape.workers_per_node as u64;
+        let share = |threads: usize| (threads / node_workers).max(1);
+        let host_share = machine.memory.saturating_sub(cluster_bytes) / node_workers as u64;
         Self {
+            kind,
             device,
             is_gpu,
             precision: precision(dtype),
@@ -87,11 +102,36 @@ impl Hardware {
                 .map_or(share(machine.threads), |threads| threads.clamp(1, share(machine.cores))),
             memory: machine.gpu.as_ref().map_or(host_share, |gpu| gpu.memory),
             host_memory: machine.memory,
-            node_gpus: machine.gpu_count.max(shape.workers_per_node),
+            node_gpus: machine.gpu_count.max(node_workers),
+            node_workers,
+            cluster_bytes,
+            neighbours_bytes: 0,
+            bucket_bytes: hints.bucket_bytes,
             shape,
-            mesh,
+            mesh: Mesh::SINGLE,
             sizes_as_given: hints.sizes_as_given || !is_gpu,
         }
+    }
+
+    /// For learners on the nodes of these `samplers`, whose plan takes `bytes` for each. They get
+    /// all that is left of the host, which is seldom as little as an equal share.
+    pub(super) fn beside(self, samplers: Shape, bytes: u64) -> Self {
+        let each = if self.is_gpu { GPU_PROCESS_BYTES } else { bytes };
+        let beside = Self { neighbours_bytes: each * samplers.workers_per_node as u64, ..self };
+        let rest = self.host_memory.saturating_sub(beside.others_bytes());
+        let memory =
+            if self.is_gpu { self.memory } else { rest / self.shape.workers_per_node as u64 };
+        Self { memory, ..beside }
+    }
+
+    /// The bytes of a node's memory that are not these workers'.
+    pub(super) fn others_bytes(&self) -> u64 {
+        self.cluster_bytes + self.neighbours_bytes
+    }
+
+    /// Whether there is no other worker, on either side.
+    pub(super) fn is_alone(&self) -> bool {
+        self.kind == WorkerKind::Both && self.shape.workers() == 1
     }
 
     pub(super) fn usable_memory(&self) -> u64 {
@@ -100,22 +140,21 @@ impl Hardware {
 
     /// The bytes of host memory that each GPU worker may pin.
     pub(super) fn room_to_park(&self) -> u64 {
-        self.pinnable_for_each_of(self.shape.workers_per_node)
+        self.pinnable_for_each_of(self.shape.workers_per_node, self.others_bytes())
     }
 
     /// The part of [`Self::room_to_park`] that leaves the node's other GPUs their share of the host.
     pub(super) fn share_to_park(&self) -> u64 {
-        self.pinnable_for_each_of(self.node_gpus)
+        self.pinnable_for_each_of(self.node_gpus, self.cluster_bytes)
     }
 
-    fn pinnable_for_each_of(&self, workers: usize) -> u64 {
+    fn pinnable_for_each_of(&self, workers: usize, taken: u64) -> u64 {
         let usable = (self.host_memory as f64 * USABLE) as u64;
-        (usable.saturating_sub(cluster_bytes(self.shape)) / workers as u64)
-            .saturating_sub(GPU_PROCESS_BYTES)
+        (usable.saturating_sub(taken) / workers as u64).saturating_sub(GPU_PROCESS_BYTES)
     }
 
     pub fn describe(&self, hints: &HardwareHints, machine: &Machine, summary: &mut Summary) {
-        let (dtype, is_alone) = (hints.dtype_on(self.device), self.shape.workers() == 1);
+        let (dtype, is_alone) = (hints.dtype_on(self.device), self.is_alone());
         if let Some(gpu) = &machine.gpu {
             let name = if is_alone { self.device.to_string() } else { "cuda".into() };
             summary.add("device", format!("{name} ({}, {}), {dtype}", gpu.name, Bytes(gpu.memory)));
@@ -139,11 +178,6 @@ impl Hardware {
     }
 }
 
-/// The bytes of a node's memory that are not its workers'.
-pub(super) fn cluster_bytes(shape: Shape) -> u64 {
-    if shape.workers() > 1 { CLUSTER_BYTES } else { 0 }
-}
-
 /// For a CPU, whose dtype is f32 unless the user has `asked` for one.
 fn dtype_advice(asked: Option<Dtype>, has_bf16: bool) -> Option<&'static str> {
     match (asked, has_bf16) {
@@ -157,10 +191,10 @@ fn dtype_advice(asked: Option<Dtype>, has_bf16: bool) -> Option<&'static str> {
     }
 }
 
-pub(super) fn this_machine(device: Device, shape: Shape, host: &dyn Host) -> Result<Machine> {
+pub(super) fn this_machine(device: Device, topology: Topology, host: &dyn Host) -> Result<Machine> {
     Machine::here(match device {
         // Only a worker in this process shares its emulator.
-        Device::Cpu if shape.workers() > 1 => None,
+        Device::Cpu if topology.workers() > 1 => None,
         Device::Cpu => machine::emulated_gpu()?.map(|(name, memory)| Gpu { name, memory }),
         Device::Cuda(index) => Some(host.gpu(index)?),
     })

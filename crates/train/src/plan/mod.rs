@@ -8,9 +8,11 @@ mod memory;
 mod models;
 mod placement;
 mod routers;
+mod sides;
 mod sizes;
 mod split;
 mod tower;
+mod worker_settings;
 mod workload;
 
 use std::io::ErrorKind;
@@ -24,8 +26,9 @@ pub(crate) use self::hardware::{Hardware, HardwareHints, precision};
 pub(crate) use self::locate::{Located, Reading};
 pub(crate) use self::memory::fit;
 pub(crate) use self::models::{Models, OffloadHints, PassHints};
-pub(crate) use self::placement::{Placement, Placer, WorkerSettings};
+pub(crate) use self::placement::{Joined, Placement, Placer, WorkerSpecs};
 pub(crate) use self::routers::check_has_routers;
+pub(crate) use self::worker_settings::WorkerSettings;
 pub(crate) use self::workload::{SamplingLoad, Workload};
 use crate::Summary;
 

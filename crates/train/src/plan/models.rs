@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ferl_base::{Error, Problems, Purpose, Result, Stream};
-use ferl_cluster::RequiredFile;
+use ferl_cluster::{RequiredFile, WorkerKind};
 use ferl_config::{Command, ModelSettings, Resolved};
 use ferl_data::Tokenizer;
 use ferl_media::MediaStore;
@@ -86,6 +86,17 @@ pub(crate) struct Planned {
     text_spec: ModelSpec,
     /// What the summary says of its files.
     notes: Vec<String>,
+}
+
+impl Planned {
+    /// Both sides hold the actor. The reward model scores episodes as they end, so it is the samplers'.
+    pub(super) fn is_held_by(&self, kind: WorkerKind) -> bool {
+        match kind {
+            WorkerKind::Both => true,
+            WorkerKind::Learner => self.load.role != Role::RewardModel,
+            WorkerKind::Sampler => matches!(self.load.role, Role::Actor | Role::RewardModel),
+        }
+    }
 }
 
 /// In the order of loading. The actor is first.
@@ -201,6 +212,10 @@ impl Models {
 
     pub fn actor(&self) -> &Load {
         &self.planned[0].load
+    }
+
+    pub(super) fn held_by(&self, kind: WorkerKind) -> impl Iterator<Item = &Planned> {
+        self.planned.iter().filter(move |planned| planned.is_held_by(kind))
     }
 
     pub fn has(&self, role: Role) -> bool {
@@ -394,14 +409,24 @@ impl Models {
         problems.finish()
     }
 
-    pub fn load_into(self, mut worker: Box<dyn Worker>) -> Result<Box<dyn Worker>> {
-        for planned in self.planned {
-            worker.load(Box::new(planned.load))?;
-        }
-        Ok(match self.media {
+    /// Into workers that both sample and learn.
+    pub fn load_into(self, worker: Box<dyn Worker>) -> Result<Box<dyn Worker>> {
+        self.load_with(|media| match media {
             Some(store) => Box::new(MediaSender::new(worker, store)),
             None => worker,
         })
+    }
+
+    /// Into the worker that `connect` makes, given the store of the items that it is to be sent.
+    pub fn load_with(
+        self,
+        connect: impl FnOnce(Option<Arc<MediaStore>>) -> Box<dyn Worker>,
+    ) -> Result<Box<dyn Worker>> {
+        let mut worker = connect(self.media);
+        for planned in self.planned {
+            worker.load(Box::new(planned.load))?;
+        }
+        Ok(worker)
     }
 }
 

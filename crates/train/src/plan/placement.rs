@@ -1,16 +1,15 @@
 //! Where a run's workers go: into this process, a private cluster, or a cluster that it joins.
 
 use ferl_base::{Bytes, Error, Problems, Result, count};
-use ferl_cluster::{Gpu, Machine, Shape};
-use ferl_config::{Deadlines, RayInitSettings, Settings, SftSettings};
-use ferl_protocol::{Device, Mesh, WorkerSpec};
+use ferl_cluster::{Gpu, Machine, Shape, Topology, WorkerKind};
+use ferl_protocol::{Device, Mesh, Side, WorkerSpec};
 use ferl_worker::machine;
 
 use super::hardware::{choose_device, this_machine};
-use super::memory::predict_meshes;
-use super::sizes::{Sizes, meshes};
+use super::memory::{fit_side, predict_meshes};
+use super::sizes::meshes;
 use super::split::Splits;
-use super::{Hardware, HardwareHints, Models, Workload, fit};
+use super::{Hardware, Models, WorkerSettings, Workload};
 use crate::{Host, Summary};
 
 /// The nodes in the dry run of a GPU job on a machine that has no GPU.
@@ -18,54 +17,12 @@ const ASSUMED_GPU_BYTES: u64 = 80_000_000_000;
 const ASSUMED_HOST_BYTES: u64 = 1_000_000_000_000;
 const ASSUMED_GPUS_PER_NODE: usize = 8;
 
-/// What the settings of RL and of SFT both say about workers.
-#[derive(Clone)]
-pub(crate) struct WorkerSettings {
-    pub sizes: Sizes,
-    pub hints: HardwareHints,
-    pub max_restarts: usize,
-    pub deadlines: Deadlines,
-    pub ray: RayInitSettings,
-}
-
-/// The two commands have these keys in sections of different types. `$engine` has the precision.
-macro_rules! worker_settings {
-    ($type:ty, $engine:ident) => {
-        impl From<&$type> for WorkerSettings {
-            fn from(settings: &$type) -> Self {
-                let (trainer, engine) = (&settings.trainer, &settings.$engine);
-                Self {
-                    sizes: Sizes {
-                        device: trainer.device,
-                        nodes: trainer.nnodes,
-                        gpus_per_node: trainer.n_gpus_per_node,
-                        workers_per_node: trainer.n_workers_per_node,
-                        tensor: engine.tensor_model_parallel_size,
-                        tensor_key: concat!(stringify!($engine), ".tensor_model_parallel_size"),
-                    },
-                    hints: HardwareHints {
-                        dtype: engine.dtype,
-                        threads: trainer.num_threads,
-                        sizes_as_given: trainer.sizes_as_given,
-                    },
-                    max_restarts: trainer.max_restarts,
-                    deadlines: trainer.deadlines.clone(),
-                    ray: settings.ray_kwargs.ray_init.clone(),
-                }
-            }
-        }
-    };
-}
-
-worker_settings!(Settings, rollout);
-worker_settings!(SftSettings, engine);
-
 /// Where the workers run. It follows from the settings and this machine alone.
 #[derive(Clone)]
 pub(crate) enum Placement {
     ThisProcess,
     /// A Ray cluster that ferl starts on this machine, for this run alone.
-    Private(Shape),
+    Private(Topology),
     /// The running Ray cluster at this address.
     Joined(String),
 }
@@ -73,15 +30,21 @@ pub(crate) enum Placement {
 impl WorkerSettings {
     pub fn placement(&self, host: &dyn Host) -> Result<Placement> {
         let gpus = machine::cuda_devices();
-        let asked = self.sizes.asked(gpus);
+        let asked = self.asked();
         // A head often has no GPU, and a job that wants one must not quietly train on its CPU.
-        if (asked.workers() > 1 || (asked.on_gpus && gpus == 0))
+        if (asked.workers() > 1 || (asked.learners.on_gpus && gpus == 0))
             && let Some(address) = self.address(host)?
         {
             return Ok(Placement::Joined(address));
         }
-        let shape = self.sizes.here(gpus, host.ray()?.is_installed);
-        Ok(if shape.workers() > 1 { Placement::Private(shape) } else { Placement::ThisProcess })
+        let here = self.sides.here(gpus, host.ray()?.is_installed);
+        Ok(if here.workers() > 1 { Placement::Private(here) } else { Placement::ThisProcess })
+    }
+
+    /// With nothing adapted, on nodes like this machine or on assumed ones.
+    fn asked(&self) -> Topology {
+        let gpus = machine::cuda_devices();
+        self.sides.asked(gpus, if gpus > 0 { gpus } else { ASSUMED_GPUS_PER_NODE })
     }
 
     fn address(&self, host: &dyn Host) -> Result<Option<String>> {
@@ -89,25 +52,55 @@ impl WorkerSettings {
     }
 }
 
+/// The spec of each side's first worker.
+pub(crate) struct WorkerSpecs {
+    pub learners: WorkerSpec,
+    /// `None` if the learners sample too.
+    pub samplers: Option<WorkerSpec>,
+}
+
+impl WorkerSpecs {
+    fn separate(mut learners: WorkerSpec, mut samplers: WorkerSpec) -> Self {
+        learners.side = Side::Learners { samplers: samplers.rank.mesh };
+        samplers.side = Side::Samplers { learners: learners.rank.mesh };
+        Self { learners, samplers: Some(samplers) }
+    }
+
+    /// The most responses that are sampled at once.
+    pub fn capacity(&self) -> usize {
+        let spec = self.samplers.as_ref().unwrap_or(&self.learners);
+        spec.sampler.max_sequences * spec.rank.mesh.data
+    }
+
+    /// The spec of every worker, in the order of their ranks.
+    pub fn of_each_rank(&self) -> Vec<WorkerSpec> {
+        let sides = [&self.learners].into_iter().chain(&self.samplers);
+        sides.flat_map(WorkerSpec::of_each_rank).collect()
+    }
+}
+
+/// A job's workers on a cluster, and the least that the workers of each side have.
+pub(crate) type Joined = (Topology, Vec<Machine>);
+
 /// Fits a run to its workers.
 pub(crate) struct Placer<'a> {
     pub host: &'a dyn Host,
     pub settings: &'a WorkerSettings,
     pub placement: &'a Placement,
-    /// Starts the workers on the cluster at an address. Returns the least that any of them has.
-    pub join: &'a dyn Fn(&str) -> Result<(Shape, Machine)>,
+    /// Starts the workers on the cluster at an address.
+    pub join: &'a dyn Fn(&str) -> Result<Joined>,
     pub models: &'a mut Models,
     pub workload: &'a Workload,
 }
 
 impl Placer<'_> {
-    /// Returns rank 0's spec. A cluster is joined only for a real run that has no problem so far.
+    /// A cluster is joined only for a real run that has no problem so far.
     pub fn place(
         &mut self,
         is_dry_run: bool,
         problems: &mut Problems,
         summary: &mut Summary,
-    ) -> Option<WorkerSpec> {
+    ) -> Option<WorkerSpecs> {
         let spec = match self.placement {
             Placement::Joined(address) if is_dry_run => {
                 let site = format!("of the Ray cluster at {address}, which was not contacted");
@@ -122,10 +115,8 @@ impl Placer<'_> {
     }
 
     /// A dry run also plans the job that was asked for, if this machine would run a smaller one.
-    fn rehearse(&mut self, summary: &mut Summary) -> Result<WorkerSpec> {
-        let (sizes, gpus) = (&self.settings.sizes, machine::cuda_devices());
-        let asked = sizes.asked(gpus);
-        if asked == sizes.here(gpus, true) {
+    fn rehearse(&mut self, summary: &mut Summary) -> Result<WorkerSpecs> {
+        if self.settings.asked() == self.settings.sides.here(machine::cuda_devices(), true) {
             return self.here(summary);
         }
         let mut theirs = Summary::default();
@@ -141,19 +132,15 @@ impl Placer<'_> {
         here.or(there)
     }
 
-    fn here(&mut self, summary: &mut Summary) -> Result<WorkerSpec> {
+    fn here(&mut self, summary: &mut Summary) -> Result<WorkerSpecs> {
         let Self { host, settings, placement, .. } = *self;
-        let device = choose_device(settings.sizes.device)?;
-        let shape = match placement {
-            Placement::Private(shape) => *shape,
-            _ => Shape { nodes: 1, workers_per_node: 1, on_gpus: device != Device::Cpu },
+        let device = choose_device(settings.sides.shared.device)?;
+        let topology = match placement {
+            Placement::Private(topology) => *topology,
+            _ => Shape { nodes: 1, workers_per_node: 1, on_gpus: device != Device::Cpu }.into(),
         };
-        let most = settings.sizes.here(machine::cuda_devices(), true).workers();
-        if most > shape.workers() {
-            let line = format!("with Ray, {most} GPUs would be used: pip install 'ferl[ray]'");
-            summary.add("adapted", line);
-        }
-        if shape.workers() > 1 {
+        settings.sides.describe_here(topology, machine::cuda_devices(), summary);
+        if topology.workers() > 1 {
             require_ray(host)?;
             require_tokens(host)?;
         } else if let Some(address) = settings.address(host)? {
@@ -163,42 +150,83 @@ impl Placer<'_> {
             summary.add("workers", line);
         }
         let site = "in a private Ray cluster, which ends with the run";
-        self.fit(shape, &this_machine(device, shape, host)?, device, site, summary)
+        self.fit(topology, &[this_machine(device, topology, host)?], device, site, summary)
     }
 
-    fn on_cluster(&mut self, address: &str, summary: &mut Summary) -> Result<WorkerSpec> {
+    fn on_cluster(&mut self, address: &str, summary: &mut Summary) -> Result<WorkerSpecs> {
         require_ray(self.host)?;
-        let (shape, machine) = (self.join)(address)?;
+        let (topology, machines) = (self.join)(address)?;
         // Ray shows each worker only its own GPU.
-        let device = if shape.on_gpus { Device::Cuda(0) } else { Device::Cpu };
-        self.fit(shape, &machine, device, &format!("of the Ray cluster at {address}"), summary)
+        let device = if topology.learners.on_gpus { Device::Cuda(0) } else { Device::Cpu };
+        let site = format!("of the Ray cluster at {address}");
+        self.fit(topology, &machines, device, &site, summary)
     }
 
     /// On nodes like this machine, or on assumed ones if it lacks the GPUs that the job wants.
-    fn as_asked(&mut self, site: &str, summary: &mut Summary) -> Result<WorkerSpec> {
-        let gpus = machine::cuda_devices();
-        let shape = self.settings.sizes.asked(gpus);
-        let (device, machine) = match (shape.on_gpus, gpus) {
+    fn as_asked(&mut self, site: &str, summary: &mut Summary) -> Result<WorkerSpecs> {
+        let (topology, gpus) = (self.settings.asked(), machine::cuda_devices());
+        let (device, machine) = match (topology.learners.on_gpus, gpus) {
             (false, _) => (Device::Cpu, Machine::here(None)?),
             (true, 0) => (Device::Cuda(0), assumed_node(summary)?),
             (true, _) => (Device::Cuda(0), Machine::here(Some(self.host.gpu(0)?))?),
         };
-        self.fit(shape, &machine, device, site, summary)
+        self.fit(topology, &[machine], device, site, summary)
     }
 
+    /// `machines` has the least that each side's workers have, or one entry for both.
     fn fit(
         &mut self,
-        shape: Shape,
-        machine: &Machine,
+        topology: Topology,
+        machines: &[Machine],
         device: Device,
         site: &str,
         summary: &mut Summary,
-    ) -> Result<WorkerSpec> {
-        let WorkerSettings { sizes, hints, .. } = self.settings;
-        let planned = &self.models.planned;
-        let splits_over = |n| planned.iter().all(|it| it.load.folder.spec.splits_over(n));
+    ) -> Result<WorkerSpecs> {
+        let hints = &self.settings.hints;
+        let hardware = |machine, kind| Hardware::new(hints, machine, device, topology, kind);
+        let (first, last) = (&machines[0], &machines[machines.len() - 1]);
+        let Some(shape) = topology.samplers else {
+            let both = hardware(first, WorkerKind::Both);
+            let (learners, _) = self.fit_side(both, first, site, summary)?;
+            return Ok(WorkerSpecs { learners, samplers: None });
+        };
+
+        // The samplers go first. The learners get the host's memory that they leave, and the last
+        // word on the actor's passes.
+        let (mut of_learners, mut of_samplers) = (Summary::default(), Summary::default());
+        let beside =
+            if topology.shares_nodes { "shared with the learners" } else { "of their own" };
+        let samplers = hardware(last, WorkerKind::Sampler);
+        let samplers = self.fit_side(samplers, last, beside, &mut of_samplers);
+        let mut learners = hardware(first, WorkerKind::Learner);
+        if let (true, Ok((_, bytes))) = (topology.shares_nodes, &samplers) {
+            learners = learners.beside(shape, *bytes);
+        }
+        let learners = self.fit_side(learners, first, site, &mut of_learners);
+        summary.add_sides(of_learners, of_samplers);
+
+        let mut problems = Problems::default();
+        let sides = problems.check(learners).zip(problems.check(samplers));
+        problems.finish()?;
+        let ((learners, _), (samplers, _)) = sides.expect("neither side has a problem");
+        Ok(WorkerSpecs::separate(learners, samplers))
+    }
+
+    /// Chooses a side's mesh and plans its memory. Returns its first worker's spec and peak bytes.
+    fn fit_side(
+        &mut self,
+        mut hardware: Hardware,
+        machine: &Machine,
+        site: &str,
+        summary: &mut Summary,
+    ) -> Result<(WorkerSpec, u64)> {
+        let (WorkerSettings { sides, hints, .. }, Hardware { kind, shape, .. }) =
+            (self.settings, hardware);
+        let sizes = sides.of(kind);
+        let splits_over =
+            |n| self.models.held_by(kind).all(|it| it.load.folder.spec.splits_over(n));
         let meshes = meshes(shape, splits_over);
-        let mut hardware = Hardware::new(hints, machine, device, shape, sizes.nearest(&meshes));
+        hardware.mesh = sizes.nearest(&meshes);
         let splits = (!hardware.sizes_as_given && meshes.len() > 1)
             .then(|| predict_meshes(&hardware, meshes, self.models, self.workload).map(Splits))
             .transpose()?;
@@ -210,13 +238,13 @@ impl Placer<'_> {
             Some(splits) => splits.describe(sizes, summary),
             None => sizes.describe_lowered_split(shape, hardware.mesh, summary),
         }
-        sizes.describe_adapted(shape, summary);
-        fit(&hardware, self.models, self.workload, summary)
+        sizes.describe_adapted(shape, kind, summary);
+        fit_side(&hardware, self.models, self.workload, summary)
     }
 
     fn describe_workers(&self, hardware: &Hardware, site: &str, summary: &mut Summary) {
         let Hardware { shape, mesh: Mesh { data, tensor }, .. } = *hardware;
-        if shape.workers() > 1 || matches!(self.placement, Placement::Joined(_)) {
+        if !hardware.is_alone() || matches!(self.placement, Placement::Joined(_)) {
             let (workers, nodes) = (count(shape.workers(), "worker"), count(shape.nodes, "node"));
             let split = format!("{data} data-parallel x {tensor} tensor-parallel");
             summary.add("workers", format!("{workers} ({split}) on {nodes} {site}"));

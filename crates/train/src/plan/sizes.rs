@@ -1,7 +1,7 @@
 //! How many workers a run gets, and how they share a model. Nothing here looks at a machine.
 
 use ferl_base::count;
-use ferl_cluster::{Node, Shape};
+use ferl_cluster::{Node, Shape, WorkerKind};
 use ferl_config::Device;
 use ferl_protocol::Mesh;
 
@@ -10,7 +10,7 @@ use crate::Summary;
 /// No model has more key-value heads to share out.
 const MOST_SPLIT: usize = 1024;
 
-/// What the settings ask for.
+/// What the settings ask for, for one side or for workers that are both.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Sizes {
     pub device: Device,
@@ -29,6 +29,11 @@ impl Sizes {
             Device::AnyCuda | Device::Cuda(_) => true,
             Device::Auto => gpus > 0 || self.gpus_per_node.is_some(),
         };
+        self.shape(gpus, on_gpus)
+    }
+
+    /// As [`Self::asked`], where the kind of device is settled.
+    pub fn shape(&self, gpus: usize, on_gpus: bool) -> Shape {
         let usual = match self.device {
             Device::Cuda(_) => 1,
             _ if on_gpus => self.gpus_per_node.unwrap_or(gpus.max(1)),
@@ -38,12 +43,12 @@ impl Sizes {
         Shape { nodes: self.nodes.unwrap_or(1), workers_per_node, on_gpus }
     }
 
-    /// On a cluster nothing is adapted. Its nodes with the most GPUs set the defaults.
-    pub fn on_cluster(&self, nodes: &[Node]) -> Shape {
+    /// The GPUs that each of the job's nodes has, if it gets the `nodes` with the most.
+    pub fn gpus_on_each(&self, nodes: &[Node]) -> usize {
         let mut gpus = Vec::from_iter(nodes.iter().map(|node| node.gpus).filter(|&gpus| gpus > 0));
         gpus.sort_unstable_by(|a, b| b.cmp(a));
         gpus.truncate(self.nodes.unwrap_or(1));
-        self.asked(gpus.last().copied().unwrap_or(0))
+        gpus.last().copied().unwrap_or(0)
     }
 
     /// On this machine alone. Without Ray, only `trainer.n_workers_per_node` insists on several.
@@ -64,22 +69,24 @@ impl Sizes {
         *meshes.iter().rfind(|mesh| mesh.tensor <= asked).unwrap_or(&meshes[0])
     }
 
-    pub fn describe_adapted(&self, shape: Shape, summary: &mut Summary) {
+    pub fn describe_adapted(&self, shape: Shape, kind: WorkerKind, summary: &mut Summary) {
+        let section = if kind == WorkerKind::Sampler { "rollout" } else { "trainer" };
         let mut adapt = |key: &str, asked: Option<usize>, given: usize, reason: String| {
             if let Some(asked) = asked.filter(|&asked| asked > given) {
-                summary.add("adapted", format!("{key}={asked}: {reason}"));
+                summary.add("adapted", format!("{section}.{key}={asked}: {reason}"));
             }
         };
         let alone = "this run uses one machine; RAY_ADDRESS or `ray job submit` joins a cluster";
-        adapt("trainer.nnodes", self.nodes, shape.nodes, alone.into());
+        adapt("nnodes", self.nodes, shape.nodes, alone.into());
         let gpus = if shape.on_gpus { shape.workers_per_node } else { 0 };
-        let uses = format!(
-            "this run uses {}",
-            if gpus == 0 { "no GPU".into() } else { count(gpus, "GPU") }
-        );
-        adapt("trainer.n_gpus_per_node", self.gpus_per_node, gpus, uses.clone());
+        let uses = match (gpus, kind) {
+            (0, _) => "this run uses no GPU".into(),
+            (_, WorkerKind::Both) => format!("this run uses {}", count(gpus, "GPU")),
+            _ => format!("they get {} of this machine", count(gpus, "GPU")),
+        };
+        adapt("n_gpus_per_node", self.gpus_per_node, gpus, uses.clone());
         let each = format!("{uses}, with one worker on each");
-        adapt("trainer.n_workers_per_node", self.workers_per_node, shape.workers_per_node, each);
+        adapt("n_workers_per_node", self.workers_per_node, shape.workers_per_node, each);
     }
 
     pub fn describe_lowered_split(&self, shape: Shape, mesh: Mesh, summary: &mut Summary) {
@@ -133,8 +140,9 @@ mod tests {
         let node = |gpus| Node { gpus, ..Node::default() };
         let sizes = |nodes| Sizes { nodes: Some(nodes), ..Sizes::default() };
         assert_eq!(parts(Sizes::default().here(8, true)), (1, 8, true));
-        assert_eq!(parts(sizes(2).on_cluster(&[0, 4, 8, 2].map(node))), (2, 4, true));
-        assert_eq!(parts(sizes(2).on_cluster(&[0, 0].map(node))), (2, 1, false));
+        let on = |nodes: &[Node]| parts(sizes(2).asked(sizes(2).gpus_on_each(nodes)));
+        assert_eq!(on(&[0, 4, 8, 2].map(node)), (2, 4, true));
+        assert_eq!(on(&[0, 0].map(node)), (2, 1, false));
     }
 
     #[test]

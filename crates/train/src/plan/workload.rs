@@ -17,6 +17,8 @@ pub(crate) struct Workload {
     /// The fewest, which says how many whole groups could share a pass.
     pub least_group_tokens: usize,
     pub groups: usize,
+    /// Those, and the groups that are sampled ahead for later steps.
+    pub held_groups: usize,
     /// The optimiser steps that are taken on those groups.
     pub optimiser_steps: usize,
     pub sampling: Option<SamplingLoad>,
@@ -44,6 +46,7 @@ impl Workload {
             group_tokens: longest,
             least_group_tokens: 1,
             groups: sequences,
+            held_groups: sequences,
             optimiser_steps: 1,
             sampling: None,
         }
@@ -91,7 +94,14 @@ impl Workload {
                     count(samples, "response"),
                     Bytes(memory)
                 ),
-                "lower rollout.n, rollout.val_kwargs.n, data.train_batch_size or data.gen_batch_size",
+                format!(
+                    "lower rollout.n, rollout.val_kwargs.n, data.train_batch_size or data.gen_batch_size{}",
+                    if self.held_groups > self.groups {
+                        ", or sample fewer prompts ahead"
+                    } else {
+                        ""
+                    },
+                ),
             )),
             None => Ok(()),
         }

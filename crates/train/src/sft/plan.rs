@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferl_base::{Problems, Result, count};
 use ferl_config::{Period, Resolved, SftSettings};
 use ferl_data::{Dataset, ExampleSet, Prefetcher, RowSource, Scan, Tokenizer};
-use ferl_protocol::{Output, Role, WorkerSpec};
+use ferl_protocol::{Output, Role};
 use ferl_runs::{
     Checkpoint, Cursor, ResumeSettings, RunSpec, Schedule, TRAINING_DATA, VALIDATION_DATA,
     find_resume,
@@ -15,7 +15,7 @@ use serde_json::json;
 
 use super::trainer::SftData;
 use crate::checkpoint::{restore_date, saved_model};
-use crate::plan::{self, Epochs, Models, OffloadHints, PassHints, Rows, Workload};
+use crate::plan::{self, Epochs, Models, OffloadHints, PassHints, Rows, WorkerSpecs, Workload};
 use crate::run::{RunPlan, passed, resumed_epochs};
 use crate::supervisor::Supervisor;
 use crate::{Job, Summary};
@@ -23,7 +23,7 @@ use crate::{Job, Summary};
 pub(super) struct SftPlan {
     pub data: SftData,
     pub models: Models,
-    pub spec: WorkerSpec,
+    pub spec: WorkerSpecs,
     pub run: RunPlan,
     pub summary: Summary,
 }
@@ -67,7 +67,7 @@ impl SftPlan {
 }
 
 impl Planner<'_> {
-    fn check(&mut self, job: Job) -> Option<(Arc<Tokenizer>, SftData, WorkerSpec)> {
+    fn check(&mut self, job: Job) -> Option<(Arc<Tokenizer>, SftData, WorkerSpecs)> {
         let SftSettings { data, trainer, .. } = &self.resolved.settings;
         let (folder, key) = (&trainer.default_local_dir, "trainer.default_local_dir");
         self.problems.check(plan::check_writable(folder, key));

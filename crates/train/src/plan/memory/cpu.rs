@@ -1,6 +1,7 @@
 //! The plan for CPU workers. Their heap keeps what one phase has freed, so all parts add up.
 
 use ferl_base::{Bytes, Result};
+use ferl_cluster::WorkerKind;
 use ferl_protocol::Offload;
 use ferl_worker::machine;
 
@@ -8,38 +9,47 @@ use super::limits::Limits;
 use super::refusal;
 use super::sizing::Sizing;
 use crate::Summary;
-use crate::plan::hardware::{Hardware, cluster_bytes};
+use crate::plan::Hardware;
 
 /// Python, torch and the tokenizer.
 const RUNTIME_BYTES: u64 = 700_000_000;
 
 pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
     let logits = sizing.logits(sizing.sampled_at_once());
-    let buffers = sizing.in_transit() + logits + sizing.feature_cache();
+    let buffers = sizing.in_transit() + sizing.transfer_bucket() + logits + sizing.feature_cache();
     let fixed = sizing.weights_and_optimiser() + buffers + RUNTIME_BYTES;
-    let mut limits = limits(sizing, sizing.hardware.usable_memory().saturating_sub(fixed) / 2);
+    let mut limits = limits(sizing, sizing.hardware.usable_memory().saturating_sub(fixed));
     sizing.describe_adapted(&limits, summary);
 
     let per_token = limits.passes.iter().map(|passes| passes.per_token).max().unwrap_or(0);
     let longest = sizing.workload.longest_row() as u64 * per_token;
     refusal::check_device(sizing, fixed + longest + sizing.pool_bytes(sizing.sampler(0)))?;
 
-    let estimate = fixed + limits.activations() + sizing.pool_bytes(limits.sampler);
+    let estimate = fixed + sizing.activations(&limits) + sizing.pool_bytes(limits.sampler);
     summary.add("memory", format!("{}: {}", sizing.estimate(estimate), sizing.parts(&limits, 0)));
     limits.tapes = sizing.tape_cache(spare(sizing.hardware, estimate));
+    limits.peak = estimate + limits.tapes;
     sizing.describe_images(limits.tapes, summary);
     warn_if_busy(sizing.hardware, estimate, summary);
     Ok(limits)
 }
 
-/// The activations and the KV pool each get `budget` bytes.
-fn limits(sizing: &Sizing, budget: u64) -> Limits {
+/// The activations and the KV pool each get half of the `free` bytes, if a worker has both.
+fn limits(sizing: &Sizing, free: u64) -> Limits {
+    let budget = match sizing.hardware.kind {
+        WorkerKind::Learner => free,
+        WorkerKind::Sampler if sizing.models.len() == 1 => {
+            free.saturating_sub(sizing.sampler_pass(sizing.sampler(0)))
+        }
+        _ => free / 2,
+    };
     Limits {
         passes: sizing.models.iter().map(|model| sizing.passes(model, budget)).collect(),
         offloads: vec![Offload::NONE; sizing.models.len()],
         sampler: sizing.sampler(budget),
         tapes: 0,
         predicted: None,
+        peak: 0,
     }
 }
 
@@ -50,12 +60,12 @@ fn free_memory(hardware: &Hardware) -> Option<u64> {
 
 /// The bytes that each worker could take beyond its `estimate`.
 fn spare(hardware: &Hardware, estimate: u64) -> u64 {
-    let free = free_memory(hardware).unwrap_or(u64::MAX) / hardware.shape.workers_per_node as u64;
+    let free = free_memory(hardware).unwrap_or(u64::MAX) / hardware.node_workers as u64;
     free.min(hardware.usable_memory()).saturating_sub(estimate)
 }
 
 fn warn_if_busy(hardware: &Hardware, estimate: u64, summary: &mut Summary) {
-    let needed = estimate * hardware.shape.workers_per_node as u64 + cluster_bytes(hardware.shape);
+    let needed = estimate * hardware.shape.workers_per_node as u64 + hardware.others_bytes();
     if let Some(free) = free_memory(hardware).filter(|&free| free + RUNTIME_BYTES < needed) {
         let line = format!("only {} is free now, so the system may end this run", Bytes(free));
         summary.add("memory", line);

@@ -1,6 +1,7 @@
 //! What the summary says of memory on any device.
 
 use ferl_base::{Bytes, count};
+use ferl_cluster::WorkerKind;
 use ferl_protocol::PassLimits;
 
 use super::limits::{Limits, Passes};
@@ -11,7 +12,7 @@ impl Sizing<'_> {
     /// Says where the limits are not those that the user asked for, or that a batch could use.
     pub(super) fn describe_adapted(&self, limits: &Limits, summary: &mut Summary) {
         for (model, &passes) in self.models.iter().zip(&limits.passes) {
-            if model.planned.load.trained {
+            if model.trained {
                 self.describe_passes(model, passes, summary);
             }
         }
@@ -61,12 +62,25 @@ impl Sizing<'_> {
             0 => String::new(),
             bytes => format!(", image features {}", Bytes(bytes)),
         };
+        let (weights, activations) =
+            (Bytes(self.weights_and_optimiser()), Bytes(self.activations(limits)));
+        let pool = match self.hardware.kind {
+            WorkerKind::Learner => String::new(),
+            _ => format!(", KV cache {}", Bytes(self.pool_bytes(limits.sampler))),
+        };
+        let bucket = match self.transfer_bucket() {
+            0 => String::new(),
+            bytes => format!(", weights in transit {}", Bytes(bytes)),
+        };
+        let state = self.state_name();
         format!(
-            "weights and optimiser {}{parked}, activations {}, KV cache {}{features}{in_transit}",
-            Bytes(self.weights_and_optimiser()),
-            Bytes(limits.activations()),
-            Bytes(self.pool_bytes(limits.sampler)),
+            "{state} {weights}{parked}, activations {activations}{pool}{features}{in_transit}{bucket}"
         )
+    }
+
+    /// What messages call the bytes of [`Self::weights_and_optimiser`].
+    pub(super) fn state_name(&self) -> &'static str {
+        if self.hardware.kind == WorkerKind::Sampler { "weights" } else { "weights and optimiser" }
     }
 
     /// How the summary begins its line on memory.

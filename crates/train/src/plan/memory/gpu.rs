@@ -1,6 +1,7 @@
 //! The plan for GPU workers, and what the summary says of it.
 
 use ferl_base::{Bytes, Result, count};
+use ferl_cluster::WorkerKind;
 use ferl_protocol::{Offload, Parking, Role, SamplerLimits};
 
 use ferl_worker::memory::BLOCK_TOKENS;
@@ -29,11 +30,13 @@ pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
 
 fn describe_hints(sizing: &Sizing, limits: &Limits, summary: &mut Summary) {
     let mut adapt = |line: String| summary.add("adapted", line);
+    let staying = match sizing.hardware.kind {
+        WorkerKind::Both => "the weights that the sampler computes with",
+        WorkerKind::Learner => "the weights that it computes with",
+        WorkerKind::Sampler => return,
+    };
     if sizing.actor().planned.offload.params == Some(true) {
-        adapt(
-            "the actor's param_offload: the weights that the sampler computes with stay on the GPU"
-                .into(),
-        );
+        adapt(format!("the actor's param_offload: {staying} stay on the GPU"));
     }
     for (model, &offload) in sizing.models.iter().zip(&limits.offloads) {
         if model.unmet_hints(offload) > 0 {

@@ -1,5 +1,6 @@
 //! The limits of passes and of the sampler that follow from a number of free bytes.
 
+use ferl_cluster::WorkerKind;
 use ferl_protocol::{Offload, PassLimits, PhaseBytes, SamplerLimits};
 use ferl_worker::memory::kv_blocks;
 
@@ -17,13 +18,8 @@ pub(super) struct Limits {
     /// The bytes for the tower's tapes that a worker keeps between passes.
     pub tapes: u64,
     pub predicted: Option<PhaseBytes>,
-}
-
-impl Limits {
-    /// The bytes of activations in the largest pass of any model.
-    pub fn activations(&self) -> u64 {
-        self.passes.iter().map(|passes| passes.activations()).max().unwrap_or(0)
-    }
+    /// The most bytes of its device that a worker takes.
+    pub peak: u64,
 }
 
 /// How one model's sequences are cut into passes.
@@ -58,13 +54,22 @@ impl Passes {
 }
 
 impl Sizing<'_> {
+    /// The bytes of activations in the largest pass of any model. Beside a learner's passes, the
+    /// sampler's are too small to count.
+    pub(super) fn activations(&self, limits: &Limits) -> u64 {
+        let only_samples = self.hardware.kind == WorkerKind::Sampler;
+        let least = if only_samples { self.sampler_pass(limits.sampler) } else { 0 };
+        limits.passes.iter().map(|passes| passes.activations()).fold(least, u64::max)
+    }
+
     /// For activations of at most `budget` bytes, or else those of the longest sequence.
     pub(super) fn passes(&self, model: &Share, budget: u64) -> Passes {
-        let (Share { planned, sizes }, (tower_call, tower_tapes)) = (model, self.tower_call(model));
+        let (Share { planned, trained, sizes }, (tower_call, tower_tapes)) =
+            (model, self.tower_call(model));
         let (hints, longest) = (planned.hints, self.workload.longest_row() as u64);
-        let must_recompute = planned.load.trained && longest * sizes.training_per_token > budget;
+        let must_recompute = *trained && longest * sizes.training_per_token > budget;
         let recompute = must_recompute.then_some(true).or(hints.recompute);
-        let per_token = match (planned.load.trained, recompute) {
+        let per_token = match (trained, recompute) {
             (false, _) => sizes.forward_per_token,
             (true, Some(true)) => sizes.recomputing_per_token,
             (true, _) => sizes.training_per_token,
@@ -81,7 +86,7 @@ impl Sizing<'_> {
         Passes {
             limits,
             per_token,
-            wanted_tokens: self.wanted_tokens(limits),
+            wanted_tokens: if self.scores(model) { self.wanted_tokens(limits) } else { 0 },
             tower_call,
             tower_tapes: if recompute == Some(true) { 0 } else { tower_tapes },
         }
@@ -110,13 +115,13 @@ impl Sizing<'_> {
     /// The most responses that one replica samples at once.
     pub(super) fn sampled_at_once(&self) -> usize {
         let usual = if self.hardware.is_gpu { 1024 } else { 256 };
-        let sampling = self.workload.sampling.as_ref();
+        let sampling = self.sampling();
         sampling.map_or(0, |sampling| sampling.max_sequences.unwrap_or(usual).max(1))
     }
 
     /// The KV blocks of the longest sequence, and one more.
     pub(super) fn least_blocks(&self) -> usize {
-        self.workload.sampling.as_ref().map_or(0, |_| kv_blocks(self.workload.longest) + 1)
+        self.sampling().map_or(0, |_| kv_blocks(self.workload.longest) + 1)
     }
 
     /// The KV blocks that one replica's share of a batch can fill.
@@ -130,19 +135,19 @@ impl Sizing<'_> {
 
     /// The KV blocks that the largest batch can fill.
     pub(super) fn wanted_blocks(&self) -> usize {
-        let Some(sampling) = &self.workload.sampling else { return 0 };
+        let Some(sampling) = self.sampling() else { return 0 };
         sampling.batches.iter().map(|&batch| self.blocks_of(sampling, batch)).max().unwrap_or(0)
     }
 
     /// The bytes to which `rollout.gpu_memory_utilization` holds the KV pool.
     pub(super) fn asked_pool_bytes(&self) -> Option<u64> {
-        let share = self.workload.sampling.as_ref()?.memory_share?;
+        let share = self.sampling()?.memory_share?;
         Some((share * self.hardware.memory as f64) as u64)
     }
 
     /// The sequences whose windows and states the largest batch can keep in the cache.
     fn wanted_residents(&self) -> usize {
-        let Some(sampling) = &self.workload.sampling else { return 0 };
+        let Some(sampling) = self.sampling() else { return 0 };
         let of_batch = |&(prompts, samples): &(usize, usize)| {
             let prompts = prompts.div_ceil(self.hardware.mesh.data);
             match sampling.keeps_turns {
@@ -157,7 +162,7 @@ impl Sizing<'_> {
     /// With a cache of at most `budget` bytes, or else that of the longest sequence.
     pub(super) fn sampler(&self, budget: u64) -> SamplerLimits {
         let usual_prefill = if self.hardware.is_gpu { 8192 } else { 2048 };
-        let sampling = self.workload.sampling.as_ref();
+        let sampling = self.sampling();
         let prefill = sampling.map_or(1, |it| it.max_prefill_tokens.unwrap_or(usual_prefill));
         let wanted = SamplerLimits {
             max_sequences: self.sampled_at_once().max(1),

@@ -27,6 +27,17 @@ pub(crate) fn fit(
     workload: &Workload,
     summary: &mut Summary,
 ) -> Result<WorkerSpec> {
+    fit_side(hardware, models, workload, summary).map(|(spec, _)| spec)
+}
+
+/// As [`fit`], for the models that one side holds. Also returns the most bytes of its device that
+/// each worker takes.
+pub(super) fn fit_side(
+    hardware: &Hardware,
+    models: &mut Models,
+    workload: &Workload,
+    summary: &mut Summary,
+) -> Result<(WorkerSpec, u64)> {
     models.check_length(workload.longest)?;
     let sizing = Sizing::new(hardware, models, workload)?;
     let (longest, meant) = (workload.longest, sizing.actor().sizes.max_positions);
@@ -37,12 +48,17 @@ pub(crate) fn fit(
         );
     }
     let plan = if hardware.is_gpu { gpu::plan } else { cpu::plan };
-    let limits::Limits { passes, offloads, sampler, tapes, predicted } = plan(&sizing, summary)?;
+    let limits::Limits { passes, offloads, sampler, tapes, predicted, peak } =
+        plan(&sizing, summary)?;
     let tower_caches = TowerCaches { features: sizing.feature_cache(), tapes };
-    for ((planned, passes), offload) in models.planned.iter_mut().zip(passes).zip(offloads) {
+    let held = models.planned.iter_mut().filter(|planned| planned.is_held_by(hardware.kind));
+    for ((planned, passes), offload) in held.zip(passes).zip(offloads) {
         (planned.load.limits, planned.load.offload) = (passes.limits, offload);
     }
     let Hardware { device, precision, threads, mesh, .. } = *hardware;
     let (rank, side) = (Rank { mesh, global: 0 }, Side::Both);
-    Ok(WorkerSpec { rank, side, device, precision, threads, sampler, tower_caches, predicted })
+    Ok((
+        WorkerSpec { rank, side, device, precision, threads, sampler, tower_caches, predicted },
+        peak,
+    ))
 }

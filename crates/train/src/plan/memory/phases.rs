@@ -1,5 +1,6 @@
 //! What is on a GPU in each phase of a step, given what is parked on the host.
 
+use ferl_cluster::WorkerKind;
 use ferl_protocol::{Device, Offload, Parking, PhaseBytes, SamplerLimits};
 use ferl_worker::memory::ModelSizes;
 
@@ -28,15 +29,14 @@ impl Phases<'_> {
     /// Each phase gets all that is free in it.
     pub fn limits(&self) -> Limits {
         let Self { sizing, offloads } = self;
-        let passes =
-            Vec::from_iter(
-                sizing.models.iter().enumerate().map(|(index, model)| {
-                    sizing.passes(model, self.free(self.largest_phase(index)))
-                }),
-            );
+        let models = sizing.models.iter().enumerate();
+        let passes = Vec::from_iter(
+            models.map(|(index, model)| sizing.passes(model, self.for_passes(index))),
+        );
         let sampler = sizing.sampler(self.free(Phase::Sampling));
-        let predicted = Some(self.peaks(&passes, sampler));
-        Limits { passes, offloads: offloads.clone(), sampler, tapes: 0, predicted }
+        let peaks = self.peaks(&passes, sampler);
+        let (predicted, peak) = (Some(peaks), self.in_use(peaks));
+        Limits { passes, offloads: offloads.clone(), sampler, tapes: 0, predicted, peak }
     }
 
     /// The GPU memory that takes the longest sequence and item through every phase, alone and
@@ -74,9 +74,12 @@ impl Phases<'_> {
 
     fn peaks(&self, passes: &[Passes], sampler: SamplerLimits) -> PhaseBytes {
         let mut peaks = PhaseBytes::default();
-        if self.sizing.workload.sampling.is_some() {
+        if self.sizing.sampling().is_some() {
             let pool = self.sizing.pool_bytes(sampler);
             peaks.sampling = self.fixed(Phase::Sampling).saturating_add(pool);
+        }
+        if self.sizing.hardware.kind == WorkerKind::Sampler {
+            return peaks;
         }
         for (index, (model, passes)) in self.sizing.models.iter().zip(passes).enumerate() {
             // A sequence is never split, whatever size of pass the user asked for.
@@ -86,21 +89,32 @@ impl Phases<'_> {
             let tower = self.sizing.call_tokens() as u64 * model.sizes.tower.forward;
             let scoring = activations(model.sizes.forward_per_token).max(tower);
             peaks.scoring = peaks.scoring.max(self.fixed(Phase::Scoring(index)) + scoring);
-            if model.planned.load.trained {
-                let work =
-                    passes.with_tower(activations(passes.per_token)).max(self.streamed(index));
+            if model.trained {
+                // Weights leave for the samplers after the update, when its activations are gone.
+                let between = self.streamed(index).max(self.sizing.transfer_bucket());
+                let work = passes.with_tower(activations(passes.per_token)).max(between);
                 peaks.updating = peaks.updating.max(self.fixed(Phase::Updating(index)) + work);
             }
         }
         peaks
     }
 
-    /// The phase in which a model's activations have the least room.
-    fn largest_phase(&self, index: usize) -> Phase {
-        match self.sizing.models[index].planned.load.trained {
-            true => Phase::Updating(index),
-            false => Phase::Scoring(index),
+    /// The bytes for a model's activations, in the phase in which they have the least room.
+    fn for_passes(&self, index: usize) -> u64 {
+        match (self.sizing.hardware.kind, self.sizing.models[index].trained) {
+            (WorkerKind::Sampler, _) => self.beside_pool(),
+            (_, true) => self.free(Phase::Updating(index)),
+            (_, false) => self.free(Phase::Scoring(index)),
         }
+    }
+
+    /// The bytes for the reward model's activations on samplers of their own, which keep their KV
+    /// pool while it scores. They are those of the longest sequence, or of a prefill.
+    fn beside_pool(&self) -> u64 {
+        let sizing = self.sizing;
+        let tokens = sizing.workload.longest_row().max(sizing.sampler(0).max_prefill_tokens);
+        let models = sizing.models.iter().filter(|model| sizing.scores(model));
+        models.map(|model| tokens as u64 * model.sizes.forward_per_token).sum()
     }
 
     /// The bytes left for the KV pool, or for the learner's activations.
@@ -113,8 +127,13 @@ impl Phases<'_> {
         let sizing = self.sizing;
         let resident: u64 = (0..sizing.models.len()).map(|index| self.resident(index, phase)).sum();
         let own = match phase {
-            Phase::Sampling => (sizing.sampler_pass(sizing.sampler(0)))
-                .saturating_add(sizing.logits(sizing.sampled_at_once())),
+            Phase::Sampling => {
+                let only_samples = sizing.hardware.kind == WorkerKind::Sampler;
+                let beside =
+                    if only_samples { self.beside_pool() + sizing.transfer_bucket() } else { 0 };
+                (sizing.sampler_pass(sizing.sampler(0)))
+                    .saturating_add(sizing.logits(sizing.sampled_at_once()) + beside)
+            }
             Phase::Scoring(_) => sizing.logits(0),
             Phase::Updating(index) => {
                 let sizes = &sizing.models[index].sizes;

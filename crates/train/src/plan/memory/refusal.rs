@@ -1,6 +1,7 @@
 //! The errors for a run that does not fit. A summary has the word `needs` only where it quotes one.
 
 use ferl_base::{Bytes, Error, Result, count};
+use ferl_cluster::WorkerKind;
 
 use super::sizing::Sizing;
 use crate::plan::Hardware;
@@ -13,7 +14,8 @@ pub(super) fn check_device(sizing: &Sizing, least: u64) -> Result<()> {
     let (weights, longest) = (sizing.weights_and_optimiser(), sizing.workload.longest);
     let (lack, more_memory) = lack(sizing.hardware, Bytes(least));
     let cause = format!(
-        "{lack}: weights and optimiser take {}, and a sequence may have {longest} tokens",
+        "{lack}: {} take {}, and a sequence may have {longest} tokens",
+        sizing.state_name(),
         Bytes(weights)
     );
     let remedy = if weights < least / 2 {
@@ -49,14 +51,27 @@ pub(super) fn check_host(sizing: &Sizing, parked: u64) -> Result<()> {
 /// What is missing, and the start of a remedy that gives each worker more memory.
 fn lack(hardware: &Hardware, least: Bytes) -> (String, &'static str) {
     let (device, memory) = (hardware.device, Bytes(hardware.memory));
-    let each = format!("each worker needs at least {least} of memory, and has {memory}");
-    match hardware.shape.workers_per_node {
-        _ if hardware.shape.workers() == 1 => {
+    let worker = hardware.kind.noun();
+    let each = format!("each {worker} needs at least {least} of memory, and has {memory}");
+    let (sharers, host) = (hardware.node_workers, Bytes(hardware.host_memory));
+    match (hardware.kind, sharers) {
+        _ if hardware.is_alone() => {
             (format!("this run needs at least {least} of memory, and {device} has {memory}"), "")
         }
-        sharers @ 2.. if !hardware.is_gpu => (
-            format!("{each}, since {sharers} share a host's {}", Bytes(hardware.host_memory)),
+        (WorkerKind::Both, 2..) if !hardware.is_gpu => (
+            format!("{each}, since {sharers} share a host's {host}"),
             "lower trainer.n_workers_per_node, or ",
+        ),
+        (_, 2..) if !hardware.is_gpu => (
+            format!("{each}, since {sharers} learners and samplers share a host's {host}"),
+            "use fewer of them, or one worker for both (trainer.v1.trainer_mode=colocate_async), or ",
+        ),
+        (WorkerKind::Learner, _) if hardware.sizes_as_given => {
+            (each, "use more learners or a larger actor.tensor_model_parallel_size, or ")
+        }
+        (WorkerKind::Sampler, _) => (
+            each,
+            "split the model over more samplers (rollout.n_gpus_per_node and rollout.tensor_model_parallel_size), or ",
         ),
         _ if hardware.sizes_as_given => (
             each,
@@ -76,8 +91,7 @@ fn without_tower(sizing: &Sizing) -> &'static str {
 }
 
 fn fewer_weights(sizing: &Sizing) -> &'static str {
-    let mut loads = sizing.models.iter().map(|model| &model.planned.load);
-    if loads.any(|load| load.trained && load.lora.is_none()) {
+    if sizing.models.iter().any(|model| model.trained && model.planned.load.lora.is_none()) {
         "train a LoRA adapter instead (model.lora_rank=16), or choose a smaller model"
     } else {
         "choose a smaller model, or compute in bfloat16 (rollout.dtype, or engine.dtype in sft)"

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use ferl_base::Result;
+use ferl_cluster::WorkerKind;
 use ferl_protocol::{Mesh, Offload, Parking, Role};
 
 use super::phases::{Phases, parts};
@@ -88,7 +89,10 @@ pub(super) fn best_parking<'a>(sizing: &'a Sizing<'a>) -> Phases<'a> {
     let mut choices = vec![Vec::new()];
     for model in &sizing.models {
         let extend = |chosen: Vec<Offload>| {
-            model.offloads().into_iter().map(move |offload| [&chosen[..], &[offload]].concat())
+            model
+                .offloads(sizing.hardware.kind)
+                .into_iter()
+                .map(move |offload| [&chosen[..], &[offload]].concat())
         };
         choices = choices.into_iter().flat_map(extend).collect();
     }
@@ -111,11 +115,15 @@ impl Share<'_> {
     }
 
     /// Every choice for this model, those that park less first.
-    fn offloads(&self) -> Vec<Offload> {
+    fn offloads(&self, kind: WorkerKind) -> Vec<Offload> {
         use Parking::{Never, Streamed, WhenIdle, WhileSampling};
-        let [weights, masters, moments] = self.most_parking().map(|most| {
-            [Never, WhileSampling, WhenIdle, Streamed].into_iter().filter(move |&it| it <= most)
-        });
+        let choices: &[Parking] = match kind {
+            WorkerKind::Both => &[Never, WhileSampling, WhenIdle, Streamed],
+            WorkerKind::Learner => &[Never, WhenIdle, Streamed],
+            WorkerKind::Sampler => &[Never],
+        };
+        let [weights, masters, moments] =
+            self.most_parking().map(|most| choices.iter().copied().filter(move |&it| it <= most));
         let mut offloads = Vec::new();
         for weights in weights {
             for masters in masters.clone() {

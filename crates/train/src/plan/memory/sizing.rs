@@ -1,17 +1,18 @@
 //! All that a memory plan is a function of: the hardware, the workload and the models' sizes.
 
 use ferl_base::Result;
-use ferl_protocol::SamplerLimits;
+use ferl_cluster::WorkerKind;
+use ferl_protocol::{Load, Rank, Role, SamplerLimits};
 use ferl_worker::memory::{Footprint, ModelSizes};
 
 use crate::plan::models::Planned;
-use crate::plan::{Hardware, Models, Workload};
+use crate::plan::{Hardware, Models, SamplingLoad, Workload};
 
 #[derive(Clone)]
 pub(super) struct Sizing<'a> {
     pub hardware: &'a Hardware,
     pub workload: &'a Workload,
-    /// The actor is first.
+    /// Those that this side holds. The actor is first.
     pub models: Vec<Share<'a>>,
     /// The tokens of the largest image or video that is planned for.
     pub longest_item: usize,
@@ -21,22 +22,45 @@ pub(super) struct Sizing<'a> {
 #[derive(Clone)]
 pub(super) struct Share<'a> {
     pub planned: &'a Planned,
+    /// On this side.
+    pub trained: bool,
     pub sizes: ModelSizes,
 }
 
 impl<'a> Sizing<'a> {
     pub fn new(hardware: &'a Hardware, models: &'a Models, workload: &'a Workload) -> Result<Self> {
         workload.check_responses()?;
-        let share = |planned: &'a Planned| Share {
-            planned,
-            sizes: hardware.footprint().sizes(&planned.load),
+        let share = |planned: &'a Planned| {
+            let trained = planned.load.trained && hardware.kind != WorkerKind::Sampler;
+            let sizes = hardware.footprint().sizes(&Load { trained, ..planned.load.clone() });
+            Share { planned, trained, sizes }
         };
-        let models = models.planned.iter().map(share).collect();
+        let models = models.held_by(hardware.kind).map(share).collect();
         Ok(Self { hardware, workload, models, longest_item: workload.longest_item() })
     }
 
     pub fn actor(&self) -> &Share<'a> {
         &self.models[0]
+    }
+
+    /// What this side samples.
+    pub fn sampling(&self) -> Option<&'a SamplingLoad> {
+        self.workload.sampling.as_ref().filter(|_| self.hardware.kind != WorkerKind::Learner)
+    }
+
+    /// Whether this side runs `model` on whole sequences. Samplers only draw with the actor.
+    pub fn scores(&self, model: &Share) -> bool {
+        self.hardware.kind != WorkerKind::Sampler || model.planned.load.role != Role::Actor
+    }
+
+    /// The bytes of the buffer through which the actor's trained weights reach the samplers.
+    pub fn transfer_bucket(&self) -> u64 {
+        let Hardware { kind, mesh, precision, bucket_bytes, .. } = *self.hardware;
+        if kind == WorkerKind::Both {
+            return 0;
+        }
+        let (_, trainable) = self.actor().planned.load.parameter_counts(Rank { mesh, global: 0 });
+        bucket_bytes.min(trainable * precision.bytes())
     }
 
     /// The bytes of all weights, gradients and optimiser state, wherever they are kept.

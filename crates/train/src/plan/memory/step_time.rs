@@ -26,6 +26,7 @@ const SPLIT_SLOWDOWN: f64 = 0.05;
 
 pub(super) fn step_seconds(sizing: &Sizing, limits: &Limits) -> f64 {
     let models = sizing.models.iter().zip(&limits.passes).zip(&limits.offloads);
+    let models = models.filter(|((model, _), _)| sizing.scores(model));
     let learning = models.map(|((model, &passes), &offload)| {
         scoring(sizing, model) + updating(sizing, model, passes) + copying(sizing, model, offload)
     });
@@ -35,7 +36,7 @@ pub(super) fn step_seconds(sizing: &Sizing, limits: &Limits) -> f64 {
 
 /// A smaller pool runs fewer responses at once, so the weights are read in more passes.
 fn sampling(sizing: &Sizing, kv_blocks: usize) -> f64 {
-    let Some(sampling) = &sizing.workload.sampling else { return 0.0 };
+    let Some(sampling) = sizing.sampling() else { return 0.0 };
     let Some(&batch @ (prompts, samples)) = sampling.batches.first() else { return 0.0 };
     let (sizes, mesh) = (&sizing.actor().sizes, sizing.hardware.mesh);
     let prompts = prompts.div_ceil(mesh.data) as f64;
@@ -49,7 +50,9 @@ fn sampling(sizing: &Sizing, kv_blocks: usize) -> f64 {
         + rows * forward(sizes, 0.0);
     let on_host = if mesh.tensor > 1 { sizes.layers as f64 * LAYER_LAUNCH_S } else { 0.0 };
     let prefill = prompts * prompt * forward(sizes, prompt / 2.0);
-    prefill + responses * response / rows * on_gpu.max(on_host)
+    // What is sampled ahead fills the passes, but belongs to other steps.
+    let own_share = sizing.workload.groups as f64 / sizing.workload.held_groups as f64;
+    own_share * (prefill + responses * response / rows * on_gpu.max(on_host))
 }
 
 /// One forward pass over a replica's share of the batch.
@@ -59,7 +62,7 @@ fn scoring(sizing: &Sizing, model: &Share) -> f64 {
 
 /// Each pass reduce-scatters the whole gradient beside its arithmetic.
 fn updating(sizing: &Sizing, model: &Share, passes: Passes) -> f64 {
-    if !model.planned.load.trained {
+    if !model.trained {
         return 0.0;
     }
     let (sizes, limits) = (&model.sizes, passes.limits);
@@ -74,10 +77,10 @@ fn updating(sizing: &Sizing, model: &Share, passes: Passes) -> f64 {
 
 /// Copies to and from the host, counted as if no other work hid them. Little does hide a download,
 /// since the next phase waits for the memory that it frees.
-fn copying(sizing: &Sizing, Share { planned, sizes }: &Share, offload: Offload) -> f64 {
+fn copying(sizing: &Sizing, Share { trained, sizes, .. }: &Share, offload: Offload) -> f64 {
     let of_weights = match offload.weights {
         Parking::Never => 0.0,
-        _ if !planned.load.trained => 1.0,
+        _ if !trained => 1.0,
         Parking::WhileSampling => 2.0,
         _ => 3.0,
     };

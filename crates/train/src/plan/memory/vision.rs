@@ -3,6 +3,7 @@
 //! Tools and environments may return images of any size, so these are bounds and not counts.
 
 use ferl_base::Bytes;
+use ferl_cluster::WorkerKind;
 use ferl_worker::memory::CALL_TOKENS;
 
 use super::sizing::{Share, Sizing};
@@ -33,26 +34,35 @@ impl Sizing<'_> {
         wanted.min(spare.saturating_sub(pixels) / 2)
     }
 
+    /// Learners see only the groups of one step.
+    fn groups_in_use(&self) -> usize {
+        match self.hardware.kind {
+            WorkerKind::Learner => self.workload.groups,
+            _ => self.workload.held_groups,
+        }
+    }
+
     /// So many `bytes` for each token of a replica's share of a step.
     fn for_each_token(&self, bytes: u64) -> u64 {
-        let groups = self.workload.groups.div_ceil(self.hardware.mesh.data);
+        let groups = self.groups_in_use().div_ceil(self.hardware.mesh.data);
         bytes.saturating_mul(groups.saturating_mul(self.workload.group_tokens) as u64)
     }
 
-    /// The bytes of a batch's pixels on the driver's node, if all prompts and observations were visual.
+    /// The bytes of pixels on the driver's node, if all prompts and observations were visual. The
+    /// learners' figure has the driver's own.
     fn pixels(&self) -> u64 {
-        let Workload { groups, longest, ref sampling, .. } = *self.workload;
+        let Workload { held_groups, longest, ref sampling, .. } = *self.workload;
         let shown = (sampling.as_ref())
             .map_or(longest, |load| load.longest_prompt.saturating_add(load.observation_tokens));
-        let bytes =
-            self.actor().sizes.tower.pixels.saturating_mul(groups.saturating_mul(shown) as u64);
-        let Hardware { mesh, shape, .. } = *self.hardware;
-        let copies = match shape.workers() {
-            // A lone worker shares the driver's process, and so its items.
-            1 => 0,
-            _ => mesh.tensor * mesh.data.min(PLACEMENTS),
+        let of = |groups: usize| {
+            self.actor().sizes.tower.pixels.saturating_mul(groups.saturating_mul(shown) as u64)
         };
-        bytes.saturating_add(bytes.saturating_mul(copies as u64) / shape.nodes as u64)
+        let Hardware { kind, mesh, shape, .. } = *self.hardware;
+        // A lone worker shares the driver's process, and so its items.
+        let copies =
+            if self.hardware.is_alone() { 0 } else { mesh.tensor * mesh.data.min(PLACEMENTS) };
+        let copied = of(self.groups_in_use()).saturating_mul(copies as u64) / shape.nodes as u64;
+        copied.saturating_add(if kind == WorkerKind::Sampler { 0 } else { of(held_groups) })
     }
 
     /// Says what only a run with images takes of the host's memory, beyond the estimate.

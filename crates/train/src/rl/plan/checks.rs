@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use ferl_algo::Algorithm;
 use ferl_base::{Error, Problems, Result};
-use ferl_config::{ModelSettings, Resolved, Settings};
+use ferl_config::{Asynchrony, ModelSettings, Resolved, Settings};
 use ferl_data::{
     Dataset, PromptSet, Routing, RowSource, SINGLE_TURN, Scan, Split, Tokenizer,
     lists_environments, open_environments,
 };
 use ferl_plugins::Launcher;
-use ferl_protocol::{Output, Role, WorkerSpec};
+use ferl_protocol::{Output, Role};
 use ferl_reward::{Overlong, RewardFunction, Scorer};
 use ferl_rollout::formats::{ChosenFormat, host_functions};
 use ferl_rollout::{Agents, Filter, RewardSource};
@@ -20,7 +20,9 @@ use serde_json::{Map, json};
 
 use super::{Mode, agents, environments};
 use crate::checkpoint::{CheckpointExt, restore_date};
-use crate::plan::{self, Epochs, Models, OffloadHints, PassHints, Rows, SamplingLoad, Workload};
+use crate::plan::{
+    self, Epochs, Models, OffloadHints, PassHints, Rows, SamplingLoad, WorkerSpecs, Workload,
+};
 use crate::rl::routes::StepRoutes;
 use crate::run::resumed_epochs;
 use crate::supervisor::Supervisor;
@@ -346,8 +348,8 @@ impl<'a> Planner<'a> {
         Some(resumed_epochs(self.problems.check(epochs)?, checked.resume.as_ref()))
     }
 
-    /// Fits the models to the workers, and returns rank 0's spec.
-    pub fn hardware(&mut self, checked: &Checked, summary: &mut Summary) -> Option<WorkerSpec> {
+    /// Fits the models to the workers.
+    pub fn hardware(&mut self, checked: &Checked, summary: &mut Summary) -> Option<WorkerSpecs> {
         let (prompts, validation) = (checked.prompts.as_ref(), checked.validation.as_ref());
         let Settings { data, rollout, actor, .. } = self.settings;
         self.models.has(Role::Actor).then_some(())?;
@@ -357,7 +359,18 @@ impl<'a> Planner<'a> {
         // An agent may add to its row's prompt.
         let seen = summaries().map(|found| found.lengths.longest).max().filter(|_| !has_agents);
         let longest_prompt = seen.unwrap_or(usize::MAX).min(data.max_prompt_length);
-        let in_flight = data.gen_batch_size.unwrap_or(0).max(data.train_batch_size);
+        let Asynchrony { ahead, publish_every, is_separate, .. } = self.settings.asynchrony();
+        let held_groups = match self.trains {
+            true => {
+                data.train_batch_size.saturating_mul(publish_every as usize).saturating_add(ahead)
+            }
+            false => data.train_batch_size,
+        };
+        if is_separate && !self.trains {
+            let line = "a run that only validates has no separate samplers, so the keys of `trainer` size its workers";
+            summary.add("adapted", line);
+        }
+        let in_flight = data.gen_batch_size.unwrap_or(0).max(held_groups);
         let batches = [
             self.trains.then_some((in_flight, rollout.n)),
             validation.map(|prompts| (prompts.len(), rollout.val_kwargs.n)),
@@ -383,6 +396,7 @@ impl<'a> Planner<'a> {
             group_tokens: longest_prompt + rollout.n * data.max_response_length,
             least_group_tokens: shortest.min(longest_prompt) + rollout.n * least_response,
             groups: data.train_batch_size,
+            held_groups,
             optimiser_steps: (data.train_batch_size.div_ceil(actor.ppo_mini_batch_size.max(1)))
                 .saturating_mul(actor.ppo_epochs),
             sampling: Some(SamplingLoad {

@@ -10,7 +10,7 @@ use ferl_base::{Problems, Result};
 use ferl_config::{Resolved, ResumeMode, Settings};
 use ferl_data::{Prefetcher, PromptSet};
 use ferl_plugins::{FileKind, Launcher, PluginFile, PluginFiles};
-use ferl_protocol::{Role, WorkerSpec};
+use ferl_protocol::Role;
 use ferl_reward::Overlong;
 use ferl_rollout::{Collector, GroupRunner, Position};
 use ferl_runs::{
@@ -22,7 +22,7 @@ use self::checks::{Checked, Planner, reference_moves};
 use super::collect::TrainingData;
 use super::{Components, State, Training};
 use crate::checkpoint::saved_model;
-use crate::plan::Models;
+use crate::plan::{Models, WorkerSpecs};
 use crate::run::{RunPlan, passed};
 use crate::supervisor::Supervisor;
 use crate::{Job, Summary};
@@ -37,7 +37,7 @@ pub(super) struct RlPlan {
     pub components: Components,
     pub collector: Collector,
     pub models: Models,
-    pub spec: WorkerSpec,
+    pub spec: WorkerSpecs,
     pub launcher: Launcher,
     /// `None` for an evaluation.
     pub run: Option<RunPlan>,
@@ -97,7 +97,7 @@ fn components(
     settings: &Settings,
     checked: Checked,
     models: &Models,
-    spec: &WorkerSpec,
+    spec: &WorkerSpecs,
 ) -> Result<(Components, GroupRunner)> {
     let Checked { algorithm, routes, filter, prompts, epochs, validation, .. } = checked;
     let data = prompts.zip(epochs).map(|(prompts, epochs)| TrainingData {
@@ -112,7 +112,7 @@ fn components(
     let eos_ids = models.eos_ids(&tokenizer);
     let (overlong, on_failure) = (Overlong::new(&settings.reward)?, settings.reward.on_failure);
     let runner = GroupRunner::new(tokenizer, reward_source, checked.agents, overlong, on_failure);
-    let capacity = spec.sampler.max_sequences * spec.rank.mesh.data;
+    let capacity = spec.capacity();
     let (settings, (episodes, failures)) = (settings.clone(), Default::default());
     let validation = validation.map(Into::into);
     Ok((
