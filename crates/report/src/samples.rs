@@ -19,7 +19,8 @@ const MAX_RESPONSES: usize = 32;
 const MAX_FIELDS: usize = 24;
 
 /// The fields of a record that the page has no use for.
-const UNSHOWN: &[&str] = &["step", "prompt_ids", "log_probs", "further_sequences", "images"];
+const UNSHOWN: &[&str] =
+    &["step", "prompt_ids", "log_probs", "weight_versions", "further_sequences", "images"];
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -4,7 +4,7 @@ use std::mem::take;
 
 use ferl_media::{Lease, is_visual};
 use ferl_plugins::Failure;
-use ferl_protocol::{Finish, SamplingParams, Token};
+use ferl_protocol::{Finish, SamplingParams, Token, TokenData};
 use serde_json::{Map, Value, json};
 use tokio::sync::mpsc::unbounded_channel;
 
@@ -206,8 +206,11 @@ fn adopt(
         ));
     }
     let (length, mut trajectory) = (response.len(), episode.trajectory());
-    let data = trajectory.recall(prompt, response, &response_mask[..length]);
+    let mut data = trajectory.recall(prompt, response, &response_mask[..length]);
     let unsampled = data.rollout_log_probs.iter().filter(|value| value.is_nan()).count();
+    if unsampled > 0 && agents.settings.asynchrony().max_staleness > 0 {
+        mask_unsampled(&mut data)?;
+    }
     let (prompt, response) = (prompt.into(), response.into());
     trajectory.lease(images);
     trajectory.replace(TokenPath { prompt, response, data, last_turn: 0 });
@@ -216,4 +219,21 @@ fn adopt(
     episode.stats().add(Counter::UnsampledToken, unsampled);
     episode.stats().reported_turns = Some(output.num_turns);
     Ok(())
+}
+
+/// Leaves the tokens without a log-prob out of the loss. They may come of older weights, and no
+/// importance weight could correct for that.
+fn mask_unsampled(data: &mut TokenData) -> Result<(), Failure> {
+    for (log_prob, is_own) in data.rollout_log_probs.iter_mut().zip(&mut data.mask) {
+        if log_prob.is_nan() {
+            (*log_prob, *is_own) = (0.0, false);
+        }
+    }
+    if data.mask.contains(&true) {
+        return Ok(());
+    }
+    Err(invalid(
+        "asynchronous training needs the sampler's log-probs, and no token in response_mask was \
+         sampled after the ids before it; return the ids that `generate` took and gave, as they are",
+    ))
 }

@@ -10,7 +10,8 @@ use ferl_protocol::{Sequence, TokenData};
 pub struct TokenPath {
     pub prompt: Arc<[u32]>,
     pub response: Vec<u32>,
-    /// The columns of `response`. Its mask is true where the model sampled the token.
+    /// The columns of `response`. Its mask is true where the model sampled the token. Any other
+    /// token has the version of the sampled one before it, or else that of the first.
     pub data: TokenData,
     /// The number of its last turn. Turns are numbered in the order in which they begin.
     pub(crate) last_turn: usize,
@@ -119,6 +120,9 @@ impl Trajectory {
         });
         let path = &mut self.paths[index];
         path.response.extend(&prompt[path.len()..]);
+        if let Some(&last) = path.data.weight_versions.last() {
+            path.data.weight_versions.resize(path.response.len(), last);
+        }
         path.data.pad_to(path.response.len());
         path.response.extend(tokens);
         path.data.extend_from(data, 0..tokens.len());
@@ -145,7 +149,8 @@ impl Trajectory {
     }
 
     /// The columns of a `response` that a custom loop put together. A token in `mask` gets what was
-    /// recorded when it was sampled after exactly the same prefix, or else a log-prob of NaN.
+    /// recorded when it was sampled after exactly the same prefix, or else a log-prob of NaN. If
+    /// none was, their version is the episode's oldest, and there is none if it has had no turn.
     pub(crate) fn recall(&self, prompt: &[u32], response: &[u32], mask: &[bool]) -> TokenData {
         let (whole, mut found) = ([prompt, response].concat(), vec![None; response.len()]);
         for path in &self.paths {
@@ -157,14 +162,22 @@ impl Trajectory {
             }
         }
         let (unsampled, mut data) = (TokenData::sampled(&[f32::NAN]), TokenData::default());
+        let mut versions = Vec::new();
         for (token, (found, &is_own)) in found.into_iter().zip(mask).enumerate() {
             let (source, position) = found.unwrap_or((&unsampled, 0));
+            versions.push(source.weight_versions.get(position).copied());
             match is_own {
                 true => data.extend_from(source, position..position + 1),
                 false => data.pad_to(token + 1),
             }
         }
-        data
+        let oldest = self.paths.iter().flat_map(|path| &path.data.weight_versions).min();
+        let mut last = versions.iter().flatten().next().or(oldest).copied();
+        let filled = versions.into_iter().map_while(|version| {
+            last = version.or(last);
+            last
+        });
+        TokenData { weight_versions: filled.collect(), ..data }
     }
 
     /// The first prompt, and the conversation after it as the last turn saw it.
@@ -227,6 +240,26 @@ mod tests {
             trajectory.recall(&[1], &[2, 3, 9, 8, 4, 5], &[true, true, true, true, true, false]);
         let found = recalled.rollout_log_probs.iter().map(|&x| (!x.is_nan()).then_some(x as f32));
         assert!(found.eq([None, Some(-0.1), None, Some(-0.3), None, Some(0.0)]));
+    }
+
+    #[test]
+    fn a_token_that_was_not_sampled_takes_the_version_before_it() {
+        let sampled = |versions: [u64; 2]| TokenData {
+            weight_versions: versions.into(),
+            ..TokenData::sampled(&[-0.5; 2])
+        };
+        let mut trajectory = Trajectory::default();
+        assert!(trajectory.recall(&[1], &[2], &[true]).weight_versions.is_empty());
+        trajectory.add(0, &[1, 2].into(), &[3, 4], &sampled([4, 5]));
+        trajectory.add(1, &[1, 2, 3, 4, 9].into(), &[6, 7], &sampled([7, 8]));
+        assert_eq!(trajectory.paths[0].data.weight_versions, [4, 5, 5, 7, 8]);
+        assert_eq!(trajectory.sampled_tokens().weight_versions, [4, 5, 7, 8]);
+
+        let mask = [true, true, true, false, true, true];
+        let versions =
+            |prompt| trajectory.recall(prompt, &[2, 3, 4, 9, 6, 0], &mask).weight_versions;
+        assert_eq!(versions(&[1]), [4, 4, 5, 5, 7, 7]);
+        assert_eq!(versions(&[0]), [4; 6]);
     }
 
     #[test]

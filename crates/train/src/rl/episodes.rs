@@ -74,6 +74,7 @@ fn explain(counter: Counter, total: usize) -> Option<String> {
         )),
         Counter::UnsampledToken => Some(format!(
             "the agent loop's response_mask marks {} that the model did not sample after the ids before them. \
+             An asynchronous run leaves them out of the loss. \
              To train on what was sampled, append the ids from `generate` as they are",
             count(total, "token")
         )),

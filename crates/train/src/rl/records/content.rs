@@ -1,5 +1,6 @@
 //! The parts of a line that need the tokenizer: an episode's ids, text and pictures.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use ferl_base::Result;
@@ -14,38 +15,48 @@ pub(super) struct Content {
     pub input: String,
     pub input_images: Vec<Lease>,
     pub sequences: Vec<Map<String, Value>>,
-    /// What the last sequence's response holds.
+    /// For an episode: what the last sequence's response holds.
     pub turns: Vec<Value>,
     /// What lies between the first prompt and that response.
     pub earlier_turns: Vec<Value>,
 }
 
 impl Content {
-    /// Also stores the episode's images in `records`.
+    /// Also stores the episode's images in `records`. `version` is that of the present weights.
     pub fn new(
         trajectory: &Trajectory,
         is_trained: bool,
+        version: u64,
         tokenizer: &Tokenizer,
         records: &Path,
     ) -> Result<Self> {
         let first_prompt = trajectory.first_prompt().unwrap_or_default();
         let input_images = items_in(first_prompt, tokenizer)?;
-        input_images.iter().try_for_each(|item| store(records, item))?;
-        let (mut sequences, mut turns, mut earlier_turns) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, path) in trajectory.paths.iter().enumerate() {
+        let (mut sequences, mut shown) = (Vec::new(), input_images.clone());
+        for path in &trajectory.paths {
             let whole = [&path.prompt[..], &path.response].concat();
             let items = items_in(&whole, tokenizer)?;
-            items.iter().try_for_each(|item| store(records, item))?;
-            sequences.push(sequence(path, &items, is_trained, tokenizer)?);
-
-            earlier_turns.append(&mut turns);
-            if index > 0 || *path.prompt != *first_prompt {
-                earlier_turns.push(turn(last_message(&path.prompt, tokenizer), false, tokenizer)?);
-            }
-            turns = response_turns(path, tokenizer)?;
+            sequences.push(sequence(path, &items, is_trained, version, tokenizer)?);
+            shown.extend(items);
         }
+        let mut stored = HashSet::new();
+        shown.retain(|item| stored.insert(item.digest));
+        shown.iter().try_for_each(|item| store(records, item))?;
         let input = tokenizer.decode(first_prompt, true)?;
-        Ok(Self { input, input_images, sequences, turns, earlier_turns })
+        Ok(Self { input, input_images, sequences, turns: Vec::new(), earlier_turns: Vec::new() })
+    }
+
+    /// Adds the text of each turn, which a response of a single turn does without.
+    pub fn decode_turns(&mut self, trajectory: &Trajectory, tokenizer: &Tokenizer) -> Result<()> {
+        for (index, path) in trajectory.paths.iter().enumerate() {
+            self.earlier_turns.append(&mut self.turns);
+            if index > 0 || Some(&*path.prompt) != trajectory.first_prompt() {
+                let message = last_message(&path.prompt, tokenizer);
+                self.earlier_turns.push(turn(message, false, tokenizer)?);
+            }
+            self.turns = response_turns(path, tokenizer)?;
+        }
+        Ok(())
     }
 }
 
@@ -67,14 +78,19 @@ fn sequence(
     path: &TokenPath,
     items: &[Lease],
     is_trained: bool,
+    version: u64,
     tokenizer: &Tokenizer,
 ) -> Result<Map<String, Value>> {
+    // Only a custom loop that never sampled has no versions. The present weights score its tokens.
+    let mut versions = path.data.weight_versions.clone();
+    versions.resize(path.response.len(), version);
     let mask = path.data.mask.iter().map(|&is_sampled| u8::from(is_sampled && is_trained));
     let mut fields = Map::from_iter([
         ("prompt_ids".into(), json!(tokenizer.plain_ids(&path.prompt)?)),
         ("response_ids".into(), json!(tokenizer.plain_ids(&path.response)?)),
         ("response_mask".into(), mask.collect()),
         ("log_probs".into(), json!(path.data.rollout_log_probs)),
+        ("weight_versions".into(), versions.into()),
     ]);
     add_images(&mut fields, "images", items);
     Ok(fields)

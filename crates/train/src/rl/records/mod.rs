@@ -29,7 +29,8 @@ pub(super) fn write(
 ) -> Result<()> {
     let samples =
         || groups.iter().flat_map(|group| group.samples.iter().map(move |sample| (group, sample)));
-    let contents = samples().map(|(_, sample)| content(sample, settings, tokenizer, folder));
+    let contents = samples()
+        .map(|(group, sample)| content(group, sample, step - 1, settings, tokenizer, folder));
     let contents = contents.collect::<Result<Vec<_>>>()?;
     write_atomically(&record_file(folder, step), |file| {
         for ((group, sample), content) in samples().zip(contents) {
@@ -67,7 +68,7 @@ impl Spool {
     ) -> Result<()> {
         for sample in &group.samples {
             let folder = self.path.parent().expect("a file in a folder");
-            let content = content(sample, settings, tokenizer, folder)?;
+            let content = content(group, sample, self.step, settings, tokenizer, folder)?;
             let line = line(self.step, group, sample, sample.outcome.as_ref().ok(), content);
             let mark = if sample.penalty.is_some() { Self::FAILED } else { "" };
             writeln!(self.file, "{mark}{}", Value::Object(line))
@@ -97,13 +98,24 @@ impl Spool {
     }
 }
 
+fn is_episode(group: &EpisodeGroup) -> bool {
+    group.input.prompt.agent != SINGLE_TURN
+}
+
 fn content(
+    group: &EpisodeGroup,
     Sample { trajectory, .. }: &Sample,
+    version: u64,
     settings: &Settings,
     tokenizer: &Tokenizer,
     folder: &Path,
 ) -> Result<Content> {
-    Content::new(trajectory, is_trained(trajectory, settings), tokenizer, folder)
+    let is_trained = is_trained(trajectory, settings);
+    let mut content = Content::new(trajectory, is_trained, version, tokenizer, folder)?;
+    if is_episode(group) {
+        content.decode_turns(trajectory, tokenizer)?;
+    }
+    Ok(content)
 }
 
 /// The first prompt that the model was given.
@@ -119,7 +131,7 @@ fn line(
     Content { input, input_images, sequences, turns, earlier_turns }: Content,
 ) -> Line {
     let (prompt, stats) = (&group.input.prompt, &sample.stats);
-    let is_episode = prompt.agent != SINGLE_TURN;
+    let is_episode = is_episode(group);
     let Value::Object(mut line) = json!({
         "input": input,
         "output": sample.text,
