@@ -11,8 +11,8 @@ use ferl_media::Lease;
 use ferl_protocol::{Finish, Token};
 use ferl_rollout::{ChatPrompt, Endpoint, Gateway, GatewayEvent, History, Listener};
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::{Semaphore, watch};
 
 use crate::choice::{Delta, FinishReason};
 use crate::generation::{Backend, TokenStream};
@@ -38,6 +38,7 @@ struct Episode {
     history: Arc<Mutex<History>>,
     row_media: Arc<[Lease]>,
     calls: UnboundedSender<GatewayEvent>,
+    is_paused: watch::Receiver<bool>,
 }
 
 struct EpisodeUrl {
@@ -71,9 +72,10 @@ impl Gateway for AgentGateway {
         history: Arc<Mutex<History>>,
         row_media: Arc<[Lease]>,
         calls: UnboundedSender<GatewayEvent>,
+        is_paused: watch::Receiver<bool>,
     ) -> Box<dyn Endpoint> {
         let key = format!("{:016x}{:016x}", random(), random());
-        lock(&self.episodes).insert(key.clone(), Episode { history, row_media, calls });
+        lock(&self.episodes).insert(key.clone(), Episode { history, row_media, calls, is_paused });
         let base_url = format!("http://{}/{key}/v1", self.address);
         Box::new(EpisodeUrl { key, base_url, episodes: self.episodes.clone() })
     }
@@ -98,6 +100,10 @@ impl Backend for Episode {
 
     fn row_media(&self) -> Arc<[Lease]> {
         self.row_media.clone()
+    }
+
+    fn is_paused(&self) -> bool {
+        *self.is_paused.borrow()
     }
 
     fn submit(&self, request: &CompletionRequest, first_id: u64) -> Box<dyn TokenStream> {

@@ -25,6 +25,11 @@ pub trait Backend: Send + Sync {
         Arc::default()
     }
 
+    /// Whether sampling is paused for an update.
+    fn is_paused(&self) -> bool {
+        false
+    }
+
     /// The ids from `first_id` on, one for each choice, are the request's own.
     fn submit(&self, request: &CompletionRequest, first_id: u64) -> Box<dyn TokenStream>;
 }

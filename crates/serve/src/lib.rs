@@ -12,6 +12,7 @@ mod engine;
 mod gateway;
 mod generation;
 mod images;
+mod keep_alive;
 mod message;
 mod openai;
 mod response;

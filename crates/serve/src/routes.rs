@@ -1,6 +1,5 @@
 //! From an HTTP request to its response: the paths and the limits.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -11,7 +10,6 @@ use axum::extract::{Extension, Path, Request, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn_with_state};
-use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{Router, get, post};
 use ferl_base::{Bytes, count};
@@ -22,12 +20,12 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use crate::ServedModel;
 use crate::access::AccessPolicy;
 use crate::generation::{Backend, Generation};
 use crate::images::{ImagePolicy, bytes_besides_files};
 use crate::openai::{ApiError, CompletionRequest, Endpoint, ParsedRequest, model_card, now};
 use crate::response::ResponseBuilder;
+use crate::{ServedModel, keep_alive};
 
 /// Without its images.
 const MAX_BODY: Bytes = Bytes(8_000_000);
@@ -171,11 +169,10 @@ async fn complete(
     let generation = Generation::new(&request, tokens, state.model.clone(), permit);
     let builder = ResponseBuilder::new(&request, &state.model);
     if !request.streams {
-        return Ok(json_response(&builder.whole(generation).await?));
+        return keep_alive::json(builder.whole(generation), backend).await;
     }
     let chunks = builder.chunks(generation).map(|chunk| chunk.to_string());
-    let events = chunks.chain(stream::iter(["[DONE]".into()])).map(|it| Event::default().data(it));
-    Ok(Sse::new(events.map(Ok::<_, Infallible>)).into_response())
+    Ok(keep_alive::events(chunks.chain(stream::iter(["[DONE]".into()])), backend))
 }
 
 /// Parses, decodes and encodes on other threads, since each would hold up every stream.

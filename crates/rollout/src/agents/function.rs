@@ -10,6 +10,7 @@ use ferl_plugins::Failure;
 use ferl_protocol::Token;
 use futures_util::future::{Either, select};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::sync::watch;
 
 use super::{Agents, Scoring, invalid};
 use crate::episode::{Counter, Episode, History, Listener, Turn};
@@ -17,12 +18,13 @@ use crate::hosts::HostClient;
 
 /// Serves OpenAI's API to each episode at an address of its own.
 pub trait Gateway {
-    /// `media` are the items of the episode's row.
+    /// `media` are the items of the episode's row, and `is_paused` is whether sampling is.
     fn open(
         &self,
         history: Arc<Mutex<History>>,
         media: Arc<[Lease]>,
         events: UnboundedSender<GatewayEvent>,
+        is_paused: watch::Receiver<bool>,
     ) -> Box<dyn Endpoint>;
 }
 
@@ -57,7 +59,8 @@ pub(super) async fn run(
         agents.gateway.as_ref().ok_or_else(|| invalid("there is no server for agents"))?;
     let history = Arc::new(Mutex::new(agents.history(episode, Speakers::Client)));
     let (sender, mut events) = unbounded_channel();
-    let endpoint = gateway.open(history.clone(), prompt.media.as_slice().into(), sender);
+    let (media, is_paused) = (prompt.media.as_slice().into(), agents.hosts.is_paused.subscribe());
+    let endpoint = gateway.open(history.clone(), media, sender, is_paused);
     let mut agent = pin!(client.run_function(&prompt.agent, endpoint.base_url()));
     let mut turns = HashMap::new();
     // Events come first, and each is sent before its reply, so none is missed when the agent returns.

@@ -8,6 +8,7 @@ mod function;
 mod placeholders;
 mod tools;
 
+use std::mem::replace;
 use std::sync::Arc;
 
 use ferl_base::count;
@@ -89,6 +90,12 @@ impl Agents {
         let permits =
             Semaphore::new(settings.rollout.agent.max_episodes.min(Semaphore::MAX_PERMITS));
         Self { hosts, gateway, settings: settings.clone(), tokenizer, format, vocabulary, permits }
+    }
+
+    /// Says whether sampling is paused for an update. The wait counts towards no time limit of an
+    /// episode or of an HTTP client. Episodes hear of it when they are next polled.
+    pub(crate) fn set_paused(&self, is_paused: bool) {
+        self.hosts.is_paused.send_if_modified(|was| replace(was, is_paused) != is_paused);
     }
 
     /// Resets an environment and closes it again, to find its mistakes before a model is loaded.

@@ -145,8 +145,15 @@ impl GroupRunner {
         self.lanes[lane as usize].episodes += slots;
     }
 
+    /// Tells the episodes, when they next advance, that the wait for new weights is on none of their
+    /// clocks. That ends with the next flush.
+    pub fn pause_clocks(&self) {
+        self.agents.iter().for_each(|agents| agents.set_paused(true));
+    }
+
     /// Sends the sampler what the episodes have asked of it.
     pub(super) fn flush(&mut self, sampler: &mut (impl StreamingSampler + ?Sized)) -> Result<()> {
+        self.agents.iter().for_each(|agents| agents.set_paused(false));
         self.queue.flush(sampler)
     }
 

@@ -7,6 +7,7 @@
 use std::future::poll_fn;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::mem;
+use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
@@ -20,6 +21,7 @@ use futures_util::stream::FuturesUnordered;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::sync::watch;
 
 use super::AgentHosts;
 use super::media::{EpisodeMedia, files_of};
@@ -97,6 +99,15 @@ impl Session {
         let max_silence = seconds(limit_s) + SILENCE_GRACE;
         self.host.call(id, max_silence, line, move |event| drop(sender.send(event)));
         events
+    }
+
+    /// Stops the clock of the call `id` whenever sampling is paused. It runs until it is dropped.
+    async fn forward_pauses(&self, id: u64, pauses: &watch::Sender<bool>) {
+        let (mut pauses, mut is_paused) = (pauses.subscribe(), false);
+        while pauses.wait_for(|&now| now != is_paused).await.is_ok() {
+            is_paused = !is_paused;
+            self.send(&Request::Pause { id, is_paused });
+        }
     }
 }
 
@@ -313,8 +324,12 @@ impl HostClient {
         let mut events = session.call(id, self.hosts.timeout_s(method), method);
         let mut cancel = CancelOnDrop(session, Some(id));
         let mut generating = FuturesUnordered::new();
+        let mut pauses = pin!(session.forward_pauses(id, &self.hosts.is_paused));
         loop {
             let event = poll_fn(|cx| {
+                if method.is_whole_episode() {
+                    let _ = pauses.as_mut().poll(cx);
+                }
                 while let Poll::Ready(Some((request_id, output))) = generating.poll_next_unpin(cx) {
                     session.send(&Request::Generated { id, request_id, output: &output });
                 }

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use ferl_base::{Error, Result};
 use ferl_plugins::{Launcher, PinnedPool, Supervisor, seconds};
 use serde_json::{Map, Value};
+use tokio::sync::watch;
 
 pub(crate) use self::client::HostClient;
 pub(crate) use self::media::EpisodeMedia;
@@ -28,7 +29,7 @@ pub struct HostLimits {
     pub processes: usize,
     /// For a tool call, an interaction's turn, a reset or a step.
     pub call_timeout_s: f64,
-    /// For a whole custom loop or function.
+    /// For a whole custom loop or function, less the time in which sampling is paused.
     pub episode_timeout_s: f64,
 }
 
@@ -37,6 +38,8 @@ pub struct AgentHosts {
     pool: PinnedPool<AgentProtocol>,
     catalogue: Catalogue,
     limits: HostLimits,
+    /// Whether sampling is paused for an update. That time is not on the clock of any episode.
+    pub(crate) is_paused: watch::Sender<bool>,
 }
 
 impl AgentHosts {
@@ -47,7 +50,7 @@ impl AgentHosts {
         })?;
         let supervisor = Supervisor::processes(launcher.clone(), set_up);
         let (pool, catalogue) = PinnedPool::start(supervisor, limits.processes)?;
-        Ok(Arc::new(Self { pool, catalogue, limits }))
+        Ok(Arc::new(Self { pool, catalogue, limits, is_paused: watch::Sender::new(false) }))
     }
 
     pub fn catalogue(&self) -> &Catalogue {

@@ -162,7 +162,8 @@ pub struct LoopOutput {
 }
 
 /// `Extend` adds to an episode's conversation, and `Files` gives the items that its row and its
-/// messages name. A `Call` always gets a reply, even if it is cancelled.
+/// messages name. A `Call` always gets a reply, even if it is cancelled. `Pause` stops or
+/// restarts a call's clock.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request<'a> {
@@ -172,6 +173,7 @@ pub enum Request<'a> {
     Files { episode: u64, files: &'a Map<String, Value> },
     Call { id: u64, episode: u64, limit_s: f64, method: &'a Method },
     Cancel(u64),
+    Pause { id: u64, is_paused: bool },
     Generated { id: u64, request_id: u64, output: &'a Result<TokenOutput, String> },
 }
 

@@ -60,7 +60,7 @@ impl Pipeline {
         match self.asynchrony {
             Asynchrony { is_separate: false, .. } => self.publish_step(step),
             Asynchrony { publish_every, .. } if step.is_multiple_of(publish_every) => {
-                self.end_responses()?;
+                self.hold_episodes()?;
                 metrics.time("sync_rollout_weights", || self.publish_step(step))
             }
             _ => Ok(()),
@@ -70,15 +70,18 @@ impl Pipeline {
     /// Has the samplers go on with the weights after `step`, unless they have them.
     pub fn publish_step(&mut self, step: u64) -> Result<()> {
         if self.version != step {
-            self.end_responses()?;
+            self.hold_episodes()?;
             self.worker.publish(step)?;
             self.version = step;
         }
         Ok(())
     }
 
-    /// Without partial rollouts, a response ends under the weights that it began with.
-    fn end_responses(&mut self) -> Result<()> {
+    /// Episodes wait for new weights from here on. Without partial rollouts, a response first ends
+    /// under those that it began with.
+    fn hold_episodes(&mut self) -> Result<()> {
+        self.collector.runner.pause_clocks();
+        self.collector.tend(None::<&mut dyn Worker>);
         if self.asynchrony.partial_rollouts {
             return Ok(());
         }
@@ -87,7 +90,7 @@ impl Pipeline {
 
     fn pause_sampling(&mut self) -> Result<()> {
         if take(&mut self.holds_devices) {
-            self.end_responses()?;
+            self.hold_episodes()?;
             self.worker.pause()?;
             self.collector.tend(None::<&mut dyn Worker>);
         }

@@ -52,6 +52,8 @@ class Host:
                 self._start(number, episode, limit, method)
             case {"cancel": number} if number in self._calls:
                 self._calls[number].cancel()
+            case {"pause": {"id": number, "is_paused": is_paused}} if number in self._calls:
+                self._calls[number].is_paused = is_paused
             case {"generated": {"id": number, "request_id": request_id, "output": output}}:
                 if number in self._servers:
                     self._servers[number].deliver(request_id, output)

@@ -60,6 +60,8 @@ class Call:
         self.scope = scope.Scope(episode)
         self.was_stopped = False
         self.left_s = limit_s
+        # While the model is being updated, the call pays only for time in which it blocks the loop.
+        self.is_paused = False
         self.task: asyncio.Task[None] | None = None
         self.outcome: asyncio.Future[results.Outcome] = asyncio.get_running_loop().create_future()
         self.threads: set[int] = set()
@@ -221,7 +223,7 @@ class Clock:
             if call is not holder and call.outcome.done() and not call.threads:
                 self._running.discard(call)
                 call.task = None  # Through the call, `_owners` would keep its own key alive.
-            else:
+            elif call is holder or not call.is_paused or call.left_s <= 0 or call.outcome.done():
                 self._charge(call, elapsed_s, call is holder)
 
     def _charge(self, call: Call, elapsed_s: float, holds_loop: bool) -> None:
