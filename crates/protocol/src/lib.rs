@@ -40,7 +40,7 @@ pub use mixers::{AttentionSpec, MixerSpec, RecurrenceSpec};
 pub use modules::{Frozen, ModuleSpec, ParamKind, ParamSpec, Split};
 pub use objective::{ActorLoss, Aggregation, Loss, Objective, OldPolicy, PolicyTerm};
 pub use parts::{Layout, Part, Stored};
-pub use routes::{RouteNode, RouteSource, RouteTree, Routes, UNROUTED};
+pub use routes::{RouteNode, RouteSource, RouteTree, RouteTrees, Routes, UNROUTED};
 pub use sampling::{
     Alternatives, Completion, Drawn, Finish, Generate, Report, Sampler, SamplingParams,
     StreamingSampler, Token,
@@ -139,8 +139,9 @@ requests! {
     Score, fn score(score: Score) -> Vec<Scores>;
     /// From now on, records the experts that the actor's tokens are routed to.
     RecordRoutes, fn record_routes(source: RouteSource) -> ();
-    /// Ends the recording.
-    TakeRoutes, fn take_routes() -> RouteTree;
+    /// The routes that were recorded since the last call. That ends the recording of scoring, while
+    /// the sampler's goes on.
+    TakeRoutes, fn take_routes(source: RouteSource) -> RouteTrees;
     /// One optimiser step.
     Update, fn update(update: Box<Update>) -> Updated;
     /// The seconds that the multiplications since the last call would take at the devices' peak.

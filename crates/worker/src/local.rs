@@ -7,7 +7,7 @@ use ferl_kernels::cuda::Gpu;
 use ferl_model::Families;
 use ferl_params::{CollectiveFailed, Collectives, ProcessGroups, TensorOptions, Transfer};
 use ferl_protocol::{
-    Axis, Failure, Load, Meanwhile, Reply, Request, Role, RouteSource, RouteTree, Score, Scores,
+    Axis, Failure, Load, Meanwhile, Reply, Request, Role, RouteSource, RouteTrees, Score, Scores,
     Side, Update, Updated, Worker, WorkerSpec,
 };
 
@@ -16,7 +16,7 @@ use crate::logits::Logits;
 use crate::machine;
 use crate::meter::Meter;
 use crate::phase::{Phase, Phases};
-use crate::sampler::{Padding, RouteRecorder, Sampler};
+use crate::sampler::{Padding, Sampler};
 use crate::visual::Encoder;
 
 /// A worker that computes on the calling thread.
@@ -31,7 +31,7 @@ pub struct LocalWorker {
     /// Holds the images and videos, and the cache of their features, for all models.
     encoder: Encoder,
     /// Set while the routes of the actor's scoring are recorded.
-    scored_routes: Option<RouteTree>,
+    scored_routes: Option<RouteTrees>,
     /// What the last request has prepared. Any request but `Transfer` frees it.
     transfer: Option<Transfer>,
     logits: Logits,
@@ -162,17 +162,15 @@ impl LocalWorker {
                 // Tokens that earlier requests left in the cache would never be routed again.
                 self.sampler.release_cache_if_idle();
                 match source {
-                    RouteSource::Sampler { requests } => {
-                        self.sampler.routes = RouteRecorder::new(requests)
-                    }
-                    RouteSource::Scoring => self.scored_routes = Some(RouteTree::default()),
+                    RouteSource::Sampler { requests } => self.sampler.record_routes(requests),
+                    RouteSource::Scoring => self.scored_routes = Some(RouteTrees::default()),
                 }
                 Reply::RecordRoutes(())
             }
-            Request::TakeRoutes {} => {
-                let sampled = std::mem::take(&mut self.sampler.routes).tree;
-                Reply::TakeRoutes(self.scored_routes.take().unwrap_or(sampled))
-            }
+            Request::TakeRoutes { source } => Reply::TakeRoutes(match source {
+                RouteSource::Sampler { .. } => self.sampler.take_routes(),
+                RouteSource::Scoring => self.scored_routes.take().unwrap_or_default(),
+            }),
             Request::Update { update } => Reply::Update(self.update(&update, meanwhile)?),
             Request::Work {} => {
                 // The peak is that of the device's own GEMM, not of a GPU that is emulated on it.
@@ -221,6 +219,8 @@ impl LocalWorker {
             Phase::Scoring(score.role)
         });
         let routes = self.scored_routes.as_mut().filter(|_| score.role == Role::Actor);
+        // One recording covers one set of weights, whatever their version.
+        let routes = routes.map(|trees| trees.of_version(0));
         self.models.get(score.role)?.score(&mut self.logits, score, routes, meanwhile)
     }
 

@@ -15,8 +15,8 @@ use std::time::Duration;
 
 use ferl_base::{Error, Result};
 use ferl_protocol::{
-    Completion, Meanwhile, PeakMemory, Progress, Reply, Request, Role, RouteTree, Score, Scores,
-    Sequence, TowerPasses, Transport, Update, Updated, Worker, WorkerSpec,
+    Completion, Meanwhile, PeakMemory, Progress, Reply, Request, Role, RouteSource, RouteTrees,
+    Score, Scores, Sequence, TowerPasses, Transport, Update, Updated, Worker, WorkerSpec,
 };
 
 use self::balance::{Costs, balance};
@@ -178,9 +178,9 @@ impl WorkerGroup {
         Ok(whole)
     }
 
-    fn take_routes(&mut self) -> Result<RouteTree> {
-        let mut all = RouteTree::default();
-        for reply in self.ask(vec![Request::TakeRoutes {}; self.replicas.count()])? {
+    fn take_routes(&mut self, source: RouteSource) -> Result<RouteTrees> {
+        let mut all = RouteTrees::default();
+        for reply in self.ask(vec![Request::TakeRoutes { source }; self.replicas.count()])? {
             let Reply::TakeRoutes(routes) = reply else { return Err(mismatch()) };
             all.merge(routes);
         }
@@ -272,7 +272,7 @@ impl Worker for WorkerGroup {
                 Reply::Sample(Progress { completions, tokens, kv_blocks: None })
             }
             Request::Score { score } => Reply::Score(self.score(&score, meanwhile)?),
-            Request::TakeRoutes {} => Reply::TakeRoutes(self.take_routes()?),
+            Request::TakeRoutes { source } => Reply::TakeRoutes(self.take_routes(source)?),
             Request::Update { update } => Reply::Update(self.update(*update, meanwhile)?),
             Request::Work {} => Reply::Work(self.work()?),
             Request::TakeTowerPasses {} => Reply::TakeTowerPasses(self.take_tower_passes()?),

@@ -147,8 +147,7 @@ fn recipient(request: &Request) -> Recipient {
         Request::Score { score } => holder(score.role),
         Request::Save { role, .. } => holder(*role),
         Request::Update { .. } | Request::Copy { .. } => Recipient::Learners,
-        Request::TakeRoutes {} => Recipient::Samplers,
-        Request::RecordRoutes { source } => match source {
+        Request::RecordRoutes { source } | Request::TakeRoutes { source } => match source {
             RouteSource::Sampler { .. } => Recipient::Samplers,
             RouteSource::Scoring => Recipient::Learners,
         },

@@ -83,7 +83,8 @@ impl Batch {
     }
 
     pub fn sequence(&self, role: Role, id: ResponseId) -> Sequence {
-        self.routes.attach(role, self.sequences[id.group][id.index].clone())
+        let versions = &self.groups[id.group].responses[id.index].tokens.weight_versions;
+        self.routes.attach(role, &self.sequences[id.group][id.index], versions)
     }
 
     /// Fills in the actor's log-probs for tokens that a custom loop marked, but that were not sampled.
@@ -94,7 +95,11 @@ impl Batch {
         .filter(|(response, _)| {
             response.tokens.rollout_log_probs.iter().any(|value| value.is_nan())
         })
-        .map(|(response, sequence)| (response, self.routes.attach(Role::Actor, sequence.clone())))
+        .map(|(response, sequence)| {
+            let versions = &response.tokens.weight_versions;
+            let sequence = self.routes.attach(Role::Actor, sequence, versions);
+            (response, sequence)
+        })
         .unzip();
         if lacking.is_empty() {
             return Ok(());
@@ -131,8 +136,10 @@ impl Batch {
 
     /// Gives every response the outputs of one model.
     fn score(&mut self, worker: &mut dyn Worker, role: Role) -> Result<()> {
-        let sequences = self.sequences.iter().flatten();
-        let sequences = sequences.map(|it| self.routes.attach(role, it.clone())).collect();
+        let responses = self.groups.iter().flat_map(|group| &group.responses);
+        let sequences = (responses.zip(self.sequences.iter().flatten()))
+            .map(|(it, sequence)| self.routes.attach(role, sequence, &it.tokens.weight_versions))
+            .collect();
         let stage = Stage::Scoring(role);
         self.routes.begin(stage, worker)?;
         let scores = worker.score(Score { role, sequences, temperature: self.temperature })?;

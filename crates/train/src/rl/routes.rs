@@ -1,9 +1,11 @@
-//! Router replay: which pass records a step's routes, and whether the actor's later passes use them.
+//! Router replay: which pass records routes, and whether the actor's later passes use them.
+
+use std::mem::take;
 
 use ferl_algo::Needs;
 use ferl_base::{Error, Result};
 use ferl_config::{RouterReplay, Settings};
-use ferl_protocol::{ModelSpec, Role, RouteSource, RouteTree, Routes, Sequence, Worker};
+use ferl_protocol::{ModelSpec, Role, RouteSource, RouteTrees, Routes, Sequence, Worker};
 
 use crate::plan::check_has_routers;
 
@@ -25,7 +27,9 @@ pub(super) struct StepRoutes {
     is_replayed: bool,
     /// The expert ids in one token's routes.
     width: usize,
-    tree: RouteTree,
+    /// Whether groups go on between two collections, so that the sampler must keep recording.
+    spans_steps: bool,
+    trees: RouteTrees,
 }
 
 impl StepRoutes {
@@ -55,7 +59,9 @@ impl StepRoutes {
             _ => (sampler(if records_all { usize::MAX } else { COMPARED_REQUESTS }), false),
         };
         let width = spec.routers().map(|(_, router)| router.top_k).sum();
-        Ok(Self { source: (width > 0).then_some(source), is_replayed, width, ..Self::default() })
+        let spans_steps = settings.asynchrony().max_staleness > 0;
+        let (source, trees) = ((width > 0).then_some(source), RouteTrees::default());
+        Ok(Self { source, is_replayed, width, spans_steps, trees })
     }
 
     /// Starts to record, if `stage` is the source of this run's routes.
@@ -64,8 +70,15 @@ impl StepRoutes {
     }
 
     pub fn end(&mut self, stage: Stage, worker: &mut dyn Worker) -> Result<()> {
-        if self.source_in(stage).is_some() {
-            self.tree = worker.take_routes()?;
+        let Some(source) = self.source_in(stage) else { return Ok(()) };
+        let taken = worker.take_routes(source)?;
+        if stage == Stage::Sampling && self.spans_steps {
+            self.trees.merge(taken);
+            return Ok(());
+        }
+        self.trees = taken;
+        if stage == Stage::Sampling {
+            worker.record_routes(RouteSource::Sampler { requests: 0 })?;
         }
         Ok(())
     }
@@ -78,19 +91,47 @@ impl StepRoutes {
     }
 
     /// The sequence as `role` gets it. The routes are the actor's, so other models choose their own.
-    pub fn attach(&self, role: Role, sequence: Sequence) -> Sequence {
-        if role != Role::Actor {
-            return sequence;
+    /// `versions` are those of its scored tokens.
+    pub fn attach(&self, role: Role, sequence: &Sequence, versions: &[u64]) -> Sequence {
+        let mut sequence = sequence.clone();
+        let versions = match self.source.filter(|_| role == Role::Actor) {
+            Some(RouteSource::Sampler { .. }) => versions,
+            Some(RouteSource::Scoring) => &[],
+            None => return sequence,
+        };
+        let mut versions = versions.iter().copied();
+        let mut further = take(&mut sequence.further);
+        sequence.routes = self.routes(&sequence, None, &mut versions);
+        let mut before = &sequence;
+        for part in &mut further {
+            part.routes = self.routes(part, Some(before), &mut versions);
+            before = part;
         }
-        let mut experts = self.tree.along(sequence.inputs());
+        Sequence { further, ..sequence }
+    }
+
+    /// The routes of one of an episode's sequences, which takes its own tokens' `versions`.
+    fn routes(
+        &self,
+        part: &Sequence,
+        before: Option<&Sequence>,
+        versions: &mut impl Iterator<Item = u64>,
+    ) -> Routes {
+        let Self { width, is_replayed, .. } = *self;
+        let (inputs, first_draw) = (Vec::from_iter(part.inputs()), part.prompt.len() - 1);
+        let draws = Vec::from_iter(part.scored().map(|at| first_draw + at).zip(versions));
+        let mut experts = self.trees.along(&inputs, &draws, width);
         // A system prompt that it shares with a recorded request would swamp the comparison.
-        if !self.is_replayed && experts.len() < sequence.prompt.len() * self.width {
-            experts = Default::default();
+        if !is_replayed && experts.len() < part.prompt.len() * width {
+            experts.clear();
         }
-        Sequence {
-            routes: Routes { experts, is_replayed: self.is_replayed },
-            further: sequence.further.into_iter().map(|part| self.attach(role, part)).collect(),
-            ..sequence
+        // An episode's history keeps its first routes, so that its sequences share those rows.
+        if let Some(before) = before {
+            let pairs = before.inputs().zip(&inputs[..first_draw]);
+            let shared = pairs.take_while(|(earlier, own)| earlier == *own).count();
+            let first = before.routes.experts.iter().take(shared * width);
+            experts.iter_mut().zip(first).for_each(|(own, first)| *own = *first);
         }
+        Routes { experts: experts.into(), width, is_replayed }
     }
 }

@@ -24,15 +24,22 @@ pub struct Pack<'a> {
     pub targets: Vec<u32>,
     /// Each sequence's range of outputs.
     pub responses: Vec<Range<usize>>,
-    /// The prefix tree: a token's row, keyed by the row of the token before it and by the token
-    /// itself.
-    children: HashMap<(Option<u32>, u32), u32>,
+    /// The prefix tree: a token's row, keyed by the row of the token before it and by its own key.
+    children: HashMap<(Option<u32>, RowKey<'a>), u32>,
+}
+
+/// What two inputs must agree in to share a row: the token, and any routes that are replayed. Those
+/// may differ where different versions of the weights sampled.
+type RowKey<'a> = (u32, &'a [i16]);
+
+fn row_keys(sequence: &Sequence) -> impl Iterator<Item = RowKey<'_>> {
+    sequence.inputs().enumerate().map(|(index, token)| (token, sequence.routes.replayed(index)))
 }
 
 /// The most rows that a sequence adds to those of its prompt.
 fn beyond_prompt(sequence: &Sequence) -> usize {
     let further = sequence.parts().zip(&sequence.further).map(|(before, part)| {
-        let shared = before.inputs().zip(part.inputs()).take_while(|(a, b)| a == b).count();
+        let shared = row_keys(before).zip(row_keys(part)).take_while(|(a, b)| a == b).count();
         part.inputs().count() - shared
     });
     sequence.response.len() - 1 + further.sum::<usize>()
@@ -43,9 +50,12 @@ pub fn rows_of_group(group: &[&Sequence]) -> usize {
     group[0].prompt.len() + group.iter().map(|sequence| beyond_prompt(sequence)).sum::<usize>()
 }
 
-/// The runs of sequences that have one prompt.
+/// The runs of sequences that have one prompt, and replay the same routes in it.
 pub fn groups<'a, 'b>(sequences: &'a [&'b Sequence]) -> impl Iterator<Item = &'a [&'b Sequence]> {
-    sequences.chunk_by(|a, b| a.prompt == b.prompt)
+    sequences.chunk_by(|a, b| {
+        let is_alike = |index| a.routes.replayed(index) == b.routes.replayed(index);
+        a.prompt == b.prompt && (!a.routes.is_replayed || (0..a.prompt.len()).all(is_alike))
+    })
 }
 
 impl<'a> Pack<'a> {
@@ -69,8 +79,8 @@ impl<'a> Pack<'a> {
     /// The rows that already hold the start of `sequence`.
     fn shared_rows(&self, sequence: &Sequence) -> Vec<u32> {
         let mut parent = None;
-        let rows = sequence.inputs().map_while(|token| {
-            parent = self.children.get(&(parent, token)).copied();
+        let rows = row_keys(sequence).map_while(|key| {
+            parent = self.children.get(&(parent, key)).copied();
             parent
         });
         rows.collect()
@@ -104,9 +114,9 @@ impl<'a> Pack<'a> {
         let prefix = rows.chunk_by(|row, next| row + 1 == *next);
         let prefix = prefix.map(|run| run[0] as usize..run[0] as usize + run.len()).collect();
         let first_new = self.input.tokens.len();
-        for token in sequence.inputs().skip(rows.len()) {
+        for key @ (token, _) in row_keys(sequence).skip(rows.len()) {
             let row = self.input.tokens.len() as u32;
-            self.children.insert((rows.last().copied(), token), row);
+            self.children.insert((rows.last().copied(), key), row);
             self.input.tokens.push(token);
             self.input.positions.push(rows.len() as u32);
             rows.push(row);
@@ -147,6 +157,7 @@ pub fn packs<'a>(sequences: &[&'a Sequence], limits: PassLimits) -> impl Iterato
 
 #[cfg(test)]
 mod tests {
+    use ferl_protocol::Routes;
     use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::test_runner::{Config, RngSeed};
@@ -222,6 +233,20 @@ mod tests {
         };
         assert_eq!(sizes(4), [7, 7]);
         assert_eq!(sizes(12), [12]);
+    }
+
+    #[test]
+    fn rows_are_shared_only_as_far_as_replayed_routes_agree() {
+        for (is_replayed, expected) in [(true, 4 + 1 + 3), (false, 4)] {
+            let owned = [[0, 0, 0, 0], [0, 0, 0, 1], [0, 1, 0, 0]].map(|experts| Sequence {
+                routes: Routes { experts: experts.into(), width: 1, is_replayed },
+                ..sequence(&[1, 2, 3], &[4, 0])
+            });
+            let sequences = owned.each_ref();
+            let sizes = packs(&sequences, PassLimits::NONE).map(|pack| pack.input.tokens.len());
+            assert!(sizes.eq([expected]));
+            assert!(groups(&sequences).map(rows_of_group).sum::<usize>() >= expected);
+        }
     }
 
     #[test]

@@ -14,12 +14,14 @@ mod staging;
 use ferl_base::{Error, Result};
 use ferl_kernels::BLOCK_TOKENS;
 use ferl_model::{Model, Reach};
-use ferl_protocol::{Axis, Completion, Drawn, Generate, Progress, SamplerLimits, TowerCaches};
+use ferl_protocol::{
+    Axis, Completion, Drawn, Generate, Progress, RouteTrees, SamplerLimits, TowerCaches,
+};
 
 use self::budget::Budget;
 pub use self::draw::Padding;
 use self::output::Output;
-pub use self::routes::RouteRecorder;
+use self::routes::RouteRecorder;
 use self::runner::ModelRunner;
 use self::scheduler::{PassId, Scheduler};
 use crate::logits::Logits;
@@ -39,7 +41,7 @@ pub struct Sampler {
     pub padding: Padding,
     /// The actor's images and their features.
     pub encoder: Encoder,
-    pub routes: RouteRecorder,
+    routes: RouteRecorder,
     /// Holds the KV pool. The first pass makes it, and it is released when the learner needs the
     /// memory.
     runner: Option<ModelRunner>,
@@ -85,9 +87,21 @@ impl Sampler {
         if self.runner.as_ref().is_some_and(|it| it.block_count < self.budget.least_blocks()) {
             self.release_cache();
         }
-        self.routes.notice(request.id);
-        self.scheduler.submit(request, placement);
+        self.scheduler.submit(request, placement, self.routes.accepts_request());
         Ok(())
+    }
+
+    /// Records the routes of the next so many requests.
+    pub fn record_routes(&mut self, requests: usize) {
+        self.routes.requests_left = requests;
+    }
+
+    /// The routes of all passes since the last call, the one in flight included.
+    pub fn take_routes(&mut self) -> RouteTrees {
+        if let Some(pass) = &mut self.in_flight {
+            pass.output.read(&mut self.routes);
+        }
+        self.routes.take()
     }
 
     /// For timing: fills the pool with noise, which stands for the submitted prompts' keys and values.
@@ -125,6 +139,7 @@ impl Sampler {
     pub fn publish(&mut self, weight_version: u64) {
         self.release_cache();
         self.weight_version = weight_version;
+        self.routes.begin_version(weight_version);
     }
 
     pub fn release_cache_if_idle(&mut self) {

@@ -30,7 +30,8 @@ pub struct Output {
 }
 
 impl Output {
-    /// Waits for the pass, and gives its draws in the batch's order.
+    /// Waits for the pass, and gives its draws in the batch's order. The first call also records its
+    /// routes.
     pub fn read(&mut self, recorder: &mut RouteRecorder) -> Vec<(Sampled, Alternatives)> {
         let values = match &mut self.values {
             Values::OnHost(values) => Vec::try_from(&*values).expect("f32 values"),
@@ -45,7 +46,7 @@ impl Output {
             let alternatives = ids.iter().zip(gaps).map(|(&id, &gap)| (id as u32, log_prob(gap)));
             drawn[row.draw] = (sampled, alternatives.collect());
         }
-        recorder.record(&self.runs, rest);
+        recorder.record(&std::mem::take(&mut self.runs), rest);
         drawn
     }
 }

@@ -77,8 +77,8 @@ impl Scheduler {
         self.waiting.first().is_none() && self.running.is_empty()
     }
 
-    pub fn submit(&mut self, request: Generate, placement: Placement) {
-        self.enqueue(Sequence::new(request, placement));
+    pub fn submit(&mut self, request: Generate, placement: Placement, records_routes: bool) {
+        self.enqueue(Sequence::new(request, placement, records_routes));
     }
 
     /// Queues a sequence. A group of more samples than a pass takes is queued as several.

@@ -6,6 +6,7 @@ mod checkpoints;
 mod families;
 mod learning;
 mod memory;
+mod partial;
 mod routes;
 mod sampling;
 mod threads;

@@ -8,22 +8,27 @@ use super::*;
 
 const LAYERS: usize = 2;
 const TOP_K: usize = 2;
+const WIDTH: usize = LAYERS * TOP_K;
+const ALL_SAMPLED: RouteSource = RouteSource::Sampler { requests: usize::MAX };
 
 /// Responses to `prompts` prompts, each with the sampler's routes.
 fn sample(worker: &mut dyn Worker, prompts: u64) -> Vec<Sequence> {
     let requests = Vec::from_iter((0..prompts).map(|id| request(id, 3)));
-    worker.record_routes(RouteSource::Sampler { requests: usize::MAX }).unwrap();
+    worker.record_routes(ALL_SAMPLED).unwrap();
     worker.submit(requests.clone()).unwrap();
     let mut completions = drain(worker).0;
     completions.sort_by_key(|done| (done.request, done.sample));
-    let tree = worker.take_routes().unwrap();
+    let tree = worker.take_routes(ALL_SAMPLED).unwrap();
     let sequences = completions.into_iter().map(|done| {
         let sequence =
             Sequence::new(requests[done.request as usize].prompt.clone(), done.tokens.into());
-        let experts = tree.along(sequence.inputs());
-        assert_eq!(experts.len(), sequence.inputs().count() * LAYERS * TOP_K);
+        let experts = tree.along(&Vec::from_iter(sequence.inputs()), &[], WIDTH);
+        assert_eq!(experts.len(), sequence.inputs().count() * WIDTH);
         assert!(experts.iter().all(|&expert| expert >= 0));
-        Sequence { routes: Routes { experts, is_replayed: true }, ..sequence }
+        Sequence {
+            routes: Routes { experts: experts.into(), width: WIDTH, is_replayed: true },
+            ..sequence
+        }
     });
     sequences.collect()
 }

@@ -116,14 +116,16 @@ fn the_routes_of_equal_text_around_different_pictures_are_kept_apart() {
     let [_, model, _] = write_vision_models();
     let load = vision_actor(&model);
     let mut worker = start(Mesh::SINGLE, &load);
-    worker.record_routes(RouteSource::Sampler { requests: usize::MAX }).unwrap();
+    let sampler = RouteSource::Sampler { requests: usize::MAX };
+    worker.record_routes(sampler).unwrap();
     let (sequences, _) = episodes(worker.as_mut(), Gallery::NEW);
-    let sampled = worker.take_routes().unwrap();
+    let sampled = worker.take_routes(sampler).unwrap();
     worker.record_routes(RouteSource::Scoring).unwrap();
     drop(log_probs(worker.as_mut(), Role::Actor, &sequences));
-    let scored = worker.take_routes().unwrap();
-    let [sampled, scored] = [sampled, scored]
-        .map(|tree| Vec::from_iter(sequences.iter().map(|it| tree.along(it.inputs()))));
+    let scored = worker.take_routes(RouteSource::Scoring).unwrap();
+    let [sampled, scored] = [sampled, scored].map(|tree| {
+        Vec::from_iter(sequences.iter().map(|it| tree.along(&Vec::from_iter(it.inputs()), &[], 4)))
+    });
     assert!(sampled == scored && sampled[0][..46 * 4] != sampled[3][..46 * 4]);
 }
 

@@ -32,6 +32,7 @@ pub struct Sequence {
     pub request: u64,
     pub(super) params: Arc<SamplingParams>,
     pub(super) report: Report,
+    pub records_routes: bool,
     pub(super) keep: bool,
     pub(super) continues: Option<SampleId>,
     /// The number of tokens that have gone through the model for this sequence.
@@ -54,12 +55,13 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub(super) fn new(request: Generate, placement: Placement) -> Self {
+    pub(super) fn new(request: Generate, placement: Placement, records_routes: bool) -> Self {
         Self {
             id: 0,
             request: request.id,
             params: Arc::new(request.params),
             report: request.report,
+            records_routes,
             keep: request.keep,
             continues: request.continues,
             computed: 0,

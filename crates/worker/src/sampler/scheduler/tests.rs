@@ -74,7 +74,9 @@ fn run_with(
     mut after_pass: impl FnMut(&mut Scheduler, &[Completion]),
 ) -> (Vec<Completion>, usize) {
     let mut scheduler = Scheduler::new(limits);
-    requests.iter().for_each(|request| scheduler.submit(request.clone(), Placement::default()));
+    requests
+        .iter()
+        .for_each(|request| scheduler.submit(request.clone(), Placement::default(), false));
     scheduler.use_cache(&pools(model, limits));
     let (mut device, free) = (Device::new(&pools(model, limits)), scheduler.cache.free_counts());
     let (mut completions, mut computed, mut in_flight) = (Vec::new(), 0, None);
@@ -144,7 +146,7 @@ fn run_episodes(
             let continues = Some((completion.request, completion.sample));
             let next = Generate { keep: true, continues, ..request(all.len(), prompt, 1) };
             if *turn < turns {
-                scheduler.submit(next.clone(), Placement::default());
+                scheduler.submit(next.clone(), Placement::default(), false);
                 all.push((turn + 1, next));
             }
         }
@@ -276,6 +278,7 @@ fn a_sample_that_is_stopped_early_is_kept_too() {
                     scheduler.submit(
                         Generate { continues: Some((0, 0)), ..request(1, vec![7; 11], 1) },
                         Placement::default(),
+                        false,
                     );
                 }
             });
@@ -370,7 +373,7 @@ fn a_draw_that_is_not_finite_is_an_error_unless_it_is_discarded() {
     for (first_token, is_error) in [(0, false), (1, true)] {
         let mut scheduler = Scheduler::new(TIGHT);
         scheduler.use_cache(&pools(FULL, TIGHT));
-        scheduler.submit(request(0, vec![7; 5], 1), Placement::default());
+        scheduler.submit(request(0, vec![7; 5], 1), Placement::default(), false);
         let [first, second] = [(); 2].map(|()| {
             assert_eq!(scheduler.schedule().sequences.len(), 1);
             scheduler.launch()
