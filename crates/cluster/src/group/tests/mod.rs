@@ -9,6 +9,7 @@ mod memory;
 mod partial;
 mod routes;
 mod sampling;
+mod separate;
 mod threads;
 mod toy_backbone;
 mod toy_tower;
