@@ -1,4 +1,7 @@
-//! Calls of transformers' modules, forward and backward, which borrow ferl's operators.
+//! Calls into transformers: of a library that judges a config, and of modules, forward and
+//! backward, which borrow ferl's operators.
+
+use std::path::Path;
 
 use ferl_base::{Error, Result};
 use ferl_model::{Operators, TorchTape};
@@ -7,6 +10,30 @@ use tch::Tensor;
 
 use super::operators::PyOperators;
 use super::tensors::PyTensor;
+use crate::errors::attached;
+
+/// The name of a Python module that describes and checks the model in a folder.
+pub struct Library(pub &'static str);
+
+impl Library {
+    pub fn describe(&self, folder: &Path, config: &str) -> Result<String> {
+        attached(|py| self.call(py, "describe", folder, config)?.extract())
+    }
+
+    pub fn check(&self, folder: &Path, config: &str) -> Result<()> {
+        attached(|py| self.call(py, "check", folder, config).map(drop))
+    }
+
+    fn call<'py>(
+        &self,
+        py: Python<'py>,
+        function: &str,
+        folder: &Path,
+        config: &str,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        py.import(self.0)?.call_method1(function, (folder.as_os_str(), config))
+    }
+}
 
 /// Runs Python with the `operators`. An exception's text ends with the line that raised it.
 pub fn with_operators<T>(

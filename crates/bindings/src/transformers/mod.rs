@@ -14,7 +14,7 @@ use ferl_model::{DeviceInput, Operators, TorchModule, TorchTape, Transformers, V
 use pyo3::prelude::*;
 use tch::{Device, Kind, Tensor};
 
-use self::calls::{tape_of, with_operators};
+use self::calls::{Library, tape_of, with_operators};
 pub use self::dispatch::PyDispatch;
 pub use self::operators::PyOperators;
 use self::tensors::PyTensor;
@@ -22,21 +22,17 @@ pub use self::tower::PyTowers;
 pub use self::two_way::PyTwoWayAttention;
 use crate::errors::attached;
 
+const LIBRARY: Library = Library("ferl._transformers.library");
+
 pub struct PyTransformers;
 
 impl Transformers for PyTransformers {
     fn describe(&self, path: &Path, config: &str) -> Result<String> {
-        attached(|py| {
-            let library = py.import("ferl._transformers.library")?;
-            library.call_method1("describe", (path.as_os_str(), config))?.extract()
-        })
+        LIBRARY.describe(path, config)
     }
 
     fn check(&self, path: &Path, config: &str) -> Result<()> {
-        attached(|py| {
-            let library = py.import("ferl._transformers.library")?;
-            library.call_method1("check", (path.as_os_str(), config)).map(drop)
-        })
+        LIBRARY.check(path, config)
     }
 
     fn module(

@@ -8,25 +8,21 @@ use ferl_model::{Operators, TorchTape, TorchTower, Towers};
 use pyo3::prelude::*;
 use tch::{Device, Kind, Tensor};
 
-use super::calls::{tape_of, with_operators};
+use super::calls::{Library, tape_of, with_operators};
 use super::tensors::PyTensor;
 use crate::errors::attached;
+
+const LIBRARY: Library = Library("ferl._tower.library");
 
 pub struct PyTowers;
 
 impl Towers for PyTowers {
     fn describe(&self, folder: &Path, config: &str) -> Result<String> {
-        attached(|py| {
-            let library = py.import("ferl._tower.library")?;
-            library.call_method1("describe", (folder.as_os_str(), config))?.extract()
-        })
+        LIBRARY.describe(folder, config)
     }
 
     fn check(&self, folder: &Path, config: &str) -> Result<()> {
-        attached(|py| {
-            let library = py.import("ferl._tower.library")?;
-            library.call_method1("check", (folder.as_os_str(), config)).map(drop)
-        })
+        LIBRARY.check(folder, config)
     }
 
     fn module(
