@@ -300,7 +300,7 @@ impl<'a> RowMedia<'a> {
                 (lease.digest, lease.layout.clone())
             }
         };
-        self.summary.add_item(&source, &layout);
+        self.summary.add_item(value, &source, digest, &layout);
         self.layouts.insert(digest, layout);
         Ok(digest)
     }

@@ -2,8 +2,10 @@
 
 use std::ops::ControlFlow;
 
+use crc32fast::Hasher;
 use ferl_base::{Bytes, count};
-use ferl_media::{Content, Layout, Modality, Source};
+use ferl_media::{Content, Digest, Layout, Modality, Source};
+use serde_json::Value;
 
 /// The check at start-up ends early, once it has read this many files or bytes.
 const ITEMS_CHECKED: usize = 2000;
@@ -19,6 +21,9 @@ pub struct MediaSummary {
     pub visual_tokens: usize,
     /// The size of their files.
     bytes: u64,
+    /// Sums of a checksum for each item: of how its row names it, and of that and its digest.
+    names: u32,
+    contents: u32,
     /// The first row that has none and mentions `<image>`, though the model reads images.
     pub(super) first_unfilled_marker: Option<String>,
     /// The first row that has none but has a column that looks like images, and that column.
@@ -26,8 +31,19 @@ pub struct MediaSummary {
 }
 
 impl MediaSummary {
-    /// Counts one more item of a single row.
-    pub(super) fn add_item(&mut self, source: &Source, layout: &Layout) {
+    /// Counts one more item of a single row, which was read from the row's `value`.
+    pub(super) fn add_item(
+        &mut self,
+        value: &Value,
+        source: &Source,
+        digest: Digest,
+        layout: &Layout,
+    ) {
+        let mut hasher = Hasher::new();
+        hash_texts(value, &mut hasher);
+        self.names = self.names.wrapping_add(hasher.clone().finalize());
+        hasher.update(&digest.bits().to_le_bytes());
+        self.contents = self.contents.wrapping_add(hasher.finalize());
         self.rows = 1;
         self.visual_tokens += layout.visual_tokens() as usize;
         match source.modality() {
@@ -46,9 +62,16 @@ impl MediaSummary {
         self.videos += other.videos;
         self.visual_tokens += other.visual_tokens;
         self.bytes += other.bytes;
+        self.names = self.names.wrapping_add(other.names);
+        self.contents = self.contents.wrapping_add(other.contents);
         self.first_unfilled_marker =
             self.first_unfilled_marker.take().or(other.first_unfilled_marker);
         self.first_unread_column = self.first_unread_column.take().or(other.first_unread_column);
+    }
+
+    /// A checksum of the items' paths and URLs, and one of what they held. `None` without items.
+    pub fn checksums(&self) -> Option<[u32; 2]> {
+        (self.rows > 0).then_some([self.names, self.contents])
     }
 
     /// The `length` of one row in words, with the share of its images and videos.
@@ -90,5 +113,15 @@ impl MediaSummary {
             true => ControlFlow::Continue(()),
             false => ControlFlow::Break(()),
         }
+    }
+}
+
+/// Feeds `hasher` each text in `value`, without copying the whole file that one may hold.
+fn hash_texts(value: &Value, hasher: &mut Hasher) {
+    match value {
+        Value::String(text) => hasher.update(text.as_bytes()),
+        Value::Array(items) => items.iter().for_each(|item| hash_texts(item, hasher)),
+        Value::Object(fields) => fields.values().for_each(|field| hash_texts(field, hasher)),
+        _ => {}
     }
 }
