@@ -118,6 +118,22 @@ def test_a_dry_run_names_each_row_whose_image_is_missing_or_broken(train, tmp_pa
     assert "row 1" not in errors
 
 
+def test_a_resume_notices_that_a_path_leads_to_another_image(train, tmp_path):
+    def save(order):
+        for name, number in enumerate(order):
+            PICTURES[number].save(tmp_path / f"{name}.png")
+
+    data = write_rows(tmp_path / "rows.jsonl", [row(f"{n}.png", n) for n in range(4)])
+    settings = [f"data.train_files={data}", "data.val_files=[]", "data.max_response_length=2"]
+    save([0, 1, 2, 3])
+    train(*settings)
+    save([0, 1, 2, 3])
+    assert "already finished" in train(*settings).err
+    save([0, 1, 3, 2])
+    changed = "an image or a video that the training data names has changed"
+    assert changed in train(*settings, status=1).err
+
+
 @pytest.mark.slow
 def test_images_are_decoded_once_and_a_resumed_run_reads_the_same(train, tmp_path, monkeypatch):
     from ferl._media import processor

@@ -25,7 +25,7 @@ mod yaml;
 
 pub use changes::{Change, ChangeKind, changes};
 pub use resolve::{Command, Renamed, Resolved, resolve, resolve_partly};
-pub use secrets::{read_saved, scrub};
+pub use secrets::{read_saved, scrub, scrub_json};
 pub use settings::*;
 pub use sources::{Sources, config_file, recipe_names};
 pub use yaml::read as read_yaml;

@@ -2,10 +2,11 @@ use ferl_data::Prompt;
 use ferl_plugins::FailureKind;
 use ferl_reward::{Outcome, Reward};
 
-use crate::episode::{EpisodeStats, Trajectory};
+use crate::episode::{EpisodeStats, TokenPath, Trajectory};
 use crate::failures::Floor;
 
 /// A prompt, and its position in the run's order of prompts.
+#[derive(Clone)]
 pub struct IndexedPrompt {
     /// How many prompts the run has taken before this one. It keys the random streams.
     pub index: u64,
@@ -56,6 +57,17 @@ impl EpisodeGroup {
     /// The samples, then the greedy response.
     pub(crate) fn responses(&self) -> impl Iterator<Item = &Sample> {
         self.samples.iter().chain(&self.greedy)
+    }
+
+    /// The version of the weights that sampled its earliest token.
+    pub(crate) fn oldest_version(&self) -> Option<u64> {
+        let paths = self.responses().flat_map(|sample| &sample.trajectory.paths);
+        let versions = paths.flat_map(|TokenPath { data, .. }| {
+            // A token that a custom loop only marked has no log-prob, and no version either.
+            let is_sampled = |at: &usize| data.mask[*at] && !data.rollout_log_probs[*at].is_nan();
+            (0..data.weight_versions.len()).filter(is_sampled).map(|at| data.weight_versions[at])
+        });
+        versions.min()
     }
 
     /// The rewards that the function or the agent gave.

@@ -10,6 +10,7 @@ pub mod formats;
 mod group;
 mod hosts;
 mod reward_source;
+mod stored;
 #[cfg(test)]
 mod tests;
 
@@ -23,3 +24,4 @@ pub use filter::{Dropped, Filter, is_constant};
 pub use group::{EpisodeGroup, IndexedPrompt, Sample};
 pub use hosts::{AgentHosts, AgentKind, AgentSetup, Catalogue, HostLimits, VisionSetup};
 pub use reward_source::RewardSource;
+pub use stored::StoredGroups;

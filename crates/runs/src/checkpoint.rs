@@ -13,10 +13,14 @@ use serde_json::Value;
 
 use crate::cursor::SavedEpochs;
 use crate::files::{numbered, partial, sync_folder, write_atomically};
-use crate::inputs::Checksums;
+use crate::inputs::{Checksums, Inputs, MediaChecksums};
 use crate::metrics::{Metrics, Stored, restore};
 
-const FORMAT: u64 = 1;
+/// Format 2 has what only a run that samples ahead leaves: finished groups, or draws beyond its
+/// cursor that are trained. Any other checkpoint has format 1, which older releases can resume.
+const NEWEST_FORMAT: u64 = 2;
+/// The folder of the finished groups that wait for a later step.
+pub const GROUPS: &str = "groups";
 pub(crate) const MANIFEST: &str = "checkpoint.json";
 pub(crate) const LATEST: &str = "latest_checkpointed_iteration.txt";
 
@@ -42,6 +46,8 @@ pub struct Checkpoint {
     pub origins: Fingerprints,
     #[serde(default)]
     pub(crate) inputs: Checksums,
+    #[serde(default, skip_serializing_if = "MediaChecksums::is_empty")]
+    pub(crate) media: MediaChecksums,
     #[serde(default)]
     pub epochs: Option<SavedEpochs>,
     /// The time that the run's chat templates print.
@@ -112,9 +118,11 @@ impl Checkpoint {
         written: &Digests,
         command: &str,
         settings: &Value,
-        inputs: &Checksums,
-        Snapshot { step, state, metrics, owes_validation, origins, epochs, template_date }: Snapshot,
+        inputs: &Inputs,
+        snapshot: Snapshot,
     ) -> Result<()> {
+        let Snapshot { step, state, metrics, owes_validation, origins, epochs, template_date } =
+            snapshot;
         let mut files = BTreeMap::new();
         add_files(folder, Path::new(""), written, &mut files).at(folder, "write the checkpoint")?;
         if let Some(unseen) = written.keys().find(|file| !file.exists()) {
@@ -122,9 +130,10 @@ impl Checkpoint {
             let remedy = "choose a trainer.default_local_dir that all nodes share";
             return Err(Error::new(unseen.display(), cause, remedy));
         }
+        let is_ahead = state.get("consumed").is_some() || folder.join(GROUPS).exists();
         let manifest = Self {
             path: PathBuf::new(),
-            format: FORMAT,
+            format: if is_ahead { 2 } else { 1 },
             ferl_version: env!("CARGO_PKG_VERSION").into(),
             command: command.into(),
             step,
@@ -133,7 +142,8 @@ impl Checkpoint {
             metrics: metrics.iter().map(|(name, &value)| (name.clone(), Some(value))).collect(),
             owes_validation,
             origins,
-            inputs: inputs.clone(),
+            inputs: inputs.checksums.clone(),
+            media: inputs.media.clone(),
             epochs,
             template_date: Some(template_date),
             files,
@@ -151,9 +161,10 @@ impl Checkpoint {
         let file = Path::new(MANIFEST);
         let text = fs::read(path.join(file)).map_err(|error| damaged(file, &error))?;
         let manifest: Value = serde_json::from_slice(&text).map_err(|it| damaged(file, &it))?;
-        if let Some(format) = manifest["format"].as_u64().filter(|&format| format > FORMAT) {
-            let cause =
-                format!("the checkpoint has format {format}, and this ferl reads up to {FORMAT}");
+        if let Some(format) = manifest["format"].as_u64().filter(|&format| format > NEWEST_FORMAT) {
+            let cause = format!(
+                "the checkpoint has format {format}, and this ferl reads up to {NEWEST_FORMAT}"
+            );
             return Err(Unusable::TooNew(Error::new(path.display(), cause, "upgrade ferl")));
         }
         let checkpoint = Self::deserialize(manifest).map_err(|error| damaged(file, &error))?;
@@ -182,8 +193,8 @@ impl Checkpoint {
         restore(self.metrics.clone())
     }
 
-    /// The folder of the model `name`, such as `actor`, if the checkpoint has one.
-    pub fn model(&self, name: &str) -> Option<PathBuf> {
+    /// The folder `name`, such as `actor` or [`GROUPS`], if the checkpoint has one.
+    pub fn folder(&self, name: &str) -> Option<PathBuf> {
         self.files.keys().any(|file| file.starts_with(name)).then(|| self.path.join(name))
     }
 }

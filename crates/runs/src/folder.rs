@@ -200,14 +200,7 @@ impl RunFolder {
             made.at(&unnamed, "make the checkpoint's folder")?;
             let (RunSpec { command, info, inputs, .. }, written) =
                 (&self.spec, write_models(&unnamed)?);
-            Checkpoint::seal(
-                &unnamed,
-                &written,
-                command,
-                &info.settings,
-                &inputs.checksums,
-                snapshot,
-            )?;
+            Checkpoint::seal(&unnamed, &written, command, &info.settings, inputs, snapshot)?;
             // After the manifest, which must not list a file that the user may delete.
             if is_rolling {
                 mark_rolling(&unnamed).at(&unnamed, "mark the rolling checkpoint")?;

@@ -19,9 +19,14 @@ pub const VALIDATION_DATA: &str = "the validation data";
 /// Each input's CRC-32, by the name that a user knows, as in `the training data` or `reward.py`.
 pub(crate) type Checksums = BTreeMap<String, u32>;
 
+/// By a dataset's name, two checksums of the images and videos that were read at start-up: of their
+/// paths and URLs, and of what those held.
+pub(crate) type MediaChecksums = BTreeMap<String, [u32; 2]>;
+
 #[derive(Default)]
 pub struct Inputs {
     pub(crate) checksums: Checksums,
+    pub(crate) media: MediaChecksums,
     /// Each plug-in's source by its absolute path, with any API key in it scrubbed.
     code: BTreeMap<PathBuf, Vec<u8>>,
     /// The names of the YAML and JSON files of tools, interactions and agents.
@@ -31,6 +36,12 @@ pub struct Inputs {
 impl Inputs {
     pub fn add(&mut self, name: &str, checksum: Option<u32>) {
         self.checksums.extend(checksum.map(|checksum| (name.to_owned(), checksum)));
+    }
+
+    /// Adds a dataset, by a checksum of its rows and any [`MediaChecksums`].
+    pub fn add_data(&mut self, name: &str, rows: u32, media: Option<[u32; 2]>) {
+        self.add(name, Some(rows));
+        self.media.extend(media.map(|media| (name.to_owned(), media)));
     }
 
     /// Adds a plug-in's source file, of which the run keeps a copy.
@@ -57,6 +68,18 @@ impl Inputs {
         let differs =
             |(name, now): &(&String, &u32)| saved.get(*name).is_some_and(|old| old != *now);
         self.checksums.iter().filter(differs).map(|(name, _)| name)
+    }
+
+    /// The names of the datasets whose paths or URLs now lead to other images or videos. Where other
+    /// ones were read, as after a change of the rows, nothing can be said.
+    pub(crate) fn with_changed_media<'a>(
+        &'a self,
+        saved: &'a MediaChecksums,
+    ) -> impl Iterator<Item = &'a String> {
+        self.media.iter().filter_map(|(name, [names, contents])| {
+            let [old_names, old_contents] = saved.get(name)?;
+            (old_names == names && old_contents != contents).then_some(name)
+        })
     }
 
     /// Each source file's path under `folder` and its content. The files keep their relative paths.

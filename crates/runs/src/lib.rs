@@ -17,7 +17,7 @@ mod spec;
 mod superseded;
 
 pub use alerts::{Alert, Alerts};
-pub use checkpoint::{Checkpoint, Fingerprints, Snapshot, latest_checkpoint, latest_in};
+pub use checkpoint::{Checkpoint, Fingerprints, GROUPS, Snapshot, latest_checkpoint, latest_in};
 pub use cursor::{Cursor, SavedEpochs};
 pub use files::{
     ERROR, FAULTS, IMAGES, METRICS, SETTINGS, WORKERS, append_line, preview_file, record_file,

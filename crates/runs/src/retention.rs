@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::checkpoint::{MANIFEST, step_folder, steps_in};
+use crate::checkpoint::{GROUPS, MANIFEST, step_folder, steps_in};
 use crate::metrics::Metrics;
 
 const ROLLING: &str = "rolling.txt";
@@ -63,7 +63,7 @@ impl Retention<'_> {
         self.resumable().find(|(step, _)| *step < self.last_finite_step)
     }
 
-    /// The checkpoints, and the models inside checkpoints, that are to be removed.
+    /// The checkpoints, and the folders inside checkpoints, that are to be removed.
     pub fn expired(&self) -> Vec<PathBuf> {
         // With none known to be good, the oldest is the likeliest to be.
         let spared = self.last_good().or_else(|| self.resumable().next_back());
@@ -82,8 +82,10 @@ impl Retention<'_> {
                 expired.push(path);
             } else if !path.is_symlink() {
                 // What lies behind a link is outside the run's folder, so only the link can go.
-                let models = surplus.iter().map(|model| path.join(model.name));
-                expired.extend(models.filter(|model| model.exists()));
+                // Finished groups serve only a resume, which needs every model.
+                let groups = (!surplus.is_empty()).then_some(GROUPS);
+                let names = surplus.iter().map(|model| model.name).chain(groups);
+                expired.extend(names.map(|name| path.join(name)).filter(|part| part.exists()));
             }
         }
         expired
@@ -103,6 +105,9 @@ mod tests {
             let path = step_folder(folder.path(), step.unsigned_abs());
             models.iter().for_each(|model| fs::create_dir_all(path.join(model.name)).unwrap());
             fs::write(path.join(MANIFEST), "").unwrap();
+            if step % 2 == 0 {
+                fs::create_dir(path.join(GROUPS)).unwrap();
+            }
             if *step < 0 {
                 mark_rolling(&path).unwrap();
             }
@@ -122,6 +127,11 @@ mod tests {
         assert_eq!(expired(&[1, 2, 3], [None, Some(1)], 3), ["1/critic"]);
         assert_eq!(expired(&[-1, -2, -3], [None; 2], 2), ["2"]);
         assert_eq!(expired(&[-1, -2], [None; 2], 3), ["1"]);
+    }
+
+    #[test]
+    fn finished_groups_go_with_the_first_model_that_a_checkpoint_loses() {
+        assert_eq!(expired(&[2, 4, 6], [None, Some(2)], 7), ["2/critic", "2/groups"]);
     }
 
     #[test]

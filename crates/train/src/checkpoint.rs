@@ -14,7 +14,7 @@ pub(crate) trait CheckpointExt {
 
 impl CheckpointExt for Checkpoint {
     fn role(&self, role: Role) -> Option<PathBuf> {
-        self.model(role.name())
+        self.folder(role.name())
     }
 }
 

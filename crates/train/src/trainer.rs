@@ -11,11 +11,10 @@ use crate::run::{Halt, Run, TrainerState};
 use crate::{Ending, Metrics, Outcome};
 
 /// What differs between RL and SFT.
-pub(crate) trait Trainer {
+pub(crate) trait Trainer: TrainerState {
     fn step(&mut self, step: u64, run: &mut Run) -> Result<Metrics, Halt>;
     /// Returns no metrics if there is no validation data.
     fn validate(&mut self, step: u64, run: &mut Run) -> Result<Metrics, Halt>;
-    fn state(&mut self) -> TrainerState<'_>;
 }
 
 /// Takes the run's steps. If it ends early, saves what can be saved.
@@ -27,13 +26,13 @@ pub(crate) fn run_loop(trainer: &mut dyn Trainer, mut run: Run) -> Result<Outcom
     let error = match taken {
         Ok(()) => return Ok(run.finish(Ending::Finished)),
         Err(Halt::Interrupted) => {
-            run.save_progress(trainer.state()).inspect_err(|_| run.report_last_checkpoint())?;
+            run.save_progress(trainer).inspect_err(|_| run.report_last_checkpoint())?;
             run.prune()?;
             return Ok(run.finish(Ending::Interrupted));
         }
         Err(Halt::Stopped(error)) => {
             // The weights may be what is wrong, so no older checkpoint makes way for them.
-            match run.save_progress(trainer.state()) {
+            match run.save_progress(trainer) {
                 Ok(()) => run.suggest_rollback(),
                 Err(unsaved) => {
                     // A lost worker is reported in place of whatever error is returned.
@@ -55,7 +54,7 @@ pub(crate) fn run_loop(trainer: &mut dyn Trainer, mut run: Run) -> Result<Outcom
 }
 
 fn take_steps(trainer: &mut dyn Trainer, run: &mut Run) -> Result<(), Halt> {
-    let start_profile = |folder| Profile::start(folder, trainer.state().0, run.reporter);
+    let start_profile = |folder| Profile::start(folder, trainer.worker(), run.reporter);
     let (schedule, _profile) =
         (run.schedule, run.profiled_folder().map(start_profile).transpose()?);
     if schedule.only_validate || (schedule.validate_first && run.step == 0) {
@@ -97,19 +96,19 @@ fn take_steps(trainer: &mut dyn Trainer, run: &mut Run) -> Result<(), Halt> {
 /// a GPU's peak memory.
 fn measured_step(trainer: &mut dyn Trainer, step: u64, run: &mut Run) -> Result<Metrics, Halt> {
     // Leaves out the work of any validation since the last step.
-    trainer.state().0.work().map_err(Halt::Stopped)?;
-    trainer.state().0.take_tower_passes().map_err(Halt::Stopped)?;
+    trainer.worker().work().map_err(Halt::Stopped)?;
+    trainer.worker().take_tower_passes().map_err(Halt::Stopped)?;
     let (start, phase) = (Instant::now(), trace::phase("step"));
     let mut metrics = trainer.step(step, run)?;
     let seconds = start.elapsed().as_secs_f64();
     drop(phase);
-    metrics.set("perf/mfu", trainer.state().0.work()? / seconds);
-    let passes = trainer.state().0.take_tower_passes()?;
+    metrics.set("perf/mfu", trainer.worker().work()? / seconds);
+    let passes = trainer.worker().take_tower_passes()?;
     if passes != TowerPasses::default() {
         metrics.set("perf/tower_forward_passes", passes.forward as f64);
         metrics.set("perf/tower_backward_passes", passes.backward as f64);
     }
-    metrics.extend(trainer.state().0.take_peak_memory()?.into_iter().flat_map(memory_metrics));
+    metrics.extend(trainer.worker().take_peak_memory()?.into_iter().flat_map(memory_metrics));
     Ok(metrics)
 }
 
@@ -137,7 +136,7 @@ fn save_if_due(
         return Ok(());
     }
     let so_far = metrics.clone();
-    let save = || run.save(trainer.state(), &so_far, is_rolling).and_then(|()| run.prune());
+    let save = || run.save(trainer, &so_far, is_rolling).and_then(|()| run.prune());
     match metrics.time("save_checkpoint", save) {
         // Nobody asked for a rolling checkpoint, so a full disk is no reason to stop.
         Err(error) if is_rolling && run.supervisor.check_workers().is_ok() => {

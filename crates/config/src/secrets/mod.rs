@@ -16,8 +16,8 @@ use self::heuristics::{
     is_distinctive, is_issued_key, is_option_name, is_placeholder, is_vocabulary_token,
     names_credential,
 };
-pub use self::scrub::scrub;
 use self::scrub::{remember, scrub_with};
+pub use self::scrub::{scrub, scrub_json};
 use self::spans::{Secret, find, mask, split};
 pub use self::spans::{Span, is_masked, open_parts};
 use crate::keys::field_of_any_command;

@@ -2,6 +2,8 @@
 
 use std::sync::{Mutex, PoisonError};
 
+use serde_json::Value;
+
 use super::heuristics::{LONG, is_issued_key, names_credential};
 use super::spans::{Secret, UNSAVED, find, reference, split};
 use super::{Environment, held_in};
@@ -43,6 +45,19 @@ pub fn scrub(text: &str) -> String {
     let mut credentials = held_in(&environment);
     credentials.retain(is_credential);
     scrub_with(text, credentials)
+}
+
+/// `value` with each text [scrubbed](scrub). A grader's fields may quote the key that it was given,
+/// as in the address of a failed request.
+pub fn scrub_json(value: &Value) -> Value {
+    match value {
+        Value::String(text) => scrub(text).into(),
+        Value::Array(items) => items.iter().map(scrub_json).collect(),
+        Value::Object(fields) => Value::Object(
+            fields.iter().map(|(name, item)| (name.clone(), scrub_json(item))).collect(),
+        ),
+        other => other.clone(),
+    }
 }
 
 /// Like [`scrub`], with `secrets` in place of the environment's credentials.

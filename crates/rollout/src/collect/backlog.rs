@@ -144,7 +144,6 @@ impl<T> Backlog<T> {
 
     /// Lets the draw that was just admitted have tokens as old as `version`, as a group from a
     /// checkpoint has. False, with nothing changed, if it could then not be trained in time.
-    #[expect(dead_code)]
     pub fn backdate(&mut self, version: u64) -> bool {
         let (quota, deadline) = (self.quota, self.quota.deadline(version));
         let room = quota.groups.saturating_add(quota.room_until(deadline));

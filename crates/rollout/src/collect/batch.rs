@@ -3,7 +3,7 @@
 use std::ops::{ControlFlow, Range};
 use std::rc::Rc;
 
-use ferl_base::{Result, Stream};
+use ferl_base::{Error, Result, Stream};
 use ferl_protocol::SamplingParams;
 
 use super::backlog::Quota;
@@ -62,6 +62,8 @@ pub struct Collected {
     /// The statistics of the kept and the dropped groups' episodes, except single-turn ones.
     /// Episodes that differ only in their counts of events are summed into one.
     pub episode_stats: Vec<EpisodeStats>,
+    /// For each group of a checkpoint that does not fit its row: the row's location, and why.
+    pub unrestored: Vec<(String, Error)>,
 }
 
 impl Collected {

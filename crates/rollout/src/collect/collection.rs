@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use ferl_base::{Error, Result};
-use ferl_data::SINGLE_TURN;
+use ferl_data::{SINGLE_TURN, Tokenizer};
 
 use super::backlog::{Backlog, Position};
 use super::batch::{BatchSpec, Collected};
 use super::runner::{GroupRunner, Lane};
 use crate::filter::Dropped;
-use crate::group::EpisodeGroup;
+use crate::group::{EpisodeGroup, IndexedPrompt};
+use crate::stored::StoredGroups;
 
 /// Finished groups that may wait for a slower, earlier one, as a multiple of `max_in_flight`.
 const WAITING_FACTOR: usize = 8;
@@ -20,6 +21,8 @@ pub(super) struct Collection {
     /// That of the latest batch, which holds until the next is asked for.
     spec: Option<BatchSpec>,
     pub collected: Collected,
+    /// The finished groups of the checkpoint that the run goes on from, until their draws start.
+    pub stored: StoredGroups,
 }
 
 pub(super) struct Finished {
@@ -31,7 +34,8 @@ pub(super) struct Finished {
 
 impl Collection {
     pub fn new(lane: Lane, position: Position) -> Self {
-        Self { lane, backlog: Backlog::new(position), spec: None, collected: Collected::default() }
+        let (collected, stored) = Default::default();
+        Self { lane, backlog: Backlog::new(position), spec: None, collected, stored }
     }
 
     pub fn begin(&mut self, spec: BatchSpec) {
@@ -77,13 +81,29 @@ impl Collection {
             return Ok(());
         }
         let draws = self.backlog.admissible(*max_in_flight);
+        if draws.is_empty() {
+            return Ok(());
+        }
+        let (sampling, prompts) = (sampling.clone(), prompts.clone());
         for run in draws.chunk_by(|draw, next| draw + 1 == *next) {
             for input in prompts(run[0]..run[0] + run.len() as u64)? {
                 self.backlog.admit(input.index, input.epoch);
-                runner.start(self.lane, input, sampling);
+                match self.restore(&input, &runner.tokenizer) {
+                    Some(group) => self.finish(group, None)?,
+                    None => runner.start(self.lane, input, &sampling),
+                }
             }
         }
         Ok(())
+    }
+
+    /// The checkpoint's group for the draw that was just admitted, if it can be trained in time.
+    fn restore(&mut self, input: &IndexedPrompt, tokenizer: &Tokenizer) -> Option<EpisodeGroup> {
+        let group = self.stored.restore(input, tokenizer).unwrap_or_else(|error| {
+            self.collected.unrestored.push((input.prompt.location.clone(), error));
+            None
+        });
+        group.filter(|it| it.oldest_version().is_none_or(|oldest| self.backlog.backdate(oldest)))
     }
 
     pub fn finish(&mut self, group: EpisodeGroup, time: Option<Duration>) -> Result<()> {

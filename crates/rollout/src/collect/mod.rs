@@ -13,6 +13,7 @@ mod runner;
 mod simulation;
 
 use std::mem::take;
+use std::path::Path;
 use std::time::Duration;
 
 use ferl_base::{Error, Result};
@@ -24,6 +25,7 @@ use self::collection::Collection;
 pub use self::runner::GroupRunner;
 use self::runner::{Lane, ScoredGroup};
 use crate::group::{EpisodeGroup, complete_penalties};
+use crate::stored::StoredGroups;
 
 /// After a collection has failed or was stopped, a collector can only say what a checkpoint holds.
 pub struct Collector {
@@ -47,6 +49,16 @@ impl Collector {
             Collection::new(Lane::Validation, Position::default()),
         ];
         Self { runner, max_failure_fraction, collections, deferred: None }
+    }
+
+    /// Takes a checkpoint's groups in place of sampling their draws, where the bound allows.
+    pub fn restore(&mut self, stored: StoredGroups) {
+        self.collections[Lane::Training as usize].stored = stored;
+    }
+
+    /// Writes the [finished](Self::finished) groups for a checkpoint. See [`StoredGroups::write`].
+    pub fn store(&self, folder: &Path) -> Result<()> {
+        StoredGroups::write(folder, self.finished(), &self.runner.tokenizer)
     }
 
     /// Collects a training step's batch. `None` if `progress` stopped it.

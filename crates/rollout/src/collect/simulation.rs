@@ -15,13 +15,15 @@ use ferl_protocol::{
     Classifier, Completion, Drawn, Finish, Generate, Sampler, SamplingParams, StreamingSampler,
 };
 use serde_json::{Map, json};
+use tempfile::TempDir;
 
 use crate::{
     BatchSpec, Collected, Collector, Filter, GroupRunner, IndexedPrompt, Position, Quota,
-    RewardSource, Sampling,
+    RewardSource, Sampling, StoredGroups,
 };
 
 const RUNS: u64 = 300;
+const GROUPS: &str = "groups";
 const STEPS: u64 = 12;
 const LONGEST_RESPONSE: usize = 60;
 /// A collection that takes more rounds than this will never end.
@@ -115,6 +117,8 @@ impl Classifier for Model<'_> {
 #[derive(Clone, Default)]
 struct Checkpoint {
     position: Position,
+    /// It holds the folder of the finished groups, if there were any.
+    folder: Option<Rc<TempDir>>,
     /// The draws of each step's batch.
     batches: Vec<Vec<u64>>,
     dropped: usize,
@@ -128,6 +132,7 @@ struct Seen {
     at_the_bound: usize,
     short_batches: usize,
     resumed_with_gaps: usize,
+    restored: usize,
 }
 
 struct Run<'a> {
@@ -150,6 +155,10 @@ impl Run<'_> {
         let runner =
             GroupRunner::new(self.tokenizer.clone(), source, None, None, OnFailure::LeaveOut);
         let mut collector = Collector::new(runner, 1.0, saved.position.clone());
+        let groups = saved.folder.as_ref().map(|folder| folder.path().join(GROUPS));
+        if let Some(groups) = groups.filter(|groups| groups.exists()) {
+            collector.restore(StoredGroups::read(&groups).unwrap());
+        }
         self.seen.resumed_with_gaps += usize::from(!saved.position.consumed.is_empty());
         let mut now = saved.clone();
         let mut model = Model { dice, version: now.batches.len() as u64, running: Vec::new() };
@@ -191,7 +200,9 @@ impl Run<'_> {
     }
 
     fn save(&self, now: &Checkpoint, collector: &Collector, saved: &mut Checkpoint) {
-        *saved = Checkpoint { position: collector.position().clone(), ..now.clone() };
+        let (position, folder) = (collector.position().clone(), tempfile::tempdir().unwrap());
+        collector.store(&folder.path().join(GROUPS)).unwrap();
+        *saved = Checkpoint { position, folder: Some(folder.into()), ..now.clone() };
     }
 
     /// False if it was stopped, or failed.
@@ -243,6 +254,8 @@ impl Run<'_> {
     fn check_batch(&mut self, collected: &Collected, quota: &Quota) {
         let is_short = collected.groups.len() != quota.groups;
         assert!(!is_short || collected.prompts_used() >= quota.max_prompts);
+        assert!(collected.unrestored.is_empty());
+        self.seen.restored += collected.groups.len() - collected.seconds.len();
         self.seen.short_batches += usize::from(is_short);
         for sample in collected.groups.iter().flat_map(|group| &group.samples) {
             let versions = sample.trajectory.sampled_tokens().weight_versions;
@@ -254,7 +267,7 @@ impl Run<'_> {
         }
     }
 
-    fn check_history(&mut self, Checkpoint { position, batches, dropped }: &Checkpoint) {
+    fn check_history(&mut self, Checkpoint { position, batches, dropped, .. }: &Checkpoint) {
         let trained = batches.concat();
         let used = BTreeSet::from_iter((0..position.first).chain(position.consumed.clone()));
         assert_eq!(BTreeSet::from_iter(&trained).len(), trained.len(), "a prompt was repeated");
@@ -303,7 +316,8 @@ fn no_run_deadlocks_breaks_the_bound_or_loses_or_repeats_a_prompt() {
         }
         run.check_history(&saved);
     }
-    let Seen { overtaken, spanning, at_the_bound, short_batches, resumed_with_gaps } = seen;
-    let counts = [overtaken, spanning, at_the_bound, short_batches, resumed_with_gaps];
+    let Seen { overtaken, spanning, at_the_bound, short_batches, resumed_with_gaps, restored } =
+        seen;
+    let counts = [overtaken, spanning, at_the_bound, short_batches, resumed_with_gaps, restored];
     assert!(counts.iter().all(|&count| count >= 20), "{seen:?}");
 }

@@ -86,6 +86,11 @@ pub struct Trajectory {
 }
 
 impl Trajectory {
+    /// One that has its first prompt and no paths yet.
+    pub(crate) fn opened_by(prompt: Arc<[u32]>) -> Self {
+        Self { opening: Some((0, prompt)), ..Self::default() }
+    }
+
     /// How many tokens `prompt` would add to `length`.
     pub(crate) fn new_tokens(&self, prompt: &[u32]) -> usize {
         let known = self.paths.iter().map(|path| path.shares(prompt)).max();

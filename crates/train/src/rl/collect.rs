@@ -189,6 +189,13 @@ pub(super) struct FailureWarnings {
 
 impl FailureWarnings {
     pub fn report(&mut self, collected: &Collected, reporter: &dyn Reporter) {
+        if let Some((location, error)) = collected.unrestored.first() {
+            reporter.warn(&format!(
+                "{} of the checkpoint had to be sampled again. The first was for {location}: {}",
+                count(collected.unrestored.len(), "finished group"),
+                error.problems()[0].cause
+            ));
+        }
         for Cause { count: total, is_left_out, location, first } in collected.failures.causes() {
             let reported = self.reported.entry((first.kind, *is_left_out)).or_default();
             if *total > 2 * *reported {

@@ -20,13 +20,13 @@ use std::time::Instant;
 
 use ferl_algo::{Algorithm, AlgorithmState};
 use ferl_base::{IoContext, Problems, Result};
-use ferl_config::{Resolved, Settings, resolve_partly};
+use ferl_config::{Resolved, RouterReplay, Settings, resolve_partly};
 use ferl_data::PromptSet;
 use ferl_protocol::{Role, Worker};
 use ferl_rollout::Position;
 use ferl_runs::Cursor;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use self::batch::Batch;
 use self::collect::{FailureWarnings, TrainingData};
@@ -208,8 +208,14 @@ impl Trainer for RlTrainer {
     fn validate(&mut self, step: u64, run: &mut Run) -> Result<Metrics, Halt> {
         validate::validate(&mut self.components, &mut self.pipeline, step, run)
     }
+}
 
-    fn state(&mut self) -> TrainerState<'_> {
+impl TrainerState for RlTrainer {
+    fn worker(&mut self) -> &mut dyn Worker {
+        &mut self.pipeline
+    }
+
+    fn state(&self) -> Value {
         let Position { first, consumed } = self.pipeline.collector.position().clone();
         let state =
             self.components.training.as_ref().map(|Training { data, algorithm, .. }| State {
@@ -217,6 +223,15 @@ impl Trainer for RlTrainer {
                 consumed,
                 algorithm: algorithm.state(),
             });
-        (&mut self.pipeline, json!(state))
+        json!(state)
+    }
+
+    fn store_groups(&self, folder: &Path) -> Result<()> {
+        // Without staleness no group outlives its step. Under R3 it would come back without routes.
+        let is_r3 = self.components.settings.actor.router_replay.mode == RouterReplay::R3;
+        if self.pipeline.asynchrony.max_staleness == 0 || is_r3 {
+            return Ok(());
+        }
+        self.pipeline.collector.store(folder)
     }
 }

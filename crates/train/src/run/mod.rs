@@ -11,7 +11,7 @@ use std::time::Instant;
 use ferl_base::{Error, Result};
 use ferl_data::Tokenizer;
 use ferl_protocol::{Digests, Role, Worker};
-use ferl_runs::{Alerts, Checkpoint, Fingerprints, RunFolder, Schedule, Snapshot};
+use ferl_runs::{Alerts, Checkpoint, Fingerprints, GROUPS, RunFolder, Schedule, Snapshot};
 use serde_json::Value;
 
 use self::divergence::SkippedUpdates;
@@ -25,8 +25,19 @@ use crate::{Ending, Metrics, Outcome, Progress, Reporter, ValidationSample};
 
 const GOES_ON: &str = "With trainer.resume_mode=auto, the default, the same command goes on.";
 
-/// What a checkpoint takes from a trainer: the worker with the models, and the driver's own state.
-pub(crate) type TrainerState<'a> = (&'a mut dyn Worker, Value);
+/// What a checkpoint takes from a trainer.
+pub(crate) trait TrainerState {
+    /// It has the models.
+    fn worker(&mut self) -> &mut dyn Worker;
+
+    /// The driver's own state.
+    fn state(&self) -> Value;
+
+    /// Makes `folder`, if there are finished groups to keep in it.
+    fn store_groups(&self, _folder: &Path) -> Result<()> {
+        Ok(())
+    }
+}
 
 /// Why a run ends early.
 pub(crate) enum Halt {
@@ -229,24 +240,27 @@ impl<'a> Run<'a> {
     /// Saves the step just completed. The next checkpoint replaces a rolling one.
     pub fn save(
         &mut self,
-        trainer: TrainerState,
+        trainer: &mut dyn TrainerState,
         metrics: &Metrics,
         is_rolling: bool,
     ) -> Result<()> {
         self.show("saving", None);
         self.follow_folder()?;
         let (Some(folder), Some(writer)) = (&mut self.folder, &self.writer) else { return Ok(()) };
-        let (worker, state) = trainer;
         let snapshot = Snapshot {
             step: self.step,
-            state,
+            state: trainer.state(),
             metrics,
             owes_validation: self.owes_validation,
             origins: writer.origins.clone(),
             epochs: writer.epochs.map(|epochs| epochs.saved(self.step)),
             template_date: writer.tokenizer.date(),
         };
-        let saved = folder.save(snapshot, is_rolling, |path| writer.write_models(worker, path));
+        let saved = folder.save(snapshot, is_rolling, |path| {
+            let written = writer.write_models(trainer.worker(), path)?;
+            // Last, since more groups may finish while the models are written.
+            trainer.store_groups(&path.join(GROUPS)).map(|()| written)
+        });
         self.saved_at = Instant::now();
         saved
     }
@@ -265,7 +279,7 @@ impl<'a> Run<'a> {
     }
 
     /// Saves the last completed step, unless it is saved or is the start.
-    pub fn save_progress(&mut self, trainer: TrainerState) -> Result<()> {
+    pub fn save_progress(&mut self, trainer: &mut dyn TrainerState) -> Result<()> {
         if self.step > self.checkpoint().map_or(0, |(step, _)| *step) {
             self.save(trainer, &self.metrics.clone(), false)?;
         }

@@ -181,8 +181,10 @@ impl Planner<'_> {
         }
         let in_steps = |period: Period| period.steps(epochs.steps_per_epoch());
         let mut spec = RunSpec::new("sft", self.resolved, trainer.resume_mode, self.resume.take());
-        spec.inputs.add(TRAINING_DATA, Some(examples.fingerprint()));
-        spec.inputs.add(VALIDATION_DATA, validation.as_deref().map(ExampleSet::fingerprint));
+        let validated = validation.as_deref().map(|set| (VALIDATION_DATA, set));
+        for (name, set) in [(TRAINING_DATA, examples)].into_iter().chain(validated) {
+            spec.inputs.add_data(name, set.fingerprint(), set.summary().media.checksums());
+        }
         spec.saved.push(saved_model(Role::Actor, trainer.max_ckpt_to_keep));
         // As in verl, the last step is validated even with no period.
         let test_period = trainer.test_freq.map_or(usize::MAX, in_steps);

@@ -10,7 +10,7 @@ use ferl_data::{Dataset, Example, ExampleSet, Prefetcher};
 use ferl_media::is_visual;
 use ferl_protocol::{Role, Score, Sequence, Worker};
 use ferl_runs::Cursor;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::Metrics;
 use crate::metrics::{MetricsExt, mean};
@@ -111,8 +111,14 @@ impl Trainer for SftTrainer {
         metrics.set("val/loss", mean(losses));
         Ok(metrics)
     }
+}
 
-    fn state(&mut self) -> TrainerState<'_> {
-        (self.worker.as_mut(), json!(self.data.cursor))
+impl TrainerState for SftTrainer {
+    fn worker(&mut self) -> &mut dyn Worker {
+        self.worker.as_mut()
+    }
+
+    fn state(&self) -> Value {
+        json!(self.data.cursor)
     }
 }

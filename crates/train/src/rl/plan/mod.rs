@@ -6,15 +6,15 @@ mod describe;
 mod environments;
 pub(super) mod evaluation;
 
-use ferl_base::{Problems, Result};
+use ferl_base::{Problems, Result, count};
 use ferl_config::{Resolved, ResumeMode, Settings};
-use ferl_data::{Prefetcher, PromptSet};
+use ferl_data::Prefetcher;
 use ferl_plugins::{FileKind, Launcher, PluginFile, PluginFiles};
 use ferl_protocol::Role;
 use ferl_reward::Overlong;
-use ferl_rollout::{Collector, GroupRunner, Position};
+use ferl_rollout::{Collector, GroupRunner, Position, StoredGroups};
 use ferl_runs::{
-    Cursor, Inputs, REWARD_FUNCTION, RunSpec, Schedule, TRAINING_DATA, VALIDATION_DATA,
+    Cursor, GROUPS, Inputs, REWARD_FUNCTION, RunSpec, Schedule, TRAINING_DATA, VALIDATION_DATA,
 };
 use serde_json::json;
 
@@ -62,10 +62,12 @@ impl RlPlan {
         problems.finish()?;
         let (spec, launcher) = passed(spec.zip(launcher))?;
 
-        let mut run = None;
+        let (mut run, mut stored) = (None, StoredGroups::default());
         if mode == Mode::Train {
             let inputs = inputs(&checked, checksum, &supervisor.sources);
-            run.insert(run_plan(resolved, &models, &mut checked, inputs)?).describe(&mut summary);
+            let run = run.insert(run_plan(resolved, &models, &mut checked, inputs)?);
+            run.describe(&mut summary);
+            stored = stored_groups(&run.spec, &mut summary)?;
         } else if settings.trainer.resume_mode == ResumeMode::ResumePath {
             summary.add("no effect", "trainer.resume_from_path: `ferl eval` scores model.path, which may name a checkpoint");
         }
@@ -75,7 +77,8 @@ impl RlPlan {
             Some((training, run)) => resume(training, run)?,
             None => Position::default(),
         };
-        let collector = Collector::new(runner, settings.reward.max_failure_fraction, position);
+        let mut collector = Collector::new(runner, settings.reward.max_failure_fraction, position);
+        collector.restore(stored);
         Ok(Self { components, collector, models, spec, launcher, run, summary })
     }
 }
@@ -91,6 +94,24 @@ fn resume(Training { data, algorithm, .. }: &mut Training, run: &RunPlan) -> Res
         !run.is_reordered() && draw > cursor.draws && data.cursor_at(draw).epoch == cursor.epoch
     });
     Ok(Position { first: cursor.draws, consumed })
+}
+
+/// The finished groups of the run's checkpoint, unless this run might sample or score them otherwise.
+fn stored_groups(spec: &RunSpec, summary: &mut Summary) -> Result<StoredGroups> {
+    let resume = spec.resume.as_ref().filter(|_| !spec.schedule.only_validate);
+    let Some((checkpoint, folder)) = resume.and_then(|it| Some((it, it.folder(GROUPS)?))) else {
+        return Ok(StoredGroups::default());
+    };
+    if !spec.agrees_on_groups(checkpoint) {
+        let text =
+            "the checkpoint's finished groups are sampled again, since the changes may affect them";
+        summary.add("groups", text);
+        return Ok(StoredGroups::default());
+    }
+    let stored = StoredGroups::read(&folder)?;
+    let groups = count(stored.len(), "finished group");
+    summary.add("groups", format!("{groups} restored from the checkpoint"));
+    Ok(stored)
 }
 
 fn components(
@@ -123,8 +144,11 @@ fn components(
 
 fn inputs(checked: &Checked, reward_checksum: Option<u32>, plugins: &PluginFiles) -> Inputs {
     let mut inputs = Inputs::default();
-    inputs.add(TRAINING_DATA, checked.prompts.as_ref().map(PromptSet::fingerprint));
-    inputs.add(VALIDATION_DATA, checked.validation.as_ref().map(PromptSet::fingerprint));
+    for (name, set) in [(TRAINING_DATA, &checked.prompts), (VALIDATION_DATA, &checked.validation)] {
+        if let Some(set) = set {
+            inputs.add_data(name, set.fingerprint(), set.summary().media.checksums());
+        }
+    }
     inputs.add(REWARD_FUNCTION, reward_checksum);
     let tools = checked.routing.as_ref().map(|routing| json!(routing.tools).to_string());
     inputs.add("the list of tools", tools.map(|tools| crc32fast::hash(tools.as_bytes())));

@@ -8,7 +8,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use ferl_base::{IoContext, Result};
-use ferl_config::{Settings, scrub};
+use ferl_config::{Settings, scrub, scrub_json};
 use ferl_data::{SINGLE_TURN, Tokenizer};
 use ferl_reward::Reward;
 use ferl_rollout::{EpisodeGroup, Sample};
@@ -175,18 +175,6 @@ fn line(
 fn add_reward(line: &mut Line, reward: &Reward) {
     line.insert("score".into(), reward.value.into());
     for (name, value) in &reward.fields {
-        line.entry(name).or_insert_with(|| scrubbed(value));
-    }
-}
-
-/// A grader's texts may quote the key that it was given, as in the address of a failed request.
-fn scrubbed(value: &Value) -> Value {
-    match value {
-        Value::String(text) => scrub(text).into(),
-        Value::Array(items) => items.iter().map(scrubbed).collect(),
-        Value::Object(fields) => Value::Object(
-            fields.iter().map(|(name, item)| (name.clone(), scrubbed(item))).collect(),
-        ),
-        other => other.clone(),
+        line.entry(name).or_insert_with(|| scrub_json(value));
     }
 }
