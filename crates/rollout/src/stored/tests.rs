@@ -132,6 +132,15 @@ fn a_group_comes_back_bit_for_bit_with_the_visual_ids_of_the_new_process() {
     assert!(stored.is_empty());
 }
 
+/// A released ferl wrote these files. Never write them again.
+#[test]
+fn a_group_of_format_2_is_still_restored() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/stored/format_2/episodes");
+    let new = Process::new(50);
+    let group = StoredGroups::read(&folder).unwrap().restore(&new.input(5, "cat"), &new.0);
+    assert_eq!(Process::show(&group.unwrap().unwrap()), Process::show(&new.group(5)));
+}
+
 #[test]
 fn no_group_is_restored_for_another_picture_or_row() {
     let old = Process::new(1);
