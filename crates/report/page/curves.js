@@ -18,6 +18,7 @@ function curvesSection() {
     ["actor/reward_kl_penalty", "KL from the reference"],
     ["actor/ppo_kl", "KL within a step", varies],
     ["rollout_corr/k3_kl", "KL of sampler and learner"],
+    ["training/off_policy/trajectory_staleness_worst/mean", "Staleness"],
     ["actor/grad_norm", "Gradient norm"],
     ["train/grad_norm", "Gradient norm"],
     ["response_length/clip_ratio", "Responses cut off"],

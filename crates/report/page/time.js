@@ -8,6 +8,7 @@ const STEP_PHASES = [
   ["adv", "Advantages"],
   ["update_critic", "Updating the critic"],
   ["update_actor", "Updating the policy"],
+  ["sync_rollout_weights", "Publishing the weights"],
 ];
 
 /** They add up to all the time that the run measured. */
@@ -29,6 +30,8 @@ function timeSection() {
   const cards = [
     ["timing_s/step", "Seconds a step"],
     ["perf/throughput", "Tokens a second"],
+    ["fully_async/trainer/idle_ratio", "Learners' idle share"],
+    ["fully_async/rollouter/idle_ratio", "Samplers' idle share"],
   ].filter(([metric]) => runs.some((run) => run.curves.has(metric)));
   const grid = el(
     ".grid",

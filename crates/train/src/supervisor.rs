@@ -176,11 +176,9 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// The numbers of learners and of samplers, once separate ones have been started.
-    #[allow(dead_code)]
-    pub fn workers_per_side(&self) -> Option<(usize, usize)> {
-        let Topology { learners, samplers, .. } = self.workers.borrow().as_ref()?.topology;
-        Some((learners.workers(), samplers?.workers()))
+    /// How the workers on Ray are laid out, once they have been started.
+    pub fn topology(&self) -> Option<Topology> {
+        Some(self.workers.borrow().as_ref()?.topology)
     }
 
     pub fn is_restart(&self) -> bool {

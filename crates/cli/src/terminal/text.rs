@@ -13,6 +13,7 @@ const MAIN_FIGURES: &[(&str, &str)] = &[
     ("actor/pg_loss", "loss"),
     ("actor/dpo_loss", "loss"),
     ("critic/vf_loss", "critic"),
+    ("training/off_policy/trajectory_staleness_worst/mean", "staleness"),
     ("train/loss", "loss"),
     ("train/grad_norm", "grad"),
     ("val/loss", "val loss"),

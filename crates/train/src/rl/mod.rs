@@ -7,8 +7,10 @@ mod pipeline;
 mod plan;
 mod records;
 mod routes;
+mod staleness;
 mod statistics;
 mod update;
+mod utilisation;
 mod validate;
 
 use std::collections::BTreeSet;
@@ -20,7 +22,7 @@ use std::time::Instant;
 
 use ferl_algo::{Algorithm, AlgorithmState};
 use ferl_base::{IoContext, Problems, Result};
-use ferl_config::{Resolved, RouterReplay, Settings, resolve_partly};
+use ferl_config::{Resolved, RouterReplay, Settings, TrainingMode, resolve_partly};
 use ferl_data::PromptSet;
 use ferl_protocol::{Role, Worker};
 use ferl_rollout::Position;
@@ -146,6 +148,7 @@ impl Trainer for RlTrainer {
         let Training { data, algorithm, routes } = training.as_mut().expect("a run that trains");
         let (worker, needs) = (&mut self.pipeline, algorithm.needs().clone());
         let (start, mut metrics) = (Instant::now(), Metrics::new());
+        worker.begin_step();
 
         let reference_period =
             settings.trainer.ref_update_freq.filter(|_| needs.pass_of(Role::Reference));
@@ -202,6 +205,10 @@ impl Trainer for RlTrainer {
         }
         worker.end_step(step, &mut metrics)?;
         metrics.extend(batch::describe(&collected.groups, settings, step, start.elapsed()));
+        if settings.training_mode() != TrainingMode::Sync {
+            metrics.extend(staleness::describe(&collected, step));
+            metrics.extend(utilisation::describe(worker, &metrics, run.supervisor.topology()));
+        }
         Ok(metrics)
     }
 

@@ -1,6 +1,7 @@
 //! The workers and the collector as one, so that episodes go on whenever the driver waits.
 
 use std::mem::take;
+use std::time::{Duration, Instant};
 
 use ferl_base::Result;
 use ferl_config::Asynchrony;
@@ -20,6 +21,8 @@ pub(super) struct Pipeline {
     version: u64,
     /// Whether the sampler may hold the memory that the learner needs.
     holds_devices: bool,
+    /// How long this step has waited for responses to end, besides its wait for a batch.
+    pub drain_time: Duration,
 }
 
 impl Pipeline {
@@ -34,7 +37,14 @@ impl Pipeline {
         let publish_every = if is_separate { asked.publish_every } else { 1 };
         let asynchrony = Asynchrony { is_separate, publish_every, ..asked };
         worker.publish(step)?;
-        Ok(Self { worker, collector, asynchrony, version: step, holds_devices: false })
+        Ok(Self {
+            worker,
+            collector,
+            asynchrony,
+            version: step,
+            holds_devices: false,
+            drain_time: Duration::ZERO,
+        })
     }
 
     pub fn version(&self) -> u64 {
@@ -47,6 +57,12 @@ impl Pipeline {
         let prompts_until = |last: u64| ((last - step) as usize).saturating_mul(batch);
         let before_publication = prompts_until(step.next_multiple_of(publish_every));
         before_publication.saturating_add(ahead).min(prompts_until(total_steps))
+    }
+
+    /// Leaves the time of any validation or checkpoint out of the next step's idle shares.
+    pub fn begin_step(&mut self) {
+        self.collector.take_busy_time();
+        self.drain_time = Duration::ZERO;
     }
 
     /// For a collection. Sampling pauses again at the learner's next request.
@@ -85,7 +101,10 @@ impl Pipeline {
         if self.asynchrony.partial_rollouts {
             return Ok(());
         }
-        self.collector.drain(self.worker.as_mut())
+        let start = Instant::now();
+        self.collector.drain(self.worker.as_mut())?;
+        self.drain_time += start.elapsed();
+        Ok(())
     }
 
     fn pause_sampling(&mut self) -> Result<()> {
