@@ -3,6 +3,7 @@
 //! They depend on the settings and the metrics alone. So a run, the same run after a resume
 //! and `ferl report` all find the same ones.
 
+mod division;
 mod rules;
 #[cfg(test)]
 mod tests;
@@ -13,7 +14,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-use self::rules::{Finding, RULES};
+use self::rules::RULES;
 use self::window::Window;
 use crate::metrics::Metrics;
 
@@ -36,6 +37,16 @@ impl fmt::Display for Alert {
     }
 }
 
+/// What a rule has to say when it fires.
+struct Finding {
+    finding: String,
+    advice: String,
+}
+
+fn found(finding: String, advice: impl Into<String>) -> Option<Finding> {
+    Some(Finding { finding, advice: advice.into() })
+}
+
 #[derive(Default)]
 pub struct Alerts {
     settings: Value,
@@ -47,7 +58,8 @@ pub struct Alerts {
 impl Alerts {
     /// `settings` is the tree of `settings.yaml`. Any key may be absent.
     pub fn new(settings: &Value) -> Self {
-        Self { settings: settings.clone(), ..Self::default() }
+        let window = Window::new(division::steps_read(settings));
+        Self { settings: settings.clone(), window, fired_at: BTreeMap::new() }
     }
 
     /// Takes each line of `metrics.jsonl` in turn, and returns the alerts that begin with it.

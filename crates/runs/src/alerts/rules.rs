@@ -4,17 +4,14 @@ use ferl_base::count;
 use ferl_config::reads_values;
 use serde_json::Value;
 
+use super::division::{LEARNERS_IDLE, SAMPLERS_IDLE, idle_side};
 use super::window::Window;
-
-pub(super) struct Finding {
-    pub finding: String,
-    pub advice: String,
-}
+use super::{Finding, found};
 
 /// Given its metric's name, the last steps and the settings, says whether it fires at this step.
 type Rule = fn(&str, &Window, &Value) -> Option<Finding>;
 
-pub(super) const RULES: [(&str, Rule); 12] = [
+pub(super) const RULES: [(&str, Rule); 14] = [
     ("critic/score/mean", equal_rewards),
     ("response_length/clip_ratio", truncated_responses),
     ("actor/entropy", entropy_collapse),
@@ -27,14 +24,12 @@ pub(super) const RULES: [(&str, Rule); 12] = [
     ("rollout_corr/k3_kl", sampler_gap),
     ("rollout_corr/kl", stale_gap),
     ("reward/unscored_ratio", failing_reward),
+    (LEARNERS_IDLE, idle_side),
+    (SAMPLERS_IDLE, idle_side),
 ];
 
 /// The share of a step's tokens that are not stale. Only a run that allows staleness reports it.
 const FRESH_RATIO: &str = "rollout_corr/fresh_token_ratio";
-
-fn found(finding: String, advice: impl Into<String>) -> Option<Finding> {
-    Some(Finding { finding, advice: advice.into() })
-}
 
 fn equal_rewards(_: &str, window: &Window, settings: &Value) -> Option<Finding> {
     // A few groups can all be constant by chance, so a small batch takes more steps to tell.

@@ -4,18 +4,24 @@ use std::collections::VecDeque;
 
 use crate::metrics::{Metrics, is_validation};
 
-/// The window's length in steps. No rule looks further back.
+/// The steps that a rule compares a figure with, its own included.
 const STEPS: usize = 11;
 
 #[derive(Default)]
 pub(super) struct Window {
     /// The finite metrics of the last training steps, newest first.
     steps: VecDeque<Metrics>,
+    /// How many steps are kept, if that is more than `STEPS`.
+    length: usize,
     /// The highest `actor/entropy` of the whole run.
     pub peak_entropy: f64,
 }
 
 impl Window {
+    pub fn new(length: usize) -> Self {
+        Self { length, ..Self::default() }
+    }
+
     /// Adds a line of `metrics.jsonl`. Returns whether it was a training step's, and not a validation's alone.
     pub fn push(&mut self, metrics: &Metrics) -> bool {
         let mut metrics = metrics.clone();
@@ -24,7 +30,7 @@ impl Window {
             return false;
         }
         self.peak_entropy = self.peak_entropy.max(*metrics.get("actor/entropy").unwrap_or(&0.0));
-        self.steps.truncate(STEPS - 1);
+        self.steps.truncate(self.length.max(STEPS) - 1);
         self.steps.push_front(metrics);
         true
     }
@@ -50,6 +56,6 @@ impl Window {
 
     /// The metric in the steps before this one that have it.
     pub fn earlier(&self, name: &str) -> impl Iterator<Item = f64> {
-        self.steps.iter().skip(1).filter_map(move |metrics| metrics.get(name).copied())
+        self.recent(STEPS).skip(1).filter_map(move |metrics| metrics.get(name).copied())
     }
 }
