@@ -69,6 +69,8 @@ pub(super) struct Backlog<T> {
 }
 
 struct Entry<T> {
+    /// The version that the samplers had when it was admitted.
+    version: u64,
     deadline: u64,
     epoch: usize,
     /// `None` while it runs.
@@ -101,6 +103,10 @@ impl<T> Backlog<T> {
 
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
+    }
+
+    pub fn oldest_version(&self) -> Option<u64> {
+        self.entries.values().next().map(|entry| entry.version)
     }
 
     pub fn running(&self) -> usize {
@@ -136,8 +142,10 @@ impl<T> Backlog<T> {
 
     /// Starts the next admissible draw.
     pub fn admit(&mut self, draw: u64, epoch: usize) {
-        let deadline = self.quota.deadline(self.quota.version);
-        self.entries.insert(draw, Entry { deadline, epoch, group: None, is_dropped: false });
+        let version = self.quota.version;
+        let deadline = self.quota.deadline(version);
+        self.entries
+            .insert(draw, Entry { version, deadline, epoch, group: None, is_dropped: false });
         self.running += 1;
         self.next = draw + 1;
     }

@@ -116,6 +116,11 @@ impl Collector {
         self.training().backlog.running()
     }
 
+    /// The oldest version with which this run may have sampled a group that no step has taken.
+    pub fn oldest_version(&self) -> Option<u64> {
+        self.training().backlog.oldest_version()
+    }
+
     /// Whether any group is under way or waits, so that [`Self::tend`] may have work.
     pub fn has_backlog(&self) -> bool {
         !self.training().backlog.is_empty()

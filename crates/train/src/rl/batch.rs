@@ -9,16 +9,16 @@ use ferl_protocol::{Role, Score, Sequence, Worker};
 use ferl_reward::Reward;
 use ferl_rollout::{EpisodeGroup, Sample, TokenPath, Trajectory};
 
-use super::routes::{Stage, StepRoutes};
+use super::routes::{RouteStore, Stage};
 use crate::Metrics;
 use crate::metrics::{MetricsExt, gib, mean, means};
 
 /// A step's scored responses, without unscored samples or empty groups. The algorithm sees an
 /// episode as the model's own tokens, end to end: one response, or one for each of its sequences.
-pub(super) struct Batch {
+pub(super) struct Batch<'a> {
     pub groups: Vec<ResponseGroup>,
     sequences: Vec<Vec<Sequence>>,
-    routes: StepRoutes,
+    routes: &'a mut RouteStore,
     /// Every log-prob is taken at the sampling temperature, or at 1 after greedy sampling.
     pub temperature: f32,
 }
@@ -61,10 +61,10 @@ fn rows(sample: &Sample, reward: &Reward, settings: &Settings) -> Vec<(Response,
     parts.into_iter().zip(trajectory.paths.iter().map(TokenPath::sequence)).collect()
 }
 
-impl Batch {
+impl<'a> Batch<'a> {
     pub fn new(
         groups: &[EpisodeGroup],
-        routes: StepRoutes,
+        routes: &'a mut RouteStore,
         settings: &Settings,
         sampled_at: f32,
     ) -> Self {

@@ -35,7 +35,7 @@ use self::collect::{FailureWarnings, TrainingData};
 use self::episodes::EpisodeWarnings;
 use self::pipeline::Pipeline;
 use self::plan::{Mode, RlPlan, evaluation};
-use self::routes::{Stage, StepRoutes};
+use self::routes::{RouteStore, Stage};
 use crate::metrics::MetricsExt;
 use crate::run::{Halt, Run, TrainerState, announce};
 use crate::supervisor::Supervisor;
@@ -122,7 +122,7 @@ struct Components {
 struct Training {
     data: TrainingData,
     algorithm: Algorithm,
-    routes: StepRoutes,
+    routes: RouteStore,
 }
 
 /// The driver's part of a checkpoint.
@@ -159,7 +159,6 @@ impl Trainer for RlTrainer {
         // Collect and score.
         let sampling = collect::training_sampling(settings, eos_ids, needs.greedy_baseline);
         let temperature = sampling.params.temperature;
-        let mut routes = routes.clone();
         routes.begin(Stage::Sampling, worker)?;
         let collected = metrics.time("gen", || data.collect(worker, sampling, settings, run))?;
         routes.end(Stage::Sampling, worker)?;
@@ -204,6 +203,7 @@ impl Trainer for RlTrainer {
             updater.update(Role::Actor, prepared.actor, &mut metrics)?;
         }
         worker.end_step(step, &mut metrics)?;
+        routes.end_step(worker.collector.oldest_version());
         metrics.extend(batch::describe(&collected.groups, settings, step, start.elapsed()));
         if settings.training_mode() != TrainingMode::Sync {
             metrics.extend(staleness::describe(&collected, step));

@@ -19,9 +19,9 @@ pub(super) enum Stage {
     Scoring(Role),
 }
 
-/// The routes of one step. The plan's, which has none yet, is cloned for each.
-#[derive(Clone, Default)]
-pub(super) struct StepRoutes {
+/// The routes of this step's groups, and of those that later steps will train on.
+#[derive(Default)]
+pub(super) struct RouteStore {
     /// `None` for a model without experts.
     source: Option<RouteSource>,
     is_replayed: bool,
@@ -32,7 +32,7 @@ pub(super) struct StepRoutes {
     trees: RouteTrees,
 }
 
-impl StepRoutes {
+impl RouteStore {
     pub fn new(settings: &Settings, spec: &ModelSpec, needs: &Needs) -> Result<Self> {
         let mode = settings.actor.router_replay.mode;
         let records_all = settings.rollout.enable_rollout_routing_replay;
@@ -71,16 +71,20 @@ impl StepRoutes {
 
     pub fn end(&mut self, stage: Stage, worker: &mut dyn Worker) -> Result<()> {
         let Some(source) = self.source_in(stage) else { return Ok(()) };
-        let taken = worker.take_routes(source)?;
-        if stage == Stage::Sampling && self.spans_steps {
-            self.trees.merge(taken);
-            return Ok(());
-        }
-        self.trees = taken;
-        if stage == Stage::Sampling {
+        self.trees.merge(worker.take_routes(source)?);
+        if stage == Stage::Sampling && !self.spans_steps {
             worker.record_routes(RouteSource::Sampler { requests: 0 })?;
         }
         Ok(())
+    }
+
+    /// Frees the routes that no later step needs. The groups that are left were sampled with
+    /// `oldest_version` or a later one.
+    pub fn end_step(&mut self, oldest_version: Option<u64>) {
+        match (self.source, oldest_version) {
+            (Some(RouteSource::Sampler { .. }), Some(oldest)) => self.trees.forget_before(oldest),
+            _ => self.trees = RouteTrees::default(),
+        }
     }
 
     fn source_in(&self, stage: Stage) -> Option<RouteSource> {

@@ -14,7 +14,7 @@ use crate::run::Run;
 pub(super) struct Updater<'a> {
     pub worker: &'a mut dyn Worker,
     pub algorithm: &'a Algorithm,
-    pub batch: &'a Batch,
+    pub batch: &'a Batch<'a>,
     pub settings: &'a Settings,
     pub step: u64,
     pub run: &'a Run<'a>,

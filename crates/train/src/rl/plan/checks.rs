@@ -23,7 +23,7 @@ use crate::checkpoint::{CheckpointExt, restore_date};
 use crate::plan::{
     self, Epochs, Models, OffloadHints, PassHints, Rows, SamplingLoad, WorkerSpecs, Workload,
 };
-use crate::rl::routes::StepRoutes;
+use crate::rl::routes::RouteStore;
 use crate::run::resumed_epochs;
 use crate::supervisor::Supervisor;
 use crate::{Job, Summary};
@@ -45,7 +45,7 @@ pub(super) struct Planner<'a> {
 #[derive(Default)]
 pub(super) struct Checked {
     pub algorithm: Option<Algorithm>,
-    pub routes: StepRoutes,
+    pub routes: RouteStore,
     pub filter: Option<Filter>,
     pub resume: Option<Checkpoint>,
     pub tokenizer: Option<Arc<Tokenizer>>,
@@ -142,7 +142,7 @@ impl<'a> Planner<'a> {
         if let Some(algorithm) = checked.algorithm.as_ref().filter(|_| self.models.has(Role::Actor))
         {
             let routes =
-                StepRoutes::new(self.settings, &self.models.actor().folder.spec, algorithm.needs());
+                RouteStore::new(self.settings, &self.models.actor().folder.spec, algorithm.needs());
             checked.routes = self.problems.check(routes).unwrap_or_default();
         }
         checked.reward_source = self.reward_source(job.reward);
