@@ -74,6 +74,8 @@ pub struct Completion {
     pub weight_versions: Vec<u64>,
     /// The tokens that went through the model for it. A shared prompt counts for one sample.
     pub computed: usize,
+    /// How many of those had gone through it before, and were lost to a preemption or a pause.
+    pub recomputed: usize,
 }
 
 /// The likeliest ids at a position with their log-probs, the likeliest first.

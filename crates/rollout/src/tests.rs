@@ -96,6 +96,7 @@ impl Sampler for Script {
             finish: Finish::Length,
             weight_versions: vec![0; 2],
             computed: 0,
+            recomputed: 0,
         };
         Ok((0..request.streams.len()).rev().map(complete).collect())
     }

@@ -65,6 +65,7 @@ impl Sampler for Model<'_> {
                     finish: Finish::StopToken,
                     weight_versions: Vec::new(),
                     computed: 0,
+                    recomputed: 0,
                 };
                 // Pareto's distribution, with a shape of 1.
                 let length = LONGEST_RESPONSE / (1 + self.dice.below(LONGEST_RESPONSE));

@@ -206,9 +206,12 @@ impl<'a> Episode<'a> {
         }
     }
 
+    /// A turn that shares its prompt computes less than is new to its episode. That saving must not
+    /// hide what the sampler knows it has computed twice.
     fn count_recomputed(&self, turn: &Turn, completion: &Completion) {
         let new = turn.prompt.len() - turn.known + completion.tokens.len() - 1;
-        self.stats().add(Counter::RecomputedToken, completion.computed.saturating_sub(new));
+        let recomputed = completion.computed.saturating_sub(new).max(completion.recomputed);
+        self.stats().add(Counter::RecomputedToken, recomputed);
     }
 
     fn record(

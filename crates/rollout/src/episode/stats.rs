@@ -16,7 +16,7 @@ pub enum Counter {
     IgnoredCall,
     /// The chat template rewrote an earlier turn. It is counted at most once for an episode.
     RewrittenHistory,
-    /// A token that went through the sampler again, after it was evicted.
+    /// A token that went through the sampler again, after it was evicted or the weights changed.
     RecomputedToken,
     /// A custom loop marked a token as the model's that it had not sampled there.
     UnsampledToken,

@@ -85,7 +85,7 @@ impl Scheduler {
     fn enqueue(&mut self, mut sequence: Sequence) {
         for samples in std::mem::take(&mut sequence.samples).chunks(self.limits.max_sequences) {
             self.waiting.push_back(Sequence { samples: samples.to_vec(), ..sequence.clone() });
-            sequence.computed = 0;
+            (sequence.computed, sequence.recomputed) = (0, 0);
         }
     }
 
@@ -204,6 +204,8 @@ impl Scheduler {
         self.cache.extend(&mut sequence.tables, end, copies)?;
         sequence.planned = start..end;
         sequence.computed += end - start;
+        sequence.recomputed += sequence.reached.clamp(start, end) - start;
+        sequence.reached = sequence.reached.max(end);
         if end - start > 1 {
             *prefill_left -= end - start;
             self.cache.cache_prefix(&sequence.tokens[..end], &sequence.tables);
@@ -259,7 +261,13 @@ impl Scheduler {
         for sample in others {
             self.cache.share(&forks[0].tables);
             let id = self.new_id();
-            forks.push(Sequence { id, samples: vec![sample], computed: 0, ..forks[0].clone() });
+            forks.push(Sequence {
+                id,
+                samples: vec![sample],
+                computed: 0,
+                recomputed: 0,
+                ..forks[0].clone()
+            });
         }
         forks
     }

@@ -46,6 +46,7 @@ fn finished(samples: &[(u64, usize)]) -> Progress {
         finish: Finish::Length,
         weight_versions: vec![0],
         computed: 1,
+        recomputed: 0,
     });
     Progress { completions: completions.collect(), ..Progress::default() }
 }

@@ -90,10 +90,12 @@ fn a_paused_response_goes_on_with_the_rest_of_its_budget_and_nothing_of_the_old_
         assert!(paused.iter().all(|done| done.weight_versions == spanning));
         assert!(later.iter().all(|done| done.weight_versions == [8; 16]));
 
-        // The prompt has 65 tokens. Its 4 full blocks are computed once more for the whole group,
+        // The prompt has 65 tokens. Its 2 full blocks are computed once more for the whole group,
         // and its last token and the 9 that followed once more for each response.
-        let computed = paused.iter().map(|done| done.computed).sum::<usize>();
-        assert_eq!(computed, 65 + SAMPLES * 15 + 64 + SAMPLES * 10, "{}", load.folder.spec.family);
+        let sum = |count: fn(&Completion) -> usize| paused.iter().map(count).sum::<usize>();
+        let recomputed = sum(|done| done.recomputed);
+        assert_eq!(recomputed, 64 + SAMPLES * 10, "{}", load.folder.spec.family);
+        assert_eq!(sum(|done| done.computed), 65 + SAMPLES * 15 + recomputed);
     }
 }
 

@@ -37,6 +37,10 @@ pub struct Sequence {
     pub(super) continues: Option<SampleId>,
     /// The number of tokens that have gone through the model for this sequence.
     pub(super) computed: usize,
+    /// How many of those it had reached before.
+    pub(super) recomputed: usize,
+    /// The most of its tokens that the cache has ever held.
+    pub(super) reached: usize,
     pub(super) samples: Vec<(usize, Stream)>,
     pub tokens: Vec<u32>,
     pub placement: Placement,
@@ -65,6 +69,8 @@ impl Sequence {
             keep: request.keep,
             continues: request.continues,
             computed: 0,
+            recomputed: 0,
+            reached: 0,
             samples: request.streams.into_iter().enumerate().collect(),
             tokens: request.prompt.to_vec(),
             placement,
@@ -212,6 +218,7 @@ impl Sequence {
             finish,
             weight_versions: self.weight_versions,
             computed: self.computed,
+            recomputed: self.recomputed,
         }
     }
 }
