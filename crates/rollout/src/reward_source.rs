@@ -106,12 +106,16 @@ impl RewardSource {
         Ok(())
     }
 
+    pub(crate) fn is_model(&self) -> bool {
+        matches!(self, Self::Model { .. })
+    }
+
     /// Scores the responses with these `ids`, where they are scored together. A model's outcomes
     /// are returned, and a function's come later.
     pub(crate) fn release(
         &mut self,
         ids: &HashSet<u64>,
-        model: &mut (impl Classifier + ?Sized),
+        model: Option<&mut (impl Classifier + ?Sized)>,
     ) -> Result<Vec<(u64, Outcome)>> {
         match self {
             Self::Function { scorer, .. } => {
@@ -119,6 +123,7 @@ impl RewardSource {
                 Ok(Vec::new())
             }
             Self::Model { waiting, .. } => {
+                let model = model.ok_or_else(|| Error::internal("reward", "its model is busy"))?;
                 classify(model, waiting.extract_if(.., |(id, _)| ids.contains(id)).collect())
             }
         }

@@ -115,6 +115,13 @@ impl Asynchrony {
         partial_rollouts: false,
         is_separate: false,
     };
+
+    /// How many prompts may be started for the steps after `step`, each of which takes `batch`.
+    pub fn prompts_ahead(self, step: u64, total_steps: u64, batch: usize) -> usize {
+        let prompts_until = |last: u64| ((last - step) as usize).saturating_mul(batch);
+        let before_publication = prompts_until(step.next_multiple_of(self.publish_every));
+        before_publication.saturating_add(self.ahead).min(prompts_until(total_steps))
+    }
 }
 
 impl AsyncTrainingSettings {

@@ -66,6 +66,8 @@ pub(super) struct Backlog<T> {
     /// How many draws this step has taken, and how many of those the filter keeps.
     used: usize,
     kept: usize,
+    /// The draw after the latest that this step has taken.
+    reached: u64,
 }
 
 struct Entry<T> {
@@ -90,6 +92,7 @@ impl<T> Backlog<T> {
             taken: Vec::new(),
             used: 0,
             kept: 0,
+            reached: 0,
         }
     }
 
@@ -98,7 +101,7 @@ impl<T> Backlog<T> {
     }
 
     pub fn begin_step(&mut self, quota: Quota) {
-        (self.quota, self.used, self.kept) = (quota, 0, 0);
+        (self.quota, self.used, self.kept, self.reached) = (quota, 0, 0, 0);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -170,13 +173,21 @@ impl<T> Backlog<T> {
         self.waiting += usize::from(!is_dropped);
     }
 
-    /// Whether the step has all the groups that it will get. A short batch too must take what is due.
+    /// How many groups are older than one that this step has taken. What finishes first is no fair
+    /// sample, so these count wherever a step's groups are judged.
+    pub fn overtaken(&self) -> usize {
+        self.entries.range(..self.reached).count()
+    }
+
+    /// Whether the step has all the groups that it will get. It does not end short before it has
+    /// seen the groups that it overtook, and has taken those that are due.
     pub fn is_complete(&self) -> bool {
         let leaves_room = || {
             let mut left = (1..).zip(self.entries.values().filter(|entry| !entry.is_dropped));
             left.all(|(count, entry)| count <= self.quota.room_until(entry.deadline))
         };
-        self.kept == self.quota.groups || (self.used >= self.quota.max_prompts && leaves_room())
+        self.kept == self.quota.groups
+            || (self.used >= self.quota.max_prompts && self.overtaken() == 0 && leaves_room())
     }
 
     /// Takes the oldest finished group, unless the step is complete or must wait for an older one.
@@ -196,6 +207,7 @@ impl<T> Backlog<T> {
         let (_, (&draw, _)) = reached.find(|(_, (_, entry))| entry.group.is_some())?;
         let entry = self.entries.remove(&draw)?;
         self.taken.push(draw);
+        self.reached = self.reached.max(draw + 1);
         self.used += 1;
         self.kept += usize::from(!entry.is_dropped);
         self.waiting -= usize::from(!entry.is_dropped);

@@ -141,7 +141,8 @@ impl Collection {
     /// The fraction is of a whole batch at least, so that one bad group cannot stop a run.
     pub fn check_failures(&self, max_fraction: f64, has_agents: bool) -> Result<()> {
         let failures = &self.collected.failures;
-        let responses = self.collected.prompts_used().max(self.backlog.quota.groups) * self.slots();
+        let prompts = self.collected.prompts_used() + self.backlog.overtaken();
+        let responses = prompts.max(self.backlog.quota.groups) * self.slots();
         let is_too_many = failures.total() as f64 > max_fraction * responses as f64;
         let Some(cause) = failures.causes().first().filter(|_| is_too_many) else {
             return Ok(());

@@ -13,6 +13,7 @@ mod runner;
 mod simulation;
 
 use std::mem::take;
+use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::Duration;
 
@@ -141,18 +142,37 @@ impl Collector {
             Some(samplers) => self.turn(samplers, false),
             None => {
                 self.runner.set_busy(false);
-                self.runner.advance().and_then(|()| self.take_scored(false))
+                self.advance(samplers, false)
             }
         };
         self.deferred = tended.err();
     }
 
-    /// Lets the responses that have begun end, and begins no other.
-    pub fn drain(&mut self, sampler: &mut (impl StreamingSampler + ?Sized)) -> Result<()> {
-        while self.deferred.is_none() && self.runner.sample(sampler)? {
-            self.deferred = self.runner.advance().err();
+    /// Waits for the responses that the sampler has been asked for, and asks for no other. It gives
+    /// them up if `progress` stops it. As in [`Self::tend`], an error is left for later.
+    pub fn drain(
+        &mut self,
+        model: &mut (impl StreamingSampler + Classifier + ?Sized),
+        progress: Progress,
+    ) {
+        let all = self.runner.awaited();
+        while self.deferred.is_none() && self.runner.awaited() > 0 {
+            let drained = match progress(all.saturating_sub(self.runner.awaited()), all) {
+                ControlFlow::Continue(()) => {
+                    self.runner.sample(model).and_then(|_| self.advance(Some(model), false))
+                }
+                ControlFlow::Break(()) => {
+                    self.stop();
+                    self.runner.flush(model)
+                }
+            };
+            self.deferred = drained.err();
         }
-        Ok(())
+    }
+
+    fn stop(&mut self) {
+        self.collections.iter_mut().for_each(Collection::close);
+        self.runner.cancel_all();
     }
 
     fn training(&self) -> &Collection {
@@ -170,8 +190,7 @@ impl Collector {
         self.collections[lane as usize].begin(batch);
         let filled = self.fill(lane, model, progress, on_accept);
         if !matches!(filled, Ok(true)) {
-            self.collections.iter_mut().for_each(Collection::close);
-            self.runner.cancel_all();
+            self.stop();
         } else if self.collections[lane as usize].backlog.abandon_surplus() {
             self.runner.cancel_all();
         }
@@ -221,14 +240,20 @@ impl Collector {
             runner.wait_for_tools();
         }
         collections.iter_mut().try_for_each(|collection| collection.launch(runner))?;
-        runner.advance()?;
-        for lane in [Lane::Training, Lane::Validation] {
-            runner.release(lane, collections[lane as usize].enough_to_score(), model)?;
-        }
-        self.take_scored(may_wait)
+        self.advance(Some(model), may_wait)
     }
 
-    fn take_scored(&mut self, may_wait: bool) -> Result<()> {
+    /// Takes episodes and rewards as far as they go. Only a reward model needs the `model`.
+    fn advance(
+        &mut self,
+        mut model: Option<&mut (impl Classifier + ?Sized)>,
+        may_wait: bool,
+    ) -> Result<()> {
+        self.runner.advance()?;
+        for lane in [Lane::Training, Lane::Validation] {
+            let enough = self.collections[lane as usize].enough_to_score();
+            self.runner.release(lane, enough, model.as_deref_mut())?;
+        }
         for ScoredGroup { lane, group, time } in self.runner.take_scored(may_wait)? {
             self.collections[lane as usize].finish(group, Some(time))?;
         }

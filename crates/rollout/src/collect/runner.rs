@@ -157,12 +157,17 @@ impl GroupRunner {
         self.queue.flush(sampler)
     }
 
+    /// How many responses the sampler has been asked for and has not finished.
+    pub(super) fn awaited(&self) -> usize {
+        self.queue.running()
+    }
+
     /// Lets the sampler make some progress. False if it has nothing to do.
     pub(super) fn sample(
         &mut self,
         sampler: &mut (impl StreamingSampler + ?Sized),
     ) -> Result<bool> {
-        let is_busy = self.queue.is_sampling();
+        let is_busy = self.awaited() > 0;
         self.set_busy(is_busy);
         if is_busy {
             self.queue.poll(sampler)?;
@@ -199,10 +204,11 @@ impl GroupRunner {
         &mut self,
         lane: Lane,
         enough: usize,
-        model: &mut (impl Classifier + ?Sized),
+        model: Option<&mut (impl Classifier + ?Sized)>,
     ) -> Result<()> {
         let LaneState { episodes, ended, .. } = &mut self.lanes[lane as usize];
-        if ended.is_empty() || (*episodes > 0 && ended.len() < enough) {
+        let is_able = model.is_some() || !self.reward_source.is_model();
+        if ended.is_empty() || !is_able || (*episodes > 0 && ended.len() < enough) {
             return Ok(());
         }
         let ids = take(ended).into_iter().flatten().collect();

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use ferl_base::{Error, Purpose, Result, Stream};
-use ferl_config::{OnFailure, Settings};
+use ferl_config::{Asynchrony, OnFailure, Settings};
 use ferl_data::{Prompt, SINGLE_TURN, Tokenizer};
 use ferl_protocol::{
     Classifier, Completion, Drawn, Finish, Generate, Sampler, SamplingParams, StreamingSampler,
@@ -142,7 +142,6 @@ struct Run<'a> {
     groups: usize,
     steps_per_epoch: usize,
     filter: Option<Filter>,
-    is_separate: bool,
     seen: &'a mut Seen,
 }
 
@@ -150,7 +149,7 @@ impl Run<'_> {
     /// Trains from `saved` until the last step, a stop or a kill. Each start has a bound of its own.
     fn start(&mut self, saved: &mut Checkpoint) {
         let dice = self.dice;
-        let (max_staleness, ahead) = ([0, 1, 2, 4, u64::MAX][dice.below(5)], dice.below(12));
+        let asynchrony @ Asynchrony { max_staleness, publish_every, .. } = self.asynchrony();
         let tokenizer = Box::new(tokenizer());
         let source = RewardSource::Model { tokenizer, waiting: Vec::new() };
         let runner =
@@ -164,10 +163,10 @@ impl Run<'_> {
         let mut now = saved.clone();
         let mut model = Model { dice, version: now.batches.len() as u64, running: Vec::new() };
         for step in model.version + 1..=STEPS {
-            let ahead = ahead.min((STEPS - step) as usize * self.groups);
+            let ahead = asynchrony.prompts_ahead(step, STEPS, self.groups);
             let mut quota = Quota {
                 step,
-                version: step - 1,
+                version: model.version,
                 max_staleness,
                 ahead,
                 ..Quota::exactly(self.groups)
@@ -184,19 +183,56 @@ impl Run<'_> {
             self.check_batch(&collected, &quota);
             collector.commit();
             now.batches.push(collected.groups.iter().map(|group| group.input.index).collect());
+            let is_short = collected.groups.len() < self.groups;
+            assert!(
+                !is_short
+                    || collected
+                        .groups
+                        .iter()
+                        .all(|it| it.input.index < collector.position().first),
+                "a batch ended short while an older group ran"
+            );
             now.dropped += collected.dropped.len();
 
             for _ in 0..dice.below(6) {
-                collector.tend(self.is_separate.then_some(&mut model));
+                collector.tend(asynchrony.is_separate.then_some(&mut model));
             }
-            model.version = step;
-            let is_valid = !dice.one_in(4) || self.validate(&mut collector, &mut model);
+            let (validates, is_stopped) = (dice.one_in(4), Cell::new(false));
+            if validates || step.is_multiple_of(publish_every) {
+                if !asynchrony.partial_rollouts {
+                    let progress = self.progress();
+                    collector.drain(&mut model, &|done, of| {
+                        is_stopped.set(progress(done, of).is_break());
+                        if is_stopped.get() {
+                            ControlFlow::Break(())
+                        } else {
+                            ControlFlow::Continue(())
+                        }
+                    });
+                    assert!(model.running.is_empty(), "a response will span two versions");
+                }
+                model.version = step;
+            }
+            let is_valid =
+                !is_stopped.get() && (!validates || self.validate(&mut collector, &mut model));
             if step == STEPS || !is_valid || dice.one_in(3) {
                 self.save(&now, &collector, saved);
             }
             if !is_valid || dice.one_in(8) {
                 return;
             }
+        }
+    }
+
+    fn asynchrony(&self) -> Asynchrony {
+        let (dice, is_separate) = (self.dice, self.dice.one_in(2));
+        let publish_every = if is_separate { 1 + dice.below(3) as u64 } else { 1 };
+        Asynchrony {
+            max_staleness: [0, 1, 2, 4, u64::MAX][dice.below(5)].max(publish_every - 1),
+            ahead: dice.below(12),
+            publish_every,
+            partial_rollouts: !dice.one_in(4),
+            is_separate,
         }
     }
 
@@ -308,7 +344,6 @@ fn no_run_deadlocks_breaks_the_bound_or_loses_or_repeats_a_prompt() {
             groups: 1 + dice.below(4),
             steps_per_epoch: [1, 5, 100][dice.below(3)],
             filter: Filter::new(&settings).unwrap(),
-            is_separate: dice.one_in(2),
             seen: &mut seen,
         };
         let mut saved = Checkpoint::default();

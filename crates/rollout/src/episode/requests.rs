@@ -88,12 +88,15 @@ impl RequestQueue {
         RequestHandle { queue: self, id, completion }
     }
 
-    /// Whether the sampler has been sent a request whose tokens are still awaited.
-    pub fn is_sampling(&self) -> bool {
+    /// How many responses the sampler has been sent and has not finished.
+    pub fn running(&self) -> usize {
         let QueueState { unsent, awaited, listeners, .. } = &*self.0.borrow();
-        // Ids rise, so those from the first unsent one on are all unsent.
-        let is_sent = |id: u64| unsent.first().is_none_or(|(_, first)| id < first.id);
-        awaited.keys().any(|&(id, _)| is_sent(id)) || listeners.keys().copied().any(is_sent)
+        let samples = |(_, it): &(u64, Generate)| {
+            (0..it.streams.len()).filter(|&sample| awaited.contains_key(&(it.id, sample))).count()
+        };
+        // A listener may still be owed the last tokens of a response that is complete.
+        let is_owed = listeners.keys().any(|&id| !awaited.contains_key(&(id, 0)));
+        (awaited.len() - unsent.iter().map(samples).sum::<usize>()).max(is_owed.into())
     }
 
     /// Sends the sampler the new requests, and aborts those that are no longer wanted.

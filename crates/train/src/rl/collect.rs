@@ -75,7 +75,7 @@ impl TrainingData {
             step,
             version: pipeline.version(),
             max_staleness,
-            ahead: pipeline.prompts_ahead(step, run.schedule.total_steps, wanted),
+            ahead: pipeline.asynchrony.prompts_ahead(step, run.schedule.total_steps, wanted),
             ..Quota::exactly(wanted)
         };
         if self.filter.is_some() {

@@ -161,6 +161,7 @@ impl Trainer for RlTrainer {
         let temperature = sampling.params.temperature;
         routes.begin(Stage::Sampling, worker)?;
         let collected = metrics.time("gen", || data.collect(worker, sampling, settings, run))?;
+        worker.begin_learning(run);
         routes.end(Stage::Sampling, worker)?;
         failures.report(&collected, run.reporter);
         // First, since a broken tool may be why too few groups survive.
@@ -202,7 +203,7 @@ impl Trainer for RlTrainer {
         if step >= settings.trainer.critic_warmup as u64 {
             updater.update(Role::Actor, prepared.actor, &mut metrics)?;
         }
-        worker.end_step(step, &mut metrics)?;
+        worker.end_step(step, &mut metrics, run)?;
         routes.end_step(worker.collector.oldest_version());
         metrics.extend(batch::describe(&collected.groups, settings, step, start.elapsed()));
         if settings.training_mode() != TrainingMode::Sync {

@@ -10,6 +10,7 @@ use ferl_rollout::Collector;
 
 use crate::Metrics;
 use crate::metrics::MetricsExt;
+use crate::run::Run;
 
 /// A worker that tends the collector while it serves a request.
 pub(super) struct Pipeline {
@@ -51,14 +52,6 @@ impl Pipeline {
         self.version
     }
 
-    /// How many prompts may be started for the steps after `step`.
-    pub fn prompts_ahead(&self, step: u64, total_steps: u64, batch: usize) -> usize {
-        let Asynchrony { ahead, publish_every, .. } = self.asynchrony;
-        let prompts_until = |last: u64| ((last - step) as usize).saturating_mul(batch);
-        let before_publication = prompts_until(step.next_multiple_of(publish_every));
-        before_publication.saturating_add(ahead).min(prompts_until(total_steps))
-    }
-
     /// Leaves the time of any validation or checkpoint out of the next step's idle shares.
     pub fn begin_step(&mut self) {
         self.collector.take_busy_time();
@@ -71,47 +64,56 @@ impl Pipeline {
         (&mut self.collector, self.worker.as_mut())
     }
 
+    /// After a step's collection. On shared devices, the weights are about to change.
+    pub fn begin_learning(&mut self, run: &Run) {
+        if !self.asynchrony.is_separate {
+            self.end_responses(run);
+        }
+    }
+
     /// Publishes the weights after `step`, if that is due.
-    pub fn end_step(&mut self, step: u64, metrics: &mut Metrics) -> Result<()> {
+    pub fn end_step(&mut self, step: u64, metrics: &mut Metrics, run: &Run) -> Result<()> {
         match self.asynchrony {
-            Asynchrony { is_separate: false, .. } => self.publish_step(step),
+            Asynchrony { is_separate: false, .. } => self.publish_step(step, run),
             Asynchrony { publish_every, .. } if step.is_multiple_of(publish_every) => {
-                self.hold_episodes()?;
-                metrics.time("sync_rollout_weights", || self.publish_step(step))
+                self.end_responses(run);
+                metrics.time("sync_rollout_weights", || self.publish_step(step, run))
             }
             _ => Ok(()),
         }
     }
 
     /// Has the samplers go on with the weights after `step`, unless they have them.
-    pub fn publish_step(&mut self, step: u64) -> Result<()> {
+    pub fn publish_step(&mut self, step: u64, run: &Run) -> Result<()> {
         if self.version != step {
-            self.hold_episodes()?;
+            self.end_responses(run);
+            self.hold_episodes();
             self.worker.publish(step)?;
             self.version = step;
         }
         Ok(())
     }
 
-    /// Episodes wait for new weights from here on. Without partial rollouts, a response first ends
-    /// under those that it began with.
-    fn hold_episodes(&mut self) -> Result<()> {
+    /// Without partial rollouts, a response ends under the weights that it began with.
+    fn end_responses(&mut self, run: &Run) {
+        if !self.asynchrony.partial_rollouts {
+            let start = Instant::now();
+            self.collector.runner.pause_clocks();
+            self.collector.drain(self.worker.as_mut(), &|done, of| run.poll("sampling", done, of));
+            self.drain_time += start.elapsed();
+        }
+    }
+
+    /// Episodes wait for the sampler from here on, which is not counted against them.
+    fn hold_episodes(&mut self) {
         self.collector.runner.pause_clocks();
         self.collector.tend(None::<&mut dyn Worker>);
-        if self.asynchrony.partial_rollouts {
-            return Ok(());
-        }
-        let start = Instant::now();
-        self.collector.drain(self.worker.as_mut())?;
-        self.drain_time += start.elapsed();
-        Ok(())
     }
 
     fn pause_sampling(&mut self) -> Result<()> {
         if take(&mut self.holds_devices) {
-            self.hold_episodes()?;
+            self.hold_episodes();
             self.worker.pause()?;
-            self.collector.tend(None::<&mut dyn Worker>);
         }
         Ok(())
     }

@@ -36,7 +36,7 @@ pub(super) fn validate(
     let Components { settings, capacity, episodes, failures, eos_ids, validation, training } =
         components;
     let Some(prompts) = validation else { return Ok(Metrics::new()) };
-    pipeline.publish_step(step)?;
+    pipeline.publish_step(step, run)?;
     let (collector, worker) = pipeline.sampling();
     let (sampling, tokenizer) = (sampling(settings, eos_ids), collector.runner.tokenizer.clone());
     let capacity = (*capacity).max(settings.rollout.agent.max_episodes);
