@@ -9,16 +9,13 @@ use std::sync::Arc;
 use ferl_base::{Error, Result};
 use ferl_cluster::{Gpu, Torch};
 use ferl_plugins::{Launcher, PluginFiles};
-use ferl_protocol::{Axis, Device, WorkerSpec};
+use ferl_protocol::{Device, Group, WorkerSpec};
 use ferl_train::host_functions;
-use ferl_worker::{Collectives, Peers, Pending};
+use ferl_worker::{Collectives, Parts, Peers, Pending};
 use pyo3::prelude::*;
 use tch::{Kind, Tensor};
 
 use crate::errors::attached;
-
-/// Python knows a kind of group by its index here.
-const AXES: [Axis; 2] = [Axis::Data, Axis::Tensor];
 
 /// Serves the driver. Standard input is the listening socket to which it connects.
 pub fn serve(token: String, python: PathBuf, torch: Py<PyAny>) -> Result<()> {
@@ -48,18 +45,23 @@ impl Torch for PyTorch {
     }
 
     fn join(&self, store: &str, spec: &WorkerSpec) -> Result<Box<dyn Collectives>> {
-        let (groups, on_gpu) =
-            (AXES.map(|axis| spec.world_groups(axis)), spec.device != Device::Cpu);
+        let (kinds, groups): (_, Vec<_>) = spec.world_groups().into_iter().unzip();
+        let on_gpu = spec.device != Device::Cpu;
         let arguments = (store, spec.world_rank(), spec.world_size(), groups, on_gpu);
-        Ok(Box::new(PyCollectives(attached(|py| self.0.call_method1(py, "join", arguments))?)))
+        let object = attached(|py| self.0.call_method1(py, "join", arguments))?;
+        Ok(Box::new(PyCollectives { object, kinds }))
     }
 }
 
-struct PyCollectives(Py<PyAny>);
+struct PyCollectives {
+    object: Py<PyAny>,
+    /// Python knows a shape of group by its index here.
+    kinds: Vec<Group>,
+}
 
 impl PyCollectives {
-    fn start_along(&self, name: &str, axis: Axis, tensors: &[&Tensor]) -> Result<Pending> {
-        self.start(name, AXES.iter().position(|&known| known == axis), tensors)
+    fn kind(&self, group: Group) -> Option<usize> {
+        self.kinds.iter().position(|&known| known == group)
     }
 
     /// Python gets the tensors' addresses, so they are kept alive until the collective has ended.
@@ -71,8 +73,8 @@ impl PyCollectives {
     ) -> Result<Pending> {
         let spans = tensors.iter().map(|tensor| span(tensor)).collect::<Result<Vec<_>>>()?;
         let wait = attached(|py| match spans[..] {
-            [values] => self.0.call_method1(py, name, (peers, values)),
-            _ => self.0.call_method1(py, name, (peers, spans[0], spans[1])),
+            [values] => self.object.call_method1(py, name, (peers, values)),
+            _ => self.object.call_method1(py, name, (peers, spans[0], spans[1])),
         })?;
         let mut in_flight = InFlight(tensors.iter().map(|tensor| tensor.shallow_clone()).collect());
         Ok(Box::new(move || {
@@ -99,16 +101,21 @@ impl Drop for InFlight {
 }
 
 impl Collectives for PyCollectives {
-    fn all_reduce(&self, axis: Axis, values: &Tensor) -> Result<Pending> {
-        self.start_along("all_reduce", axis, &[values])
+    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
+        self.start("all_reduce", self.kind(group), &[values])
     }
 
-    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending> {
-        self.start_along("all_gather", axis, &[all, own])
+    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
+        self.start("all_gather", self.kind(group), &[all, own])
     }
 
-    fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending> {
-        self.start_along("reduce_scatter", axis, &[own, all])
+    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending> {
+        self.start("reduce_scatter", self.kind(group), &[own, all])
+    }
+
+    fn all_to_all(&self, group: Group, received: Parts, sent: Parts) -> Result<Pending> {
+        let peers = (self.kind(group), received.lens.to_vec(), sent.lens.to_vec());
+        self.start("all_to_all", peers, &[received.values, sent.values])
     }
 
     fn transfer(&self, peers: &Peers, values: &Tensor) -> Result<Pending> {

@@ -59,7 +59,7 @@ impl Bucket {
             members.push((partition, start));
         }
         let (replicas, replica) =
-            (process_groups.size(Axis::Data), process_groups.rank.index(Axis::Data));
+            (process_groups.size(Axis::Peer), process_groups.rank.index(Axis::Peer));
         let shard_len = len.div_ceil(replicas).next_multiple_of(ALIGNMENT);
         let shard = replica * shard_len..(replica + 1) * shard_len;
         let zeros = |len: usize, kind| ferl_tensor::untouched_zeros(len, (kind, options.device));
@@ -121,15 +121,15 @@ impl Bucket {
 
     /// Each parameter's tensor, from every replica's tensor like the shard, which may be offloaded.
     pub(crate) fn gather(&self, shard: &Tensor) -> Vec<Tensor> {
-        self.views(&self.process_groups.all_gather(Axis::Data, shard).view(-1))
+        self.views(&self.process_groups.all_gather(Axis::Peer, shard).view(-1))
     }
 
     /// Brings the values up to date after the masters have changed.
     pub fn refresh(&mut self) {
         let kind = self.values.kind();
-        if self.process_groups.size(Axis::Data) > 1 {
+        if self.process_groups.size(Axis::Peer) > 1 {
             let own = self.master.to_dtype(kind, false, true);
-            self.process_groups.all_gather_into(Axis::Data, &self.values, &own);
+            self.process_groups.all_gather_into(Axis::Peer, &self.values, &own);
         } else if kind != Kind::Float {
             self.values.copy_(&self.master);
         }
@@ -144,7 +144,7 @@ impl Bucket {
 
     /// Where a backward pass adds each parameter's gradient, until [`Self::start_reduction`].
     pub(crate) fn open(&mut self) -> Vec<Tensor> {
-        if self.process_groups.size(Axis::Data) == 1 {
+        if self.process_groups.size(Axis::Peer) == 1 {
             return self.views(&self.gradient);
         }
         self.finish_reduction();
@@ -157,7 +157,7 @@ impl Bucket {
     pub(crate) fn start_reduction(&mut self) {
         if let Reduction::Open(whole) = std::mem::take(&mut self.reduction) {
             let received = self.gradient.empty_like();
-            let pending = self.process_groups.start_reduce_scatter(&received, &whole);
+            let pending = self.process_groups.start_reduce_scatter(Axis::Peer, &received, &whole);
             self.reduction = Reduction::Started { pending, received, _sent: whole };
         }
     }

@@ -97,7 +97,7 @@ impl Params {
     fn close_tower(&mut self) {
         let here = f64::from(u8::from(self.tower_has_gradient));
         self.tower_has_gradient =
-            self.trains_tower() && self.process_groups.all_reduce_scalar(Axis::Data, here) > 0.0;
+            self.trains_tower() && self.process_groups.all_reduce_scalar(Axis::Peer, here) > 0.0;
         for index in self.spec().tower_buckets() {
             if let Some(bucket) = self.buckets.get_mut(&index).filter(|_| !self.tower_has_gradient)
             {
@@ -143,7 +143,7 @@ impl Params {
         self.process_groups
             .all_reduce_scalar(
                 Axis::Tensor,
-                self.process_groups.all_reduce_scalar(Axis::Data, squares),
+                self.process_groups.all_reduce_scalar(Axis::Peer, squares),
             )
             .sqrt()
     }

@@ -30,7 +30,7 @@ mod transfer;
 pub use bucket::Bucket;
 pub use checksums::{checksum, fingerprint};
 pub use param::{LowRank, Module, Param, TensorOptions};
-pub use process_groups::{CollectiveFailed, Collectives, Peers, Pending, ProcessGroups};
+pub use process_groups::{CollectiveFailed, Collectives, Parts, Peers, Pending, ProcessGroups};
 pub use quantisation::Quantisation;
 pub use saving::GENERATION_FILE;
 pub use sources::lacks_tower;

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use ferl_base::{Error, Result};
-use ferl_protocol::{Axis, Rank};
+use ferl_protocol::{Axis, Group, Rank};
 use tch::{Device, Tensor};
 
 /// Waits for a collective that was started. Its tensors must be left alone until then.
@@ -16,13 +16,22 @@ pub type Pending = Box<dyn FnOnce() -> Result<()>>;
 /// `all` is as long as the members' `own` end to end. No group of one worker is ever named.
 pub trait Collectives {
     /// Replaces `values` by their sum over the group. Every member gets the same bits.
-    fn all_reduce(&self, axis: Axis, values: &Tensor) -> Result<Pending>;
+    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending>;
     /// Fills `all` with every member's `own`, in the order of their ranks.
-    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending>;
+    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending>;
     /// Fills `own` with this member's part of the sum of every member's `all`, and may spoil `all`.
-    fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending>;
+    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending>;
+    /// Sends each member its part of `sent`, and fills each part of `received` from its member.
+    fn all_to_all(&self, group: Group, received: Parts, sent: Parts) -> Result<Pending>;
     /// Sends `values` to workers of the other side, or fills it from one. Only they take part.
     fn transfer(&self, peers: &Peers, values: &Tensor) -> Result<Pending>;
+}
+
+/// A vector that has one part for each member of a group, end to end. A part may be empty.
+#[derive(Clone, Copy)]
+pub struct Parts<'a> {
+    pub values: &'a Tensor,
+    pub lens: &'a [usize],
 }
 
 /// The other end of a point-to-point transfer, by world ranks.
@@ -69,6 +78,10 @@ impl ProcessGroups {
         self.rank.index(axis) == 0
     }
 
+    fn group(&self, axis: Axis) -> Group {
+        self.rank.mesh.group(axis)
+    }
+
     fn link(&self) -> &(Rc<dyn Collectives>, Device) {
         self.link.as_ref().expect("a worker with peers is connected to them")
     }
@@ -76,7 +89,7 @@ impl ProcessGroups {
     /// Replaces the contiguous `values` by their sum over the group.
     pub fn all_reduce(&self, axis: Axis, values: &Tensor) {
         if self.size(axis) > 1 && values.numel() > 0 {
-            wait(or_unwind(self.link().0.all_reduce(axis, &values.view(-1))));
+            wait(or_unwind(self.link().0.all_reduce(self.group(axis), &values.view(-1))));
         }
     }
 
@@ -84,12 +97,35 @@ impl ProcessGroups {
         wait(or_unwind(self.link().0.transfer(peers, values)));
     }
 
-    pub(crate) fn start_reduce_scatter(&self, own: &Tensor, all: &Tensor) -> Pending {
-        or_unwind(self.link().0.reduce_scatter(Axis::Data, own, all))
+    pub(crate) fn start_reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Pending {
+        or_unwind(self.link().0.reduce_scatter(self.group(axis), own, all))
+    }
+
+    /// Sends each member `sent` of the `rows` [N, ...], in order. Returns the rows that come back,
+    /// `received` from each member.
+    pub fn all_to_all(
+        &self,
+        axis: Axis,
+        rows: &Tensor,
+        sent: &[usize],
+        received: &[usize],
+    ) -> Tensor {
+        if self.size(axis) == 1 {
+            return rows.shallow_clone();
+        }
+        let mut shape = rows.size();
+        let width = shape[1..].iter().product::<i64>() as usize;
+        shape[0] = received.iter().sum::<usize>() as i64;
+        let result = ferl_tensor::empty(shape, (rows.kind(), rows.device()));
+        let lens = |counts: &[usize]| Vec::from_iter(counts.iter().map(|count| count * width));
+        let sent = Parts { values: &rows.contiguous().flatten(0, -1), lens: &lens(sent) };
+        let received = Parts { values: &result.flatten(0, -1), lens: &lens(received) };
+        wait(or_unwind(self.link().0.all_to_all(self.group(axis), received, sent)));
+        result
     }
 
     pub(crate) fn all_gather_into(&self, axis: Axis, all: &Tensor, own: &Tensor) {
-        wait(or_unwind(self.link().0.all_gather(axis, &all.view(-1), &own.view(-1))));
+        wait(or_unwind(self.link().0.all_gather(self.group(axis), &all.view(-1), &own.view(-1))));
     }
 
     /// Every member's `own`, along a new first dimension. It may be parked on the host.

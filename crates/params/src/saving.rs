@@ -92,7 +92,7 @@ impl Params {
         file.iter_mut().for_each(|file| before.iter().for_each(|tensor| tensor.write(file)));
         for (entry, own) in entries.iter().zip(tensors) {
             // The other replicas have done their part by making `own`.
-            if !self.process_groups.is_first(Axis::Data) {
+            if !self.process_groups.is_first(Axis::Peer) {
                 continue;
             }
             for (part, (name, place)) in entry.0.join(&own, &self.process_groups).zip(parts(entry))

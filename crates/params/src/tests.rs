@@ -146,7 +146,7 @@ fn each_form_is_loaded_in_any_pieces_and_saved_as_it_came() {
         let files = TensorFiles::of_model(&folder.path).unwrap();
         for (global, step) in [(0, 1), (1, 7), (1, 1000)] {
             let mut partition = alone.modules[1][0].weight.partition.clone();
-            partition.rank = Rank { mesh: Mesh { data: 1, tensor: 2 }, global };
+            partition.rank = Rank { mesh: Mesh::new(1, 2), global };
             let own = ferl_tensor::zeros(partition.shape(), tch::kind::FLOAT_CPU);
             for span in pieces(0..partition.numel(), step) {
                 let into = narrow(&own.view(-1), 0, &span);

@@ -35,7 +35,7 @@ pub use loading::{
 pub use lora::{Factors, Lora, LoraTarget, Weight, selects};
 pub use media::{ItemTable, MediaSender, TowerPasses};
 pub use memory::{Offload, Parking, PeakMemory, PhaseBytes};
-pub use mesh::{Axis, Mesh, Rank, Side};
+pub use mesh::{Axis, Group, Mesh, Rank, Side};
 pub use mixers::{AttentionSpec, MixerSpec, RecurrenceSpec};
 pub use modules::{Frozen, ModuleSpec, ParamKind, ParamSpec, Split};
 pub use objective::{ActorLoss, Aggregation, Loss, Objective, OldPolicy, PolicyTerm};

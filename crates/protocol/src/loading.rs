@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::folder::ModelFolder;
 use crate::lora::Lora;
 use crate::memory::{Offload, PhaseBytes};
-use crate::mesh::{Axis, Mesh, Rank, Side};
+use crate::mesh::{Group, Mesh, Rank, Side};
 use crate::modules::{Frozen, ParamSpec};
 use crate::spec::Output;
 use crate::tower::TowerCaches;
@@ -97,12 +97,14 @@ impl WorkerSpec {
         self.meshes().into_iter().map(Mesh::workers).sum()
     }
 
-    /// The world ranks of every process group along this axis, on either side.
-    pub fn world_groups(&self, axis: Axis) -> Vec<Vec<usize>> {
-        let (mut all, mut first) = (Vec::new(), 0);
+    /// For each shape of process group on either side, the world ranks of every such group.
+    pub fn world_groups(&self) -> BTreeMap<Group, Vec<Vec<usize>>> {
+        let (mut all, mut first) = (BTreeMap::<_, Vec<_>>::new(), 0);
         for mesh in self.meshes() {
             let in_world = |ranks: Vec<usize>| ranks.iter().map(|rank| first + rank).collect();
-            all.extend(mesh.groups(axis).into_iter().map(in_world));
+            for group in BTreeSet::from_iter(mesh.groups()) {
+                all.entry(group).or_default().extend(group.all_among(mesh.workers()).map(in_world));
+            }
             first += mesh.workers();
         }
         all

@@ -1,16 +1,25 @@
-//! The mesh of workers: data parallelism across replicas, and tensor parallelism within each.
+//! The mesh of workers, and the process groups along its axes.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-/// `data` replicas of the model, each split over `tensor` workers.
+/// `data` replicas, each of which divides a micro-batch's tokens among `context` workers and the
+/// model's matrices among `tensor` workers.
 ///
-/// A replica's ranks are consecutive, so it stays on one node if `tensor` divides a node's workers.
+/// Ranks count the tensor axis fastest and the data axis slowest, so the busiest exchanges stay on
+/// a node. The `data * context` workers that have the same slice of each matrix are *peers*. They
+/// shard the optimiser's state, and may also divide the experts and shard the weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mesh {
     pub data: usize,
+    pub context: usize,
     pub tensor: usize,
+    /// This many consecutive peers divide each layer's experts. It divides the number of peers.
+    pub expert: usize,
+    /// This many consecutive peers hold one copy of the weights between them. It divides the number
+    /// of peers, and is 1 or a multiple of `expert`.
+    pub shards: usize,
 }
 
 /// One worker's rank in a mesh.
@@ -39,36 +48,102 @@ pub enum Side {
 /// An axis of the mesh. A worker is in one process group along each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Axis {
-    /// The workers that hold the same part of the model, one from each replica.
+    /// One worker of each replica. They are given different sequences.
     Data,
-    /// The workers of one replica.
+    /// The workers that divide a micro-batch's tokens.
+    Context,
+    /// The workers that divide the matrices.
     Tensor,
+    /// The data and context axes together, over which gradients are summed.
+    Peer,
+    /// The peers that divide the experts.
+    Expert,
+    /// The peers that have the same experts, over which those experts' gradients are summed.
+    ExpertPeer,
+    /// The peers that hold one copy of the weights between them.
+    Shard,
+    /// Those of them that have the same experts.
+    ExpertShard,
+}
+
+/// The shape of the process groups along an axis: `size` ranks that are `stride` apart. Axes of the
+/// same shape have the same groups, even in different meshes of the same workers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Group {
+    pub stride: usize,
+    pub size: usize,
+}
+
+impl Axis {
+    pub const ALL: [Self; 8] = [
+        Self::Data,
+        Self::Context,
+        Self::Tensor,
+        Self::Peer,
+        Self::Expert,
+        Self::ExpertPeer,
+        Self::Shard,
+        Self::ExpertShard,
+    ];
 }
 
 impl Mesh {
-    pub const SINGLE: Self = Self { data: 1, tensor: 1 };
+    pub const SINGLE: Self = Self::new(1, 1);
+
+    /// Replicas that each have all tokens, all experts and whole weights, as a sampler's do.
+    pub const fn new(data: usize, tensor: usize) -> Self {
+        Self { data, context: 1, tensor, expert: 1, shards: 1 }
+    }
 
     pub fn workers(self) -> usize {
-        self.data * self.tensor
+        self.peers() * self.tensor
+    }
+
+    pub fn peers(self) -> usize {
+        self.data * self.context
+    }
+
+    /// The workers of one replica. Their ranks are consecutive, and they get the same requests.
+    pub fn replica_size(self) -> usize {
+        self.context * self.tensor
+    }
+
+    pub fn group(self, axis: Axis) -> Group {
+        let Self { data, context, tensor, expert, shards } = self;
+        let (stride, size) = match axis {
+            Axis::Tensor => (1, tensor),
+            Axis::Context => (tensor, context),
+            Axis::Data => (tensor * context, data),
+            Axis::Peer => (tensor, self.peers()),
+            Axis::Expert => (tensor, expert),
+            Axis::ExpertPeer => (tensor * expert, self.peers() / expert),
+            Axis::Shard => (tensor, shards),
+            Axis::ExpertShard => (tensor * expert, shards.div_ceil(expert)),
+        };
+        Group { stride, size }
     }
 
     /// The number of workers in each process group along this axis.
     pub fn size(self, axis: Axis) -> usize {
-        match axis {
-            Axis::Data => self.data,
-            Axis::Tensor => self.tensor,
-        }
+        self.group(axis).size
     }
 
-    /// The ranks of every process group along this axis, ascending.
-    pub fn groups(self, axis: Axis) -> Vec<Vec<usize>> {
-        let Self { data, tensor } = self;
-        match axis {
-            Axis::Data => {
-                (0..tensor).map(|t| (0..data).map(|d| d * tensor + t).collect()).collect()
-            }
-            Axis::Tensor => (0..data).map(|d| (d * tensor..(d + 1) * tensor).collect()).collect(),
-        }
+    /// The shapes of the groups that have more than one worker. One may occur several times.
+    pub fn groups(self) -> impl Iterator<Item = Group> {
+        Axis::ALL.into_iter().map(move |axis| self.group(axis)).filter(|group| group.size > 1)
+    }
+}
+
+impl Group {
+    /// The place of `rank` within its group.
+    pub fn index(self, rank: usize) -> usize {
+        rank / self.stride % self.size
+    }
+
+    /// The ranks of every such group among `workers`, ascending.
+    pub fn all_among(self, workers: usize) -> impl Iterator<Item = Vec<usize>> {
+        let firsts = (0..workers).filter(move |&rank| self.index(rank) == 0);
+        firsts.map(move |first| (first..).step_by(self.stride).take(self.size).collect())
     }
 }
 
@@ -77,10 +152,7 @@ impl Rank {
 
     /// This worker's rank within its process group along this axis.
     pub fn index(self, axis: Axis) -> usize {
-        match axis {
-            Axis::Data => self.global / self.mesh.tensor,
-            Axis::Tensor => self.global % self.mesh.tensor,
-        }
+        self.mesh.group(axis).index(self.global)
     }
 
     /// This worker's range of a dimension of `len` that tensor parallelism splits. The last

@@ -70,9 +70,6 @@ class Torch:
 
 def _own_group(groups: list[list[int]]) -> Any:
     """Every worker makes every group, even those of the other side."""
-    groups = [ranks for ranks in groups if len(ranks) > 1]
-    if not groups:
-        return None
     if len(groups[0]) == dist.get_world_size():
         return dist.group.WORLD
     return dist.new_subgroups_by_enumeration(groups, timeout=NO_DEADLINE)[0]
@@ -118,6 +115,12 @@ class Collectives:
                 part.add_(term)
 
         return wait
+
+    def all_to_all(self, peers: tuple[int, list[int], list[int]], into: Span, sent: Span) -> Wait:
+        """`peers` is the kind of group, and the length of each member's part of the two vectors."""
+        kind, *lens = peers
+        tensors = self._tensor(into), self._tensor(sent)
+        return _waiter(dist.all_to_all_single(*tensors, *lens, self._groups[kind], async_op=True))
 
     def send(self, ranks: list[int], values: Span) -> Wait:
         return self._transfer(dist.isend, ranks, values)

@@ -35,7 +35,7 @@ impl Replicas {
     }
 
     pub fn send(&mut self, replica: usize, request: &Request) -> Result<()> {
-        let ranks = replica * self.mesh.tensor..(replica + 1) * self.mesh.tensor;
+        let ranks = replica * self.mesh.replica_size()..(replica + 1) * self.mesh.replica_size();
         self.unanswered[ranks.clone()].iter_mut().for_each(|count| *count += 1);
         self.transport.send(ranks, request)
     }
@@ -47,8 +47,8 @@ impl Replicas {
             && let Some((rank, reply)) = self.next_answer(wait)?
         {
             let reply = reply.inspect_err(|error| self.failure = Some(error.clone()))?;
-            if rank.is_multiple_of(self.mesh.tensor) {
-                return Ok(Some((rank / self.mesh.tensor, reply)));
+            if rank.is_multiple_of(self.mesh.replica_size()) {
+                return Ok(Some((rank / self.mesh.replica_size(), reply)));
             }
         }
         Ok(None)

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use ferl_base::Result;
-use ferl_protocol::Axis;
-use ferl_worker::{Collectives, Peers, Pending, machine};
+use ferl_protocol::Group;
+use ferl_worker::{Collectives, Parts, Peers, Pending, machine};
 use tch::Tensor;
 
 use super::heartbeat::{Activity, Heartbeat, Memory};
@@ -153,16 +153,20 @@ impl TrackedCollectives {
 }
 
 impl Collectives for TrackedCollectives {
-    fn all_reduce(&self, axis: Axis, values: &Tensor) -> Result<Pending> {
-        self.track(self.inner.all_reduce(axis, values))
+    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
+        self.track(self.inner.all_reduce(group, values))
     }
 
-    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending> {
-        self.track(self.inner.all_gather(axis, all, own))
+    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
+        self.track(self.inner.all_gather(group, all, own))
     }
 
-    fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending> {
-        self.track(self.inner.reduce_scatter(axis, own, all))
+    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending> {
+        self.track(self.inner.reduce_scatter(group, own, all))
+    }
+
+    fn all_to_all(&self, group: Group, received: Parts, sent: Parts) -> Result<Pending> {
+        self.track(self.inner.all_to_all(group, received, sent))
     }
 
     /// It is not counted, since the workers of a mesh take part in different numbers of them.

@@ -243,7 +243,7 @@ impl Placer<'_> {
     }
 
     fn describe_workers(&self, hardware: &Hardware, site: &str, summary: &mut Summary) {
-        let Hardware { shape, mesh: Mesh { data, tensor }, .. } = *hardware;
+        let Hardware { shape, mesh: Mesh { data, tensor, .. }, .. } = *hardware;
         if !hardware.is_alone() || matches!(self.placement, Placement::Joined(_)) {
             let (workers, nodes) = (count(shape.workers(), "worker"), count(shape.nodes, "node"));
             let split = format!("{data} data-parallel x {tensor} tensor-parallel");

@@ -105,7 +105,7 @@ impl Sizes {
 pub(super) fn meshes(shape: Shape, splits_over: impl Fn(usize) -> bool) -> Vec<Mesh> {
     let suits = |&size: &usize| shape.workers_per_node.is_multiple_of(size) && splits_over(size);
     let splits = [1].into_iter().chain((2..=shape.workers_per_node.min(MOST_SPLIT)).filter(suits));
-    splits.map(|tensor| Mesh { data: shape.workers() / tensor, tensor }).collect()
+    splits.map(|tensor| Mesh::new(shape.workers() / tensor, tensor)).collect()
 }
 
 #[cfg(test)]
@@ -150,7 +150,7 @@ mod tests {
         let split = |asked, workers_per_node, heads: usize| {
             let shape = Shape { nodes: 2, workers_per_node, on_gpus: true };
             let sizes = Sizes { tensor: Some(asked), ..Sizes::default() };
-            let Mesh { data, tensor } =
+            let Mesh { data, tensor, .. } =
                 sizes.nearest(&meshes(shape, |size| heads.is_multiple_of(size)));
             (data, tensor)
         };

@@ -273,6 +273,6 @@ enum Next {
 /// The next move of all replicas. They have different numbers of micro-batches, so they agree
 /// before each.
 fn agree(model: &Model, own: Next) -> Next {
-    let needs = model.process_groups().all_gather_scalars(Axis::Data, &[f64::from(own as u8)]);
+    let needs = model.process_groups().all_gather_scalars(Axis::Peer, &[f64::from(own as u8)]);
     [Next::Finish, Next::Pass, Next::Restart][needs.into_iter().fold(0.0, f64::max) as usize]
 }

@@ -138,7 +138,7 @@ impl ExpertLoad {
             return Vec::new();
         }
         let sums = self.sums.copy();
-        model.process_groups().all_reduce(Axis::Data, &sums);
+        model.process_groups().all_reduce(Axis::Peer, &sums);
         let sums = Vec::<f64>::try_from(sums).expect("f64 sums");
         let mut rest = &sums[..];
         let loads = model.spec().routers().filter_map(|(router, spec)| {

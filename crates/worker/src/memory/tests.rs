@@ -48,7 +48,7 @@ fn limits(kv_blocks: usize, resident_sequences: usize) -> SamplerLimits {
 
 #[test]
 fn the_weights_take_four_bytes_for_each_published_parameter() {
-    let mesh = Mesh { data: 1, tensor: 1 };
+    let mesh = Mesh::new(1, 1);
     let footprint = Footprint { precision: Precision::Float32, mesh, is_gpu: false };
     assert_eq!(footprint.sizes(&actor("0.5B")).weights, 4 * 494_032_768);
 }
@@ -68,7 +68,7 @@ fn the_manuals_table_is_what_the_plan_calculates() {
         ("32B", 4, 8),
     ];
     let rows = meshes.map(|(size, data, tensor)| {
-        let (actor, mesh) = (actor(size), Mesh { data, tensor });
+        let (actor, mesh) = (actor(size), Mesh::new(data, tensor));
         let footprint = Footprint { precision: Precision::Bfloat16, mesh, is_gpu: true };
         let spec = &actor.folder.spec;
         let sizes = [
@@ -89,11 +89,8 @@ fn the_manuals_table_is_what_the_plan_calculates() {
 fn a_trained_weight_takes_two_bytes_and_its_share_of_sixteen() {
     let actor = actor("7B");
     let weights = 7_615_616_512;
-    let footprint = Footprint {
-        precision: Precision::Bfloat16,
-        mesh: Mesh { data: 8, tensor: 1 },
-        is_gpu: true,
-    };
+    let footprint =
+        Footprint { precision: Precision::Bfloat16, mesh: Mesh::new(8, 1), is_gpu: true };
     let sizes = footprint.sizes(&actor);
     assert_eq!(sizes.resident(), weights * (2 + 16 / 8));
     assert_eq!(

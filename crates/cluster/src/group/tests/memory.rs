@@ -3,8 +3,8 @@
 use std::cell::Cell;
 
 use ferl_base::Result;
-use ferl_protocol::Axis;
-use ferl_worker::{Collectives, Peers, Pending};
+use ferl_protocol::Group;
+use ferl_worker::{Collectives, Parts, Peers, Pending};
 
 use super::threads::Network;
 use super::*;
@@ -16,21 +16,25 @@ struct OutOfMemory {
 }
 
 impl Collectives for OutOfMemory {
-    fn all_reduce(&self, axis: Axis, values: &Tensor) -> Result<Pending> {
-        self.network.all_reduce(axis, values)
+    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
+        self.network.all_reduce(group, values)
     }
 
-    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending> {
-        self.network.all_gather(axis, all, own)
+    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
+        self.network.all_gather(group, all, own)
     }
 
-    fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending> {
+    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending> {
         let left = self.reductions_left.get();
         self.reductions_left.set(left.and_then(|left| left.checked_sub(1)));
         if left == Some(0) {
             std::panic::resume_unwind(Box::new("CUDA out of memory"));
         }
-        self.network.reduce_scatter(axis, own, all)
+        self.network.reduce_scatter(group, own, all)
+    }
+
+    fn all_to_all(&self, _: Group, _: Parts, _: Parts) -> Result<Pending> {
+        unreachable!("neither tokens nor experts are divided")
     }
 
     fn transfer(&self, _: &Peers, _: &Tensor) -> Result<Pending> {

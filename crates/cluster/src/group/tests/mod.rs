@@ -34,7 +34,7 @@ const FAMILIES: [&str; 3] = ["llama", "qwen2", "qwen3"];
 const VOCABULARY: usize = 37;
 
 const fn mesh(data: usize, tensor: usize) -> Mesh {
-    Mesh { data, tensor }
+    Mesh::new(data, tensor)
 }
 
 const LAYOUTS: [Mesh; 5] = [mesh(2, 1), mesh(3, 1), mesh(1, 2), mesh(2, 2), mesh(1, 4)];

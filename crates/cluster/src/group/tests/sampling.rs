@@ -3,9 +3,9 @@ use std::collections::BTreeSet;
 
 use ferl_base::Result;
 use ferl_protocol::{
-    Axis, Completion, Failure, Generate, Report, Request, SamplingParams, Score, Token,
+    Completion, Failure, Generate, Group, Report, Request, SamplingParams, Score, Token,
 };
-use ferl_worker::{Collectives, Peers, Pending};
+use ferl_worker::{Collectives, Parts, Peers, Pending};
 
 use super::*;
 
@@ -198,17 +198,21 @@ fn weights_that_have_diverged_can_still_be_saved() {
 struct FailsOnce(Cell<bool>);
 
 impl Collectives for FailsOnce {
-    fn all_reduce(&self, _: Axis, _: &Tensor) -> Result<Pending> {
+    fn all_reduce(&self, _: Group, _: &Tensor) -> Result<Pending> {
         let text = if self.0.replace(true) { "out of step" } else { "CUDA out of memory" };
         std::panic::resume_unwind(Box::new(text))
     }
 
-    fn all_gather(&self, axis: Axis, all: &Tensor, _: &Tensor) -> Result<Pending> {
-        self.all_reduce(axis, all)
+    fn all_gather(&self, group: Group, all: &Tensor, _: &Tensor) -> Result<Pending> {
+        self.all_reduce(group, all)
     }
 
-    fn reduce_scatter(&self, axis: Axis, own: &Tensor, _: &Tensor) -> Result<Pending> {
-        self.all_reduce(axis, own)
+    fn reduce_scatter(&self, group: Group, own: &Tensor, _: &Tensor) -> Result<Pending> {
+        self.all_reduce(group, own)
+    }
+
+    fn all_to_all(&self, _: Group, _: Parts, _: Parts) -> Result<Pending> {
+        unreachable!("neither tokens nor experts are divided")
     }
 
     fn transfer(&self, _: &Peers, _: &Tensor) -> Result<Pending> {
@@ -235,17 +239,21 @@ fn a_worker_that_left_its_replica_in_a_pass_starts_no_other_collective() {
 struct OnlyQueues;
 
 impl Collectives for OnlyQueues {
-    fn all_reduce(&self, _: Axis, _: &Tensor) -> Result<Pending> {
+    fn all_reduce(&self, _: Group, _: &Tensor) -> Result<Pending> {
         Ok(Box::new(|| Ok(())))
     }
 
-    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending> {
+    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
         all.view([2, -1]).copy_(own);
-        self.all_reduce(axis, all)
+        self.all_reduce(group, all)
     }
 
-    fn reduce_scatter(&self, axis: Axis, own: &Tensor, _: &Tensor) -> Result<Pending> {
-        self.all_reduce(axis, own)
+    fn reduce_scatter(&self, group: Group, own: &Tensor, _: &Tensor) -> Result<Pending> {
+        self.all_reduce(group, own)
+    }
+
+    fn all_to_all(&self, _: Group, _: Parts, _: Parts) -> Result<Pending> {
+        unreachable!("neither tokens nor experts are divided")
     }
 
     fn transfer(&self, _: &Peers, _: &Tensor) -> Result<Pending> {
@@ -280,17 +288,21 @@ struct Vetoes {
 }
 
 impl Collectives for Vetoes {
-    fn all_reduce(&self, axis: Axis, values: &Tensor) -> Result<Pending> {
-        self.network.all_reduce(axis, values)
+    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
+        self.network.all_reduce(group, values)
     }
 
-    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending> {
+    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
         let own = if self.has_voted.replace(true) { own.shallow_clone() } else { own.ones_like() };
-        self.network.all_gather(axis, all, &own)
+        self.network.all_gather(group, all, &own)
     }
 
-    fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending> {
-        self.network.reduce_scatter(axis, own, all)
+    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending> {
+        self.network.reduce_scatter(group, own, all)
+    }
+
+    fn all_to_all(&self, _: Group, _: Parts, _: Parts) -> Result<Pending> {
+        unreachable!("neither tokens nor experts are divided")
     }
 
     fn transfer(&self, _: &Peers, _: &Tensor) -> Result<Pending> {

@@ -4,8 +4,8 @@ use std::panic::resume_unwind;
 use std::sync::{Arc, Mutex};
 
 use ferl_base::Result;
-use ferl_protocol::{Axis, Classifier, Completion, Generate, Request, Score, TowerPasses};
-use ferl_worker::{Collectives, Peers, Pending};
+use ferl_protocol::{Classifier, Completion, Generate, Group, Request, Score, TowerPasses};
+use ferl_worker::{Collectives, Parts, Peers, Pending};
 use tch::Kind;
 
 use super::families::{hybrid, write_random_model};
@@ -25,18 +25,23 @@ struct Hooked<F> {
 }
 
 impl<F: Fn(&str, &Tensor)> Collectives for Hooked<F> {
-    fn all_reduce(&self, axis: Axis, values: &Tensor) -> Result<Pending> {
+    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
         (self.hook)("all_reduce", values);
-        self.network.all_reduce(axis, values)
+        self.network.all_reduce(group, values)
     }
 
-    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending> {
-        self.network.all_gather(axis, all, own)
+    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
+        self.network.all_gather(group, all, own)
     }
 
-    fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending> {
+    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending> {
         (self.hook)("reduce_scatter", all);
-        self.network.reduce_scatter(axis, own, all)
+        self.network.reduce_scatter(group, own, all)
+    }
+
+    fn all_to_all(&self, group: Group, received: Parts, sent: Parts) -> Result<Pending> {
+        (self.hook)("all_to_all", sent.values);
+        self.network.all_to_all(group, received, sent)
     }
 
     fn transfer(&self, peers: &Peers, values: &Tensor) -> Result<Pending> {

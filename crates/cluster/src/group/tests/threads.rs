@@ -1,14 +1,15 @@
 //! A worker group whose workers are threads, with channels for a network.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use ferl_base::{Error, Result};
-use ferl_protocol::{Answer, Axis, Failure, Rank, Request, Transport, WorkerSpec};
-use ferl_worker::{Collectives, LocalWorker, Peers, Pending};
-use tch::Tensor;
+use ferl_protocol::{Answer, Failure, Group, Rank, Request, Transport, WorkerSpec};
+use ferl_worker::{Collectives, LocalWorker, Parts, Peers, Pending};
+use tch::{Kind, Tensor};
 
 use crate::WorkerGroup;
 
@@ -21,7 +22,7 @@ struct Channels {
 
 pub struct Network {
     rank: Rank,
-    channels: [Channels; 2],
+    channels: BTreeMap<Group, Channels>,
     /// To and from each world rank. A sender waits for its receiver, as NCCL's does.
     links: (Vec<SyncSender<Tensor>>, Vec<Receiver<Tensor>>),
 }
@@ -37,11 +38,11 @@ pub fn networks(specs: &[WorkerSpec]) -> Vec<Network> {
     let pairs = |ranks: Vec<usize>| {
         Vec::from_iter(ranks.iter().flat_map(|&from| ranks.iter().map(move |&to| (from, to))))
     };
-    for axis in [Axis::Data, Axis::Tensor] {
-        for (from, to) in specs[0].world_groups(axis).into_iter().flat_map(pairs) {
+    for (group, all) in specs[0].world_groups() {
+        for (from, to) in all.into_iter().flat_map(pairs) {
             let (sender, receiver) = channel();
-            networks[from].channels[axis as usize].to.push(sender);
-            networks[to].channels[axis as usize].from.push(receiver);
+            networks[from].channels.entry(group).or_default().to.push(sender);
+            networks[to].channels.entry(group).or_default().from.push(receiver);
         }
     }
     for (from, to) in pairs((0..specs.len()).collect()) {
@@ -54,18 +55,20 @@ pub fn networks(specs: &[WorkerSpec]) -> Vec<Network> {
 
 impl Network {
     /// Every member's vector, stacked. It checks what [`Collectives`] promises.
-    fn exchange(&self, name: &'static str, axis: Axis, own: &Tensor) -> Result<Tensor> {
-        let Channels { to, from } = &self.channels[axis as usize];
+    fn exchange(&self, name: &'static str, group: Group, own: &Tensor) -> Result<Tensor> {
+        let Channels { to, from } = &self.channels[&group];
         assert!(to.len() > 1 && own.dim() == 1 && own.is_contiguous());
         to.iter().for_each(|to| drop(to.send((name, own.copy()))));
-        let parts = from.iter().map(|from| {
-            let (their_name, theirs) =
-                from.recv().map_err(|_| Error::internal(name, "a peer has gone"))?;
-            assert_eq!((their_name, theirs.size(), theirs.kind()), (name, own.size(), own.kind()));
-            Ok(theirs)
-        });
+        let parts = from.iter().map(|from| receive(from, name, own.numel(), own.kind()));
         Ok(Tensor::stack(&parts.collect::<Result<Vec<_>>>()?, 0))
     }
+}
+
+/// A member's next vector, which must be for the same collective.
+fn receive(from: &Receiver<(&str, Tensor)>, name: &str, len: usize, kind: Kind) -> Result<Tensor> {
+    let (their_name, theirs) = from.recv().map_err(|_| Error::internal(name, "a peer has gone"))?;
+    assert_eq!((their_name, theirs.numel(), theirs.kind()), (name, len, kind));
+    Ok(theirs)
 }
 
 /// Fills `target` with NaN until the collective is waited for, so that an early read shows.
@@ -79,17 +82,33 @@ fn deferred(target: &Tensor, result: Tensor) -> Result<Pending> {
 }
 
 impl Collectives for Network {
-    fn all_reduce(&self, axis: Axis, values: &Tensor) -> Result<Pending> {
-        deferred(values, self.exchange("all_reduce", axis, values)?.sum_dim_intlist(0, false, None))
+    fn all_reduce(&self, group: Group, values: &Tensor) -> Result<Pending> {
+        deferred(
+            values,
+            self.exchange("all_reduce", group, values)?.sum_dim_intlist(0, false, None),
+        )
     }
 
-    fn all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Result<Pending> {
-        deferred(all, self.exchange("all_gather", axis, own)?.view(-1))
+    fn all_gather(&self, group: Group, all: &Tensor, own: &Tensor) -> Result<Pending> {
+        deferred(all, self.exchange("all_gather", group, own)?.view(-1))
     }
 
-    fn reduce_scatter(&self, axis: Axis, own: &Tensor, all: &Tensor) -> Result<Pending> {
-        let sum = self.exchange("reduce_scatter", axis, all)?.sum_dim_intlist(0, false, None);
-        deferred(own, sum.view([-1, own.size()[0]]).get(self.rank.index(axis) as i64))
+    fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending> {
+        let sum = self.exchange("reduce_scatter", group, all)?.sum_dim_intlist(0, false, None);
+        deferred(own, sum.view([-1, own.size()[0]]).get(group.index(self.rank.global) as i64))
+    }
+
+    fn all_to_all(&self, group: Group, received: Parts, sent: Parts) -> Result<Pending> {
+        let Channels { to, from } = &self.channels[&group];
+        let lens = Vec::from_iter(sent.lens.iter().map(|&len| len as i64));
+        for (to, part) in to.iter().zip(sent.values.split_with_sizes(lens, 0)) {
+            drop(to.send(("all_to_all", part.copy())));
+        }
+        let parts = from
+            .iter()
+            .zip(received.lens)
+            .map(|(from, &len)| receive(from, "all_to_all", len, sent.values.kind()));
+        deferred(received.values, Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0))
     }
 
     fn transfer(&self, peers: &Peers, values: &Tensor) -> Result<Pending> {
