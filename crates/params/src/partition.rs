@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use ferl_base::Result;
-use ferl_protocol::{ParamSpec, Rank, Split, Stored};
+use ferl_protocol::{Axis, ParamSpec, Rank, Split, Stored};
 use tch::Tensor;
 
 use crate::placement::Placement;
@@ -11,7 +11,7 @@ use crate::process_groups::ProcessGroups;
 use crate::ranges::{PIECE, narrow, overlap, pieces};
 use crate::tensor_file::Values;
 
-/// The part of a parameter that the tensor-parallel `rank` holds.
+/// The part of a parameter that `rank` holds: some experts, and some rows or columns of each.
 #[derive(Clone)]
 pub(crate) struct Partition {
     pub spec: ParamSpec,
@@ -34,14 +34,10 @@ impl Partition {
         self.forms.iter().map(|stored| Placement::new(&self.spec, stored))
     }
 
-    fn experts(&self) -> usize {
-        self.spec.experts.unwrap_or(1)
-    }
-
     /// For each part in turn, the name of each tensor that stores it, and its place there.
     pub fn stored(&self) -> impl Iterator<Item = (String, Placement<'_>)> {
         self.forms.iter().flat_map(|stored| {
-            let tensors = if stored.is_per_expert() { self.experts() } else { 1 };
+            let tensors = if stored.is_per_expert() { self.spec.experts.unwrap_or(1) } else { 1 };
             (0..tensors).map(|expert| (stored.name_for(expert), Placement::new(&self.spec, stored)))
         })
     }
@@ -67,7 +63,7 @@ impl Partition {
         let (width, mut part) = (columns.len(), 0..0);
         // The name and the range of what was read last, and its values.
         let (mut last, mut values) = ((String::new(), 0..0), Tensor::new());
-        for expert in 0..self.experts() {
+        for expert in self.spec.local_experts(self.rank) {
             for (place, local) in self.placements().zip(self.spec.local_rows(self.rank)) {
                 part = part.end..part.end + local.len() * width;
                 for piece in pieces(overlap(&span, &part), PIECE) {
@@ -93,7 +89,8 @@ impl Partition {
     fn parts(&self, own: &Tensor) -> Vec<Tensor> {
         let rows = Vec::from_iter(self.spec.local_rows(self.rank).map(|rows| rows.len() as i64));
         let width = self.spec.local_columns(self.rank).len() as i64;
-        own.view([self.experts() as i64, rows.iter().sum(), width]).split_with_sizes(rows, 1)
+        let experts = self.spec.local_experts(self.rank).len() as i64;
+        own.view([experts, rows.iter().sum(), width]).split_with_sizes(rows, 1)
     }
 
     /// For each part of which `other` holds some of the same values, a view of them in `own`.
@@ -102,15 +99,18 @@ impl Partition {
             let both = overlap(&ours, &theirs);
             (!both.is_empty()).then(|| both.start - ours.start..both.end - ours.start)
         };
+        let experts = within(self.spec.local_experts(self.rank), self.spec.local_experts(other));
         let columns = within(self.spec.local_columns(self.rank), self.spec.local_columns(other));
         let rows = self.spec.local_rows(self.rank).zip(self.spec.local_rows(other));
         let views = self.parts(own).into_iter().zip(rows).filter_map(|(part, (ours, theirs))| {
+            let part = narrow(&part, 0, experts.as_ref()?);
             Some(narrow(&narrow(&part, 1, &within(ours, theirs)?), 2, columns.as_ref()?))
         });
         views.collect()
     }
 
-    /// The values [E, rows, C] for each of [`Self::stored`], from each worker's tensor `own`.
+    /// The values [E, rows, C] for each of [`Self::stored`], from each worker's tensor `own`. The
+    /// tensor-parallel group takes part, and for experts the expert-parallel group too.
     pub fn join<'a>(
         &'a self,
         own: &Tensor,
@@ -118,12 +118,29 @@ impl Partition {
     ) -> impl Iterator<Item = Tensor> + use<'a> {
         let parts = self.parts(own).into_iter().zip(&self.spec.parts);
         parts.zip(&self.forms).flat_map(|((own, part), stored)| {
-            let whole = match self.spec.split {
+            let copies = part.copies(self.rank.mesh);
+            let mut whole = match self.spec.split {
+                Split::Rows if copies > 1 => {
+                    let all = process_groups.all_gather(Axis::Tensor, &own);
+                    all.slice(0, None, None, copies as i64).transpose(0, 1).flatten(1, 2)
+                }
                 Split::Rows => process_groups.join(&own, 1, part.rows),
                 Split::Columns => process_groups.join(&own, 2, self.spec.width()),
                 Split::Replicated | Split::Summed => own,
             };
+            if let Some(count) = self.spec.experts.filter(|_| self.rank.mesh.expert > 1) {
+                whole = join_experts(&whole, count, process_groups);
+            }
             if stored.is_per_expert() { whole.split(1, 0) } else { vec![whole] }
         })
     }
+}
+
+/// All `count` experts [E, rows, C], from each worker's `own`.
+fn join_experts(own: &Tensor, count: usize, process_groups: &ProcessGroups) -> Tensor {
+    let missing = count.div_ceil(process_groups.size(Axis::Expert)) as i64 - own.size()[0];
+    let padded = own.constant_pad_nd([0, 0, 0, 0, 0, missing]);
+    let all = process_groups.all_gather(Axis::Expert, &padded).unbind(0);
+    let lens = process_groups.rank.members(Axis::Expert).map(|rank| rank.experts(count).len());
+    Tensor::cat(&Vec::from_iter(all.iter().zip(lens).map(|(it, len)| narrow(it, 0, &(0..len)))), 0)
 }

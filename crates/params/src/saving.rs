@@ -92,7 +92,9 @@ impl Params {
         file.iter_mut().for_each(|file| before.iter().for_each(|tensor| tensor.write(file)));
         for (entry, own) in entries.iter().zip(tensors) {
             // The other replicas have done their part by making `own`.
-            if !self.process_groups.is_first(Axis::Peer) {
+            let holders =
+                if entry.0.spec.experts.is_some() { Axis::ExpertPeer } else { Axis::Peer };
+            if !self.process_groups.is_first(holders) {
                 continue;
             }
             for (part, (name, place)) in entry.0.join(&own, &self.process_groups).zip(parts(entry))

@@ -108,6 +108,12 @@ impl Mesh {
         self.context * self.tensor
     }
 
+    /// Whether a worker may wait for another inside a forward or backward pass. One that leaves a
+    /// pass early is then out of sync.
+    pub fn has_joint_passes(self) -> bool {
+        self.replica_size() > 1 || self.expert > 1 || self.shards > 1
+    }
+
     pub fn group(self, axis: Axis) -> Group {
         let Self { data, context, tensor, expert, shards } = self;
         let (stride, size) = match axis {
@@ -160,5 +166,19 @@ impl Rank {
     pub fn share(self, len: usize) -> Range<usize> {
         let (most, index) = (len.div_ceil(self.mesh.tensor), self.index(Axis::Tensor));
         len.min(index * most)..len.min((index + 1) * most)
+    }
+
+    /// This worker's range of a layer's `count` experts. The ranges' lengths differ by one at most,
+    /// and none is longer than the first worker's.
+    pub fn experts(self, count: usize) -> Range<usize> {
+        let start = |index: usize| (index * count).div_ceil(self.mesh.expert);
+        start(self.index(Axis::Expert))..start(self.index(Axis::Expert) + 1)
+    }
+
+    /// The members of this worker's process group along this axis, in order.
+    pub fn members(self, axis: Axis) -> impl Iterator<Item = Self> + Clone {
+        let Group { stride, size } = self.mesh.group(axis);
+        let first = self.global - self.index(axis) * stride;
+        (0..size).map(move |index| Self { global: first + index * stride, ..self })
     }
 }

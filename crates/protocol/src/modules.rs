@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::mesh::Rank;
+use crate::mesh::{Axis, Rank};
 use crate::parts::{Layout, Part, Stored};
 
 /// How the tensor-parallel workers of a replica hold a parameter, or each of its experts.
@@ -159,12 +159,28 @@ impl ParamSpec {
         }
     }
 
+    /// The experts that `rank` holds. A parameter without experts counts as having one.
+    pub fn local_experts(&self, rank: Rank) -> Range<usize> {
+        self.experts.map_or(0..1, |count| rank.experts(count))
+    }
+
+    /// For each part, whether no earlier worker of the tensor-parallel group has the values that
+    /// `rank` has. Those first copies have every value once.
+    pub fn first_copies(&self, rank: Rank) -> impl Iterator<Item = bool> {
+        self.parts.iter().map(move |part| {
+            let copies = match self.split {
+                Split::Rows => part.copies(rank.mesh),
+                Split::Columns => 1,
+                Split::Replicated | Split::Summed => rank.mesh.tensor,
+            };
+            rank.index(Axis::Tensor).is_multiple_of(copies)
+        })
+    }
+
     /// For each part, the rows that `rank` holds.
     pub fn local_rows(&self, rank: Rank) -> impl Iterator<Item = Range<usize>> {
         let is_split = self.split == Split::Rows;
-        self.parts
-            .iter()
-            .map(move |part| if is_split { rank.share(part.rows) } else { 0..part.rows })
+        self.parts.iter().map(move |part| if is_split { part.share(rank) } else { 0..part.rows })
     }
 
     /// The values of each row that `rank` holds.
@@ -179,7 +195,8 @@ impl ParamSpec {
             Split::Columns => &vec![self.local_columns(rank).len()],
             _ => &self.columns,
         };
-        [self.experts.as_slice(), &[rows], columns].concat()
+        let experts = self.experts.map(|count| rank.experts(count).len());
+        [experts.as_slice(), &[rows], columns].concat()
     }
 
     /// The number of values that `rank` holds.

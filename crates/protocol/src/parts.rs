@@ -4,10 +4,14 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::mesh::{Axis, Mesh, Rank};
+
 /// A block of a parameter's rows, which tensor parallelism splits on its own.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Part {
     pub rows: usize,
+    /// Set if the rows are this many heads, which are repeated when there are more workers.
+    pub heads: Option<usize>,
     /// The ways in which checkpoints store it. The first is how transformers holds it in memory.
     pub forms: Vec<Stored>,
 }
@@ -60,8 +64,20 @@ impl Part {
             let runs = starts.map(|start| start..start + rows / groups).collect();
             first += rows / groups;
             let stored = Stored { name: name.clone(), rows: all, runs, layout: Layout::Plain };
-            Self { rows, forms: vec![stored] }
+            Self { rows, heads: None, forms: vec![stored] }
         })
+    }
+
+    /// The number of consecutive tensor-parallel workers that have the same rows.
+    pub fn copies(&self, mesh: Mesh) -> usize {
+        self.heads.map_or(1, |heads| mesh.tensor.div_ceil(heads))
+    }
+
+    /// The rows that `rank` holds, if the parameter is split by rows.
+    pub(crate) fn share(&self, rank: Rank) -> Range<usize> {
+        let copies = self.copies(rank.mesh);
+        let distinct = Mesh::new(1, rank.mesh.tensor / copies);
+        Rank { mesh: distinct, global: rank.index(Axis::Tensor) / copies }.share(self.rows)
     }
 
     /// The name of its tensor in transformers' memory.
@@ -71,7 +87,7 @@ impl Part {
 
     /// The same rows of another tensor, in its first form only.
     pub(crate) fn in_tensor(&self, name: String, layout: Layout) -> Self {
-        Self { rows: self.rows, forms: vec![Stored { name, layout, ..self.forms[0].clone() }] }
+        Self { forms: vec![Stored { name, layout, ..self.forms[0].clone() }], ..*self }
     }
 }
 

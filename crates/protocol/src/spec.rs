@@ -5,6 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::lora::{Lora, Weight};
+use crate::mesh::Mesh;
 use crate::mixers::{AttentionSpec, MixerSpec};
 use crate::modules::{ModuleSpec, ParamKind, ParamSpec, Split};
 use crate::tower::TowerSpec;
@@ -175,6 +176,12 @@ impl ModelSpec {
     /// Each router, with the index of its bucket.
     pub fn routers(&self) -> impl Iterator<Item = (usize, RoutingSpec)> {
         self.buckets.iter().enumerate().filter_map(|(index, bucket)| Some((index, bucket.routing?)))
+    }
+
+    /// Whether all peers enter every forward and backward pass together, since they hold parts of
+    /// each other's weights.
+    pub fn is_in_lock_step(&self, mesh: Mesh) -> bool {
+        mesh.shards > 1 || (mesh.expert > 1 && self.weights().any(|it| it.experts.is_some()))
     }
 
     pub fn layers(&self) -> usize {

@@ -7,8 +7,8 @@ use ferl_kernels::cuda::Gpu;
 use ferl_model::Families;
 use ferl_params::{CollectiveFailed, Collectives, ProcessGroups, TensorOptions, Transfer};
 use ferl_protocol::{
-    Axis, Failure, Load, Meanwhile, Reply, Request, Role, RouteSource, RouteTrees, Score, Scores,
-    Side, Update, Updated, Worker, WorkerSpec,
+    Failure, Load, Meanwhile, Reply, Request, Role, RouteSource, RouteTrees, Score, Scores, Side,
+    Update, Updated, Worker, WorkerSpec,
 };
 
 use crate::loaded::LoadedModel;
@@ -316,7 +316,7 @@ impl LocalWorker {
         if is_transfer {
             return Err(Failure::Collective(error));
         }
-        if self.process_groups.size(Axis::Tensor) > 1 {
+        if self.process_groups.rank.mesh.has_joint_passes() {
             self.out_of_sync = Some(error.clone());
             return Err(Failure::OutOfSync(error));
         }

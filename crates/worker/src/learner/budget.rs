@@ -6,8 +6,9 @@ use std::panic::resume_unwind;
 use ferl_base::count;
 use ferl_kernels::cuda::Gpu;
 use ferl_model::Model;
-use ferl_protocol::{Axis, PassLimits, Sequence};
+use ferl_protocol::{PassLimits, Sequence};
 
+use super::lock_step::any_in_step;
 use super::pack::{Pack, groups, packs, rows_of_group};
 use crate::free_memory;
 use crate::memory::{CALL_TOKENS, Footprint};
@@ -27,7 +28,9 @@ pub fn for_training(
 ) -> (PassLimits, bool) {
     let (bytes, footprint) = (usable_bytes(model, limits), Footprint::of(model));
     let tokens = |recompute| bytes / footprint.training_per_token(model.spec(), recompute);
-    least_work(limits, sequences, tokens)
+    // Recomputation repeats a layer's collectives, so replicas in lock-step do it all or none.
+    let recompute = any_in_step(model, should_recompute(limits, sequences, tokens));
+    (within(limits, tokens(recompute)), recompute)
 }
 
 /// The numbers of visual tokens that a trained tower has memory for.
@@ -65,11 +68,11 @@ pub fn for_tower(
 
 /// Recomputes if the longest sequence would not fit otherwise, or if the prompts of groups that had
 /// to be split would cost more than a second forward pass. `tokens` says how many fit either way.
-fn least_work(
+fn should_recompute(
     limits: PassLimits,
     sequences: &[&Sequence],
     tokens: impl Fn(bool) -> u64,
-) -> (PassLimits, bool) {
+) -> bool {
     let fitting = |recompute| within(limits, tokens(recompute));
     let overflows = |group: &[&Sequence]| rows_of_group(group) as u64 > tokens(false);
     // A backward pass is two forward passes' work.
@@ -77,10 +80,9 @@ fn least_work(
         let rows = packs(sequences, fitting(recompute)).map(|pack| pack.input.tokens.len());
         rows.sum::<usize>() * (3 + usize::from(recompute))
     };
-    let recompute = sequences.chunks(1).any(overflows)
+    sequences.chunks(1).any(overflows)
         || (limits.recompute)
-            .unwrap_or_else(|| groups(sequences).any(overflows) && work(true) < work(false));
-    (fitting(recompute), recompute)
+            .unwrap_or_else(|| groups(sequences).any(overflows) && work(true) < work(false))
 }
 
 fn usable_bytes(model: &Model, limits: PassLimits) -> u64 {
@@ -112,9 +114,8 @@ impl OutOfMemory {
         let (tokens, sequences) = (pack.input.tokens.len(), pack.responses.len());
         let pass =
             format!("a pass of {} in {}", count(tokens, "token"), count(sequences, "sequence"));
-        // With tensor parallelism the other workers wait inside this pass, in a collective that
-        // cannot be cancelled.
-        let is_alone = model.process_groups().size(Axis::Tensor) == 1;
+        // Other workers may wait inside this pass, in a collective that cannot be cancelled.
+        let is_alone = !model.process_groups().rank.mesh.has_joint_passes();
         let change = if is_alone && tape == Some(Taping::Tower) {
             limits.recompute_tower = true;
             "recomputation in the vision tower".into()
@@ -160,8 +161,8 @@ mod tests {
             let sequences = Vec::from_iter(&owned);
             let tokens = |recompute| bytes / footprint.training_per_token(&spec, recompute);
             let limits = PassLimits { recompute, ..PassLimits::NONE };
-            let (limits, recompute) = least_work(limits, &sequences, tokens);
-            (packs(&sequences, limits).count(), recompute)
+            let recompute = should_recompute(limits, &sequences, tokens);
+            (packs(&sequences, within(limits, tokens(recompute))).count(), recompute)
         };
         assert_eq!(passes(8300, 100, None), (1, false));
         assert_eq!(passes(8300, 1000, None), (1, true));

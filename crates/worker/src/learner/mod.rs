@@ -2,6 +2,7 @@
 
 mod budget;
 mod head;
+mod lock_step;
 mod optimiser;
 mod pack;
 mod routers;
@@ -15,13 +16,12 @@ use ferl_base::Result;
 use ferl_kernels::{Qkv, Recurrence};
 use ferl_model::{DeviceInput, Mixer, Model, Packed, Routers};
 use ferl_params::Params;
-use ferl_protocol::{
-    Axis, BackboneKind, PassLimits, RouteTree, Score, Scores, Sequence, Tally, Update,
-};
+use ferl_protocol::{BackboneKind, PassLimits, RouteTree, Score, Scores, Sequence, Tally, Update};
 use tch::Tensor;
 
 use self::budget::Taping;
 use self::head::{HeadPass, learn_head};
+use self::lock_step::{Next, agree, any_in_step, is_in_lock_step};
 pub use self::optimiser::Adamw;
 use self::pack::{Pack, packs};
 use self::routers::ExpertLoad;
@@ -72,7 +72,7 @@ impl Learner<'_> {
             let Self { model, logits, .. } = learner;
             let all =
                 HeadPass::forward(model, logits, hidden, &pack.targets, request.temperature).scores;
-            if let Some(tree) = &mut routes {
+            if let Some(tree) = routes.as_mut().filter(|_| !pack.is_idle()) {
                 routers::record(pack, &routers, tree);
             }
             scores.extend(pack.responses.iter().map(|rows| all.slice(rows.clone())));
@@ -82,7 +82,7 @@ impl Learner<'_> {
     }
 
     /// Runs a `pass` without gradients on each micro-batch. If one runs out of memory, its sequences
-    /// are packed anew.
+    /// are packed anew. In lock-step, idle passes follow until every replica is done.
     fn for_each_pack(
         &mut self,
         mut sequences: &[&Sequence],
@@ -90,6 +90,7 @@ impl Learner<'_> {
     ) -> Result<()> {
         while !sequences.is_empty() {
             for pack in packs(sequences, budget::for_scoring(self.model, *self.limits)) {
+                any_in_step(self.model, true);
                 match catch_oom(|| pass(self, &pack)) {
                     Ok(passed) => passed?,
                     Err(oom) => {
@@ -101,6 +102,9 @@ impl Learner<'_> {
                 sequences = &sequences[pack.responses.len()..];
                 (self.meanwhile)();
             }
+        }
+        while any_in_step(self.model, false) {
+            pass(self, &Pack::idle())?;
         }
         Ok(())
     }
@@ -192,6 +196,9 @@ impl Learner<'_> {
         loop {
             match agree(self.model, Next::Finish) {
                 Next::Finish => return Ok(Some(sums.tally)),
+                Next::Pass if is_in_lock_step(self.model) => {
+                    self.learn(update, &Pack::idle(), recompute, &mut sums)?;
+                }
                 Next::Pass => self.model.params.skip_backward(),
                 Next::Restart => return Ok(None),
             }
@@ -221,7 +228,10 @@ impl Learner<'_> {
         }
         let (hidden, backbone) = model.forward_with_tape(input, &pack.segments, recompute);
         load.add(&routers);
-        let d_hidden = learn_head(model, logits, pack, &hidden, &targets, update, tally)?;
+        let d_hidden = match pack.is_idle() {
+            true => hidden.zeros_like(),
+            false => learn_head(model, logits, pack, &hidden, &targets, update, tally)?,
+        };
         offloaded.start_optimiser_upload();
         // The tower's turn is within the pass, so that all replicas count the same passes if it
         // runs out of memory.
@@ -260,19 +270,4 @@ impl Mixer for Prefetching<'_> {
 
 fn input_of(model: &Model, pack: &Pack, routers: &Rc<Routers>) -> DeviceInput {
     DeviceInput { routers: routers.clone(), ..pack.input.upload(model.options().1) }
-}
-
-/// What a replica needs to do next. Where replicas differ, the later variant wins.
-#[derive(Clone, Copy, PartialEq)]
-enum Next {
-    Finish,
-    Pass,
-    Restart,
-}
-
-/// The next move of all replicas. They have different numbers of micro-batches, so they agree
-/// before each.
-fn agree(model: &Model, own: Next) -> Next {
-    let needs = model.process_groups().all_gather_scalars(Axis::Peer, &[f64::from(own as u8)]);
-    [Next::Finish, Next::Pass, Next::Restart][needs.into_iter().fold(0.0, f64::max) as usize]
 }

@@ -59,6 +59,22 @@ pub fn groups<'a, 'b>(sequences: &'a [&'b Sequence]) -> impl Iterator<Item = &'a
 }
 
 impl<'a> Pack<'a> {
+    /// What a replica runs when it must join its peers' pass but has no micro-batch left: one token
+    /// that belongs to no sequence.
+    pub fn idle() -> Self {
+        Self {
+            input: Input { tokens: vec![0], positions: vec![0], outputs: vec![0] },
+            segments: vec![Segment { rows: 0..1, prefix: Vec::new() }],
+            multiplicities: vec![0.0],
+            targets: vec![0],
+            ..Self::default()
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.responses.is_empty()
+    }
+
     /// The rows that show images. `None` if all are text.
     pub fn visual_rows(&self, encoder: &Encoder) -> Result<Option<VisualRows>> {
         if self.targets.iter().copied().any(is_visual) {
