@@ -55,7 +55,7 @@ impl Index<ModuleId> for Params {
 }
 
 impl Params {
-    /// The spec must [split over](ModelSpec::splits_over) the tensor-parallel group of `process_groups`.
+    /// The spec must [take](ModelSpec::check_mesh) the mesh of `process_groups`.
     pub fn new(
         folder: &ModelFolder,
         output: Output,

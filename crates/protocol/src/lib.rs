@@ -16,6 +16,7 @@ mod parts;
 mod routes;
 mod sampling;
 mod spec;
+mod splitting;
 mod tally;
 mod token_data;
 mod tower;

@@ -278,15 +278,4 @@ impl ModelSpec {
         modules.extend(self.tower.iter().flat_map(|tower| tower.buckets.clone()));
         modules
     }
-
-    /// Whether `workers` can hold the model by tensor parallelism. Each needs as many KV heads as
-    /// the others. Other sizes need not divide, if they leave the last worker at least one row.
-    /// A model that cannot be split at all has a replicated embedding.
-    pub fn splits_over(&self, workers: usize) -> bool {
-        let parts = self.weights().filter(|weight| weight.split == Split::Rows);
-        let mut sizes = parts.flat_map(|weight| &weight.parts).map(|part| part.rows);
-        (workers == 1 || self.buckets[0].modules[0].weight.split == Split::Rows)
-            && self.mixers.iter().all(|mixer| mixer.key_heads().is_multiple_of(workers))
-            && sizes.all(|rows| rows.is_multiple_of(workers) || (workers - 1).pow(2) < rows)
-    }
 }

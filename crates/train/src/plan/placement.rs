@@ -223,8 +223,10 @@ impl Placer<'_> {
         let (WorkerSettings { sides, hints, .. }, Hardware { kind, shape, .. }) =
             (self.settings, hardware);
         let sizes = sides.of(kind);
-        let splits_over =
-            |n| self.models.held_by(kind).all(|it| it.load.folder.spec.splits_over(n));
+        let splits_over = |tensor| {
+            let mut specs = self.models.held_by(kind).map(|it| &it.load.folder.spec);
+            specs.all(|spec| spec.check_mesh(Mesh::new(1, tensor)).is_ok())
+        };
         let meshes = meshes(shape, splits_over);
         hardware.mesh = sizes.nearest(&meshes);
         let splits = (!hardware.sizes_as_given && meshes.len() > 1)
