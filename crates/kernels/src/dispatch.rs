@@ -19,10 +19,32 @@ impl Dispatch {
         Self::from_lists(&lists, ids)
     }
 
+    /// For tokens of one slot that come in runs: one for each of `experts` in turn, and then again.
+    /// The runs' `lens` are given on the device and on the host, so nothing ever waits for a GPU.
+    pub fn of_runs(device_lens: &Tensor, lens: &[usize], experts: usize) -> Self {
+        let runs = Tensor::repeat_interleave(device_lens, lens.iter().sum::<usize>() as i64);
+        let sizes = (0..experts).map(|expert| lens[expert..].iter().step_by(experts).sum());
+        Self::new(&runs.remainder(experts as i64).unsqueeze(1), experts).with_sizes(sizes)
+    }
+
+    /// The number of rows of each expert [E].
+    pub fn counts(&self) -> Tensor {
+        self.offsets.slice(0, 1, None, 1) - self.offsets.slice(0, None, -1, 1)
+    }
+
+    /// Each row's value [N], from each slot's [T, k].
+    pub fn by_row(&self, values: &Tensor) -> Tensor {
+        values.view(-1).index_select(0, &self.slots)
+    }
+
+    /// Each slot's value [T, k], from each row's.
+    pub fn by_slot(&self, values: &Tensor) -> Tensor {
+        values.take(&self.rows)
+    }
+
     /// Each row's expert [N].
     pub fn row_experts(&self) -> Tensor {
-        let rows = self.rows.view(-1).index_select(0, &self.slots);
-        rows.bucketize(&self.offsets, false, true) - 1
+        self.by_row(&self.rows).bucketize(&self.offsets, false, true) - 1
     }
 
     /// Copies each token of `x` [T, width] to its rows [N, width].
@@ -52,7 +74,7 @@ impl Dispatch {
     /// Multiplies each of `rows` [N, width] by its slot's f32 weight in `weights` [T, k].
     pub fn weigh(&self, rows: &mut Tensor, weights: &Tensor) {
         let _span = kernel_span("weigh");
-        let factors = weights.view(-1).index_select(0, &self.slots);
+        let factors = self.by_row(weights);
         match Backend::of(rows) {
             Backend::Cpu(isa) => with_element!(rows, T => tuned::scale::<T>(isa, rows, &factors)),
             Backend::Plain => *rows *= factors.unsqueeze(1),
@@ -67,7 +89,7 @@ impl Dispatch {
             Backend::Cpu(isa) => with_element!(a, T => tuned::dots::<T>(isa, a, b)),
             Backend::Plain => plain::dots(a, b),
         };
-        dots.take(&self.rows)
+        self.by_slot(&dots)
     }
 }
 
@@ -212,6 +234,22 @@ mod tests {
 
     proptest! {
         #![proptest_config(seeded(32))]
+
+        #[test]
+        fn runs_are_sorted_as_their_tokens_would_be(
+            mut lens in prop::collection::vec(0..3usize, 12),
+            experts in 1..5usize,
+            is_empty: bool,
+        ) {
+            lens.iter_mut().for_each(|len| *len *= usize::from(!is_empty));
+            let ids = lens.iter().enumerate().flat_map(|(run, &len)| vec![(run % experts) as i64; len]);
+            let expected = Dispatch::new(&Tensor::from_slice(&Vec::from_iter(ids)).unsqueeze(1), experts);
+            let on_device = Tensor::from_slice(&Vec::from_iter(lens.iter().map(|&len| len as i64)));
+            let dispatch = Dispatch::of_runs(&on_device, &lens, experts);
+            prop_assert!(dispatch.slots.equal(&expected.slots));
+            prop_assert_eq!(dispatch.groups(), expected.groups());
+            prop_assert!(dispatch.counts().equal(&on_device.view([-1, experts as i64]).sum_dim_intlist(0, false, None)));
+        }
 
         #[test]
         fn both_versions_agree_with_autograd(

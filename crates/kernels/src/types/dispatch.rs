@@ -28,6 +28,15 @@ impl Dispatch {
         Self { offsets, slots, tokens, rows: rows.view_as(ids), groups: OnceCell::new() }
     }
 
+    /// Spares [`Self::groups`] its wait, if the host knows the number of rows of each expert.
+    pub(crate) fn with_sizes(self, sizes: impl Iterator<Item = usize>) -> Self {
+        let groups = sizes.scan(0, |end, size| {
+            *end += size;
+            Some(*end - size..*end)
+        });
+        Self { groups: Vec::from_iter(groups).into(), ..self }
+    }
+
     pub(crate) fn experts(&self) -> usize {
         self.offsets.numel() - 1
     }

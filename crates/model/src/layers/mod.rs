@@ -22,7 +22,7 @@ pub use embedding::Embedding;
 pub(crate) use feed_forward::FeedForward;
 pub use linear::Linear;
 pub(crate) use mlp::Mlp;
-pub use moe::GroupedLinear;
+pub use moe::{Exchange, GroupedLinear};
 pub(crate) use moe::{Moe, MoeOptions, StoredExperts};
 pub(crate) use norm::{Residual, RmsNorm};
 pub(crate) use token_mixer::TokenMixer;

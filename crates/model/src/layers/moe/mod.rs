@@ -1,20 +1,23 @@
 //! A mixture of experts: a router sends each token through k of E SwiGLU networks.
 //!
 //! The tensor-parallel workers divide the intermediate width of every expert, as they do an MLP's.
-//! They all choose the same routes, so the layer needs one all-reduce in each direction.
+//! They all choose the same routes, so the layer needs one all-reduce in each direction. The
+//! expert-parallel workers divide the experts, and [exchange](Exchange) their tokens.
 
+mod exchange;
 mod gate;
 mod grouped_linear;
 mod router;
 mod shared_expert;
 
 use ferl_base::Result;
-use ferl_kernels::{Dispatch, swiglu, swiglu_backward};
+use ferl_kernels::{swiglu, swiglu_backward};
 use ferl_params::Params;
 use ferl_params::json::Fields;
 use ferl_protocol::{Axis, ModelSpec, ModuleSpec, ParamSpec, Part, RoutingSpec, Split, Width};
 use tch::Tensor;
 
+pub use self::exchange::Exchange;
 pub use self::grouped_linear::GroupedLinear;
 use self::router::{Router, Routes};
 use self::shared_expert::{SharedActivations, SharedExpert};
@@ -79,8 +82,10 @@ impl MoeOptions {
 /// All that the backward pass needs saved.
 pub struct MoeActivations {
     routes: Routes,
-    dispatch: Dispatch,
-    /// The gate and up projections of the dispatch's rows [N, 2 I].
+    exchange: Exchange,
+    /// The rows for this worker's experts [R, D], if they would have to be sent again.
+    rows: Option<Tensor>,
+    /// Their gate and up projections [R, 2 I].
     gate_up: Tensor,
     shared: Option<SharedActivations>,
 }
@@ -104,17 +109,19 @@ impl Moe {
     }
 
     pub fn activate(&self, context: Context, x: &Tensor) -> MoeActivations {
-        let routes = self.router.route(context, x);
-        let dispatch = Dispatch::new(&routes.experts, self.experts);
-        let gate_up = self.gate_up.forward(context.params, &dispatch.permute(x), &dispatch);
+        let (routes, groups) = (self.router.route(context, x), &context.params.process_groups);
+        let exchange = Exchange::new(groups, &routes.experts, self.experts);
+        let rows = exchange.permute(groups, x);
+        let gate_up = self.gate_up.forward(context.params, &rows, exchange.dispatch());
+        let rows = exchange.is_remote().then_some(rows);
         let shared = self.shared.as_ref().map(|shared| shared.activate(context.params, x));
-        MoeActivations { routes, dispatch, gate_up, shared }
+        MoeActivations { routes, exchange, rows, gate_up, shared }
     }
 
     pub fn output(&self, params: &Params, activations: &MoeActivations) -> Tensor {
-        let MoeActivations { routes, dispatch, gate_up, shared } = activations;
-        let rows = self.down.forward(params, &swiglu(gate_up), dispatch);
-        let mut y = dispatch.combine(&rows, Some(&routes.weights));
+        let MoeActivations { routes, exchange, gate_up, shared, .. } = activations;
+        let rows = self.down.forward(params, &swiglu(gate_up), exchange.dispatch());
+        let mut y = exchange.combine(&params.process_groups, rows, Some(&routes.weights));
         if let Some((expert, activations)) = self.shared.as_ref().zip(shared.as_ref()) {
             y += expert.output(params, activations);
         }
@@ -132,9 +139,11 @@ impl Moe {
     ) -> Tensor {
         let params = context.params;
         let (d_gate_up, d_weights) = self.output_backward(params, d_y, &activations);
-        let (MoeActivations { routes, dispatch, shared, .. }, x) = (activations, x());
-        let d_rows = self.gate_up.backward(params, &d_gate_up, &dispatch.permute(&x), &dispatch);
-        let mut d_x = dispatch.combine(&d_rows, None);
+        let (MoeActivations { routes, exchange, rows, shared, .. }, x) = (activations, x());
+        let rows = rows.unwrap_or_else(|| exchange.permute(&params.process_groups, &x));
+        let d_rows = self.gate_up.backward(params, &d_gate_up, &rows, exchange.dispatch());
+        drop(rows);
+        let mut d_x = exchange.combine(&params.process_groups, d_rows, None);
         self.router.backward(context, &d_weights, &routes, &x, &mut d_x);
         if let Some((expert, activations)) = self.shared.as_ref().zip(shared) {
             expert.backward(params, d_y, activations, &x, &mut d_x);
@@ -146,19 +155,22 @@ impl Moe {
     /// The gradients of the gate and up projections, and this worker's part of the routes' weights'.
     ///
     /// The down projection is linear, so the weights might as well have scaled its input. Taking
-    /// them so spares saving or recomputing its output [N, D].
+    /// them so spares saving or recomputing its output [R, D].
     fn output_backward(
         &self,
         params: &Params,
         d_y: &Tensor,
-        MoeActivations { routes, dispatch, gate_up, .. }: &MoeActivations,
+        MoeActivations { routes, exchange, gate_up, .. }: &MoeActivations,
     ) -> (Tensor, Tensor) {
+        let (groups, dispatch) = (&params.process_groups, exchange.dispatch());
+        let weights = exchange.send_weights(groups, &routes.weights);
         let hidden = swiglu(gate_up);
         let mut weighted = hidden.copy();
-        dispatch.weigh(&mut weighted, &routes.weights);
-        let mut d_hidden = self.down.backward(params, &dispatch.permute(d_y), &weighted, dispatch);
-        let d_weights = dispatch.dots(&d_hidden, &hidden);
-        dispatch.weigh(&mut d_hidden, &routes.weights);
+        dispatch.weigh(&mut weighted, &weights);
+        let mut d_hidden =
+            self.down.backward(params, &exchange.permute(groups, d_y), &weighted, dispatch);
+        let d_weights = exchange.send_weights_backward(groups, dispatch.dots(&d_hidden, &hidden));
+        dispatch.weigh(&mut d_hidden, &weights);
         (swiglu_backward(&d_hidden, gate_up), d_weights)
     }
 }
