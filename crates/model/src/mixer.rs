@@ -72,7 +72,7 @@ pub fn local_heads(params: &Params, mixer: usize) -> Heads {
 /// The heads of a recurrent layer that each of the tensor-parallel `workers` has.
 pub fn delta_heads(recurrence: &RecurrenceSpec, workers: usize) -> DeltaHeads {
     let RecurrenceSpec { key_heads, value_heads, key_width, value_width, conv_width } = *recurrence;
-    let (key, value) = (key_heads / workers, value_heads / workers);
+    let (key, value) = (key_heads.div_ceil(workers), value_heads / workers);
     DeltaHeads { key, value, key_width, value_width, conv_width }
 }
 
@@ -91,6 +91,6 @@ fn share(attention: &AttentionSpec, params: &Params) -> Heads {
     let AttentionSpec { query_heads, kv_heads, head_width, value_width, scale, window, soft_cap } =
         *attention;
     let workers = params.process_groups.size(Axis::Tensor);
-    let (query, key_value) = (query_heads / workers, kv_heads / workers);
+    let (query, key_value) = (query_heads / workers, kv_heads.div_ceil(workers));
     Heads { query, key_value, width: head_width, value_width, scale, window, soft_cap }
 }

@@ -68,6 +68,11 @@ impl Part {
         })
     }
 
+    /// Its rows are `count` heads.
+    pub fn of_heads(self, count: usize) -> Self {
+        Self { heads: Some(count), ..self }
+    }
+
     /// The number of consecutive tensor-parallel workers that have the same rows.
     pub fn copies(&self, mesh: Mesh) -> usize {
         self.heads.map_or(1, |heads| mesh.tensor.div_ceil(heads))

@@ -135,6 +135,8 @@ pub enum Width {
     Replicated(usize),
     /// The tensor-parallel workers divide them.
     Partitioned(usize),
+    /// They divide `count` heads of `width` values, or repeat them if there are more workers.
+    Heads { count: usize, width: usize },
     /// Partitioned values that only a GPU holds, in f32 for any model: those of a kernel's twin.
     GpuScratch(usize),
 }

@@ -181,6 +181,7 @@ impl Footprint {
         let local = |width: &Width| match *width {
             Width::Replicated(values) => values,
             Width::Partitioned(values) => values.div_ceil(self.mesh.tensor),
+            Width::Heads { count, width } => count.div_ceil(self.mesh.tensor) * width,
             Width::GpuScratch(_) if !self.is_gpu => 0,
             Width::GpuScratch(values) => {
                 (4 * values).div_ceil(self.mesh.tensor * self.precision.bytes() as usize)

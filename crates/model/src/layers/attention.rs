@@ -48,14 +48,17 @@ impl Attention {
         let AttentionSpec { query_heads, kv_heads, head_width, .. } = heads;
         let (query, kv) = (query_heads * head_width, kv_heads * head_width);
         // The projections, the heads' outputs, and the inputs of any norms.
-        let saved = [query + 2 * kv, query].into_iter().chain(options.qk_norm.map(|_| query + kv));
-        spec.bucket().saved.extend(saved.map(Width::Partitioned));
+        let normed = usize::from(options.qk_norm.is_some());
+        spec.bucket().saved.extend([
+            Width::Partitioned((2 + normed) * query),
+            Width::Heads { count: kv_heads, width: (2 + normed) * head_width },
+        ]);
         let qk_norms = options.qk_norm.map(|norm| {
             let names = ["q_norm", "k_norm"].map(|name| format!("{prefix}.{name}"));
             names.map(|name| RmsNorm::new(spec, &name, head_width, norm, Split::Summed))
         });
         let [q, k, v] = ["q", "k", "v"].map(|name| format!("{prefix}.{name}_proj.weight"));
-        let (k, v) = (Part::whole(k, kv), Part::whole(v, kv));
+        let [k, v] = [k, v].map(|name| Part::whole(name, kv).of_heads(kv_heads));
         let parts = if options.output_gate {
             // The gate, and the output before it, which flash attention saves.
             spec.bucket().saved.push(Width::Partitioned(2 * query));

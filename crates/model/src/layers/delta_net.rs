@@ -10,7 +10,7 @@ use super::linear::Linear;
 use crate::mixer::{Packed, delta_heads};
 
 /// Gated DeltaNet: linear attention whose past is a state of fixed size. The tensor-parallel workers
-/// divide its heads.
+/// divide its heads, and repeat the key heads if there are too few.
 #[derive(Debug)]
 pub struct DeltaNet {
     mixer: usize,
@@ -59,6 +59,13 @@ impl Projections {
     }
 }
 
+/// Marks the first two of `parts`, the queries and the keys, as having the key heads.
+fn with_key_heads(parts: impl IntoIterator<Item = Part>, heads: &RecurrenceSpec) -> Vec<Part> {
+    let mut parts = Vec::from_iter(parts);
+    parts[..2].iter_mut().for_each(|part| part.heads = Some(heads.key_heads));
+    parts
+}
+
 /// What the chunked scan holds for each token, beside its input and its output.
 fn scan_activations(heads: &RecurrenceSpec) -> [Width; 2] {
     let [q, k, v, ..] = delta_heads(heads, 1).widths();
@@ -79,14 +86,23 @@ impl DeltaNet {
         projections: Projections,
         eps: f64,
     ) -> Self {
-        let widths @ [q, k, v, ..] = delta_heads(&heads, 1).widths();
-        let projected = widths.iter().sum();
-        spec.bucket().saved.extend([projected, v].map(Width::Partitioned));
+        let [q, k, v, z, b, a] = delta_heads(&heads, 1).widths();
+        let keys = Width::Heads { count: heads.key_heads, width: 2 * heads.key_width };
+        spec.bucket().saved.extend([
+            keys,
+            Width::Partitioned(v + z + b + a),
+            Width::Partitioned(v),
+        ]);
         spec.bucket().transient.extend(scan_activations(&heads));
-        let input = Linear::stacked(spec, projections.parts(prefix, &heads), false);
+        let parts = with_key_heads(projections.parts(prefix, &heads), &heads);
+        let input = Linear::stacked(spec, parts, false);
         let channels = Part::fused(format!("{prefix}.conv1d.weight"), 1, [q, k, v]);
         let weights = [
-            ParamSpec::stacked(channels, &[1, heads.conv_width], Split::Rows),
+            ParamSpec::stacked(
+                with_key_heads(channels, &heads),
+                &[1, heads.conv_width],
+                Split::Rows,
+            ),
             ParamSpec::vector(format!("{prefix}.dt_bias"), heads.value_heads, Split::Rows),
             ParamSpec::vector(format!("{prefix}.A_log"), heads.value_heads, Split::Rows),
             ParamSpec::vector(format!("{prefix}.norm.weight"), heads.value_width, Split::Summed),

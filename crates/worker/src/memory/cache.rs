@@ -23,7 +23,7 @@ impl CacheSizes {
         let of_layer = |mixer: &MixerSpec| match *mixer {
             MixerSpec::Attention(it) => {
                 let width = it.head_width + it.value_width;
-                let values = it.kv_heads / workers * width * BLOCK_TOKENS;
+                let values = it.kv_heads.div_ceil(workers) * width * BLOCK_TOKENS;
                 (values as u64 * value_bytes, 2 * it.query_heads / workers * width)
             }
             MixerSpec::Recurrence(it) => {
