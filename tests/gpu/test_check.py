@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ferl._gpu import check
-from ferl._gpu.check import profile
+from ferl._gpu.check import oracle, profile
 from ferl._gpu.check.pictures import VisionWorkload
 from ferl._gpu.check.process import NATIVE_STACK, STOPPING, StageProcess
 from ferl._gpu.check.sizes import FULL_SIZE
@@ -75,6 +75,22 @@ def test_the_vision_stage_notices_two_images_taken_for_each_other(gpu, tmp_path)
 
     size = dataclasses.replace(TINY, vision=[Swapped(**vars(TINY.vision[0]))])
     assert len(failures(run_here("vision", tmp_path, size))) == 4
+
+
+def test_the_staleness_stage_passes_and_would_notice_the_weights_of_another_version(
+    gpu, tmp_path, monkeypatch
+):
+    versioned, gaps = oracle.versioned_log_probs, []
+
+    def also_a_step_behind(samples, actors, *options):
+        right = versioned(samples, actors, *options)
+        gaps.append((right - versioned(samples, [actors[0], *actors], *options)).abs().max())
+        return right
+
+    monkeypatch.setattr(oracle, "versioned_log_probs", also_a_step_behind)
+    results = run_here("staleness", tmp_path)
+    _, log_probs = results.values()
+    assert not failures(results) and gaps[0] > 4 * log_probs.figures["bf16_error"]
 
 
 def test_the_vision_stage_is_skipped_without_its_packages(tmp_path, monkeypatch):

@@ -73,8 +73,8 @@ pub enum Command {
   ferl gpu-check
   ferl gpu-check decode profile --report speed.txt")]
     GpuCheck {
-        /// Run only these: kernels, limits, families, methods, vision, learning, decode, attention,
-        /// step, baseline, learner, memory, profile
+        /// Run only these: kernels, limits, families, methods, vision, staleness, learning, decode,
+        /// attention, step, baseline, learner, memory, profile
         #[arg(value_name = "STAGE")]
         stages: Vec<String>,
 

@@ -90,6 +90,20 @@ def redo(step: Step, dtype: torch.dtype, device: str) -> tuple[Tensor, dict[str,
     return torch.cat(every), gradients | {"actor": gradient.sums}
 
 
+@torch.no_grad()
+def versioned_log_probs(
+    samples: list[Sample], actors: list[Path], dtype: torch.dtype, device: str
+) -> Tensor:
+    """The log-probs of all responses end to end, each from the actor of its token's version."""
+    by_version = []
+    with sdpa_kernel(WITHOUT_CUDNN):
+        for folder in actors:
+            actor = load(folder, dtype, device)
+            by_version.append(torch.cat([_log_probs(actor, sample) for sample in samples]))
+    versions = [version for sample in samples for version in sample["weight_versions"]]
+    return torch.stack(by_version).gather(0, torch.tensor([versions], device=device))[0]
+
+
 class _Gradient:
     """Of a mean over all tokens. It is summed in f32, so that only the passes round to bf16."""
 

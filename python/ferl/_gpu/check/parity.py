@@ -1,4 +1,4 @@
-"""The stages `families`, `methods` and `vision`: a step in bf16 against transformers in f32.
+"""The stages `families`, `methods`, `vision` and `staleness`: bf16 against transformers in f32.
 
 transformers also does the step in bf16, and its own error sets the tolerance.
 """
@@ -41,6 +41,14 @@ SMALLEST_POOL = {
     "rollout.gpu_memory_utilization": 1e-9,
     "trainer.profile": True,
 }
+ASYNCHRONOUS = {
+    "trainer.v1.trainer_mode": "colocate_async",
+    "trainer.v1.colocate_async.num_warmup_batches": 2,
+    "actor.fsdp_config.optimizer_offload": True,
+    # An update then changes log-probs by far more than bf16 does.
+    "actor.optim.lr": 1e-3,
+}
+ASYNCHRONOUS_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,23 @@ def vision(size: Size, folder: Path) -> Iterator[Result]:
     yield from _compare_all([Case(w.shape.family, w) for w in size.vision], size.device, folder)
 
 
+def staleness(size: Size, folder: Path) -> Iterator[Result]:
+    """The sampler has few slots and a queue, so each step ends in the middle of responses."""
+    keys = ASYNCHRONOUS | {"rollout.max_num_seqs": 2 * size.methods.samples}
+    _train(Case("staleness", size.methods, keys, (ASYNCHRONOUS_STEPS,)), size.device, folder)
+    steps = range(1, ASYNCHRONOUS_STEPS + 1)
+    samples = [it | {"tower_inputs": {}} for step in steps for it in _rollouts(folder, step)]
+    count = sum(len(set(sample["weight_versions"])) > 1 for sample in samples)
+    text = f"{count} of {len(samples)} span an update"
+    yield Result("responses", text, {"count": count}, count > 0)
+    saved = [folder / "run" / f"global_step_{step}" / "actor" / "huggingface" for step in steps]
+    exact, rounded = (
+        oracle.versioned_log_probs(samples, [folder, *saved[:-1]], dtype, size.device)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    yield _compare_log_probs("by version", samples, exact, rounded)
+
+
 def _compare_all(cases: list[Case], device: str, folder: Path) -> Iterator[Result]:
     for case in cases:
         yield from guarded(case.name, _compare(case, device, folder / case.name))
@@ -90,12 +115,7 @@ def _compare(case: Case, device: str, folder: Path) -> Iterator[Result]:
     step = _recorded_step(case, folder, before)
     exact_log_probs, exact = oracle.redo(step, torch.float32, device)
     rounded_log_probs, rounded = oracle.redo(step, torch.bfloat16, device)
-    log_probs = torch.tensor([x for sample in step.samples for x in sample["log_probs"]])
-    ours, theirs = (
-        float((values.to(device) - exact_log_probs).abs().max())
-        for values in (log_probs, rounded_log_probs)
-    )
-    yield _within_bf16(f"{case.name}, worst of {len(log_probs)} log-probs", ours, theirs)
+    yield _compare_log_probs(case.name, step.samples, exact_log_probs, rounded_log_probs)
     for role in exact:
         name = f"{case.name}, {role}'s"
         clipped = _clipped_gradient(before / role, after / role, device)
@@ -113,6 +133,18 @@ def _compare(case: Case, device: str, folder: Path) -> Iterator[Result]:
             ours = _adamw_error(before / role, after / role, clipped, case.ends[-1], device)
             text = f"off by {ours:.1e} of the change (at most {MOST_ADAMW_ERROR})"
             yield Result(f"{name} AdamW step", text, {"error": ours}, ours <= MOST_ADAMW_ERROR)
+
+
+def _compare_log_probs(
+    name: str, samples: list[oracle.Sample], exact: Tensor, rounded: Tensor
+) -> Result:
+    sampled = torch.tensor([x for sample in samples for x in sample["log_probs"]]).to(exact.device)
+    ours, theirs = (float((values - exact).abs().max()) for values in (sampled, rounded))
+    return _within_bf16(f"{name}, worst of {len(sampled)} log-probs", ours, theirs)
+
+
+def _rollouts(folder: Path, step: int) -> list[oracle.Sample]:
+    return [*map(json.loads, (folder / "rollouts" / f"{step}.jsonl").read_text().splitlines())]
 
 
 def _train(case: Case, device: str, folder: Path) -> Metrics:
@@ -134,11 +166,11 @@ def _recorded_step(case: Case, folder: Path, checkpoint: Path) -> oracle.Step:
     def saved(part: str) -> Path | None:
         return checkpoint / part if (checkpoint / part).exists() else None
 
-    lines = (folder / "rollouts" / f"{case.ends[-1]}.jsonl").read_text().splitlines()
+    samples = _rollouts(folder, case.ends[-1])
     inputs = case.workload.tower_inputs(folder)
     kl_coef = case.keys.get("actor.kl_loss_coef", 0.0)
     return oracle.Step(
-        samples=[it | {"tower_inputs": inputs[int(it["gts"])]} for it in map(json.loads, lines)],
+        samples=[it | {"tower_inputs": inputs[int(it["gts"])]} for it in samples],
         actor=saved("actor/huggingface") or folder,
         adapter=saved("actor/lora_adapter"),
         critic=saved("critic/huggingface"),

@@ -20,19 +20,20 @@ class Stage(NamedTuple):
 
 
 STAGES = {
-    "kernels": Stage("Each kernel against its plain twin", "basics", 40),
+    "kernels": Stage("Each kernel against its plain twin", "basics", 35),
     "limits": Stage("The card's bandwidth and matrix peak", "limits", 10),
     "families": Stage("Each family against transformers, on long contexts", "parity", 55),
     "methods": Stage("Preemption, PPO, LoRA, offloading and a resume", "parity", 40),
     "vision": Stage("A step on images against transformers", "parity", 30),
+    "staleness": Stage("Responses that go on across updates", "parity", 15),
     "learning": Stage("A short learning run", "basics", 15),
     "decode": Stage("A steady decode pass", "decoding", 35),
     "attention": Stage("Decode attention beside torch's", "decoding", 15),
     "step": Stage("A GRPO step of ferl", "training", 40),
-    "baseline": Stage("The same step in plain transformers", "baseline", 50),
+    "baseline": Stage("The same step in plain transformers", "baseline", 45),
     "learner": Stage("The learner on long sequences", "training", 30),
     "memory": Stage("Each phase's memory, on a plan that fills the card", "memory", 50),
-    "profile": Stage("A profile of the device during a step", "profile", 40),
+    "profile": Stage("A profile of the device during a step", "profile", 35),
 }
 
 
