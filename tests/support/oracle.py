@@ -100,6 +100,12 @@ class Learner:
         self.optimiser = torch.optim.AdamW(self.weights.values(), lr=lr, weight_decay=0.01)
         self.history = defaultdict(list)
 
+    @torch.no_grad()
+    def go_on_from(self, model) -> None:
+        """Takes that model's weights as its start, and keeps the optimiser's state."""
+        for name, weight in self.weights.items():
+            self.start[name] = weight.copy_(model.get_parameter(name)).detach().clone()
+
     def update(self, loss: Tensor, /, **metrics: Tensor) -> None:
         self.optimiser.zero_grad()
         loss.backward()
@@ -169,6 +175,10 @@ def clipped_loss(log_ratio: Tensor, advantage: Tensor) -> Tensor:
     return torch.where(advantage < 0, torch.minimum(loss, -3 * advantage), loss)
 
 
+def importance_weights(sample: dict) -> Tensor:
+    return (sample["old"] - own(sample, itemgetter("log_probs"))).exp()
+
+
 def k3(log_ratio: Tensor) -> Tensor:
     return ((-log_ratio).exp() + log_ratio - 1).clamp(-10, 10)
 
@@ -184,10 +194,14 @@ def update_actor(
     entropy_coeff: float = 0.0,
     kl_coef: float = 0.0,
     reference=None,
+    weight_cap: float | None = None,
 ) -> None:
-    """The clipped loss on samples that carry an `advantage`."""
+    """The clipped loss on samples that carry an `advantage`, and perhaps their `old` log-probs.
+
+    With `weight_cap`, each token is weighted by its old probability over the sampler's, up to that.
+    """
     with torch.no_grad():
-        samples = [s | {"old": log_probs(actor.model, s, temperature)} for s in samples]
+        samples = [{"old": log_probs(actor.model, s, temperature)} | s for s in samples]
         if reference:
             samples = [s | {"ref": log_probs(reference, s, temperature)} for s in samples]
     for batch in mini_batches(samples, prompts) * epochs:
@@ -195,7 +209,8 @@ def update_actor(
         for sample in batch:
             distribution = distributions(actor.model, sample, temperature)
             current = chosen(distribution, sample)
-            policy.append(clipped_loss(current - sample["old"], sample["advantage"]))
+            weights = importance_weights(sample).clamp(max=weight_cap) if weight_cap else 1
+            policy.append(weights * clipped_loss(current - sample["old"], sample["advantage"]))
             entropy.append(-(distribution.exp() * distribution).sum(-1))
             if reference:
                 kl.append(k3(current - sample["ref"]))

@@ -9,6 +9,10 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     return {"score": noise % 1000 / 1000, "acc": float(noise >> 16 & 1), "pred": str(noise % 3)}
 
 
+def score_batch(data_sources, solution_strs, ground_truths, extra_infos):
+    return list(map(compute_score, data_sources, solution_strs, ground_truths))
+
+
 def letters(solution_str, **_):
     """Learnable in a few steps: the share of small letters in the response."""
     return sum("a" <= char <= "z" for char in solution_str) / max(1, len(solution_str))

@@ -11,13 +11,13 @@ class Routers:
     """A sequence's first pass is its record. With `replays`, later passes use those routes."""
 
     def __init__(self, model, replays: bool):
-        self.replays, self.records = replays, {}
+        self.model, self.replays, self.records = model, replays, {}
         # For each layer, the probabilities, experts and mismatches of each pass with gradients.
         self.passes = defaultdict(list)
         model.register_forward_pre_hook(self.note_ids, with_kwargs=True)
-        for name, module in model.named_modules():
-            if name.endswith("mlp.gate"):
-                module.register_forward_hook(self.route)
+        self.gates = [gate for name, gate in model.named_modules() if name.endswith("mlp.gate")]
+        for gate in self.gates:
+            gate.register_forward_hook(self.route)
 
     def note_ids(self, _model, _args, kwargs):
         self.ids = tuple(kwargs["input_ids"][0].tolist())
@@ -34,6 +34,21 @@ class Routers:
         if router.norm_topk_prob:
             weights = weights / weights.sum(-1, keepdim=True)
         return logits, weights, experts
+
+    @torch.no_grad()
+    def record_versions(self, sample: dict, samplers: dict[int, "Routers"]) -> None:
+        """Gives each position the routes that it had in the version that drew the next token."""
+        ids = sample["prompt_ids"] + sample["response_ids"]
+        start, records = len(sample["prompt_ids"]) - 1, {}
+        drawn = enumerate(zip(sample["response_mask"], sample["weight_versions"], strict=True))
+        ends = {version: start + at + 1 for at, (is_own, version) in drawn if is_own}
+        for version, end in sorted(ends.items(), reverse=True):
+            sampler = samplers[version]
+            sampler.model(input_ids=torch.tensor([ids]))
+            for ours, theirs in zip(self.gates, sampler.gates, strict=True):
+                routes = sampler.records[tuple(ids), theirs]
+                records.setdefault((tuple(ids), ours), routes.clone())[:end] = routes[:end]
+        self.records |= records
 
     def take_metrics(self) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """Of the passes since the last call: the sum of the layers' losses, and ferl's metrics."""
