@@ -1,6 +1,9 @@
 """Follows the memory of a long run of short episodes: a tiny model, a tool, and bulky rows.
 
-.venv/bin/python benchmarks/endurance.py     # after `make test`, which installs transformers
+Further arguments are settings. It needs transformers, which `make test` installs.
+
+    .venv/bin/python benchmarks/endurance.py
+    .venv/bin/python benchmarks/endurance.py trainer.v1.trainer_mode=colocate_async
 """
 
 import argparse
@@ -18,7 +21,9 @@ from support import callers, data, runs
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--steps", type=int, default=1000)
-    steps = parser.parse_args().steps
+    parser.add_argument("settings", nargs="*")
+    options = parser.parse_args()
+    steps = options.steps
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         rows = [row | {"extra_info": {"bulk": "x" * 200_000}} for row in data.make_rows(64)]
@@ -36,6 +41,7 @@ def main() -> None:
             f"trainer.total_epochs={steps}",
             f"trainer.total_training_steps={steps + 10}",
             f"trainer.default_local_dir={folder / 'run'}",
+            *options.settings,
         ]
         with subprocess.Popen([runs.FERL, "train", *settings], stdout=subprocess.PIPE) as run:
             driver = psutil.Process(run.pid)
