@@ -17,7 +17,7 @@ use crate::leaf::{Leaf, expand_home};
 use crate::schema::{pick, within};
 use crate::{
     AgentSettings, CustomClass, ModelSettings, OptimSettings, ResumeMode, RewardManager,
-    RewardManagerOptions, RewardSettings, Settings, SftSettings, reads_values,
+    RewardManagerOptions, RewardSettings, Schedule, Settings, SftSettings, reads_values,
 };
 
 /// The `batch` manager adds the keys of this section to the reward function's own.
@@ -68,8 +68,10 @@ impl Review<'_> {
 
 pub fn train(settings: &mut Settings, review: &mut Review) {
     model(&mut settings.model, review);
-    expand_paths(&mut settings.critic.model);
+    normalise(&mut settings.critic.model);
     warm_up(&mut settings.actor.optim, review);
+    schedule_length("actor.optim", &settings.actor.optim, review);
+    schedule_length("critic.optim", &settings.critic.optim, review);
     default_agent(&mut settings.rollout.agent, review);
     vagen::review(settings, review);
     asynchrony::choose_mode(settings, review);
@@ -104,6 +106,7 @@ pub fn train(settings: &mut Settings, review: &mut Review) {
 
 pub fn sft(settings: &mut SftSettings, review: &mut Review) {
     model(&mut settings.model, review);
+    schedule_length("optim", &settings.optim, review);
     custom_class(&settings.data.custom_cls, review);
     resume(settings.trainer.resume_mode, settings.trainer.resume_from_path.as_deref(), review);
     // verl's older trainer reads conversations under this switch, whatever else is set.
@@ -123,7 +126,7 @@ pub fn sft(settings: &mut SftSettings, review: &mut Review) {
 }
 
 fn model(model: &mut ModelSettings, review: &mut Review) {
-    expand_paths(model);
+    normalise(model);
     if model.path.is_empty() {
         review.require("model.path", "every run", "FOLDER_OR_HUB_NAME");
     }
@@ -134,10 +137,29 @@ fn model(model: &mut ModelSettings, review: &mut Review) {
     }
 }
 
-/// These keys hold a folder or a name on the hub, so they are text rather than paths.
-fn expand_paths(model: &mut ModelSettings) {
+fn normalise(model: &mut ModelSettings) {
+    // These keys hold a folder or a name on the hub, so they are text rather than paths.
     model.path = expand_home(&model.path);
     model.tokenizer_path = model.tokenizer_path.as_deref().map(expand_home);
+    // Megatron's scripts put the overrides one level deeper.
+    if let Some(Value::Object(fields)) = model.override_config.get("model_config").cloned() {
+        model.override_config.shift_remove("model_config");
+        model.override_config.extend(fields);
+    }
+}
+
+/// Megatron's schedule may have a length of its own, and ferl's cannot.
+fn schedule_length(section: &str, optim: &OptimSettings, review: &mut Review) {
+    let key = format!("{section}.lr_decay_steps");
+    let has_ratio = optim.lr_warmup_steps.is_none() && optim.lr_warmup_steps_ratio > 0.0;
+    let reads_length = has_ratio || optim.lr_scheduler_type != Schedule::Constant;
+    if reads_length && review.given.is_chosen(&key) {
+        review.report(
+            &[&key],
+            "would change the warm-up or the decay, but ferl's schedule is as long as the run",
+            "remove it, and give the warm-up as `lr_warmup_steps` in the same section",
+        );
+    }
 }
 
 /// A recipe's count of warm-up steps must not hide the user's ratio.

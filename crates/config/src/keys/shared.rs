@@ -38,6 +38,10 @@ pub const INERT: &[Inert] = &[
     },
     Inert { reason: "The schedule's length is the run's.", keys: &["@optim.total_training_steps"] },
     Inert {
+        reason: "It is the length of Megatron's schedule, and is refused where a cosine or a warm-up ratio would read it.",
+        keys: &["@optim.lr_decay_steps"],
+    },
+    Inert {
         reason: "They only tune multi-token prediction, Muon or Megatron's LoRA and schedules, whose switches are refused.",
         keys: &[
             "@model.{mtp,lora}.*",
@@ -84,7 +88,6 @@ pub const REFUSED: &[Refused] = &[
         keys: &[
             "@optim.{lr_decay_style,weight_decay_incr_style}=constant",
             "@optim.{min_lr,lr_warmup_init}=0",
-            "@optim.lr_decay_steps",
         ],
     },
     Refused {

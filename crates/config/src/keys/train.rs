@@ -120,7 +120,7 @@ const INERT: &[Inert] = &[
         keys: &[
             "rollout.{name,mode,load_format,max_model_len,scheduling_policy,micro_rollout_batch_size,calculate_log_probs}",
             "rollout.{enforce_eager,cudagraph_capture_sizes,enable_chunked_prefill,enable_prefix_caching,full_determinism}",
-            "rollout.{free_cache_engine,layered_summon,multi_stage_wake_up,update_weights_bucket_megabytes}",
+            "rollout.{free_cache_engine,enable_sleep_mode,standalone_gpu_memory_utilization,layered_summon,multi_stage_wake_up,update_weights_bucket_megabytes}",
             "rollout.{data_parallel_size,expert_parallel_size,pipeline_model_parallel_size}",
             "rollout.{skip_tokenizer_init,disable_log_stats,moe_load_balance_metrics_interval,router_config_path}",
             "rollout.disaggregation.*",
@@ -353,6 +353,16 @@ const REFUSED: &[Refused] = &[
             "reward_model.{max_length,model.external_lib}",
             "reward_model.model.override_config.*",
         ],
+    },
+    Refused {
+        feature: "this key for the workers' environment",
+        instead: Some("use `ray_kwargs.ray_init.runtime_env.env_vars`"),
+        keys: &["trainer.worker_env.*"],
+    },
+    Refused {
+        feature: "this limit on a turn",
+        instead: Some("use `rollout.multi_turn.max_turn_length`"),
+        keys: &["rollout.single_turn_response_length"],
     },
     Refused {
         feature: "checkpoint callbacks",

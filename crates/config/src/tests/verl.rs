@@ -215,6 +215,27 @@ fn megatrons_keys_for_routers_work() {
 }
 
 #[test]
+fn megatrons_schedule_length_is_accepted_only_where_nothing_reads_it() {
+    let (length, ratio) = ("actor.optim.lr_decay_steps=9", "actor.optim.lr_warmup_steps_ratio=0.1");
+    let line = format!("{length} {ratio} actor.optim.lr_warmup_steps=3");
+    assert_eq!(resolved::<Settings>(&sources(&line)).inert, ["actor.optim.lr_decay_steps"]);
+    for reader in [ratio, "actor.optim.lr_scheduler_type=cosine"] {
+        assert_problem(&sources(&format!("{length} {reader}")), &["lr_decay_steps", "as the run"]);
+    }
+    let line = "optim.lr_decay_steps=9 optim.lr_scheduler_type=cosine";
+    assert!(resolve::<SftSettings>(&sources(line)).is_err());
+}
+
+#[test]
+fn megatrons_overrides_of_the_model_are_those_of_override_config() {
+    let field = "max_position_embeddings=9";
+    assert_eq!(
+        settings(&format!("+model.override_config.model_config.{field}")),
+        settings(&format!("+model.override_config.{field}"))
+    );
+}
+
+#[test]
 fn an_engines_key_that_only_tunes_is_accepted() {
     for key in [
         "pipeline_model_parallel_size=2",

@@ -127,8 +127,8 @@ fn describe_asynchrony(settings: &Settings, summary: &mut Summary) {
         summary.add(
             "mode",
             format!(
-                "trainer.test_freq and trainer.save_freq count publications of the weights, which \
-                 are {publish_every} steps apart"
+                "separate samplers get new weights every {publish_every} steps, and \
+                 trainer.test_freq and trainer.save_freq count such periods"
             ),
         );
     }
