@@ -109,6 +109,23 @@ class Reversing(TwoTurns):
         return ids[::-1]
 
 
+class Interjecting(AgentLoopBase):
+    """Ends the response with a token of its own, and marks it as the model's."""
+
+    async def run(self, sampling_params, **row):
+        prompt = self.tokenizer.encode(row["raw_prompt"][0]["content"], add_special_tokens=False)
+        output = await self.server_manager.generate(
+            "id", prompt_ids=prompt, sampling_params=sampling_params | {"max_tokens": 12}
+        )
+        response = [*output.token_ids, prompt[0]]
+        return AgentLoopOutput(
+            prompt_ids=prompt,
+            response_ids=response,
+            response_mask=[1] * len(response),
+            reward_score=noise(str(response)),
+        )
+
+
 class Stopping(TwoTurns):
     stops = "</tool_call><"
 

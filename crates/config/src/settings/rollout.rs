@@ -61,7 +61,7 @@ settings! {
         function: Option<String>,
         /// Keyword arguments for the `environment` class or the `function`.
         kwargs: Map<String, Value>,
-        /// Seconds that a whole episode of a custom loop or a function may take.
+        /// Seconds that a whole episode of a custom loop or a function may take, besides pauses for updates.
         timeout_s: f64 = 3600.0 => Positive,
         /// Hint: the most processes that run tools and agents.
         num_workers: Option<usize> => Positive,

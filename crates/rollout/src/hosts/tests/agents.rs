@@ -2,6 +2,7 @@
 
 use std::sync::Mutex;
 
+use futures_util::future::join;
 use tokio::sync::Barrier;
 
 use super::*;
@@ -97,6 +98,28 @@ async def solve(row, base_url, bonus):
     eventually("it waits", || project.path("waiting").exists());
     drop(waiting);
     eventually("it is cancelled", || project.path("cancelled").exists());
+}
+
+#[test]
+fn a_functions_clock_stands_still_while_sampling_is_paused() {
+    let mut project = Project::new();
+    let source = "import asyncio\nasync def solve(row, _): return await asyncio.sleep(row['s'], 1)";
+    project.write("agent.py", source);
+    project.setup.function = Some("agent:solve".into());
+    project.limits.episode_timeout_s = 0.4;
+    let hosts = project.start();
+    let run = async |row| hosts.episode(object(row)).run_function("function", "there").await;
+    hosts.is_paused.send_replace(true);
+    let (outlasting, endless) = wait(join(
+        async {
+            let outcome = run(json!({"s": 1})).await;
+            hosts.is_paused.send_replace(false);
+            outcome
+        },
+        run(json!({"s": 3600})),
+    ));
+    assert_eq!(outlasting.unwrap().value, 1.0);
+    assert_eq!(endless.unwrap_err().kind, FailureKind::Timeout);
 }
 
 const LOOPS: &str = r#"
