@@ -36,6 +36,12 @@ JOB = [
 ]
 SPLIT_OF_2 = "rollout.tensor_model_parallel_size=2"
 AS_GIVEN = "trainer.sizes_as_given=true"
+SIX_AND_TWO = [
+    "trainer.v1.trainer_mode=separate_async",
+    "trainer.n_gpus_per_node=6",
+    "rollout.n_gpus_per_node=2",
+]
+LARGE_BUCKET = "rollout.checkpoint_engine.update_weights_bucket_megabytes=4096"
 CAPPED = "all that rollout.gpu_memory_utilization allows"
 NO_OFFLOAD = ["actor.fsdp_config.optimizer_offload=false", "ref.megatron.param_offload=false"]
 VERL_HINTS = [
@@ -193,6 +199,73 @@ def test_a_tight_fit_is_named_on_one_gpu(plan):
     keys = ["trainer.n_gpus_per_node=1", "model.lora_rank=16", "data.max_response_length=2048"]
     found = plan("Qwen3-32B", *keys)
     assert 72 < gigabytes(found, "up to about") <= 80 and "a tight fit:" in found
+
+
+def sides(plan: str) -> list[str]:
+    """The learners' lines, and the samplers'."""
+    return ["\n".join(re.findall(rf"{side}: (.*)", plan)) for side in ["learners", "samplers"]]
+
+
+def test_each_side_has_its_own_layout_and_memory(plan):
+    found = plan("Qwen3-8B", *SIX_AND_TWO, SPLIT_OF_2, AS_GIVEN)
+    learners, samplers = sides(found)
+    assert "6 workers (6 data-parallel x 1 tensor-parallel) on 1 node of a cluster" in learners
+    assert "2 workers (1 data-parallel x 2 tensor-parallel) on 1 node shared with" in samplers
+    assert "KV cache" not in learners and "sampling" not in learners
+    assert "scoring" not in samplers and "updating" not in samplers
+    # For each weight, a sampler has half of 2 bytes. A learner has 2 + 2 and a sixth of 16.
+    _, (_, _, layers, _, heads), _, billions = CONFIGS["Qwen3-8B"]
+    assert gigabytes(samplers, "weights") == pytest.approx(billions, abs=0.1)
+    state = gigabytes(learners, "weights and optimiser")
+    assert state == pytest.approx(billions * (4 + 16 / 6), abs=0.1)
+    assert "weights in transit 67 MB" in samplers
+    pool = kv_tokens(samplers) / 2 * (2 * layers * heads * 128 * 2) / 1e9
+    assert 55 < pool < gigabytes(samplers, "sampling") - billions <= 72
+
+    given = "actor.megatron.tensor_model_parallel_size=2"
+    found = plan(
+        "Qwen3-8B", *SIX_AND_TWO, AS_GIVEN, given, LARGE_BUCKET, "rollout.n_gpus_per_node=8"
+    )
+    learners, samplers = sides(found)
+    assert (split(learners), split(samplers)) == (2, 1) and "1 node of their own" in samplers
+    assert gigabytes(samplers, "weights in transit") == 4.3
+
+
+def test_the_reward_model_is_the_samplers_and_lora_moves_only_adapters(plan, tmp_path):
+    plain = sides(plan("Qwen3-8B", *SIX_AND_TWO, AS_GIVEN))
+    scorer = shutil.copytree(tmp_path / "Qwen3-8B", tmp_path / "scorer")
+    config = json.loads((scorer / "config.json").read_text())
+    config |= {"architectures": ["Qwen3ForSequenceClassification"], "id2label": {"0": "score"}}
+    (scorer / "config.json").write_text(json.dumps(config))
+    keys = ["reward.reward_model.enable=true", f"reward.reward_model.model_path={scorer}"]
+    keys += ["custom_reward_function.path=null", AS_GIVEN]
+    learners, samplers = sides(plan("Qwen3-8B", *keys, *SIX_AND_TWO))
+    assert learners == plain[0]
+    assert gigabytes(samplers, "weights") > 1.9 * gigabytes(plain[1], "weights")
+    assert gigabytes(samplers, "KV cache") < gigabytes(plain[1], "KV cache") - 15
+    # It scores in the midst of sampling on shared devices too, so its weights must stay there.
+    assert "the reward model parks" in plan("Qwen3-8B", *keys[:-1])
+    ahead = plan("Qwen3-8B", *keys[:-1], "trainer.v1.trainer_mode=colocate_async")
+    assert "the reward model parks" not in ahead
+
+    adapters = sides(plan("Qwen3-8B", *SIX_AND_TWO, "model.lora_rank=16", LARGE_BUCKET))[1]
+    assert int(re.search(r"weights in transit (\d+)[\d.]* MB", adapters)[1]) < 100
+
+
+def test_a_side_that_does_not_fit_is_named(plan):
+    found = plan(
+        "Qwen2.5-72B", *SIX_AND_TWO, "rollout.n_gpus_per_node=1", "trainer.nnodes=8", status=1
+    )
+    assert "each sampler needs at least" in found and "rollout.n_gpus_per_node" in found
+
+
+def test_the_kv_cache_is_planned_for_the_prompts_that_are_sampled_ahead(plan):
+    small = ["data.train_batch_size=8", "actor.ppo_mini_batch_size=8", "trainer.n_gpus_per_node=1"]
+    ahead = [
+        "trainer.v1.trainer_mode=colocate_async",
+        "trainer.v1.colocate_async.num_warmup_batches=2",
+    ]
+    assert kv_tokens(plan("Qwen3-8B", *small, *ahead)) == 3 * kv_tokens(plan("Qwen3-8B", *small))
 
 
 def test_the_manuals_table_has_these_plans(plan):

@@ -12,6 +12,7 @@ import torch
 from support.cluster import free_port
 from support.runs import assert_same_weights
 
+SEPARATE = "trainer.v1.trainer_mode=separate_async"
 CLUSTER_JOB = [
     "trainer.device=auto",
     "trainer.nnodes=2",
@@ -37,14 +38,19 @@ def test_a_cluster_job_runs_on_a_laptop_without_importing_ray(settings):
     assert "rollout.tensor_model_parallel_size=8: it is 1" in done.stderr
 
 
-def test_a_dry_run_plans_a_job_that_this_machine_could_not_hold(train, model, tmp_path):
-    large = tmp_path / "32B"
-    shutil.copytree(model, large, ignore=shutil.ignore_patterns("*.safetensors"))
+def resized(model, folder, **sizes):
+    """A model of other sizes, without weights."""
+    large = shutil.copytree(model, folder / "large", ignore=shutil.ignore_patterns("*.safetensors"))
     config = json.loads((large / "config.json").read_text())
     config.pop("layer_types", None)
+    (large / "config.json").write_text(json.dumps(config | sizes))
+    return large
+
+
+def test_a_dry_run_plans_a_job_that_this_machine_could_not_hold(train, model, tmp_path):
     sizes = {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 64}
     sizes |= {"num_attention_heads": 40, "num_key_value_heads": 8, "head_dim": 128}
-    (large / "config.json").write_text(json.dumps(config | sizes | {"vocab_size": 152064}))
+    large = resized(model, tmp_path, **sizes, vocab_size=152064)
 
     as_given = "trainer.sizes_as_given=true"
     plan = train("--dry-run", f"model.path={large}", *CLUSTER_JOB, as_given).err
@@ -75,6 +81,45 @@ def test_a_cluster_that_cannot_be_reached_is_an_error(train, monkeypatch):
 def test_several_workers_without_ray_say_what_to_install(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     assert "pip install 'ferl[ray]'" in train("trainer.n_workers_per_node=2", status=1).err
+
+
+def test_without_ray_separate_samplers_share_the_device_unless_they_are_insisted_on(
+    train, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    run = train(SEPARATE, "rollout.nnodes=1", "rollout.n_gpus_per_node=2")
+    assert "sampler and learner share a device, since Ray is not installed" in run.err
+    assert list(run.metrics) == [1]
+    insisted = train(SEPARATE, "rollout.n_workers_per_node=1", name="insisted", status=1)
+    assert "pip install 'ferl[ray]'" in insisted.err
+
+
+def test_a_run_that_only_validates_starts_no_samplers(train, cli, settings):
+    keys = [SEPARATE, "rollout.n_workers_per_node=2"]
+    for run in [train(*keys, "trainer.val_only=true"), cli("eval", *settings(), *keys)]:
+        assert "only validates has no separate samplers" in run.err
+        assert "Ray" not in run.err
+
+
+def test_sides_on_one_host_divide_its_cores_and_memory(train, model, tmp_path):
+    pytest.importorskip("ray")
+
+    def gigabytes(plan: str, whose: str = "") -> float:
+        return float(re.search(rf"{whose}up to about [\d.]+ \w+ of ([\d.]+) GB", plan)[1])
+
+    keys = ["--dry-run", "trainer.device=cpu", "trainer.num_threads=4096"]
+    alone = train(*keys).err
+    # At 16 bytes for each weight, the learner takes more than half of the host. A sampler takes 4.
+    width = round(gigabytes(alone) * 0.55e9 / 16 / (64 * 3 * 1024))
+    sizes = {"hidden_size": 1024, "intermediate_size": width, "num_hidden_layers": 64}
+    large = resized(model, tmp_path, **sizes, head_dim=16)
+    plan = train(*keys, SEPARATE, f"model.path={large}", "data.max_prompt_length=48").err
+    learner, sampler = gigabytes(plan, "learners: "), gigabytes(plan, "samplers: ")
+    # The driver and Ray take 1.5 GB.
+    assert learner + sampler + 1.5 == pytest.approx(gigabytes(alone), abs=0.2)
+    assert learner > 0.55 * gigabytes(alone)
+    threads = [int(re.search(r"cpu, (\d+) thread", it)[1]) for it in (alone, plan)]
+    assert threads[1] == max(threads[0] // 2, 1)
 
 
 def test_one_rolling_checkpoint_is_kept_until_a_later_one_replaces_it(train):

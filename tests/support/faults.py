@@ -12,10 +12,11 @@ KILL = "os.kill(os.getpid(), 9)"
 
 
 class Sabotage:
-    """Of rank 1 of the run in `folder`. Each act leaves the time at which it struck."""
+    """Of one rank of the run in `folder`. Each act leaves the time at which it struck."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, rank: int = 1) -> None:
         self._folder = folder
+        self._rank = rank
         self._plans = folder.with_name(f"{folder.name}-sabotage")
         self._plans.mkdir()
         self._acts = []
@@ -23,6 +24,15 @@ class Sabotage:
 
     def while_updating(self, step: int, code: str = KILL, repeats: bool = False) -> None:
         self._add("updating", "reduce_scatter", [self._rollouts(step)], code, repeats)
+
+    def while_others_update(self, step: int) -> None:
+        """Rank 0 kills the worker, and never ends its update."""
+        code = f"import json; {self._kill()}; time.sleep(3600)"
+        self._add("updating", "reduce_scatter", [self._rollouts(step)], code, False)
+        self._acts[-1]["rank"] = 0
+
+    def while_receiving_weights(self, step: int) -> None:
+        self._add("publishing", "receive", [self._rollouts(step)], KILL, repeats=False)
 
     def while_saving(self, step: int) -> None:
         after = [self._rollouts(step), self._folder / ".checkpoint.partial"]
@@ -37,9 +47,9 @@ honest = runpy.run_path({str(REWARDS)!r})["compute_score"]
 
 def compute_score(**arguments):
     done = Path({str(self._plans / "sampling")!r})
-    if Path({str(self._rollouts(step - 1))!r}).exists() and not done.exists():
+    if ({step == 1} or Path({str(self._rollouts(step - 1))!r}).exists()) and not done.exists():
         done.write_text(str(time.time()))
-        os.kill(json.loads(Path({str(self._folder / "workers.json")!r}).read_text())[1]["pid"], 9)
+        {self._kill()}
         time.sleep(3600)
     return honest(**arguments)
 """
@@ -66,11 +76,15 @@ def compute_score(**arguments):
         struck = float((self._plans / fault["phase"]).read_text())
         return datetime.fromisoformat(fault["time"]).timestamp() - struck
 
+    def _kill(self) -> str:
+        workers = f"json.load(open({str(self._folder / 'workers.json')!r}))"
+        return f"os.kill({workers}[{self._rank}]['pid'], 9)"
+
     def _rollouts(self, step: int) -> Path:
         return self._folder / "rollouts" / f"{step}.jsonl"
 
     def _add(self, phase: str, method: str, after: list[Path], code: str, repeats: bool) -> None:
-        act = {"method": method, "code": code, "repeats": repeats}
+        act = {"rank": self._rank, "method": method, "code": code, "repeats": repeats}
         self._acts.append(act | {"after": [*map(str, after)], "done": str(self._plans / phase)})
 
 

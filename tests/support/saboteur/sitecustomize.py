@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def sabotage(method: str, act: dict) -> None:
-    """In rank 1, before `method` of the collectives, once the file `after` exists."""
+    """In the act's rank, before `method` of the collectives, once the file `after` exists."""
     import torch.distributed
 
     from ferl._ray.collectives import Collectives
@@ -18,7 +18,11 @@ def sabotage(method: str, act: dict) -> None:
     def dishonest(*arguments):
         done = Path(act["done"])
         is_due = all(Path(path).exists() for path in act["after"])
-        if torch.distributed.get_rank() == 1 and is_due and (act["repeats"] or not done.exists()):
+        if (
+            torch.distributed.get_rank() == act["rank"]
+            and is_due
+            and (act["repeats"] or not done.exists())
+        ):
             done.write_text(str(time.time()))
             exec(act["code"], {"os": os, "time": time})
         return honest(*arguments)

@@ -44,7 +44,7 @@ pub(crate) struct Hardware {
     pub node_workers: usize,
     /// The bytes of a node's memory that the driver and Ray take.
     pub cluster_bytes: u64,
-    /// The bytes of a node's memory that the other side is known to take.
+    /// The bytes of a node's memory that the other side takes at least.
     pub neighbours_bytes: u64,
     pub bucket_bytes: u64,
     pub shape: Shape,
@@ -105,23 +105,12 @@ impl Hardware {
             node_gpus: machine.gpu_count.max(node_workers),
             node_workers,
             cluster_bytes,
-            neighbours_bytes: 0,
+            neighbours_bytes: GPU_PROCESS_BYTES * (node_workers - shape.workers_per_node) as u64,
             bucket_bytes: hints.bucket_bytes,
             shape,
             mesh: Mesh::SINGLE,
             sizes_as_given: hints.sizes_as_given || !is_gpu,
         }
-    }
-
-    /// For learners on the nodes of these `samplers`, whose plan takes `bytes` for each. They get
-    /// all that is left of the host, which is seldom as little as an equal share.
-    pub(super) fn beside(self, samplers: Shape, bytes: u64) -> Self {
-        let each = if self.is_gpu { GPU_PROCESS_BYTES } else { bytes };
-        let beside = Self { neighbours_bytes: each * samplers.workers_per_node as u64, ..self };
-        let rest = self.host_memory.saturating_sub(beside.others_bytes());
-        let memory =
-            if self.is_gpu { self.memory } else { rest / self.shape.workers_per_node as u64 };
-        Self { memory, ..beside }
     }
 
     /// The bytes of a node's memory that are not these workers'.

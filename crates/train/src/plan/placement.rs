@@ -6,7 +6,7 @@ use ferl_protocol::{Device, Mesh, Side, WorkerSpec};
 use ferl_worker::machine;
 
 use super::hardware::{choose_device, this_machine};
-use super::memory::{fit_side, predict_meshes};
+use super::memory::{fit, predict_meshes, share_host};
 use super::sizes::meshes;
 use super::split::Splits;
 use super::{Hardware, Models, WorkerSettings, Workload};
@@ -182,66 +182,69 @@ impl Placer<'_> {
         site: &str,
         summary: &mut Summary,
     ) -> Result<WorkerSpecs> {
-        let hints = &self.settings.hints;
-        let hardware = |machine, kind| Hardware::new(hints, machine, device, topology, kind);
         let (first, last) = (&machines[0], &machines[machines.len() - 1]);
-        let Some(shape) = topology.samplers else {
-            let both = hardware(first, WorkerKind::Both);
-            let (learners, _) = self.fit_side(both, first, site, summary)?;
+        let hardware = |machine, kind| {
+            let hardware = Hardware::new(&self.settings.hints, machine, device, topology, kind);
+            let mesh = self.settings.sides.of(kind).nearest(&self.meshes(&hardware));
+            Hardware { mesh, ..hardware }
+        };
+        let Some(Shape { nodes, .. }) = topology.samplers else {
+            let learners =
+                self.fit_side(hardware(first, WorkerKind::Both), first, site, summary)?;
             return Ok(WorkerSpecs { learners, samplers: None });
         };
-
-        // The samplers go first. The learners get the host's memory that they leave, and the last
-        // word on the actor's passes.
-        let (mut of_learners, mut of_samplers) = (Summary::default(), Summary::default());
-        let beside =
-            if topology.shares_nodes { "shared with the learners" } else { "of their own" };
-        let samplers = hardware(last, WorkerKind::Sampler);
-        let samplers = self.fit_side(samplers, last, beside, &mut of_samplers);
-        let mut learners = hardware(first, WorkerKind::Learner);
-        if let (true, Ok((_, bytes))) = (topology.shares_nodes, &samplers) {
-            learners = learners.beside(shape, *bytes);
+        let mut sides = [hardware(first, WorkerKind::Learner), hardware(last, WorkerKind::Sampler)];
+        if topology.shares_nodes && !topology.learners.on_gpus {
+            share_host(&mut sides, self.models, self.workload)?;
         }
-        let learners = self.fit_side(learners, first, site, &mut of_learners);
+
+        // The learners go last, since their limits are those that the actor is loaded with.
+        let (mut of_learners, mut of_samplers) = (Summary::default(), Summary::default());
+        let beside = match (topology.shares_nodes, topology.learners.nodes) {
+            (false, _) => "of their own".into(),
+            (true, shared) if shared < nodes => format!("({shared} shared with the learners)"),
+            (true, _) => "shared with the learners".into(),
+        };
+        let samplers = self.fit_side(sides[1], last, &beside, &mut of_samplers);
+        let learners = self.fit_side(sides[0], first, site, &mut of_learners);
         summary.add_sides(of_learners, of_samplers);
 
         let mut problems = Problems::default();
-        let sides = problems.check(learners).zip(problems.check(samplers));
+        let specs = problems.check(learners).zip(problems.check(samplers));
         problems.finish()?;
-        let ((learners, _), (samplers, _)) = sides.expect("neither side has a problem");
+        let (learners, samplers) = specs.expect("neither side has a problem");
         Ok(WorkerSpecs::separate(learners, samplers))
     }
 
-    /// Chooses a side's mesh and plans its memory. Returns its first worker's spec and peak bytes.
+    /// The layouts that the models of these workers allow.
+    fn meshes(&self, &Hardware { kind, shape, .. }: &Hardware) -> Vec<Mesh> {
+        let specs = || self.models.held_by(kind).map(|it| &it.load.folder.spec);
+        meshes(shape, |tensor| specs().all(|spec| spec.check_mesh(Mesh::new(1, tensor)).is_ok()))
+    }
+
+    /// Plans one side, and returns its first rank's spec. On GPUs it may choose another mesh.
     fn fit_side(
         &mut self,
         mut hardware: Hardware,
         machine: &Machine,
         site: &str,
         summary: &mut Summary,
-    ) -> Result<(WorkerSpec, u64)> {
-        let (WorkerSettings { sides, hints, .. }, Hardware { kind, shape, .. }) =
-            (self.settings, hardware);
-        let sizes = sides.of(kind);
-        let splits_over = |tensor| {
-            let mut specs = self.models.held_by(kind).map(|it| &it.load.folder.spec);
-            specs.all(|spec| spec.check_mesh(Mesh::new(1, tensor)).is_ok())
-        };
-        let meshes = meshes(shape, splits_over);
-        hardware.mesh = sizes.nearest(&meshes);
+    ) -> Result<WorkerSpec> {
+        let Hardware { kind, shape, .. } = hardware;
+        let (sizes, meshes) = (self.settings.sides.of(kind), self.meshes(&hardware));
         let splits = (!hardware.sizes_as_given && meshes.len() > 1)
             .then(|| predict_meshes(&hardware, meshes, self.models, self.workload).map(Splits))
             .transpose()?;
         hardware.mesh = splits.as_ref().map_or(hardware.mesh, Splits::best);
 
         self.describe_workers(&hardware, site, summary);
-        hardware.describe(hints, machine, summary);
+        hardware.describe(&self.settings.hints, machine, summary);
         match splits {
             Some(splits) => splits.describe(sizes, summary),
             None => sizes.describe_lowered_split(shape, hardware.mesh, summary),
         }
         sizes.describe_adapted(shape, kind, summary);
-        fit_side(&hardware, self.models, self.workload, summary)
+        fit(&hardware, self.models, self.workload, summary)
     }
 
     fn describe_workers(&self, hardware: &Hardware, site: &str, summary: &mut Summary) {

@@ -6,8 +6,8 @@ use super::HardwareHints;
 use super::sides::{Separate, Sides};
 use super::sizes::Sizes;
 
-/// Large enough to fill a link between GPUs, and small beside a KV pool.
-const USUAL_BUCKET_MEGABYTES: usize = 512;
+/// Larger buckets take more memory, and on CPUs are slower too.
+const USUAL_BUCKET_MEGABYTES: usize = 64;
 
 #[derive(Clone)]
 pub(crate) struct WorkerSettings {

@@ -75,7 +75,8 @@ fn describe_peaks(phases: &Phases, limits: &Limits, summary: &mut Summary) {
         let usable = Bytes(sizing.hardware.usable_memory());
         summary.add("memory", format!("a tight fit: the longest sequence takes a GPU past {usable}, into the margin for the allocator's gaps, and may run out of memory; lower the length limits or use more GPUs"));
     }
-    summary.add("memory", format!("not all at once: {}", sizing.parts(limits, phases.parked())));
+    let when = if sizing.hardware.kind == WorkerKind::Sampler { "" } else { "not all at once: " };
+    summary.add("memory", format!("{when}{}", sizing.parts(limits, phases.parked())));
 }
 
 fn describe_pool(sizing: &Sizing, sampler: SamplerLimits, summary: &mut Summary) {

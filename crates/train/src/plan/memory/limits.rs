@@ -18,8 +18,6 @@ pub(super) struct Limits {
     /// The bytes for the tower's tapes that a worker keeps between passes.
     pub tapes: u64,
     pub predicted: Option<PhaseBytes>,
-    /// The most bytes of its device that a worker takes.
-    pub peak: u64,
 }
 
 /// How one model's sequences are cut into passes.
@@ -64,7 +62,7 @@ impl Sizing<'_> {
 
     /// For activations of at most `budget` bytes, or else those of the longest sequence.
     pub(super) fn passes(&self, model: &Share, budget: u64) -> Passes {
-        let (Share { planned, trained, sizes }, (tower_call, tower_tapes)) =
+        let (Share { planned, trained, sizes, .. }, (tower_call, tower_tapes)) =
             (model, self.tower_call(model));
         let (hints, longest) = (planned.hints, self.workload.longest_row() as u64);
         let must_recompute = *trained && longest * sizes.training_per_token > budget;

@@ -14,30 +14,20 @@ mod vision;
 use ferl_base::Result;
 use ferl_protocol::{Rank, Side, TowerCaches, WorkerSpec};
 
+pub(super) use self::cpu::share_host;
 pub(super) use self::search::{Prediction, predict_meshes};
 use self::sizing::Sizing;
 use super::{Hardware, Models, Workload};
 use crate::Summary;
 
-/// Sets each model's pass limits and offloading and the sampler's limits, or says why the run
-/// cannot fit. The spec is that of rank 0.
+/// Sets the pass limits and offloading of each model that these workers hold, and the sampler's
+/// limits, or says why the run cannot fit. The spec is that of their first rank.
 pub(crate) fn fit(
     hardware: &Hardware,
     models: &mut Models,
     workload: &Workload,
     summary: &mut Summary,
 ) -> Result<WorkerSpec> {
-    fit_side(hardware, models, workload, summary).map(|(spec, _)| spec)
-}
-
-/// As [`fit`], for the models that one side holds. Also returns the most bytes of its device that
-/// each worker takes.
-pub(super) fn fit_side(
-    hardware: &Hardware,
-    models: &mut Models,
-    workload: &Workload,
-    summary: &mut Summary,
-) -> Result<(WorkerSpec, u64)> {
     models.check_length(workload.longest)?;
     let sizing = Sizing::new(hardware, models, workload)?;
     let (longest, meant) = (workload.longest, sizing.actor().sizes.max_positions);
@@ -48,8 +38,7 @@ pub(super) fn fit_side(
         );
     }
     let plan = if hardware.is_gpu { gpu::plan } else { cpu::plan };
-    let limits::Limits { passes, offloads, sampler, tapes, predicted, peak } =
-        plan(&sizing, summary)?;
+    let limits::Limits { passes, offloads, sampler, tapes, predicted } = plan(&sizing, summary)?;
     let tower_caches = TowerCaches { features: sizing.feature_cache(), tapes };
     let held = models.planned.iter_mut().filter(|planned| planned.is_held_by(hardware.kind));
     for ((planned, passes), offload) in held.zip(passes).zip(offloads) {
@@ -57,8 +46,5 @@ pub(super) fn fit_side(
     }
     let Hardware { device, precision, threads, mesh, .. } = *hardware;
     let (rank, side) = (Rank { mesh, global: 0 }, Side::Both);
-    Ok((
-        WorkerSpec { rank, side, device, precision, threads, sampler, tower_caches, predicted },
-        peak,
-    ))
+    Ok(WorkerSpec { rank, side, device, precision, threads, sampler, tower_caches, predicted })
 }

@@ -34,9 +34,8 @@ impl Phases<'_> {
             models.map(|(index, model)| sizing.passes(model, self.for_passes(index))),
         );
         let sampler = sizing.sampler(self.free(Phase::Sampling));
-        let peaks = self.peaks(&passes, sampler);
-        let (predicted, peak) = (Some(peaks), self.in_use(peaks));
-        Limits { passes, offloads: offloads.clone(), sampler, tapes: 0, predicted, peak }
+        let predicted = Some(self.peaks(&passes, sampler));
+        Limits { passes, offloads: offloads.clone(), sampler, tapes: 0, predicted }
     }
 
     /// The GPU memory that takes the longest sequence and item through every phase, alone and
@@ -101,19 +100,19 @@ impl Phases<'_> {
 
     /// The bytes for a model's activations, in the phase in which they have the least room.
     fn for_passes(&self, index: usize) -> u64 {
-        match (self.sizing.hardware.kind, self.sizing.models[index].trained) {
-            (WorkerKind::Sampler, _) => self.beside_pool(),
-            (_, true) => self.free(Phase::Updating(index)),
-            (_, false) => self.free(Phase::Scoring(index)),
+        match &self.sizing.models[index] {
+            model if model.scores_beside_pool => self.beside_pool(),
+            model if model.trained => self.free(Phase::Updating(index)),
+            _ => self.free(Phase::Scoring(index)),
         }
     }
 
-    /// The bytes for the reward model's activations on samplers of their own, which keep their KV
-    /// pool while it scores. They are those of the longest sequence, or of a prefill.
+    /// The bytes for the activations of a model that scores beside the KV pool: those of the longest
+    /// sequence, or of a prefill.
     fn beside_pool(&self) -> u64 {
         let sizing = self.sizing;
         let tokens = sizing.workload.longest_row().max(sizing.sampler(0).max_prefill_tokens);
-        let models = sizing.models.iter().filter(|model| sizing.scores(model));
+        let models = sizing.models.iter().filter(|model| model.scores_beside_pool);
         models.map(|model| tokens as u64 * model.sizes.forward_per_token).sum()
     }
 
@@ -128,9 +127,7 @@ impl Phases<'_> {
         let resident: u64 = (0..sizing.models.len()).map(|index| self.resident(index, phase)).sum();
         let own = match phase {
             Phase::Sampling => {
-                let only_samples = sizing.hardware.kind == WorkerKind::Sampler;
-                let beside =
-                    if only_samples { self.beside_pool() + sizing.transfer_bucket() } else { 0 };
+                let beside = self.beside_pool() + sizing.transfer_bucket();
                 (sizing.sampler_pass(sizing.sampler(0)))
                     .saturating_add(sizing.logits(sizing.sampled_at_once()) + beside)
             }

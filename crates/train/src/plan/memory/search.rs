@@ -105,7 +105,8 @@ impl Share<'_> {
     fn most_parking(&self) -> [Parking; 3] {
         let load = &self.planned.load;
         // The sampler computes with the actor's weights.
-        let weights_stay = load.role == Role::Actor || load.shares_with.is_some();
+        let weights_stay =
+            load.role == Role::Actor || load.shares_with.is_some() || self.scores_beside_pool;
         let most = Offload {
             weights: if weights_stay { Parking::Never } else { Parking::WhenIdle },
             masters: Parking::Streamed,
@@ -118,9 +119,8 @@ impl Share<'_> {
     fn offloads(&self, kind: WorkerKind) -> Vec<Offload> {
         use Parking::{Never, Streamed, WhenIdle, WhileSampling};
         let choices: &[Parking] = match kind {
-            WorkerKind::Both => &[Never, WhileSampling, WhenIdle, Streamed],
             WorkerKind::Learner => &[Never, WhenIdle, Streamed],
-            WorkerKind::Sampler => &[Never],
+            _ => &[Never, WhileSampling, WhenIdle, Streamed],
         };
         let [weights, masters, moments] =
             self.most_parking().map(|most| choices.iter().copied().filter(move |&it| it <= most));

@@ -24,6 +24,9 @@ pub(super) struct Share<'a> {
     pub planned: &'a Planned,
     /// On this side.
     pub trained: bool,
+    /// Whether it scores while responses are being sampled, as a reward model does in a run that
+    /// samples ahead. Samplers of their own never give up their KV pool for it either.
+    pub scores_beside_pool: bool,
     pub sizes: ModelSizes,
 }
 
@@ -33,7 +36,9 @@ impl<'a> Sizing<'a> {
         let share = |planned: &'a Planned| {
             let trained = planned.load.trained && hardware.kind != WorkerKind::Sampler;
             let sizes = hardware.footprint().sizes(&Load { trained, ..planned.load.clone() });
-            Share { planned, trained, sizes }
+            let scores_beside_pool = planned.load.role == Role::RewardModel
+                && (hardware.kind == WorkerKind::Sampler || workload.held_groups > workload.groups);
+            Share { planned, trained, scores_beside_pool, sizes }
         };
         let models = models.held_by(hardware.kind).map(share).collect();
         Ok(Self { hardware, workload, models, longest_item: workload.longest_item() })
