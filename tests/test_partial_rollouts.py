@@ -4,12 +4,12 @@ import json
 import time
 
 import pytest
-from support.staleness import History, asynchronous
 
 import ferl
 from support.callers import PLUGINS
 from support.data import question, write_rows
 from support.runs import steps
+from support.staleness import History, asynchronous
 
 
 def test_tokens_that_a_loop_did_not_sample_are_left_out_of_a_stale_update(train, model, tmp_path):

@@ -88,7 +88,9 @@ def staleness(size: Size, folder: Path) -> Iterator[Result]:
     keys = ASYNCHRONOUS | {"rollout.max_num_seqs": 2 * size.methods.samples}
     _train(Case("staleness", size.methods, keys, (ASYNCHRONOUS_STEPS,)), size.device, folder)
     steps = range(1, ASYNCHRONOUS_STEPS + 1)
-    samples = [it | {"tower_inputs": {}} for step in steps for it in _rollouts(folder, step)]
+    samples: list[oracle.Sample] = [
+        it | {"tower_inputs": {}} for step in steps for it in _rollouts(folder, step)
+    ]
     count = sum(len(set(sample["weight_versions"])) > 1 for sample in samples)
     text = f"{count} of {len(samples)} span an update"
     yield Result("responses", text, {"count": count}, count > 0)
