@@ -203,9 +203,6 @@ impl Trainer for RlTrainer {
         if step >= settings.trainer.critic_warmup as u64 {
             updater.update(Role::Actor, prepared.actor, &mut metrics)?;
         }
-        if worker.asynchrony.is_separate {
-            run.show("publishing", None);
-        }
         worker.end_step(step, &mut metrics, run)?;
         routes.end_step(worker.collector.oldest_version());
         metrics.extend(batch::describe(&collected.groups, settings, step, start.elapsed()));

@@ -88,6 +88,9 @@ impl Pipeline {
         if self.version != step {
             self.end_responses(run);
             self.hold_episodes();
+            if self.asynchrony.is_separate {
+                run.show("publishing", None);
+            }
             self.worker.publish(step)?;
             self.version = step;
         }
