@@ -89,7 +89,7 @@ fn links(rank: Rank, side: Side) -> Vec<Link> {
             };
             (0..learners.tensor).map(link).collect()
         }
-        Side::Learners { .. } | Side::Both => Vec::new(),
+        Side::Learners { .. } | Side::Both | Side::Alternating { .. } => Vec::new(),
     }
 }
 

@@ -89,32 +89,44 @@ impl WorkerSpec {
     pub fn world_rank(&self) -> usize {
         match self.side {
             Side::Samplers { learners } => learners.workers() + self.rank.global,
-            Side::Both | Side::Learners { .. } => self.rank.global,
+            Side::Both | Side::Alternating { .. } | Side::Learners { .. } => self.rank.global,
+        }
+    }
+
+    /// The mesh in which these workers sample, if they do.
+    pub fn sampling_mesh(&self) -> Mesh {
+        match self.side {
+            Side::Alternating { samplers, .. } => samplers,
+            _ => self.rank.mesh,
         }
     }
 
     pub fn world_size(&self) -> usize {
-        self.meshes().into_iter().map(Mesh::workers).sum()
+        self.meshes().iter().map(|meshes| meshes[0].workers()).sum()
     }
 
     /// For each shape of process group on either side, the world ranks of every such group.
     pub fn world_groups(&self) -> BTreeMap<Group, Vec<Vec<usize>>> {
         let (mut all, mut first) = (BTreeMap::<_, Vec<_>>::new(), 0);
-        for mesh in self.meshes() {
+        for meshes in self.meshes() {
+            let workers = meshes[0].workers();
             let in_world = |ranks: Vec<usize>| ranks.iter().map(|rank| first + rank).collect();
-            for group in BTreeSet::from_iter(mesh.groups()) {
-                all.entry(group).or_default().extend(group.all_among(mesh.workers()).map(in_world));
+            for group in BTreeSet::from_iter(meshes.into_iter().flat_map(Mesh::groups)) {
+                all.entry(group).or_default().extend(group.all_among(workers).map(in_world));
             }
-            first += mesh.workers();
+            first += workers;
         }
         all
     }
 
-    fn meshes(&self) -> Vec<Mesh> {
+    /// For each side, the meshes that its workers form.
+    fn meshes(&self) -> Vec<Vec<Mesh>> {
+        let own = self.rank.mesh;
         match self.side {
-            Side::Both => vec![self.rank.mesh],
-            Side::Learners { samplers } => vec![self.rank.mesh, samplers],
-            Side::Samplers { learners } => vec![learners, self.rank.mesh],
+            Side::Both => vec![vec![own]],
+            Side::Alternating { samplers, .. } => vec![vec![own, samplers]],
+            Side::Learners { samplers } => vec![vec![own], vec![samplers]],
+            Side::Samplers { learners } => vec![vec![learners], vec![own]],
         }
     }
 }

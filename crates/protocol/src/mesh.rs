@@ -35,8 +35,14 @@ pub struct Rank {
 /// Both sides are one torch.distributed world, in which the learners come first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Side {
-    /// They sample and learn on the same devices.
+    /// They sample and learn on the same devices, in the same mesh.
     Both,
+    /// They learn in their own mesh and sample in the plain mesh `samplers` of the same workers.
+    /// Between the two phases the actor's weights are rearranged, at most `bucket_bytes` at a time.
+    Alternating {
+        samplers: Mesh,
+        bucket_bytes: u64,
+    },
     Learners {
         samplers: Mesh,
     },
