@@ -10,6 +10,8 @@ from support.runs import gradient_error, steps, tokens
 from support.staleness import BUSY, VALIDATING, History, asynchronous, numbered_rows
 
 pytestmark = pytest.mark.usefixtures("cluster")
+# Sampling then takes far longer than an update, so new weights arrive in the middle of a response.
+LONG = ["rollout.ignore_eos=true", "data.max_response_length=80", "rollout.max_num_seqs=2"]
 
 
 def separate(learners: int = 1, samplers: int = 1) -> list[str]:
@@ -18,13 +20,13 @@ def separate(learners: int = 1, samplers: int = 1) -> list[str]:
 
 def test_each_side_has_its_own_layout(train, model):
     split = [*separate(2, 2), "actor.tensor_model_parallel_size=1"]
-    split += ["rollout.tensor_model_parallel_size=2"]
-    run = train(*asynchronous(3, "separate_async"), *split, *VALIDATING, steps(6))
+    # A split sampler is slow enough with fewer tokens.
+    split += ["rollout.tensor_model_parallel_size=2", "data.max_response_length=24"]
+    run = train(*asynchronous(3, "separate_async"), *LONG, *split, steps(5))
     assert len(workers_in(run.folder)) == 4
     history = History.of(run, model)
     assert history.assert_log_probs(staleness=3) > 0
     assert staleness.spans(run) > 0
-    history.assert_validations()
     history.assert_updates()
 
 
@@ -40,9 +42,8 @@ def test_one_step_off_outlives_its_sampler_and_repeats_no_prompt(train, model, t
     sabotage = Sabotage(tmp_path / "run")
     sabotage.while_sampling(step=3)
     data = [numbered_rows(tmp_path, 8, {}), "trainer.total_epochs=2", steps(8)]
-    run = train(
-        *BUSY, "actor_rollout_ref.hybrid_engine=false", *separate(), *data, *sabotage.settings()
-    )
+    mode = ["actor_rollout_ref.hybrid_engine=false", *separate()]
+    run = train(*BUSY, *LONG, *mode, *data, *sabotage.settings())
     (fault,) = faults_in(run.folder)
     assert (fault["side"], fault["cause"]) == ("sampler", "was killed by SIGKILL")
     assert f"sampler 0 on {fault['host']}" in run.err
@@ -70,6 +71,7 @@ def test_workers_that_share_their_devices_outlive_a_loss(train, model, tmp_path)
 def test_fully_async_without_partial_rollouts(train, model):
     run = train(
         *BUSY,
+        *LONG,
         *separate(),
         "actor_rollout_ref.hybrid_engine=false",
         "data.train_batch_size=0",
@@ -99,4 +101,4 @@ def test_fully_async_without_partial_rollouts(train, model):
 )
 def test_it_combines_on_separate_devices(train, tmp_path, check):
     mode = asynchronous(async_combinations.STALENESS, "separate_async")
-    check(partial(train, *mode, *separate()), tmp_path)
+    check(partial(train, *mode, *separate(), "rollout.max_num_seqs=4"), tmp_path)

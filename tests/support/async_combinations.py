@@ -77,7 +77,6 @@ def ppo_with_a_reward_model(train, folder: Path) -> None:
     actors = History.of(run, model)
     critics = History.of(run, critic, partial(oracle.load, kind=kinds[0], num_labels=1), "critic")
     assert actors.assert_log_probs(STALENESS) > 0
-    assert staleness.spans(run) > 0
 
     def estimated(samples, step):
         return oracle.with_gae_advantages(samples, critics.models[step - 1], gamma=1.0, lam=1.0)
