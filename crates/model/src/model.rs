@@ -47,7 +47,10 @@ impl Model {
 
     /// The final hidden states [outputs, D].
     pub fn forward(&self, input: &DeviceInput, mixer: &mut dyn Mixer) -> Tensor {
-        self.backbone.forward(&self.params, input, mixer)
+        self.params.begin_forward();
+        let hidden = self.backbone.forward(&self.params, input, mixer);
+        self.params.free_layers();
+        hidden
     }
 
     /// [`Self::forward`] on packed sequences, saving what [`Self::backward`] needs.
@@ -57,6 +60,7 @@ impl Model {
         segments: &'a [Segment],
         recompute: bool,
     ) -> (Tensor, Tape<'a>) {
+        self.params.begin_forward();
         let packed = Packed::new(&self.params, segments);
         self.backbone.clone().forward_with_tape(&self.params, input, packed, recompute)
     }
@@ -66,6 +70,7 @@ impl Model {
         if self.params.output == Output::Tokens {
             self.process_groups().all_reduce(Axis::Tensor, d_hidden);
         }
+        self.params.begin_backward();
         tape(&mut self.params, d_hidden);
         self.params.end_backward();
     }

@@ -10,6 +10,7 @@ use ferl_protocol::{Axis, Split};
 use tch::Tensor;
 
 use crate::bucket::Bucket;
+use crate::param::Module;
 use crate::partition::Partition;
 use crate::store::Params;
 
@@ -30,9 +31,14 @@ impl Params {
     }
 
     fn open(&mut self, index: usize) {
-        let views = self.buckets.get_mut(&index).map(Bucket::open).unwrap_or_default();
-        for (param, view) in self.in_bucket(index).filter(|param| param.is_trained).zip(views) {
-            param.gradient = Some(view);
+        for bucket in &mut self.buckets[index] {
+            let mut views = bucket.open().into_iter().zip(bucket.partitions()).peekable();
+            for param in self.modules[index].iter_mut().flat_map(Module::params) {
+                let name = param.spec().name();
+                if let Some((view, _)) = views.next_if(|(_, next)| next.spec.name() == name) {
+                    param.gradient = Some(view);
+                }
+            }
         }
     }
 
@@ -40,9 +46,7 @@ impl Params {
     fn close(&mut self, index: usize) {
         self.in_bucket(index).for_each(|param| param.gradient = None);
         self.buckets().for_each(Bucket::finish_reduction);
-        if let Some(bucket) = self.buckets.get_mut(&index) {
-            bucket.start_reduction();
-        }
+        self.buckets[index].iter_mut().for_each(Bucket::start_reduction);
     }
 
     /// Runs one layer's `backward` pass, in which alone its parameters have gradients to add to.
@@ -67,11 +71,13 @@ impl Params {
     /// that of `bucket`, and lets gradients be added to the bucket's parameters.
     pub fn reach_bucket(&mut self, bucket: usize) {
         let layers = self.spec().layers();
-        if (1..=layers).contains(&bucket) {
+        if self.is_layer(bucket) {
             assert!(
                 bucket <= layers - self.reduced_layers,
                 "a gradient came after its layer's end"
             );
+            // First, as recomputation would, so that all peers' collectives have one order.
+            self.gather_layer(bucket);
             self.end_layers_from(bucket);
             self.begin_layer(bucket - 1);
         }
@@ -99,9 +105,8 @@ impl Params {
         self.tower_has_gradient =
             self.trains_tower() && self.process_groups.all_reduce_scalar(Axis::Peer, here) > 0.0;
         for index in self.spec().tower_buckets() {
-            if let Some(bucket) = self.buckets.get_mut(&index).filter(|_| !self.tower_has_gradient)
-            {
-                bucket.cancel_reduction();
+            if !self.tower_has_gradient {
+                self.buckets[index].iter_mut().for_each(Bucket::cancel_reduction);
             }
             self.close(index);
         }
@@ -111,6 +116,7 @@ impl Params {
     pub fn end_backward(&mut self) {
         assert_eq!(self.reduced_layers, self.spec().layers(), "a backward pass left out a layer");
         self.reduced_layers = 0;
+        self.free_layers();
     }
 
     /// Joins the reductions of a backward pass that only other replicas have, or the remaining ones
@@ -127,6 +133,7 @@ impl Params {
 
     /// Leaves each bucket's shard of the gradient complete, and returns the norm of them all.
     pub fn finish_gradients(&mut self) -> f64 {
+        self.free_gathered();
         self.close(self.head_bucket());
         self.close(0);
         self.close_tower();
@@ -149,8 +156,10 @@ impl Params {
     }
 
     fn gradient_pieces(&self, buckets: Range<usize>) -> impl Iterator<Item = (&Partition, Tensor)> {
-        let pieces =
-            self.buckets.range(buckets).flat_map(|(_, bucket)| bucket.pieces(&bucket.gradient));
+        let pieces = self.buckets[buckets]
+            .iter()
+            .flatten()
+            .flat_map(|bucket| bucket.pieces(&bucket.gradient));
         pieces
             .filter(|(_, span, _)| !span.is_empty())
             .map(|(partition, _, piece)| (partition, piece))

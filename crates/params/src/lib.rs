@@ -5,6 +5,8 @@ mod assembler;
 mod bucket;
 mod carried;
 mod checksums;
+mod flat;
+mod gathering;
 mod gradients;
 pub mod json;
 mod loading;
@@ -26,6 +28,7 @@ mod tensor_writer;
 #[cfg(test)]
 mod tests;
 mod transfer;
+mod weights;
 
 pub use bucket::Bucket;
 pub use checksums::{checksum, fingerprint};
@@ -35,5 +38,6 @@ pub use quantisation::Quantisation;
 pub use saving::GENERATION_FILE;
 pub use sources::lacks_tower;
 pub use storage::Storage;
-pub use store::{Params, Weights};
+pub use store::Params;
 pub use transfer::Transfer;
+pub use weights::Weights;

@@ -33,7 +33,7 @@ impl Params {
 
     /// Reads the weights. A new adapter is drawn from `random`.
     ///
-    /// Of trained weights each replica reads its shard, and gets the rest from the others.
+    /// A worker reads the masters that it updates, and the frozen weights that it keeps.
     pub fn load(
         &mut self,
         adapter: Option<&Path>,
@@ -42,43 +42,18 @@ impl Params {
         random: Stream,
     ) -> Result<()> {
         let sources = self.open_sources(adapter)?;
-        let (frozen, process_groups) = (self.frozen(), self.process_groups.clone());
         // Keyed by a parameter's index, so reordering parameters changes a new adapter's values.
-        let mut streams = (0..).map(|index| random.child(index));
+        let streams = self
+            .all()
+            .zip(0..)
+            .map(|(param, index)| (param.spec().name().to_owned(), random.child(index)));
+        let streams: HashMap<String, Stream> = streams.collect();
         for index in 0..self.modules.len() {
-            let mut trained = Vec::new();
-            for (param, random) in self.in_bucket(index).zip(&mut streams) {
-                if param.value.defined() {
-                    continue;
-                }
-                let (sources, kind) = (&sources, param.spec().kind);
-                let read = move |values: Values| sources.read(values, kind, random);
-                param.is_trained = train && param.spec().is_trainable(frozen);
-                if param.is_trained {
-                    trained.push((param, read));
-                } else {
-                    param.value = param.allocate(options);
-                    param.partition.fill(
-                        0..param.partition.numel(),
-                        &param.value.view(-1),
-                        read,
-                    )?;
-                }
+            for (partition, span, piece) in self.allocate(index, options, train) {
+                let (kind, random) = (partition.spec.kind, streams[partition.spec.name()]);
+                partition.fill(span, &piece, |values| sources.read(values, kind, random))?;
             }
-            if trained.is_empty() {
-                continue;
-            }
-            let partitions = trained.iter().map(|(param, _)| param.partition.clone()).collect();
-            let mut bucket = Bucket::new(partitions, &process_groups, options);
-            let places = bucket.values().into_iter().zip(bucket.pieces(&bucket.master));
-            for ((param, read), (value, (partition, span, piece))) in
-                trained.into_iter().zip(places)
-            {
-                param.value = value;
-                partition.fill(span, &piece, read)?;
-            }
-            bucket.refresh();
-            self.buckets.insert(index, bucket);
+            self.buckets[index].iter_mut().for_each(Bucket::refresh);
         }
         if self.writes_files() {
             self.carried = self.find_carried(&sources)?;
@@ -137,7 +112,7 @@ impl Params {
         state: &mut [[Tensor; N]],
     ) -> Result<()> {
         let files = TensorFiles::open(path)?;
-        for (bucket, shards) in self.buckets.values().zip(state) {
+        for (bucket, shards) in self.trained().zip(state) {
             for (suffix, shard) in suffixes.iter().zip(shards) {
                 let read = |values: Values| {
                     files.read(Values { name: &format!("{}{suffix}", values.name), ..values })
@@ -148,34 +123,5 @@ impl Params {
             }
         }
         Ok(())
-    }
-
-    /// Shares the weights that `other` never changes, so that [`Self::load`] skips them.
-    pub fn share_frozen(&mut self, other: &mut Self) {
-        self.folder.checksum = other.folder.checksum.clone();
-        self.pair_with(other, |own, other| {
-            if !other.is_trained {
-                own.value = other.value.shallow_clone();
-            }
-        });
-    }
-
-    /// Takes the present values of the weights that `other` trains.
-    pub fn copy_trained(&mut self, other: &mut Self) {
-        self.pair_with(other, |own, other| {
-            if other.is_trained {
-                own.value.copy_(&other.value);
-            }
-        });
-    }
-
-    fn pair_with(&mut self, other: &mut Self, action: impl Fn(&mut Param, &Param)) {
-        let others: HashMap<&str, &Param> =
-            other.all().map(|param| (param.spec().name(), &*param)).collect();
-        for own in self.all() {
-            if let Some(other) = others.get(own.spec().name()) {
-                action(own, other);
-            }
-        }
     }
 }

@@ -20,6 +20,7 @@ pub struct TensorOptions {
 pub struct Param {
     pub(crate) partition: Partition,
     /// In the compute dtype, or in f32 for a buffer. Undefined until the model is loaded.
+    /// If it is sharded, it is empty except while a pass is at its layer.
     pub value: Tensor,
     pub(crate) is_trained: bool,
     pub(crate) gradient: Option<Tensor>,
@@ -168,6 +169,11 @@ impl Module {
         let adapters =
             self.adapters.iter_mut().flat_map(|adapter| [&mut adapter.a, &mut adapter.b]);
         [&mut self.weight].into_iter().chain(&mut self.bias).chain(adapters)
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Param> {
+        let adapters = self.adapters.iter().flat_map(|adapter| [&adapter.a, &adapter.b]);
+        [&self.weight].into_iter().chain(&self.bias).chain(adapters)
     }
 
     pub(crate) fn merge_adapters(&mut self) {

@@ -124,8 +124,12 @@ impl ProcessGroups {
         result
     }
 
+    pub(crate) fn start_all_gather(&self, axis: Axis, all: &Tensor, own: &Tensor) -> Pending {
+        or_unwind(self.link().0.all_gather(self.group(axis), &all.view(-1), &own.view(-1)))
+    }
+
     pub(crate) fn all_gather_into(&self, axis: Axis, all: &Tensor, own: &Tensor) {
-        wait(or_unwind(self.link().0.all_gather(self.group(axis), &all.view(-1), &own.view(-1))));
+        wait(self.start_all_gather(axis, all, own));
     }
 
     /// Every member's `own`, along a new first dimension. It may be parked on the host.

@@ -10,7 +10,9 @@ use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 
 use crate::assembler::Assembler;
+use crate::bucket::Bucket;
 use crate::carried::Carried;
+use crate::param::Param;
 use crate::partition::Partition;
 use crate::store::Params;
 use crate::tensor_writer::{Entry, TensorWriter, dtype};
@@ -23,20 +25,23 @@ impl Params {
     /// otherwise the whole model in Hugging Face's.
     pub fn save(&mut self, folder: &Path, kind: Kind, base_model: &str) -> Result<Digests> {
         let frozen = self.frozen();
-        let (partitions, values): (Vec<_>, Vec<_>) = (self.all())
-            .filter(|param| param.spec().is_trainable(frozen))
-            .map(|param| (param.partition.clone(), param.value.shallow_clone()))
-            .unzip();
         let (file, prefix, carried) = match self.has_adapter() {
             true => (peft::WEIGHTS_FILE, peft::PREFIX, &Carried::default()),
             false => ("model.safetensors", "", &self.carried),
         };
         let path = folder.join(file);
-        let entries = partitions.iter().map(|partition| (partition, prefix, "")).collect();
-        let digests = if self.buckets.is_empty() || self.options().0 == Kind::Float {
+        let entry = |partition| (partition, prefix, "");
+        let digests = if self.trained().next().is_none() {
+            let is_saved = |param: &Param| param.spec().is_trainable(frozen);
+            let params = (0..self.modules.len()).flat_map(|index| self.params_of(index));
+            let entries = params.filter(|it| is_saved(it)).map(|it| entry(&it.partition)).collect();
+            let values = (0..self.modules.len())
+                .flat_map(|index| self.params_of(index).zip(self.whole(index)))
+                .filter_map(|(param, value)| is_saved(param).then_some(value));
             self.write(&path, kind, entries, values, carried)
         } else {
-            let masters = self.buckets.values().flat_map(|bucket| bucket.gather(&bucket.master));
+            let entries = self.trained().flat_map(Bucket::partitions).map(entry).collect();
+            let masters = self.trained().flat_map(|bucket| bucket.gather(&bucket.master));
             self.write(&path, kind, entries, masters, carried)
         }?;
         match &self.lora {
@@ -57,7 +62,7 @@ impl Params {
         suffixes: [&str; N],
         state: &[[Tensor; N]],
     ) -> Result<Digests> {
-        let shards = self.buckets.values().zip(state).flat_map(|(bucket, shards)| {
+        let shards = self.trained().zip(state).flat_map(|(bucket, shards)| {
             suffixes.into_iter().zip(shards).map(move |(suffix, shard)| (bucket, suffix, shard))
         });
         let entries = (shards.clone()).flat_map(|(bucket, suffix, _)| {

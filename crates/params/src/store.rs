@@ -1,6 +1,5 @@
 //! The parameter store, in which a backbone finds its tensors by `ModuleId`.
 
-use std::collections::BTreeMap;
 use std::ops::{Index, Range};
 
 use ferl_protocol::{Frozen, Lora, ModelFolder, ModelSpec, ModuleId, Output};
@@ -8,9 +7,10 @@ use tch::{Device, Kind};
 
 use crate::bucket::Bucket;
 use crate::carried::Carried;
+use crate::flat::Flat;
+use crate::gathering::Gathering;
 use crate::param::{Module, Param};
 use crate::process_groups::ProcessGroups;
-use crate::storage::Storage;
 
 /// One worker's partition of a model's parameters. It holds no memory until it is loaded.
 pub struct Params {
@@ -26,8 +26,11 @@ pub struct Params {
     pub(crate) carried: Carried,
     /// Each bucket's modules, in the order of the spec.
     pub(crate) modules: Vec<Vec<Module>>,
-    /// The flat buffers of the buckets that have a trained parameter, by index in the spec.
-    pub(crate) buckets: BTreeMap<usize, Bucket>,
+    /// For each bucket of the spec, the vectors of its trained parameters.
+    pub(crate) buckets: Vec<Vec<Bucket>>,
+    /// The same for its frozen parameters, if they are sharded.
+    pub(crate) frozen_flats: Vec<Vec<Flat>>,
+    pub(crate) gathering: Gathering,
     /// The layers whose gradients the present backward pass has begun to reduce.
     pub(crate) reduced_layers: usize,
     /// The layer whose gradients may be added to now.
@@ -37,19 +40,12 @@ pub struct Params {
     pub(crate) tower_has_gradient: bool,
 }
 
-/// Some of a model's weights, in the compute dtype.
-pub struct Weights {
-    pub storage: Storage,
-    /// The layer that reads them. The tower and the embedding count as the first's, and the head as
-    /// the last's.
-    pub layer: usize,
-    pub is_trained: bool,
-}
-
 impl Index<ModuleId> for Params {
     type Output = Module;
 
+    /// In a pass over sharded weights, this gathers the module's layer and frees the one before.
     fn index(&self, id: ModuleId) -> &Module {
+        self.gather_layer(id.bucket);
         &self.modules[id.bucket][id.index]
     }
 }
@@ -63,6 +59,7 @@ impl Params {
         process_groups: ProcessGroups,
     ) -> Self {
         let buckets = folder.spec.modules_with_head(output).into_iter();
+        let count = buckets.len();
         let module = |spec| Module::new(spec, lora, process_groups.rank);
         Self {
             modules: buckets.map(|specs| specs.into_iter().map(module).collect()).collect(),
@@ -73,7 +70,9 @@ impl Params {
             freezes_routers: false,
             freezes_tower: false,
             carried: Carried::default(),
-            buckets: BTreeMap::new(),
+            buckets: (0..count).map(|_| Vec::new()).collect(),
+            frozen_flats: (0..count).map(|_| Vec::new()).collect(),
+            gathering: Gathering::default(),
             reduced_layers: 0,
             open_layer: None,
             tower_has_gradient: false,
@@ -103,7 +102,7 @@ impl Params {
 
     /// How many of [`Self::buckets`], at their end, are the tower's.
     pub fn trained_tower_buckets(&self) -> usize {
-        self.buckets.range(self.spec().tower_buckets()).count()
+        self.buckets[self.spec().tower_buckets()].iter().flatten().count()
     }
 
     /// The tower's modules, with their adapters.
@@ -114,6 +113,10 @@ impl Params {
     /// The index of the backbone's last bucket, which has the head.
     pub(crate) fn head_bucket(&self) -> usize {
         self.spec().layers() + 1
+    }
+
+    pub(crate) fn is_layer(&self, bucket: usize) -> bool {
+        (1..self.head_bucket()).contains(&bucket)
     }
 
     /// The compute dtype and the device of a loaded model.
@@ -144,7 +147,16 @@ impl Params {
 
     /// What the optimiser updates. A frozen model has none.
     pub fn buckets(&mut self) -> impl Iterator<Item = &mut Bucket> {
-        self.buckets.values_mut()
+        self.buckets.iter_mut().flatten()
+    }
+
+    /// [`Self::buckets`], to read.
+    pub(crate) fn trained(&self) -> impl Iterator<Item = &Bucket> + Clone {
+        self.buckets.iter().flatten()
+    }
+
+    pub(crate) fn params_of(&self, index: usize) -> impl Iterator<Item = &Param> {
+        self.modules[index].iter().flat_map(Module::iter)
     }
 
     pub(crate) fn all(&mut self) -> impl Iterator<Item = &mut Param> {
@@ -159,26 +171,5 @@ impl Params {
     pub fn merge_adapter(&mut self) {
         self.modules.iter_mut().flatten().for_each(Module::merge_adapters);
         self.lora = None;
-    }
-
-    /// All weights of a loaded model, in the order in which a forward pass reads them.
-    pub fn weights(&mut self) -> Vec<Weights> {
-        let (mut all, last) = (Vec::new(), self.spec().layers() - 1);
-        let of_tower = self.spec().tower_buckets().map(|index| (index, 0));
-        let of_backbone = (0..=self.head_bucket()).map(|at| (at, at.saturating_sub(1).min(last)));
-        for (index, layer) in of_tower.chain(of_backbone) {
-            let mut trained = Vec::new();
-            for param in self.in_bucket(index) {
-                if param.is_trained {
-                    trained.push(param.value.shallow_clone());
-                } else {
-                    let storage = Storage::of(&param.value);
-                    all.push(Weights { storage, layer, is_trained: false });
-                }
-            }
-            let bucket = self.buckets.get(&index).map(|bucket| bucket.storage(&trained));
-            all.extend(bucket.map(|storage| Weights { storage, layer, is_trained: true }));
-        }
-        all
     }
 }

@@ -51,6 +51,11 @@ impl ModelSpec {
     }
 
     fn check_shards(&self, _: Mesh) -> Result<(), String> {
-        Err("the model's weights cannot be sharded".into())
+        match self.backbone {
+            crate::spec::BackboneKind::Native => Ok(()),
+            crate::spec::BackboneKind::Transformers => {
+                Err("the model's weights cannot be sharded".into())
+            }
+        }
     }
 }

@@ -40,7 +40,7 @@ impl LoadedModel {
         families: Families,
         process_groups: ProcessGroups,
         options: TensorOptions,
-        mut peer: Option<&mut Self>,
+        peer: Option<&mut Self>,
         encoder: &Encoder,
     ) -> Result<Self> {
         match load.resume.as_ref().map(|folder| weights_folder(folder, load.lora.is_some())) {
@@ -52,8 +52,8 @@ impl LoadedModel {
         (params.freezes_routers, params.freezes_tower) = (load.freeze_routers, load.freeze_tower);
         let (backbone, tower) = (families.backbone(&load.folder)?, tower_of(&load.folder)?);
         let mut model = Model { params, backbone, tower };
-        if let (Some(peer), Some(_)) = (&mut peer, load.shares_with) {
-            model.params.share_frozen(&mut peer.model.params);
+        if let (Some(peer), Some(_)) = (&peer, load.shares_with) {
+            model.params.share_frozen(&peer.model.params);
         }
         let gpu = Gpu::current(options.device);
         if let Some(gpu) = &gpu {
@@ -86,7 +86,10 @@ impl LoadedModel {
         meanwhile: &mut dyn FnMut(),
     ) -> Result<Vec<Scores>> {
         let Self { model, limits, offloaded, encoder, .. } = self;
-        Learner { model, offloaded, encoder, logits, limits, meanwhile }.score(request, routes)
+        let scores =
+            Learner { model, offloaded, encoder, logits, limits, meanwhile }.score(request, routes);
+        model.params.free_gathered();
+        scores
     }
 
     pub fn update(
@@ -121,7 +124,7 @@ impl LoadedModel {
     pub fn copy_trained(&mut self, source: &mut Self) {
         self.offloaded.park(Parking::WhileSampling);
         source.offloaded.before_reading();
-        self.model.params.copy_trained(&mut source.model.params);
+        self.model.params.copy_trained(&source.model.params);
         if source.model.params.trains_tower() {
             self.encoder.invalidate();
         }

@@ -63,6 +63,10 @@ impl<'a> Operators<'a> {
         let param = param(self.params(), id, is_bias);
         match router_adapter(self.params(), id).filter(|_| !is_bias) {
             Some(adapter) => (adapter.added_to(&param.value), adapter.a.is_trained()),
+            // Autograd may save it, and a view would keep its whole layer until the backward pass.
+            None if self.params().frees_in_pass(id.bucket) => {
+                (param.value.copy(), param.is_trained())
+            }
             None => (param.value.shallow_clone(), param.is_trained()),
         }
     }

@@ -100,14 +100,14 @@ fn the_optimiser_state_is_sharded() {
     }
 }
 
-fn score(worker: &mut dyn Worker, role: Role) -> Vec<f32> {
+pub fn score(worker: &mut dyn Worker, role: Role) -> Vec<f32> {
     let scores = worker.score(Score { role, sequences: sequences(3), temperature: 0.5 }).unwrap();
     let numbers = |scores: Scores| [scores.values, scores.entropy, scores.sum_pi_squared].concat();
     scores.into_iter().flat_map(numbers).collect()
 }
 
 #[track_caller]
-fn assert_same_numbers(actual: &[f32], expected: &[f32]) {
+pub fn assert_same_numbers(actual: &[f32], expected: &[f32]) {
     assert_eq!(actual.len(), expected.len());
     for (actual, expected) in actual.iter().zip(expected) {
         assert!((actual - expected).abs() < 2e-5, "{actual} for {expected}");

@@ -10,6 +10,7 @@ mod partial;
 mod routes;
 mod sampling;
 mod separate;
+mod sharded;
 mod threads;
 mod toy_backbone;
 mod toy_tower;

@@ -146,14 +146,14 @@ fn rows(mut picture: impl FnMut(u8) -> Vec<u32>) -> Vec<Sequence> {
 }
 
 /// [`rows`] that show three items.
-fn shared_rows(worker: &mut dyn Worker) -> Vec<Sequence> {
+pub fn shared_rows(worker: &mut dyn Worker) -> Vec<Sequence> {
     let mut gallery = Gallery::NEW;
     let pictures = [0, 1, 2].map(|subject| gallery.add(worker, subject));
     rows(|subject| pictures[usize::from(subject)].clone())
 }
 
 /// The first moments after two steps of scoring and learning, large enough to move the features.
-fn learn(worker: &mut dyn Worker, load: &Load, rows: &[Sequence], scores: bool) -> Tensors {
+pub fn learn(worker: &mut dyn Worker, load: &Load, rows: &[Sequence], scores: bool) -> Tensors {
     for _ in 0..2 {
         if scores {
             drop(log_probs(worker, load.role, rows));
