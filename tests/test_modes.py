@@ -23,7 +23,7 @@ def test_a_fully_async_script_is_summed_up_in_steps(train):
     for line in [
         "6, each of 4 prompts",
         "fully async: tokens are at most 31 steps stale, 8 prompts ahead, partial rollouts",
-        "new weights every 4 steps",
+        "count periods of 4 steps",
         "importance weights for each token, truncated at 2",
         "max_off_policy_strategy=drop waits instead",
         "no effect async_training.use_trainer_do_validate, data.gen_batch_size",

@@ -78,13 +78,14 @@ def test_fully_async_without_partial_rollouts(train, model):
         "async_training.trigger_parameter_sync_step=2",
         "async_training.staleness_threshold=1",
         "async_training.partial_rollout=false",
+        "trainer.v1.sampler.max_off_policy_threshold=2",
         "rollout.total_rollout_steps=16",
         "trainer.total_training_steps=null",
         *VALIDATING,
     )
     assert run.saved_steps() == [2, 4, 6, 8]
     history = History.of(run, model)
-    assert history.assert_log_probs(staleness=15) > 1
+    assert history.assert_log_probs(staleness=3) > 1
     assert staleness.spans(run) == 0
     history.assert_validations()
     history.assert_updates()
@@ -95,6 +96,8 @@ def test_fully_async_without_partial_rollouts(train, model):
     [
         async_combinations.hybrid_with_lora_tools_and_a_filter,
         async_combinations.ppo_with_a_reward_model,
+        async_combinations.dpo_with_the_batch_reward_manager,
+        async_combinations.a_streaming_agent,
         async_combinations.experts_with_the_samplers_routes,
         async_combinations.images_in_prompts_and_from_tools,
     ],

@@ -6,10 +6,10 @@ use ferl_protocol::{ActorLoss, OldPolicy, PolicyTerm};
 use crate::loss::actor::{correction, takes_weights};
 
 /// Gives `loss` truncated importance weights for each token, if nothing else makes up for stale
-/// tokens. Returns whether it did.
+/// tokens, which rejection alone does not. Returns whether it did.
 pub(crate) fn correct_by_default(loss: &mut ActorLoss) -> bool {
-    if loss.fresh_version.is_none() || loss.term == PolicyTerm::Dpo || correction(loss).is_active()
-    {
+    let is_weighted = correction(loss).weighting.is_some();
+    if loss.fresh_version.is_none() || loss.term == PolicyTerm::Dpo || is_weighted {
         return false;
     }
     let mut weighted = loss.clone();
@@ -43,10 +43,7 @@ pub(crate) fn describe(loss: &ActorLoss, is_default: bool) -> Option<String> {
         (PolicyTerm::Custom, _) if loss.old_policy == OldPolicy::Sampler => {
             parts.push("left to your loss, whose `old_log_prob` is the sampler's".into());
         }
-        _ if loss.old_policy == OldPolicy::Sampler => {
-            parts.push("bypass mode, in which the old policy is the sampler".into());
-        }
-        _ => parts.push("no importance weights".into()),
+        _ => parts.push("bypass mode, in which the old policy is the sampler".into()),
     }
     if correction(loss).rejects() {
         parts.push("rejection sampling".into());

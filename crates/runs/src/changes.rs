@@ -101,8 +101,12 @@ impl RunSpec {
         let Some(checkpoint) = self.resume.as_ref().filter(is_last) else { return Ok(None) };
         let (path, holds) =
             (checkpoint.path.display(), format!("holds step {} of {total}", checkpoint.step));
-        let ways = "To go on, raise trainer.total_training_steps or trainer.total_epochs.\n\
-             To start afresh, choose another trainer.default_local_dir, or set trainer.resume_mode=disable.";
+        let limits_prompts = !checkpoint.settings["rollout"]["total_rollout_steps"].is_null();
+        let ways = format!(
+            "To go on, raise {}trainer.total_training_steps or trainer.total_epochs.\n\
+             To start afresh, choose another trainer.default_local_dir, or set trainer.resume_mode=disable.",
+            if limits_prompts { "rollout.total_rollout_steps, " } else { "" },
+        );
         let changes = list(&self.differences(checkpoint));
         if !changes.is_empty() {
             let cause =

@@ -58,6 +58,7 @@ fn the_default_is_the_update_that_token_weights_give() {
         "algorithm.adv_estimator=optimal_token_baseline",
         "actor.use_kl_loss=true",
         &format!("{CORRECTION}.rollout_is_batch_normalize=true"),
+        &format!(r#"{CORRECTION}.rollout_rs=["token_k1"] {CORRECTION}.rollout_rs_threshold=[1.2]"#),
         &format!("{CORRECTION}.bypass_mode=true {CORRECTION}.loss_type=reinforce"),
     ] {
         let chosen = unmoved(&format!("{keys} {CORRECTION}.rollout_is=token"), &groups, 9).slopes();
@@ -72,12 +73,9 @@ fn the_default_is_the_update_that_token_weights_give() {
 #[test]
 fn a_chosen_correction_and_an_on_policy_run_stay_as_they_are() {
     let groups = varied_groups();
-    let rejects =
-        format!(r#"{CORRECTION}.rollout_rs=["token_k1"] {CORRECTION}.rollout_rs_threshold=[1.2]"#);
     for (keys, words) in [
         (&*format!("{CORRECTION}.rollout_is=sequence"), "each sequence, truncated at 2"),
         (&format!("{CORRECTION}.bypass_mode=true"), "the old policy is the sampler"),
-        (&rejects, "no importance weights; rejection sampling"),
         ("actor.policy_loss.loss_mode=dpo", "of any sampler"),
     ] {
         let stale = format!("{STALE} {keys}");

@@ -34,7 +34,6 @@ pub(super) fn choose_mode(settings: &mut Settings, review: &mut Review) {
         review.faulty.push(BATCH);
         settings.data.train_batch_size = DataSettings::default().train_batch_size;
     }
-    keep_ratio_to_sampler(settings, review);
 }
 
 /// Checks the sizes, once those of the mini-batches are settled, and lists the keys that the mode
@@ -47,9 +46,11 @@ pub(super) fn review(settings: &mut Settings, review: &mut Review) {
         FullyAsync => check_update_size(settings, review),
         _ => {}
     }
-    // A filtered group is replaced at once, so there is no round to oversample.
+    // verl's asynchronous scripts set it to 1, to stream prompts. A larger round still sizes the
+    // filter's budget.
+    let batch = settings.data.train_batch_size;
     if (asynchrony.max_staleness > 0 || mode == FullyAsync)
-        && settings.data.gen_batch_size.take().is_some()
+        && settings.data.gen_batch_size.take_if(|round| *round < batch).is_some()
         && settings.algorithm.filter_groups.enable
     {
         review.unread("data.gen_batch_size");
@@ -134,20 +135,6 @@ fn older_bypass(settings: &mut Settings, review: &mut Review) {
         review.report(&[key, BYPASS], cause, "remove this older key");
     }
     *chosen = bypass;
-}
-
-/// Two of verl's trainers default to bypass mode. A script for them that only adds rejection
-/// sampling relies on that to correct the tokens that are kept.
-fn keep_ratio_to_sampler(settings: &mut Settings, review: &Review) {
-    let defaults_to_bypass =
-        matches!(settings.training_mode(), TrainingMode::OneStepOff | TrainingMode::FullyAsync);
-    let switches =
-        [BYPASS, "async_training.use_rollout_log_probs", "async_training.compute_prox_log_prob"];
-    let correction = &mut settings.algorithm.rollout_correction;
-    let only_rejects = correction.rollout_is.is_none() && !correction.rollout_rs.is_empty();
-    if defaults_to_bypass && only_rejects && !switches.iter().any(|it| review.given.is_chosen(it)) {
-        correction.bypass_mode = true;
-    }
 }
 
 /// The groups in one of the fully async trainer's updates, which is a step.

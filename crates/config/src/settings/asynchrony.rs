@@ -116,6 +116,13 @@ impl Asynchrony {
         is_separate: false,
     };
 
+    /// As a run has it, whose samplers may have been given no devices of their own. On shared ones
+    /// each update changes the sampler's weights.
+    pub fn placed(self, is_separate: bool) -> Self {
+        let publish_every = if is_separate { self.publish_every } else { 1 };
+        Self { is_separate, publish_every, ..self }
+    }
+
     /// How many prompts may be started for the steps after `step`, each of which takes `batch`.
     pub fn prompts_ahead(self, step: u64, total_steps: u64, batch: usize) -> usize {
         let prompts_until = |last: u64| ((last - step) as usize).saturating_mul(batch);

@@ -62,8 +62,8 @@ fn a_key_of_another_mode_is_listed_as_having_no_effect() {
         (SEPARATE, "rollout.nnodes=1", true),
         (SEPARATE, "rollout.total_rollout_steps=1", false),
         (SEPARATE, "rollout.checkpoint_engine.backend=nixl", false),
-        (&format!("{COLOCATE} {filter}"), "data.gen_batch_size=30", false),
-        (&format!("{COLOCATE} {filter} {THRESHOLD}=1"), "data.gen_batch_size=30", true),
+        (&format!("{COLOCATE} {filter}"), "data.gen_batch_size=1", false),
+        (&format!("{COLOCATE} {filter}"), "data.gen_batch_size=30", true),
         (&format!("{FULLY} {filter}"), "data.gen_batch_size=1", false),
     ] {
         let inert = resolved::<Settings>(&sources(&format!("{mode} {argument}"))).inert;
@@ -103,8 +103,7 @@ fn scripts_that_rely_on_the_samplers_log_probs_get_bypass_mode() {
         (format!("{sampled}=true"), true),
         (format!("{sampled}=false {proximal}=false"), false),
         (format!("{sampled}=true {proximal}=true {rejects}"), false),
-        (rejects.into(), true),
-        (format!("{rejects} {no_bypass}"), false),
+        (rejects.into(), false),
     ] {
         let correction = settings(&format!("{FULLY} {line}")).algorithm.rollout_correction;
         assert_eq!(correction.bypass_mode, bypass, "{line}");

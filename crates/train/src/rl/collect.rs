@@ -82,7 +82,9 @@ impl TrainingData {
             // With no limit set, a whole epoch that cannot fill one batch is proof enough.
             let epoch = self.prompts.dataset().len().max(100 * wanted);
             let rounds = settings.algorithm.filter_groups.max_num_gen_batches;
-            quota.max_prompts = rounds.map_or(epoch, |rounds| rounds * round);
+            // In fully async training, the steps of a period together are what verl calls a batch.
+            let period = settings.asynchrony().publish_every as usize;
+            quota.max_prompts = rounds.map_or(epoch, |rounds| rounds * round * period);
             if max_staleness == 0 {
                 quota.oversampling = (round as f64 / wanted as f64).max(1.0);
             }

@@ -86,8 +86,8 @@ fn execute(job: Job, mode: Mode, host: &dyn Host, reporter: &dyn Reporter) -> Re
             fs::create_dir_all(folder).at(folder, "make the folder")?;
         }
         supervisor.spread(&launcher, &settings.reward, &plugin_files(settings))?;
-        let (asked, is_separate) = (settings.asynchrony(), supervisor.is_separate());
-        let pipeline = Pipeline::start(worker, collector, asked, is_separate, run.step)?;
+        let asynchrony = settings.asynchrony().placed(supervisor.is_separate());
+        let pipeline = Pipeline::start(worker, collector, asynchrony, run.step)?;
         run_loop(&mut RlTrainer { components, pipeline }, run)
     })
 }

@@ -16,7 +16,6 @@ use crate::run::Run;
 pub(super) struct Pipeline {
     worker: Box<dyn Worker>,
     pub collector: Collector,
-    /// As the run has it: without separate devices, every update is published.
     pub asynchrony: Asynchrony,
     /// The step whose weights the samplers have.
     version: u64,
@@ -31,12 +30,9 @@ impl Pipeline {
     pub fn start(
         mut worker: Box<dyn Worker>,
         collector: Collector,
-        asked: Asynchrony,
-        is_separate: bool,
+        asynchrony: Asynchrony,
         step: u64,
     ) -> Result<Self> {
-        let publish_every = if is_separate { asked.publish_every } else { 1 };
-        let asynchrony = Asynchrony { is_separate, publish_every, ..asked };
         worker.publish(step)?;
         Ok(Self {
             worker,

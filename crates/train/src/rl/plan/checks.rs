@@ -359,14 +359,15 @@ impl<'a> Planner<'a> {
         // An agent may add to its row's prompt.
         let seen = summaries().map(|found| found.lengths.longest).max().filter(|_| !has_agents);
         let longest_prompt = seen.unwrap_or(usize::MAX).min(data.max_prompt_length);
-        let Asynchrony { ahead, publish_every, is_separate, .. } = self.settings.asynchrony();
+        let asked = self.settings.asynchrony();
+        let Asynchrony { ahead, publish_every, .. } = asked.placed(self.supervisor.is_separate());
         let held_groups = match self.trains {
             true => {
                 data.train_batch_size.saturating_mul(publish_every as usize).saturating_add(ahead)
             }
             false => data.train_batch_size,
         };
-        if is_separate && !self.trains {
+        if asked.is_separate && !self.trains {
             let line = "a run that only validates has no separate samplers, so the keys of `trainer` size its workers";
             summary.add("adapted", line);
         }

@@ -49,6 +49,7 @@ pub(super) fn summary(checked: &Checked, planner: &Planner) -> Summary {
     }
     if let Some(algorithm) = &checked.algorithm {
         describe_training(settings, algorithm, checked.total_steps(settings), &mut summary);
+        describe_asynchrony(settings, planner.supervisor.is_separate(), &mut summary);
     }
     summary
 }
@@ -95,7 +96,6 @@ fn describe_training(
     } else {
         summary.add_epoch_limit(total_steps, trainer.total_training_steps);
     }
-    describe_asynchrony(settings, summary);
     if let Some(correction) = algorithm.stale_correction() {
         summary.add("correction", correction);
     }
@@ -107,13 +107,13 @@ fn describe_training(
     }
 }
 
-fn describe_asynchrony(settings: &Settings, summary: &mut Summary) {
+fn describe_asynchrony(settings: &Settings, is_separate: bool, summary: &mut Summary) {
     let mode = settings.training_mode();
     if mode == TrainingMode::Sync {
         return;
     }
     let Asynchrony { max_staleness, ahead, publish_every, partial_rollouts, .. } =
-        settings.asynchrony();
+        settings.asynchrony().placed(is_separate);
     let bound = match max_staleness {
         0 => "no token is stale".into(),
         u64::MAX => "staleness has no bound".into(),
@@ -123,14 +123,14 @@ fn describe_asynchrony(settings: &Settings, summary: &mut Summary) {
     let partial = if partial_rollouts && max_staleness > 0 { "" } else { "no " };
     summary
         .add("mode", format!("{}: {bound}, {ahead} ahead, {partial}partial rollouts", mode.name()));
+    let period = settings.asynchrony().publish_every;
     if publish_every > 1 {
-        summary.add(
-            "mode",
-            format!(
-                "separate samplers get new weights every {publish_every} steps, and \
-                 trainer.test_freq and trainer.save_freq count such periods"
-            ),
-        );
+        summary.add("mode", format!("separate samplers get new weights every {period} steps"));
+    }
+    if period > 1 {
+        let line =
+            format!("trainer.test_freq and trainer.save_freq count periods of {period} steps");
+        summary.add("mode", line);
     }
     if settings.trainer.v1.sampler.max_off_policy_strategy == OffPolicyStrategy::Drop {
         let line = "trainer.v1.sampler.max_off_policy_strategy=drop waits instead: dropping slow \
