@@ -2,6 +2,7 @@
 //!
 //! They are plain values with no tensors in them, so a worker may be in this process or another.
 
+mod context;
 mod folder;
 mod learning;
 mod loading;
@@ -25,6 +26,7 @@ mod transport;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use context::{EvenSplit, HeadShare, MixerWidths};
 use ferl_base::{Error, Result};
 use ferl_media::Item;
 pub use folder::ModelFolder;

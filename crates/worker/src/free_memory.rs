@@ -14,11 +14,9 @@ const USABLE: f64 = 0.9;
 /// workers, so that they all decide alike. `None` on a CPU.
 pub fn beside_logits(model: &Model) -> Option<u64> {
     let own = Gpu::current(model.options().1)?.free_memory() as f64;
-    let least = model
-        .process_groups()
-        .all_gather_scalars(Axis::Tensor, &[own])
-        .into_iter()
-        .fold(own, f64::min);
+    let least = [Axis::Tensor, Axis::Context].into_iter().fold(own, |own, axis| {
+        model.process_groups().all_gather_scalars(axis, &[own]).into_iter().fold(own, f64::min)
+    });
     let logits = Footprint::of(model).logits(model.spec(), usize::MAX);
     Some(((least * USABLE) as u64).saturating_sub(logits))
 }

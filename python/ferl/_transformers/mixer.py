@@ -29,10 +29,11 @@ class _Attention(torch.autograd.Function):
         ctx.current, ctx.mixer = current, mixer
         y = current.operators.attend(mixer, qkv, sinks)
         # Flash attention reads `y` again. Saved here too, autograd notices if it was overwritten.
-        ctx.save_for_backward(qkv, y)
+        ctx.save_for_backward(y)
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, _ = ctx.saved_tensors
-        return *ctx.current.operators.attend_backward(ctx.mixer, d_y, qkv), None, None
+        # Reading them has a checkpointed layer run again, so that Rust has saved its operands.
+        _ = ctx.saved_tensors
+        return *ctx.current.operators.attend_backward(ctx.mixer, d_y), None, None

@@ -145,10 +145,9 @@ impl PyOperators {
         &mut self,
         mixer: usize,
         d_y: PyTensor,
-        qkv: PyTensor,
     ) -> PyResult<(PyTensor, Option<PyTensor>)> {
         self.with(|operators| {
-            let (d_qkv, d_sinks) = operators.attend_backward(mixer, &d_y.0, &qkv.0);
+            let (d_qkv, d_sinks) = operators.attend_backward(mixer, &d_y.0);
             (PyTensor(d_qkv), d_sinks.map(PyTensor))
         })
     }

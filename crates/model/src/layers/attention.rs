@@ -1,13 +1,11 @@
-use ferl_kernels::{
-    HeadNorms, Norm, Qkv, Rotary, Rotated, SavedTensors, sigmoid_gate, sigmoid_gate_backward,
-};
+use ferl_kernels::{HeadNorms, Norm, Qkv, Rotary, sigmoid_gate, sigmoid_gate_backward};
 use ferl_protocol::{AttentionSpec, MixerSpec, ModelSpec, Part, Split, Width};
 use tch::Tensor;
 
 use super::context::{Context, select_rows, select_rows_backward};
 use super::linear::Linear;
 use super::norm::RmsNorm;
-use crate::mixer::{Packed, local_heads};
+use crate::mixer::{Packed, SavedAttention, local_heads};
 
 /// Grouped-query attention with RoPE.
 #[derive(Debug)]
@@ -31,7 +29,7 @@ pub struct AttentionOptions {
 }
 
 /// What attention saves for its backward pass.
-pub struct Attended<Saved = (Rotated, SavedTensors)> {
+pub struct Attended<Saved = SavedAttention> {
     /// The heads' outputs [kept rows, H d], after any gate.
     heads: Tensor,
     gate: Option<Tensor>,
@@ -117,19 +115,19 @@ impl Attention {
         &self,
         context: Context,
         d_y: &Tensor,
-        Attended { heads, gate, mixer: (rotated, saved) }: Attended,
+        Attended { heads, gate, mixer: saved }: Attended,
         packed: &Packed,
         x: impl FnOnce() -> Tensor,
     ) -> Tensor {
-        let (params, rows) = (context.params, rotated.qkv.size()[0]);
+        let (params, rows) = (context.params, context.rows());
         let (mut d_heads, mut d_gate) = (self.output.backward(params, d_y, &heads), None);
         if let Some(gate) = gate {
             let (d_ungated, d_kept) = sigmoid_gate_backward(&d_heads, &heads, &gate);
             (d_heads, d_gate) = (d_ungated, Some(select_rows_backward(d_kept, context.keep, rows)));
         }
         let d_heads = select_rows_backward(d_heads, context.keep, rows);
-        let (mut d_qkv, _) = packed.attention(self.mixer).backward(&d_heads, &rotated.qkv, &saved);
-        let d_weights = self.rotary(context).backward(&mut d_qkv, &rotated);
+        let (mut d_qkv, _) = packed.attend_backward(self.mixer, d_heads, &saved);
+        let d_weights = self.rotary(context).backward(&mut d_qkv, &saved.rotated);
         for (norm, d_weight) in self.qk_norms.iter().flatten().zip(d_weights) {
             norm.add_gradient(params, d_weight);
         }

@@ -14,6 +14,13 @@ pub struct Context<'a> {
     pub keep: Option<&'a Tensor>,
 }
 
+impl Context<'_> {
+    /// The number of rows that enter the layer.
+    pub fn rows(&self) -> i64 {
+        self.rotation.cos.size()[0]
+    }
+}
+
 pub fn select_rows(x: Tensor, keep: Option<&Tensor>) -> Tensor {
     match keep {
         Some(rows) => x.index_select(0, rows),

@@ -32,8 +32,8 @@ pub enum Projections {
 }
 
 /// What a delta net saves for its backward pass.
-pub struct Scanned {
-    projections: Tensor,
+pub struct Scanned<Saved = Tensor> {
+    projections: Saved,
     /// The heads' outputs [kept rows, Hv dv].
     heads: Tensor,
 }
@@ -120,31 +120,33 @@ impl DeltaNet {
     }
 
     /// The output [kept rows, D].
-    pub fn forward(
+    pub fn forward<Saved>(
         &self,
         Context { params, keep, .. }: Context,
         x: Tensor,
-        scan: impl FnOnce(usize, Recurrence) -> Tensor,
-    ) -> (Tensor, Scanned) {
-        let projections = self.input.forward(params, &x);
+        scan: impl FnOnce(usize, Recurrence) -> (Tensor, Saved),
+    ) -> (Tensor, Scanned<Saved>) {
+        let projected = self.input.forward(params, &x);
         drop(x);
-        let heads = select_rows(scan(self.mixer, self.recurrence(params, &projections)), keep);
+        let (heads, projections) = scan(self.mixer, self.recurrence(params, &projected));
+        drop(projected);
+        let heads = select_rows(heads, keep);
         (self.output.forward(params, &heads), Scanned { projections, heads })
     }
 
     /// `x` recomputes the input, as late as possible.
     pub fn backward(
         &self,
-        Context { params, keep, .. }: Context,
+        context @ Context { params, keep, .. }: Context,
         d_y: &Tensor,
         Scanned { projections, heads }: Scanned,
         packed: &Packed,
         x: impl FnOnce() -> Tensor,
     ) -> Tensor {
         let d_heads = self.output.backward(params, d_y, &heads);
-        let d_heads = select_rows_backward(d_heads, keep, projections.size()[0]);
+        let d_heads = select_rows_backward(d_heads, keep, context.rows());
         let (d_projections, d_weights) =
-            packed.recurrence(&d_heads).backward(&d_heads, self.recurrence(params, &projections));
+            packed.scan_backward(d_heads, self.recurrence(params, &projections));
         for (&id, d_weight) in self.weights.iter().zip(d_weights) {
             if let Some(mut gradient) = params[id].weight.gradient() {
                 gradient += d_weight.view_as(&gradient);

@@ -37,7 +37,7 @@ impl TokenMixer {
             Self::Attention(layer) => {
                 layer.forward(context, x, |id, qkv| (mixer.attend(id, qkv), ())).0
             }
-            Self::DeltaNet(layer) => layer.forward(context, x, |id, x| mixer.scan(id, x)).0,
+            Self::DeltaNet(layer) => layer.forward(context, x, |id, x| (mixer.scan(id, x), ())).0,
         }
     }
 
@@ -45,16 +45,12 @@ impl TokenMixer {
     pub fn forward_packed(&self, context: Context, x: Tensor, packed: &Packed) -> (Tensor, Mixed) {
         match self {
             Self::Attention(layer) => {
-                let (y, attended) = layer.forward(context, x, |id, qkv| {
-                    let rotated = qkv.rotate();
-                    let (heads, saved) = packed.attention(id).attend(&rotated);
-                    (heads, (rotated, saved))
-                });
+                let (y, attended) =
+                    layer.forward(context, x, |id, qkv| packed.attend_saving(id, qkv));
                 (y, Mixed::Attention(attended))
             }
             Self::DeltaNet(layer) => {
-                let (y, scanned) =
-                    layer.forward(context, x, |_, x| packed.recurrence(x.projections).scan(x));
+                let (y, scanned) = layer.forward(context, x, |_, x| packed.scan_saving(x));
                 (y, Mixed::DeltaNet(scanned))
             }
         }

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use ferl_kernels::{Dispatch, Norm, Qkv, SavedTensors};
+use ferl_kernels::{Dispatch, Norm, Qkv};
 use ferl_params::{LowRank, Param, Params};
 use ferl_protocol::{ModuleId, ParamKind};
 use tch::Tensor;
 
 use crate::input::DeviceInput;
 use crate::layers::{Embedding, GroupedLinear, Linear, RmsNorm};
-use crate::mixer::{Mixer, Packed};
+use crate::mixer::{Mixer, Packed, SavedAttention};
 use crate::routers::Routers;
 
 /// What each call of attention has saved for its backward pass, by the mixer's index.
-pub(super) type Attentions = BTreeMap<usize, SavedTensors>;
+pub(super) type Attentions = BTreeMap<usize, SavedAttention>;
 
 pub struct Operators<'a> {
     store: Store<'a>,
@@ -140,11 +140,11 @@ impl<'a> Operators<'a> {
 
     /// Attention [T, H dv] over the rotated projections `qkv` [T, H d + G d + G dv].
     pub fn attend(&mut self, mixer: usize, qkv: &Tensor, sinks: Option<&Tensor>) -> Tensor {
-        let qkv = Qkv { sinks, ..Qkv::from(&operand(self.params(), qkv)) };
+        let qkv = Qkv { sinks, ..Qkv::from(&operand(self.params(), qkv).detach()) };
         match &mut self.mixing {
             Mixing::Unsaved(unsaved) => unsaved.attend(mixer, qkv),
             Mixing::Saved(packed, saved) => {
-                let (y, for_backward) = packed.attention(mixer).attend(qkv);
+                let (y, for_backward) = packed.attend_saving(mixer, qkv);
                 saved.insert(mixer, for_backward);
                 y
             }
@@ -153,16 +153,11 @@ impl<'a> Operators<'a> {
     }
 
     /// The gradients of `qkv` and of any sinks.
-    pub fn attend_backward(
-        &mut self,
-        mixer: usize,
-        d_y: &Tensor,
-        qkv: &Tensor,
-    ) -> (Tensor, Option<Tensor>) {
-        let [d_y, qkv] = [d_y, qkv].map(|x| operand(self.params(), x));
+    pub fn attend_backward(&mut self, mixer: usize, d_y: &Tensor) -> (Tensor, Option<Tensor>) {
+        let d_y = operand(self.params(), d_y);
         let Mixing::Saved(packed, saved) = &mut self.mixing else { panic!("not a backward pass") };
         let saved = saved.remove(&mixer).expect("attention has run forward");
-        packed.attention(mixer).backward(&d_y, &qkv, &saved)
+        packed.attend_backward(mixer, d_y, &saved)
     }
 }
 

@@ -9,18 +9,19 @@ use ferl_model::Model;
 use ferl_protocol::{Output, Scores, Tally, TokenData, Update};
 use tch::Tensor;
 
+use super::context::Deal;
 use super::pack::Pack;
 use super::softmax::Softmax;
 use crate::logits::Logits;
 
-/// The head's forward pass over consecutive outputs of a pack, with what its backward pass needs.
-pub struct HeadPass {
+/// The head's forward pass over some outputs of a pack, with what its backward pass needs.
+struct HeadPass {
     hidden: Tensor,
     /// The softmax of each chunk of logits. Empty for a scalar head.
     softmaxes: Vec<Softmax>,
     /// The logits of the last chunk. A run of one chunk therefore computes none twice.
     last_logits: Option<Tensor>,
-    pub scores: Scores,
+    scores: Scores,
 }
 
 fn chunks(model: &Model, rows: usize) -> impl DoubleEndedIterator<Item = Range<usize>> + use<> {
@@ -33,7 +34,7 @@ fn rows_of(tensor: &Tensor, rows: &Range<usize>) -> Tensor {
 }
 
 impl HeadPass {
-    pub fn forward(
+    fn forward(
         model: &Model,
         buffer: &mut Logits,
         hidden: Tensor,
@@ -76,7 +77,21 @@ impl HeadPass {
     }
 }
 
-/// Evaluates the loss on the final `hidden` states [outputs, D], and returns their gradient.
+/// The scores of all the pack's outputs, from this worker's final `hidden` states.
+pub fn score_head(
+    model: &Model,
+    logits: &mut Logits,
+    pack: &Pack,
+    hidden: &Tensor,
+    temperature: f32,
+) -> Scores {
+    let deal = Deal::new(model, pack);
+    let head = HeadPass::forward(model, logits, deal.to_head(hidden), &deal.targets, temperature);
+    deal.gather(&(0..pack.targets.len()), head.scores)
+}
+
+/// Evaluates the loss on this worker's final `hidden` states, and returns their gradient. Every
+/// context worker evaluates the whole loss, so each has the whole `tally`.
 pub fn learn_head(
     model: &mut Model,
     logits: &mut Logits,
@@ -86,29 +101,30 @@ pub fn learn_head(
     Update { objective, temperature, .. }: &Update,
     tally: &mut Tally,
 ) -> Result<Tensor> {
+    let deal = Deal::new(model, pack);
+    let hidden = deal.to_head(hidden);
     let d_hidden = hidden.empty_like();
-    for responses in runs(&pack.responses, Logits::rows_at_once(model)) {
-        let rows = responses[0].start..responses[responses.len() - 1].end;
-        let head = HeadPass::forward(
-            model,
-            logits,
-            rows_of(hidden, &rows),
-            &pack.targets[rows.clone()],
-            *temperature,
-        );
+    for responses in runs(&pack.responses, deal.workers() * Logits::rows_at_once(model)) {
+        let run = responses[0].start..responses[responses.len() - 1].end;
+        let rows = deal.own(&run);
+        let tokens = &deal.targets[rows.clone()];
+        let mut head =
+            HeadPass::forward(model, logits, rows_of(&hidden, &rows), tokens, *temperature);
+        let scores = deal.gather(&run, std::mem::take(&mut head.scores));
         let targets = targets.split_off(..responses.len()).expect("a target for each response");
-        let outputs = responses
-            .iter()
-            .map(|own| head.scores.slice(own.start - rows.start..own.end - rows.start));
+        let outputs =
+            responses.iter().map(|own| scores.slice(own.start - run.start..own.end - run.start));
         let evaluation = evaluate(objective, targets, &Vec::from_iter(outputs))?;
         tally.merge(evaluation.tally);
-        let gradients = by_token(&evaluation.gradients);
+        let gradients = deal.select(run.start, by_token(&evaluation.gradients));
         head.backward(model, logits, &gradients, &rows_of(&d_hidden, &rows));
     }
-    Ok(d_hidden)
+    drop(hidden);
+    Ok(deal.to_backbone(d_hidden))
 }
 
-/// Whole responses, since a loss may look at all of one, in runs that fit one chunk of logits.
+/// Whole responses, since a loss may look at all of one, in runs that fit one chunk of logits on
+/// each context worker.
 fn runs(mut responses: &[Range<usize>], most_rows: usize) -> impl Iterator<Item = &[Range<usize>]> {
     std::iter::from_fn(move || {
         let start = responses.first()?.start;
@@ -117,12 +133,11 @@ fn runs(mut responses: &[Range<usize>], most_rows: usize) -> impl Iterator<Item 
     })
 }
 
-fn by_token(gradients: &[Scores]) -> Vec<TokenGradient> {
-    let tokens = gradients.iter().flat_map(|gradient| {
+fn by_token(gradients: &[Scores]) -> impl Iterator<Item = TokenGradient> {
+    gradients.iter().flat_map(|gradient| {
         gradient.values.iter().enumerate().map(|(token, &log_prob)| TokenGradient {
             log_prob,
             entropy: gradient.entropy.get(token).copied().unwrap_or(0.0),
         })
-    });
-    tokens.collect()
+    })
 }

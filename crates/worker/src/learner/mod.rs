@@ -1,6 +1,7 @@
 //! Scoring and gradients over packed sequences.
 
 mod budget;
+mod context;
 mod head;
 mod lock_step;
 mod optimiser;
@@ -20,7 +21,7 @@ use ferl_protocol::{BackboneKind, PassLimits, RouteTree, Score, Scores, Sequence
 use tch::Tensor;
 
 use self::budget::Taping;
-use self::head::{HeadPass, learn_head};
+use self::head::{learn_head, score_head};
 use self::lock_step::{Next, agree, any_in_step, is_in_lock_step};
 pub use self::optimiser::Adamw;
 use self::pack::{Pack, packs};
@@ -70,10 +71,9 @@ impl Learner<'_> {
             let routers = Rc::new(routers::replaying(learner.model, pack));
             let hidden = learner.forward(pack, &routers)?;
             let Self { model, logits, .. } = learner;
-            let all =
-                HeadPass::forward(model, logits, hidden, &pack.targets, request.temperature).scores;
+            let all = score_head(model, logits, pack, &hidden, request.temperature);
             if let Some(tree) = routes.as_mut().filter(|_| !pack.is_idle()) {
-                routers::record(pack, &routers, tree);
+                routers::record(model, pack, &routers, tree);
             }
             scores.extend(pack.responses.iter().map(|rows| all.slice(rows.clone())));
             Ok(())
@@ -117,7 +117,7 @@ impl Learner<'_> {
         // Only a native backbone is sure to call its mixer once in each layer.
         let is_native = model.spec().backbone == BackboneKind::Native;
         offloaded.before_layer(if is_native { 0 } else { model.spec().layers() });
-        if let Some(rows) = pack.visual_rows(encoder)? {
+        if let Some(rows) = pack.visual_rows(model, encoder)? {
             encoder.apply(&model.params, &rows, &mut input);
         }
         Ok(model.forward(&input, &mut Prefetching { mixer, offloaded }))
@@ -221,7 +221,7 @@ impl Learner<'_> {
 
         let routers = load.routers(model, pack);
         let mut input = input_of(model, pack, &routers);
-        match (pack.visual_rows(encoder)?, tower.as_mut()) {
+        match (pack.visual_rows(model, encoder)?, tower.as_mut()) {
             (Some(visual), Some(tower)) => tower.apply(&model.params, visual, &mut input),
             (Some(visual), None) => encoder.apply(&model.params, &visual, &mut input),
             (None, _) => {}
@@ -269,5 +269,5 @@ impl Mixer for Prefetching<'_> {
 }
 
 fn input_of(model: &Model, pack: &Pack, routers: &Rc<Routers>) -> DeviceInput {
-    DeviceInput { routers: routers.clone(), ..pack.input.upload(model.options().1) }
+    DeviceInput { routers: routers.clone(), ..pack.own_input(model).upload(model.options().1) }
 }

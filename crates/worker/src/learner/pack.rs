@@ -6,7 +6,7 @@ use std::ops::Range;
 use ferl_base::{Error, Result};
 use ferl_kernels::Segment;
 use ferl_media::is_visual;
-use ferl_model::Input;
+use ferl_model::{Input, Model, RowShare};
 use ferl_protocol::{PassLimits, Sequence};
 
 use crate::visual::{Encoder, VisualRows};
@@ -75,8 +75,13 @@ impl<'a> Pack<'a> {
         self.responses.is_empty()
     }
 
-    /// The rows that show images. `None` if all are text.
-    pub fn visual_rows(&self, encoder: &Encoder) -> Result<Option<VisualRows>> {
+    /// This context worker's rows.
+    pub fn row_share(&self, model: &Model) -> RowShare {
+        RowShare::new(model.process_groups(), self.input.tokens.len())
+    }
+
+    /// Those of this worker's rows that show images. `None` if the whole pack is text.
+    pub fn visual_rows(&self, model: &Model, encoder: &Encoder) -> Result<Option<VisualRows>> {
         if self.targets.iter().copied().any(is_visual) {
             return Err(Error::internal("images", "a visual token was to be predicted"));
         }
@@ -89,7 +94,8 @@ impl<'a> Pack<'a> {
             let first = self.input.positions[rows.start] as usize;
             first..first + rows.len()
         });
-        Ok(VisualRows::new(placements.iter().zip(indices)))
+        let all = VisualRows::new(placements.iter().zip(indices));
+        Ok(all.map(|all| all.within(self.row_share(model).computed())))
     }
 
     /// The rows that already hold the start of `sequence`.

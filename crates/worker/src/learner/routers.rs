@@ -8,6 +8,7 @@ use ferl_model::{Model, Routers};
 use ferl_protocol::{Axis, RouteNode, RouteTree, Tally, UNROUTED};
 use tch::{Kind, Tensor};
 
+use super::context::routes_on_first;
 use super::pack::Pack;
 
 /// The routers of a pass that only scores.
@@ -26,16 +27,19 @@ pub fn replaying(model: &Model, pack: &Pack) -> Routers {
         experts.extend(routes.experts.get(position * width..).unwrap_or_default());
         experts.resize(segment.rows.end * width, UNROUTED);
     }
-    let experts = ferl_tensor::vector(&experts, model.options().1).to_kind(Kind::Int64);
+    let rows = pack.row_share(model).computed();
+    let experts = &experts[rows.start * width..rows.end * width];
+    let experts = ferl_tensor::vector(experts, model.options().1).to_kind(Kind::Int64);
     let columns = experts.view([-1, width as i64]).split_with_sizes(widths, 1);
     routers.recorded = names.into_iter().zip(columns).collect();
     routers.is_replayed = all_routes.clone().any(|routes| routes.is_replayed);
     routers
 }
 
-/// Adds the routes that a pass over `pack` took.
-pub fn record(pack: &Pack, routers: &Routers, tree: &mut RouteTree) {
-    let Some(routes) = routers.routes() else { return };
+/// Adds the routes that a pass over `pack` took. Every context worker calls this.
+pub fn record(model: &Model, pack: &Pack, routers: &Routers, tree: &mut RouteTree) {
+    let gathered = |own| routes_on_first(model.process_groups(), pack.row_share(model), own);
+    let Some(routes) = routers.routes().and_then(gathered) else { return };
     let width = routes.size()[1] as usize;
     let routes = Vec::<i16>::try_from(routes.view(-1)).expect("expert ids");
     let mut nodes: Vec<RouteNode> = Vec::new();
@@ -78,8 +82,10 @@ impl ExpertLoad {
     pub fn routers(&self, model: &Model, pack: &Pack) -> Rc<Routers> {
         let mut routers = replaying(model, pack);
         if self.sums.numel() > 0 {
-            routers.multiplicities =
-                Some(ferl_tensor::vector(&pack.multiplicities, model.options().1));
+            let share = pack.row_share(model);
+            let mut own = pack.multiplicities[share.owned()].to_vec();
+            own.resize(share.computed().len(), 0.0);
+            routers.multiplicities = Some(ferl_tensor::vector(&own, model.options().1));
             let slopes = self.balance_slopes.iter();
             routers.balance_slopes = slopes.map(|(&at, it)| (at, it.shallow_clone())).collect();
         }

@@ -4,6 +4,9 @@
 //! after the last of them. Its tape is from the pass that computed the features, in this update or
 //! before it, if there was room to keep it. Otherwise the tower runs forward again, once the
 //! backbone's activations are gone.
+//!
+//! A context worker does this for the items on its own rows. The backward pass is linear in the
+//! gradient, so the peers' sum is right for an item whose rows several of them have.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -82,7 +85,7 @@ impl<'a> TowerGradients<'a> {
         new.retain(|item| !self.features.contains_key(&item.digest));
         calls(params, &new).for_each(|items| self.open(params, items));
         rows.apply(input, |item| &self.features[&item.digest]);
-        let visual = input.visual.as_mut().expect("the pack has visual tokens");
+        let Some(visual) = &mut input.visual else { return };
         let gradient = f32_zeros(visual.features.size()[0], &visual.features);
         self.pack = Some((rows, visual.gradient.insert(gradient).shallow_clone()));
     }

@@ -37,6 +37,21 @@ impl VisualRows {
         (!slices.is_empty()).then(|| Self { slices, positions: positions.collect() })
     }
 
+    /// For a pass over only these of the `rows`. They may all be text, which under M-RoPE still has
+    /// its positions from the images before it.
+    pub fn within(self, rows: Range<usize>) -> Self {
+        let slices = self.slices.into_iter().filter_map(|Slice { item, tokens, first_row }| {
+            let (start, end) = (tokens.start.max(rows.start), tokens.end.min(rows.end));
+            (start < end).then(|| Slice {
+                item,
+                tokens: start - rows.start..end - rows.start,
+                first_row: first_row + start - tokens.start,
+            })
+        });
+        let slices = slices.collect();
+        Self { slices, positions: self.positions.get(rows).unwrap_or_default().into() }
+    }
+
     /// The items of the pass, each once, in the order in which they first appear.
     pub fn items(&self) -> Vec<Arc<Item>> {
         let (mut seen, items) = (HashSet::new(), self.slices.iter().map(|slice| &slice.item));
@@ -51,15 +66,19 @@ impl VisualRows {
 
     /// Gives `input`, which has visual ids, their placeholders, positions and `features`.
     pub fn apply<'a>(&self, input: &mut DeviceInput, features: impl Fn(&Item) -> &'a Tensor) {
-        let upload = |values: Vec<i64>| ferl_tensor::vector(&values, input.tokens.device());
+        let device = input.tokens.device();
+        let upload = |values: Vec<i64>| ferl_tensor::vector(&values, device);
+        if !self.positions.is_empty() {
+            input.positions = upload(self.positions.concat()).view([-1, 3]).tr().contiguous();
+        }
+        if self.slices.is_empty() {
+            return;
+        }
         let slices = self.slices.iter();
         let rows = slices.clone().flat_map(|slice| slice.tokens.clone()).map(|row| row as i64);
         let placeholders =
             slices.flat_map(|it| repeat_n(i64::from(it.item.layout.placeholder), it.tokens.len()));
         let (rows, placeholders) = (upload(rows.collect()), upload(placeholders.collect()));
-        if !self.positions.is_empty() {
-            input.positions = upload(self.positions.concat()).view([-1, 3]).tr().contiguous();
-        }
         input.tokens = input.tokens.index_copy(0, &rows, &placeholders);
         let features = Tensor::cat(&Vec::from_iter(self.views(features)), 0);
         input.visual = Some(Visual { rows, features, gradient: None });

@@ -3,6 +3,7 @@
 #![allow(clippy::disallowed_methods)]
 
 mod checkpoints;
+mod context;
 mod families;
 mod learning;
 mod memory;

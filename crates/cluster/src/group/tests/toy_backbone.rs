@@ -80,23 +80,19 @@ impl Backbone for Toy {
     ) -> (Tensor, Tape<'a>) {
         let (mut x, mut saved) = (self.embed(params, &input), Vec::new());
         for (layer, (qkv, out)) in self.layers.iter().enumerate() {
-            let projected = qkv.forward(params, &x);
-            let (heads, attention) = packed.attention(layer).attend(&projected);
+            let (heads, attention) =
+                packed.attend_saving(layer, Qkv::from(&qkv.forward(params, &x)));
             let y = out.forward(params, &heads) + &x;
-            saved.push((std::mem::replace(&mut x, y), projected, heads, attention));
+            saved.push((std::mem::replace(&mut x, y), heads, attention));
         }
         let hidden = x.index_select(0, &input.outputs);
         let tape = move |params: &mut Params, d_hidden: &Tensor| {
             let mut d_x = x.zeros_like().index_add(0, &input.outputs, d_hidden);
-            for (layer, (x, projected, heads, attention)) in saved.iter().enumerate().rev() {
+            for (layer, (x, heads, attention)) in saved.iter().enumerate().rev() {
                 let (qkv, out) = &self.layers[layer];
                 d_x += params.backward_layer(layer, |params| {
                     let d_heads = out.backward(params, &d_x, heads);
-                    qkv.backward(
-                        params,
-                        &packed.attention(layer).backward(&d_heads, projected, attention).0,
-                        x,
-                    )
+                    qkv.backward(params, &packed.attend_backward(layer, d_heads, attention).0, x)
                 });
             }
             self.tokens.backward(params, &input.tokens, &d_x);
