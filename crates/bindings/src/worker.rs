@@ -120,7 +120,7 @@ impl Collectives for PyCollectives {
 
     fn transfer(&self, peers: &Peers, values: &Tensor) -> Result<Pending> {
         match peers {
-            Peers::Receivers(ranks) => self.start("send", ranks.clone(), &[values]),
+            Peers::Receiver(rank) => self.start("send", *rank, &[values]),
             Peers::Sender(rank) => self.start("receive", *rank, &[values]),
         }
     }

@@ -202,6 +202,6 @@ pub(crate) fn part(len: usize, rank: Rank, axis: Axis) -> Range<usize> {
 }
 
 /// Stands for values that are not here. It tells their dtype and device, and fails in any product.
-fn nothing(TensorOptions { kind, device }: TensorOptions) -> Tensor {
+pub(crate) fn nothing(TensorOptions { kind, device }: TensorOptions) -> Tensor {
     ferl_tensor::empty([0], (kind, device))
 }

@@ -93,8 +93,8 @@ impl Partition {
         own.view([experts, rows.iter().sum(), width]).split_with_sizes(rows, 1)
     }
 
-    /// For each part of which `other` holds some of the same values, a view of them in `own`.
-    pub fn common(&self, own: &Tensor, other: Rank) -> Vec<Tensor> {
+    /// For each part, a view in `own` of the values that `other` holds too, if there are any.
+    pub fn common(&self, own: &Tensor, other: Rank) -> Vec<Option<Tensor>> {
         let within = |ours: Range<usize>, theirs: Range<usize>| {
             let both = overlap(&ours, &theirs);
             (!both.is_empty()).then(|| both.start - ours.start..both.end - ours.start)
@@ -102,7 +102,7 @@ impl Partition {
         let experts = within(self.spec.local_experts(self.rank), self.spec.local_experts(other));
         let columns = within(self.spec.local_columns(self.rank), self.spec.local_columns(other));
         let rows = self.spec.local_rows(self.rank).zip(self.spec.local_rows(other));
-        let views = self.parts(own).into_iter().zip(rows).filter_map(|(part, (ours, theirs))| {
+        let views = self.parts(own).into_iter().zip(rows).map(|(part, (ours, theirs))| {
             let part = narrow(&part, 0, experts.as_ref()?);
             Some(narrow(&narrow(&part, 1, &within(ours, theirs)?), 2, columns.as_ref()?))
         });

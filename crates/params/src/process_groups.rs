@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use ferl_base::{Error, Result};
-use ferl_protocol::{Axis, Group, Rank};
+use ferl_protocol::{Axis, Group, Mesh, Rank};
 use tch::{Device, Tensor};
 
 /// Waits for a collective that was started. Its tensors must be left alone until then.
@@ -23,7 +23,7 @@ pub trait Collectives {
     fn reduce_scatter(&self, group: Group, own: &Tensor, all: &Tensor) -> Result<Pending>;
     /// Sends each member its part of `sent`, and fills each part of `received` from its member.
     fn all_to_all(&self, group: Group, received: Parts, sent: Parts) -> Result<Pending>;
-    /// Sends `values` to workers of the other side, or fills it from one. Only they take part.
+    /// Sends `values` to another worker, or fills it from one. Only those two take part.
     fn transfer(&self, peers: &Peers, values: &Tensor) -> Result<Pending>;
 }
 
@@ -34,10 +34,10 @@ pub struct Parts<'a> {
     pub lens: &'a [usize],
 }
 
-/// The other end of a point-to-point transfer, by world ranks.
-#[derive(Debug, Clone)]
+/// The other end of a point-to-point transfer, by its world rank.
+#[derive(Debug, Clone, Copy)]
 pub enum Peers {
-    Receivers(Vec<usize>),
+    Receiver(usize),
     Sender(usize),
 }
 
@@ -68,6 +68,11 @@ impl ProcessGroups {
     /// For a worker that is alone, or for checking files.
     pub fn unconnected(rank: Rank) -> Self {
         Self { rank, link: None }
+    }
+
+    /// The same worker's groups in another mesh of the same workers.
+    pub fn in_mesh(&self, mesh: Mesh) -> Self {
+        Self { rank: Rank { mesh, ..self.rank }, link: self.link.clone() }
     }
 
     pub fn size(&self, axis: Axis) -> usize {

@@ -36,7 +36,7 @@ impl Params {
             let params = (0..self.modules.len()).flat_map(|index| self.params_of(index));
             let entries = params.filter(|it| is_saved(it)).map(|it| entry(&it.partition)).collect();
             let values = (0..self.modules.len())
-                .flat_map(|index| self.params_of(index).zip(self.whole(index)))
+                .flat_map(|index| self.whole_where(index, |_| true))
                 .filter_map(|(param, value)| is_saved(param).then_some(value));
             self.write(&path, kind, entries, values, carried)
         } else {

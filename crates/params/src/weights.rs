@@ -79,25 +79,24 @@ impl Params {
         pieces.collect()
     }
 
-    /// The local tensor of each of a bucket's parameters. All holders of its shards must call this.
-    pub(crate) fn whole(&self, index: usize) -> Vec<Tensor> {
-        let gathered = self.flats(index).flat_map(Flat::whole);
+    /// The `wanted` parameters of a bucket, each with its local tensor. All holders of its shards
+    /// must call this.
+    pub(crate) fn whole_where(
+        &self,
+        index: usize,
+        wanted: impl Fn(&Param) -> bool,
+    ) -> Vec<(&Param, Tensor)> {
+        let params = Vec::from_iter(self.params_of(index).filter(|param| wanted(param)));
+        let is_wanted = |name: &str| params.iter().any(|param| param.spec().name() == name);
+        let flats = self.flats(index);
+        let flats = flats.filter(|flat| flat.partitions().any(|it| is_wanted(it.spec.name())));
         let mut gathered: HashMap<_, _> =
-            gathered.map(|(partition, value)| (partition.spec.name(), value)).collect();
-        let tensors = self.params_of(index).map(|param| {
-            gathered.remove(param.spec().name()).unwrap_or_else(|| param.value.shallow_clone())
+            flats.flat_map(Flat::whole).map(|(it, value)| (it.spec.name(), value)).collect();
+        let tensors = params.iter().map(|&param| {
+            let value = gathered.remove(param.spec().name());
+            (param, value.unwrap_or_else(|| param.value.shallow_clone()))
         });
         tensors.collect()
-    }
-
-    /// Frees the weights that a bucket's masters can give again.
-    pub fn free_trained(&mut self, index: usize) {
-        self.buckets[index].iter_mut().for_each(Bucket::free_weights);
-    }
-
-    /// Undoes [`Self::free_trained`]. All peers must call this.
-    pub fn rebuild_trained(&mut self, index: usize) {
-        self.buckets[index].iter_mut().for_each(Bucket::rebuild_weights);
     }
 
     /// All weights that this worker keeps of a loaded model, in the order in which a pass reads them.
@@ -117,7 +116,7 @@ impl Params {
     }
 
     /// A bucket's parameters that are whole tensors of their own, and so frozen.
-    fn unflattened(&self, index: usize) -> impl Iterator<Item = &Param> {
+    pub(crate) fn unflattened(&self, index: usize) -> impl Iterator<Item = &Param> {
         let is_flat = move |name: &str| {
             self.flats(index).flat_map(Flat::partitions).any(|it| it.spec.name() == name)
         };

@@ -138,6 +138,9 @@ requests! {
     PrepareTransfer, fn prepare_transfer(bucket: BucketLimit) -> ();
     /// Learners send the actor's trainable weights, and samplers take them in place of their own.
     Transfer, fn transfer() -> ();
+    /// Workers that have a mesh for each phase move the actor's weights into the sampler's, or back
+    /// into the learner's. That pauses sampling. A worker group asks this of all its workers at once.
+    Rearrange, fn rearrange(for_sampling: bool) -> ();
     /// Log-probs or values, without gradients.
     Score, fn score(score: Score) -> Vec<Scores>;
     /// From now on, records the experts that the actor's tokens are routed to.

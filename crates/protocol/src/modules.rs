@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::mesh::{Axis, Rank};
+use crate::mesh::{Axis, Mesh, Rank};
 use crate::parts::{Layout, Part, Stored};
 
 /// How the tensor-parallel workers of a replica hold a parameter, or each of its experts.
@@ -164,17 +164,26 @@ impl ParamSpec {
         self.experts.map_or(0..1, |count| rank.experts(count))
     }
 
+    /// For each part, the number of consecutive tensor-parallel workers that have the same values.
+    pub fn copies(&self, mesh: Mesh) -> impl Iterator<Item = usize> {
+        self.parts.iter().map(move |part| match self.split {
+            Split::Rows => part.copies(mesh),
+            Split::Columns => 1,
+            Split::Replicated | Split::Summed => mesh.tensor,
+        })
+    }
+
     /// For each part, whether no earlier worker of the tensor-parallel group has the values that
     /// `rank` has. Those first copies have every value once.
     pub fn first_copies(&self, rank: Rank) -> impl Iterator<Item = bool> {
-        self.parts.iter().map(move |part| {
-            let copies = match self.split {
-                Split::Rows => part.copies(rank.mesh),
-                Split::Columns => 1,
-                Split::Replicated | Split::Summed => rank.mesh.tensor,
-            };
-            rank.index(Axis::Tensor).is_multiple_of(copies)
-        })
+        self.copies(rank.mesh).map(move |copies| rank.index(Axis::Tensor).is_multiple_of(copies))
+    }
+
+    /// Whether workers that learn in one mesh and sample in another hold this parameter of the
+    /// backbone in a tensor for each. If not, one tensor serves both, as all of a vision tower's do.
+    pub fn is_rearranged(&self, learners: Mesh, samplers: Mesh) -> bool {
+        let is_divided = self.experts.is_some() && learners.expert > 1;
+        learners.tensor != samplers.tensor || learners.shards > 1 || is_divided
     }
 
     /// For each part, the rows that `rank` holds.

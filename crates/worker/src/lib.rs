@@ -12,6 +12,7 @@ mod offload;
 mod oom;
 mod phase;
 mod sampler;
+mod sampling_layout;
 pub mod timing;
 mod trial;
 mod visual;

@@ -135,7 +135,7 @@ impl LoadedModel {
         if matches!(side, Side::Samplers { .. }) && self.model.params.has_trainable_tower() {
             self.encoder.invalidate();
         }
-        Transfer::new(&mut self.model.params, side, bucket, machine::kind(bucket.precision))
+        Transfer::new(&self.model.params, side, bucket, machine::kind(bucket.precision))
     }
 
     pub fn save(&mut self, folder: &Path) -> Result<Saved> {

@@ -4,11 +4,11 @@ use std::rc::Rc;
 
 use ferl_base::{Error, Result, is_out_of_memory, panic_text, trace};
 use ferl_kernels::cuda::Gpu;
-use ferl_model::Families;
+use ferl_model::{Families, Model};
 use ferl_params::{CollectiveFailed, Collectives, ProcessGroups, TensorOptions, Transfer};
 use ferl_protocol::{
-    Failure, Load, Meanwhile, Reply, Request, Role, RouteSource, RouteTrees, Score, Scores, Side,
-    Update, Updated, Worker, WorkerSpec,
+    Failure, Load, Meanwhile, Mesh, Reply, Request, Role, RouteSource, RouteTrees, Score, Scores,
+    Side, Update, Updated, Worker, WorkerSpec,
 };
 
 use crate::loaded::LoadedModel;
@@ -17,7 +17,8 @@ use crate::machine;
 use crate::meter::Meter;
 use crate::phase::{Phase, Phases};
 use crate::sampler::{Padding, Sampler};
-use crate::visual::Encoder;
+use crate::sampling_layout::SamplingLayout;
+use crate::visual::Encoders;
 
 /// A worker that computes on the calling thread.
 pub struct LocalWorker {
@@ -28,8 +29,12 @@ pub struct LocalWorker {
     families: Families,
     models: Models,
     sampler: Sampler,
-    /// Holds the images and videos, and the cache of their features, for all models.
-    encoder: Encoder,
+    /// The mesh in which this worker samples.
+    sampling_mesh: Mesh,
+    /// The actor in that mesh, unless it is the learner's.
+    sampling_layout: Option<SamplingLayout>,
+    /// Hold the images and videos, and the caches of their features, for all models.
+    encoders: Encoders,
     /// Set while the routes of the actor's scoring are recorded.
     scored_routes: Option<RouteTrees>,
     /// What the last request has prepared. Any request but `Transfer` frees it.
@@ -51,6 +56,14 @@ struct Models(BTreeMap<Role, LoadedModel>);
 impl Models {
     fn get(&mut self, role: Role) -> Result<&mut LoadedModel> {
         self.0.get_mut(&role).ok_or_else(|| Self::missing(role))
+    }
+
+    /// The actor that the sampler runs.
+    fn sampled<'a>(&'a mut self, layout: &'a Option<SamplingLayout>) -> Result<&'a Model> {
+        match layout {
+            Some(layout) => Ok(&layout.model),
+            None => Ok(&self.get(Role::Actor)?.model),
+        }
     }
 
     fn missing(role: Role) -> Error {
@@ -89,7 +102,9 @@ impl LocalWorker {
             families: Families::ALL,
             models: Models::default(),
             sampler: Sampler::new(spec.sampler),
-            encoder: Encoder::new(spec.tower_caches),
+            sampling_mesh: spec.sampling_mesh(),
+            sampling_layout: None,
+            encoders: Encoders::new(spec),
             scored_routes: None,
             transfer: None,
             logits: Logits::default(),
@@ -111,11 +126,11 @@ impl LocalWorker {
             }
             Request::Copy { from, to } => Reply::Copy(self.copy(from, to)?),
             Request::AddMedia { item } => {
-                self.encoder.add_item(item);
+                self.encoders.add_item(item);
                 Reply::AddMedia(())
             }
             Request::DropMedia { first_ids } => {
-                self.encoder.drop_items(&first_ids);
+                self.encoders.drop_items(&first_ids);
                 Reply::DropMedia(())
             }
             Request::Submit { requests } => Reply::Submit(
@@ -132,13 +147,13 @@ impl LocalWorker {
             Request::TakeDrawn {} => Reply::TakeDrawn(self.sampler.take_drawn()),
             Request::Advance {} => {
                 self.enter_sampling();
-                let actor = self.models.get(Role::Actor)?;
-                Reply::Advance(self.sampler.advance(&actor.model, &mut self.logits)?)
+                let actor = self.models.sampled(&self.sampling_layout)?;
+                Reply::Advance(self.sampler.advance(actor, &mut self.logits)?)
             }
             Request::Sample {} => {
                 self.enter_sampling();
-                let actor = self.models.get(Role::Actor)?;
-                Reply::Sample(self.sampler.burst(&actor.model, &mut self.logits)?)
+                let actor = self.models.sampled(&self.sampling_layout)?;
+                Reply::Sample(self.sampler.burst(actor, &mut self.logits)?)
             }
             Request::Pause {} => {
                 self.sampler.release_cache();
@@ -154,9 +169,11 @@ impl LocalWorker {
                 Reply::PrepareTransfer(())
             }
             Request::Transfer {} => {
-                transfer.expect("a prepared transfer").run();
+                let actor = self.models.get(Role::Actor)?;
+                transfer.expect("a prepared transfer").run(&actor.model.params);
                 Reply::Transfer(())
             }
+            Request::Rearrange { for_sampling } => Reply::Rearrange(self.rearrange(for_sampling)?),
             Request::Score { score } => Reply::Score(self.score(&score, meanwhile)?),
             Request::RecordRoutes { source } => {
                 // Tokens that earlier requests left in the cache would never be routed again.
@@ -181,7 +198,7 @@ impl LocalWorker {
                     None => measure(),
                 })
             }
-            Request::TakeTowerPasses {} => Reply::TakeTowerPasses(self.encoder.take_passes()),
+            Request::TakeTowerPasses {} => Reply::TakeTowerPasses(self.encoders.take_passes()),
             Request::TakePeakMemory {} => {
                 Reply::TakePeakMemory(self.phases.as_mut().map(Phases::take_peaks))
             }
@@ -207,6 +224,23 @@ impl LocalWorker {
         if !self.sampler.is_idle() {
             self.enter(Phase::Sampling);
         }
+    }
+
+    /// The KV pool goes first, and the sampling phase parks what it does not use.
+    fn rearrange(&mut self, for_sampling: bool) -> Result<()> {
+        if self.sampling_layout.as_ref().is_none_or(|layout| layout.has_weights == for_sampling) {
+            return Ok(());
+        }
+        self.sampler.release_cache();
+        self.enter(Phase::Sampling);
+        // Its rows are as wide as this worker's share of the vocabulary in the mesh that it leaves.
+        self.logits = Logits::default();
+        let actor = &mut self.models.get(Role::Actor)?.model;
+        self.sampling_layout.iter_mut().for_each(|layout| layout.switch(actor));
+        if actor.params.trains_tower() {
+            self.encoders.forget_sampled();
+        }
+        Ok(())
     }
 
     /// Scores sequences. While responses are running the phase stays that of sampling, so the
@@ -241,10 +275,15 @@ impl LocalWorker {
             self.process_groups.clone(),
             self.options,
             peer,
-            &self.encoder,
+            &self.encoders.learners,
         )?;
         if role == Role::Actor {
-            self.sampler.encoder = loaded.encoder.clone();
+            self.sampler.encoder = self.encoders.for_sampler(&loaded.encoder);
+            if let Side::Alternating { samplers, bucket_bytes } = self.side {
+                let groups = self.process_groups.in_mesh(samplers);
+                self.sampling_layout =
+                    Some(SamplingLayout::new(&loaded.model, self.families, groups, bucket_bytes)?);
+            }
         }
         self.models.0.insert(role, loaded);
         Ok(())
@@ -295,7 +334,11 @@ impl LocalWorker {
                 | Request::Sample {}
                 | Request::TakeDrawn {}
         );
-        let is_transfer = matches!(request, Request::Transfer {});
+        let is_transfer = matches!(request, Request::Transfer {} | Request::Rearrange { .. });
+        let mesh = match request {
+            Request::Advance {} | Request::Sample {} => self.sampling_mesh,
+            _ => self.process_groups.rank.mesh,
+        };
         let _phase = (!is_poll).then(|| trace::phase(request.name()));
         let panic = match catch_unwind(AssertUnwindSafe(|| self.handle(request, meanwhile))) {
             Ok(reply) => return reply.map_err(Failure::Own),
@@ -312,11 +355,11 @@ impl LocalWorker {
         } else {
             Error::internal(subject, text)
         };
-        // The other side would wait for this worker for ever.
+        // Those at the other end would wait for this worker for ever.
         if is_transfer {
             return Err(Failure::Collective(error));
         }
-        if self.process_groups.rank.mesh.has_joint_passes() {
+        if mesh.has_joint_passes() {
             self.out_of_sync = Some(error.clone());
             return Err(Failure::OutOfSync(error));
         }

@@ -122,15 +122,14 @@ class Collectives:
         tensors = self._tensor(into), self._tensor(sent)
         return _waiter(dist.all_to_all_single(*tensors, *lens, self._groups[kind], async_op=True))
 
-    def send(self, ranks: list[int], values: Span) -> Wait:
-        return self._transfer(dist.isend, ranks, values)
+    def send(self, rank: int, values: Span) -> Wait:
+        return self._transfer(dist.isend, rank, values)
 
     def receive(self, rank: int, values: Span) -> Wait:
-        return self._transfer(dist.irecv, [rank], values)
+        return self._transfer(dist.irecv, rank, values)
 
-    def _transfer(self, operation: Any, ranks: list[int], values: Span) -> Wait:
-        tensor = self._tensor(values)
-        works = dist.batch_isend_irecv([dist.P2POp(operation, tensor, rank) for rank in ranks])
+    def _transfer(self, operation: Any, rank: int, values: Span) -> Wait:
+        works = dist.batch_isend_irecv([dist.P2POp(operation, self._tensor(values), rank)])
 
         def wait() -> None:
             _waiter(*works)()

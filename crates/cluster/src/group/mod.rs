@@ -1,7 +1,8 @@
 //! Many workers that act as one. The driver's side of data and tensor parallelism.
 //!
 //! Work is divided among replicas. The workers of one replica get the same requests in the same
-//! order, and that alone keeps them in step. Nothing here sees a tensor or a network.
+//! order, and that alone keeps them in step. Sampling goes by the replicas of the sampler's mesh, and
+//! all else by the learner's. Nothing here sees a tensor or a network.
 
 mod balance;
 mod dispatch;
@@ -15,8 +16,9 @@ use std::time::Duration;
 
 use ferl_base::{Error, Result};
 use ferl_protocol::{
-    Completion, Meanwhile, PeakMemory, Progress, Reply, Request, Role, RouteSource, RouteTrees,
-    Score, Scores, Sequence, TowerPasses, Transport, Update, Updated, Worker, WorkerSpec,
+    Completion, Meanwhile, Mesh, PeakMemory, Progress, Reply, Request, Role, RouteSource,
+    RouteTrees, Score, Scores, Sequence, TowerPasses, Transport, Update, Updated, Worker,
+    WorkerSpec,
 };
 
 use self::balance::{Costs, balance};
@@ -32,6 +34,12 @@ const ADVANCE_WAIT: Duration = Duration::from_millis(10);
 /// Requests about sampling return before the workers have served them, so their errors come later.
 pub struct WorkerGroup {
     replicas: Replicas,
+    learners: Mesh,
+    samplers: Mesh,
+    /// Its replicas hold the same images. Each is made of whole replicas of both meshes.
+    viewers: Mesh,
+    /// Where the meshes differ, whether the actor's weights were last sent into the sampler's.
+    is_arranged_for_sampling: bool,
     dispatcher: Dispatcher,
     media: MediaRouter,
     /// What rows cost each loaded model.
@@ -41,15 +49,22 @@ pub struct WorkerGroup {
 impl WorkerGroup {
     /// `spec` is that of any of the workers.
     pub fn new(spec: &WorkerSpec, transport: Box<dyn Transport>) -> Self {
-        let mesh = spec.rank.mesh;
+        let (learners, samplers) = (spec.rank.mesh, spec.sampling_mesh());
+        let mut sizes = (1..).map(|count| count * learners.replica_size());
+        let size = sizes.find(|size| size.is_multiple_of(samplers.replica_size())).expect("one");
+        let viewers = Mesh::new(learners.workers() / size, size);
         Self {
-            replicas: Replicas::new(mesh, transport),
+            replicas: Replicas::new(learners.workers(), transport),
+            learners,
+            samplers,
+            viewers,
+            is_arranged_for_sampling: false,
             dispatcher: Dispatcher::new(
-                mesh.data,
+                samplers.data,
                 spec.sampler.max_sequences,
                 spec.sampler.kv_blocks,
             ),
-            media: MediaRouter::new(mesh.data),
+            media: MediaRouter::new(viewers.data),
             costs: BTreeMap::new(),
         }
     }
@@ -58,21 +73,36 @@ impl WorkerGroup {
     fn recover(&mut self) -> Result<()> {
         if self.replicas.recover()? {
             let cancel = self.dispatcher.reset();
-            (0..self.replicas.count())
-                .try_for_each(|replica| self.replicas.send(replica, &cancel))?;
+            self.send_to_all(&cancel)?;
         }
         Ok(())
     }
 
-    /// Sends a request, after any of its images that the replica lacks.
-    fn send(&mut self, replica: usize, request: &Request) -> Result<()> {
-        let ahead = self.media.ahead_of(replica, request)?;
-        ahead.iter().chain([request]).try_for_each(|request| self.replicas.send(replica, request))
+    /// Sends a request to a replica of `mesh`, after any of its images that the replica lacks.
+    fn send(&mut self, mesh: Mesh, replica: usize, request: &Request) -> Result<()> {
+        let viewers = replica * mesh.replica_size() / self.viewers.replica_size();
+        for ahead in self.media.ahead_of(viewers, request)? {
+            self.replicas.send(self.viewers, viewers, &ahead)?;
+        }
+        self.replicas.send(mesh, replica, request)
+    }
+
+    fn send_to_all(&mut self, request: &Request) -> Result<()> {
+        self.replicas.send(Mesh::new(1, self.learners.workers()), 0, request)
+    }
+
+    /// Has the actor's weights moved into one phase's mesh, ahead of a request that needs them there.
+    fn arrange(&mut self, for_sampling: bool) -> Result<()> {
+        if self.samplers == self.learners || self.is_arranged_for_sampling == for_sampling {
+            return Ok(());
+        }
+        self.is_arranged_for_sampling = for_sampling;
+        self.send_to_all(&Request::Rearrange { for_sampling })
     }
 
     fn drop_media(&mut self, first_ids: Vec<u32>) -> Result<()> {
         let requests = self.media.drop_items(first_ids, self.dispatcher.queued_prompts())?;
-        requests.iter().try_for_each(|(replica, request)| self.replicas.send(*replica, request))
+        requests.iter().try_for_each(|(to, request)| self.replicas.send(self.viewers, *to, request))
     }
 
     fn costs(&self, role: Role) -> Costs {
@@ -81,7 +111,7 @@ impl WorkerGroup {
 
     /// The indices of each replica's rows.
     fn shares(&self, rows: &[&Sequence], costs: Costs) -> Result<Vec<Vec<usize>>> {
-        balance(rows, self.replicas.count(), costs, self.media.items())
+        balance(rows, self.learners.data, costs, self.media.items())
     }
 
     fn refill(&mut self) -> Result<()> {
@@ -90,8 +120,13 @@ impl WorkerGroup {
     }
 
     fn flush(&mut self) -> Result<()> {
-        let mut outbox = self.dispatcher.take_outbox().into_iter();
-        outbox.try_for_each(|(replica, request)| self.send(replica, &request))
+        for (replica, request) in self.dispatcher.take_outbox() {
+            if matches!(request, Request::Sample {}) {
+                self.arrange(true)?;
+            }
+            self.send(self.samplers, replica, &request)?;
+        }
+        Ok(())
     }
 
     /// Passes a reply about sampling to the dispatcher, and returns any that someone awaits.
@@ -99,7 +134,7 @@ impl WorkerGroup {
         match reply {
             Reply::Sample(progress) => self.dispatcher.receive(replica, progress),
             Reply::Submit(()) | Reply::Cancel(()) | Reply::CancelSample(()) => {}
-            Reply::AddMedia(()) | Reply::DropMedia(()) => {}
+            Reply::AddMedia(()) | Reply::DropMedia(()) | Reply::Rearrange(()) => {}
             other => return Some(other),
         }
         None
@@ -118,22 +153,30 @@ impl WorkerGroup {
         Ok(self.dispatcher.advance())
     }
 
-    fn ask(&mut self, requests: impl IntoIterator<Item = Request>) -> Result<Vec<Reply>> {
-        self.ask_while(requests, &mut |_| {})
+    fn ask(&mut self, mesh: Mesh, request: Request) -> Result<Vec<Reply>> {
+        self.ask_while(mesh, vec![request; mesh.data], &mut |_| {})
     }
 
-    /// Sends each replica its request, and returns their replies once every worker is done.
+    fn ask_each_worker(&mut self, request: Request) -> Result<Vec<Reply>> {
+        self.ask(Mesh::new(self.learners.workers(), 1), request)
+    }
+
+    /// Sends each replica of `mesh` its request, and returns their replies once every worker is done.
     fn ask_while(
         &mut self,
+        mesh: Mesh,
         requests: impl IntoIterator<Item = Request>,
         meanwhile: Meanwhile,
     ) -> Result<Vec<Reply>> {
         self.recover()?;
         for (replica, request) in requests.into_iter().enumerate() {
-            self.send(replica, &request)?;
+            if needs_learners_weights(&request) {
+                self.arrange(false)?;
+            }
+            self.send(mesh, replica, &request)?;
         }
         meanwhile(None);
-        let mut replies = Vec::from_iter((0..self.replicas.count()).map(|_| None));
+        let mut replies = Vec::from_iter((0..mesh.data).map(|_| None));
         while let Some((replica, reply)) = self.replicas.next(meanwhile)? {
             if let Some(reply) = self.route_reply(replica, reply) {
                 replies[replica] = Some(reply);
@@ -149,7 +192,8 @@ impl WorkerGroup {
             Request::Score { score: Score { sequences, ..*score } }
         });
         let mut all = vec![Scores::default(); score.sequences.len()];
-        for (reply, rows) in self.ask_while(requests, meanwhile)?.into_iter().zip(&shares) {
+        let replies = self.ask_while(self.learners, requests, meanwhile)?;
+        for (reply, rows) in replies.into_iter().zip(&shares) {
             let Reply::Score(scores) = reply else { return Err(mismatch()) };
             rows.iter().zip(scores).for_each(|(&row, scores)| all[row] = scores);
         }
@@ -165,7 +209,8 @@ impl WorkerGroup {
             let objective = update.objective.clone();
             Request::Update { update: Box::new(Update { rows, objective, ..update }) }
         });
-        let mut parts = self.ask_while(requests, meanwhile)?.into_iter().map(|reply| match reply {
+        let replies = self.ask_while(self.learners, requests, meanwhile)?;
+        let mut parts = replies.into_iter().map(|reply| match reply {
             Reply::Update(updated) => Ok(updated),
             _ => Err(mismatch()),
         });
@@ -180,18 +225,22 @@ impl WorkerGroup {
 
     fn take_routes(&mut self, source: RouteSource) -> Result<RouteTrees> {
         let mut all = RouteTrees::default();
-        for reply in self.ask(vec![Request::TakeRoutes { source }; self.replicas.count()])? {
+        let mesh = match source {
+            RouteSource::Sampler { .. } => self.samplers,
+            RouteSource::Scoring => self.learners,
+        };
+        for reply in self.ask(mesh, Request::TakeRoutes { source })? {
             let Reply::TakeRoutes(routes) = reply else { return Err(mismatch()) };
             all.merge(routes);
         }
         Ok(all)
     }
 
-    /// The mean of the replicas' replies to `Work`. The workers of a replica have equal shares.
+    /// The mean of the workers' replies to `Work`.
     fn work(&mut self) -> Result<f64> {
-        let count = self.replicas.count();
+        let count = self.learners.workers();
         let seconds =
-            self.ask(vec![Request::Work {}; count])?.into_iter().map(|reply| match reply {
+            self.ask_each_worker(Request::Work {})?.into_iter().map(|reply| match reply {
                 Reply::Work(seconds) => Ok(seconds / count as f64),
                 _ => Err(mismatch()),
             });
@@ -200,16 +249,15 @@ impl WorkerGroup {
 
     fn take_tower_passes(&mut self) -> Result<TowerPasses> {
         let mut all = TowerPasses::default();
-        for reply in self.ask(vec![Request::TakeTowerPasses {}; self.replicas.count()])? {
+        for reply in self.ask_each_worker(Request::TakeTowerPasses {})? {
             let Reply::TakeTowerPasses(passes) = reply else { return Err(mismatch()) };
             all += passes;
         }
         Ok(all)
     }
 
-    /// A replica's first worker, which replies for it, holds the largest shard of every tensor.
     fn take_peak_memory(&mut self) -> Result<Option<PeakMemory>> {
-        let replies = self.ask(vec![Request::TakePeakMemory {}; self.replicas.count()])?;
+        let replies = self.ask_each_worker(Request::TakePeakMemory {})?;
         let peaks = replies.into_iter().map(|reply| match reply {
             Reply::TakePeakMemory(peaks) => Ok(peaks),
             _ => Err(mismatch()),
@@ -224,8 +272,9 @@ impl Worker for WorkerGroup {
     }
 
     fn call_while(&mut self, request: Request, meanwhile: Meanwhile) -> Result<Reply> {
+        let mesh = self.learners;
         if let Request::Load { load } = &request {
-            self.costs.insert(load.role, Costs::of(load, self.replicas.mesh));
+            self.costs.insert(load.role, Costs::of(load, mesh));
         }
         Ok(match request {
             // Rank 0 writes the files, so its reply is the one that knows of them.
@@ -237,15 +286,15 @@ impl Worker for WorkerGroup {
             | Request::Transfer {}
             | Request::RecordRoutes { .. }
             | Request::Profile { .. } => {
-                self.ask_while(vec![request; self.replicas.count()], meanwhile)?.swap_remove(0)
+                self.ask_while(mesh, vec![request; mesh.data], meanwhile)?.swap_remove(0)
             }
             // The bursts under way end first, and the next `Advance` returns what they finished.
             Request::Pause {} => {
-                let mut replies =
-                    self.ask_while(vec![request; self.replicas.count()], meanwhile)?;
+                let mut replies = self.ask_while(mesh, vec![request; mesh.data], meanwhile)?;
                 self.dispatcher.is_paused = true;
                 replies.swap_remove(0)
             }
+            Request::Rearrange { for_sampling } => Reply::Rearrange(self.arrange(for_sampling)?),
             Request::AddMedia { item } => {
                 self.media.add(item);
                 Reply::AddMedia(())
@@ -278,6 +327,15 @@ impl Worker for WorkerGroup {
             Request::TakeTowerPasses {} => Reply::TakeTowerPasses(self.take_tower_passes()?),
             Request::TakePeakMemory {} => Reply::TakePeakMemory(self.take_peak_memory()?),
         })
+    }
+}
+
+/// A reward model shares no weights with the actor, so it scores while sampling goes on.
+fn needs_learners_weights(request: &Request) -> bool {
+    use Request::{Copy, Load, Save, Update};
+    match request {
+        Request::Score { score } => score.role != Role::RewardModel,
+        other => matches!(other, Load { .. } | Save { .. } | Copy { .. } | Update { .. }),
     }
 }
 

@@ -1,5 +1,6 @@
-//! The transport, seen as one queue of requests for each replica.
+//! The transport, seen as one queue of requests for each replica of any mesh of the workers.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use ferl_base::{Error, Result};
@@ -11,10 +12,9 @@ const WAIT: Duration = Duration::from_millis(5);
 const GRACE: Duration = Duration::from_secs(60);
 
 pub struct Replicas {
-    pub mesh: Mesh,
     transport: Box<dyn Transport>,
-    /// The number of requests that each rank has yet to answer.
-    unanswered: Vec<usize>,
+    /// For each rank's unanswered requests, the replica that it replies for, if it is its first.
+    unanswered: Vec<VecDeque<Option<usize>>>,
     /// A worker's error, until all workers are known to be ready for more.
     failure: Option<Error>,
     /// An error after which the workers will never be ready for more.
@@ -22,21 +22,19 @@ pub struct Replicas {
 }
 
 impl Replicas {
-    pub fn new(mesh: Mesh, transport: Box<dyn Transport>) -> Self {
-        Self { mesh, transport, unanswered: vec![0; mesh.workers()], failure: None, loss: None }
-    }
-
-    pub fn count(&self) -> usize {
-        self.mesh.data
+    pub fn new(workers: usize, transport: Box<dyn Transport>) -> Self {
+        Self { transport, unanswered: vec![VecDeque::new(); workers], failure: None, loss: None }
     }
 
     pub fn is_busy(&self) -> bool {
-        self.unanswered.iter().any(|&count| count > 0)
+        self.unanswered.iter().any(|requests| !requests.is_empty())
     }
 
-    pub fn send(&mut self, replica: usize, request: &Request) -> Result<()> {
-        let ranks = replica * self.mesh.replica_size()..(replica + 1) * self.mesh.replica_size();
-        self.unanswered[ranks.clone()].iter_mut().for_each(|count| *count += 1);
+    pub fn send(&mut self, mesh: Mesh, replica: usize, request: &Request) -> Result<()> {
+        let ranks = replica * mesh.replica_size()..(replica + 1) * mesh.replica_size();
+        for rank in ranks.clone() {
+            self.unanswered[rank].push_back((rank == ranks.start).then_some(replica));
+        }
         self.transport.send(ranks, request)
     }
 
@@ -44,11 +42,11 @@ impl Replicas {
     /// no answer or there is none to come. The other workers can add only an error.
     pub fn receive(&mut self, wait: Duration) -> Result<Option<(usize, Reply)>> {
         while self.is_busy()
-            && let Some((rank, reply)) = self.next_answer(wait)?
+            && let Some((replica, reply)) = self.next_answer(wait)?
         {
             let reply = reply.inspect_err(|error| self.failure = Some(error.clone()))?;
-            if rank.is_multiple_of(self.mesh.replica_size()) {
-                return Ok(Some((rank / self.mesh.replica_size(), reply)));
+            if let Some(replica) = replica {
+                return Ok(Some((replica, reply)));
             }
         }
         Ok(None)
@@ -82,14 +80,14 @@ impl Replicas {
         Ok(true)
     }
 
-    /// A rank with its reply, or with its own error.
-    fn next_answer(&mut self, wait: Duration) -> Result<Option<(usize, Result<Reply>)>> {
+    /// A worker's reply or its own error, with the replica that it replies for.
+    fn next_answer(&mut self, wait: Duration) -> Result<Option<(Option<usize>, Result<Reply>)>> {
         let answer = self.transport.receive(wait).and_then(|answer| {
             let Some(Answer { rank, reply }) = answer else { return Ok(None) };
-            self.unanswered[rank] -= 1;
+            let replica = self.unanswered[rank].pop_front().flatten();
             match reply {
-                Ok(reply) => Ok(Some((rank, Ok(reply)))),
-                Err(Failure::Own(error)) => Ok(Some((rank, Err(error)))),
+                Ok(reply) => Ok(Some((replica, Ok(reply)))),
+                Err(Failure::Own(error)) => Ok(Some((replica, Err(error)))),
                 Err(Failure::Collective(error) | Failure::OutOfSync(error)) => Err(error),
             }
         });

@@ -146,7 +146,9 @@ fn recipient(request: &Request) -> Recipient {
         Request::Load { load } => holder(load.role),
         Request::Score { score } => holder(score.role),
         Request::Save { role, .. } => holder(*role),
-        Request::Update { .. } | Request::Copy { .. } => Recipient::Learners,
+        Request::Update { .. } | Request::Copy { .. } | Request::Rearrange { .. } => {
+            Recipient::Learners
+        }
         Request::RecordRoutes { source } | Request::TakeRoutes { source } => match source {
             RouteSource::Sampler { .. } => Recipient::Samplers,
             RouteSource::Scoring => Recipient::Learners,

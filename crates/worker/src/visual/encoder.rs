@@ -70,6 +70,11 @@ impl Encoder {
         }
     }
 
+    /// This model's view of the items and the caches of `other`. It keeps no tapes.
+    pub fn with_caches_of(&self, other: &Self) -> Self {
+        Self { shared: other.shared.clone(), tape_bytes: None, ..self.clone() }
+    }
+
     pub fn add_item(&self, item: Arc<Item>) {
         self.shared.borrow_mut().items.insert(item);
     }

@@ -6,10 +6,12 @@
 
 mod cache;
 mod encoder;
+mod encoders;
 mod placement;
 mod rows;
 mod tapes;
 
 pub use self::encoder::{Encoder, calls, item_tokens};
+pub use self::encoders::Encoders;
 pub use self::placement::Placement;
 pub use self::rows::VisualRows;

@@ -5,6 +5,7 @@
 mod checkpoints;
 mod context;
 mod families;
+mod layouts;
 mod learning;
 mod memory;
 mod partial;

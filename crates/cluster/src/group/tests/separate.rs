@@ -19,9 +19,9 @@ use crate::SeparateWorkers;
 const SMALL_BUCKET: u64 = 148;
 
 /// Calls `hook` with the method's name and its input before each exchange.
-struct Hooked<F> {
-    network: Network,
-    hook: F,
+pub struct Hooked<F> {
+    pub network: Network,
+    pub hook: F,
 }
 
 impl<F: Fn(&str, &Tensor)> Collectives for Hooked<F> {
@@ -93,7 +93,7 @@ impl Sides {
 }
 
 /// An update that moves every log-prob far beyond rounding.
-fn large_update(load: &Load, sequences: Vec<Sequence>) -> Box<Update> {
+pub fn large_update(load: &Load, sequences: Vec<Sequence>) -> Box<Update> {
     let mut large = update(load, sequences);
     large.optimiser.learning_rate = 0.03;
     large
@@ -116,7 +116,7 @@ fn samplers_weights(workers: &mut dyn Worker) -> Tensors {
 }
 
 /// How far each of a response's log-probs is from the one that `worker` computes now.
-fn errors(worker: &mut dyn Worker, request: &Generate, done: &Completion) -> Vec<f32> {
+pub fn errors(worker: &mut dyn Worker, request: &Generate, done: &Completion) -> Vec<f32> {
     let sequences = vec![Sequence::new(request.prompt.clone(), done.tokens[..].into())];
     let score = Score { role: Role::Actor, sequences, temperature: request.params.temperature };
     let learned = worker.score(score).unwrap().remove(0).values;
@@ -125,7 +125,12 @@ fn errors(worker: &mut dyn Worker, request: &Generate, done: &Completion) -> Vec
 
 /// Every replica of the samplers draws with the learners' weights, and calls them `version`.
 #[track_caller]
-fn assert_samples_as_it_scores(workers: &mut dyn Worker, prompt: &[u32], version: u64, case: &str) {
+pub fn assert_samples_as_it_scores(
+    workers: &mut dyn Worker,
+    prompt: &[u32],
+    version: u64,
+    case: &str,
+) {
     let requests = Vec::from_iter((0..3).map(|id| {
         let mut request = Generate { id, prompt: prompt.into(), ..request(4 * id, 1) };
         request.params.max_tokens = 4;
@@ -163,8 +168,9 @@ fn assert_publishes(load: &Load, sides: Sides) {
     let bytes = trainable.sum::<u64>() * sides.precisions[1].bytes();
     assert_eq!(buckets.iter().sum::<u64>(), bytes, "{case}");
     assert!(buckets.iter().all(|&bytes| bytes <= sides.bucket_bytes), "{case}");
-    let links = (mesh.workers() * sides.learners.tensor) as u64;
-    assert!(buckets.len() as u64 <= 2 * bytes / sides.bucket_bytes + links, "{case}");
+    let links = mesh.workers() * sides.learners.tensor * sides.learners.expert;
+    let partly_full = (links * load.trainable_by_bucket(Rank::ALONE).len()) as u64;
+    assert!(buckets.len() as u64 <= 2 * bytes / sides.bucket_bytes + partly_full, "{case}");
 
     let (mut learned, published) = (weights(workers.as_mut()), samplers_weights(workers.as_mut()));
     if sides.precisions[1] == Precision::Bfloat16 {
@@ -186,6 +192,7 @@ fn weights_move_between_any_two_meshes() {
         (mesh(1, 4), mesh(2, 2)),
         (mesh(2, 2), mesh(1, 4)),
         (mesh(1, 2), mesh(1, 2)),
+        (Mesh { shards: 2, ..mesh(4, 1) }, mesh(1, 8)),
     ];
     for ((learners, samplers), family) in pairs.into_iter().zip(FAMILIES.iter().cycle()) {
         assert_publishes(&actor(&write_model(family)), Sides::new(learners, samplers));
@@ -198,6 +205,7 @@ fn only_what_is_trained_moves_in_buckets_of_any_size_and_the_samplers_dtype() {
     let experts = write_random_model(&hybrid("qwen3_next", ["full_attention", "linear_attention"]));
     let (wider, narrower) =
         (Sides::new(mesh(2, 1), mesh(1, 2)), Sides::new(mesh(1, 4), mesh(1, 2)));
+    let divided = Sides::new(Mesh { expert: 2, shards: 4, ..mesh(4, 1) }, mesh(1, 2));
     let (f32, bf16) = (Precision::Float32, Precision::Bfloat16);
     for (load, sides) in [
         (actor(&dense), Sides { bucket_bytes: SMALL_BUCKET, ..wider }),
@@ -205,6 +213,8 @@ fn only_what_is_trained_moves_in_buckets_of_any_size_and_the_samplers_dtype() {
         (actor(&dense), Sides { precisions: [f32, bf16], bucket_bytes: u64::MAX, ..narrower }),
         (with_lora(actor(&dense)), narrower),
         (actor(&experts), narrower),
+        (actor(&experts), divided),
+        (with_lora(actor(&experts)), divided),
         (Load { freeze_routers: true, ..actor(&experts) }, wider),
         (with_lora(actor(&experts)), Sides { bucket_bytes: SMALL_BUCKET, ..wider }),
     ] {
@@ -255,7 +265,7 @@ fn samplers_resume_with_the_checkpoints_weights() {
 }
 
 /// It ends only at its limit.
-fn long_request(id: u64, max_tokens: usize) -> Generate {
+pub fn long_request(id: u64, max_tokens: usize) -> Generate {
     let mut request = request(id, 1);
     (request.params.max_tokens, request.params.stop_tokens) = (max_tokens, Vec::new());
     request

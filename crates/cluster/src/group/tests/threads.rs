@@ -115,9 +115,8 @@ impl Collectives for Network {
         assert!(values.dim() == 1 && values.is_contiguous());
         let gone = || Error::internal("transfer", "a peer has gone");
         match peers {
-            Peers::Receivers(ranks) => {
-                let mut sent = ranks.iter().map(|&rank| self.links.0[rank].send(values.copy()));
-                sent.try_for_each(|sent| sent.map_err(|_| gone()))?;
+            Peers::Receiver(rank) => {
+                self.links.0[*rank].send(values.copy()).map_err(|_| gone())?;
                 Ok(Box::new(|| Ok(())))
             }
             Peers::Sender(rank) => {
