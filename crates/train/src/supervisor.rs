@@ -14,7 +14,7 @@ use ferl_cluster::{
 };
 use ferl_config::{RewardSettings, scrub};
 use ferl_plugins::{Launcher, PluginFiles};
-use ferl_protocol::Worker;
+use ferl_protocol::{Worker, WorkerSpec};
 use ferl_runs::{ERROR, FAULTS, Lock, WORKERS, append_line, latest_checkpoint, write_atomically};
 use serde_json::json;
 
@@ -251,8 +251,9 @@ impl<'a> Supervisor<'a> {
             }
         }
         let transport = self.with_workers(|workers| {
-            self.list_workers(workers)?;
-            workers.init_process_groups(&specs.of_each_rank(), self)
+            let specs = specs.of_each_rank();
+            self.list_workers(workers, &specs)?;
+            workers.init_process_groups(&specs, self)
         })?;
         self.position.set(Position { step: None, phase: "loading" });
         let (WorkerSpecs { learners, samplers }, bucket) =
@@ -296,9 +297,17 @@ impl<'a> Supervisor<'a> {
         work(self.workers.borrow().as_ref().expect("the workers have been started"))
     }
 
-    fn list_workers(&self, workers: &RayWorkers) -> Result<()> {
+    fn list_workers(&self, workers: &RayWorkers, specs: &[WorkerSpec]) -> Result<()> {
+        let record = |(worker, spec): (&WorkerInfo, &WorkerSpec)| {
+            let mut record = worker.record();
+            record["mesh"] = json!(spec.rank.mesh);
+            if spec.sampling_mesh() != spec.rank.mesh {
+                record["sampling_mesh"] = json!(spec.sampling_mesh());
+            }
+            record
+        };
         self.folder.as_ref().map_or(Ok(()), |folder| {
-            let records = Vec::from_iter(workers.ranks.iter().map(WorkerInfo::record));
+            let records = Vec::from_iter(workers.ranks.iter().zip(specs).map(record));
             write_atomically(&folder.join(WORKERS), |file| writeln!(file, "{:#}", json!(records)))
         })
     }

@@ -64,7 +64,6 @@ pub(super) fn review(settings: &mut Settings, review: &mut Review) {
         ("trainer.v1.separate_async.num_warmup_batches", mode == SeparateAsync),
         (SYNC_STEP, mode == SeparateAsync),
         (PROMPT_LIMIT, mode == FullyAsync),
-        ("actor.tensor_model_parallel_size", asynchrony.is_separate),
         ("rollout.nnodes", asynchrony.is_separate),
         ("rollout.n_gpus_per_node", asynchrony.is_separate),
         ("rollout.n_workers_per_node", asynchrony.is_separate),

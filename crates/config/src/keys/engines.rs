@@ -9,7 +9,7 @@ pub const INERT: &[Inert] = &[
     Inert {
         reason: "They tune FSDP, Megatron or their kernels. ferl has one engine, which always packs sequences and fuses operations.",
         keys: &[
-            "@engine.{*_parallel_size,*_parallel,fsdp_size,tp,pp,vpp,cp,ep,etp,tp_size,pp_size,cp_size,ep_size,dp_*_size,max_seqlen_per_dp_cp_rank}",
+            "@engine.{*_parallel_size,*_parallel,vpp,etp,dp_*_size,max_seqlen_per_dp_cp_rank}",
             "@engine.{*offload*,*dtype,mixed_precision*,wrap_policy*,min_num_params,*strategy,reshard_after_forward,*_prefetch,forward_only,seed,full_determinism}",
             "@engine.{use_orig_params,use_torch_compile,use_remove_padding,use_fused_kernels,use_no_sync_*,use_dynamic_bsz,*_per_gpu,pad_*}",
             "@engine.{*mbridge,use_megatron_fsdp,use_distributed_optimizer,override_ddp_config*,entropy_checkpointing,entropy_from_logits_*}",

@@ -29,6 +29,17 @@ pub const TABLES: Tables = Tables {
             "engine.override_mcore_model_config.moe_config.freeze_moe_router",
             "model.freeze_moe_router",
         ),
+        (
+            "{ulysses_sequence_parallel_size,engine.context_parallel_size,engine.cp,engine.cp_size}",
+            "engine.ulysses_sequence_parallel_size",
+        ),
+        (
+            "engine.turbo_config.distributed.{ulysses,expert}_parallel_size",
+            "engine.{ulysses_sequence,expert_model}_parallel_size",
+        ),
+        ("engine.{tp,ep,pp}", "engine.{tensor,expert,pipeline}_model_parallel_size"),
+        ("engine.{tp,ep,pp}_size", "engine.{tensor,expert,pipeline}_model_parallel_size"),
+        ("model.fsdp_config.fsdp_size", "engine.fsdp_size"),
         ("optim.warmup_steps_ratio", "optim.lr_warmup_steps_ratio"),
         ("optim.lr_scheduler", "optim.lr_scheduler_type"),
         ("trainer.checkpoint", "checkpoint"),
@@ -51,9 +62,7 @@ pub const TABLES: Tables = Tables {
         },
         Inert {
             reason: "They choose or tune one of verl's trainers.",
-            keys: &[
-                "{engine,model,optim,model.strategy,ulysses_sequence_parallel_size,use_remove_padding}",
-            ],
+            keys: &["{engine,model,optim,model.strategy,use_remove_padding}"],
         },
         Inert {
             reason: "They drive verl's profilers.",

@@ -2,6 +2,8 @@
 
 use super::{Inert, Refused, Tables, engines};
 
+const CONTEXT_SIZES: &str = "{actor,ref,critic}.ulysses_sequence_parallel_size";
+
 pub const TABLES: Tables = Tables {
     places: &[
         ("@model", "{model,critic.model}"),
@@ -47,7 +49,27 @@ pub const TABLES: Tables = Tables {
             "{actor,critic}.megatron.{optimizer,param}_offload",
             "{actor.fsdp_config,critic.fsdp}.{optimizer,param}_offload",
         ),
-        ("actor.megatron.tensor_model_parallel_size", "actor.tensor_model_parallel_size"),
+        (
+            "{actor,ref,critic}.megatron.{tensor,expert,pipeline}_model_parallel_size",
+            "{actor,ref,critic}.{tensor,expert,pipeline}_model_parallel_size",
+        ),
+        ("{actor,ref,critic}.megatron.context_parallel_size", CONTEXT_SIZES),
+        (
+            "{actor,ref,critic}.megatron.override_transformer_config.context_parallel_size",
+            CONTEXT_SIZES,
+        ),
+        (
+            "{actor.fsdp_config,ref.fsdp_config,critic.fsdp}.ulysses_sequence_parallel_size",
+            CONTEXT_SIZES,
+        ),
+        (
+            "{actor.fsdp_config,ref.fsdp_config,critic.fsdp}.turbo_config.distributed.ulysses_parallel_size",
+            CONTEXT_SIZES,
+        ),
+        (
+            "{actor.fsdp_config,ref.fsdp_config,critic.fsdp}.turbo_config.distributed.expert_parallel_size",
+            "{actor,ref,critic}.expert_model_parallel_size",
+        ),
         ("ref.megatron.param_offload", "ref.fsdp_config.param_offload"),
         ("actor.{megatron,veomni}.router_replay.mode", "actor.router_replay.mode"),
         (
@@ -107,7 +129,7 @@ const INERT: &[Inert] = &[
         keys: &[
             "model_engine",
             "trainer.{use_v1,use_legacy_worker_impl,v1.sync.*}",
-            "{actor,ref,critic}.{strategy,ulysses_sequence_parallel_size,use_torch_compile,rollout_n,load_weight}",
+            "{actor,ref,critic}.{strategy,use_torch_compile,rollout_n,load_weight}",
             "{actor,ref}.{entropy_checkpointing,entropy_from_logits_with_chunking,entropy_from_logits_chunk_size,pad_to_length}",
             "actor.{calculate_entropy,calculate_sum_pi_squared,use_fused_kernels,use_remove_padding,use_prefix_grouper,use_rollout_log_probs}",
             "{ref,rollout}.log_prob_{micro_batch_size,micro_batch_size_per_gpu,use_dynamic_bsz,max_token_len_per_gpu}",
@@ -181,7 +203,7 @@ const INERT: &[Inert] = &[
             "async_training.enable_reward_queue",
             "reward_model.{strategy,ulysses_sequence_parallel_size,use_reward_loop,launch_reward_fn_async}",
             "reward_model.{micro_batch_size,micro_batch_size_per_gpu,use_dynamic_bsz,forward_max_token_len_per_gpu}",
-            "reward_model.model.{input_tokenizer,trust_remote_code,use_fused_kernels,use_remove_padding,use_shm}",
+            "reward_model.model.{fsdp_config.fsdp_size,input_tokenizer,trust_remote_code,use_fused_kernels,use_remove_padding,use_shm}",
         ],
     },
     Inert {

@@ -44,12 +44,19 @@ settings! {
         use_dynamic_bsz: Option<bool>,
         /// Hint: the most tokens in one micro-batch.
         ppo_max_token_len_per_gpu: Option<usize>,
-        /// Hint: the learners' tensor-parallel size, where the samplers have devices of their own.
+        /// Hint: the workers that divide each of the learner's matrices. Unset, it follows the
+        /// sampler's size where both share devices. See [layouts](parallelism.md#giving-a-layout).
         tensor_model_parallel_size: Option<usize>,
+        /// Hint: the workers that divide a micro-batch's tokens.
+        ulysses_sequence_parallel_size: Option<usize> = Some(1),
+        /// Hint: the workers that divide each layer's experts.
+        expert_model_parallel_size: Option<usize> = Some(1),
+        /// Hint: ferl has no pipeline, and shards the weights this many times further instead.
+        pipeline_model_parallel_size: Option<usize> = Some(1),
         policy_loss: PolicyLossSettings,
         router_replay: RouterReplaySettings,
         optim: OptimSettings,
-        fsdp_config: OffloadSettings,
+        fsdp_config: FsdpSettings,
     }
 
     pub struct RouterReplaySettings {
@@ -58,7 +65,10 @@ settings! {
         mode: RouterReplay,
     }
 
-    pub struct OffloadSettings {
+    pub struct FsdpSettings {
+        /// Hint: the workers that hold one copy of the weights between them. -1 is the same as
+        /// unset: the weights are sharded only where the plan for GPUs chooses to.
+        fsdp_size: Option<usize>,
         /// Hint: on a GPU, keep AdamW's two moments in the host's memory.
         optimizer_offload: bool,
         /// Hint: on a GPU, keep the model's parameters in the host's memory while it is not in use.
@@ -66,10 +76,20 @@ settings! {
     }
 
     pub struct ReferenceSettings {
-        fsdp_config: ReferenceOffloadSettings,
+        /// Hint: stands in for the actor's, if that is unset or 1. All models share one layout.
+        tensor_model_parallel_size: Option<usize>,
+        /// Hint: stands in for the actor's, if that is unset or 1. All models share one layout.
+        ulysses_sequence_parallel_size: Option<usize> = Some(1),
+        /// Hint: stands in for the actor's, if that is unset or 1. All models share one layout.
+        expert_model_parallel_size: Option<usize> = Some(1),
+        /// Hint: stands in for the actor's, if that is unset or 1. All models share one layout.
+        pipeline_model_parallel_size: Option<usize> = Some(1),
+        fsdp_config: ReferenceFsdpSettings,
     }
 
-    pub struct ReferenceOffloadSettings {
+    pub struct ReferenceFsdpSettings {
+        /// Hint: stands in for the actor's, if that is unset or 1. All models share one layout.
+        fsdp_size: Option<usize>,
         /// Hint: on a GPU, keep the reference model in the host's memory except while it scores.
         param_offload: bool,
     }
@@ -117,10 +137,18 @@ settings! {
         use_dynamic_bsz: Option<bool>,
         /// Hint: the most tokens in one micro-batch.
         ppo_max_token_len_per_gpu: Option<usize>,
+        /// Hint: stands in for the actor's, if that is unset or 1. All models share one layout.
+        tensor_model_parallel_size: Option<usize>,
+        /// Hint: stands in for the actor's, if that is unset or 1. All models share one layout.
+        ulysses_sequence_parallel_size: Option<usize> = Some(1),
+        /// Hint: stands in for the actor's, if that is unset or 1. All models share one layout.
+        expert_model_parallel_size: Option<usize> = Some(1),
+        /// Hint: stands in for the actor's, if that is unset or 1. All models share one layout.
+        pipeline_model_parallel_size: Option<usize> = Some(1),
         /// The critic reads the actor's tokens, so its tokenizer and template are always unset.
         model: ModelSettings,
         optim: OptimSettings = OptimSettings { lr: 1e-5, ..Default::default() },
-        fsdp: OffloadSettings,
+        fsdp: FsdpSettings,
     }
 }
 

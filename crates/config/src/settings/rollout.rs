@@ -32,8 +32,8 @@ settings! {
         max_num_batched_tokens: Option<usize>,
         /// Hint: the most of the device's memory that the KV cache may take.
         gpu_memory_utilization: Option<f64> => PositiveFraction,
-        /// Hint: the tensor-parallel size: devices that share one copy of the model. On GPUs it
-        /// binds only with `trainer.sizes_as_given`.
+        /// Hint: the workers that divide each of the sampler's matrices. Unset, it follows the
+        /// learner's size where both share devices. See [layouts](parallelism.md#giving-a-layout).
         tensor_model_parallel_size: Option<usize>,
         /// Hint: the nodes of samplers that have [devices of their own](async.md).
         nnodes: Option<usize>,

@@ -75,9 +75,18 @@ settings! {
         /// Hint: the precision of the forward and backward passes. Unset, it is bf16 on a GPU and
         /// f32 on a CPU.
         dtype: Option<Dtype>,
-        /// Hint: the tensor-parallel size: workers that share one copy of the model. On GPUs it
-        /// binds only with `trainer.sizes_as_given`.
+        /// Hint: the workers that divide each matrix. See
+        /// [layouts](parallelism.md#giving-a-layout).
         tensor_model_parallel_size: Option<usize>,
+        /// Hint: the workers that divide a micro-batch's tokens.
+        ulysses_sequence_parallel_size: Option<usize> = Some(1),
+        /// Hint: the workers that divide each layer's experts.
+        expert_model_parallel_size: Option<usize> = Some(1),
+        /// Hint: ferl has no pipeline, and shards the weights this many times further instead.
+        pipeline_model_parallel_size: Option<usize> = Some(1),
+        /// Hint: the workers that hold one copy of the weights between them. -1 is the same as
+        /// unset: the weights are sharded only where the plan for GPUs chooses to.
+        fsdp_size: Option<usize>,
         /// Hint: on a GPU, keep AdamW's two moments in the host's memory.
         optimizer_offload: bool,
     }
@@ -125,7 +134,7 @@ settings! {
         /// Workers on each node. Unset, there is one for each GPU, or one on a CPU: see
         /// [clusters](clusters.md).
         n_workers_per_node: Option<usize>,
-        /// On GPUs, use `engine.tensor_model_parallel_size` as given, as CPU workers always do, and
+        /// On GPUs, use the layout's sizes as given, as CPU workers always do, and
         /// park only what is asked for or needed. Otherwise [the plan](memory.md) chooses.
         sizes_as_given: bool,
         /// How many times lost workers are replaced.

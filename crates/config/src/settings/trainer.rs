@@ -67,7 +67,7 @@ settings! {
         /// Workers on each node. Unset, there is one for each GPU, or one on a CPU: see
         /// [clusters](clusters.md).
         n_workers_per_node: Option<usize>,
-        /// On GPUs, use `rollout.tensor_model_parallel_size` as given, as CPU workers always do, and
+        /// On GPUs, use the layout's sizes as given, as CPU workers always do, and
         /// park only what is asked for or needed. Otherwise [the plan](memory.md) chooses.
         sizes_as_given: bool,
         /// How many times lost workers are replaced.

@@ -208,7 +208,7 @@ fn python_values_are_nested_or_dotted() {
 
 #[test]
 fn sft_takes_new_and_old_keys() {
-    let line = "engine=fsdp optim=fsdp model=hf_model engine.dtype=float32 engine.fsdp_size=2 model.partial_pretrain=old optim.lr_scheduler=cosine \
+    let line = "engine=fsdp optim=fsdp model=hf_model engine.dtype=float32 engine.vpp=2 model.partial_pretrain=old optim.lr_scheduler=cosine \
                 data.prompt_key=extra_info data.prompt_dict_keys=['question'] data.response_key=answer trainer.save_freq=after_each_epoch";
     let Resolved::<SftSettings> { settings, inert, .. } = resolved(&sources(line));
     assert_eq!((settings.model.path.as_str(), settings.optim.lr), ("old", 1e-5));
@@ -217,7 +217,7 @@ fn sft_takes_new_and_old_keys() {
         (Schedule::Cosine, Some(Dtype::Float32))
     );
     assert_eq!(settings.trainer.save_freq.map(|period| period.steps(7)), Some(7));
-    assert_eq!(inert, ["engine", "optim", "model", "engine.fsdp_size"]);
+    assert_eq!(inert, ["engine", "optim", "model", "engine.vpp"]);
     for line in ["engine.dtyp=float32", "rollout.n=2", "data.prompt_key=q"] {
         assert!(resolve::<SftSettings>(&sources(line)).is_err(), "{line}");
     }

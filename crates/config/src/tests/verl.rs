@@ -236,9 +236,39 @@ fn megatrons_overrides_of_the_model_are_those_of_override_config() {
 }
 
 #[test]
+fn a_layouts_sizes_are_read_under_each_engines_names() {
+    let Settings { actor, r#ref, critic, .. } = settings(
+        "actor.fsdp_config={ulysses_sequence_parallel_size:1,fsdp_size:-1} \
+         actor.megatron={context_parallel_size:2,expert_model_parallel_size:4,pipeline_model_parallel_size:3} \
+         ref.megatron.tensor_model_parallel_size=5 critic.model.fsdp_config.fsdp_size=6",
+    );
+    let sizes = [
+        actor.ulysses_sequence_parallel_size,
+        actor.expert_model_parallel_size,
+        actor.pipeline_model_parallel_size,
+        r#ref.tensor_model_parallel_size,
+        critic.fsdp.fsdp_size,
+    ];
+    assert_eq!((sizes, actor.fsdp_config.fsdp_size), ([2, 4, 3, 5, 6].map(Some), None));
+
+    // A file's other names for the size do not hide it, and the command line overrides them all.
+    let file = TRAIN.replace(
+        "actor.fsdp_config.ulysses_sequence_parallel_size=1",
+        "actor.fsdp_config.ulysses_sequence_parallel_size=4",
+    );
+    let size = |line| whole_config::<Settings>(&file, line).actor.ulysses_sequence_parallel_size;
+    assert_eq!((size(""), size("actor.megatron.context_parallel_size=2")), (Some(4), Some(2)));
+
+    let line = "ulysses_sequence_parallel_size=2 engine.ep_size=4";
+    let SftSettings { engine, .. } = resolved(&sources(line)).settings;
+    let sizes = (engine.ulysses_sequence_parallel_size, engine.expert_model_parallel_size);
+    assert_eq!(sizes, (Some(2), Some(4)));
+}
+
+#[test]
 fn an_engines_key_that_only_tunes_is_accepted() {
     for key in [
-        "pipeline_model_parallel_size=2",
+        "virtual_pipeline_model_parallel_size=2",
         "grad_offload=true",
         "router_replay.mode=disabled",
         "use_dist_checkpointing=False",

@@ -6,6 +6,7 @@ use ferl_config::Dtype;
 use ferl_protocol::{Device, Mesh, Precision};
 use ferl_worker::machine;
 
+use super::layout::Layout;
 use crate::{Host, Summary};
 
 /// The share of a device's memory that a plan may use. The rest is for the allocator's gaps.
@@ -20,7 +21,7 @@ pub(crate) struct HardwareHints {
     pub dtype: Option<Dtype>,
     pub threads: Option<usize>,
     pub sizes_as_given: bool,
-    /// The most bytes of weights that go from learners to samplers at once.
+    /// The most bytes of weights that go from the learner's mesh to the sampler's at once.
     pub bucket_bytes: u64,
 }
 
@@ -48,8 +49,8 @@ pub(crate) struct Hardware {
     pub neighbours_bytes: u64,
     pub bucket_bytes: u64,
     pub shape: Shape,
-    pub mesh: Mesh,
-    /// Whether the plan keeps the user's tensor split, and parks nothing for speed alone.
+    pub layout: Layout,
+    /// Whether the plan keeps the user's layout, and parks nothing for speed alone.
     pub sizes_as_given: bool,
 }
 
@@ -77,7 +78,7 @@ impl Hardware {
         Ok(hardware)
     }
 
-    /// `machine` is the least that any of the workers' nodes has. The mesh is yet to be chosen.
+    /// `machine` is the least that any of the workers' nodes has. The layout is yet to be chosen.
     pub fn new(
         hints: &HardwareHints,
         machine: &Machine,
@@ -108,9 +109,21 @@ impl Hardware {
             neighbours_bytes: GPU_PROCESS_BYTES * (node_workers - shape.workers_per_node) as u64,
             bucket_bytes: hints.bucket_bytes,
             shape,
-            mesh: Mesh::SINGLE,
+            layout: Mesh::SINGLE.into(),
             sizes_as_given: hints.sizes_as_given || !is_gpu,
         }
+    }
+
+    /// The same side with other numbers of nodes and workers.
+    pub(super) fn resized(&self, shape: Shape) -> Self {
+        let node_workers = self.node_workers - self.shape.workers_per_node + shape.workers_per_node;
+        let cluster_bytes = if shape.workers() > 1 { CLUSTER_BYTES } else { self.cluster_bytes };
+        Self { shape, node_workers, cluster_bytes, ..*self }
+    }
+
+    /// The GPUs of a node that the other side leaves to this one.
+    pub(super) fn most_workers_per_node(&self) -> usize {
+        self.node_gpus - self.node_workers + self.shape.workers_per_node
     }
 
     /// The bytes of a node's memory that are not these workers'.

@@ -2,6 +2,7 @@
 
 mod data;
 mod hardware;
+mod layout;
 mod locate;
 mod lora;
 mod memory;
@@ -10,7 +11,6 @@ mod placement;
 mod routers;
 mod sides;
 mod sizes;
-mod split;
 mod tower;
 mod worker_settings;
 mod workload;

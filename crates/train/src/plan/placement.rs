@@ -1,14 +1,13 @@
 //! Where a run's workers go: into this process, a private cluster, or a cluster that it joins.
 
-use ferl_base::{Bytes, Error, Problems, Result, count};
+use ferl_base::{Bytes, Error, Problem, Problems, Result, count};
 use ferl_cluster::{Gpu, Machine, Shape, Topology, WorkerKind};
-use ferl_protocol::{Device, Mesh, Side, WorkerSpec};
+use ferl_protocol::{Device, Side, WorkerSpec};
 use ferl_worker::machine;
 
 use super::hardware::{choose_device, this_machine};
-use super::memory::{fit, predict_meshes, share_host};
-use super::sizes::meshes;
-use super::split::Splits;
+use super::layout::{Allowed, Named};
+use super::memory::{Choice, fewest_gpus, fit, share_host};
 use super::{Hardware, Models, WorkerSettings, Workload};
 use crate::{Host, Summary};
 
@@ -69,7 +68,7 @@ impl WorkerSpecs {
     /// The most responses that are sampled at once.
     pub fn capacity(&self) -> usize {
         let spec = self.samplers.as_ref().unwrap_or(&self.learners);
-        spec.sampler.max_sequences * spec.rank.mesh.data
+        spec.sampler.max_sequences * spec.sampling_mesh().data
     }
 
     /// The spec of every worker, in the order of their ranks.
@@ -182,11 +181,12 @@ impl Placer<'_> {
         site: &str,
         summary: &mut Summary,
     ) -> Result<WorkerSpecs> {
+        self.workload.check_responses()?;
         let (first, last) = (&machines[0], &machines[machines.len() - 1]);
         let hardware = |machine, kind| {
             let hardware = Hardware::new(&self.settings.hints, machine, device, topology, kind);
-            let mesh = self.settings.sides.of(kind).nearest(&self.meshes(&hardware));
-            Hardware { mesh, ..hardware }
+            let (layout, _) = self.settings.layout.as_given(&self.allowed(&hardware));
+            Hardware { layout, ..hardware }
         };
         let Some(Shape { nodes, .. }) = topology.samplers else {
             let learners =
@@ -195,7 +195,7 @@ impl Placer<'_> {
         };
         let mut sides = [hardware(first, WorkerKind::Learner), hardware(last, WorkerKind::Sampler)];
         if topology.shares_nodes && !topology.learners.on_gpus {
-            share_host(&mut sides, self.models, self.workload)?;
+            share_host(&mut sides, self.models, self.workload);
         }
 
         // The learners go last, since their limits are those that the actor is loaded with.
@@ -216,13 +216,11 @@ impl Placer<'_> {
         Ok(WorkerSpecs::separate(learners, samplers))
     }
 
-    /// The layouts that the models of these workers allow.
-    fn meshes(&self, &Hardware { kind, shape, .. }: &Hardware) -> Vec<Mesh> {
-        let specs = || self.models.held_by(kind).map(|it| &it.load.folder.spec);
-        meshes(shape, |tensor| specs().all(|spec| spec.check_mesh(Mesh::new(1, tensor)).is_ok()))
+    fn allowed(&self, &Hardware { kind, shape, .. }: &Hardware) -> Allowed<'_> {
+        Allowed::new(shape, kind, self.models, self.workload)
     }
 
-    /// Plans one side, and returns its first rank's spec. On GPUs it may choose another mesh.
+    /// Plans one side, and returns its first rank's spec. On GPUs it may choose another layout.
     fn fit_side(
         &mut self,
         mut hardware: Hardware,
@@ -230,29 +228,55 @@ impl Placer<'_> {
         site: &str,
         summary: &mut Summary,
     ) -> Result<WorkerSpec> {
-        let Hardware { kind, shape, .. } = hardware;
-        let (sizes, meshes) = (self.settings.sides.of(kind), self.meshes(&hardware));
-        let splits = (!hardware.sizes_as_given && meshes.len() > 1)
-            .then(|| predict_meshes(&hardware, meshes, self.models, self.workload).map(Splits))
-            .transpose()?;
-        hardware.mesh = splits.as_ref().map_or(hardware.mesh, Splits::best);
+        let (Hardware { kind, shape, .. }, hints) = (hardware, &self.settings.layout);
+        let allowed = self.allowed(&hardware);
+        let choice = (!hardware.sizes_as_given && shape.workers() > 1)
+            .then(|| Choice::new(&hardware, &allowed, self.models, self.workload));
+        let adapted;
+        (hardware.layout, adapted) = match choice.as_ref().map(Choice::layout) {
+            Some(chosen) => (chosen, hints.overruled(&allowed, chosen)),
+            None => hints.as_given(&allowed),
+        };
 
         self.describe_workers(&hardware, site, summary);
-        hardware.describe(&self.settings.hints, machine, summary);
-        match splits {
-            Some(splits) => splits.describe(sizes, summary),
-            None => sizes.describe_lowered_split(shape, hardware.mesh, summary),
+        if let Some(choice) = choice {
+            choice.describe(summary);
         }
-        sizes.describe_adapted(shape, kind, summary);
-        fit(&hardware, self.models, self.workload, summary)
+        hardware.describe(&self.settings.hints, machine, summary);
+        adapted.into_iter().for_each(|line| summary.add("adapted", line));
+        self.settings.sides.of(kind).describe_adapted(shape, kind, summary);
+        self.models.check_length(self.workload.longest)?;
+        fit(&hardware, self.models, self.workload, summary).map_err(|error| match hardware.is_gpu {
+            true => self.with_fewest_gpus(&hardware, &error),
+            false => error,
+        })
+    }
+
+    /// Adds to the `refusal` of a job that does not fit on its GPUs how many it would fit on.
+    fn with_fewest_gpus(&self, hardware: &Hardware, refusal: &Error) -> Error {
+        let fewest = match fewest_gpus(hardware, self.models, self.workload) {
+            Ok(shape) if shape == hardware.shape => {
+                "without trainer.sizes_as_given, the plan finds a layout for these GPUs".into()
+            }
+            Ok(shape) => {
+                let (gpus, nodes) = (shape.workers(), count(shape.nodes, "node"));
+                format!("the fewest such GPUs on which a layout fits are {gpus}, on {nodes}")
+            }
+            Err(most) => format!("no layout fits even on {most} such GPUs"),
+        };
+        let Problem { subject, cause, remedy } = &refusal.problems()[0];
+        Error::new(subject, format!("{cause}; {fewest}"), remedy)
     }
 
     fn describe_workers(&self, hardware: &Hardware, site: &str, summary: &mut Summary) {
-        let Hardware { shape, mesh: Mesh { data, tensor, .. }, .. } = *hardware;
+        let Hardware { shape, layout, .. } = *hardware;
         if !hardware.is_alone() || matches!(self.placement, Placement::Joined(_)) {
             let (workers, nodes) = (count(shape.workers(), "worker"), count(shape.nodes, "node"));
-            let split = format!("{data} data-parallel x {tensor} tensor-parallel");
-            summary.add("workers", format!("{workers} ({split}) on {nodes} {site}"));
+            let mesh = Named(layout.mesh);
+            summary.add("workers", format!("{workers} ({mesh}) on {nodes} {site}"));
+        }
+        if layout.has_phases() {
+            summary.add("layout", format!("sampling: {}", Named(layout.sampling)));
         }
     }
 }

@@ -1,14 +1,10 @@
-//! How many workers a run gets, and how they share a model. Nothing here looks at a machine.
+//! How many workers a run gets. Nothing here looks at a machine.
 
 use ferl_base::count;
 use ferl_cluster::{Node, Shape, WorkerKind};
 use ferl_config::Device;
-use ferl_protocol::Mesh;
 
 use crate::Summary;
-
-/// No model has more key-value heads to share out.
-const MOST_SPLIT: usize = 1024;
 
 /// What the settings ask for, for one side or for workers that are both.
 #[derive(Debug, Clone, Copy, Default)]
@@ -17,8 +13,6 @@ pub(crate) struct Sizes {
     pub nodes: Option<usize>,
     pub gpus_per_node: Option<usize>,
     pub workers_per_node: Option<usize>,
-    pub tensor: Option<usize>,
-    pub tensor_key: &'static str,
 }
 
 impl Sizes {
@@ -63,12 +57,6 @@ impl Sizes {
         Shape { nodes: 1, workers_per_node, on_gpus }
     }
 
-    /// Of `layouts`, that with the largest split up to the one asked for.
-    pub fn nearest(&self, meshes: &[Mesh]) -> Mesh {
-        let asked = self.tensor.unwrap_or(1);
-        *meshes.iter().rfind(|mesh| mesh.tensor <= asked).unwrap_or(&meshes[0])
-    }
-
     pub fn describe_adapted(&self, shape: Shape, kind: WorkerKind, summary: &mut Summary) {
         let section = if kind == WorkerKind::Sampler { "rollout" } else { "trainer" };
         let mut adapt = |key: &str, asked: Option<usize>, given: usize, reason: String| {
@@ -88,24 +76,6 @@ impl Sizes {
         let each = format!("{uses}, with one worker on each");
         adapt("n_workers_per_node", self.workers_per_node, shape.workers_per_node, each);
     }
-
-    pub fn describe_lowered_split(&self, shape: Shape, mesh: Mesh, summary: &mut Summary) {
-        if let Some(asked) = self.tensor.filter(|&asked| asked > mesh.tensor) {
-            let (key, workers) = (self.tensor_key, count(shape.workers_per_node, "worker"));
-            let line = format!(
-                "{key}={asked}: it is {}, since it must divide the key-value heads and the {workers} of a node",
-                mesh.tensor,
-            );
-            summary.add("adapted", line);
-        }
-    }
-}
-
-/// The layouts whose split stays on a node and suits the models, from no split upwards.
-pub(super) fn meshes(shape: Shape, splits_over: impl Fn(usize) -> bool) -> Vec<Mesh> {
-    let suits = |&size: &usize| shape.workers_per_node.is_multiple_of(size) && splits_over(size);
-    let splits = [1].into_iter().chain((2..=shape.workers_per_node.min(MOST_SPLIT)).filter(suits));
-    splits.map(|tensor| Mesh::new(shape.workers() / tensor, tensor)).collect()
 }
 
 #[cfg(test)]
@@ -143,20 +113,5 @@ mod tests {
         let on = |nodes: &[Node]| parts(sizes(2).asked(sizes(2).gpus_on_each(nodes)));
         assert_eq!(on(&[0, 4, 8, 2].map(node)), (2, 4, true));
         assert_eq!(on(&[0, 0].map(node)), (2, 1, false));
-    }
-
-    #[test]
-    fn a_tensor_split_divides_the_heads_and_a_nodes_workers() {
-        let split = |asked, workers_per_node, heads: usize| {
-            let shape = Shape { nodes: 2, workers_per_node, on_gpus: true };
-            let sizes = Sizes { tensor: Some(asked), ..Sizes::default() };
-            let Mesh { data, tensor, .. } =
-                sizes.nearest(&meshes(shape, |size| heads.is_multiple_of(size)));
-            (data, tensor)
-        };
-        assert_eq!(split(4, 8, 8), (4, 4));
-        assert_eq!(split(4, 8, 14), (8, 2));
-        assert_eq!(split(2, 3, 8), (6, 1));
-        assert_eq!(split(16, 8, 16), (2, 8));
     }
 }

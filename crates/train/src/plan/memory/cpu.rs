@@ -7,7 +7,7 @@ use ferl_worker::machine;
 
 use super::limits::Limits;
 use super::refusal;
-use super::sizing::Sizing;
+use super::sizing::{Sizer, Sizing};
 use crate::Summary;
 use crate::plan::{Hardware, Models, Workload};
 
@@ -22,24 +22,19 @@ pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
 
     let estimate = fixed + sizing.activations(&limits) + sizing.pool_bytes(limits.sampler);
     summary.add("memory", format!("{}: {}", sizing.estimate(estimate), sizing.parts(&limits, 0)));
-    limits.tapes = sizing.tape_cache(spare(sizing.hardware, estimate));
+    limits.tapes = sizing.tape_cache(spare(&sizing.hardware, estimate));
     sizing.describe_images(limits.tapes, summary);
-    warn_if_busy(sizing.hardware, estimate, summary);
+    warn_if_busy(&sizing.hardware, estimate, summary);
     Ok(limits)
 }
 
 /// Divides a host between the CPU workers of both `sides`. Each gets the least that it must have,
 /// and an equal share of what is left or lacking.
-pub(in crate::plan) fn share_host(
-    sides: &mut [Hardware; 2],
-    models: &Models,
-    workload: &Workload,
-) -> Result<()> {
-    let least_of = |hardware: &Hardware| -> Result<u64> {
-        let sizing = Sizing::new(hardware, models, workload)?;
-        Ok(least(&sizing, &limits(&sizing, 0)))
-    };
-    let each = [least_of(&sides[0])?, least_of(&sides[1])?];
+pub(in crate::plan) fn share_host(sides: &mut [Hardware; 2], models: &Models, workload: &Workload) {
+    let each = sides.each_ref().map(|hardware| {
+        let sizing = Sizer { hardware, models, workload }.sizing();
+        least(&sizing, &limits(&sizing, 0))
+    });
     let on_node =
         [0, 1].map(|side| each[side].saturating_mul(sides[side].shape.workers_per_node as u64));
     let mean = on_node[0].saturating_add(on_node[1]) / sides[0].node_workers as u64;
@@ -47,12 +42,11 @@ pub(in crate::plan) fn share_host(
         hardware.memory = (hardware.memory + each[side]).saturating_sub(mean);
         hardware.neighbours_bytes = on_node[1 - side];
     }
-    Ok(())
 }
 
 /// The bytes of all but the activations and the KV pool.
 fn fixed(sizing: &Sizing) -> u64 {
-    let logits = sizing.logits(sizing.sampled_at_once());
+    let logits = sizing.sampled_logits().max(sizing.logits());
     let buffers = sizing.in_transit() + sizing.transfer_bucket() + logits + sizing.feature_cache();
     sizing.weights_and_optimiser() + buffers + RUNTIME_BYTES
 }
@@ -61,16 +55,14 @@ fn fixed(sizing: &Sizing) -> u64 {
 fn least(sizing: &Sizing, limits: &Limits) -> u64 {
     let per_token = limits.passes.iter().map(|passes| passes.per_token).max().unwrap_or(0);
     let longest = sizing.workload.longest_row() as u64 * per_token;
-    fixed(sizing) + longest + sizing.pool_bytes(sizing.sampler(0))
+    fixed(sizing) + longest + sizing.pool_bytes(sizing.least_sampler)
 }
 
 /// The activations and the KV pool each get half of the `free` bytes, if a worker has both.
 fn limits(sizing: &Sizing, free: u64) -> Limits {
     let budget = match sizing.hardware.kind {
         WorkerKind::Learner => free,
-        WorkerKind::Sampler if sizing.models.len() == 1 => {
-            free.saturating_sub(sizing.sampler_pass(sizing.sampler(0)))
-        }
+        WorkerKind::Sampler if sizing.models.len() == 1 => free.saturating_sub(sizing.sampler_pass),
         _ => free / 2,
     };
     Limits {

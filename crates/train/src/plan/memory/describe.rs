@@ -85,7 +85,7 @@ impl Sizing<'_> {
 
     /// How the summary begins its line on memory.
     pub(super) fn estimate(&self, bytes: u64) -> String {
-        let each = if self.hardware.mesh.workers() > 1 { " for each worker" } else { "" };
+        let each = if self.hardware.shape.workers() > 1 { " for each worker" } else { "" };
         format!("up to about {} of {}{each}", Bytes(bytes), Bytes(self.hardware.memory))
     }
 }

@@ -23,6 +23,7 @@ pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
     describe_hints(sizing, &limits, summary);
     describe_peaks(&phases, &limits, summary);
     describe_pool(sizing, limits.sampler, summary);
+    describe_phases(&phases, &limits, summary);
     sizing.describe_images(limits.tapes, summary);
     describe_parked(&phases, summary);
     Ok(limits)
@@ -79,12 +80,32 @@ fn describe_peaks(phases: &Phases, limits: &Limits, summary: &mut Summary) {
     summary.add("memory", format!("{when}{}", sizing.parts(limits, phases.parked())));
 }
 
+/// Each phase's peak by part, and the micro-batches of an update.
+fn describe_phases(phases: &Phases, limits: &Limits, summary: &mut Summary) {
+    let peaks = phases.peaks(&limits.passes, limits.sampler);
+    for (when, parts) in ["while sampling", "while scoring", "in an update"].into_iter().zip(peaks)
+    {
+        if parts.total() > 0 {
+            summary.add("memory", format!("{when}: {parts}"));
+        }
+    }
+    let models = phases.sizing.models.iter().zip(&limits.passes);
+    for (model, passes) in models.filter(|(model, _)| model.trained) {
+        let tokens = phases.pass_tokens(*passes, passes.per_token);
+        let how = if passes.limits.recompute == Some(true) { ", with recomputation" } else { "" };
+        summary.add(
+            "memory",
+            format!("the {}'s micro-batches have up to {tokens} tokens{how}", name(model)),
+        );
+    }
+}
+
 fn describe_pool(sizing: &Sizing, sampler: SamplerLimits, summary: &mut Summary) {
     let blocks = sampler.kv_blocks;
     if blocks == 0 {
         return;
     }
-    let (sizes, replicas) = (&sizing.actor().sizes, sizing.hardware.mesh.data);
+    let (sizes, replicas) = (&sizing.sampled, sizing.samplers());
     let tokens = blocks * BLOCK_TOKENS * replicas;
     let residents = match sizes.cache.is_bounded() {
         true => format!(

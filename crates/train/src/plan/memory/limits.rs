@@ -56,27 +56,39 @@ impl Sizing<'_> {
     /// sampler's are too small to count.
     pub(super) fn activations(&self, limits: &Limits) -> u64 {
         let only_samples = self.hardware.kind == WorkerKind::Sampler;
-        let least = if only_samples { self.sampler_pass(limits.sampler) } else { 0 };
+        let least = if only_samples { self.sampler_pass } else { 0 };
         limits.passes.iter().map(|passes| passes.activations()).fold(least, u64::max)
     }
 
     /// For activations of at most `budget` bytes, or else those of the longest sequence.
     pub(super) fn passes(&self, model: &Share, budget: u64) -> Passes {
+        self.passes_with(model, budget, model.planned.hints.recompute)
+    }
+
+    /// As [`Self::passes`], with `recompute` in place of what the user asked for.
+    pub(super) fn passes_with(
+        &self,
+        model: &Share,
+        budget: u64,
+        recompute: Option<bool>,
+    ) -> Passes {
         let (Share { planned, trained, sizes, .. }, (tower_call, tower_tapes)) =
             (model, self.tower_call(model));
         let (hints, longest) = (planned.hints, self.workload.longest_row() as u64);
         let must_recompute = *trained && longest * sizes.training_per_token > budget;
-        let recompute = must_recompute.then_some(true).or(hints.recompute);
+        let recompute = must_recompute.then_some(true).or(recompute);
         let per_token = match (trained, recompute) {
             (false, _) => sizes.forward_per_token,
             (true, Some(true)) => sizes.recomputing_per_token,
             (true, _) => sizes.training_per_token,
         };
+        // These sizes are for one GPU, as in verl, and context workers divide a pass.
+        let of_replica = |tokens: usize| tokens.saturating_mul(self.mesh().context);
         let limits = PassLimits {
             // Passes of this size already multiply at full speed.
-            preferred_tokens: if self.hardware.is_gpu { 16_384 } else { 2048 },
+            preferred_tokens: of_replica(if self.hardware.is_gpu { 16_384 } else { 2048 }),
             bytes: budget.max(longest * per_token),
-            asked_tokens: hints.tokens,
+            asked_tokens: hints.tokens.map(of_replica),
             asked_sequences: hints.sequences.filter(|_| hints.by_tokens != Some(true)),
             recompute,
             ..PassLimits::NONE
@@ -94,7 +106,7 @@ impl Sizing<'_> {
     fn wanted_tokens(&self, limits: PassLimits) -> usize {
         let workload = self.workload;
         let fitting = limits.preferred_tokens / workload.least_group_tokens.max(1);
-        let groups = fitting.min(workload.groups.div_ceil(self.hardware.mesh.data));
+        let groups = fitting.min(workload.groups.div_ceil(self.mesh().data));
         (limits.preferred_tokens.min(workload.group_tokens * groups))
             .max(workload.group_tokens)
             .min(limits.tokens_with_prefix(workload.longest_prompt()))
@@ -124,7 +136,7 @@ impl Sizing<'_> {
 
     /// The KV blocks that one replica's share of a batch can fill.
     pub(super) fn blocks_of(&self, sampling: &SamplingLoad, batch: (usize, usize)) -> usize {
-        let (prompts, samples) = (batch.0.div_ceil(self.hardware.mesh.data), batch.1);
+        let (prompts, samples) = (batch.0.div_ceil(self.samplers()), batch.1);
         let with_blocks = if sampling.keeps_turns { usize::MAX } else { self.sampled_at_once() };
         // A response also has the block that it starts in, and one in hand.
         prompts.min(with_blocks) * kv_blocks(sampling.longest_prompt)
@@ -147,7 +159,7 @@ impl Sizing<'_> {
     fn wanted_residents(&self) -> usize {
         let Some(sampling) = self.sampling() else { return 0 };
         let of_batch = |&(prompts, samples): &(usize, usize)| {
-            let prompts = prompts.div_ceil(self.hardware.mesh.data);
+            let prompts = prompts.div_ceil(self.samplers());
             match sampling.keeps_turns {
                 // A group has a snapshot of its prompt, and an episode those of two turns.
                 true => prompts * (1 + 3 * samples),
@@ -169,10 +181,10 @@ impl Sizing<'_> {
             resident_sequences: self.wanted_residents(),
         };
         let budget = budget.min(self.asked_pool_bytes().unwrap_or(u64::MAX));
-        self.actor().sizes.cache.fit(wanted, self.least_blocks(), budget)
+        self.sampled.cache.fit(wanted, self.least_blocks(), budget)
     }
 
     pub(super) fn pool_bytes(&self, limits: SamplerLimits) -> u64 {
-        self.actor().sizes.cache.bytes(limits)
+        self.sampled.cache.bytes(limits)
     }
 }

@@ -1,5 +1,6 @@
 //! Shares out each worker's memory among weights, the KV pool and activations.
 
+mod choice;
 mod cpu;
 mod describe;
 mod gpu;
@@ -14,9 +15,9 @@ mod vision;
 use ferl_base::Result;
 use ferl_protocol::{Rank, Side, TowerCaches, WorkerSpec};
 
+pub(super) use self::choice::{Choice, fewest_gpus};
 pub(super) use self::cpu::share_host;
-pub(super) use self::search::{Prediction, predict_meshes};
-use self::sizing::Sizing;
+use self::sizing::Sizer;
 use super::{Hardware, Models, Workload};
 use crate::Summary;
 
@@ -29,7 +30,8 @@ pub(crate) fn fit(
     summary: &mut Summary,
 ) -> Result<WorkerSpec> {
     models.check_length(workload.longest)?;
-    let sizing = Sizing::new(hardware, models, workload)?;
+    workload.check_responses()?;
+    let sizing = Sizer { hardware, models, workload }.sizing();
     let (longest, meant) = (workload.longest, sizing.actor().sizes.max_positions);
     if longest > meant {
         summary.add(
@@ -40,11 +42,16 @@ pub(crate) fn fit(
     let plan = if hardware.is_gpu { gpu::plan } else { cpu::plan };
     let limits::Limits { passes, offloads, sampler, tapes, predicted } = plan(&sizing, summary)?;
     let tower_caches = TowerCaches { features: sizing.feature_cache(), tapes };
+    drop(sizing);
     let held = models.planned.iter_mut().filter(|planned| planned.is_held_by(hardware.kind));
     for ((planned, passes), offload) in held.zip(passes).zip(offloads) {
         (planned.load.limits, planned.load.offload) = (passes.limits, offload);
     }
-    let Hardware { device, precision, threads, mesh, .. } = *hardware;
-    let (rank, side) = (Rank { mesh, global: 0 }, Side::Both);
+    let Hardware { device, precision, threads, layout, bucket_bytes, .. } = *hardware;
+    let side = match layout.has_phases() {
+        true => Side::Alternating { samplers: layout.sampling, bucket_bytes },
+        false => Side::Both,
+    };
+    let rank = Rank { mesh: layout.mesh, global: 0 };
     Ok(WorkerSpec { rank, side, device, precision, threads, sampler, tower_caches, predicted })
 }

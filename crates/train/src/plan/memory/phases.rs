@@ -1,11 +1,15 @@
 //! What is on a GPU in each phase of a step, given what is parked on the host.
 
+use std::fmt;
+
+use ferl_base::Bytes;
 use ferl_cluster::WorkerKind;
 use ferl_protocol::{Device, Offload, Parking, PhaseBytes, SamplerLimits};
 use ferl_worker::memory::ModelSizes;
 
 use super::limits::{Limits, Passes};
 use super::sizing::Sizing;
+use super::step_time::updating;
 
 /// The CUDA context and its libraries.
 const CONTEXT_BYTES: u64 = 700_000_000;
@@ -16,6 +20,48 @@ enum Phase {
     Sampling,
     Scoring(usize),
     Updating(usize),
+}
+
+/// The bytes of a GPU's tensors at one moment.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Parts {
+    weights: u64,
+    optimiser: u64,
+    gradients: u64,
+    /// Weights and gradients on their way between workers, or to and from the host.
+    in_transit: u64,
+    /// With the logits, and the cache of image features.
+    activations: u64,
+    kv_cache: u64,
+}
+
+impl Parts {
+    fn named(self) -> [(&'static str, u64); 6] {
+        [
+            ("weights", self.weights),
+            ("optimiser", self.optimiser),
+            ("gradients", self.gradients),
+            ("in transit", self.in_transit),
+            ("activations", self.activations),
+            ("KV cache", self.kv_cache),
+        ]
+    }
+
+    pub fn total(self) -> u64 {
+        self.named().into_iter().fold(0, |sum, (_, bytes)| sum.saturating_add(bytes))
+    }
+
+    fn max(self, other: Self) -> Self {
+        if other.total() > self.total() { other } else { self }
+    }
+}
+
+impl fmt::Display for Parts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = self.named().into_iter().filter(|&(_, bytes)| bytes > 0);
+        let parts = Vec::from_iter(parts.map(|(name, bytes)| format!("{name} {}", Bytes(bytes))));
+        f.write_str(&parts.join(", "))
+    }
 }
 
 /// A run's memory under one choice of what to park.
@@ -29,13 +75,24 @@ impl Phases<'_> {
     /// Each phase gets all that is free in it.
     pub fn limits(&self) -> Limits {
         let Self { sizing, offloads } = self;
-        let models = sizing.models.iter().enumerate();
-        let passes = Vec::from_iter(
-            models.map(|(index, model)| sizing.passes(model, self.for_passes(index))),
-        );
+        let passes = Vec::from_iter((0..sizing.models.len()).map(|index| self.passes(index)));
         let sampler = sizing.sampler(self.free(Phase::Sampling));
-        let predicted = Some(self.peaks(&passes, sampler));
+        let predicted = Some(self.totals(&passes, sampler));
         Limits { passes, offloads: offloads.clone(), sampler, tapes: 0, predicted }
+    }
+
+    /// Unless the user has decided, an update recomputes if its larger micro-batches save more time
+    /// in collectives than the second forward pass takes.
+    fn passes(&self, index: usize) -> Passes {
+        let (sizing, model) = (self.sizing, &self.sizing.models[index]);
+        let budget = self.for_passes(index);
+        let plain = sizing.passes(model, budget);
+        if !model.trained || plain.limits.recompute.is_some() {
+            return plain;
+        }
+        let recomputed = sizing.passes_with(model, budget, Some(true));
+        let seconds = |passes| updating(sizing, model, passes);
+        if seconds(recomputed) < seconds(plain) { recomputed } else { plain }
     }
 
     /// The GPU memory that takes the longest sequence and item through every phase, alone and
@@ -43,14 +100,21 @@ impl Phases<'_> {
     pub fn least(&self) -> u64 {
         let models = self.sizing.models.iter();
         let passes = Vec::from_iter(models.map(|model| self.sizing.passes(model, 0)));
-        self.in_use(self.peaks(&passes, self.sizing.sampler(0)))
+        self.in_use(self.totals(&passes, self.sizing.least_sampler))
     }
 
     /// The GPU memory below which a run is refused. It may never show the longest item that its limits
     /// allow, so that one does not count.
     pub fn needed(&self) -> u64 {
-        Phases { sizing: &self.sizing.without_long_items(), offloads: self.offloads.clone() }
-            .least()
+        match &self.sizing.without_long_items() {
+            Some(sizing) => Phases { sizing, offloads: self.offloads.clone() }.least(),
+            None => self.least(),
+        }
+    }
+
+    /// The bytes of [`Self::needed`] that a GPU lacks.
+    pub fn shortfall(&self) -> u64 {
+        self.needed().saturating_sub(self.sizing.hardware.memory)
     }
 
     /// The bytes of pinned host memory that each worker keeps.
@@ -71,31 +135,42 @@ impl Phases<'_> {
         bytes.saturating_add(if is_emulated { 0 } else { CONTEXT_BYTES })
     }
 
-    fn peaks(&self, passes: &[Passes], sampler: SamplerLimits) -> PhaseBytes {
-        let mut peaks = PhaseBytes::default();
-        if self.sizing.sampling().is_some() {
-            let pool = self.sizing.pool_bytes(sampler);
-            peaks.sampling = self.fixed(Phase::Sampling).saturating_add(pool);
+    fn totals(&self, passes: &[Passes], sampler: SamplerLimits) -> PhaseBytes {
+        let [sampling, scoring, updating] = self.peaks(passes, sampler).map(Parts::total);
+        PhaseBytes { sampling, scoring, updating }
+    }
+
+    /// The fullest moments of sampling, scoring and updating.
+    pub fn peaks(&self, passes: &[Passes], sampler: SamplerLimits) -> [Parts; 3] {
+        let (sizing, [mut sampling, mut scoring, mut updating]) =
+            (self.sizing, [Parts::default(); 3]);
+        if sizing.sampling().is_some() {
+            sampling =
+                Parts { kv_cache: sizing.pool_bytes(sampler), ..self.fixed(Phase::Sampling) };
         }
-        if self.sizing.hardware.kind == WorkerKind::Sampler {
-            return peaks;
+        if sizing.hardware.kind == WorkerKind::Sampler {
+            return [sampling, scoring, updating];
         }
-        for (index, (model, passes)) in self.sizing.models.iter().zip(passes).enumerate() {
-            // A sequence is never split, whatever size of pass the user asked for.
-            let activations = |per_token| {
-                passes.tokens(per_token).max(self.sizing.workload.longest_row()) as u64 * per_token
-            };
-            let tower = self.sizing.call_tokens() as u64 * model.sizes.tower.forward;
-            let scoring = activations(model.sizes.forward_per_token).max(tower);
-            peaks.scoring = peaks.scoring.max(self.fixed(Phase::Scoring(index)) + scoring);
+        for (index, (model, &passes)) in sizing.models.iter().zip(passes).enumerate() {
+            let activations = |per_token| self.pass_tokens(passes, per_token) as u64 * per_token;
+            let tower = sizing.call_tokens() as u64 * model.sizes.tower.forward;
+            let mut pass = self.fixed(Phase::Scoring(index));
+            pass.activations += activations(model.sizes.forward_per_token).max(tower);
+            scoring = scoring.max(pass);
             if model.trained {
-                // Weights leave for the samplers after the update, when its activations are gone.
-                let between = self.streamed(index).max(self.sizing.transfer_bucket());
-                let work = passes.with_tower(activations(passes.per_token)).max(between);
-                peaks.updating = peaks.updating.max(self.fixed(Phase::Updating(index)) + work);
+                let [mut pass, mut after] = [self.fixed(Phase::Updating(index)); 2];
+                pass.activations += passes.with_tower(activations(passes.per_token));
+                // The optimiser steps, and weights leave for the samplers, when activations are gone.
+                after.in_transit += self.streamed(index).max(sizing.transfer_bucket());
+                updating = updating.max(pass).max(after);
             }
         }
-        peaks
+        [sampling, scoring, updating]
+    }
+
+    /// A sequence is never cut in two, whatever size of pass the user asked for.
+    pub fn pass_tokens(&self, passes: Passes, per_token: u64) -> usize {
+        passes.tokens(per_token).max(self.sizing.workload.longest_row())
     }
 
     /// The bytes for a model's activations, in the phase in which they have the least room.
@@ -111,37 +186,44 @@ impl Phases<'_> {
     /// sequence, or of a prefill.
     fn beside_pool(&self) -> u64 {
         let sizing = self.sizing;
-        let tokens = sizing.workload.longest_row().max(sizing.sampler(0).max_prefill_tokens);
+        let tokens = sizing.workload.longest_row().max(sizing.least_sampler.max_prefill_tokens);
         let models = sizing.models.iter().filter(|model| model.scores_beside_pool);
         models.map(|model| tokens as u64 * model.sizes.forward_per_token).sum()
     }
 
     /// The bytes left for the KV pool, or for the learner's activations.
     fn free(&self, phase: Phase) -> u64 {
-        self.sizing.hardware.usable_memory().saturating_sub(self.with_context(self.fixed(phase)))
+        let taken = self.with_context(self.fixed(phase).total());
+        self.sizing.hardware.usable_memory().saturating_sub(taken)
     }
 
-    /// The bytes of all other tensors.
-    fn fixed(&self, phase: Phase) -> u64 {
+    /// All other tensors.
+    fn fixed(&self, phase: Phase) -> Parts {
         let sizing = self.sizing;
-        let resident: u64 = (0..sizing.models.len()).map(|index| self.resident(index, phase)).sum();
-        let own = match phase {
-            Phase::Sampling => {
-                let beside = self.beside_pool() + sizing.transfer_bucket();
-                (sizing.sampler_pass(sizing.sampler(0)))
-                    .saturating_add(sizing.logits(sizing.sampled_at_once()) + beside)
-            }
-            Phase::Scoring(_) => sizing.logits(0),
+        let mut parts = match phase {
+            Phase::Sampling => Parts {
+                in_transit: sizing.transfer_bucket(),
+                activations: (sizing.sampler_pass)
+                    .saturating_add(sizing.sampled_logits() + self.beside_pool()),
+                ..Parts::default()
+            },
+            Phase::Scoring(_) => Parts { activations: sizing.logits(), ..Parts::default() },
             Phase::Updating(index) => {
-                let sizes = &sizing.models[index].sizes;
-                sizing.logits(0) + sizes.gradients + sizes.in_transit
+                let ModelSizes { gradients, in_transit, .. } = sizing.models[index].sizes;
+                Parts { gradients, in_transit, activations: sizing.logits(), ..Parts::default() }
             }
         };
-        own.saturating_add(resident + sizing.feature_cache())
+        parts.activations = parts.activations.saturating_add(sizing.feature_cache());
+        for index in 0..sizing.models.len() {
+            let (weights, optimiser) = self.resident(index, phase);
+            parts.weights += weights;
+            parts.optimiser += optimiser;
+        }
+        parts
     }
 
-    /// The bytes of one model's weights and optimiser state that are on the GPU.
-    fn resident(&self, index: usize, phase: Phase) -> u64 {
+    /// The bytes of one model's weights, and of its optimiser state, that are on the GPU.
+    fn resident(&self, index: usize, phase: Phase) -> (u64, u64) {
         let (sizes, offload) = (&self.sizing.models[index].sizes, self.offloads[index]);
         let has_weights = match offload.weights {
             Parking::Never => true,
@@ -155,9 +237,13 @@ impl Phases<'_> {
             Parking::WhenIdle => phase == Phase::Updating(index),
             Parking::Streamed => false,
         };
-        sizes.weights * u64::from(has_weights)
-            + sizes.masters * u64::from(has_state(offload.masters))
-            + sizes.moments * u64::from(has_state(offload.moments))
+        let weights = match (index, phase) {
+            (0, Phase::Sampling) => self.sizing.sampled.weights,
+            _ => sizes.weights * u64::from(has_weights),
+        };
+        let optimiser = sizes.masters * u64::from(has_state(offload.masters))
+            + sizes.moments * u64::from(has_state(offload.moments));
+        (weights, optimiser)
     }
 
     /// The bytes of the two buckets of streamed state in an optimiser step, which has no activations.

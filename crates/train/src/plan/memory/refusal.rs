@@ -12,7 +12,7 @@ pub(super) fn check_device(sizing: &Sizing, least: u64) -> Result<()> {
         return Ok(());
     }
     let (weights, longest) = (sizing.weights_and_optimiser(), sizing.workload.longest);
-    let (lack, more_memory) = lack(sizing.hardware, Bytes(least));
+    let (lack, more_memory) = lack(&sizing.hardware, Bytes(least));
     let cause = format!(
         "{lack}: {} take {}, and a sequence may have {longest} tokens",
         sizing.state_name(),
@@ -67,7 +67,7 @@ fn lack(hardware: &Hardware, least: Bytes) -> (String, &'static str) {
             "use fewer of them, or one worker for both (trainer.v1.trainer_mode=colocate_async), or ",
         ),
         (WorkerKind::Learner, _) if hardware.sizes_as_given => {
-            (each, "use more learners or a larger actor.tensor_model_parallel_size, or ")
+            (each, "use more learners, or shard the weights (actor.fsdp_config.fsdp_size), or ")
         }
         (WorkerKind::Sampler, _) => (
             each,
@@ -75,7 +75,7 @@ fn lack(hardware: &Hardware, least: Bytes) -> (String, &'static str) {
         ),
         _ if hardware.sizes_as_given => (
             each,
-            "use more workers or a larger rollout.tensor_model_parallel_size (engine.tensor_model_parallel_size in sft), or ",
+            "use more workers, shard the weights (actor.fsdp_config.fsdp_size) or split them (rollout.tensor_model_parallel_size; in sft both keys are under engine), or ",
         ),
         _ => (each, "use more or larger GPUs, or "),
     }

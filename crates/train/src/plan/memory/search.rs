@@ -1,19 +1,17 @@
-//! Tries every choice of what to park, in every layout, and keeps the fastest that fits.
+//! Tries every choice of what to park in one layout, and keeps the fastest that fits.
 
 use std::fmt;
 
-use ferl_base::Result;
 use ferl_cluster::WorkerKind;
-use ferl_protocol::{Mesh, Offload, Parking, Role};
+use ferl_protocol::{Offload, Parking, Role};
 
 use super::phases::{Phases, parts};
 use super::sizing::{Share, Sizing};
-use super::step_time::step_seconds;
-use crate::plan::{Hardware, Models, Workload};
+use super::step_time::StepTime;
 
 /// What a plan costs. Plans are compared by these fields, in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::plan) struct Prediction {
+pub(super) struct Prediction {
     /// The bytes that a GPU lacks for the longest sequence.
     gpu_shortfall: u64,
     /// The bytes that the host lacks for what a worker parks.
@@ -28,17 +26,47 @@ pub(in crate::plan) struct Prediction {
 }
 
 impl Prediction {
+    /// That of the best choice of what to park in this layout.
+    pub fn best(sizing: &Sizing) -> Self {
+        // These two bind within a layout, and are no reason for a slower one.
+        Self { unmet_hints: 0, excess_parking: 0, ..Self::of(&best_parking(sizing)) }
+    }
+
+    /// A quick bound on [`Self::best`]: all is parked that can be, the copies take no time, and the
+    /// host holds only what the GPU lacks room for.
+    pub fn bound(sizing: &Sizing) -> Self {
+        let most = |model: &Share| {
+            let [weights, masters, moments] = model.most_parking();
+            Offload { weights, masters, moments }
+        };
+        let parked = Phases { sizing, offloads: sizing.models.iter().map(most).collect() };
+        let unparked = Phases { sizing, offloads: vec![Offload::NONE; sizing.models.len()] };
+        let host_shortfall = unparked.shortfall().saturating_sub(sizing.hardware.room_to_park());
+        let prediction = Self::timed(&parked, |time| time.total() - time.offloading);
+        Self { host_shortfall, unmet_hints: 0, excess_parking: 0, ..prediction }
+    }
+
     fn of(phases: &Phases) -> Self {
+        Self::timed(phases, StepTime::total)
+    }
+
+    fn timed(phases: &Phases, seconds: fn(StepTime) -> f64) -> Self {
         let (sizing, least) = (phases.sizing, phases.least());
         let models = sizing.models.iter().zip(&phases.offloads);
+        let gpu_shortfall = if least > sizing.hardware.memory { phases.shortfall() } else { 0 };
+        let time = || seconds(StepTime::new(sizing, &phases.limits()));
         Self {
-            gpu_shortfall: phases.needed().saturating_sub(sizing.hardware.memory),
+            gpu_shortfall,
             host_shortfall: phases.parked().saturating_sub(sizing.hardware.room_to_park()),
             margin_taken: least.saturating_sub(sizing.hardware.usable_memory()),
             unmet_hints: models.map(|(model, &offload)| model.unmet_hints(offload)).sum(),
             excess_parking: excess_parking(phases),
-            step_nanoseconds: (step_seconds(sizing, &phases.limits()) * 1e9) as u64,
+            step_nanoseconds: if gpu_shortfall > 0 { 0 } else { (time() * 1e9) as u64 },
         }
+    }
+
+    pub fn fits(self) -> bool {
+        self.gpu_shortfall == 0 && self.host_shortfall == 0
     }
 
     pub fn slower_by(self, percent: u64) -> Self {
@@ -67,27 +95,10 @@ impl fmt::Display for Prediction {
     }
 }
 
-/// The best plan's cost in each of `layouts`, on GPUs.
-pub(in crate::plan) fn predict_meshes(
-    hardware: &Hardware,
-    meshes: Vec<Mesh>,
-    models: &Models,
-    workload: &Workload,
-) -> Result<Vec<(Mesh, Prediction)>> {
-    let predict = |mesh| {
-        let hardware = Hardware { mesh, ..*hardware };
-        let sizing = Sizing::new(&hardware, models, workload)?;
-        let best = Prediction::of(&best_parking(&sizing));
-        // These two bind within a layout, and are no reason for a slower one.
-        Ok((mesh, Prediction { unmet_hints: 0, excess_parking: 0, ..best }))
-    };
-    meshes.into_iter().map(predict).collect()
-}
-
 /// If none fits, the nearest miss.
 pub(super) fn best_parking<'a>(sizing: &'a Sizing<'a>) -> Phases<'a> {
     let mut choices = vec![Vec::new()];
-    for model in &sizing.models {
+    for model in sizing.models.iter() {
         let extend = |chosen: Vec<Offload>| {
             model
                 .offloads(sizing.hardware.kind)

@@ -1,8 +1,9 @@
 //! All that a memory plan is a function of: the hardware, the workload and the models' sizes.
 
-use ferl_base::Result;
+use std::rc::Rc;
+
 use ferl_cluster::WorkerKind;
-use ferl_protocol::{Load, Rank, Role, SamplerLimits};
+use ferl_protocol::{Load, Mesh, ModelSpec, Rank, Role, SamplerLimits};
 use ferl_worker::memory::{Footprint, ModelSizes};
 
 use crate::plan::models::Planned;
@@ -10,16 +11,21 @@ use crate::plan::{Hardware, Models, SamplingLoad, Workload};
 
 #[derive(Clone)]
 pub(super) struct Sizing<'a> {
-    pub hardware: &'a Hardware,
+    pub hardware: Hardware,
     pub workload: &'a Workload,
     /// Those that this side holds. The actor is first.
-    pub models: Vec<Share<'a>>,
+    pub models: Rc<[Share<'a>]>,
+    /// The actor in the sampler's mesh.
+    pub sampled: Rc<ModelSizes>,
     /// The tokens of the largest image or video that is planned for.
     pub longest_item: usize,
+    /// The limits of a sampler whose cache holds only the longest sequence.
+    pub least_sampler: SamplerLimits,
+    /// The bytes of activations in the sampler's largest pass.
+    pub sampler_pass: u64,
 }
 
 /// One worker's share of a model.
-#[derive(Clone)]
 pub(super) struct Share<'a> {
     pub planned: &'a Planned,
     /// On this side.
@@ -28,24 +34,109 @@ pub(super) struct Share<'a> {
     /// samples ahead. Samplers of their own never give up their KV pool for it either.
     pub scores_beside_pool: bool,
     pub sizes: ModelSizes,
+    /// The bytes of trained weights that go from learners to separate samplers.
+    sent_bytes: u64,
+}
+
+/// Sizes a side's models for any mesh. A search pairs each result with many others.
+#[derive(Clone, Copy)]
+pub(super) struct Sizer<'a> {
+    pub hardware: &'a Hardware,
+    pub models: &'a Models,
+    pub workload: &'a Workload,
+}
+
+impl<'a> Sizer<'a> {
+    pub fn shares(self, mesh: Mesh) -> Rc<[Share<'a>]> {
+        let Self { hardware, models, workload } = self;
+        let share = |planned: &'a Planned| {
+            let trained = planned.load.trained && hardware.kind != WorkerKind::Sampler;
+            let sizes = self.sizes(&planned.load, trained, mesh);
+            let scores_beside_pool = planned.load.role == Role::RewardModel
+                && (hardware.kind == WorkerKind::Sampler || workload.held_groups > workload.groups);
+            let sent_bytes = match (hardware.kind, planned.load.role) {
+                (WorkerKind::Learner | WorkerKind::Sampler, Role::Actor) => {
+                    let (_, trainable) = planned.load.parameter_counts(Rank { mesh, global: 0 });
+                    trainable * hardware.precision.bytes()
+                }
+                _ => 0,
+            };
+            Share { planned, trained, scores_beside_pool, sizes, sent_bytes }
+        };
+        models.held_by(hardware.kind).map(share).collect()
+    }
+
+    pub fn sampled(self, mesh: Mesh) -> Rc<ModelSizes> {
+        Rc::new(self.sizes(&self.models.planned[0].load, false, mesh))
+    }
+
+    fn sizes(self, load: &Load, trained: bool, mesh: Mesh) -> ModelSizes {
+        let footprint = self.hardware.footprint(mesh);
+        match trained == load.trained {
+            true => footprint.sizes(load),
+            false => footprint.sizes(&Load { trained, ..load.clone() }),
+        }
+    }
+
+    /// In the hardware's own layout.
+    pub fn sizing(self) -> Sizing<'a> {
+        let layout = self.hardware.layout;
+        let (models, sampled) = (self.shares(layout.mesh), self.sampled(layout.sampling));
+        Sizing::new(*self.hardware, self.workload, models, sampled)
+    }
 }
 
 impl<'a> Sizing<'a> {
-    pub fn new(hardware: &'a Hardware, models: &'a Models, workload: &'a Workload) -> Result<Self> {
-        workload.check_responses()?;
-        let share = |planned: &'a Planned| {
-            let trained = planned.load.trained && hardware.kind != WorkerKind::Sampler;
-            let sizes = hardware.footprint().sizes(&Load { trained, ..planned.load.clone() });
-            let scores_beside_pool = planned.load.role == Role::RewardModel
-                && (hardware.kind == WorkerKind::Sampler || workload.held_groups > workload.groups);
-            Share { planned, trained, scores_beside_pool, sizes }
+    /// `models` and `sampled` are sized for the hardware's layout.
+    pub fn new(
+        hardware: Hardware,
+        workload: &'a Workload,
+        models: Rc<[Share<'a>]>,
+        sampled: Rc<ModelSizes>,
+    ) -> Self {
+        let has_tower = models.iter().any(|model| model.planned.load.folder.spec.tower.is_some());
+        let mut sizing = Self {
+            hardware,
+            workload,
+            models,
+            sampled,
+            longest_item: 0,
+            least_sampler: SamplerLimits {
+                max_sequences: 0,
+                max_prefill_tokens: 0,
+                kv_blocks: 0,
+                resident_sequences: 0,
+            },
+            sampler_pass: 0,
         };
-        let models = models.held_by(hardware.kind).map(share).collect();
-        Ok(Self { hardware, workload, models, longest_item: workload.longest_item() })
+        sizing.least_sampler = sizing.sampler(0);
+        sizing.with_longest_item(if has_tower { workload.longest_item() } else { 0 })
+    }
+
+    pub fn with_longest_item(mut self, tokens: usize) -> Self {
+        self.longest_item = tokens;
+        let footprint = self.hardware.footprint(self.hardware.layout.sampling);
+        self.sampler_pass =
+            footprint.sampler_pass(self.actor_spec(), self.least_sampler, self.call_tokens());
+        self
     }
 
     pub fn actor(&self) -> &Share<'a> {
         &self.models[0]
+    }
+
+    fn actor_spec(&self) -> &'a ModelSpec {
+        &self.actor().planned.load.folder.spec
+    }
+
+    /// The mesh in which the models score and learn.
+    pub fn mesh(&self) -> Mesh {
+        self.hardware.layout.mesh
+    }
+
+    /// The sampler's replicas.
+    pub fn samplers(&self) -> usize {
+        self.hardware.layout.sampling.data
     }
 
     /// What this side samples.
@@ -58,14 +149,9 @@ impl<'a> Sizing<'a> {
         self.hardware.kind != WorkerKind::Sampler || model.planned.load.role != Role::Actor
     }
 
-    /// The bytes of the buffer through which the actor's trained weights reach the samplers.
+    /// The bytes of the buffer through which the actor's trained weights reach separate samplers.
     pub fn transfer_bucket(&self) -> u64 {
-        let Hardware { kind, mesh, precision, bucket_bytes, .. } = *self.hardware;
-        if kind == WorkerKind::Both {
-            return 0;
-        }
-        let (_, trainable) = self.actor().planned.load.parameter_counts(Rank { mesh, global: 0 });
-        bucket_bytes.min(trainable * precision.bytes())
+        self.hardware.bucket_bytes.min(self.actor().sent_bytes)
     }
 
     /// The bytes of all weights, gradients and optimiser state, wherever they are kept.
@@ -78,20 +164,20 @@ impl<'a> Sizing<'a> {
         self.models.iter().map(|model| model.sizes.in_transit).max().unwrap_or(0)
     }
 
-    /// The bytes of logits, while `sampled` sequences are sampled at once.
-    pub fn logits(&self, sampled: usize) -> u64 {
-        self.hardware.footprint().logits(&self.actor().planned.load.folder.spec, sampled)
+    /// The bytes of logits in scoring and in an update.
+    pub fn logits(&self) -> u64 {
+        self.hardware.footprint(self.mesh()).logits(self.actor_spec(), 0)
     }
 
-    /// The bytes of activations in the sampler's largest pass.
-    pub fn sampler_pass(&self, limits: SamplerLimits) -> u64 {
-        let spec = &self.actor().planned.load.folder.spec;
-        self.hardware.footprint().sampler_pass(spec, limits, self.call_tokens())
+    /// The bytes of the sampler's logits.
+    pub fn sampled_logits(&self) -> u64 {
+        let footprint = self.hardware.footprint(self.hardware.layout.sampling);
+        footprint.logits(self.actor_spec(), self.sampled_at_once())
     }
 }
 
 impl Hardware {
-    pub(super) fn footprint(&self) -> Footprint {
-        Footprint { precision: self.precision, mesh: self.mesh, is_gpu: self.is_gpu }
+    fn footprint(&self, mesh: Mesh) -> Footprint {
+        Footprint { precision: self.precision, mesh, is_gpu: self.is_gpu }
     }
 }

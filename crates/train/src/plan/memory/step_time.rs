@@ -3,7 +3,7 @@
 //! Every response runs to its limit. The rates are assumed, for H100s with NVLink, and none has been
 //! measured. Only their ratios matter to a choice. The manual's page on memory states the model.
 
-use ferl_protocol::{Offload, Parking};
+use ferl_protocol::{Mesh, Offload, Parking};
 use ferl_worker::memory::ModelSizes;
 
 use super::limits::{Limits, Passes};
@@ -21,24 +21,53 @@ const NETWORK_BYTES_PER_S: f64 = 25e9;
 const PCIE_BYTES_PER_S: f64 = 25e9;
 /// The host's time to launch a layer's kernels and its two all-reduces, with no graph to replay.
 const LAYER_LAUNCH_S: f64 = 250e-6;
-/// What each doubling of the split adds to a step: products narrow, and workers wait for each other.
+/// What each doubling of the workers that divide a pass adds to its time: products narrow, shares
+/// are uneven, and workers wait for each other. Replicas in lock-step count as one more doubling.
 const SPLIT_SLOWDOWN: f64 = 0.05;
 
-pub(super) fn step_seconds(sizing: &Sizing, limits: &Limits) -> f64 {
-    let models = sizing.models.iter().zip(&limits.passes).zip(&limits.offloads);
-    let models = models.filter(|((model, _), _)| sizing.scores(model));
-    let learning = models.map(|((model, &passes), &offload)| {
-        scoring(sizing, model) + updating(sizing, model, passes) + copying(sizing, model, offload)
-    });
-    let slowdown = 1.0 + SPLIT_SLOWDOWN * (sizing.hardware.mesh.tensor as f64).log2();
-    slowdown * (sampling(sizing, limits.sampler.kv_blocks) + learning.sum::<f64>())
+/// The seconds that a step spends on each of its jobs.
+#[derive(Clone, Copy)]
+pub(super) struct StepTime {
+    pub sampling: f64,
+    pub scoring: f64,
+    pub updating: f64,
+    pub offloading: f64,
+}
+
+impl StepTime {
+    pub fn new(sizing: &Sizing, limits: &Limits) -> Self {
+        let models = || {
+            let models = sizing.models.iter().zip(&limits.passes).zip(&limits.offloads);
+            models.filter(|((model, _), _)| sizing.scores(model))
+        };
+        let layout = sizing.hardware.layout;
+        let sum = |seconds: &dyn Fn(&Share, Passes, Offload) -> f64| {
+            let each = models().map(|((model, &passes), &offload)| seconds(model, passes, offload));
+            slowdown(layout.mesh) * each.sum::<f64>()
+        };
+        Self {
+            sampling: slowdown(layout.sampling) * sampling(sizing, limits.sampler.kv_blocks),
+            scoring: sum(&|model, _, _| scoring(sizing, model)),
+            updating: sum(&|model, passes, _| updating(sizing, model, passes)),
+            offloading: sum(&|model, _, offload| copying(sizing, model, offload)),
+        }
+    }
+
+    pub fn total(self) -> f64 {
+        self.sampling + self.scoring + self.updating + self.offloading
+    }
+}
+
+fn slowdown(mesh: Mesh) -> f64 {
+    let doublings = ((mesh.replica_size() * mesh.expert) as f64).log2();
+    1.0 + SPLIT_SLOWDOWN * (doublings + f64::from(mesh.expert > 1 || mesh.shards > 1))
 }
 
 /// A smaller pool runs fewer responses at once, so the weights are read in more passes.
 fn sampling(sizing: &Sizing, kv_blocks: usize) -> f64 {
     let Some(sampling) = sizing.sampling() else { return 0.0 };
     let Some(&batch @ (prompts, samples)) = sampling.batches.first() else { return 0.0 };
-    let (sizes, mesh) = (&sizing.actor().sizes, sizing.hardware.mesh);
+    let (sizes, mesh) = (&*sizing.sampled, sizing.hardware.layout.sampling);
     let prompts = prompts.div_ceil(mesh.data) as f64;
     let responses = (prompts * samples as f64).max(1.0);
     let pool_share = (kv_blocks as f64 / sizing.blocks_of(sampling, batch) as f64).min(1.0);
@@ -61,7 +90,7 @@ fn scoring(sizing: &Sizing, model: &Share) -> f64 {
 }
 
 /// Each pass reduce-scatters the whole gradient beside its arithmetic.
-fn updating(sizing: &Sizing, model: &Share, passes: Passes) -> f64 {
+pub(super) fn updating(sizing: &Sizing, model: &Share, passes: Passes) -> f64 {
     if !model.trained {
         return 0.0;
     }
@@ -102,14 +131,14 @@ fn forward(sizes: &ModelSizes, context: f64) -> f64 {
 }
 
 fn reduce_scatter(sizing: &Sizing, bytes: u64) -> f64 {
-    let (shape, mesh) = (sizing.hardware.shape, sizing.hardware.mesh);
+    let (shape, mesh) = (sizing.hardware.shape, sizing.mesh());
     let replicas_on_node = (shape.workers_per_node / mesh.tensor) as f64;
     let between_nodes = (replicas_on_node * NETWORK_BYTES_PER_S).min(NVLINK_BYTES_PER_S);
     let rate = if shape.nodes > 1 { between_nodes } else { NVLINK_BYTES_PER_S };
-    bytes as f64 * (1.0 - 1.0 / mesh.data as f64) / rate
+    bytes as f64 * (1.0 - 1.0 / mesh.peers() as f64) / rate
 }
 
 fn replica_tokens(sizing: &Sizing) -> f64 {
-    let groups = sizing.workload.groups.div_ceil(sizing.hardware.mesh.data);
+    let groups = sizing.workload.groups.div_ceil(sizing.mesh().data);
     groups as f64 * sizing.workload.group_tokens as f64
 }

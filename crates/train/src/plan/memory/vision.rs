@@ -44,7 +44,7 @@ impl Sizing<'_> {
 
     /// So many `bytes` for each token of a replica's share of a step.
     fn for_each_token(&self, bytes: u64) -> u64 {
-        let groups = self.groups_in_use().div_ceil(self.hardware.mesh.data);
+        let groups = self.groups_in_use().div_ceil(self.mesh().data.min(self.samplers()));
         bytes.saturating_mul(groups.saturating_mul(self.workload.group_tokens) as u64)
     }
 
@@ -57,10 +57,14 @@ impl Sizing<'_> {
         let of = |groups: usize| {
             self.actor().sizes.tower.pixels.saturating_mul(groups.saturating_mul(shown) as u64)
         };
-        let Hardware { kind, mesh, shape, .. } = *self.hardware;
+        let (Hardware { kind, shape, .. }, mesh) = (self.hardware, self.mesh());
         // A lone worker shares the driver's process, and so its items.
-        let copies =
-            if self.hardware.is_alone() { 0 } else { mesh.tensor * mesh.data.min(PLACEMENTS) };
+        let copies = if self.hardware.is_alone() {
+            0
+        } else {
+            mesh.replica_size().max(self.hardware.layout.sampling.tensor)
+                * mesh.data.min(PLACEMENTS)
+        };
         let copied = of(self.groups_in_use()).saturating_mul(copies as u64) / shape.nodes as u64;
         copied.saturating_add(if kind == WorkerKind::Sampler { 0 } else { of(held_groups) })
     }
@@ -87,9 +91,9 @@ impl Sizing<'_> {
         self.longest_item.max(if self.hardware.is_gpu { CALL_TOKENS } else { 0 })
     }
 
-    /// The same run, if no item were longer than a call that several share.
-    pub(super) fn without_long_items(&self) -> Self {
-        Self { longest_item: self.longest_item.min(CALL_TOKENS), ..self.clone() }
+    /// The same run, if no item were longer than a call that several share. `None` if none is.
+    pub(super) fn without_long_items(&self) -> Option<Self> {
+        (self.longest_item > CALL_TOKENS).then(|| self.clone().with_longest_item(CALL_TOKENS))
     }
 
     /// The bytes of activations that one call of a model's tower needs, and those that it takes in an
