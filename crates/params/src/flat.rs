@@ -12,14 +12,14 @@ use crate::ranges::{narrow, overlap};
 use crate::storage::Storage;
 
 /// Parameters and shards start at multiples of this, as vector instructions and cuBLAS prefer.
-const ALIGNMENT: usize = 64;
+pub const ALIGNMENT: usize = 64;
 
 /// A parameter, a range of its local tensor's values counted row by row, and a vector of those.
 pub(crate) type Piece<'a> = (&'a Partition, Range<usize>, Tensor);
 
 /// The workers that have the same local tensor of a parameter.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Holders {
+pub struct Holders {
     /// All of them. They sum its gradient, and shard its optimiser state.
     pub peers: Axis,
     /// Those that keep one copy of its weights between them. `None` if each keeps them whole.

@@ -34,6 +34,7 @@ mod weights;
 
 pub use bucket::Bucket;
 pub use checksums::{checksum, fingerprint};
+pub use flat::{ALIGNMENT, Holders};
 pub use param::{LowRank, Module, Param, TensorOptions};
 pub use process_groups::{CollectiveFailed, Collectives, Parts, Peers, Pending, ProcessGroups};
 pub use quantisation::Quantisation;

@@ -1,19 +1,27 @@
-//! What a worker's tensors take, from a model's config alone.
+//! What a worker's tensors take and what it exchanges, from a model's config alone.
 
+mod activations;
 mod cache;
+mod inventory;
+mod publication;
 mod tower;
+mod traffic;
+
+use std::collections::BTreeMap;
 
 pub use ferl_kernels::BLOCK_TOKENS;
 use ferl_kernels::cuda::Gpu;
 use ferl_model::Model;
-use ferl_protocol::{
-    BucketSpec, Load, Mesh, ModelSpec, Precision, Rank, SamplerLimits, Split, Width,
-};
+use ferl_protocol::{Load, Mesh, ModelSpec, Precision, Rank, SamplerLimits, Split};
 use tch::Kind;
 
 pub use self::cache::CacheSizes;
 pub(crate) use self::cache::pool_blocks;
+pub use self::inventory::Inventory;
+use self::inventory::{Class, LocalBucket, Place};
+pub use self::publication::Publication;
 pub use self::tower::{CALL_TOKENS, TowerSizes};
+pub use self::traffic::{Collective, Exchange, Traffic};
 use crate::logits::Logits;
 
 /// The memory formula. Its sizes are in bytes, for the worker of a layout that holds the most.
@@ -24,23 +32,31 @@ pub struct Footprint {
     pub is_gpu: bool,
 }
 
-/// One worker's share of one model. Sizes are in bytes, and 0 for a part that the model lacks.
+/// One worker's share of one model. Sizes are in bytes, and 0 for a part that the model lacks. A
+/// size for each token is for each of a whole micro-batch, which context workers divide.
 #[derive(Debug, Clone)]
 pub struct ModelSizes {
     /// The parameters in the compute dtype, without those that it shares with another model.
     pub weights: u64,
-    /// This replica's shard of the f32 master weights.
+    /// This worker's shard of the f32 master weights.
     pub masters: u64,
-    /// This replica's shard of the f32 gradient.
+    /// This worker's shard of the f32 gradient.
     pub gradients: u64,
-    /// This replica's shard of AdamW's two moments.
+    /// This worker's shard of AdamW's two moments.
     pub moments: u64,
-    /// This replica's f32 shard of the largest bucket.
+    /// This worker's f32 shard of the largest bucket.
     pub largest_bucket: u64,
     /// The f32 gradient that each backward pass makes, before it is sharded.
     pub whole_gradient: u64,
-    /// The most of that gradient that exists at once, on its way to other replicas.
+    /// The most of that gradient that exists at once, on its way to other peers.
     pub in_transit: u64,
+    /// The whole weights that a pass has beside their shards: the embedding's, the head's and those
+    /// of two layers.
+    pub gathered: u64,
+    /// The largest bucket of the backbone's weights, once any shards are gathered.
+    pub whole_bucket: u64,
+    /// Those of `weights` that are sharded and frozen. They stay while another layout samples.
+    pub frozen_shards: u64,
     /// Activations of a forward pass.
     pub forward_per_token: u64,
     /// Activations of a forward and backward pass.
@@ -52,8 +68,8 @@ pub struct ModelSizes {
     pub trains_tower: bool,
     /// The weights that the backbone's forward pass can read, shared ones included.
     readable: u64,
-    /// Those of them that are experts', and how much of that one token reads.
-    experts: (u64, u64),
+    experts: Experts,
+    pub traffic: Traffic,
     /// What a forward pass sends to the other workers of its replica.
     pub all_reduced_per_token: u64,
     /// FLOPs of a forward pass's GEMMs with weights, of which a token meets only its own experts'.
@@ -61,6 +77,18 @@ pub struct ModelSizes {
     pub layers: usize,
     /// The longest sequence that the model is meant for, in tokens.
     pub max_positions: usize,
+}
+
+/// A worker's share of the experts of all layers.
+#[derive(Debug, Clone, Copy, Default)]
+struct Experts {
+    /// The bytes of those that it holds.
+    local: u64,
+    /// The bytes of its slice of every expert, and of those that one token is routed to.
+    all: u64,
+    active: u64,
+    /// The tokens that may choose its experts, for each of its own micro-batch.
+    choosers: f64,
 }
 
 impl ModelSizes {
@@ -71,9 +99,9 @@ impl ModelSizes {
 
     /// The bytes of weights that a pass of `tokens` reads, if those choose their experts at random.
     pub fn read_per_pass(&self, tokens: f64) -> f64 {
-        let (all, active) = (self.experts.0 as f64, self.experts.1 as f64);
-        let unchosen = if all > 0.0 { all * (1.0 - active / all).powf(tokens) } else { 0.0 };
-        self.readable as f64 - unchosen
+        let Experts { local, all, active, choosers } = self.experts;
+        let unchosen = (1.0 - active as f64 / all.max(1) as f64).powf(tokens * choosers);
+        self.readable as f64 - local as f64 * unchosen
     }
 }
 
@@ -88,40 +116,73 @@ impl Footprint {
 
     /// All the sizes that the memory planner reads of a model.
     pub fn sizes(self, load: &Load) -> ModelSizes {
-        let (spec, rank) = (&load.folder.spec, Rank { mesh: self.mesh, global: 0 });
-        let (all, trainable) = load.parameter_counts(rank);
-        let own = match (load.shares_with, &load.lora) {
-            (None, _) => all,
-            (Some(_), Some(_)) => trainable,
-            (Some(_), None) => 0,
+        self.sizes_of(&Inventory::new(load), load.trained)
+    }
+
+    /// [`Self::sizes`] on a worker where the model is `trained`, or is not.
+    pub fn sizes_of(self, inventory: &Inventory, trained: bool) -> ModelSizes {
+        let (spec, mesh, bytes) = (&inventory.load.folder.spec, self.mesh, self.precision.bytes());
+        let buckets = &inventory.local(mesh, trained)[..];
+        let backbone = || buckets.iter().filter(|bucket| bucket.place != Place::Tower);
+        let weights = |counts: fn(Class) -> bool| {
+            bytes * shard(buckets, |it| (it.is_own && counts(it)).then(|| it.shards(mesh)))
         };
-        let buckets = if load.trained { load.trainable_by_bucket(rank) } else { Vec::new() };
-        let f32_shard = |weights: u64| 4 * weights.div_ceil(self.mesh.data as u64);
-        let trained: u64 = buckets.iter().sum();
-        let (of_backbone, of_tower) = buckets.split_at(buckets.len().min(spec.buckets.len()));
-        let backbone: u64 = load.count_by_bucket(rank, |_| true)[..spec.buckets.len()].iter().sum();
-        let (of_experts, active) = expert_counts(load, rank);
+        let state = |class: Class| class.is_trained.then(|| class.peers(mesh));
+        // In f32 the masters are a view of the weights, unless the two are cut differently.
+        let has_masters = |class: &Class| {
+            self.precision != Precision::Float32
+                || ![1, class.peers(mesh)].contains(&class.shards(mesh))
+        };
+        let of_bucket = |bucket: &LocalBucket| {
+            let shards = bucket.vectors.iter().map(|it| Some(it.values.div_ceil(state(it.class)?)));
+            shards.flatten().sum()
+        };
+        let (activations, experts) = (self.activations(spec), self.experts(inventory));
+        let readable = bytes * backbone().map(|it| it.count * it.values(|_| true)).sum::<u64>();
+        let computed = (readable - experts.local + experts.active) / bytes;
         ModelSizes {
-            weights: own * self.precision.bytes(),
-            masters: if self.precision == Precision::Float32 { 0 } else { f32_shard(trained) },
-            gradients: f32_shard(trained),
-            moments: 2 * f32_shard(trained),
-            largest_bucket: f32_shard(buckets.iter().copied().max().unwrap_or(0)),
-            whole_gradient: 4 * trained,
-            in_transit: self.in_transit(of_backbone, of_tower),
-            forward_per_token: self.forward_per_token(spec),
-            training_per_token: self.training_per_token(spec, false),
-            recomputing_per_token: self.training_per_token(spec, true),
+            weights: weights(|_| true),
+            masters: 4 * shard(buckets, |class| state(class).filter(|_| has_masters(&class))),
+            gradients: 4 * shard(buckets, state),
+            moments: 8 * shard(buckets, state),
+            largest_bucket: 4 * buckets.iter().map(of_bucket).max().unwrap_or(0u64),
+            whole_gradient: 4 * shard(buckets, |class| class.is_trained.then_some(1)),
+            in_transit: self.in_transit(buckets),
+            gathered: bytes * at_once(buckets, Class::is_sharded),
+            whole_bucket: bytes * backbone().map(|it| it.values(|_| true)).max().unwrap_or(0),
+            frozen_shards: weights(|class| class.is_sharded() && !class.is_trained),
+            forward_per_token: activations.forward,
+            training_per_token: activations.training,
+            recomputing_per_token: activations.recomputing,
             cache: self.cache(spec),
             tower: self.tower(spec),
-            trains_tower: of_tower.iter().any(|&count| count > 0),
-            readable: backbone * self.precision.bytes(),
-            experts: (of_experts * self.precision.bytes(), active * self.precision.bytes()),
+            trains_tower: (buckets.iter())
+                .any(|it| it.place == Place::Tower && it.values(|class| class.is_trained) > 0),
+            readable,
+            experts,
+            traffic: self.traffic(inventory, buckets, trained),
             all_reduced_per_token: self.all_reduced_per_token(spec),
-            flops_per_token: 2 * (backbone - of_experts + active),
+            flops_per_token: 2 * computed / mesh.context as u64,
             layers: spec.layers(),
             max_positions: spec.max_positions,
         }
+    }
+
+    fn experts(self, inventory: &Inventory) -> Experts {
+        let rank = Rank { mesh: self.mesh, global: 0 };
+        let choosers = self.mesh.expert as f64 / self.mesh.context as f64;
+        let mut sums = Experts { choosers, ..Experts::default() };
+        for (shapes, count) in &inventory.buckets {
+            let Some(routing) = shapes.routing else { continue };
+            let params = shapes.params.iter().filter(|param| param.experts.is_some());
+            let values = params.map(|param| param.local_len(rank) as u64).sum::<u64>();
+            let local = count * values * self.precision.bytes();
+            let of_one = local / rank.experts(routing.experts).len() as u64;
+            sums.local += local;
+            sums.all += of_one * routing.experts as u64;
+            sums.active += of_one * routing.top_k as u64;
+        }
+        sums
     }
 
     /// The activations of the sampler's largest pass, doubled for GEMM scratch and fragmentation.
@@ -135,17 +196,11 @@ impl Footprint {
         backbone.max(2 * call_tokens as u64 * self.tower(spec).forward)
     }
 
-    /// Gradients on their way to other replicas: those of the embedding, the head, two layers and
-    /// the whole `tower`, and a buffer for receiving the largest.
-    fn in_transit(self, buckets: &[u64], tower: &[u64]) -> u64 {
-        match *buckets {
-            [embedding, ref layers @ .., head] if self.mesh.data > 1 => {
-                let layer = layers.iter().copied().max().unwrap_or(0);
-                let largest = tower.iter().copied().fold(embedding.max(layer).max(head), u64::max);
-                4 * (embedding + head + 2 * layer + tower.iter().sum::<u64>() + largest)
-            }
-            _ => 0,
-        }
+    /// Gradients on their way to other peers, and a buffer for receiving the largest bucket's.
+    fn in_transit(self, buckets: &[LocalBucket]) -> u64 {
+        let is_reduced = |class: Class| class.is_trained && class.peers(self.mesh) > 1;
+        let largest = buckets.iter().map(|bucket| bucket.values(is_reduced)).max().unwrap_or(0);
+        4 * (at_once(buckets, is_reduced) + largest)
     }
 
     /// Each row-parallel layer's output is all-reduced. In a ring of N workers, each sends
@@ -155,39 +210,6 @@ impl Footprint {
         let values: usize = row_parallel.map(|weight| weight.rows()).sum();
         let workers = self.mesh.tensor;
         (2 * values * (workers - 1) / workers) as u64 * self.precision.bytes()
-    }
-
-    /// Activations for each token of a forward pass, in which only one block's exist at a time.
-    pub fn forward_per_token(self, spec: &ModelSpec) -> u64 {
-        let of_layer =
-            |layer: &BucketSpec| self.values(&layer.saved) + self.values(&layer.transient);
-        let block = spec.buckets.iter().map(of_layer).max().unwrap_or(0) as u64;
-        // A visual token's features exist in its item and in the pass.
-        block * self.precision.bytes() + 2 * self.tower(spec).features
-    }
-
-    /// Activations for each token of a forward and backward pass.
-    pub fn training_per_token(self, spec: &ModelSpec, recompute: bool) -> u64 {
-        let saved = match recompute {
-            true => spec.hidden * spec.layers(),
-            false => spec.buckets.iter().map(|layer| self.values(&layer.saved)).sum(),
-        };
-        // The block at work also has its gradients, and the allocator some gaps.
-        saved as u64 * self.precision.bytes() + 3 * self.forward_per_token(spec)
-    }
-
-    /// The values that this worker holds of these activations, for each token.
-    fn values(self, activations: &[Width]) -> usize {
-        let local = |width: &Width| match *width {
-            Width::Replicated(values) => values,
-            Width::Partitioned(values) => values.div_ceil(self.mesh.tensor),
-            Width::Heads { count, width } => count.div_ceil(self.mesh.tensor) * width,
-            Width::GpuScratch(_) if !self.is_gpu => 0,
-            Width::GpuScratch(values) => {
-                (4 * values).div_ceil(self.mesh.tensor * self.precision.bytes() as usize)
-            }
-        };
-        activations.iter().map(local).sum()
     }
 
     /// One chunk of this worker's logits, and the `sampled` rows that a replica gathers and joins.
@@ -210,16 +232,25 @@ impl Footprint {
     }
 }
 
-/// The parameters that `rank` holds of all experts, and of those that one token is routed to.
-fn expert_counts(load: &Load, rank: Rank) -> (u64, u64) {
-    let spec = &load.folder.spec;
-    spec.routers().fold((0, 0), |(all, active), (bucket, routing)| {
-        let params =
-            spec.buckets[bucket].modules.iter().flat_map(|it| it.params(load.lora.as_ref()));
-        let count: usize =
-            params.filter(|it| it.experts.is_some()).map(|it| it.local_len(rank)).sum();
-        (all + count as u64, active + (count / routing.experts * routing.top_k) as u64)
-    })
+/// A worker's share of the values in all buckets. `divisor` gives the number of workers that divide
+/// a class, or `None` to leave it out.
+fn shard(buckets: &[LocalBucket], divisor: impl Fn(Class) -> Option<u64>) -> u64 {
+    let mut by_divisor = BTreeMap::<u64, u64>::new();
+    for LocalBucket { count, vectors, .. } in buckets {
+        for (workers, it) in vectors.iter().filter_map(|it| Some((divisor(it.class)?, it))) {
+            *by_divisor.entry(workers).or_default() += count * it.values;
+        }
+    }
+    by_divisor.into_iter().map(|(workers, values)| values.div_ceil(workers)).sum()
+}
+
+/// The values of the accepted classes that a pass has whole at one time: in two layers, and in
+/// every bucket that is no layer's.
+fn at_once(buckets: &[LocalBucket], counts: impl Fn(Class) -> bool + Copy) -> u64 {
+    let is_layer = |bucket: &&LocalBucket| matches!(bucket.place, Place::Layer { .. });
+    let layer = buckets.iter().filter(is_layer).map(|it| it.values(counts)).max().unwrap_or(0);
+    let others = buckets.iter().filter(|it| !is_layer(it)).map(|it| it.count * it.values(counts));
+    2 * layer + others.sum::<u64>()
 }
 
 pub fn kv_blocks(tokens: usize) -> usize {

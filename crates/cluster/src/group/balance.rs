@@ -17,6 +17,8 @@ pub struct Costs {
 
 impl Costs {
     pub fn of(load: &Load, mesh: Mesh) -> Self {
+        // Context workers divide the tower's work as they do the backbone's.
+        let mesh = Mesh::new(1, mesh.tensor);
         let sizes = Footprint { precision: Precision::Float32, mesh, is_gpu: false }.sizes(load);
         let tower = sizes.tower.flops as f64 / sizes.flops_per_token as f64;
         Self { tower, trains_tower: sizes.trains_tower }
