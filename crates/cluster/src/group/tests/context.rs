@@ -62,6 +62,23 @@ fn adapters_critics_that_recompute_and_bfloat16_learn_alike() {
 }
 
 #[test]
+fn context_workers_may_also_shard_the_weights_and_divide_the_experts() {
+    let model = write_hybrid();
+    let mut load = actor(&model);
+    load.limits.recompute = Some(true);
+    let meshes = [
+        Mesh { shards: 3, ..divided(1, 3, 1) },
+        Mesh { expert: 2, ..divided(1, 2, 2) },
+        Mesh { expert: 2, shards: 4, ..divided(2, 2, 1) },
+    ];
+    assert_learns_alike(&load, Precision::Float32, &meshes, 1e-5);
+    // One replica is idle, and half of its workers have no row.
+    let mut update = update(&load, sequences(1)[3..4].to_vec());
+    update.balance_coefficient = 1.0;
+    assert_steps_alike(&load, &update, &meshes[2..]);
+}
+
+#[test]
 fn a_pack_may_have_fewer_rows_and_outputs_than_there_are_workers() {
     for model in [write_model("qwen3"), write_hybrid()] {
         let load = actor(&model);
@@ -98,7 +115,7 @@ fn scores_and_rewards_are_those_of_one_worker() {
         [worker.classify(texts).unwrap(), score(worker.as_mut(), Role::Reference)].concat()
     };
     let expected = numbers(Mesh::SINGLE);
-    for mesh in [divided(1, 8, 1), divided(2, 3, 2)] {
+    for mesh in [divided(1, 8, 1), Mesh { shards: 6, ..divided(2, 3, 2) }] {
         assert_same_numbers(&numbers(mesh), &expected);
     }
 }
@@ -127,6 +144,13 @@ fn routes_are_recorded_replayed_and_balanced_as_on_one_worker() {
     update.balance_coefficient = 20.0;
     assert!(step(Mesh::SINGLE, &load, &update).0["actor/moe/route_mismatch"] > 0.5);
     assert_steps_alike(&load, &update, &[divided(2, 3, 1)]);
+}
+
+#[test]
+fn a_mesh_that_leaves_a_worker_no_head_is_refused() {
+    let spec = actor(&write_hybrid()).folder.spec;
+    assert_eq!(spec.check_mesh(divided(1, 4, 2)), Ok(()));
+    assert!(spec.check_mesh(divided(1, 5, 2)).unwrap_err().ends_with("heads (4)"));
 }
 
 #[test]
