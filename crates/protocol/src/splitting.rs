@@ -2,7 +2,7 @@
 
 use crate::mesh::Mesh;
 use crate::modules::Split;
-use crate::spec::{BackboneKind, ModelSpec};
+use crate::spec::ModelSpec;
 
 impl ModelSpec {
     /// Whether `mesh` can hold this model, or else why not. A model without experts ignores the
@@ -44,9 +44,6 @@ impl ModelSpec {
 
     /// Each context worker must have a head of every mixer. The heads need not divide.
     fn check_context(&self, Mesh { context, tensor, .. }: Mesh) -> Result<(), String> {
-        if self.backbone == BackboneKind::Transformers {
-            return Err("only a native backbone divides its tokens among workers".into());
-        }
         let mut heads = self.mixers.iter().map(|mixer| mixer.heads_within(tensor).0);
         match heads.find(|&heads| heads < context) {
             Some(heads) => Err(format!(
