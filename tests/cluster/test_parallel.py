@@ -8,6 +8,7 @@ from transformers import AutoModelForTokenClassification
 from support import callers, families, tiny
 from support.callers import EPISODES, PLUGINS, SUMS, TOOLS
 from support.data import question, write_rows
+from support.faults import Sabotage, faults_in
 from support.runs import KL_LOSS, LORA, PPO, SPIN, Run, read_tensors
 
 
@@ -124,6 +125,29 @@ def test_transformers_own_module(train_in, train, tmp_path, name, data, tensor):
     assert_same_update(run, alone, model, step=1)
 
 
+def test_a_worker_lost_between_two_layouts_is_named_and_the_run_goes_on(cluster, train, tmp_path):
+    model = families.write_model(tmp_path / "model", "gemma3_text")
+    common = [f"model.path={model}", *METHODS["grpo"], *UNCLIPPED, *TWO_STEPS, *WARM_UP]
+    sabotage = Sabotage(tmp_path / "run")
+    sabotage.while_rearranging(step=1)
+    alone = train(*common, name="alone")
+    run = train(
+        *common,
+        "trainer.n_workers_per_node=2",
+        "actor.tensor_model_parallel_size=2",
+        "rollout.tensor_model_parallel_size=1",
+        "trainer.max_restarts=1",
+        *sabotage.settings(),
+    )
+    assert_layout(run, 1, 2)
+    assert "sampling: 2 data-parallel x 1 tensor-parallel" in run.err
+    [fault] = faults_in(run.folder)
+    assert (fault["rank"], fault["phase"], fault["step"]) == (1, "sampling", 2)
+    assert "while sampling in step 2, it was killed by SIGKILL" in run.err
+    assert_same_tokens(run, alone, 2)
+    assert_same_update(run, alone, model, step=2)
+
+
 def test_spin_with_fewer_rows_than_workers(train_in, train, model):
     common = [*SPIN, *UNCLIPPED, "data.train_batch_size=1", "actor.ppo_mini_batch_size=1"]
     assert_same_update(train_in(3, 1, *common), train(*common, name="alone"), model)
@@ -159,9 +183,16 @@ def test_an_adapter_with_its_reference_and_recomputation(train_in, train, models
     ]
     alone = train(*common, name="alone")
     run = train_in(2, 2, *common, *resume_first_step(alone))
-    assert_same_tokens(run, alone, 2)
-    assert_same_metrics(run, alone, 2)
-    assert_same_update(run, alone, alone.adapter(1))
+    # The frozen base goes to the sampler's layout and back.
+    sizes = ["actor.tensor_model_parallel_size=1", "rollout.tensor_model_parallel_size=2"]
+    workers = "trainer.n_workers_per_node=2"
+    alternating = train(*common, *resume_first_step(alone), workers, *sizes, name="alternating")
+    assert_layout(alternating, 2, 1)
+    assert "sampling: 1 data-parallel x 2 tensor-parallel" in alternating.err
+    for each in (run, alternating):
+        assert_same_tokens(each, alone, 2)
+        assert_same_metrics(each, alone, 2)
+        assert_same_update(each, alone, alone.adapter(1))
 
 
 def test_bfloat16_keeps_its_master_weights_in_f32(train_in, model):

@@ -34,6 +34,10 @@ class Sabotage:
     def while_receiving_weights(self, step: int) -> None:
         self._add("publishing", "receive", [self._rollouts(step)], KILL, repeats=False)
 
+    def while_rearranging(self, step: int) -> None:
+        """On shared devices, as the weights that `step` has made go to the sampler's layout."""
+        self._add("sampling", "receive", [self._rollouts(step)], KILL, repeats=False)
+
     def while_saving(self, step: int) -> None:
         after = [self._rollouts(step), self._folder / ".checkpoint.partial"]
         self._add("saving", "all_gather", after, KILL, repeats=False)

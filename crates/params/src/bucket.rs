@@ -101,10 +101,12 @@ impl Bucket {
     /// Brings the weights up to date after the masters have changed.
     pub fn refresh(&mut self) {
         let Flat { process_groups, options, values, held, .. } = &self.flat;
-        let own = || self.master.to_device_(options.device, options.kind, false, true);
+        // Parked masters are uploaded as they are, since the host would be slow to round them.
+        let master = self.master.to_device(options.device);
+        let own = || master.to_device_(options.device, options.kind, false, true);
         if self.keeps_own_shard() {
             if self.master_start().is_none() {
-                values.shallow_clone().copy_(&self.master);
+                values.shallow_clone().copy_(&master);
             }
         } else if self.flat.is_sharded() {
             let whole = process_groups.all_gather(self.peers(), &own()).view(-1);

@@ -45,9 +45,9 @@ pub struct LocalWorker {
     gpu: Result<Option<Rc<Gpu>>>,
     /// Tracks the step's phase on a GPU. `None` on a CPU.
     phases: Option<Phases>,
-    /// The error that made this worker leave a forward pass, in whose collectives the other workers
-    /// of its replica may still wait.
-    out_of_sync: Option<Error>,
+    /// The failure that made this worker leave a pass or an exchange, in which others may still wait.
+    /// It is the reply to all later requests.
+    loss: Option<Failure>,
 }
 
 #[derive(Default)]
@@ -111,7 +111,7 @@ impl LocalWorker {
             meter: Meter::new(),
             phases: gpu.clone().ok().flatten().map(|gpu| Phases::new(gpu, planned)),
             gpu,
-            out_of_sync: None,
+            loss: None,
         }
     }
 
@@ -320,10 +320,9 @@ impl LocalWorker {
         request: Request,
         meanwhile: &mut dyn FnMut(),
     ) -> Result<Reply, Failure> {
-        // The driver queues requests ahead, and their collectives would pair with the last pass's.
-        if let Some(error) = &self.out_of_sync {
-            return Err(Failure::OutOfSync(error.clone()));
-        }
+        // The driver queues requests ahead. Their collectives would pair with the last pass's, and
+        // they might find weights that are half rearranged.
+        self.loss.clone().map_or(Ok(()), Err)?;
         let subject = format!("worker ({})", request.name());
         // The driver polls with these, so they would fill a trace. The sampler traces its passes.
         let is_poll = matches!(
@@ -345,7 +344,7 @@ impl LocalWorker {
             Err(panic) => panic,
         };
         if let Some(CollectiveFailed(error)) = panic.downcast_ref() {
-            return Err(Failure::Collective(error.clone()));
+            return Err(self.loss.insert(Failure::Collective(error.clone())).clone());
         }
         let text = panic_text(&*panic);
         let error = if is_out_of_memory(&text) {
@@ -357,11 +356,10 @@ impl LocalWorker {
         };
         // Those at the other end would wait for this worker for ever.
         if is_transfer {
-            return Err(Failure::Collective(error));
+            return Err(self.loss.insert(Failure::Collective(error)).clone());
         }
         if mesh.has_joint_passes() {
-            self.out_of_sync = Some(error.clone());
-            return Err(Failure::OutOfSync(error));
+            return Err(self.loss.insert(Failure::OutOfSync(error)).clone());
         }
         Err(Failure::Own(error))
     }

@@ -1,25 +1,25 @@
-//! A worker's caches of features: one for each set of workers that it shares requests with.
+//! A worker's caches of features: one for each tensor-parallel group that it is in.
 
 use std::sync::Arc;
 
 use ferl_media::Item;
-use ferl_protocol::{Mesh, TowerCaches, TowerPasses, WorkerSpec};
+use ferl_protocol::{TowerCaches, TowerPasses, WorkerSpec};
 
 use super::encoder::Encoder;
 
-/// The workers of a replica must cache the same features, since their KV pools and the towers' calls
-/// depend on those. So a sampler whose replicas are not the learner's has half the cache to itself.
+/// Tensor-parallel workers must cache the same features, since their KV pools and the towers' calls
+/// depend on those. So a sampler with another tensor split has half the cache to itself.
 pub struct Encoders {
     /// For all loaded models.
     pub learners: Encoder,
     samplers: Option<Encoder>,
-    /// Whether this worker counts the passes of its replica, in the learner's and the sampler's mesh.
+    /// Whether this worker counts its group's passes, in the learner's and the sampler's mesh.
     is_first: [bool; 2],
 }
 
 impl Encoders {
     pub fn new(spec: &WorkerSpec) -> Self {
-        let sizes = [spec.rank.mesh, spec.sampling_mesh()].map(Mesh::replica_size);
+        let sizes = [spec.rank.mesh, spec.sampling_mesh()].map(|mesh| mesh.tensor);
         let is_shared = sizes[0] == sizes[1];
         let features = spec.tower_caches.features / if is_shared { 1 } else { 2 };
         Self {
@@ -52,7 +52,7 @@ impl Encoders {
         self.all().for_each(|encoder| encoder.drop_items(first_ids));
     }
 
-    /// The sum over all workers has each replica's passes once.
+    /// The sum over all workers has each tensor-parallel group's passes once.
     pub fn take_passes(&self) -> TowerPasses {
         let mut own = TowerPasses::default();
         let passes = self.all().map(Encoder::take_passes).zip(self.is_first);

@@ -148,6 +148,7 @@ fn steps_give_the_tokens_routes_and_weights_of_one_worker() {
     for (load, learners, samplers) in [
         (actor(&dense), sharded(4, 1, 4), mesh(2, 2)),
         (with_lora(actor(&dense)), mesh(1, 2), mesh(2, 1)),
+        (actor(&mixture), Mesh { context: 2, ..mesh(1, 1) }, mesh(2, 1)),
         (Load { freeze_routers: true, ..actor(&mixture) }, experts, mesh(2, 2)),
         (with_lora(actor(&mixture)), Mesh { shards: 2, ..experts }, mesh(4, 1)),
     ] {
@@ -227,6 +228,7 @@ fn pictures_reach_the_replicas_of_both_meshes_and_follow_a_trained_tower() {
         (sharded(2, 1, 2), mesh(2, 1), false),
         (mesh(4, 1), mesh(2, 2), false),
         (mesh(1, 2), mesh(2, 1), true),
+        (Mesh { context: 2, ..mesh(1, 1) }, mesh(1, 2), false),
     ] {
         let load = Load { freeze_tower, ..vision_actor(&model) };
         let (spec, mut gallery) = (alternating(learners, samplers), Gallery::NEW);
@@ -236,8 +238,10 @@ fn pictures_reach_the_replicas_of_both_meshes_and_follow_a_trained_tower() {
         drain(workers.as_mut());
         let rows = vec![Sequence::new(prompt[..].into(), tokens(random(1), 5))];
         workers.update(large_update(&load, rows)).unwrap();
-        let forward = if learners.tensor == samplers.tensor { 1 } else { 2 };
-        let passes = TowerPasses { forward, backward: u64::from(!freeze_tower) };
+        // The picture is on the rows of every context worker.
+        let learned = learners.context as u64;
+        let forward = learned + u64::from(learners.tensor != samplers.tensor);
+        let passes = TowerPasses { forward, backward: if freeze_tower { 0 } else { learned } };
         assert_eq!(workers.take_tower_passes().unwrap(), passes, "{case}");
         workers.publish(1).unwrap();
         assert_samples_as_it_scores(workers.as_mut(), &prompt, 1, &case);
