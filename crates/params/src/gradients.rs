@@ -12,6 +12,7 @@ use tch::Tensor;
 use crate::bucket::Bucket;
 use crate::param::Module;
 use crate::partition::Partition;
+use crate::repeated::{Run, sum_copies};
 use crate::store::Params;
 
 impl Params {
@@ -140,13 +141,17 @@ impl Params {
         self.buckets().for_each(Bucket::finish_reduction);
         let (backbone, tower) = (0..self.spec().buckets.len(), self.spec().tower_buckets());
         let end = if self.tower_has_gradient { tower.end } else { tower.start };
-        self.sum_replicated_gradients(backbone);
+        self.sum_replicated_gradients(backbone.clone());
+        for index in backbone {
+            let split = self.gradient_pieces(index..index + 1).filter(|it| !it.0.is_whole());
+            sum_copies(split.flat_map(Run::all_in), &self.process_groups);
+        }
         // One bucket at a time, since a sum copies its operands.
         (tower.start..end).for_each(|index| self.sum_replicated_gradients(index..index + 1));
-        let counted = self.gradient_pieces(0..end).filter(|(partition, _)| {
-            !partition.is_whole() || self.process_groups.is_first(Axis::Tensor)
-        });
-        let squares = counted.fold(0.0, |sum, (_, piece)| sum + sum_of_squares(&piece));
+        let index = self.process_groups.rank.index(Axis::Tensor);
+        let runs = self.gradient_pieces(0..end).flat_map(Run::all_in);
+        let first_copies = runs.filter(|run| index.is_multiple_of(run.copies));
+        let squares = first_copies.fold(0.0, |sum, run| sum + sum_of_squares(&run.values));
         self.process_groups
             .all_reduce_scalar(
                 Axis::Tensor,
@@ -155,14 +160,15 @@ impl Params {
             .sqrt()
     }
 
-    fn gradient_pieces(&self, buckets: Range<usize>) -> impl Iterator<Item = (&Partition, Tensor)> {
+    fn gradient_pieces(
+        &self,
+        buckets: Range<usize>,
+    ) -> impl Iterator<Item = (&Partition, Range<usize>, Tensor)> {
         let pieces = self.buckets[buckets]
             .iter()
             .flatten()
             .flat_map(|bucket| bucket.pieces(&bucket.gradient));
-        pieces
-            .filter(|(_, span, _)| !span.is_empty())
-            .map(|(partition, _, piece)| (partition, piece))
+        pieces.filter(|(_, span, _)| !span.is_empty())
     }
 
     /// Gradients that should already be equal are averaged, so that copies cannot drift apart.
@@ -172,8 +178,8 @@ impl Params {
             return;
         }
         let mut pieces = Vec::new();
-        for (partition, mut piece) in
-            self.gradient_pieces(buckets).filter(|(partition, _)| partition.is_whole())
+        for (partition, _, mut piece) in
+            self.gradient_pieces(buckets).filter(|(partition, ..)| partition.is_whole())
         {
             if partition.spec.split == Split::Replicated {
                 piece /= workers as f64;

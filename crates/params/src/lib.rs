@@ -20,6 +20,7 @@ mod quantisation;
 mod ranges;
 mod raw_tensor;
 mod rearranging;
+mod repeated;
 mod saving;
 mod sources;
 mod storage;

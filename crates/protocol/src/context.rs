@@ -67,10 +67,7 @@ pub struct MixerWidths {
 impl MixerSpec {
     /// The heads and the key heads that one of `tensor` workers has.
     pub(crate) fn heads_within(&self, tensor: usize) -> (usize, usize) {
-        let (heads, key_heads) = match self {
-            Self::Attention(it) => (it.query_heads, it.kv_heads),
-            Self::Recurrence(it) => (it.value_heads, it.key_heads),
-        };
+        let (heads, key_heads) = self.heads();
         (heads / tensor, key_heads.div_ceil(tensor))
     }
 

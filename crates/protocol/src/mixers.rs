@@ -53,11 +53,11 @@ impl MixerSpec {
         }
     }
 
-    /// The heads that tensor-parallel workers must divide evenly.
-    pub(crate) fn key_heads(&self) -> usize {
+    /// The heads that give outputs, and the key heads that groups of them share.
+    pub(crate) fn heads(&self) -> (usize, usize) {
         match self {
-            Self::Attention(attention) => attention.kv_heads,
-            Self::Recurrence(recurrence) => recurrence.key_heads,
+            Self::Attention(it) => (it.query_heads, it.kv_heads),
+            Self::Recurrence(it) => (it.value_heads, it.key_heads),
         }
     }
 }

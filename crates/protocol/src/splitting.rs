@@ -1,8 +1,9 @@
 //! Which meshes can hold a model. Each reason for a refusal is a clause for the user.
 
 use crate::mesh::Mesh;
+use crate::mixers::MixerSpec;
 use crate::modules::Split;
-use crate::spec::ModelSpec;
+use crate::spec::{BackboneKind, ModelSpec};
 
 impl ModelSpec {
     /// Whether `mesh` can hold this model, or else why not. A model without experts ignores the
@@ -14,7 +15,7 @@ impl ModelSpec {
         if mesh.context > 1 {
             self.check_context(mesh)?;
         }
-        if mesh.expert > 1 && self.routers().next().is_some() {
+        if mesh.expert > 1 {
             self.check_expert(mesh)?;
         }
         if mesh.shards > 1 {
@@ -23,19 +24,29 @@ impl ModelSpec {
         Ok(())
     }
 
-    /// Each worker must have as many KV heads as the others. Other sizes need not divide, if they
-    /// leave the last worker at least one row.
+    /// Each worker must have as many heads as the others, and whole key heads, which a native
+    /// backbone can repeat. Other sizes need not divide, if they leave the last worker a row.
     fn check_tensor(&self, Mesh { tensor, .. }: Mesh) -> Result<(), String> {
         // A model that cannot be split at all has a replicated embedding.
         if self.buckets[0].modules[0].weight.split != Split::Rows {
             return Err("the model has no plan for a tensor split".into());
         }
-        let mut heads = self.mixers.iter().map(|mixer| mixer.key_heads());
-        if let Some(heads) = heads.find(|heads| !heads.is_multiple_of(tensor)) {
-            return Err(format!("a tensor split must divide the key-value heads ({heads})"));
+        let repeats = self.backbone == BackboneKind::Native;
+        for (heads, key_heads) in self.mixers.iter().map(MixerSpec::heads) {
+            let is_repeated = repeats && tensor.is_multiple_of(key_heads);
+            if !key_heads.is_multiple_of(tensor) && !is_repeated {
+                let or = if repeats { " or be a multiple of them" } else { "" };
+                return Err(format!(
+                    "a tensor split must divide the key-value heads ({key_heads}){or}"
+                ));
+            }
+            if !heads.is_multiple_of(tensor) {
+                return Err(format!("a tensor split must divide the model's heads ({heads})"));
+            }
         }
         let weights = self.weights().filter(|weight| weight.split == Split::Rows);
-        let mut sizes = weights.flat_map(|weight| &weight.parts).map(|part| part.rows);
+        let parts = weights.flat_map(|weight| &weight.parts).filter(|part| part.heads.is_none());
+        let mut sizes = parts.map(|part| part.rows);
         match sizes.find(|&rows| !rows.is_multiple_of(tensor) && (tensor - 1).pow(2) >= rows) {
             Some(rows) => Err(format!("a matrix of {rows} rows is too small for the tensor split")),
             None => Ok(()),
@@ -53,16 +64,24 @@ impl ModelSpec {
         }
     }
 
-    fn check_expert(&self, _: Mesh) -> Result<(), String> {
-        Err("the model's experts cannot be divided among workers".into())
+    /// Each worker must have an expert of every layer. The experts need not divide.
+    fn check_expert(&self, Mesh { expert, .. }: Mesh) -> Result<(), String> {
+        let Some(count) = self.weights().filter_map(|weight| weight.experts).min() else {
+            return Ok(());
+        };
+        if self.backbone != BackboneKind::Native {
+            return Err("only a native model's experts can be divided among workers".into());
+        }
+        match count < expert {
+            true => Err(format!("workers cannot outnumber the experts that they divide ({count})")),
+            false => Ok(()),
+        }
     }
 
     fn check_shards(&self, _: Mesh) -> Result<(), String> {
         match self.backbone {
-            crate::spec::BackboneKind::Native => Ok(()),
-            crate::spec::BackboneKind::Transformers => {
-                Err("the model's weights cannot be sharded".into())
-            }
+            BackboneKind::Native => Ok(()),
+            BackboneKind::Transformers => Err("the model's weights cannot be sharded".into()),
         }
     }
 }

@@ -25,7 +25,7 @@ fn step(mesh: Mesh, load: &Load, update: &Update) -> (BTreeMap<String, f64>, Ten
     (tally, state(worker.as_mut(), load.role).1)
 }
 
-fn assert_steps_alike(load: &Load, update: &Update, meshes: &[Mesh]) {
+pub fn assert_steps_alike(load: &Load, update: &Update, meshes: &[Mesh]) {
     let (tally, moments) = step(Mesh::SINGLE, load, update);
     for &mesh in meshes {
         let (own_tally, own_moments) = step(mesh, load, update);

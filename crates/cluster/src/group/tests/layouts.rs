@@ -123,6 +123,7 @@ fn the_samplers_weights_are_the_learners_bit_for_bit() {
         (mesh(3, 2), mesh(6, 1)),
         (sharded(3, 1, 3), mesh(3, 1)),
         (sharded(4, 2, 2), mesh(1, 8)),
+        (mesh(1, 8), mesh(4, 2)),
         (Mesh { context: 2, ..mesh(1, 2) }, mesh(2, 2)),
     ];
     for (learners, samplers) in pairs {

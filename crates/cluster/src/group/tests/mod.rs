@@ -4,11 +4,13 @@
 
 mod checkpoints;
 mod context;
+mod experts;
 mod families;
 mod layouts;
 mod learning;
 mod memory;
 mod partial;
+mod repeated_heads;
 mod routes;
 mod sampling;
 mod separate;

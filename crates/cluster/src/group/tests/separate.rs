@@ -193,6 +193,7 @@ fn weights_move_between_any_two_meshes() {
         (mesh(2, 2), mesh(1, 4)),
         (mesh(1, 2), mesh(1, 2)),
         (Mesh { shards: 2, ..mesh(4, 1) }, mesh(1, 8)),
+        (mesh(1, 8), mesh(1, 2)),
     ];
     for ((learners, samplers), family) in pairs.into_iter().zip(FAMILIES.iter().cycle()) {
         assert_publishes(&actor(&write_model(family)), Sides::new(learners, samplers));
