@@ -2,6 +2,7 @@
 //!
 //! Every worker takes part. Tensors are gathered one bucket at a time, and rank 0 writes them.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use ferl_base::Result;
@@ -10,7 +11,6 @@ use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 
 use crate::assembler::Assembler;
-use crate::bucket::Bucket;
 use crate::carried::Carried;
 use crate::param::Param;
 use crate::partition::Partition;
@@ -40,9 +40,12 @@ impl Params {
                 .filter_map(|(param, value)| is_saved(param).then_some(value));
             self.write(&path, kind, entries, values, carried)
         } else {
-            let entries = self.trained().flat_map(Bucket::partitions).map(entry).collect();
-            let masters = self.trained().flat_map(|bucket| bucket.gather(&bucket.master));
-            self.write(&path, kind, entries, masters, carried)
+            let buckets = 0..self.modules.len();
+            let entries = buckets.clone().flat_map(|index| self.trained_in(index)).map(entry);
+            let masters = buckets.flat_map(|index| {
+                self.gather_trained(index, self.buckets[index].iter().map(|it| &it.master))
+            });
+            self.write(&path, kind, entries.collect(), masters, carried)
         }?;
         match &self.lora {
             _ if !self.writes_files() => {}
@@ -60,16 +63,38 @@ impl Params {
         &self,
         path: &Path,
         suffixes: [&str; N],
-        state: &[[Tensor; N]],
+        mut state: &[[Tensor; N]],
     ) -> Result<Digests> {
-        let shards = self.trained().zip(state).flat_map(|(bucket, shards)| {
-            suffixes.into_iter().zip(shards).map(move |(suffix, shard)| (bucket, suffix, shard))
+        let buckets = (self.buckets.iter().enumerate())
+            .map_while(|(index, vectors)| Some((index, state.split_off(..vectors.len())?)));
+        let shards = Vec::from_iter(
+            buckets.flat_map(|(index, state)| (0..N).map(move |at| (index, at, state))),
+        );
+        let entries = shards.iter().flat_map(|&(index, at, _)| {
+            self.trained_in(index).map(move |partition| (partition, "", suffixes[at]))
         });
-        let entries = (shards.clone()).flat_map(|(bucket, suffix, _)| {
-            bucket.partitions().map(move |partition| (partition, "", suffix))
+        let tensors = shards.iter().flat_map(|&(index, at, state)| {
+            self.gather_trained(index, state.iter().map(|shards| &shards[at]))
         });
-        let tensors = shards.flat_map(|(bucket, _, shard)| bucket.gather(shard));
         self.write(path, Kind::Float, entries.collect(), tensors, &Carried::default())
+    }
+
+    /// A bucket's trained parameters in the spec's order, which is that of the files in any layout.
+    fn trained_in(&self, index: usize) -> impl Iterator<Item = &Partition> {
+        self.params_of(index).filter(|param| param.is_trained).map(|param| &param.partition)
+    }
+
+    /// A tensor for each of those, from the peers' `shards` of each of the bucket's vectors.
+    fn gather_trained<'a>(
+        &self,
+        index: usize,
+        shards: impl Iterator<Item = &'a Tensor>,
+    ) -> Vec<Tensor> {
+        let tensors = self.buckets[index].iter().zip(shards).flat_map(|(bucket, shard)| {
+            bucket.partitions().map(|it| it.spec.name()).zip(bucket.gather(shard))
+        });
+        let tensors: HashMap<_, _> = tensors.collect();
+        self.trained_in(index).map(|it| tensors[it.spec.name()].shallow_clone()).collect()
     }
 
     pub fn writes_files(&self) -> bool {

@@ -2,7 +2,7 @@ use ferl_protocol::Digest;
 
 use super::*;
 
-fn save(worker: &mut dyn Worker) -> (TempDir, Vec<Digest>) {
+pub fn save(worker: &mut dyn Worker) -> (TempDir, Vec<Digest>) {
     let folder = TempDir::new().unwrap();
     let digests = worker.save(Role::Actor, folder.path().into()).unwrap().digests;
     assert_eq!(digests.len(), 2);

@@ -6,6 +6,7 @@ mod checkpoints;
 mod context;
 mod experts;
 mod families;
+mod gathering;
 mod layouts;
 mod learning;
 mod memory;

@@ -2,6 +2,7 @@
 
 use ferl_protocol::Classifier;
 
+use super::checkpoints::save;
 use super::families::{hybrid, write_random_model};
 use super::learning::{assert_learns_alike, assert_same_numbers, score};
 use super::toy_tower::{vision_actor, write_vision_models};
@@ -104,4 +105,37 @@ fn divided_experts_are_sharded_among_the_peers_that_have_them() {
     for load in [actor(&model), with_lora(actor(&model))] {
         assert_learns_alike(&load, Precision::Float32, &meshes, 1e-5);
     }
+}
+
+#[test]
+fn shards_resume_a_checkpoint_and_write_back_its_bytes() {
+    let model = write_random_model(&hybrid("qwen3_next", ["full_attention", "linear_attention"]));
+    let divided = Mesh { expert: 2, ..sharded(4, 1, 4) };
+    for (load, precision) in
+        [(actor(&model), Precision::Bfloat16), (with_lora(actor(&model)), Precision::Float32)]
+    {
+        let mut workers = start_in(precision, SHARDED[1], &load);
+        workers.update(update(&load, sequences(1))).unwrap();
+        let (folder, digests) = save(workers.as_mut());
+        let resumed = Load { resume: Some(folder.path().into()), ..load.clone() };
+        for mesh in [Mesh::SINGLE, SHARDED[2], divided] {
+            assert_eq!(save(start_in(precision, mesh, &resumed).as_mut()).1, digests, "{mesh:?}");
+        }
+        let mut restarted = start_in(precision, SHARDED[1], &resumed);
+        let [expected, actual] = [&mut workers, &mut restarted].map(|workers| {
+            workers.update(update(&load, sequences(2))).unwrap();
+            save(workers.as_mut()).1
+        });
+        assert_eq!(actual, expected);
+    }
+}
+
+#[test]
+fn context_workers_hold_shards_as_replicas_do() {
+    let model = write_random_model(&hybrid("qwen3_next", ["full_attention", "linear_attention"]));
+    let meshes = [sharded(1, 2, 2), sharded(2, 1, 2), Mesh { expert: 2, ..sharded(2, 1, 4) }];
+    let meshes = meshes.map(|mesh| Mesh { context: 2, ..mesh });
+    let mut load = actor(&model);
+    load.limits.recompute = Some(true);
+    assert_learns_alike(&load, Precision::Float32, &meshes, 1e-5);
 }
