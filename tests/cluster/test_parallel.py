@@ -148,6 +148,26 @@ def test_a_worker_lost_between_two_layouts_is_named_and_the_run_goes_on(cluster,
     assert_same_update(run, alone, model, step=2)
 
 
+# GPT-2's module reads its norms and its table of positions itself, and DeepSeek-V3's a router and
+# a buffer.
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("gpt2", ["model.enable_gradient_checkpointing=false", *KL_LOSS]),
+        ("deepseek_v3", ["model.enable_gradient_checkpointing=true"]),
+    ],
+)
+def test_transformers_own_module_on_sharded_weights(cluster, train, tmp_path, name, keys):
+    model = families.write_model(tmp_path / "model", name)
+    common = [f"model.path={model}", *METHODS["grpo"], *UNCLIPPED, *TWO_STEPS, *WARM_UP, *keys]
+    alone = train(*common, name="alone")
+    run = train(*common, "trainer.n_workers_per_node=2", "actor.fsdp_config.fsdp_size=2")
+    assert "weights sharded over 2" in run.err
+    assert_same_tokens(run, alone, 1)
+    assert_same_metrics(run, alone, 1)
+    assert_same_update(run, alone, model, step=1)
+
+
 def test_spin_with_fewer_rows_than_workers(train_in, train, model):
     common = [*SPIN, *UNCLIPPED, "data.train_batch_size=1", "actor.ppo_mini_batch_size=1"]
     assert_same_update(train_in(3, 1, *common), train(*common, name="alone"), model)

@@ -7,7 +7,7 @@ use crate::spec::{BackboneKind, ModelSpec};
 
 impl ModelSpec {
     /// Whether `mesh` can hold this model, or else why not. A model without experts ignores the
-    /// expert axis.
+    /// expert axis, and any model's weights can be sharded.
     pub fn check_mesh(&self, mesh: Mesh) -> Result<(), String> {
         if mesh.tensor > 1 {
             self.check_tensor(mesh)?;
@@ -17,9 +17,6 @@ impl ModelSpec {
         }
         if mesh.expert > 1 {
             self.check_expert(mesh)?;
-        }
-        if mesh.shards > 1 {
-            self.check_shards(mesh)?;
         }
         Ok(())
     }
@@ -75,13 +72,6 @@ impl ModelSpec {
         match count < expert {
             true => Err(format!("workers cannot outnumber the experts that they divide ({count})")),
             false => Ok(()),
-        }
-    }
-
-    fn check_shards(&self, _: Mesh) -> Result<(), String> {
-        match self.backbone {
-            BackboneKind::Native => Ok(()),
-            BackboneKind::Transformers => Err("the model's weights cannot be sharded".into()),
         }
     }
 }
