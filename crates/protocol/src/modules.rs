@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::mesh::{Axis, Mesh, Rank};
+use crate::mesh::{Mesh, Rank};
 use crate::parts::{Layout, Part, Stored};
 
 /// How the tensor-parallel workers of a replica hold a parameter, or each of its experts.
@@ -171,12 +171,6 @@ impl ParamSpec {
             Split::Columns => 1,
             Split::Replicated | Split::Summed => mesh.tensor,
         })
-    }
-
-    /// For each part, whether no earlier worker of the tensor-parallel group has the values that
-    /// `rank` has. Those first copies have every value once.
-    pub fn first_copies(&self, rank: Rank) -> impl Iterator<Item = bool> {
-        self.copies(rank.mesh).map(move |copies| rank.index(Axis::Tensor).is_multiple_of(copies))
     }
 
     /// Whether workers that learn in one mesh and sample in another hold this parameter of the
