@@ -22,7 +22,11 @@ CONFIGS = {
     "Qwen3-8B": ("qwen3", [4096, 12288, 36, 32, 8], 151936, 8.19),
     "Qwen3-32B": ("qwen3", [5120, 25600, 64, 64, 8], 151936, 32.76),
     "Llama-3.1-8B": ("llama", [4096, 14336, 32, 32, 8], 128256, 8.03),
+    "Qwen3-30B-A3B": ("qwen3", [2048, 6144, 48, 32, 4], 151936, 30.53),
+    "Qwen3-235B-A22B": ("qwen3", [4096, 12288, 94, 64, 4], 151936, 235.09),
 }
+# The mixtures have 128 experts of this width in every layer, and send a token to 8.
+EXPERT_WIDTHS = {"Qwen3-30B-A3B": 768, "Qwen3-235B-A22B": 1536}
 # The sizes of verl's GRPO examples.
 JOB = [
     "trainer.device=auto",
@@ -77,6 +81,10 @@ def plan(train, models, rows, tmp_path, monkeypatch):
         config.pop("layer_types", None)
         config |= dict(zip(FIELDS.split(), sizes, strict=True))
         config |= {"head_dim": 128, "vocab_size": vocabulary, "tie_word_embeddings": False}
+        if name in EXPERT_WIDTHS:
+            config |= {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
+            config |= {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+            config["moe_intermediate_size"] = EXPERT_WIDTHS[name]
         (folder / "config.json").write_text(json.dumps(config))
         paths = [f"model.path={folder}", f"critic.model.path={folder}", f"data.train_files={rows}"]
         err = train("--dry-run", *paths, *JOB, *keys, status=status).err
@@ -228,7 +236,7 @@ def test_each_side_has_its_own_layout_and_memory(plan):
     )
     learners, samplers = sides(found)
     assert (split(learners), split(samplers)) == (2, 1) and "1 node of their own" in samplers
-    assert gigabytes(samplers, "weights in transit") == 4.3
+    assert gigabytes(samplers, "weights in transit") == 1.2  # The embedding is the largest layer.
 
 
 def test_the_reward_model_is_the_samplers_and_lora_moves_only_adapters(plan, tmp_path):
@@ -268,6 +276,118 @@ def test_the_kv_cache_is_planned_for_the_prompts_that_are_sampled_ahead(plan):
     assert kv_tokens(plan("Qwen3-8B", *small, *ahead)) == 3 * kv_tokens(plan("Qwen3-8B", *small))
 
 
+def size(plan: str, pattern: str) -> int:
+    """A size of the learner's mesh, which the summary leaves out if it is 1."""
+    found = re.search(pattern, re.search(r"workers \((.*?)\)", plan)[1])
+    return int(found[1]) if found else 1
+
+
+def sampling_split(plan: str) -> int:
+    own = re.search(r"sampling: \d.*", plan)
+    return split(own[0] if own else plan)
+
+
+def parts(plan: str, when: str) -> dict[str, float]:
+    """A phase's peak by part, in GB."""
+    found = re.findall(r"(\w[\w ]*) ([\d.]+) ([kMG]B)", re.search(rf"{when}: (.*)", plan)[1])
+    return {part: float(n) / {"GB": 1, "MB": 1e3, "kB": 1e6}[unit] for part, n, unit in found}
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "response"),
+    [
+        ("Qwen3-30B-A3B", 16, 8192),
+        ("Qwen2.5-72B", 64, 32768),
+        ("Qwen3-235B-A22B", 128, 8192),
+        ("Qwen3-8B", 8, 131072),
+    ],
+)
+def test_large_models_and_long_responses_have_room_for_all_that_they_hold(
+    plan, name, gpus, response
+):
+    found = plan(name, f"trainer.nnodes={gpus // 8}", f"data.max_response_length={response}")
+    assert f"{gpus} workers" in found and "a tight fit:" not in found
+    _, (hidden, _, layers, _, heads), _, billions = CONFIGS[name]
+    sampling, updating = parts(found, "while sampling"), parts(found, "in an update")
+    for phase, peak in [("sampling", sampling), ("updating", updating)]:
+        assert sum(peak.values()) + 0.7 == pytest.approx(gigabytes(found, phase), abs=0.3)
+        assert gigabytes(found, phase) <= 72
+
+    # A sampler has its slice of every bf16 weight, and a whole KV head at least.
+    tensor, tokens = sampling_split(found), 512 + response
+    per_token = 2 * layers * max(heads // tensor, 1) * 128 * 2 / 1e9
+    assert sampling["weights"] >= 2 * billions / tensor - 0.05
+    assert sampling["KV cache"] == pytest.approx(kv_tokens(found) * tensor / gpus * per_token, 0.01)
+    assert sampling["KV cache"] > tokens * per_token
+
+    # An update keeps each layer's input for a whole sequence, and its share of the f32 gradient.
+    context = size(found, r"(\d+) context")
+    assert updating["activations"] > tokens / context * layers * hidden * 2 / 1e9
+    assert updating["gradients"] >= 4 * billions / gpus - 0.05
+    # The masters, the moments and the reference are on the GPUs while they sample, or on the hosts.
+    pinned = float(re.search(r"([\d.]+) GB of a node's", found)[1])
+    resident = sampling["weights"] + sampling.get("optimiser", 0) - 2 * billions / tensor
+    assert 14 * billions <= gpus * (pinned / 8 + resident + 0.1) and pinned < 900 - 8 * 2
+
+
+def test_a_refusal_names_the_fewest_gpus_that_would_do(plan):
+    long = "data.max_response_length=8192"
+    found = plan("Qwen3-235B-A22B", long, status=1)
+    gpus = int(re.search(r"on which a layout fits are (\d+)", found)[1])
+    assert f"{gpus} workers" in plan("Qwen3-235B-A22B", long, f"trainer.nnodes={gpus // 8}")
+    found = plan("Qwen3-235B-A22B", long, f"trainer.nnodes={gpus // 8 - 1}", status=1)
+    assert f"on which a layout fits are {gpus}" in found
+
+
+def test_verls_sizes_are_hints_unless_the_user_insists(plan):
+    sizes = [
+        "pipeline_model_parallel_size=2",
+        "expert_model_parallel_size=4",
+        "context_parallel_size=2",
+        "tensor_model_parallel_size=2",
+    ]
+    keys = [f"actor.megatron.{key}" for key in sizes]
+    keys += ["rollout.tensor_model_parallel_size=4", "trainer.nnodes=2"]
+    found = plan("Qwen3-30B-A3B", *keys, AS_GIVEN)
+    mesh = "4 data-parallel x 2 context-parallel x 2 tensor-parallel"
+    assert f"({mesh}, experts over 4, weights sharded over 8)" in found
+    assert sampling_split(found) == 4 and "=2: ferl has no pipeline, and shards" in found
+    assert "actor.ulysses_sequence_parallel_size=2: the plan chose 1" in plan(
+        "Qwen3-30B-A3B", *keys
+    )
+
+
+def test_zz_print(plan):
+    import time
+
+    for name, gpus, response, *keys in [
+        ("Qwen3-30B-A3B", 16, 8192),
+        ("Qwen2.5-72B", 64, 32768),
+        ("Qwen3-235B-A22B", 128, 8192),
+        ("Qwen3-8B", 8, 131072),
+        ("Qwen3-235B-A22B", 4096, 8192),
+        ("Qwen3-235B-A22B", 128, 8192, *PPO),
+        ("Qwen3-235B-A22B", 128, 8192, "model.lora_rank=16"),
+        ("Qwen3-8B", 8, 1024),
+        ("Llama-3.1-8B", 8, 1024),
+        ("Qwen3-8B", 8, 32768),
+        ("Qwen2.5-7B", 8, 1024, *PPO, "rollout.n=1"),
+        ("Qwen2.5-32B", 16, 1024),
+        ("Qwen2.5-32B", 16, 8192),
+    ]:
+        start = time.time()
+        try:
+            found = plan(
+                name, f"trainer.nnodes={gpus // 8}", f"data.max_response_length={response}", *keys
+            )
+        except AssertionError as e:
+            found = str(e)[:1500]
+        found = found.partition("\n\n")[0]
+        open("/tmp/planner_plans.txt", "a").write(
+            f"=== {name} {gpus} {response} {keys} {time.time() - start:.2f}\n{found[:3500]}\n"
+        )
+
+
 def test_the_manuals_table_has_these_plans(plan):
     manual = (Path(__file__).parents[1] / "docs" / "memory.md").read_text()
     rows = re.findall(r"^\| (GRPO|PPO), (\S+) \| (\d+) \| ([\d,]+) \| (.*) \|$", manual, re.M)
@@ -305,7 +425,7 @@ def test_sizes_as_given_bind_the_plan(plan):
 
 def test_a_job_that_does_not_fit_says_what_it_needs(plan):
     found = plan("Qwen2.5-32B", "trainer.nnodes=2", AS_GIVEN, status=1)
-    assert "needs at least" in found
+    assert "needs at least" in found and "without trainer.sizes_as_given, the plan finds" in found
     found = plan("Qwen2.5-72B", *PPO, status=1)
     assert re.search(r"each node needs [\d.]+ TB of host memory", found)
 

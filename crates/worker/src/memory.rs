@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 pub use ferl_kernels::BLOCK_TOKENS;
 use ferl_kernels::cuda::Gpu;
 use ferl_model::Model;
-use ferl_protocol::{Load, Mesh, ModelSpec, Precision, Rank, SamplerLimits, Split};
+use ferl_protocol::{Load, Mesh, ModelSpec, Precision, Rank, SamplerLimits};
 use tch::Kind;
 
 pub use self::cache::CacheSizes;
@@ -70,8 +70,6 @@ pub struct ModelSizes {
     readable: u64,
     experts: Experts,
     pub traffic: Traffic,
-    /// What a forward pass sends to the other workers of its replica.
-    pub all_reduced_per_token: u64,
     /// FLOPs of a forward pass's GEMMs with weights, of which a token meets only its own experts'.
     pub flops_per_token: u64,
     pub layers: usize,
@@ -161,7 +159,6 @@ impl Footprint {
             readable,
             experts,
             traffic: self.traffic(inventory, buckets, trained),
-            all_reduced_per_token: self.all_reduced_per_token(spec),
             flops_per_token: 2 * computed / mesh.context as u64,
             layers: spec.layers(),
             max_positions: spec.max_positions,
@@ -201,15 +198,6 @@ impl Footprint {
         let is_reduced = |class: Class| class.is_trained && class.peers(self.mesh) > 1;
         let largest = buckets.iter().map(|bucket| bucket.values(is_reduced)).max().unwrap_or(0);
         4 * (at_once(buckets, is_reduced) + largest)
-    }
-
-    /// Each row-parallel layer's output is all-reduced. In a ring of N workers, each sends
-    /// 2 (N - 1) / N of a tensor.
-    fn all_reduced_per_token(self, spec: &ModelSpec) -> u64 {
-        let row_parallel = spec.weights().filter(|weight| weight.split == Split::Columns);
-        let values: usize = row_parallel.map(|weight| weight.rows()).sum();
-        let workers = self.mesh.tensor;
-        (2 * values * (workers - 1) / workers) as u64 * self.precision.bytes()
     }
 
     /// One chunk of this worker's logits, and the `sampled` rows that a replica gathers and joins.

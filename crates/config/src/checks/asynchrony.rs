@@ -67,7 +67,6 @@ pub(super) fn review(settings: &mut Settings, review: &mut Review) {
         ("rollout.nnodes", asynchrony.is_separate),
         ("rollout.n_gpus_per_node", asynchrony.is_separate),
         ("rollout.n_workers_per_node", asynchrony.is_separate),
-        ("rollout.checkpoint_engine.update_weights_bucket_megabytes", asynchrony.is_separate),
     ] {
         if !is_read {
             review.unread(key);

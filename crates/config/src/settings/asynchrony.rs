@@ -51,7 +51,7 @@ settings! {
     }
 
     pub struct CheckpointEngineSettings {
-        /// Hint: the most weights that move to separate samplers at once, in MiB.
+        /// Hint: the most weights that move to a sampler with another layout or device at once, in MiB.
         update_weights_bucket_megabytes: Option<usize>,
     }
 }

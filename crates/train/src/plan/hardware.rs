@@ -3,7 +3,7 @@
 use ferl_base::{Bytes, Error, Result, count};
 use ferl_cluster::{Gpu, Machine, Shape, Topology, WorkerKind};
 use ferl_config::Dtype;
-use ferl_protocol::{Device, Mesh, Precision};
+use ferl_protocol::{Device, Mesh, Precision, Side};
 use ferl_worker::machine;
 
 use super::layout::Layout;
@@ -111,6 +111,15 @@ impl Hardware {
             shape,
             layout: Mesh::SINGLE.into(),
             sizes_as_given: hints.sizes_as_given || !is_gpu,
+        }
+    }
+
+    /// What these workers are, unless there are separate samplers.
+    pub(super) fn side(&self) -> Side {
+        let Self { layout, bucket_bytes, .. } = *self;
+        match layout.has_phases() {
+            true => Side::Alternating { samplers: layout.sampling, bucket_bytes },
+            false => Side::Both,
         }
     }
 

@@ -118,9 +118,9 @@ impl From<&Settings> for WorkerSettings {
                     ..shared
                 },
             });
-            let megabytes = rollout.checkpoint_engine.update_weights_bucket_megabytes;
-            workers.hints.bucket_bytes =
-                (megabytes.unwrap_or(USUAL_BUCKET_MEGABYTES) as u64).saturating_mul(1 << 20);
+        }
+        if let Some(megabytes) = rollout.checkpoint_engine.update_weights_bucket_megabytes {
+            workers.hints.bucket_bytes = (megabytes as u64).saturating_mul(1 << 20);
         }
         workers
     }

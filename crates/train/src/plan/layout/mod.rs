@@ -34,7 +34,13 @@ impl From<Mesh> for Layout {
 }
 
 impl Layout {
-    /// Whether the actor's weights are rearranged between the phases.
+    /// Whether any of the actor's weights are rearranged between the phases.
+    pub fn moves_weights(self) -> bool {
+        let Mesh { tensor, expert, shards, .. } = self.mesh;
+        self.has_phases() && (tensor != self.sampling.tensor || expert > 1 || shards > 1)
+    }
+
+    /// Whether the sampler has a mesh of its own.
     pub fn has_phases(self) -> bool {
         self.mesh != self.sampling
     }

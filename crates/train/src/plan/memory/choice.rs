@@ -37,7 +37,7 @@ impl Choice {
         models: &Models,
         workload: &Workload,
     ) -> Self {
-        let sizings = sizings(Sizer { hardware, models, workload }, allowed, |_| true);
+        let sizings = sizings(&Sizer::new(hardware, models, workload), allowed, |_| true);
         let (compared, predict) =
             (sizings.len(), |it: &Sizing| (it.hardware.layout, Prediction::best(it)));
         let (plain, others): (Vec<_>, _) =
@@ -91,7 +91,7 @@ impl Choice {
 
 /// Each allowed mesh that is `wanted`, with each of the sampler's.
 fn sizings<'a>(
-    sizer: Sizer<'a>,
+    sizer: &Sizer<'a>,
     allowed: &Allowed,
     wanted: impl Fn(&Mesh) -> bool,
 ) -> Vec<Sizing<'a>> {
@@ -102,7 +102,7 @@ fn sizings<'a>(
         let models = sizer.shares(mesh);
         let own = || vec![(mesh, models[0].sizes.clone().into())];
         for (sampling, sampled) in of_sampler.clone().unwrap_or_else(own) {
-            let hardware = Hardware { layout: Layout { mesh, sampling }, ..*sizer.hardware };
+            let hardware = Hardware { layout: Layout { mesh, sampling }, ..sizer.hardware };
             sizings.push(Sizing::new(hardware, sizer.workload, models.clone(), sampled));
         }
     }
@@ -116,12 +116,13 @@ pub(in crate::plan) fn fewest_gpus(
     models: &Models,
     workload: &Workload,
 ) -> Result<Shape, usize> {
-    let fits = |shape: &Shape| {
-        let hardware = &Hardware { sizes_as_given: false, ..hardware.resized(*shape) };
+    let mut sizer = Sizer::new(hardware, models, workload);
+    let mut fits = |shape: &Shape| {
+        sizer.hardware = Hardware { sizes_as_given: false, ..hardware.resized(*shape) };
         let allowed = Allowed::new(*shape, hardware.kind, models, workload);
         // Sharding over fewer than all peers only saves time.
         let is_lean = |mesh: &Mesh| [1, mesh.peers()].contains(&mesh.shards);
-        let sizings = sizings(Sizer { hardware, models, workload }, &allowed, is_lean);
+        let sizings = sizings(&sizer, &allowed, is_lean);
         sizings.iter().any(|it| Prediction::bound(it).fits() && Prediction::best(it).fits())
     };
     let own = hardware.shape;
@@ -129,14 +130,14 @@ pub(in crate::plan) fn fewest_gpus(
         if own.nodes == 1 { hardware.most_workers_per_node() } else { own.workers_per_node };
     let on_one_node =
         (own.workers_per_node..per_node).map(|it| Shape { workers_per_node: it, ..own });
-    if let Some(shape) = on_one_node.into_iter().find(fits) {
+    if let Some(shape) = on_one_node.into_iter().find(&mut fits) {
         return Ok(shape);
     }
     // More nodes may fit worse, if the heads do not divide them. Powers of two suit most models, so
     // the first of those that fits bounds the search.
     let on = |nodes| Shape { nodes, workers_per_node: per_node, ..own };
     let powers = (0..=(MOST_GPUS / per_node).max(1).ilog2()).map(|power| on(1 << power));
-    let enough = powers.filter(|it| it.nodes >= own.nodes).find(fits).ok_or(MOST_GPUS)?;
-    let fewer = (own.nodes.max(enough.nodes / 2 + 1)..enough.nodes).map(on).find(fits);
+    let enough = powers.filter(|it| it.nodes >= own.nodes).find(&mut fits).ok_or(MOST_GPUS)?;
+    let fewer = (own.nodes.max(enough.nodes / 2 + 1)..enough.nodes).map(on).find(&mut fits);
     Ok(fewer.unwrap_or(enough))
 }

@@ -32,7 +32,7 @@ pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
 /// and an equal share of what is left or lacking.
 pub(in crate::plan) fn share_host(sides: &mut [Hardware; 2], models: &Models, workload: &Workload) {
     let each = sides.each_ref().map(|hardware| {
-        let sizing = Sizer { hardware, models, workload }.sizing();
+        let sizing = Sizer::new(hardware, models, workload).sizing();
         least(&sizing, &limits(&sizing, 0))
     });
     let on_node =

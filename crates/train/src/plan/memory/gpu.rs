@@ -11,6 +11,7 @@ use super::phases::Phases;
 use super::refusal;
 use super::search::best_parking;
 use super::sizing::{Share, Sizing};
+use super::step_time::{StepTime, rearranging};
 use crate::Summary;
 use crate::plan::OffloadHints;
 
@@ -26,7 +27,20 @@ pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
     describe_phases(&phases, &limits, summary);
     sizing.describe_images(limits.tapes, summary);
     describe_parked(&phases, summary);
+    describe_time(sizing, &limits, summary);
     Ok(limits)
+}
+
+fn describe_time(sizing: &Sizing, limits: &Limits, summary: &mut Summary) {
+    if sizing.hardware.is_alone() {
+        return;
+    }
+    let moving = match sizing.hardware.layout.moves_weights() {
+        true => format!(", {:.1} s to rearrange the weights", rearranging(sizing)),
+        false => String::new(),
+    };
+    let time = StepTime::new(sizing, limits);
+    summary.add("step", format!("calculated for responses at their limit: {time}{moving}"));
 }
 
 fn describe_hints(sizing: &Sizing, limits: &Limits, summary: &mut Summary) {

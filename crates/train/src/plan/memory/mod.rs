@@ -5,6 +5,7 @@ mod cpu;
 mod describe;
 mod gpu;
 mod limits;
+mod links;
 mod phases;
 mod refusal;
 mod search;
@@ -13,7 +14,7 @@ mod step_time;
 mod vision;
 
 use ferl_base::Result;
-use ferl_protocol::{Rank, Side, TowerCaches, WorkerSpec};
+use ferl_protocol::{Rank, TowerCaches, WorkerSpec};
 
 pub(super) use self::choice::{Choice, fewest_gpus};
 pub(super) use self::cpu::share_host;
@@ -31,7 +32,7 @@ pub(crate) fn fit(
 ) -> Result<WorkerSpec> {
     models.check_length(workload.longest)?;
     workload.check_responses()?;
-    let sizing = Sizer { hardware, models, workload }.sizing();
+    let sizing = Sizer::new(hardware, models, workload).sizing();
     let (longest, meant) = (workload.longest, sizing.actor().sizes.max_positions);
     if longest > meant {
         summary.add(
@@ -47,11 +48,7 @@ pub(crate) fn fit(
     for ((planned, passes), offload) in held.zip(passes).zip(offloads) {
         (planned.load.limits, planned.load.offload) = (passes.limits, offload);
     }
-    let Hardware { device, precision, threads, layout, bucket_bytes, .. } = *hardware;
-    let side = match layout.has_phases() {
-        true => Side::Alternating { samplers: layout.sampling, bucket_bytes },
-        false => Side::Both,
-    };
-    let rank = Rank { mesh: layout.mesh, global: 0 };
+    let Hardware { device, precision, threads, layout, .. } = *hardware;
+    let (rank, side) = (Rank { mesh: layout.mesh, global: 0 }, hardware.side());
     Ok(WorkerSpec { rank, side, device, precision, threads, sampler, tower_caches, predicted })
 }

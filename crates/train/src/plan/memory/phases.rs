@@ -4,7 +4,7 @@ use std::fmt;
 
 use ferl_base::Bytes;
 use ferl_cluster::WorkerKind;
-use ferl_protocol::{Device, Offload, Parking, PhaseBytes, SamplerLimits};
+use ferl_protocol::{Device, Offload, Parking, PhaseBytes, Precision, SamplerLimits};
 use ferl_worker::memory::ModelSizes;
 
 use super::limits::{Limits, Passes};
@@ -148,6 +148,9 @@ impl Phases<'_> {
             sampling =
                 Parts { kv_cache: sizing.pool_bytes(sampler), ..self.fixed(Phase::Sampling) };
         }
+        if sizing.hardware.layout.moves_weights() {
+            sampling = sampling.max(self.rearranging());
+        }
         if sizing.hardware.kind == WorkerKind::Sampler {
             return [sampling, scoring, updating];
         }
@@ -166,6 +169,23 @@ impl Phases<'_> {
             }
         }
         [sampling, scoring, updating]
+    }
+
+    /// The actor's weights change layout a bucket at a time, with no KV pool and no activations, while
+    /// all is parked as for sampling. Parked masters visit the GPU for the way back.
+    fn rearranging(&self) -> Parts {
+        let (sizing, sampling) = (self.sizing, self.fixed(Phase::Sampling));
+        let (learned, sampled) = (&sizing.actor().sizes, &sizing.sampled);
+        let message = sizing.hardware.bucket_bytes.min(sampled.whole_bucket);
+        let masters =
+            2 * learned.largest_bucket * u64::from(self.offloads[0].masters != Parking::Never);
+        let more_as_learner = learned.weights.saturating_sub(self.resident(0, Phase::Sampling).0);
+        Parts {
+            weights: sampling.weights + more_as_learner,
+            in_transit: learned.whole_bucket + sampled.whole_bucket + message + masters,
+            activations: sizing.feature_cache(),
+            ..sampling
+        }
     }
 
     /// A sequence is never cut in two, whatever size of pass the user asked for.
@@ -202,14 +222,19 @@ impl Phases<'_> {
         let sizing = self.sizing;
         let mut parts = match phase {
             Phase::Sampling => Parts {
-                in_transit: sizing.transfer_bucket(),
+                in_transit: (sizing.models.iter().filter(|model| model.scores_beside_pool))
+                    .fold(sizing.transfer_bucket(), |bytes, model| bytes + model.sizes.gathered),
                 activations: (sizing.sampler_pass)
                     .saturating_add(sizing.sampled_logits() + self.beside_pool()),
                 ..Parts::default()
             },
-            Phase::Scoring(_) => Parts { activations: sizing.logits(), ..Parts::default() },
+            Phase::Scoring(index) => {
+                let in_transit = sizing.models[index].sizes.gathered;
+                Parts { in_transit, activations: sizing.logits(), ..Parts::default() }
+            }
             Phase::Updating(index) => {
-                let ModelSizes { gradients, in_transit, .. } = sizing.models[index].sizes;
+                let sizes = &sizing.models[index].sizes;
+                let (gradients, in_transit) = (sizes.gradients, sizes.in_transit + sizes.gathered);
                 Parts { gradients, in_transit, activations: sizing.logits(), ..Parts::default() }
             }
         };
@@ -237,12 +262,16 @@ impl Phases<'_> {
             Parking::WhenIdle => phase == Phase::Updating(index),
             Parking::Streamed => false,
         };
-        let weights = match (index, phase) {
-            (0, Phase::Sampling) => self.sizing.sampled.weights,
-            _ => sizes.weights * u64::from(has_weights),
-        };
         let optimiser = sizes.masters * u64::from(has_state(offload.masters))
             + sizes.moments * u64::from(has_state(offload.moments));
+        let Sizing { hardware, sampled, .. } = self.sizing;
+        let weights = if (index, phase) == (0, Phase::Sampling) && hardware.layout.moves_weights() {
+            // In f32 the learner's weights may be its masters, which are never parked.
+            let masters = u64::from(hardware.precision == Precision::Float32) * sizes.gradients;
+            sampled.weights + sizes.frozen_shards + masters
+        } else {
+            sizes.weights * u64::from(has_weights)
+        };
         (weights, optimiser)
     }
 

@@ -7,7 +7,7 @@ use ferl_protocol::{Offload, Parking, Role};
 
 use super::phases::{Phases, parts};
 use super::sizing::{Share, Sizing};
-use super::step_time::StepTime;
+use super::step_time::{StepTime, rearranging};
 
 /// What a plan costs. Plans are compared by these fields, in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,12 +28,15 @@ pub(super) struct Prediction {
 impl Prediction {
     /// That of the best choice of what to park in this layout.
     pub fn best(sizing: &Sizing) -> Self {
+        let best = Self::of(&best_parking(sizing));
+        let step_nanoseconds =
+            best.step_nanoseconds.saturating_add((rearranging(sizing) * 1e9) as u64);
         // These two bind within a layout, and are no reason for a slower one.
-        Self { unmet_hints: 0, excess_parking: 0, ..Self::of(&best_parking(sizing)) }
+        Self { unmet_hints: 0, excess_parking: 0, step_nanoseconds, ..best }
     }
 
-    /// A quick bound on [`Self::best`]: all is parked that can be, the copies take no time, and the
-    /// host holds only what the GPU lacks room for.
+    /// A quick bound on [`Self::best`]: all is parked that can be, no copy of weights takes time, and
+    /// the host holds only what the GPU lacks room for.
     pub fn bound(sizing: &Sizing) -> Self {
         let most = |model: &Share| {
             let [weights, masters, moments] = model.most_parking();

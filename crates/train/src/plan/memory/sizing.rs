@@ -3,8 +3,8 @@
 use std::rc::Rc;
 
 use ferl_cluster::WorkerKind;
-use ferl_protocol::{Load, Mesh, ModelSpec, Rank, Role, SamplerLimits};
-use ferl_worker::memory::{Footprint, ModelSizes};
+use ferl_protocol::{Mesh, ModelSpec, Role, SamplerLimits};
+use ferl_worker::memory::{Footprint, Inventory, ModelSizes};
 
 use crate::plan::models::Planned;
 use crate::plan::{Hardware, Models, SamplingLoad, Workload};
@@ -28,61 +28,65 @@ pub(super) struct Sizing<'a> {
 /// One worker's share of a model.
 pub(super) struct Share<'a> {
     pub planned: &'a Planned,
+    pub inventory: Rc<Inventory<'a>>,
     /// On this side.
     pub trained: bool,
     /// Whether it scores while responses are being sampled, as a reward model does in a run that
     /// samples ahead. Samplers of their own never give up their KV pool for it either.
     pub scores_beside_pool: bool,
     pub sizes: ModelSizes,
-    /// The bytes of trained weights that go from learners to separate samplers.
+    /// The most bytes of one bucket's weights that go from learners to separate samplers.
     sent_bytes: u64,
 }
 
 /// Sizes a side's models for any mesh. A search pairs each result with many others.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Sizer<'a> {
-    pub hardware: &'a Hardware,
-    pub models: &'a Models,
+    pub hardware: Hardware,
     pub workload: &'a Workload,
+    models: Vec<(&'a Planned, Rc<Inventory<'a>>)>,
 }
 
 impl<'a> Sizer<'a> {
-    pub fn shares(self, mesh: Mesh) -> Rc<[Share<'a>]> {
-        let Self { hardware, models, workload } = self;
-        let share = |planned: &'a Planned| {
-            let trained = planned.load.trained && hardware.kind != WorkerKind::Sampler;
-            let sizes = self.sizes(&planned.load, trained, mesh);
-            let scores_beside_pool = planned.load.role == Role::RewardModel
-                && (hardware.kind == WorkerKind::Sampler || workload.held_groups > workload.groups);
-            let sent_bytes = match (hardware.kind, planned.load.role) {
-                (WorkerKind::Learner | WorkerKind::Sampler, Role::Actor) => {
-                    let (_, trainable) = planned.load.parameter_counts(Rank { mesh, global: 0 });
-                    trainable * hardware.precision.bytes()
-                }
-                _ => 0,
-            };
-            Share { planned, trained, scores_beside_pool, sizes, sent_bytes }
-        };
-        models.held_by(hardware.kind).map(share).collect()
+    pub fn new(hardware: &Hardware, models: &'a Models, workload: &'a Workload) -> Self {
+        let listed = |planned: &'a Planned| (planned, Rc::new(Inventory::new(&planned.load)));
+        let models = models.held_by(hardware.kind).map(listed).collect();
+        Self { hardware: *hardware, workload, models }
     }
 
-    pub fn sampled(self, mesh: Mesh) -> Rc<ModelSizes> {
-        Rc::new(self.sizes(&self.models.planned[0].load, false, mesh))
-    }
-
-    fn sizes(self, load: &Load, trained: bool, mesh: Mesh) -> ModelSizes {
+    pub fn shares(&self, mesh: Mesh) -> Rc<[Share<'a>]> {
+        let (Hardware { kind, precision, .. }, workload) = (self.hardware, self.workload);
         let footprint = self.hardware.footprint(mesh);
-        match trained == load.trained {
-            true => footprint.sizes(load),
-            false => footprint.sizes(&Load { trained, ..load.clone() }),
-        }
+        let share = |&(planned, ref inventory): &(&'a Planned, Rc<Inventory<'a>>)| {
+            let (role, trained) =
+                (planned.load.role, planned.load.trained && kind != WorkerKind::Sampler);
+            let scores_beside_pool = role == Role::RewardModel
+                && (kind == WorkerKind::Sampler || workload.held_groups > workload.groups);
+            let sent_bytes = (kind != WorkerKind::Both && role == Role::Actor).then(|| {
+                let sizes = footprint.sizes_of(inventory, true);
+                (sizes.whole_gradient / 4 * precision.bytes()).min(sizes.whole_bucket)
+            });
+            Share {
+                planned,
+                inventory: inventory.clone(),
+                trained,
+                scores_beside_pool,
+                sizes: footprint.sizes_of(inventory, trained),
+                sent_bytes: sent_bytes.unwrap_or(0),
+            }
+        };
+        self.models.iter().map(share).collect()
+    }
+
+    pub fn sampled(&self, mesh: Mesh) -> Rc<ModelSizes> {
+        Rc::new(self.hardware.footprint(mesh).sizes_of(&self.models[0].1, false))
     }
 
     /// In the hardware's own layout.
-    pub fn sizing(self) -> Sizing<'a> {
+    pub fn sizing(&self) -> Sizing<'a> {
         let layout = self.hardware.layout;
         let (models, sampled) = (self.shares(layout.mesh), self.sampled(layout.sampling));
-        Sizing::new(*self.hardware, self.workload, models, sampled)
+        Sizing::new(self.hardware, self.workload, models, sampled)
     }
 }
 
@@ -125,7 +129,7 @@ impl<'a> Sizing<'a> {
         &self.models[0]
     }
 
-    fn actor_spec(&self) -> &'a ModelSpec {
+    pub fn actor_spec(&self) -> &'a ModelSpec {
         &self.actor().planned.load.folder.spec
     }
 
@@ -177,7 +181,7 @@ impl<'a> Sizing<'a> {
 }
 
 impl Hardware {
-    fn footprint(&self, mesh: Mesh) -> Footprint {
+    pub(super) fn footprint(&self, mesh: Mesh) -> Footprint {
         Footprint { precision: self.precision, mesh, is_gpu: self.is_gpu }
     }
 }
