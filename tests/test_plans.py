@@ -13,6 +13,7 @@ from support.runs import KL_LOSS, PPO
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it would plan for this GPU")
 
+MANUAL = Path(__file__).parents[1] / "docs" / "memory.md"
 FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 # The family, the published sizes in the order of FIELDS, the vocabulary and billions of weights.
 CONFIGS = {
@@ -329,7 +330,13 @@ def test_large_models_and_long_responses_have_room_for_all_that_they_hold(
     resident = sampling["weights"] + sampling.get("optimiser", 0) - 2 * billions / tensor
     assert 14 * billions <= gpus * (pinned / 8 + resident + 0.1) and pinned < 900 - 8 * 2
 
+    mesh = re.search(r"workers \((.*?)\)", found)[1].replace("-parallel", "")
+    sequences = re.search(r"holds (\d+) sequences", found)[1]
+    figures = f"{mesh} | {gpus // tensor} x {tensor} | {sequences} | {pinned:.0f} GB"
+    assert f"| {name} | {gpus} | {response:,} | {figures} |" in MANUAL.read_text()
 
+
+@pytest.mark.slow
 def test_a_refusal_names_the_fewest_gpus_that_would_do(plan):
     long = "data.max_response_length=8192"
     found = plan("Qwen3-235B-A22B", long, status=1)
@@ -357,39 +364,8 @@ def test_verls_sizes_are_hints_unless_the_user_insists(plan):
     )
 
 
-def test_zz_print(plan):
-    import time
-
-    for name, gpus, response, *keys in [
-        ("Qwen3-30B-A3B", 16, 8192),
-        ("Qwen2.5-72B", 64, 32768),
-        ("Qwen3-235B-A22B", 128, 8192),
-        ("Qwen3-8B", 8, 131072),
-        ("Qwen3-235B-A22B", 4096, 8192),
-        ("Qwen3-235B-A22B", 128, 8192, *PPO),
-        ("Qwen3-235B-A22B", 128, 8192, "model.lora_rank=16"),
-        ("Qwen3-8B", 8, 1024),
-        ("Llama-3.1-8B", 8, 1024),
-        ("Qwen3-8B", 8, 32768),
-        ("Qwen2.5-7B", 8, 1024, *PPO, "rollout.n=1"),
-        ("Qwen2.5-32B", 16, 1024),
-        ("Qwen2.5-32B", 16, 8192),
-    ]:
-        start = time.time()
-        try:
-            found = plan(
-                name, f"trainer.nnodes={gpus // 8}", f"data.max_response_length={response}", *keys
-            )
-        except AssertionError as e:
-            found = str(e)[:1500]
-        found = found.partition("\n\n")[0]
-        open("/tmp/planner_plans.txt", "a").write(
-            f"=== {name} {gpus} {response} {keys} {time.time() - start:.2f}\n{found[:3500]}\n"
-        )
-
-
 def test_the_manuals_table_has_these_plans(plan):
-    manual = (Path(__file__).parents[1] / "docs" / "memory.md").read_text()
+    manual = MANUAL.read_text()
     rows = re.findall(r"^\| (GRPO|PPO), (\S+) \| (\d+) \| ([\d,]+) \| (.*) \|$", manual, re.M)
     assert len(rows) == 5
     for method, name, gpus, response, figures in rows:

@@ -130,9 +130,10 @@ impl Fitter<'_> {
             });
         let sharded = |shards: usize| match shards == 1 || shards.is_multiple_of(mesh.expert) {
             true => among_peers(shards, Mesh { shards, ..mesh }),
-            false => {
-                Err(format!("it must be a multiple of the {} that divide the experts", mesh.expert))
-            }
+            false => Err(format!(
+                "it must be a multiple of the {} workers that divide the experts",
+                mesh.expert
+            )),
         };
         // The stages of a pipeline would each hold a part of the layers, and of their experts.
         let stages = size_of(&hints.pipeline);

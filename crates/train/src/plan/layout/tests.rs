@@ -80,6 +80,20 @@ fn a_size_that_cannot_be_used_is_lowered_with_its_reason() {
 }
 
 #[test]
+fn shards_cover_the_workers_that_divide_the_experts() {
+    let spec = spec(4);
+    let mesh = |keys: &str| {
+        let keys = format!("actor.megatron.expert_model_parallel_size=2 {keys}");
+        let ([.., expert, shards], _, adapted) = given(&allowed(3, &spec), &keys);
+        (expert, shards, adapted.is_empty())
+    };
+    assert_eq!(mesh("actor.fsdp_config.fsdp_size=4"), (2, 4, true));
+    assert_eq!(mesh("actor.fsdp_config.fsdp_size=3"), (2, 2, false));
+    assert_eq!(mesh("actor.fsdp_config.fsdp_size=32"), (2, 12, false));
+    assert_eq!(mesh("actor.megatron.pipeline_model_parallel_size=3"), (2, 6, false));
+}
+
+#[test]
 fn every_mesh_that_is_tried_or_given_is_well_formed() {
     let spec = spec(6);
     for nodes in [1, 3, 16] {

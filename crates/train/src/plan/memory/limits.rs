@@ -85,8 +85,7 @@ impl Sizing<'_> {
         // These sizes are for one GPU, as in verl, and context workers divide a pass.
         let of_replica = |tokens: usize| tokens.saturating_mul(self.mesh().context);
         let limits = PassLimits {
-            // Passes of this size already multiply at full speed.
-            preferred_tokens: of_replica(if self.hardware.is_gpu { 16_384 } else { 2048 }),
+            preferred_tokens: of_replica(self.preferred_tokens()),
             bytes: budget.max(longest * per_token),
             asked_tokens: hints.tokens.map(of_replica),
             asked_sequences: hints.sequences.filter(|_| hints.by_tokens != Some(true)),
@@ -99,6 +98,16 @@ impl Sizing<'_> {
             wanted_tokens: if self.scores(model) { self.wanted_tokens(limits) } else { 0 },
             tower_call,
             tower_tapes: if recompute == Some(true) { 0 } else { tower_tapes },
+        }
+    }
+
+    /// Passes of this size already multiply at full speed. With sharded weights a GPU's are larger,
+    /// since each must last long enough to hide the gathering of all weights.
+    fn preferred_tokens(&self) -> usize {
+        match (self.hardware.is_gpu, self.mesh().shards) {
+            (false, _) => 2048,
+            (true, 1) => 16_384,
+            (true, _) => 65_536,
         }
     }
 

@@ -178,7 +178,7 @@ impl Phases<'_> {
         let (learned, sampled) = (&sizing.actor().sizes, &sizing.sampled);
         let message = sizing.hardware.bucket_bytes.min(sampled.whole_bucket);
         let masters =
-            2 * learned.largest_bucket * u64::from(self.offloads[0].masters != Parking::Never);
+            learned.largest_bucket * u64::from(self.offloads[0].masters != Parking::Never);
         let more_as_learner = learned.weights.saturating_sub(self.resident(0, Phase::Sampling).0);
         Parts {
             weights: sampling.weights + more_as_learner,
