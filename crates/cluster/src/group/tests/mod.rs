@@ -19,6 +19,7 @@ mod sharded;
 mod threads;
 mod toy_backbone;
 mod toy_tower;
+mod traffic;
 mod vision;
 
 use std::collections::BTreeMap;
