@@ -1,6 +1,6 @@
 """Random models of today's architectures, small enough that both tools train them in memory.
 
-Each is a released model at half its width, with all its layers and with SmolLM2's tokenizer.
+All have SmolLM2's tokenizer. The first two are released models at half their width.
 """
 
 from pathlib import Path
@@ -34,13 +34,33 @@ CONFIGS = {
         "linear_key_head_dim": 128,
         "linear_value_head_dim": 128,
     },
+    # For measuring memory: large weights and activations that take little arithmetic.
+    "random-narrow-moe": {
+        "model_type": "qwen3_moe",
+        "hidden_size": 256,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "num_experts": 32,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 256,
+    },
+    # A worker with this one holds little but Python and torch.
+    "random-empty": {
+        "model_type": "llama",
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "intermediate_size": 8,
+    },
 }
 
 
 def write(name: str, folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
     ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("eos", "pad")}
-    config = AutoConfig.for_model(**COMMON, **CONFIGS[name], **ids, vocab_size=len(tokenizer))
+    config = AutoConfig.for_model(**COMMON | CONFIGS[name], **ids, vocab_size=len(tokenizer))
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype="float32").save_pretrained(folder)
     tokenizer.save_pretrained(folder)

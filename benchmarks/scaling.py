@@ -1,41 +1,18 @@
 """Runs one GRPO workload in several layouts of one-thread CPU workers: speed and memory of each."""
 
 import argparse
-import json
 import os
-import re
 import statistics
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import footprints
 from compare import cpu_field, prepare
+from layouts import Layout, optimiser_gb, peak_gb, show
 from measure import Trial
-from turns import run
 from workloads import WORKLOADS
-
-# ferl's metrics are in GiB, and its summary in GB.
-GB_IN_GIB = 2**30 / 1e9
-
-
-@dataclass(frozen=True)
-class Layout:
-    data: int
-    tensor: int
-
-    @classmethod
-    def parse(cls, text: str) -> "Layout":
-        if not (found := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)):
-            raise argparse.ArgumentTypeError(f"{text} is not DATAxTENSOR, such as 2x1")
-        return cls(int(found[1]), int(found[2]))
-
-    def __str__(self) -> str:
-        return f"{self.data}x{self.tensor}"
-
-    @property
-    def workers(self) -> int:
-        return self.data * self.tensor
 
 
 @dataclass(frozen=True)
@@ -48,29 +25,14 @@ class Result:
 
 
 def measure(layout: Layout, trial: Trial, args) -> Result:
-    folder = trial.folder / str(layout)
-    command = [
-        *trial.ferl_command(args.ferl, folder),
-        *args.set,
-        f"trainer.n_workers_per_node={layout.workers}",
-        f"rollout.tensor_model_parallel_size={layout.tensor}",
-        "trainer.num_threads=1",
-        "ray_kwargs.ray_init.address=local",
-    ]
-    run([*command, "--dry-run"], folder)
-    plan = "".join(folder.with_suffix(suffix).read_text() for suffix in [".out", ".err"])
-    if adapted := re.search(r"adapted +(rollout.tensor_model_parallel_size=.*)", plan):
-        sys.exit(f"error: {trial.workload.model} does not allow {layout}. {adapted[1]}")
-    [(estimate, unit)] = re.findall(r"up to about ([\d.]+) ([MG])B", plan)
-    run(command, folder)
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    steps = [line["data"] for line in lines if line["step"] > 1]
+    folder = trial.folder / layout.name
+    estimate, (_, *steps) = layout.run([*trial.ferl_command(args.ferl, folder), *args.set], folder)
     return Result(
         step_seconds=statistics.median(step["timing_s/step"] for step in steps),
         sampling_seconds=statistics.median(step["timing_s/gen"] for step in steps),
-        optimiser_gb=steps[-1]["perf/actor_optimizer_gb"] * GB_IN_GIB,
-        estimate_gb=float(estimate) / (1000 if unit == "M" else 1),
-        peak_gb=steps[-1]["perf/worker_cpu_memory_used_gb"] * GB_IN_GIB,
+        optimiser_gb=optimiser_gb(steps[-1]),
+        estimate_gb=estimate,
+        peak_gb=peak_gb(steps[-1]),
     )
 
 
@@ -85,15 +47,11 @@ def describe(layout: Layout, result: Result, alone: Result | None, cores: int) -
     return [str(layout), *speed, *memory, f"{result.estimate_gb / result.peak_gb - 1:+.0%}"]
 
 
-def show(cells: list[str]) -> None:
-    print("".join(f"{cell:>14}" for cell in cells), flush=True)
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    usual = [Layout(1, 1), Layout(2, 1), Layout(4, 1)]
-    add("--layouts", nargs="+", type=Layout.parse, default=usual, metavar="DATAxTENSOR")
+    add("--layouts", nargs="+", type=Layout.parse, metavar="DATAxTENSOR[,KIND=N]")
+    add("--memory", action="store_true", help="measure memory alone, on a workload of its own")
     repeated = [name for name, workload in WORKLOADS.items() if workload.most_steps != 1]
     add("--workload", choices=repeated, default="short")
     add("--model", help="a model to use instead of the workload's")
@@ -104,21 +62,30 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.steps < 2:
         parser.error("--steps must be 2 or more, since the first step is not timed")
+    usual = footprints.LAYOUTS if args.memory else ["1x1", "2x1", "4x1"]
+    args.layouts = list(dict.fromkeys(args.layouts or map(Layout.parse, usual)))
     return args
+
+
+def report(folder: Path, args) -> None:
+    cores = len(os.sched_getaffinity(0))
+    trial, results = prepare(args.workload, folder, args), {}
+    print(f"{trial.workload}; {cores} cores of {cpu_field('model name')}")
+    print(f"Medians of steps 2 to {trial.steps}. Memory is in GB, of the largest worker.")
+    show("layout", "s a step", "sampling", "speed", "optimiser", "peak", "estimate", "off by")
+    for layout in args.layouts:
+        results[layout] = measure(layout, trial, args)
+        show(*describe(layout, results[layout], results.get(Layout(1, 1)), cores))
 
 
 def main() -> None:
     args = parse_arguments()
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
-    cores = len(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory(prefix="ferl-bench-") as folder:
-        trial, results = prepare(args.workload, Path(folder), args), {}
-        print(f"{trial.workload}; {cores} cores of {cpu_field('model name')}")
-        print(f"Medians of steps 2 to {trial.steps}. Memory is in GB, of the largest worker.")
-        show(["layout", "s a step", "sampling", "speed", "optimiser", "peak", "estimate", "off by"])
-        for layout in dict.fromkeys(args.layouts):
-            results[layout] = measure(layout, trial, args)
-            show(describe(layout, results[layout], results.get(Layout(1, 1)), cores))
+        if not args.memory:
+            report(Path(folder), args)
+        elif not footprints.report(args.layouts, Path(folder), args):
+            sys.exit("error: an estimate is under its peak, or more than 15% over it")
 
 
 if __name__ == "__main__":
