@@ -10,6 +10,7 @@ mod gathering;
 mod layouts;
 mod learning;
 mod memory;
+mod pairs;
 mod partial;
 mod repeated_heads;
 mod routes;
