@@ -25,6 +25,13 @@ class Sabotage:
     def while_updating(self, step: int, code: str = KILL, repeats: bool = False) -> None:
         self._add("updating", "reduce_scatter", [self._rollouts(step)], code, repeats)
 
+    def while_gathering_weights(self, step: int) -> None:
+        """With sharded weights, an update's first collective gathers some."""
+        self._add("gathering", "all_gather", [self._rollouts(step)], KILL, repeats=False)
+
+    def while_exchanging_tokens(self, step: int) -> None:
+        self._add("exchanging", "all_to_all", [self._rollouts(step)], KILL, repeats=False)
+
     def while_others_update(self, step: int) -> None:
         """Rank 0 kills the worker, and never ends its update."""
         code = f"import json; {self._kill()}; time.sleep(3600)"
