@@ -46,10 +46,11 @@ def with_ferl(trial: Trial, program: str) -> tuple[Step, list[dict]]:
     run([*trial.ferl_command(program, folder), *settings], folder)
     samples = list(map(json.loads, (folder / "rollouts/1.jsonl").read_text().splitlines()))
     # After one step, the first moments are the gradients, scaled.
-    moments = load_file(folder / "global_step_1/actor/optimizer.safetensors")
+    files = folder.glob("global_step_1/actor/optimizer*.safetensors")
     gradients = {
         name.removesuffix(".exp_avg"): moment.double() / (1 - BETA)
-        for name, moment in moments.items()
+        for file in files
+        for name, moment in load_file(file).items()
         if name.endswith(".exp_avg")
     }
     log_probs = [value for sample in samples for value in sample["log_probs"]]

@@ -5,6 +5,7 @@ mod assembler;
 mod bucket;
 mod carried;
 mod checksums;
+mod dealing;
 mod exchange;
 mod flat;
 mod gathering;

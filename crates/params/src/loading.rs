@@ -55,7 +55,7 @@ impl Params {
             }
             self.buckets[index].iter_mut().for_each(Bucket::refresh);
         }
-        if self.writes_files() {
+        if self.is_first_writer() {
             self.carried = self.find_carried(&sources)?;
             if self.has_adapter() && train {
                 // For the adapter's checkpoints, while the files still hold what was just read.
@@ -111,7 +111,7 @@ impl Params {
         suffixes: [&str; N],
         state: &mut [[Tensor; N]],
     ) -> Result<()> {
-        let files = TensorFiles::open(path)?;
+        let files = TensorFiles::open_set(path)?;
         for (bucket, shards) in self.trained().zip(state) {
             for (suffix, shard) in suffixes.iter().zip(shards) {
                 let read = |values: Values| {

@@ -2,7 +2,7 @@
 
 use std::ops::{Index, Range};
 
-use ferl_protocol::{Frozen, Lora, ModelFolder, ModelSpec, ModuleId, Output};
+use ferl_protocol::{FILE_BYTES, Frozen, Lora, ModelFolder, ModelSpec, ModuleId, Output};
 use tch::{Device, Kind};
 
 use crate::bucket::Bucket;
@@ -22,7 +22,9 @@ pub struct Params {
     pub freezes_routers: bool,
     /// The same for the vision tower.
     pub freezes_tower: bool,
-    /// Empty except on the worker that writes files.
+    /// See [`ferl_protocol::Load::file_bytes`].
+    pub file_bytes: u64,
+    /// Empty except on [the first writer](Self::is_first_writer).
     pub(crate) carried: Carried,
     /// Each bucket's modules, in the order of the spec.
     pub(crate) modules: Vec<Vec<Module>>,
@@ -69,6 +71,7 @@ impl Params {
             lora: lora.cloned(),
             freezes_routers: false,
             freezes_tower: false,
+            file_bytes: FILE_BYTES,
             carried: Carried::default(),
             buckets: (0..count).map(|_| Vec::new()).collect(),
             frozen_flats: (0..count).map(|_| Vec::new()).collect(),

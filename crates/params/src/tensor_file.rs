@@ -5,12 +5,15 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, Result};
+use ferl_protocol::INDEX_EXTENSION;
 use tch::Tensor;
 
 use crate::json::{self, Fields};
 use crate::quantisation::Quantisation;
 use crate::raw_tensor::RawTensor;
 use crate::stored_tensor::StoredTensor;
+
+pub(crate) const MODEL_FILE: &str = "model.safetensors";
 
 /// The tensors of one file or of a set of shards. Opening reads only their headers.
 pub(crate) struct TensorFiles {
@@ -34,17 +37,35 @@ impl TensorFiles {
         Ok(Self { path: file.to_owned(), tensors })
     }
 
+    /// `file`, or the numbered files that an index beside it names.
+    pub fn open_set(file: &Path) -> Result<Self> {
+        let index = index_of(file);
+        if !index.exists() {
+            return Self::open(file);
+        }
+        let files = read_index(&index)?.into_values().map(|name| file.with_file_name(name));
+        Self::open_all(index, files.collect(), None)
+    }
+
     /// A model's `model.safetensors`, or the shards that its index names. Tensors that the folder's
     /// own `config.json` describes as quantised appear converted.
     pub fn of_model(folder: &Path) -> Result<Self> {
         let config_path = folder.join("config.json");
         let mut config = json::read(&config_path).unwrap_or_default();
         let quantisation = Quantisation::take(&config_path, &mut config)?;
-        let single = folder.join("model.safetensors");
+        let single = folder.join(MODEL_FILE);
         let (path, files) = match single.exists() {
             true => (single.clone(), BTreeSet::from([single])),
             false => (folder.to_owned(), shards(folder)?),
         };
+        Self::open_all(path, files, quantisation)
+    }
+
+    fn open_all(
+        path: PathBuf,
+        files: BTreeSet<PathBuf>,
+        quantisation: Option<Quantisation>,
+    ) -> Result<Self> {
         let mut raw = BTreeMap::new();
         for file in files {
             raw.extend(RawTensor::all_in(&file)?);
@@ -96,7 +117,7 @@ fn shards(folder: &Path) -> Result<BTreeSet<PathBuf>> {
 
 /// The file of each tensor.
 pub(crate) fn shard_index(folder: &Path) -> Result<BTreeMap<String, String>> {
-    let index = folder.join("model.safetensors.index.json");
+    let index = index_of(&folder.join(MODEL_FILE));
     if !index.exists() {
         return Err(Error::new(
             folder.display(),
@@ -104,5 +125,14 @@ pub(crate) fn shard_index(folder: &Path) -> Result<BTreeMap<String, String>> {
             "ferl reads safetensors only; load the model in transformers and call save_pretrained to convert it",
         ));
     }
-    Fields { path: &index, object: &json::read(&index)? }.require("weight_map")
+    read_index(&index)
+}
+
+/// The index of the numbered files that stand for `file`.
+pub(crate) fn index_of(file: &Path) -> PathBuf {
+    file.with_extension(INDEX_EXTENSION)
+}
+
+fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
+    Fields { path, object: &json::read(path)? }.require("weight_map")
 }

@@ -32,8 +32,8 @@ use ferl_media::Item;
 pub use folder::ModelFolder;
 pub use learning::{Classifier, Optimiser, Score, Scores, Sequence, Update, Updated};
 pub use loading::{
-    BucketLimit, Device, Digest, Digests, Load, PassLimits, Precision, Role, SamplerLimits, Saved,
-    WorkerSpec,
+    BucketLimit, Device, Digest, Digests, FILE_BYTES, INDEX_EXTENSION, Load, PassLimits, Precision,
+    Role, SamplerLimits, Saved, WorkerSpec,
 };
 pub use lora::{Factors, Lora, LoraTarget, Weight, selects};
 pub use media::{ItemTable, MediaSender, TowerPasses};

@@ -225,6 +225,8 @@ pub struct Load {
     pub shares_with: Option<Role>,
     /// A folder that `Save` wrote, whose weights and optimiser state replace the initial ones.
     pub resume: Option<PathBuf>,
+    /// `Save` cuts weights or moments of more bytes than this into numbered files, between buckets.
+    pub file_bytes: u64,
     pub limits: PassLimits,
     pub offload: Offload,
 }
@@ -251,6 +253,12 @@ impl Load {
         buckets.collect()
     }
 }
+
+/// The [`Load::file_bytes`] of every run and export.
+pub const FILE_BYTES: u64 = 5_000_000_000;
+
+/// That of the file which says in which numbered file each tensor is.
+pub const INDEX_EXTENSION: &str = "safetensors.index.json";
 
 /// What a checkpoint's manifest says of a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use ferl_base::{Error, IoContext, Result};
-use ferl_protocol::{Digest, Digests};
+use ferl_protocol::{Digest, Digests, INDEX_EXTENSION};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -16,8 +16,9 @@ use crate::files::{numbered, partial, sync_folder, write_atomically};
 use crate::inputs::{Checksums, Inputs, MediaChecksums};
 use crate::metrics::{Metrics, Stored, restore};
 
-/// Format 2 has what only a run that samples ahead leaves: finished groups, or draws beyond its
-/// cursor that are trained. Any other checkpoint has format 1, which older releases can resume.
+/// Format 2 has numbered files of tensors, or what only a run that samples ahead leaves: finished
+/// groups, or draws beyond its cursor that are trained. Any other checkpoint has format 1, which
+/// older releases can resume.
 const NEWEST_FORMAT: u64 = 2;
 /// The folder of the finished groups that wait for a later step.
 pub const GROUPS: &str = "groups";
@@ -123,7 +124,7 @@ impl Checkpoint {
     ) -> Result<()> {
         let Snapshot { step, state, metrics, owes_validation, origins, epochs, template_date } =
             snapshot;
-        let mut files = BTreeMap::new();
+        let mut files = Digests::new();
         add_files(folder, Path::new(""), written, &mut files).at(folder, "write the checkpoint")?;
         if let Some(unseen) = written.keys().find(|file| !file.exists()) {
             let cause = "a worker wrote this file, and the driver cannot see it";
@@ -131,9 +132,10 @@ impl Checkpoint {
             return Err(Error::new(unseen.display(), cause, remedy));
         }
         let is_ahead = state.get("consumed").is_some() || folder.join(GROUPS).exists();
+        let is_cut = files.keys().any(|file| file.to_string_lossy().ends_with(INDEX_EXTENSION));
         let manifest = Self {
             path: PathBuf::new(),
-            format: if is_ahead { 2 } else { 1 },
+            format: if is_ahead || is_cut { 2 } else { 1 },
             ferl_version: env!("CARGO_PKG_VERSION").into(),
             command: command.into(),
             step,

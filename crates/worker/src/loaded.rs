@@ -50,6 +50,7 @@ impl LoadedModel {
         }
         let mut params = Params::new(&load.folder, load.output, load.lora.as_ref(), process_groups);
         (params.freezes_routers, params.freezes_tower) = (load.freeze_routers, load.freeze_tower);
+        params.file_bytes = load.file_bytes;
         let (backbone, tower) = (families.backbone(&load.folder)?, tower_of(&load.folder)?);
         let mut model = Model { params, backbone, tower };
         if let (Some(peer), Some(_)) = (&peer, load.shares_with) {

@@ -102,6 +102,7 @@ fn actor(folder: ModelFolder) -> Load {
         lora: None,
         adapter: None,
         random: Stream::new(0, Purpose::Initialisation),
+        file_bytes: ferl_protocol::FILE_BYTES,
         trained: true,
         freeze_routers: false,
         freeze_tower: false,

@@ -17,7 +17,7 @@ use std::time::Duration;
 use ferl_base::{Error, Result};
 use ferl_protocol::{
     Completion, Meanwhile, Mesh, PeakMemory, Progress, Reply, Request, Role, RouteSource,
-    RouteTrees, Score, Scores, Sequence, TowerPasses, Transport, Update, Updated, Worker,
+    RouteTrees, Saved, Score, Scores, Sequence, TowerPasses, Transport, Update, Updated, Worker,
     WorkerSpec,
 };
 
@@ -223,6 +223,23 @@ impl WorkerGroup {
         Ok(whole)
     }
 
+    /// Each worker knows only the digests of the files that it wrote.
+    fn save(&mut self, request: Request, meanwhile: Meanwhile) -> Result<Saved> {
+        let each = Mesh::new(self.learners.workers(), 1);
+        let replies = self.ask_while(each, vec![request; each.data], meanwhile);
+        // After one writer's error the folder is removed, which must wait for the others.
+        let replies = replies.inspect_err(|_| drop(self.recover()))?;
+        let mut parts = replies.into_iter().map(|reply| match reply {
+            Reply::Save(saved) => Ok(saved),
+            _ => Err(mismatch()),
+        });
+        let mut whole = parts.next().expect("a worker")?;
+        for part in parts {
+            whole.digests.extend(part?.digests);
+        }
+        Ok(whole)
+    }
+
     fn take_routes(&mut self, source: RouteSource) -> Result<RouteTrees> {
         let mut all = RouteTrees::default();
         let mesh = match source {
@@ -277,9 +294,7 @@ impl Worker for WorkerGroup {
             self.costs.insert(load.role, Costs::of(load, mesh));
         }
         Ok(match request {
-            // Rank 0 writes the files, so its reply is the one that knows of them.
             Request::Load { .. }
-            | Request::Save { .. }
             | Request::Copy { .. }
             | Request::Publish { .. }
             | Request::PrepareTransfer { .. }
@@ -294,6 +309,7 @@ impl Worker for WorkerGroup {
                 self.dispatcher.is_paused = true;
                 replies.swap_remove(0)
             }
+            Request::Save { .. } => Reply::Save(self.save(request, meanwhile)?),
             Request::Rearrange { for_sampling } => Reply::Rearrange(self.arrange(for_sampling)?),
             Request::AddMedia { item } => {
                 self.media.add(item);

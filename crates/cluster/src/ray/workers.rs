@@ -83,7 +83,7 @@ impl RayWorkers {
         problems.finish().and_then(|()| least.ok_or_else(unexpected_reply))
     }
 
-    /// Checks that every node sees these files, and shares the run's folder with the driver.
+    /// Checks that every node sees these files, and can write to the driver's run folder.
     pub fn check_files(
         &self,
         needed: Vec<RequiredFile>,
@@ -116,7 +116,7 @@ impl RayWorkers {
                     "use a file system that every node mounts at the same path; for a model from the hub, set HF_HOME to a folder there",
                 ));
             }
-            if worker.rank == 0 && !can_write && !by_key.contains_key(FOLDER_KEY) {
+            if !can_write && !by_key.contains_key(FOLDER_KEY) {
                 let cause = format!("{} cannot write to it", worker.node());
                 problems.add(Error::new(FOLDER_KEY, cause, "let Ray's user on that node do so"));
             }

@@ -172,6 +172,7 @@ impl Models {
                 lora,
                 adapter: located.adapter.map(|adapter| adapter.path),
                 random: Stream::new(self.seed, Purpose::Initialisation).child(role as u64),
+                file_bytes: ferl_protocol::FILE_BYTES,
                 trained,
                 freeze_routers: settings.freeze_moe_router,
                 freeze_tower: settings.freeze_vision_tower,

@@ -100,7 +100,7 @@ impl Adamw {
         let moments = &self.moments[..self.saved_buckets(model)];
         let digests =
             model.params.save_state(&folder.join(MOMENTS_FILE), MOMENT_SUFFIXES, moments)?;
-        if model.params.writes_files() {
+        if model.params.is_first_writer() {
             let path = folder.join(STATE_FILE);
             fs::write(&path, serde_json::json!(self.state).to_string())
                 .at(&path, "write the optimiser's state")?;

@@ -32,6 +32,7 @@ fn load(name: &str, config: &Value) -> Load {
         lora: None,
         adapter: None,
         random: Stream::new(0, Purpose::Initialisation),
+        file_bytes: ferl_protocol::FILE_BYTES,
         trained: true,
         freeze_routers: false,
         freeze_tower: false,

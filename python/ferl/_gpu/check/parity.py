@@ -199,7 +199,7 @@ def _worst_error(actual: Tensors, expected: Tensors) -> float:
 
 
 def _moments(role: Path, suffix: str, device: str) -> Tensors:
-    stored = load_file(role / "optimizer.safetensors").items()
+    stored = (it for file in role.glob("optimizer*.safetensors") for it in load_file(file).items())
     return {name.removesuffix(suffix): x.to(device) for name, x in stored if name.endswith(suffix)}
 
 

@@ -10,6 +10,7 @@ mod gathering;
 mod layouts;
 mod learning;
 mod memory;
+mod numbered_checkpoints;
 mod pairs;
 mod partial;
 mod repeated_heads;
@@ -125,6 +126,7 @@ fn actor(model: &TempDir) -> Load {
         lora: None,
         adapter: None,
         random: random(1),
+        file_bytes: ferl_protocol::FILE_BYTES,
         trained: true,
         freeze_routers: false,
         freeze_tower: false,
