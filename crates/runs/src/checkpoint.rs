@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::thread;
 
 use ferl_base::{Error, IoContext, Result};
 use ferl_protocol::{Digest, Digests, INDEX_EXTENSION};
@@ -20,6 +22,8 @@ use crate::metrics::{Metrics, Stored, restore};
 /// groups, or draws beyond its cursor that are trained. Any other checkpoint has format 1, which
 /// older releases can resume.
 const NEWEST_FORMAT: u64 = 2;
+/// The files that are verified at once. Their threads mostly wait for the disk.
+const READERS: usize = 16;
 /// The folder of the finished groups that wait for a later step.
 pub const GROUPS: &str = "groups";
 pub(crate) const MANIFEST: &str = "checkpoint.json";
@@ -124,7 +128,7 @@ impl Checkpoint {
     ) -> Result<()> {
         let Snapshot { step, state, metrics, owes_validation, origins, epochs, template_date } =
             snapshot;
-        let mut files = Digests::new();
+        let mut files = BTreeMap::new();
         add_files(folder, Path::new(""), written, &mut files).at(folder, "write the checkpoint")?;
         if let Some(unseen) = written.keys().find(|file| !file.exists()) {
             let cause = "a worker wrote this file, and the driver cannot see it";
@@ -171,15 +175,13 @@ impl Checkpoint {
         }
         let checkpoint = Self::deserialize(manifest).map_err(|error| damaged(file, &error))?;
         for (name, expected) in &checkpoint.files {
-            let file = path.join(name);
-            let bytes = fs::metadata(&file).map_err(|error| damaged(name, &error))?.len();
+            let bytes = fs::metadata(path.join(name)).map_err(|error| damaged(name, &error))?.len();
             if bytes != expected.bytes {
                 return Err(damaged(name, &format!("it has {bytes} bytes of {}", expected.bytes)));
             }
-            let read = || digest(&File::open(&file)?);
-            if read_files && read().map_err(|error| damaged(name, &error))? != *expected {
-                return Err(damaged(name, &"its checksum is wrong"));
-            }
+        }
+        if read_files && let Some((name, cause)) = first_damaged(path, &checkpoint.files) {
+            return Err(damaged(name, &cause));
         }
         Ok(Self { path: path.to_owned(), ..checkpoint })
     }
@@ -218,6 +220,24 @@ fn add_files(root: &Path, folder: &Path, written: &Digests, files: &mut Digests)
     Ok(())
 }
 
+/// The first of the `files` in `folder` that does not have its digest, and why.
+fn first_damaged<'a>(folder: &Path, files: &'a Digests) -> Option<(&'a PathBuf, String)> {
+    let unread = Mutex::new(files.iter());
+    let next = || unread.lock().expect("no reader panics").next();
+    let damage = |(name, expected): (&'a PathBuf, &Digest)| match File::open(folder.join(name))
+        .and_then(|file| digest(&file))
+    {
+        Ok(found) if found == *expected => None,
+        Ok(_) => Some((name, "its checksum is wrong".to_owned())),
+        Err(error) => Some((name, error.to_string())),
+    };
+    thread::scope(|scope| {
+        let reader = |_| scope.spawn(|| std::iter::from_fn(&next).find_map(&damage));
+        let readers = Vec::from_iter((0..READERS.min(files.len())).map(reader));
+        readers.into_iter().filter_map(|reader| reader.join().expect("no reader panics")).min()
+    })
+}
+
 fn digest(mut file: &File) -> io::Result<Digest> {
     let (mut buffer, mut hasher, mut bytes) = (vec![0; 1 << 20], crc32fast::Hasher::new(), 0);
     while let len @ 1.. = file.read(&mut buffer)? {
@@ -225,4 +245,45 @@ fn digest(mut file: &File) -> io::Result<Digest> {
         bytes += len as u64;
     }
     Ok(Digest { bytes, crc32: hasher.finalize() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn seal(folder: &Path) -> Checkpoint {
+        let snapshot = Snapshot {
+            step: 1,
+            state: Value::Null,
+            metrics: &Metrics::new(),
+            owes_validation: false,
+            origins: Fingerprints::new(),
+            epochs: None,
+            template_date: String::new(),
+        };
+        let _ = fs::remove_file(folder.join(MANIFEST));
+        let (written, inputs) = (Digests::new(), Inputs::default());
+        Checkpoint::seal(folder, &written, "train", &Value::Null, &inputs, snapshot).unwrap();
+        Checkpoint::open(folder, true).ok().unwrap()
+    }
+
+    #[test]
+    fn numbered_files_have_format_2_and_each_is_verified() {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |name: &str, text| fs::write(folder.path().join(name), text).unwrap();
+        let names =
+            Vec::from_iter((0..READERS + 3).map(|at| format!("optimizer-{at}.safetensors")));
+        names.iter().for_each(|name| write(name, "whole"));
+        assert_eq!(seal(folder.path()).format, 1);
+        write("optimizer.safetensors.index.json", "{}");
+        assert_eq!(seal(folder.path()).format, 2);
+        for name in &names {
+            write(name, "wrong");
+            let Err(Unusable::Damaged(cause)) = Checkpoint::open(folder.path(), true) else {
+                panic!("the damage to {name} went unnoticed");
+            };
+            assert_eq!(cause, format!("{name}: its checksum is wrong"));
+            write(name, "whole");
+        }
+    }
 }
