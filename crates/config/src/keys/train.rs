@@ -130,6 +130,7 @@ const INERT: &[Inert] = &[
             "model_engine",
             "trainer.{use_v1,use_legacy_worker_impl,v1.sync.*}",
             "{actor,ref,critic}.{strategy,use_torch_compile,rollout_n,load_weight}",
+            "{actor,ref,critic}.megatron.{tp,pp,cp,ep,tp_size,pp_size,cp_size,ep_size}",
             "{actor,ref}.{entropy_checkpointing,entropy_from_logits_with_chunking,entropy_from_logits_chunk_size,pad_to_length}",
             "actor.{calculate_entropy,calculate_sum_pi_squared,use_fused_kernels,use_remove_padding,use_prefix_grouper,use_rollout_log_probs}",
             "{ref,rollout}.log_prob_{micro_batch_size,micro_batch_size_per_gpu,use_dynamic_bsz,max_token_len_per_gpu}",

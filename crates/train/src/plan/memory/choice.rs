@@ -7,14 +7,14 @@ use ferl_protocol::Mesh;
 use super::search::Prediction;
 use super::sizing::{Sizer, Sizing};
 use crate::Summary;
-use crate::plan::layout::{Allowed, Layout};
+use crate::plan::layout::{Allowed, Layout, Named};
 use crate::plan::{Hardware, Models, Workload};
 
-/// How much faster than a plain layout with a smaller split another must be predicted to be. The
-/// prediction is rough, and a split gives up graph replay and recovery from running out of memory.
+/// How much faster than a smaller split a larger one must be predicted to be. The prediction is
+/// rough, and a split gives up graph replay and recovery from running out of memory.
 const LEAST_GAIN_PERCENT: u64 = 10;
 
-/// Once a layout fits, offloading is searched in at most this many that are not plain.
+/// Once a layout fits, offloading is searched in at most this many besides the plain ones.
 const MOST_SEARCHED: usize = 32;
 
 /// A refusal looks for a job of up to this many GPUs that would fit.
@@ -24,7 +24,7 @@ const MOST_GPUS: usize = 4096;
 pub(in crate::plan) struct Choice {
     /// The fastest layout that fits, or else the nearest miss.
     best: (Layout, Prediction),
-    /// The plain layouts, the smallest split first.
+    /// The plain layouts whose split stays on a node, the smallest split first.
     plain: Vec<(Layout, Prediction)>,
     /// The number of layouts that were compared.
     compared: usize,
@@ -40,8 +40,10 @@ impl Choice {
         let sizings = sizings(&Sizer::new(hardware, models, workload), allowed, |_| true);
         let (compared, predict) =
             (sizings.len(), |it: &Sizing| (it.hardware.layout, Prediction::best(it)));
-        let (plain, others): (Vec<_>, _) =
-            sizings.iter().partition(|it| it.hardware.layout.is_plain());
+        let (plain, others): (Vec<_>, _) = sizings.iter().partition(|it| {
+            let Hardware { layout, shape, .. } = it.hardware;
+            layout.is_plain() && shape.workers_per_node.is_multiple_of(layout.mesh.tensor)
+        });
         let plain = Vec::from_iter(plain.into_iter().map(predict));
         let mut best = *plain.iter().min_by_key(|it| it.1).expect("a split of 1 is always allowed");
 
@@ -58,34 +60,44 @@ impl Choice {
         Self { best, plain, compared }
     }
 
-    /// The smallest plain split that is nearly as fast as the best layout, or else that one.
+    /// A plain layout if one has room, since it moves no weights and its replicas keep their own
+    /// pace. Otherwise the best of all.
     pub fn layout(&self) -> Layout {
-        let bound = self.best.1.slower_by(LEAST_GAIN_PERCENT);
-        self.plain.iter().find(|&&(_, prediction)| prediction <= bound).unwrap_or(&self.best).0
+        self.smallest_split().unwrap_or(self.best.0)
+    }
+
+    /// The smallest plain split that is nearly the fastest of them, unless another layout has more
+    /// room for the longest sequence.
+    fn smallest_split(&self) -> Option<Layout> {
+        let fastest = self.plain.iter().map(|&(_, prediction)| prediction).min()?;
+        let bound = fastest.slower_by(LEAST_GAIN_PERCENT);
+        let &(layout, _) = self.plain.iter().find(|&&(_, prediction)| prediction <= bound)?;
+        (fastest.lacks() <= self.best.1.lacks()).then_some(layout)
     }
 
     pub fn describe(&self, summary: &mut Summary) {
-        let (chosen, (fastest, time)) = (self.layout(), self.best);
+        let (fastest, time) = self.best;
         let times = self.plain.iter().map(|(it, time)| format!("{time} at {}", it.mesh.tensor));
         let (times, layouts) = (Vec::from_iter(times).join(", "), count(self.compared, "layout"));
-        let line = if !time.fits() {
-            format!("none of {layouts} fits, and this is the nearest")
-        } else if !chosen.is_plain() {
-            format!(
-                "the fastest of {layouts} by predicted step time, {time}; a tensor split alone gives {times}"
-            )
-        } else {
-            let rule = format!("the smallest within {LEAST_GAIN_PERCENT}% of the best");
-            let best = match fastest.is_plain() {
-                true => String::new(),
-                false => format!("; the fastest of {layouts} gives {time}"),
-            };
-            let split = chosen.mesh.tensor;
-            format!(
-                "a tensor split of {split}, chosen by predicted step time as {rule}: {times}{best}"
-            )
-        };
-        summary.add("layout", line);
+        let mut add = |line| summary.add("layout", line);
+        match self.smallest_split() {
+            _ if !time.fits() => add(format!("none of {layouts} fits, and this is the nearest")),
+            None => add(format!(
+                "the fastest of {layouts} by predicted step time, {time}; a tensor split within a node gives {times}"
+            )),
+            Some(Layout { mesh: Mesh { tensor, .. }, .. }) => {
+                let rule = format!("the smallest within {LEAST_GAIN_PERCENT}% of the best");
+                add(format!(
+                    "a tensor split of {tensor}, chosen by predicted step time as {rule}: {times}"
+                ));
+                if self.plain.iter().all(|&(_, plain)| time.slower_by(LEAST_GAIN_PERCENT) < plain) {
+                    let (mesh, split) = (Named(fastest.mesh), fastest.sampling.tensor);
+                    add(format!(
+                        "the fastest of {layouts} would take {time}, and runs if given with trainer.sizes_as_given=true: {mesh}, with a split of {split} for any sampling"
+                    ));
+                }
+            }
+        }
     }
 }
 

@@ -48,7 +48,18 @@ pub(in crate::plan) fn share_host(sides: &mut [Hardware; 2], models: &Models, wo
 fn fixed(sizing: &Sizing) -> u64 {
     let logits = sizing.sampled_logits().max(sizing.logits());
     let buffers = sizing.in_transit() + sizing.transfer_bucket() + logits + sizing.feature_cache();
-    sizing.weights_and_optimiser() + buffers + RUNTIME_BYTES
+    sizing.weights_and_optimiser() + buffers + whole_weights(sizing) + RUNTIME_BYTES
+}
+
+/// The most bytes of weights beyond the learner's own: those that a pass gathers, or those of the
+/// sampler's layout. The heap is trimmed when the layout changes, so these two do not add up.
+fn whole_weights(sizing: &Sizing) -> u64 {
+    let gathered = sizing.models.iter().map(|model| model.sizes.gathered).max().unwrap_or(0);
+    if !sizing.hardware.layout.moves_weights() {
+        return gathered;
+    }
+    let more_as_sampler = sizing.lent_weights().saturating_sub(sizing.actor().sizes.weights);
+    gathered.max(more_as_sampler + sizing.rearranged_bucket())
 }
 
 /// The bytes that take the longest sequence through a step.

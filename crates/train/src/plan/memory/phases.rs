@@ -4,7 +4,7 @@ use std::fmt;
 
 use ferl_base::Bytes;
 use ferl_cluster::WorkerKind;
-use ferl_protocol::{Device, Offload, Parking, PhaseBytes, Precision, SamplerLimits};
+use ferl_protocol::{Device, Offload, Parking, PhaseBytes, Role, SamplerLimits};
 use ferl_worker::memory::ModelSizes;
 
 use super::limits::{Limits, Passes};
@@ -175,14 +175,13 @@ impl Phases<'_> {
     /// all is parked as for sampling. Parked masters visit the GPU for the way back.
     fn rearranging(&self) -> Parts {
         let (sizing, sampling) = (self.sizing, self.fixed(Phase::Sampling));
-        let (learned, sampled) = (&sizing.actor().sizes, &sizing.sampled);
-        let message = sizing.hardware.bucket_bytes.min(sampled.whole_bucket);
+        let learned = &sizing.actor().sizes;
         let masters =
             learned.largest_bucket * u64::from(self.offloads[0].masters != Parking::Never);
         let more_as_learner = learned.weights.saturating_sub(self.resident(0, Phase::Sampling).0);
         Parts {
             weights: sampling.weights + more_as_learner,
-            in_transit: learned.whole_bucket + sampled.whole_bucket + message + masters,
+            in_transit: sizing.rearranged_bucket() + masters,
             activations: sizing.feature_cache(),
             ..sampling
         }
@@ -264,11 +263,15 @@ impl Phases<'_> {
         };
         let optimiser = sizes.masters * u64::from(has_state(offload.masters))
             + sizes.moments * u64::from(has_state(offload.moments));
-        let Sizing { hardware, sampled, .. } = self.sizing;
-        let weights = if (index, phase) == (0, Phase::Sampling) && hardware.layout.moves_weights() {
-            // In f32 the learner's weights may be its masters, which are never parked.
-            let masters = u64::from(hardware.precision == Precision::Float32) * sizes.gradients;
-            sampled.weights + sizes.frozen_shards + masters
+        // The reward model scores between rounds of sampling, with no change of layout.
+        let is_sampling = match phase {
+            Phase::Scoring(scorer) => {
+                self.sizing.models[scorer].planned.load.role == Role::RewardModel
+            }
+            _ => phase == Phase::Sampling,
+        };
+        let weights = if index == 0 && is_sampling && self.sizing.hardware.layout.moves_weights() {
+            self.sizing.lent_weights()
         } else {
             sizes.weights * u64::from(has_weights)
         };

@@ -68,6 +68,11 @@ impl Prediction {
         }
     }
 
+    /// The bytes that the GPU, the host and the margin lack.
+    pub fn lacks(self) -> [u64; 3] {
+        [self.gpu_shortfall, self.host_shortfall, self.margin_taken]
+    }
+
     pub fn fits(self) -> bool {
         self.gpu_shortfall == 0 && self.host_shortfall == 0
     }
@@ -123,7 +128,7 @@ impl Share<'_> {
             load.role == Role::Actor || load.shares_with.is_some() || self.scores_beside_pool;
         let most = Offload {
             weights: if weights_stay { Parking::Never } else { Parking::WhenIdle },
-            masters: Parking::Streamed,
+            masters: if self.can_park_masters { Parking::Streamed } else { Parking::Never },
             moments: Parking::Streamed,
         };
         parts(&self.sizes, most).map(|(bytes, most)| if bytes == 0 { Parking::Never } else { most })

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use ferl_cluster::WorkerKind;
-use ferl_protocol::{Mesh, ModelSpec, Role, SamplerLimits};
+use ferl_protocol::{Mesh, ModelSpec, Precision, Role, SamplerLimits};
 use ferl_worker::memory::{Footprint, Inventory, ModelSizes};
 
 use crate::plan::models::Planned;
@@ -34,6 +34,8 @@ pub(super) struct Share<'a> {
     /// Whether it scores while responses are being sampled, as a reward model does in a run that
     /// samples ahead. Samplers of their own never give up their KV pool for it either.
     pub scores_beside_pool: bool,
+    /// A model that computes in f32 keeps any masters on the GPU.
+    pub can_park_masters: bool,
     pub sizes: ModelSizes,
     /// The most bytes of one bucket's weights that go from learners to separate samplers.
     sent_bytes: u64,
@@ -71,6 +73,7 @@ impl<'a> Sizer<'a> {
                 inventory: inventory.clone(),
                 trained,
                 scores_beside_pool,
+                can_park_masters: precision != Precision::Float32,
                 sizes: footprint.sizes_of(inventory, trained),
                 sent_bytes: sent_bytes.unwrap_or(0),
             }
@@ -156,6 +159,20 @@ impl<'a> Sizing<'a> {
     /// The bytes of the buffer through which the actor's trained weights reach separate samplers.
     pub fn transfer_bucket(&self) -> u64 {
         self.hardware.bucket_bytes.min(self.actor().sent_bytes)
+    }
+
+    /// The bytes of the actor's weights while the sampler has them in a layout of its own.
+    pub fn lent_weights(&self) -> u64 {
+        let sizes = &self.actor().sizes;
+        // In f32 the masters may be a view of the learner's weights, and they stay.
+        let is_view = self.hardware.precision == Precision::Float32 && sizes.masters == 0;
+        self.sampled.weights + sizes.frozen_shards + u64::from(is_view) * sizes.gradients
+    }
+
+    /// The bytes of one bucket in both layouts and of a message, while the weights change layout.
+    pub fn rearranged_bucket(&self) -> u64 {
+        let (learned, sampled) = (self.actor().sizes.whole_bucket, self.sampled.whole_bucket);
+        learned + sampled + self.hardware.bucket_bytes.min(sampled)
     }
 
     /// The bytes of all weights, gradients and optimiser state, wherever they are kept.
