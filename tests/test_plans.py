@@ -346,6 +346,13 @@ def test_a_refusal_names_the_fewest_gpus_that_would_do(plan):
     assert f"on which a layout fits are {gpus}" in found
 
 
+def test_a_plain_layout_that_fits_is_kept_and_a_faster_one_is_named(plan):
+    found = plan("Qwen2.5-72B", "trainer.nnodes=8")
+    assert f"a tensor split of {split(found)}, chosen by" in found
+    fastest = re.search(r"would take ([\d.]+) s, and runs if given.*weights sharded", found)
+    assert 1.1 * float(fastest[1]) < min(step_seconds(found).values())
+
+
 def test_verls_sizes_are_hints_unless_the_user_insists(plan):
     sizes = [
         "pipeline_model_parallel_size=2",

@@ -1,4 +1,5 @@
 //! The plan for CPU workers. Their heap keeps what one phase has freed, so all parts add up.
+//! Only a change of layout hands that memory back.
 
 use ferl_base::{Bytes, Result};
 use ferl_cluster::WorkerKind;
@@ -15,12 +16,13 @@ use crate::plan::{Hardware, Models, Workload};
 const RUNTIME_BYTES: u64 = 700_000_000;
 
 pub(super) fn plan(sizing: &Sizing, summary: &mut Summary) -> Result<Limits> {
-    let fixed = fixed(sizing);
-    let mut limits = limits(sizing, sizing.hardware.usable_memory().saturating_sub(fixed));
+    let free = sizing.hardware.usable_memory().saturating_sub(beside_pool(sizing, 0));
+    let mut limits = limits(sizing, free);
     sizing.describe_adapted(&limits, summary);
     refusal::check_device(sizing, least(sizing, &limits))?;
 
-    let estimate = fixed + sizing.activations(&limits) + sizing.pool_bytes(limits.sampler);
+    let estimate =
+        beside_pool(sizing, sizing.activations(&limits)) + sizing.pool_bytes(limits.sampler);
     summary.add("memory", format!("{}: {}", sizing.estimate(estimate), sizing.parts(&limits, 0)));
     limits.tapes = sizing.tape_cache(spare(&sizing.hardware, estimate));
     sizing.describe_images(limits.tapes, summary);
@@ -44,29 +46,30 @@ pub(in crate::plan) fn share_host(sides: &mut [Hardware; 2], models: &Models, wo
     }
 }
 
-/// The bytes of all but the activations and the KV pool.
-fn fixed(sizing: &Sizing) -> u64 {
+/// The bytes of all but the KV pool, if the largest pass has so many of `activations`.
+fn beside_pool(sizing: &Sizing, activations: u64) -> u64 {
     let logits = sizing.sampled_logits().max(sizing.logits());
-    let buffers = sizing.in_transit() + sizing.transfer_bucket() + logits + sizing.feature_cache();
-    sizing.weights_and_optimiser() + buffers + whole_weights(sizing) + RUNTIME_BYTES
+    let buffers = sizing.transfer_bucket() + logits + sizing.feature_cache();
+    let learning = sizing.in_transit() + sizing.gathered() + activations;
+    sizing.weights_and_optimiser() + buffers + learning.max(second_layout(sizing)) + RUNTIME_BYTES
 }
 
-/// The most bytes of weights beyond the learner's own: those that a pass gathers, or those of the
-/// sampler's layout. The heap is trimmed when the layout changes, so these two do not add up.
-fn whole_weights(sizing: &Sizing) -> u64 {
-    let gathered = sizing.models.iter().map(|model| model.sizes.gathered).max().unwrap_or(0);
-    if !sizing.hardware.layout.moves_weights() {
-        return gathered;
+/// The bytes that sampling adds to the resident state, if the actor's weights are rearranged for it.
+fn second_layout(sizing: &Sizing) -> u64 {
+    let Hardware { layout, bucket_bytes, .. } = sizing.hardware;
+    if !layout.moves_weights() {
+        return 0;
     }
-    let more_as_sampler = sizing.lent_weights().saturating_sub(sizing.actor().sizes.weights);
-    gathered.max(more_as_sampler + sizing.rearranged_bucket())
+    let (learned, sampled) = (&sizing.actor().sizes, &sizing.sampled);
+    let moving = learned.whole_bucket + bucket_bytes.min(sampled.whole_bucket);
+    (sizing.lent_weights() + moving.max(sizing.sampler_pass)).saturating_sub(learned.weights)
 }
 
 /// The bytes that take the longest sequence through a step.
 fn least(sizing: &Sizing, limits: &Limits) -> u64 {
     let per_token = limits.passes.iter().map(|passes| passes.per_token).max().unwrap_or(0);
     let longest = sizing.workload.longest_row() as u64 * per_token;
-    fixed(sizing) + longest + sizing.pool_bytes(sizing.least_sampler)
+    beside_pool(sizing, longest) + sizing.pool_bytes(sizing.least_sampler)
 }
 
 /// The activations and the KV pool each get half of the `free` bytes, if a worker has both.

@@ -58,6 +58,10 @@ impl Sizing<'_> {
             0 => String::new(),
             bytes => format!(", gradients in transit {}", Bytes(bytes)),
         };
+        let gathered = match self.gathered() {
+            0 => String::new(),
+            bytes => format!(", gathered weights {}", Bytes(bytes)),
+        };
         let features = match self.feature_cache() {
             0 => String::new(),
             bytes => format!(", image features {}", Bytes(bytes)),
@@ -74,7 +78,7 @@ impl Sizing<'_> {
         };
         let state = self.state_name();
         format!(
-            "{state} {weights}{parked}, activations {activations}{pool}{features}{in_transit}{bucket}"
+            "{state} {weights}{parked}, activations {activations}{pool}{features}{in_transit}{gathered}{bucket}"
         )
     }
 

@@ -185,6 +185,11 @@ impl<'a> Sizing<'a> {
         self.models.iter().map(|model| model.sizes.in_transit).max().unwrap_or(0)
     }
 
+    /// The most bytes of whole weights that a pass gathers from their shards.
+    pub fn gathered(&self) -> u64 {
+        self.models.iter().map(|model| model.sizes.gathered).max().unwrap_or(0)
+    }
+
     /// The bytes of logits in scoring and in an update.
     pub fn logits(&self) -> u64 {
         self.hardware.footprint(self.mesh()).logits(self.actor_spec(), 0)
