@@ -125,6 +125,18 @@ def test_transformers_own_module_on_sharded_weights(cluster, train, tmp_path, na
     assert_same_update(run, alone, model, step=1)
 
 
+def test_transformers_own_module_on_divided_experts(train, cluster, tmp_path):
+    model = families.write_model(tmp_path / "model", "gpt_oss")
+    common = [f"model.path={model}", *METHODS["grpo"], *KL_LOSS, *UNCLIPPED, *TWO_STEPS, *WARM_UP]
+    common += ["model.enable_gradient_checkpointing=true"]
+    alone = train(*common, name="alone")
+    run = train(*common, "trainer.n_workers_per_node=2", "actor.expert_model_parallel_size=2")
+    assert "experts over 2" in run.err
+    assert_same_tokens(run, alone, 1)
+    assert_same_metrics(run, alone, 1)
+    assert_same_update(run, alone, model, step=1)
+
+
 def test_spin_with_fewer_rows_than_workers(train_in, train, model):
     common = [*SPIN, *UNCLIPPED, "data.train_batch_size=1", "actor.ppo_mini_batch_size=1"]
     assert_same_update(train_in(3, 1, *common), train(*common, name="alone"), model)

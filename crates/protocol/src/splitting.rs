@@ -66,8 +66,9 @@ impl ModelSpec {
         let Some(count) = self.weights().filter_map(|weight| weight.experts).min() else {
             return Ok(());
         };
-        if self.backbone != BackboneKind::Native {
-            return Err("only a native model's experts can be divided among workers".into());
+        // Without a router's sizes, the exchange's memory could not be planned.
+        if self.routers().next().is_none() {
+            return Err("ferl cannot see how the model chooses its experts".into());
         }
         match count < expert {
             true => Err(format!("workers cannot outnumber the experts that they divide ({count})")),

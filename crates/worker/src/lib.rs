@@ -17,7 +17,7 @@ pub mod timing;
 mod trial;
 mod visual;
 
-pub use ferl_params::{Collectives, Parts, Peers, Pending};
+pub use ferl_params::{CollectiveFailed, Collectives, Parts, Peers, Pending};
 pub use loaded::{export, weights_folder};
 pub use local::LocalWorker;
 pub use trial::{Trial, TrialResponse, trial};

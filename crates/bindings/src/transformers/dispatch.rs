@@ -1,54 +1,36 @@
-//! `ferl_kernels::Dispatch`, for the experts of transformers' modules.
+//! `ferl_model::layers::Exchange`, for the experts of transformers' modules.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use ferl_kernels::Dispatch;
+use ferl_model::layers::Exchange;
 use pyo3::prelude::*;
 
 use super::tensors::PyTensor;
 use crate::errors::raising;
 
+/// `Operators` makes it, and moves rows by it.
 #[pyclass(name = "Dispatch", frozen)]
-pub struct PyDispatch(Mutex<Dispatch>);
+pub struct PyDispatch {
+    exchange: Mutex<Exchange>,
+    /// The first of this worker's experts.
+    #[pyo3(get)]
+    first_expert: usize,
+}
 
 impl PyDispatch {
-    pub fn lock(&self) -> MutexGuard<'_, Dispatch> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn new(exchange: Exchange, first_expert: usize) -> Self {
+        Self { exchange: exchange.into(), first_expert }
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Exchange> {
+        self.exchange.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 #[pymethods]
 impl PyDispatch {
-    #[new]
-    fn new(ids: PyTensor, experts: usize) -> PyResult<Self> {
-        raising(|| Self(Dispatch::new(&ids.0, experts).into()))
-    }
-
+    /// Each row's place among this worker's experts.
     fn row_experts(&self) -> PyResult<PyTensor> {
-        raising(|| PyTensor(self.lock().row_experts()))
-    }
-
-    fn permute(&self, x: PyTensor) -> PyResult<PyTensor> {
-        raising(|| PyTensor(self.lock().permute(&x.0)))
-    }
-
-    fn combine(&self, rows: PyTensor, weights: Option<PyTensor>) -> PyResult<PyTensor> {
-        raising(|| PyTensor(self.lock().combine(&rows.0, weights.as_ref().map(|it| &it.0))))
-    }
-
-    /// The gradients of `rows` and of `weights`.
-    fn combine_backward(
-        &self,
-        d_y: PyTensor,
-        rows: PyTensor,
-        weights: PyTensor,
-    ) -> PyResult<(PyTensor, PyTensor)> {
-        raising(|| {
-            let dispatch = self.lock();
-            let mut d_rows = dispatch.permute(&d_y.0);
-            let d_weights = dispatch.dots(&d_rows, &rows.0);
-            dispatch.weigh(&mut d_rows, &weights.0);
-            (PyTensor(d_rows), PyTensor(d_weights))
-        })
+        raising(|| PyTensor(self.lock().dispatch().row_experts()))
     }
 }

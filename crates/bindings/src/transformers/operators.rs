@@ -1,8 +1,13 @@
 //! `ferl_model::Operators`, lent to Python for one call.
 
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
 use ferl_kernels::Norm;
 use ferl_model::Operators;
+use ferl_model::layers::Exchange;
 use ferl_protocol::ModuleId;
+use ferl_worker::CollectiveFailed;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
@@ -16,14 +21,19 @@ type Id = (usize, usize);
 /// Python may keep this for longer than the loan, and then its methods raise. They also fail on any
 /// other thread, where the worker's GPU would be unknown.
 #[pyclass(name = "Operators", unsendable)]
-pub struct PyOperators(Option<*mut Operators<'static>>);
+pub struct PyOperators {
+    lent: Option<*mut Operators<'static>>,
+    /// A failed collective's panic, which goes on once Python has unwound. As an exception it would
+    /// pass for this worker's own fault.
+    failed_collective: Option<Box<dyn Any + Send>>,
+}
 
 /// Ends a loan, however the call ends.
 struct Loan<'py>(Bound<'py, PyOperators>);
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
-        self.0.borrow_mut().0 = None;
+        self.0.borrow_mut().lent = None;
     }
 }
 
@@ -33,15 +43,24 @@ impl PyOperators {
         operators: &mut Operators,
         call: impl FnOnce(&Bound<'py, Self>) -> PyResult<T>,
     ) -> PyResult<T> {
-        let loan = Loan(Bound::new(py, Self(Some(std::ptr::from_mut(operators).cast())))?);
-        call(&loan.0)
+        let lent = Some(std::ptr::from_mut(operators).cast());
+        let loan = Loan(Bound::new(py, Self { lent, failed_collective: None })?);
+        let result = call(&loan.0);
+        let failed_collective = loan.0.borrow_mut().failed_collective.take();
+        failed_collective.map_or(result, |panic| resume_unwind(panic))
     }
 
     fn with<T>(&mut self, work: impl FnOnce(&mut Operators) -> T) -> PyResult<T> {
-        let lent = self.0.ok_or_else(|| PyRuntimeError::new_err("the pass has ended"))?;
+        let lent = self.lent.ok_or_else(|| PyRuntimeError::new_err("the pass has ended"))?;
         // SAFETY: `lend` holds the unique borrow until it clears the pointer, and PyO3 lets only
         // one method at a time have `&mut self`.
-        raising(|| work(unsafe { &mut *lent }))
+        match catch_unwind(AssertUnwindSafe(|| work(unsafe { &mut *lent }))) {
+            Err(panic) if panic.is::<CollectiveFailed>() => {
+                self.failed_collective = Some(panic);
+                Err(PyRuntimeError::new_err("a collective has failed"))
+            }
+            outcome => raising(|| outcome.unwrap_or_else(|panic| resume_unwind(panic))),
+        }
     }
 }
 
@@ -102,8 +121,51 @@ impl PyOperators {
         })
     }
 
+    fn dispatch(&mut self, ids: PyTensor, experts: usize) -> PyResult<PyDispatch> {
+        self.with(|operators| {
+            let groups = operators.process_groups();
+            PyDispatch::new(
+                Exchange::new(groups, &ids.0, experts),
+                groups.rank.experts(experts).start,
+            )
+        })
+    }
+
+    fn permute(&mut self, dispatch: &PyDispatch, x: PyTensor) -> PyResult<PyTensor> {
+        self.with(|operators| PyTensor(dispatch.lock().permute(operators.process_groups(), &x.0)))
+    }
+
+    fn combine(
+        &mut self,
+        dispatch: &PyDispatch,
+        rows: PyTensor,
+        weights: Option<PyTensor>,
+    ) -> PyResult<PyTensor> {
+        let weights = weights.as_ref().map(|it| &it.0);
+        self.with(|operators| {
+            PyTensor(dispatch.lock().combine(operators.process_groups(), rows.0, weights))
+        })
+    }
+
+    fn combine_backward(
+        &mut self,
+        dispatch: &PyDispatch,
+        d_y: PyTensor,
+        rows: PyTensor,
+        weights: PyTensor,
+    ) -> PyResult<(PyTensor, PyTensor)> {
+        self.with(|operators| {
+            let groups = operators.process_groups();
+            let (d_rows, d_weights) =
+                dispatch.lock().combine_backward(groups, &d_y.0, &rows.0, &weights.0);
+            (PyTensor(d_rows), PyTensor(d_weights))
+        })
+    }
+
     fn experts(&mut self, id: Id, rows: PyTensor, dispatch: &PyDispatch) -> PyResult<PyTensor> {
-        self.with(|operators| PyTensor(operators.experts(module(id), &rows.0, &dispatch.lock())))
+        self.with(|operators| {
+            PyTensor(operators.experts(module(id), &rows.0, dispatch.lock().dispatch()))
+        })
     }
 
     fn experts_backward(
@@ -114,7 +176,12 @@ impl PyOperators {
         dispatch: &PyDispatch,
     ) -> PyResult<PyTensor> {
         self.with(|operators| {
-            PyTensor(operators.experts_backward(module(id), &d_y.0, &rows.0, &dispatch.lock()))
+            PyTensor(operators.experts_backward(
+                module(id),
+                &d_y.0,
+                &rows.0,
+                dispatch.lock().dispatch(),
+            ))
         })
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ferl_kernels::{Dispatch, Norm, Qkv};
-use ferl_params::{LowRank, Param, Params};
+use ferl_params::{LowRank, Param, Params, ProcessGroups};
 use ferl_protocol::{ModuleId, ParamKind};
 use tch::Tensor;
 
@@ -79,6 +79,10 @@ impl<'a> Operators<'a> {
 
     pub fn router_backward(&mut self, id: ModuleId, d_weight: &Tensor) {
         router_adapter(self.reach(id), id).expect("an adapted router").added_to_backward(d_weight);
+    }
+
+    pub fn process_groups(&self) -> &ProcessGroups {
+        &self.params().process_groups
     }
 
     /// The token embedding's rows [T, D].

@@ -33,7 +33,7 @@ impl Exchange {
         Self { remote: is_divided.then(|| Remote::new(groups, &departures, experts)), departures }
     }
 
-    pub fn is_remote(&self) -> bool {
+    pub(super) fn is_remote(&self) -> bool {
         self.remote.is_some()
     }
 
@@ -63,14 +63,32 @@ impl Exchange {
         self.departures.combine(&remote.send_back(groups, as_received), weights)
     }
 
+    /// The gradients of the `rows` and of the `weights` of [`Self::combine`].
+    pub fn combine_backward(
+        &self,
+        groups: &ProcessGroups,
+        d_y: &Tensor,
+        rows: &Tensor,
+        weights: &Tensor,
+    ) -> (Tensor, Tensor) {
+        let mut d_rows = self.permute(groups, d_y);
+        let d_weights = self.send_weights_backward(groups, self.dispatch().dots(&d_rows, rows));
+        self.dispatch().weigh(&mut d_rows, &self.send_weights(groups, weights));
+        (d_rows, d_weights)
+    }
+
     /// The weight of each slot of [`Self::dispatch`], from every worker's `weights` [T, k].
-    pub fn send_weights(&self, groups: &ProcessGroups, weights: &Tensor) -> Tensor {
+    pub(super) fn send_weights(&self, groups: &ProcessGroups, weights: &Tensor) -> Tensor {
         let Some(remote) = &self.remote else { return weights.shallow_clone() };
         remote.send(groups, self.departures.by_row(weights)).unsqueeze(1)
     }
 
     /// The gradient [T, k] of [`Self::send_weights`].
-    pub fn send_weights_backward(&self, groups: &ProcessGroups, d_weights: Tensor) -> Tensor {
+    pub(super) fn send_weights_backward(
+        &self,
+        groups: &ProcessGroups,
+        d_weights: Tensor,
+    ) -> Tensor {
         let Some(remote) = &self.remote else { return d_weights };
         self.departures.by_slot(&remote.send_back(groups, d_weights))
     }
