@@ -40,7 +40,7 @@ def ask_for(learners: dict[str, int], sampling_split: int = 1) -> list[str]:
     return [
         f"trainer.n_workers_per_node={workers}",
         f"rollout.tensor_model_parallel_size={sampling_split}",
-        *(f"{key}={learners[axis]}" for axis, key in KEYS.items() if learners[axis] > 1),
+        *(f"{key}={learners[axis]}" for axis, key in KEYS.items()),
     ]
 
 
