@@ -47,7 +47,9 @@ def test_bypass_mode_clips_against_the_samplers_log_probs(train, model):
         samples = [s | {"old": oracle.own(s, itemgetter("log_probs"))} for s in samples]
         oracle.update_actor(actor, oracle.with_grpo_advantages(samples))
 
-    run = train(*asynchronous(3), "algorithm.rollout_correction.bypass_mode=true", steps(6))
+    # With the default seed, one token's ratio is within rounding of a bound of the clipping.
+    bypass = ["algorithm.rollout_correction.bypass_mode=true", "rollout.seed=1"]
+    run = train(*asynchronous(3), *bypass, steps(6))
     History.of(run, model).assert_updates(update)
     assert max(run.series("actor/pg_clipfrac")) > 0
 

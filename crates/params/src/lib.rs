@@ -8,7 +8,6 @@ mod checksums;
 mod dealing;
 mod exchange;
 mod flat;
-mod gathering;
 mod gradients;
 pub mod json;
 mod loading;

@@ -1,14 +1,16 @@
 //! The parameter store, in which a backbone finds its tensors by `ModuleId`.
 
+mod gathering;
+
 use std::ops::{Index, Range};
 
 use ferl_protocol::{FILE_BYTES, Frozen, Lora, ModelFolder, ModelSpec, ModuleId, Output};
 use tch::{Device, Kind};
 
+use self::gathering::Gathering;
 use crate::bucket::Bucket;
 use crate::carried::Carried;
 use crate::flat::Flat;
-use crate::gathering::Gathering;
 use crate::param::{Module, Param};
 use crate::process_groups::ProcessGroups;
 
@@ -32,7 +34,7 @@ pub struct Params {
     pub(crate) buckets: Vec<Vec<Bucket>>,
     /// The same for its frozen parameters, if they are sharded.
     pub(crate) frozen_flats: Vec<Vec<Flat>>,
-    pub(crate) gathering: Gathering,
+    gathering: Gathering,
     /// The layers whose gradients the present backward pass has begun to reduce.
     pub(crate) reduced_layers: usize,
     /// The layer whose gradients may be added to now.

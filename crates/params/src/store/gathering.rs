@@ -10,11 +10,11 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
+use super::Params;
 use crate::flat::{Flat, Gather};
-use crate::store::Params;
 
 #[derive(Default)]
-pub(crate) struct Gathering {
+pub(super) struct Gathering {
     /// `None` between passes, and always if the weights are not sharded.
     direction: Cell<Option<Direction>>,
     /// The bucket of the layer that the pass reached last.
