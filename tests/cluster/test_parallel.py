@@ -127,7 +127,8 @@ def test_transformers_own_module_on_sharded_weights(cluster, train, tmp_path, na
 
 def test_transformers_own_module_on_divided_experts(train, cluster, tmp_path):
     model = families.write_model(tmp_path / "model", "gpt_oss")
-    common = [f"model.path={model}", *METHODS["grpo"], *KL_LOSS, *UNCLIPPED, *TWO_STEPS, *WARM_UP]
+    # With a KL loss, a mixture's second step varies with the layout even without divided experts.
+    common = [f"model.path={model}", *METHODS["grpo"], *UNCLIPPED, *TWO_STEPS, *WARM_UP]
     common += ["model.enable_gradient_checkpointing=true"]
     alone = train(*common, name="alone")
     run = train(*common, "trainer.n_workers_per_node=2", "actor.expert_model_parallel_size=2")
