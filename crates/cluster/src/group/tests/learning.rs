@@ -157,8 +157,9 @@ fn a_failed_collective_is_told_from_a_workers_own_error() {
         Box::new(without_its_peer),
     );
     let load = Request::Load { load: Box::new(actor(&model)) };
-    assert!(matches!(worker.serve(load), Err(Failure::Collective(_))));
     assert!(matches!(worker.serve(Request::Sample {}), Err(Failure::Own(_))));
+    assert!(matches!(worker.serve(load), Err(Failure::Collective(_))));
+    assert!(matches!(worker.serve(Request::Sample {}), Err(Failure::Collective(_))));
 }
 
 #[test]
