@@ -105,34 +105,28 @@ def test_a_worker_lost_between_two_layouts_is_named_and_the_run_goes_on(cluster,
     assert_same_update(run, alone, model, step=2)
 
 
+SHARDED = ("actor.fsdp_config.fsdp_size=2", "weights sharded over 2")
+DIVIDED = ("actor.expert_model_parallel_size=2", "experts over 2")
+
+
 # GPT-2's module reads its norms and its table of positions itself, and DeepSeek-V3's a router and
-# a buffer.
+# a buffer. The mixtures have no KL loss, with which their second step varies with the packing.
 @pytest.mark.parametrize(
-    ("name", "keys"),
+    ("name", "keys", "layout", "described"),
     [
-        ("gpt2", ["model.enable_gradient_checkpointing=false", *KL_LOSS]),
-        ("deepseek_v3", ["model.enable_gradient_checkpointing=true"]),
+        ("gpt2", ["model.enable_gradient_checkpointing=false", *KL_LOSS], *SHARDED),
+        ("deepseek_v3", ["model.enable_gradient_checkpointing=true"], *SHARDED),
+        ("gpt_oss", ["model.enable_gradient_checkpointing=true"], *DIVIDED),
     ],
 )
-def test_transformers_own_module_on_sharded_weights(cluster, train, tmp_path, name, keys):
+def test_transformers_own_module_on_a_share_of_its_weights(
+    cluster, train, tmp_path, name, keys, layout, described
+):
     model = families.write_model(tmp_path / "model", name)
     common = [f"model.path={model}", *METHODS["grpo"], *UNCLIPPED, *TWO_STEPS, *WARM_UP, *keys]
     alone = train(*common, name="alone")
-    run = train(*common, "trainer.n_workers_per_node=2", "actor.fsdp_config.fsdp_size=2")
-    assert "weights sharded over 2" in run.err
-    assert_same_tokens(run, alone, 1)
-    assert_same_metrics(run, alone, 1)
-    assert_same_update(run, alone, model, step=1)
-
-
-def test_transformers_own_module_on_divided_experts(train, cluster, tmp_path):
-    model = families.write_model(tmp_path / "model", "gpt_oss")
-    # With a KL loss, a mixture's second step varies with the layout even without divided experts.
-    common = [f"model.path={model}", *METHODS["grpo"], *UNCLIPPED, *TWO_STEPS, *WARM_UP]
-    common += ["model.enable_gradient_checkpointing=true"]
-    alone = train(*common, name="alone")
-    run = train(*common, "trainer.n_workers_per_node=2", "actor.expert_model_parallel_size=2")
-    assert "experts over 2" in run.err
+    run = train(*common, "trainer.n_workers_per_node=2", layout)
+    assert described in run.err
     assert_same_tokens(run, alone, 1)
     assert_same_metrics(run, alone, 1)
     assert_same_update(run, alone, model, step=1)
